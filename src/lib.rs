@@ -1,1 +1,4 @@
 //! pgfleet.
+
+#[cfg(all(feature = "testing", unix))]
+pub mod testing;
