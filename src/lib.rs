@@ -2,3 +2,5 @@
 
 #[cfg(all(feature = "testing", unix))]
 pub mod testing;
+
+mod connect;

@@ -1,0 +1,120 @@
+//! What goes wrong, in words that carry the whole cause and never a password.
+
+use std::{error::Error, fmt::Write, io, time::Duration};
+
+use deadpool_postgres::PoolError;
+
+use super::BoxError;
+
+/// A connection string, a `PG*` variable or a file that they name cannot be used.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("invalid connection settings: {0}")]
+pub(crate) struct ConnStringError(pub(super) String);
+
+/// Returns early with a [`ConnStringError`].
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::connect::ConnStringError(format!($($message)*)))
+    };
+}
+pub(super) use refuse;
+
+/// No connection could be made.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ConnectError {
+    #[error("the password callback failed: {}", chain(&**.0))]
+    Password(BoxError),
+    #[error("the password callback gave no answer within {0:?}")]
+    PasswordTimeout(Duration),
+    #[error("{}", summarize(.0))]
+    Hosts(Vec<Failure>),
+}
+
+/// Why one address gave no connection.
+#[derive(Debug)]
+pub(crate) struct Failure {
+    pub(super) address: String,
+    pub(super) cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Cause {
+    #[error("cannot resolve the name: {0}")]
+    Resolve(io::Error),
+    #[error("no answer within {0:?}")]
+    Timeout(Duration),
+    #[error("{}", describe(.0))]
+    Postgres(tokio_postgres::Error),
+    #[error("{}", both(tls, plain))]
+    WithAndWithoutTls {
+        tls: tokio_postgres::Error,
+        plain: tokio_postgres::Error,
+    },
+    #[error("the server closed the connection")]
+    Closed,
+    #[error("the server is a read-only standby")]
+    Standby,
+    #[error("the session is read-only (default_transaction_read_only)")]
+    ReadOnly,
+    #[error("the server is not {0}, which target_session_attrs asks for")]
+    Not(&'static str),
+}
+
+fn both(tls: &tokio_postgres::Error, plain: &tokio_postgres::Error) -> String {
+    match (describe(tls), describe(plain)) {
+        (tls, plain) if tls == plain => tls,
+        (tls, plain) => format!("with TLS: {tls}; without TLS: {plain}"),
+    }
+}
+
+fn summarize(failures: &[Failure]) -> String {
+    let each: Vec<_> = failures
+        .iter()
+        .map(|failure| format!("{}: {}", failure.address, failure.cause))
+        .collect();
+    let read_only = |failure: &Failure| matches!(failure.cause, Cause::Standby | Cause::ReadOnly);
+    match each.as_slice() {
+        [only] => format!("cannot connect to {only}"),
+        _ if failures.iter().all(read_only) => {
+            format!("every host is read-only: {}", each.join("; "))
+        }
+        _ => format!("cannot connect to any host: {}", each.join("; ")),
+    }
+}
+
+/// The whole message of an error: the server's own with its detail and hint, or the I/O cause.
+pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
+    if let Some(cause) = super::pool::connect_error(error) {
+        return cause.to_string();
+    }
+    let Some(server) = error.as_db_error() else {
+        return chain(error);
+    };
+    let mut text = server.message().to_owned();
+    for (label, part) in [("detail", server.detail()), ("hint", server.hint())] {
+        if let Some(part) = part {
+            let _ = write!(text, " ({label}: {part})");
+        }
+    }
+    text
+}
+
+/// The whole message of a failed `pool.get()`.
+pub(crate) fn describe_pool(error: &PoolError) -> String {
+    match error {
+        PoolError::Backend(error) => describe(error),
+        other => other.to_string(),
+    }
+}
+
+/// An error and its sources, without those that it has already spelled out.
+fn chain(error: &(dyn Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for source in std::iter::successors(error.source(), |&error| error.source()) {
+        let source = source.to_string();
+        if !text.contains(&source) {
+            let _ = write!(text, ": {source}");
+        }
+    }
+    text
+}

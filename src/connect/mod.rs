@@ -1,0 +1,289 @@
+//! Turns a connection string into connections, as libpq would. `docs/connecting.md` is the contract.
+//!
+//! `syntax` and `url` split the string, `params` adds the service file and the variables, and
+//! `settings` checks the result. [`Connector`] then tries one address at a time, each under its own
+//! deadline, because tokio-postgres's loop over hosts waits for ever on a silent one.
+
+mod error;
+mod keys;
+mod order;
+mod params;
+mod passfile;
+mod pool;
+mod session;
+mod settings;
+mod syntax;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
+mod tls;
+mod url;
+
+use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+use tokio_postgres::{Client, Config, Socket, config::SslMode as Wire, error::SqlState};
+
+pub(crate) use self::error::{ConnStringError, ConnectError, describe, describe_pool};
+use self::{
+    error::{Cause, Failure},
+    order::Order,
+    params::{Env, Params},
+    session::Wanted,
+    settings::{Host, Settings, SslMode},
+    tls::Tls,
+};
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type PasswordSource =
+    Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + Send + Sync>;
+pub(crate) type Connection = tokio_postgres::Connection<Socket, tls::Stream>;
+
+/// Makes connections. Clones share their memory of which host works.
+#[derive(Clone)]
+pub(crate) struct Connector {
+    shared: Arc<Shared>,
+    password_source: Option<PasswordSource>,
+}
+
+struct Shared {
+    settings: Settings,
+    tls: Tls,
+    /// Of indices into `settings.hosts`.
+    host_order: Order<usize>,
+    /// One for each host. A socket has no address.
+    address_orders: Vec<Order<Option<IpAddr>>>,
+}
+
+impl Connector {
+    /// Reads the string, the `PG*` variables and the certificate files. Nothing connects yet.
+    pub(crate) fn new(connection_string: &str) -> Result<Self, ConnStringError> {
+        let mut env: Env = std::env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+            .collect();
+        if let Some(home) = std::env::home_dir() {
+            env.insert("HOME".into(), home.to_string_lossy().into());
+        }
+        Self::with_env(connection_string, &env)
+    }
+
+    fn with_env(connection_string: &str, env: &Env) -> Result<Self, ConnStringError> {
+        let params = Params::gather(connection_string, env)?;
+        let settings = Settings::new(&params)?;
+        // Sockets never use TLS, so its files need not be in order for them.
+        let only_sockets = settings.hosts.iter().all(Host::is_socket);
+        let mode = if only_sockets {
+            SslMode::Disable
+        } else {
+            settings.ssl_mode
+        };
+        let shared = Shared {
+            tls: Tls::new(&params, mode)?,
+            host_order: Order::new(),
+            address_orders: settings.hosts.iter().map(|_| Order::new()).collect(),
+            settings,
+        };
+        Ok(Self {
+            shared: Arc::new(shared),
+            password_source: None,
+        })
+    }
+
+    /// `source` is called once at each connect, under `connect_timeout`, and replaces any other
+    /// password.
+    pub(crate) fn password_source(mut self, source: PasswordSource) -> Self {
+        self.password_source = Some(source);
+        self
+    }
+
+    /// Connects to the first host that suits. `role` is the `application_name` unless the user
+    /// set one. The caller drives the [`Connection`].
+    pub(crate) async fn connect(&self, role: &str) -> Result<(Client, Connection), ConnectError> {
+        let Shared {
+            settings,
+            host_order,
+            ..
+        } = &*self.shared;
+        let mut config = settings.config.clone();
+        if config.get_application_name().is_none() {
+            config.application_name(role);
+        }
+        if let Some(source) = &self.password_source {
+            let password = within(settings.timeout, source()).await;
+            let password = password.map_err(ConnectError::PasswordTimeout)?;
+            config.password(password.map_err(ConnectError::Password)?);
+        }
+        let passfile = self.read_files(config.get_password().is_none()).await;
+
+        let mut failures = Vec::new();
+        for &wanted in settings.wanted.passes() {
+            failures.clear();
+            for index in host_order.arrange((0..settings.hosts.len()).collect(), settings.shuffle) {
+                let mut config = config.clone();
+                if let Some(password) = passfile::find(&passfile, &settings.hosts[index], &config) {
+                    config.password(password);
+                }
+                let attempt = host_order.begin(index);
+                match self.shared.try_host(index, &config, wanted).await {
+                    Ok(connected) => {
+                        attempt.worked();
+                        return Ok(connected);
+                    }
+                    Err(more) => failures.extend(more),
+                }
+            }
+        }
+        Err(ConnectError::Hosts(failures))
+    }
+
+    /// Rereads the certificates and returns the password file, since both may have been renewed.
+    async fn read_files(&self, needs_password: bool) -> String {
+        let shared = self.shared.clone();
+        let read = tokio::task::spawn_blocking(move || {
+            shared.tls.reload();
+            let path = shared
+                .settings
+                .passfile
+                .as_deref()
+                .filter(|_| needs_password);
+            path.map(passfile::read).unwrap_or_default()
+        });
+        within(self.shared.settings.timeout, read)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default()
+    }
+}
+
+impl Shared {
+    async fn try_host(
+        &self,
+        index: usize,
+        config: &Config,
+        wanted: Wanted,
+    ) -> Result<(Client, Connection), Vec<Failure>> {
+        let Settings {
+            timeout, shuffle, ..
+        } = self.settings;
+        let (host, order) = (&self.settings.hosts[index], &self.address_orders[index]);
+        let failure = |address: Option<IpAddr>, cause| Failure {
+            address: match address.filter(|address| address.to_string() != host.name) {
+                Some(address) => format!("{host} ({address})"),
+                None => host.to_string(),
+            },
+            cause,
+        };
+        let addresses = resolve(host, timeout)
+            .await
+            .map_err(|error| vec![failure(None, Cause::Resolve(error))])?;
+        let mut failures = Vec::new();
+        for address in order.arrange(addresses, shuffle) {
+            let attempt = order.begin(address);
+            // Boxed, as the handshake's state would otherwise swell every caller's future.
+            let handshake = Box::pin(async {
+                let (client, mut connection) = self.negotiate(aim(config, host, address)).await?;
+                wanted.check(&client, &mut connection).await?;
+                Ok((client, connection))
+            });
+            match within(timeout, handshake)
+                .await
+                .unwrap_or_else(|limit| Err(Cause::Timeout(limit)))
+            {
+                Ok(connected) => {
+                    attempt.worked();
+                    return Ok(connected);
+                }
+                Err(cause) => failures.push(failure(address, cause)),
+            }
+        }
+        Err(failures)
+    }
+
+    /// Connects with or without TLS. Only `allow` and `prefer` go on to try the other way.
+    async fn negotiate(&self, mut config: Config) -> Result<(Client, Connection), Cause> {
+        let is_socket = config.get_hostaddrs().is_empty();
+        let mode = if is_socket {
+            SslMode::Disable
+        } else {
+            self.settings.ssl_mode
+        };
+        config.ssl_mode(match mode {
+            SslMode::Disable | SslMode::Allow => Wire::Disable,
+            SslMode::Prefer => Wire::Prefer,
+            _ => Wire::Require,
+        });
+        let (first, used_tls) = match self.tls.connect(&config).await {
+            (Ok(connected), _) => return Ok(connected),
+            (Err(error), used_tls) => (error, used_tls),
+        };
+        let same_either_way = [
+            SqlState::CANNOT_CONNECT_NOW,
+            SqlState::INVALID_CATALOG_NAME,
+            SqlState::TOO_MANY_CONNECTIONS,
+        ];
+        config.ssl_mode(match (mode, first.code()) {
+            (_, Some(code)) if same_either_way.contains(code) => {
+                return Err(Cause::Postgres(first));
+            }
+            (SslMode::Allow, Some(_)) => Wire::Require,
+            (SslMode::Prefer, _) if used_tls => Wire::Disable,
+            _ => return Err(Cause::Postgres(first)),
+        });
+        self.tls.connect(&config).await.0.map_err(|second| {
+            let (tls, plain) = if used_tls {
+                (first, second)
+            } else {
+                (second, first)
+            };
+            Cause::WithAndWithoutTls { tls, plain }
+        })
+    }
+}
+
+async fn resolve(host: &Host, timeout: Option<Duration>) -> std::io::Result<Vec<Option<IpAddr>>> {
+    if host.is_socket() || host.address.is_some() {
+        return Ok(vec![host.address]);
+    }
+    let found = within(
+        timeout,
+        tokio::net::lookup_host((host.name.as_str(), host.port)),
+    )
+    .await;
+    let found = found.map_err(|_| std::io::ErrorKind::TimedOut)??;
+    let addresses: Vec<_> = found.map(|address| Some(address.ip())).collect();
+    if addresses.is_empty() {
+        return Err(std::io::ErrorKind::NotFound.into());
+    }
+    Ok(addresses)
+}
+
+/// A configuration that names this one address.
+fn aim(config: &Config, host: &Host, address: Option<IpAddr>) -> Config {
+    let mut config = config.clone();
+    config.port(host.port);
+    match (address, host.name.strip_prefix('@')) {
+        (Some(address), _) => config.host(&host.name).hostaddr(address),
+        // Linux's abstract sockets have names that begin with a zero byte.
+        #[cfg(unix)]
+        (None, Some(name)) => config.host_path(format!("\0{name}")),
+        (None, _) => config.host(&host.name),
+    };
+    config
+}
+
+/// The future's output, or the limit that it overran.
+async fn within<F: Future>(limit: Option<Duration>, future: F) -> Result<F::Output, Duration> {
+    match limit {
+        Some(limit) => tokio::time::timeout(limit, future).await.map_err(|_| limit),
+        None => Ok(future.await),
+    }
+}
+
+impl fmt::Debug for Connector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let settings = &self.shared.settings;
+        f.debug_struct("Connector")
+            .field("hosts", &settings.hosts)
+            .field("ssl_mode", &settings.ssl_mode)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,24 @@
+//! Stands in for the `tls` module when that feature is off.
+
+use tokio_postgres::{Client, Config, Error, NoTls, tls::NoTlsStream};
+
+use super::{ConnStringError, Connection, error::refuse, params::Params, settings::SslMode};
+
+pub(super) type Stream = NoTlsStream;
+
+pub(super) struct Tls;
+
+impl Tls {
+    pub fn new(_: &Params, mode: SslMode) -> Result<Self, ConnStringError> {
+        if mode > SslMode::Prefer {
+            refuse!("the `sslmode` requires TLS, but pgfleet was built without its `tls` feature");
+        }
+        Ok(Self)
+    }
+
+    pub fn reload(&self) {}
+
+    pub async fn connect(&self, config: &Config) -> (Result<(Client, Connection), Error>, bool) {
+        (config.connect(NoTls).await, false)
+    }
+}

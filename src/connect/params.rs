@@ -1,0 +1,203 @@
+//! Gathers parameters under libpq's names: from the string, then the service file, then variables.
+
+use std::{collections::HashMap, fs, path::PathBuf};
+
+use super::{
+    ConnStringError,
+    error::refuse,
+    keys::{self, Meaning},
+    syntax::{self, Pair, is_word},
+};
+
+/// The environment's variables.
+pub(super) type Env = HashMap<String, String>;
+
+struct Param {
+    value: String,
+    /// The variable that it came from, or else its key.
+    source: &'static str,
+    doubtful: bool,
+}
+
+pub(super) struct Params<'a> {
+    values: HashMap<&'static str, Param>,
+    env: &'a Env,
+}
+
+impl<'a> Params<'a> {
+    pub fn gather(input: &str, env: &'a Env) -> Result<Self, ConnStringError> {
+        let values = name(syntax::split(input)?)?;
+        let mut params = Self { values, env };
+        if let Some(service) = params.get("service").or(params.var("PGSERVICE")) {
+            for (key, param) in name(params.service(service)?)? {
+                params.values.entry(key).or_insert(param);
+            }
+        }
+        // `ssl=` in the string stands for `sslmode`, and so takes precedence over its variable.
+        let has_ssl = params.get("ssl").is_some();
+        for &(key, source) in keys::LIBPQ {
+            if let Some(value) = params.var(source).filter(|_| key != "sslmode" || !has_ssl) {
+                params.values.entry(key).or_insert(Param {
+                    value: value.to_owned(),
+                    source,
+                    doubtful: false,
+                });
+            }
+        }
+        Ok(params)
+    }
+
+    /// As in libpq, an empty value hides the variable and stands for the default.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        let value = self.values.get(key)?.value.as_str();
+        (!value.is_empty()).then_some(value)
+    }
+
+    /// The value among `choices`, whatever its case and separators.
+    pub fn choice<T: Copy>(
+        &self,
+        key: &str,
+        choices: &[(&str, T)],
+    ) -> Result<Option<T>, ConnStringError> {
+        let Some(value) = self.values.get(key).map(|param| keys::fold(&param.value)) else {
+            return Ok(None);
+        };
+        let spells = |names: &str| names.split('|').any(|name| keys::fold(name) == value);
+        if let Some(&(_, choice)) = choices.iter().find(|(names, _)| spells(names)) {
+            return Ok(Some(choice));
+        }
+        let names: Vec<_> = choices
+            .iter()
+            .filter_map(|(names, _)| names.split('|').next())
+            .collect();
+        Err(self.invalid(key, &format!("expected {}", names.join(" or "))))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>, ConnStringError> {
+        self.choice(key, &[("1|true|on|yes", true), ("0|false|off|no", false)])
+    }
+
+    /// A whole number up to `max`. A negative one counts as zero, as in libpq.
+    pub fn number(&self, key: &str, max: i32) -> Result<Option<u32>, ConnStringError> {
+        match self.get(key).map(|value| value.trim().parse::<i32>()) {
+            None => Ok(None),
+            Some(Ok(number)) if number <= max => Ok(Some(number.try_into().unwrap_or(0))),
+            Some(_) => Err(self.invalid(key, &format!("expected a whole number up to {max}"))),
+        }
+    }
+
+    /// Refuses the value of `key`, and quotes it if it cannot be a piece of a password.
+    pub fn invalid(&self, key: &str, why: &str) -> ConnStringError {
+        ConnStringError(match self.values.get(key) {
+            Some(param) if !param.doubtful && is_word(&param.value) => {
+                format!("`{}={}` is refused: {why}", param.source, param.value)
+            }
+            Some(param) => format!("the value of `{}` is refused: {why}", param.source),
+            None => format!("`{key}` is missing: {why}"),
+        })
+    }
+
+    /// One of libpq's files in the user's home, by its name on Unix and on Windows.
+    pub fn user_file(&self, unix: &str, windows: &str) -> Option<PathBuf> {
+        Some(if cfg!(windows) {
+            [self.var("APPDATA")?, "postgresql", windows]
+                .iter()
+                .collect()
+        } else {
+            [self.var("HOME")?, unix].iter().collect()
+        })
+    }
+
+    fn var(&self, name: &str) -> Option<&'a str> {
+        self.env
+            .get(name)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
+    }
+
+    fn service(&self, service: &str) -> Result<Vec<Pair>, ConnStringError> {
+        let user = self.var("PGSERVICEFILE").map(PathBuf::from);
+        let user = user.or_else(|| self.user_file(".pg_service.conf", ".pg_service.conf"));
+        let system = self
+            .var("PGSYSCONFDIR")
+            .map(|dir| [dir, "pg_service.conf"].iter().collect());
+        let header = format!("[{service}]");
+        for path in user.into_iter().chain(system).filter(|path| path.exists()) {
+            let text = match fs::read_to_string(&path) {
+                Ok(text) => text,
+                Err(error) => refuse!("cannot read the service file {path:?}: {error}"),
+            };
+            let mut lines = text.lines().map(str::trim).zip(1..);
+            if !lines.any(|(line, _)| line == header) {
+                continue;
+            }
+            let mut pairs = Vec::new();
+            for (line, number) in lines.take_while(|(line, _)| !line.starts_with('[')) {
+                match line.split_once('=') {
+                    _ if line.is_empty() || line.starts_with('#') => {}
+                    Some((name, value)) => pairs.push(Pair {
+                        name: name.trim().to_owned(),
+                        value: value.to_owned(),
+                        doubtful: false,
+                    }),
+                    None => refuse!("line {number} of the service file {path:?} has no `=`"),
+                }
+            }
+            return Ok(pairs);
+        }
+        refuse!(
+            "the `service` (or PGSERVICE) is not in PGSERVICEFILE, ~/.pg_service.conf \
+             or PGSYSCONFDIR/pg_service.conf"
+        )
+    }
+}
+
+/// Files each pair under its libpq name. A later pair replaces an earlier one.
+fn name(pairs: Vec<Pair>) -> Result<HashMap<&'static str, Param>, ConnStringError> {
+    let mut values = HashMap::new();
+    let mut previous = "";
+    for pair in pairs {
+        let key = match keys::meaning(&pair.name) {
+            Some(Meaning::Key("requiressl")) if pair.value == "1" => "ssl",
+            Some(Meaning::Key(key)) => key,
+            Some(Meaning::Ignored) => continue,
+            None => return Err(unknown(&pair, previous)),
+        };
+        if pair.value.contains('\0') {
+            refuse!("`{key}` contains a zero byte");
+        }
+        // `user= password=x` makes `password=x` the user, whom the server's error would name.
+        let lower = pair.value.to_ascii_lowercase().replace(' ', "");
+        let marks = ["password=", "pwd=", "://"];
+        if key != "password" && marks.iter().any(|mark| lower.contains(mark)) {
+            refuse!(
+                "the value of `{key}` runs on into a password or a URL; \
+                 check the separator after it, and write an empty value as ''"
+            );
+        }
+        previous = key;
+        let param = Param {
+            value: pair.value,
+            source: key,
+            doubtful: pair.doubtful,
+        };
+        values.insert(key, param);
+    }
+    Ok(values)
+}
+
+fn unknown(pair: &Pair, previous: &str) -> ConnStringError {
+    let hint = keys::nearest(&pair.name)
+        .map(|key| format!("; did you mean `{key}`?"))
+        .unwrap_or_default();
+    ConnStringError(if !pair.doubtful && pair.name.split(' ').all(is_word) {
+        format!("unknown parameter `{}`{hint}", pair.name)
+    } else if previous.is_empty() {
+        format!("unknown first parameter (not shown, as it may be part of a password){hint}")
+    } else {
+        format!(
+            "unknown parameter after `{previous}` \
+             (not shown, as it may be part of a password that needs escaping){hint}"
+        )
+    })
+}

@@ -1,0 +1,65 @@
+//! `target_session_attrs`: whether a server is of the kind that is wanted.
+
+use tokio_postgres::{Client, SimpleQueryMessage};
+
+use super::{Connection, error::Cause};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Wanted {
+    Any,
+    ReadWrite,
+    ReadOnly,
+    Primary,
+    Standby,
+    PreferStandby,
+}
+
+impl Wanted {
+    /// What to look for in each pass over the hosts.
+    pub fn passes(&self) -> &[Self] {
+        match self {
+            Self::PreferStandby => &[Self::Standby, Self::Any],
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    fn judge(self, standby: bool, read_only: bool) -> Result<(), Cause> {
+        match self {
+            Self::ReadWrite | Self::Primary if standby => Err(Cause::Standby),
+            Self::ReadWrite if read_only => Err(Cause::ReadOnly),
+            Self::ReadOnly if !standby && !read_only => Err(Cause::Not("read-only")),
+            Self::Standby if !standby => Err(Cause::Not("a standby")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Costs no statement when the server's start-up report fits. A pooler may withhold that
+    /// report or replay one from before a promotion, so a server is asked before it is refused.
+    pub async fn check(self, client: &Client, connection: &mut Connection) -> Result<(), Cause> {
+        let report = {
+            let reported = |name| connection.parameter(name).map(|value| value == "on");
+            reported("in_hot_standby").zip(reported("default_transaction_read_only"))
+        };
+        let fits = |(standby, read_only)| self.judge(standby, read_only).is_ok();
+        if self == Self::Any || report.is_some_and(fits) {
+            return Ok(());
+        }
+        let mut query = std::pin::pin!(client.simple_query(
+            "SELECT pg_catalog.pg_is_in_recovery(), \
+             pg_catalog.current_setting('transaction_read_only')",
+        ));
+        let messages = tokio::select! {
+            biased;
+            messages = &mut query => messages,
+            ended = connection => Err(ended.err().map_or(Cause::Closed, Cause::Postgres))?,
+        };
+        let messages = messages.map_err(Cause::Postgres)?;
+        let says = |column: usize, value| {
+            messages.iter().any(|message| {
+                matches!(message, SimpleQueryMessage::Row(row)
+                    if row.try_get(column).ok().flatten() == Some(value))
+            })
+        };
+        self.judge(says(0, "t"), says(1, "on"))
+    }
+}

@@ -1,0 +1,93 @@
+//! TLS through rustls, set up from libpq's parameters.
+
+mod files;
+mod verify;
+
+use std::sync::{
+    Mutex, PoisonError,
+    atomic::{AtomicBool, Ordering},
+};
+
+use tokio_postgres::{
+    Client, Config, Error, Socket,
+    tls::{MakeTlsConnect, TlsConnect},
+};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use self::files::Files;
+use super::{ConnStringError, Connection, params::Params, settings::SslMode};
+
+pub(super) type Stream = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
+type Handshake = <MakeRustlsConnect as MakeTlsConnect<Socket>>::TlsConnect;
+
+pub(super) struct Tls {
+    files: Files,
+    current: Mutex<MakeRustlsConnect>,
+}
+
+impl Tls {
+    pub fn new(params: &Params, mode: SslMode) -> Result<Self, ConnStringError> {
+        let files = Files::find(params, mode)?;
+        let current = Mutex::new(MakeRustlsConnect::new(files.load()?));
+        Ok(Self { files, current })
+    }
+
+    /// Picks up renewed certificates. Files caught in mid-replacement leave the last good ones in
+    /// use. This blocks.
+    pub fn reload(&self) {
+        match self.files.load() {
+            Ok(config) => {
+                *self.current.lock().unwrap_or_else(PoisonError::into_inner) =
+                    MakeRustlsConnect::new(config);
+            }
+            Err(error) => tracing::warn!(%error, "keeping the certificates that were read before"),
+        }
+    }
+
+    /// Connects, and tells whether the server agreed to TLS.
+    pub async fn connect(&self, config: &Config) -> (Result<(Client, Connection), Error>, bool) {
+        let inner = self
+            .current
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
+        let began = AtomicBool::new(false);
+        let result = config
+            .connect(Watched {
+                inner,
+                began: &began,
+            })
+            .await;
+        (result, began.into_inner())
+    }
+}
+
+/// Notes when a TLS handshake begins, which tokio-postgres does not tell.
+struct Watched<'a, T> {
+    inner: T,
+    began: &'a AtomicBool,
+}
+
+impl<'a> MakeTlsConnect<Socket> for Watched<'a, MakeRustlsConnect> {
+    type Stream = Stream;
+    type TlsConnect = Watched<'a, Handshake>;
+    type Error = std::convert::Infallible;
+
+    fn make_tls_connect(&mut self, host: &str) -> Result<Self::TlsConnect, Self::Error> {
+        Ok(Watched {
+            inner: MakeTlsConnect::<Socket>::make_tls_connect(&mut self.inner, host)?,
+            began: self.began,
+        })
+    }
+}
+
+impl<T: TlsConnect<Socket>> TlsConnect<Socket> for Watched<'_, T> {
+    type Stream = T::Stream;
+    type Error = T::Error;
+    type Future = T::Future;
+
+    fn connect(self, socket: Socket) -> Self::Future {
+        self.began.store(true, Ordering::Relaxed);
+        self.inner.connect(socket)
+    }
+}
