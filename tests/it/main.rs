@@ -2,4 +2,7 @@
 
 mod support;
 
+mod harness;
 mod temp_postgres;
+#[cfg(target_os = "linux")]
+mod temp_postgres_cleanup;

@@ -1,4 +1,7 @@
 //! What the integration tests share.
 
 pub mod db;
+pub mod logs;
+pub mod pgbouncer;
+pub mod proxy;
 pub mod wait;
