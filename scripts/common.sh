@@ -1,0 +1,88 @@
+# Sourced by the other scripts: moves to the repository's root, and installs what is missing.
+# shellcheck shell=bash
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+say() { printf '%s\n' "$*" >&2; }
+fail() { say "error: $*"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then
+        "$@"
+    elif have sudo; then
+        sudo "$@"
+    else
+        fail "this needs root, and there is no sudo: $*"
+    fi
+}
+
+apt_install() {
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install --yes --quiet --no-install-recommends "$@" >&2
+}
+
+# One broken source fails the update, yet the install may still work.
+apt_update() { as_root apt-get update --quiet >&2 || say "apt-get update failed; trying the install anyway."; }
+
+# Looks where src/testing/binaries.rs does.
+have_postgres() {
+    local dir
+    for dir in \
+        "$(dirname "$(command -v initdb || echo /nonexistent/initdb)")" \
+        "$(pg_config --bindir 2>/dev/null || echo /nonexistent)" \
+        /usr/lib/postgresql/*/bin /usr/pgsql-*/bin \
+        {/opt/homebrew,/usr/local}/opt/postgresql@*/bin \
+        /Applications/Postgres.app/Contents/Versions/*/bin /usr/local/pgsql/bin; do
+        if [ -x "$dir/initdb" ] && [ -x "$dir/postgres" ]; then return 0; fi
+    done
+    return 1
+}
+
+# Debian's package would create and start a system cluster. The setting that stops it is removed
+# afterwards, whatever happens.
+apt_install_postgres() (
+    setting=/etc/postgresql-common/createcluster.d/pgfleet.conf
+    apt_update
+    apt_install postgresql-common
+    trap 'as_root rm -f "$setting"' EXIT
+    as_root mkdir -p "$(dirname "$setting")"
+    echo 'create_main_cluster = false' | as_root tee "$setting" >/dev/null
+    apt_install postgresql
+)
+
+need_postgres() {
+    if [ -n "${PGFLEET_PG_BIN:-}" ] || have_postgres; then return; fi
+    say "Found no Postgres server binaries, so installing them. No server is left running."
+    if have apt-get; then
+        apt_install_postgres
+    elif have dnf; then
+        as_root dnf install --assumeyes postgresql-server >&2
+    elif have brew; then
+        brew install postgresql@17 >&2
+    else
+        fail "found no apt-get, dnf or brew. Install Postgres, or set PGFLEET_PG_BIN to its bin folder."
+    fi
+}
+
+need_pgbouncer() {
+    if have pgbouncer || [ -x /usr/sbin/pgbouncer ]; then return; fi
+    say "Found no PgBouncer, which some tests need, so installing it. No service is left running."
+    if have apt-get; then
+        apt_update
+        apt_install pgbouncer
+        # Debian's package starts the service and enables it at boot.
+        { as_root /usr/sbin/service pgbouncer stop && as_root /usr/sbin/update-rc.d pgbouncer disable; } >&2 ||
+            say "Could not turn off the system's pgbouncer service. The tests do not use it."
+    elif have dnf; then
+        as_root dnf install --assumeyes pgbouncer >&2 ||
+            fail "could not install pgbouncer. On RHEL and its relatives it is in EPEL."
+    elif have brew; then
+        brew install pgbouncer >&2
+    else
+        fail "found no apt-get, dnf or brew. Install PgBouncer and put it on PATH."
+    fi
+}
+
+have cargo || fail "found no cargo. Install Rust 1.89 or later."
