@@ -13,6 +13,8 @@ mod pool;
 mod session;
 mod settings;
 mod syntax;
+#[cfg(all(test, unix))]
+mod tests;
 #[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 mod tls;
 mod url;
@@ -57,7 +59,12 @@ impl Connector {
     /// Reads the string, the `PG*` variables and the certificate files. Nothing connects yet.
     pub(crate) fn new(connection_string: &str) -> Result<Self, ConnStringError> {
         let mut env: Env = std::env::vars_os()
-            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+            .map(|(name, value)| {
+                (
+                    name.to_string_lossy().into(),
+                    value.to_string_lossy().into(),
+                )
+            })
             .collect();
         if let Some(home) = std::env::home_dir() {
             env.insert("HOME".into(), home.to_string_lossy().into());

@@ -68,7 +68,8 @@ fn is_semicolon_form(input: &str) -> bool {
         return false;
     };
     let next = rest.split_once('=').map(|(name, _)| name.trim());
-    !value.contains(['=', '\'']) && (!keys::is_secret(name) || next.is_some_and(keys::is_known))
+    let is_host = matches!(keys::meaning(name), Some(keys::Meaning::Key("host")));
+    !value.contains(['=', '\'']) && (is_host || next.is_some_and(keys::is_known))
 }
 
 /// A value, whether it was quoted, and the text after it; or `None` if a quote is left open.

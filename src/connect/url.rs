@@ -53,7 +53,8 @@ pub(super) fn split(scheme: &str, rest: &str) -> Result<Vec<Pair>, ConnStringErr
     })
     .collect();
 
-    let mut after_secret = false;
+    // What stands in place of a port is likely a password, which may go on past the `?`.
+    let mut after_secret = ports.contains(|c: char| !c.is_ascii_digit() && c != ',');
     let parts: Vec<_> = query.split('&').filter(|part| !part.is_empty()).collect();
     let last_at = parts.iter().rposition(|part| part.contains('@'));
     for (index, part) in parts.iter().enumerate() {
