@@ -1,1 +1,43 @@
-//! The actors behind pgfleet.
+//! The actors behind [pgfleet](https://docs.rs/pgfleet), their messages, and the plain values that
+//! they decide with. This crate is internal and promises nothing: depend on `pgfleet` instead.
+//!
+//! ```text
+//! control messages ──▶ Manager ──listing──▶ PoolActor ──start, stop──▶ InstanceActor ──▶ pass
+//!                      ↺ Reconcile          ↺ RetryClaim               ↺ every poll_rate
+//! ```
+//!
+//! The actors reach the database through [`store::Store`] and the app through [`pass::Factory`].
+//! Nothing here iterates a hash map or reads the wall clock, so a seed replays a run exactly.
+
+mod alarm;
+pub mod command;
+mod config;
+mod error;
+mod event;
+mod failure;
+mod instance;
+mod kind;
+mod lease;
+mod manager;
+pub mod messages;
+mod metrics;
+mod outage;
+pub mod pass;
+mod pool;
+mod replica;
+mod retry;
+pub mod row;
+mod setup;
+mod status;
+pub mod store;
+
+pub use config::{ManagerConfig, RunnerConfig};
+pub use error::{BoxError, Error};
+pub use event::{Event, Events};
+pub use failure::RetryAfter;
+pub use kind::Kind;
+pub use lease::Lease;
+pub use manager::{Manager, shut_down};
+pub use retry::RetryPolicy;
+pub use setup::{Running, Setup};
+pub use status::{BackoffStatus, Health, HealthProbe, InstanceStatus, ReplicaState, Status};

@@ -46,10 +46,7 @@ pub(super) enum Cause {
     #[error("{}", describe(.0))]
     Postgres(tokio_postgres::Error),
     #[error("{}", both(tls, plain))]
-    WithAndWithoutTls {
-        tls: tokio_postgres::Error,
-        plain: tokio_postgres::Error,
-    },
+    WithAndWithoutTls { tls: tokio_postgres::Error, plain: tokio_postgres::Error },
     #[error("the server closed the connection")]
     Closed,
     #[error("the server is a read-only standby")]
@@ -68,10 +65,8 @@ fn both(tls: &tokio_postgres::Error, plain: &tokio_postgres::Error) -> String {
 }
 
 fn summarize(failures: &[Failure]) -> String {
-    let each: Vec<_> = failures
-        .iter()
-        .map(|failure| format!("{}: {}", failure.address, failure.cause))
-        .collect();
+    let each: Vec<_> =
+        failures.iter().map(|failure| format!("{}: {}", failure.address, failure.cause)).collect();
     let read_only = |failure: &Failure| matches!(failure.cause, Cause::Standby | Cause::ReadOnly);
     match each.as_slice() {
         [only] => format!("cannot connect to {only}"),

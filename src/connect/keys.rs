@@ -105,10 +105,7 @@ pub(super) fn fold(name: &str) -> String {
 }
 
 fn canonical() -> impl Iterator<Item = &'static str> {
-    LIBPQ
-        .iter()
-        .map(|&(key, _)| key)
-        .chain(SERVER.iter().copied())
+    LIBPQ.iter().map(|&(key, _)| key).chain(SERVER.iter().copied())
 }
 
 pub(super) fn meaning(name: &str) -> Option<Meaning> {

@@ -59,12 +59,7 @@ impl Connector {
     /// Reads the string, the `PG*` variables and the certificate files. Nothing connects yet.
     pub(crate) fn new(connection_string: &str) -> Result<Self, ConnStringError> {
         let mut env: Env = std::env::vars_os()
-            .map(|(name, value)| {
-                (
-                    name.to_string_lossy().into(),
-                    value.to_string_lossy().into(),
-                )
-            })
+            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
             .collect();
         if let Some(home) = std::env::home_dir() {
             env.insert("HOME".into(), home.to_string_lossy().into());
@@ -77,21 +72,14 @@ impl Connector {
         let settings = Settings::new(&params)?;
         // Sockets never use TLS, so its files need not be in order for them.
         let only_sockets = settings.hosts.iter().all(Host::is_socket);
-        let mode = if only_sockets {
-            SslMode::Disable
-        } else {
-            settings.ssl_mode
-        };
+        let mode = if only_sockets { SslMode::Disable } else { settings.ssl_mode };
         let shared = Shared {
             tls: Tls::new(&params, mode)?,
             host_order: Order::new(),
             address_orders: settings.hosts.iter().map(|_| Order::new()).collect(),
             settings,
         };
-        Ok(Self {
-            shared: Arc::new(shared),
-            password_source: None,
-        })
+        Ok(Self { shared: Arc::new(shared), password_source: None })
     }
 
     /// `source` is called once at each connect, under `connect_timeout`, and replaces any other
@@ -104,11 +92,7 @@ impl Connector {
     /// Connects to the first host that suits. `role` is the `application_name` unless the user
     /// set one. The caller drives the [`Connection`].
     pub(crate) async fn connect(&self, role: &str) -> Result<(Client, Connection), ConnectError> {
-        let Shared {
-            settings,
-            host_order,
-            ..
-        } = &*self.shared;
+        let Shared { settings, host_order, .. } = &*self.shared;
         let mut config = settings.config.clone();
         if config.get_application_name().is_none() {
             config.application_name(role);
@@ -146,11 +130,7 @@ impl Connector {
         let shared = self.shared.clone();
         let read = tokio::task::spawn_blocking(move || {
             shared.tls.reload();
-            let path = shared
-                .settings
-                .passfile
-                .as_deref()
-                .filter(|_| needs_password);
+            let path = shared.settings.passfile.as_deref().filter(|_| needs_password);
             path.map(passfile::read).unwrap_or_default()
         });
         within(self.shared.settings.timeout, read)
@@ -168,9 +148,7 @@ impl Shared {
         config: &Config,
         wanted: Wanted,
     ) -> Result<(Client, Connection), Vec<Failure>> {
-        let Settings {
-            timeout, shuffle, ..
-        } = self.settings;
+        let Settings { timeout, shuffle, .. } = self.settings;
         let (host, order) = (&self.settings.hosts[index], &self.address_orders[index]);
         let failure = |address: Option<IpAddr>, cause| Failure {
             address: match address.filter(|address| address.to_string() != host.name) {
@@ -208,11 +186,7 @@ impl Shared {
     /// Connects with or without TLS. Only `allow` and `prefer` go on to try the other way.
     async fn negotiate(&self, mut config: Config) -> Result<(Client, Connection), Cause> {
         let is_socket = config.get_hostaddrs().is_empty();
-        let mode = if is_socket {
-            SslMode::Disable
-        } else {
-            self.settings.ssl_mode
-        };
+        let mode = if is_socket { SslMode::Disable } else { self.settings.ssl_mode };
         config.ssl_mode(match mode {
             SslMode::Disable | SslMode::Allow => Wire::Disable,
             SslMode::Prefer => Wire::Prefer,
@@ -236,11 +210,7 @@ impl Shared {
             _ => return Err(Cause::Postgres(first)),
         });
         self.tls.connect(&config).await.0.map_err(|second| {
-            let (tls, plain) = if used_tls {
-                (first, second)
-            } else {
-                (second, first)
-            };
+            let (tls, plain) = if used_tls { (first, second) } else { (second, first) };
             Cause::WithAndWithoutTls { tls, plain }
         })
     }
@@ -250,11 +220,7 @@ async fn resolve(host: &Host, timeout: Option<Duration>) -> std::io::Result<Vec<
     if host.is_socket() || host.address.is_some() {
         return Ok(vec![host.address]);
     }
-    let found = within(
-        timeout,
-        tokio::net::lookup_host((host.name.as_str(), host.port)),
-    )
-    .await;
+    let found = within(timeout, tokio::net::lookup_host((host.name.as_str(), host.port))).await;
     let found = found.map_err(|_| std::io::ErrorKind::TimedOut)??;
     let addresses: Vec<_> = found.map(|address| Some(address.ip())).collect();
     if addresses.is_empty() {

@@ -36,11 +36,7 @@ impl<K: Copy + PartialEq> Order<K> {
     /// A try that is abandoned counts as failed: otherwise a caller with a shorter deadline than
     /// ours would never get past a silent host.
     pub fn begin(&self, key: K) -> Try<'_, K> {
-        Try {
-            order: self,
-            key,
-            worked: false,
-        }
+        Try { order: self, key, worked: false }
     }
 
     fn failed(&self) -> MutexGuard<'_, Vec<(K, Instant)>> {
@@ -92,11 +88,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_failed_host_rejoins_the_draw_after_a_while() {
         let order = Order::new();
-        let firsts = || -> BTreeSet<_> {
-            (0..200)
-                .map(|_| order.arrange(vec![0, 1, 2], true)[0])
-                .collect()
-        };
+        let firsts =
+            || -> BTreeSet<_> { (0..200).map(|_| order.arrange(vec![0, 1, 2], true)[0]).collect() };
         drop(order.begin(0));
         assert_eq!(firsts(), [1, 2].into());
         tokio::time::advance(SHUNNED_FOR).await;

@@ -66,10 +66,8 @@ impl<'a> Params<'a> {
         if let Some(&(_, choice)) = choices.iter().find(|(names, _)| spells(names)) {
             return Ok(Some(choice));
         }
-        let names: Vec<_> = choices
-            .iter()
-            .filter_map(|(names, _)| names.split('|').next())
-            .collect();
+        let names: Vec<_> =
+            choices.iter().filter_map(|(names, _)| names.split('|').next()).collect();
         Err(self.invalid(key, &format!("expected {}", names.join(" or "))))
     }
 
@@ -100,27 +98,20 @@ impl<'a> Params<'a> {
     /// One of libpq's files in the user's home, by its name on Unix and on Windows.
     pub fn user_file(&self, unix: &str, windows: &str) -> Option<PathBuf> {
         Some(if cfg!(windows) {
-            [self.var("APPDATA")?, "postgresql", windows]
-                .iter()
-                .collect()
+            [self.var("APPDATA")?, "postgresql", windows].iter().collect()
         } else {
             [self.var("HOME")?, unix].iter().collect()
         })
     }
 
     fn var(&self, name: &str) -> Option<&'a str> {
-        self.env
-            .get(name)
-            .map(String::as_str)
-            .filter(|value| !value.is_empty())
+        self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
     fn service(&self, service: &str) -> Result<Vec<Pair>, ConnStringError> {
         let user = self.var("PGSERVICEFILE").map(PathBuf::from);
         let user = user.or_else(|| self.user_file(".pg_service.conf", ".pg_service.conf"));
-        let system = self
-            .var("PGSYSCONFDIR")
-            .map(|dir| [dir, "pg_service.conf"].iter().collect());
+        let system = self.var("PGSYSCONFDIR").map(|dir| [dir, "pg_service.conf"].iter().collect());
         let header = format!("[{service}]");
         for path in user.into_iter().chain(system).filter(|path| path.exists()) {
             let text = match fs::read_to_string(&path) {
@@ -176,20 +167,15 @@ fn name(pairs: Vec<Pair>) -> Result<HashMap<&'static str, Param>, ConnStringErro
             );
         }
         previous = key;
-        let param = Param {
-            value: pair.value,
-            source: key,
-            doubtful: pair.doubtful,
-        };
+        let param = Param { value: pair.value, source: key, doubtful: pair.doubtful };
         values.insert(key, param);
     }
     Ok(values)
 }
 
 fn unknown(pair: &Pair, previous: &str) -> ConnStringError {
-    let hint = keys::nearest(&pair.name)
-        .map(|key| format!("; did you mean `{key}`?"))
-        .unwrap_or_default();
+    let hint =
+        keys::nearest(&pair.name).map(|key| format!("; did you mean `{key}`?")).unwrap_or_default();
     ConnStringError(if !pair.doubtful && pair.name.split(' ').all(is_word) {
         format!("unknown parameter `{}`{hint}", pair.name)
     } else if previous.is_empty() {

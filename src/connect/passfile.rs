@@ -32,25 +32,19 @@ pub(super) fn read(path: &Path) -> String {
 
 /// The password on the first line that matches.
 pub(super) fn find(text: &str, host: &Host, config: &Config) -> Option<String> {
-    let name = if host.name == default_host() {
-        "localhost"
-    } else {
-        &host.name
-    };
+    let name = if host.name == default_host() { "localhost" } else { &host.name };
     let port = host.port.to_string();
     let wanted = [name, &port, config.get_dbname()?, config.get_user()?];
-    text.lines()
-        .filter(|line| !line.starts_with('#'))
-        .find_map(|mut line| {
-            for wanted in wanted {
-                let (value, rest) = field(line);
-                if value != wanted && !line.starts_with("*:") {
-                    return None;
-                }
-                line = rest?;
+    text.lines().filter(|line| !line.starts_with('#')).find_map(|mut line| {
+        for wanted in wanted {
+            let (value, rest) = field(line);
+            if value != wanted && !line.starts_with("*:") {
+                return None;
             }
-            Some(field(line).0)
-        })
+            line = rest?;
+        }
+        Some(field(line).0)
+    })
 }
 
 /// The first field, unescaped, and what follows its colon.
@@ -85,11 +79,7 @@ mod tests {
             ("b", 1, None),
             ("#a", 1, None),
         ] {
-            let host = Host {
-                name: name.into(),
-                address: None,
-                port,
-            };
+            let host = Host { name: name.into(), address: None, port };
             assert_eq!(find(text, &host, &config).as_deref(), expected, "{host}");
         }
     }

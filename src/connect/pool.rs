@@ -21,10 +21,7 @@ impl Connector {
     /// A pool that makes its connections through [`Self::connect`], on the runtime that calls
     /// `get`. [`describe_pool`](super::describe_pool) tells why a `get` failed.
     pub(crate) fn pool(&self, role: &'static str, max_size: usize) -> Pool {
-        let connect = Pooled {
-            connector: self.clone(),
-            role,
-        };
+        let connect = Pooled { connector: self.clone(), role };
         let manager = Manager::from_connect(Config::new(), connect, ManagerConfig::default());
         Pool::builder(manager)
             .max_size(max_size)
@@ -61,11 +58,7 @@ impl Connect for Pooled {
 /// over a stream that fails with `cause` yields one that has `cause` as its source.
 async fn wrap(cause: ConnectError) -> Error {
     let mut config = Config::new();
-    match config
-        .user("")
-        .connect_raw(Failed(Some(cause)), NoTls)
-        .await
-    {
+    match config.user("").connect_raw(Failed(Some(cause)), NoTls).await {
         Err(error) => error,
         Ok(_) => unreachable!("every read and write of the stream fails"),
     }

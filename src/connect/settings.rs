@@ -95,12 +95,8 @@ impl Settings {
             passfile: passfile.or_else(|| params.user_file(".pgpass", "pgpass.conf")),
             timeout: positive(timeout, CONNECT_TIMEOUT_SECS).map(seconds),
             ssl_mode,
-            wanted: params
-                .choice("target_session_attrs", &wanted)?
-                .unwrap_or(Wanted::ReadWrite),
-            shuffle: params
-                .choice("load_balance_hosts", &shuffle)?
-                .unwrap_or(false),
+            wanted: params.choice("target_session_attrs", &wanted)?.unwrap_or(Wanted::ReadWrite),
+            shuffle: params.choice("load_balance_hosts", &shuffle)?.unwrap_or(false),
         })
     }
 }
@@ -120,19 +116,10 @@ fn refuse_unsupported(params: &Params) -> Result<(), ConnStringError> {
     params.choice("replication", &[("false|0|off|no", ())])?;
     params.choice("min_protocol_version", &[("3.0", ())])?;
     for (key, why) in [
-        (
-            "require_auth",
-            "it is not supported; channel_binding=require insists on SCRAM",
-        ),
+        ("require_auth", "it is not supported; channel_binding=require insists on SCRAM"),
         ("requirepeer", "it is not supported"),
-        (
-            "sslcrldir",
-            "it is not supported; put the lists in one `sslcrl` file",
-        ),
-        (
-            "sslidentity",
-            "PKCS #12 is not supported; use `sslcert` and `sslkey`",
-        ),
+        ("sslcrldir", "it is not supported; put the lists in one `sslcrl` file"),
+        ("sslidentity", "PKCS #12 is not supported; use `sslcert` and `sslkey`"),
     ] {
         if params.get(key).is_some() {
             return Err(params.invalid(key, why));
@@ -151,19 +138,10 @@ fn ssl_mode(params: &Params) -> Result<SslMode, ConnStringError> {
         ("verify-full", SslMode::VerifyFull),
         ("no-verify", SslMode::NoVerify),
     ];
-    let accept = [
-        ("strict", Some(SslMode::VerifyFull)),
-        ("accept_invalid_certs", None),
-    ];
-    let legacy = params
-        .flag("requiressl")?
-        .filter(|&on| on)
-        .map(|_| SslMode::Require);
+    let accept = [("strict", Some(SslMode::VerifyFull)), ("accept_invalid_certs", None)];
+    let legacy = params.flag("requiressl")?.filter(|&on| on).map(|_| SslMode::Require);
     // Where the spellings disagree the strongest holds.
-    let given = params
-        .choice("sslmode", &modes)?
-        .max(params.choice("ssl", &modes)?)
-        .or(legacy);
+    let given = params.choice("sslmode", &modes)?.max(params.choice("ssl", &modes)?).or(legacy);
     let given = match given {
         Some(SslMode::Disable) => given,
         _ => given.max(params.choice("sslaccept", &accept)?.flatten()),
@@ -198,11 +176,7 @@ fn hosts(params: &Params) -> Result<Vec<Host>, ConnStringError> {
     let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
     let count = names.len().max(addresses.len()).max(1);
     if !names.is_empty() && !addresses.is_empty() && names.len() != addresses.len() {
-        refuse!(
-            "`host` has {} entries but `hostaddr` has {}",
-            names.len(),
-            addresses.len()
-        );
+        refuse!("`host` has {} entries but `hostaddr` has {}", names.len(), addresses.len());
     }
     if ports.len() > 1 && ports.len() != count {
         refuse!("`port` has {} entries for {count} host(s)", ports.len());
@@ -218,35 +192,23 @@ fn hosts(params: &Params) -> Result<Vec<Host>, ConnStringError> {
         let address = address.map_err(|_| params.invalid("hostaddr", "expected an IP address"))?;
         let name = match (names.get(index).filter(|name| !name.is_empty()), address) {
             (Some(name), _) => host_name(name).ok_or_else(|| {
-                params.invalid(
-                    "host",
-                    "expected a name, an IP address or a socket's folder",
-                )
+                params.invalid("host", "expected a name, an IP address or a socket's folder")
             })?,
             (None, Some(address)) => address.to_string(),
             (None, None) => default_host().to_owned(),
         };
-        Ok(Host {
-            name,
-            address,
-            port,
-        })
+        Ok(Host { name, address, port })
     };
     (0..count).map(host).collect()
 }
 
 /// Errors show the host, so text that cannot be one, such as `user:password@host`, stops here.
 fn host_name(text: &str) -> Option<String> {
-    let bare = text
-        .strip_prefix('[')
-        .and_then(|text| text.strip_suffix(']'))
-        .unwrap_or(text);
+    let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
     let unscoped = bare.split('%').next().unwrap_or(bare);
     let valid = unscoped.parse::<IpAddr>().is_ok()
         || bare.starts_with(['/', '@'])
-        || bare
-            .chars()
-            .all(|c| c.is_alphanumeric() || "-_.".contains(c));
+        || bare.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
     (valid && !bare.is_empty() && !bare.contains(char::is_control)).then(|| bare.to_owned())
 }
 
@@ -257,16 +219,11 @@ fn config(params: &Params, ssl_mode: SslMode) -> Result<Config, ConnStringError>
         None => whoami::username()
             .map_err(|_| params.invalid("user", "this process's account has no name"))?,
     };
-    config
-        .dbname(params.get("dbname").unwrap_or(&user))
-        .user(user);
+    config.dbname(params.get("dbname").unwrap_or(&user)).user(user);
     if let Some(password) = params.get("password") {
         config.password(password);
     }
-    if let Some(name) = params
-        .get("application_name")
-        .or(params.get("fallback_application_name"))
-    {
+    if let Some(name) = params.get("application_name").or(params.get("fallback_application_name")) {
         config.application_name(name);
     }
     if let Some(options) = options(params) {
@@ -290,10 +247,7 @@ fn config(params: &Params, ssl_mode: SslMode) -> Result<Config, ConnStringError>
 
     // The upper limits are Linux's.
     config.keepalives(params.flag("keepalives")?.unwrap_or(true));
-    if let Some(idle) = positive(
-        params.number("keepalives_idle", 32_767)?,
-        KEEPALIVE_IDLE_SECS,
-    ) {
+    if let Some(idle) = positive(params.number("keepalives_idle", 32_767)?, KEEPALIVE_IDLE_SECS) {
         config.keepalives_idle(seconds(idle));
     }
     let interval = params.number("keepalives_interval", 32_767)?;
@@ -315,9 +269,7 @@ fn config(params: &Params, ssl_mode: SslMode) -> Result<Config, ConnStringError>
 fn options(params: &Params) -> Option<String> {
     let schema = params.get("schema").filter(|&schema| schema != "public");
     let schema = schema.map(|name| ("search_path", format!("\"{}\"", name.replace('"', "\"\""))));
-    let server = keys::SERVER
-        .iter()
-        .filter_map(|&key| Some((key, params.get(key)?.to_owned())));
+    let server = keys::SERVER.iter().filter_map(|&key| Some((key, params.get(key)?.to_owned())));
     let settings = schema.into_iter().chain(server).map(|(key, value)| {
         let mut option = format!("-c {key}=");
         for c in value.chars() {
@@ -326,11 +278,7 @@ fn options(params: &Params) -> Option<String> {
         }
         option
     });
-    let options: Vec<_> = params
-        .get("options")
-        .map(str::to_owned)
-        .into_iter()
-        .chain(settings)
-        .collect();
+    let options: Vec<_> =
+        params.get("options").map(str::to_owned).into_iter().chain(settings).collect();
     (!options.is_empty()).then(|| options.join(" "))
 }

@@ -25,9 +25,7 @@ pub(super) fn split(input: &str) -> Result<Vec<Pair>, ConnStringError> {
 /// Removes what gets copied along with a string: quotes, `psql `, `DATABASE_URL=`.
 fn unwrap(input: &str) -> &str {
     let input = input.trim_start_matches('\u{feff}').trim();
-    let command = ["psql ", "export "]
-        .iter()
-        .find_map(|word| input.strip_prefix(word));
+    let command = ["psql ", "export "].iter().find_map(|word| input.strip_prefix(word));
     let input = unquote(command.unwrap_or(input));
     match input.split_once('=') {
         Some((name, value))
@@ -88,9 +86,7 @@ fn pairs(
             return Ok(pairs);
         }
         let position = pairs.len() + 1;
-        let named = rest
-            .split_once('=')
-            .map(|(name, after)| (name.trim(), after));
+        let named = rest.split_once('=').map(|(name, after)| (name.trim(), after));
         let is_name = |name: &str| !name.contains(separator) && name.split(' ').all(is_word);
         let Some((name, after)) = named.filter(|(name, _)| is_name(name)) else {
             if pairs.is_empty() {
@@ -107,11 +103,7 @@ fn pairs(
         let Some((value, quoted, after)) = read_value(after.trim_ascii_start()) else {
             refuse!("the quote in parameter {position} is never closed");
         };
-        pairs.push(Pair {
-            name: name.to_owned(),
-            value,
-            doubtful,
-        });
+        pairs.push(Pair { name: name.to_owned(), value, doubtful });
         doubtful |= keys::is_secret(name) && (!quoted || after.contains(['\'', '"']));
         rest = after;
     }

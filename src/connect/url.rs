@@ -71,11 +71,7 @@ pub(super) fn split(scheme: &str, rest: &str) -> Result<Vec<Pair>, ConnStringErr
         };
         let doubtful = after_secret || last_at.is_some_and(|last| index <= last);
         after_secret |= keys::is_secret(&name);
-        pairs.push(Pair {
-            name,
-            value,
-            doubtful,
-        });
+        pairs.push(Pair { name, value, doubtful });
     }
     Ok(pairs)
 }
@@ -87,19 +83,14 @@ fn credentials(text: &str) -> Result<(&str, &str), ConnStringError> {
     let query = text.match_indices('?').map(|(at, _)| at).find(|&at| {
         let query = text[at + 1..].split('?').next().unwrap_or_default();
         let pairs = query.split('&').filter_map(|part| part.split_once('='));
-        pairs
-            .map(|(name, _)| name)
-            .take_while(|name| is_word(name))
-            .any(keys::is_known)
+        pairs.map(|(name, _)| name).take_while(|name| is_word(name)).any(keys::is_known)
     });
     let head = &text[..query.unwrap_or(text.len())];
     let Some(at) = head.rfind('@') else {
         return Ok(("", text));
     };
     let before = &head[..at];
-    let parameter = before
-        .find('?')
-        .filter(|&mark| before[mark..].contains('='));
+    let parameter = before.find('?').filter(|&mark| before[mark..].contains('='));
     let Some(end) = before.find('/').into_iter().chain(parameter).min() else {
         return Ok((before, &text[at + 1..]));
     };
@@ -109,13 +100,7 @@ fn credentials(text: &str) -> Result<(&str, &str), ConnStringError> {
         let at = authority.rfind('@');
         return Ok(at.map_or(("", text), |at| (&text[..at], &text[at + 1..])));
     }
-    let is_port = |text: &str| {
-        text.split(',')
-            .next()
-            .unwrap_or(text)
-            .parse::<u16>()
-            .is_ok()
-    };
+    let is_port = |text: &str| text.split(',').next().unwrap_or(text).parse::<u16>().is_ok();
     match authority.split_once(':') {
         Some((user, start))
             if !user.starts_with('[') && !start.contains('@') && !is_port(start) =>

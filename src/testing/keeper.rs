@@ -52,11 +52,7 @@ impl Keeper {
         if let Some((uid, gid)) = nobody {
             command.uid(uid).gid(gid);
         }
-        let mut keeper = Self {
-            shell: command.spawn()?,
-            dir: PathBuf::new(),
-            nobody,
-        };
+        let mut keeper = Self { shell: command.spawn()?, dir: PathBuf::new(), nobody };
         keeper.dir = keeper.reply()?.into();
         Ok(keeper)
     }
@@ -72,11 +68,7 @@ impl Keeper {
             fs::remove_file(&path)?;
         }
         let mut options = OpenOptions::new();
-        let mut file = options
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(path)?;
+        let mut file = options.write(true).create_new(true).mode(0o600).open(path)?;
         if let Some((uid, gid)) = self.nobody {
             fchown(&file, Some(uid), Some(gid))?;
         }

@@ -131,10 +131,7 @@ impl TempPostgres {
         } else {
             io::ErrorKind::Other
         };
-        Err(io::Error::new(
-            kind,
-            format!("Postgres did not start:\n{log}"),
-        ))
+        Err(io::Error::new(kind, format!("Postgres did not start:\n{log}")))
     }
 
     /// Reads the pid file, as `pg_ctl` does. A connection could reach whoever won the port instead.
@@ -174,8 +171,7 @@ impl TempPostgresBuilder {
     /// Flushes commits to disk as a production server does, for measurements. Committed data
     /// survives a [`crash`](TempPostgres::crash) without this.
     pub fn durable(self) -> Self {
-        self.setting("fsync", "on")
-            .setting("full_page_writes", "on")
+        self.setting("fsync", "on").setting("full_page_writes", "on")
     }
 
     /// Puts a file such as `server.key` or `pg_hba.conf` in the data folder, readable by the
@@ -187,36 +183,23 @@ impl TempPostgresBuilder {
 
     /// Starts the server and waits until it takes connections. An error quotes the server's log.
     pub fn start(self) -> io::Result<TempPostgres> {
-        self.validate()
-            .map_err(|message| io::Error::new(io::ErrorKind::InvalidInput, message))?;
+        self.validate().map_err(|message| io::Error::new(io::ErrorKind::InvalidInput, message))?;
         let bin_dir = binaries::find()?;
         let password = format!("{:032x}", rand::random::<u128>());
         let mut keeper = Keeper::spawn(&bin_dir)?;
         keeper.initdb(&password)?;
 
         let data = Path::new("data");
-        keeper.write(
-            &data.join("postgresql.conf"),
-            self.conf(keeper.dir()).as_bytes(),
-        )?;
+        keeper.write(&data.join("postgresql.conf"), self.conf(keeper.dir()).as_bytes())?;
         for (name, contents) in &self.files {
             keeper.write(&data.join(name), contents).map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot write {name:?}: {error}"))
             })?;
         }
 
-        let mut server = TempPostgres {
-            keeper,
-            bin_dir,
-            url: String::new(),
-            port: 0,
-            pid: None,
-        };
+        let mut server = TempPostgres { keeper, bin_dir, url: String::new(), port: 0, pid: None };
         server.launch(|_| free_port())?;
-        server.url = format!(
-            "postgres://postgres:{password}@127.0.0.1:{}/postgres",
-            server.port
-        );
+        server.url = format!("postgres://postgres:{password}@127.0.0.1:{}/postgres", server.port);
         Ok(server)
     }
 
@@ -254,18 +237,12 @@ impl TempPostgresBuilder {
             // These segments then live in the data folder, and go with it.
             ("dynamic_shared_memory_type", "mmap"),
         ];
-        let chosen = self
-            .settings
-            .iter()
-            .map(|(name, value)| (&**name, &**value));
+        let chosen = self.settings.iter().map(|(name, value)| (&**name, &**value));
         defaults
             .into_iter()
             .chain(chosen)
             .map(|(name, value)| {
-                let value = value
-                    .replace('\\', r"\\")
-                    .replace('\'', "''")
-                    .replace('\n', r"\n");
+                let value = value.replace('\\', r"\\").replace('\'', "''").replace('\n', r"\n");
                 format!("{name} = '{value}'\n")
             })
             .collect()

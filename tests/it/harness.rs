@@ -26,18 +26,11 @@ impl Rig {
         let db = TestDb::new().await;
         let direct = db.client().await;
         direct.batch_execute("CREATE TABLE mark ()").await.unwrap();
-        Self {
-            direct,
-            proxy: Proxy::start(db.port()),
-            db,
-        }
+        Self { direct, proxy: Proxy::start(db.port()), db }
     }
 
     fn url(&self, name: &str) -> String {
-        format!(
-            "{}?application_name={name}",
-            self.db.url_via(self.proxy.port())
-        )
+        format!("{}?application_name={name}", self.db.url_via(self.proxy.port()))
     }
 
     async fn client(&self, name: &str) -> Client {
@@ -60,9 +53,7 @@ impl Rig {
 }
 
 async fn works(client: &Client) -> bool {
-    within("a reply or an error", client.simple_query("SELECT 1"))
-        .await
-        .is_ok()
+    within("a reply or an error", client.simple_query("SELECT 1")).await.is_ok()
 }
 
 #[tokio::test]
@@ -76,20 +67,14 @@ async fn a_cut_closes_only_the_open_connections_that_match() {
     assert!(!works(&listener).await);
     assert!(works(&other).await);
     assert_eq!(rig.proxy.all().open(), 1);
-    rig.client("a")
-        .await
-        .batch_execute("LISTEN news")
-        .await
-        .unwrap();
+    rig.client("a").await.batch_execute("LISTEN news").await.unwrap();
     assert_eq!(rig.proxy.requests("LISTEN"), 2);
 }
 
 #[tokio::test]
 async fn a_silenced_connection_hides_requests_and_its_close_while_new_ones_work() {
     let rig = Rig::new().await;
-    let (old, connection) = tokio_postgres::connect(&rig.url("old"), NoTls)
-        .await
-        .unwrap();
+    let (old, connection) = tokio_postgres::connect(&rig.url("old"), NoTls).await.unwrap();
     let connection = tokio::spawn(connection);
     rig.proxy.all().silence_open();
 
@@ -113,11 +98,7 @@ async fn a_refusal_lasts_until_healed_and_spares_other_clients() {
     let open = rig.client("victim").await;
     rig.proxy.matching("victim").refuse();
     assert!(!works(&open).await);
-    assert!(
-        tokio_postgres::connect(&rig.url("victim"), NoTls)
-            .await
-            .is_err()
-    );
+    assert!(tokio_postgres::connect(&rig.url("victim"), NoTls).await.is_err());
     assert!(works(&rig.client("other").await).await);
     rig.proxy.heal();
     assert!(works(&rig.client("victim").await).await);
@@ -198,12 +179,7 @@ async fn test_databases_are_apart_and_go_when_dropped() {
     let name = rig.db.name().to_owned();
     drop(rig);
     let query = "SELECT FROM pg_database WHERE datname = $1";
-    eventually_eq(
-        "databases",
-        async || client.execute(query, &[&name]).await.unwrap(),
-        0,
-    )
-    .await;
+    eventually_eq("databases", async || client.execute(query, &[&name]).await.unwrap(), 0).await;
 }
 
 #[tokio::test]
@@ -213,10 +189,7 @@ async fn a_role_connects_with_an_awkward_password() {
     let create = format!("CREATE ROLE {role} LOGIN PASSWORD 'p@ss/%: é'");
     db.client().await.batch_execute(&create).await.unwrap();
     let client = connect(&db.url_as(&role, "p@ss/%: é")).await;
-    let row = client
-        .query_one("SELECT current_user::text", &[])
-        .await
-        .unwrap();
+    let row = client.query_one("SELECT current_user::text", &[]).await.unwrap();
     assert_eq!(row.get::<_, &str>(0), role);
 }
 
@@ -225,10 +198,7 @@ async fn pgbouncer_shares_a_server_connection_between_clients_and_stops_when_dro
     let db = TestDb::new().await;
     let bouncer = PgBouncer::start(&db).await;
     let (first, second) = (connect(bouncer.url()).await, connect(bouncer.url()).await);
-    first
-        .batch_execute("CREATE TEMP TABLE leaked ()")
-        .await
-        .unwrap();
+    first.batch_execute("CREATE TEMP TABLE leaked ()").await.unwrap();
     let leaked = async || second.batch_execute("TABLE leaked").await.is_ok();
     eventually_eq("the session's state to leak", leaked, true).await;
 

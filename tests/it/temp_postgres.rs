@@ -43,18 +43,12 @@ async fn settings_and_files_reach_the_server_as_given() {
         .durable()
         .setting("app.note", awkward)
         .file("note.txt", "hello")
-        .file(
-            "pg_hba.conf",
-            "host postgres postgres 127.0.0.1/32 scram-sha-256",
-        );
+        .file("pg_hba.conf", "host postgres postgres 127.0.0.1/32 scram-sha-256");
     let db = TestDb::private_with(builder).await;
     let client = db.client().await;
     assert_eq!(text(&client, "SHOW fsync").await, "on");
     assert_eq!(text(&client, "SHOW app.note").await, awkward);
-    assert_eq!(
-        text(&client, "SELECT pg_read_file('note.txt')").await,
-        "hello"
-    );
+    assert_eq!(text(&client, "SELECT pg_read_file('note.txt')").await, "hello");
     let method = text(&client, "SELECT auth_method FROM pg_hba_file_rules").await;
     assert_eq!(method, "scram-sha-256");
 }
@@ -102,8 +96,5 @@ async fn a_restart_on_a_taken_port_fails_and_can_be_tried_again() {
     assert_eq!(server.restart().unwrap_err().kind(), ErrorKind::AddrInUse);
     drop(squatter);
     server.restart().unwrap();
-    assert_eq!(
-        text(&connect(server.url()).await, "SELECT 'up'").await,
-        "up"
-    );
+    assert_eq!(text(&connect(server.url()).await, "SELECT 'up'").await, "up");
 }

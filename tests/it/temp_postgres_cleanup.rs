@@ -39,18 +39,12 @@ impl Owner {
             std::process::exit(0);
         }
         let root = fs::metadata("/proc/self").unwrap().uid() == 0;
-        [None]
-            .into_iter()
-            .chain(root.then_some(Some(NOBODY)))
-            .map(Self::spawn)
+        [None].into_iter().chain(root.then_some(Some(NOBODY))).map(Self::spawn)
     }
 
     fn spawn(user: Option<u32>) -> Self {
         // The space and the comma would each break an unquoted path.
-        let tmp = tempfile::Builder::new()
-            .prefix("owner, ")
-            .tempdir_in("/tmp")
-            .unwrap();
+        let tmp = tempfile::Builder::new().prefix("owner, ").tempdir_in("/tmp").unwrap();
         fs::set_permissions(&tmp, fs::Permissions::from_mode(0o1777)).unwrap();
         // This link works even where `nobody` may not enter the build folder.
         let mut command = Command::new("/proc/self/exe");
@@ -64,11 +58,7 @@ impl Owner {
         if let Some(id) = user {
             command.uid(id).gid(id);
         }
-        Self {
-            process: command.spawn().unwrap(),
-            tmp,
-            segment: None,
-        }
+        Self { process: command.spawn().unwrap(), tmp, segment: None }
     }
 
     /// Waits for the server, checks that its traces can be seen, and returns its pid.
@@ -81,19 +71,15 @@ impl Owner {
         self.segment = Some(segment);
         let traces = self.traces();
         for kind in ["folder", "process", "segment"] {
-            assert!(
-                traces.iter().any(|trace| trace.starts_with(kind)),
-                "{traces:?}"
-            );
+            assert!(traces.iter().any(|trace| trace.starts_with(kind)), "{traces:?}");
         }
         pid
     }
 
     fn traces(&self) -> Vec<String> {
         let folders = fs::read_dir(&self.tmp).unwrap().flatten();
-        let mut traces: Vec<_> = folders
-            .map(|entry| format!("folder {:?}", entry.path()))
-            .collect();
+        let mut traces: Vec<_> =
+            folders.map(|entry| format!("folder {:?}", entry.path())).collect();
         traces.extend(processes_in(self.tmp.path()));
         traces.extend(self.segment.as_deref().and_then(segment_trace));
         traces
@@ -111,13 +97,7 @@ impl Owner {
 
 fn signal(name: &str, target: &str) {
     let kill = format!("kill -s {name} -- {target}");
-    assert!(
-        Command::new("/bin/sh")
-            .args(["-c", &kill])
-            .status()
-            .unwrap()
-            .success()
-    );
+    assert!(Command::new("/bin/sh").args(["-c", &kill]).status().unwrap().success());
 }
 
 /// The postmaster's pid, and the id of its System V segment.
@@ -130,9 +110,7 @@ fn pid_and_segment(dir: &Path) -> (String, String) {
 
 fn segment_trace(id: &str) -> Option<String> {
     let table = fs::read_to_string("/proc/sysvipc/shm").unwrap();
-    let row = table
-        .lines()
-        .find(|row| row.split_whitespace().nth(1) == Some(id));
+    let row = table.lines().find(|row| row.split_whitespace().nth(1) == Some(id));
     row.map(|row| format!("segment {row}"))
 }
 

@@ -27,9 +27,7 @@ async fn misreporting(server: u16, from: &'static str, to: &'static str) -> u16 
     let port = listener.local_addr().unwrap().port();
     tokio::spawn(async move {
         let (mut asked, mut answer) = listener.accept().await.unwrap().0.into_split();
-        let server = tokio::net::TcpStream::connect(("127.0.0.1", server))
-            .await
-            .unwrap();
+        let server = tokio::net::TcpStream::connect(("127.0.0.1", server)).await.unwrap();
         let (mut answered, mut ask) = server.into_split();
         tokio::spawn(async move { tokio::io::copy(&mut asked, &mut ask).await });
         while let Ok(tag) = answered.read_u8().await {
@@ -39,9 +37,7 @@ async fn misreporting(server: u16, from: &'static str, to: &'static str) -> u16 
                 body = to.into();
             }
             let length = (body.len() as u32 + 4).to_be_bytes();
-            let _ = answer
-                .write_all(&[&[tag][..], &length, &body].concat())
-                .await;
+            let _ = answer.write_all(&[&[tag][..], &length, &body].concat()).await;
         }
     });
     port
@@ -80,20 +76,14 @@ async fn the_error_tells_why_each_host_failed() {
     let string = local(&[port, server.port()], "connect_timeout=4 dbname=absent");
     let error = open(&connector(&string)).await.unwrap_err();
     assert_says(&error, &format!("127.0.0.1:{port}: no answer within 4s"));
-    assert_says(
-        &error,
-        &format!("{}: database \"absent\" does not exist", server.port()),
-    );
+    assert_says(&error, &format!("{}: database \"absent\" does not exist", server.port()));
 }
 
 #[tokio::test]
 async fn target_session_attrs_picks_the_host() {
     let servers = [
         trusting().file("standby.signal", "").start().unwrap(),
-        trusting()
-            .setting("default_transaction_read_only", "on")
-            .start()
-            .unwrap(),
+        trusting().setting("default_transaction_read_only", "on").start().unwrap(),
         trusting().start().unwrap(),
     ];
     let [standby, frozen, writable] = servers.each_ref().map(TempPostgres::port);
@@ -112,14 +102,8 @@ async fn target_session_attrs_picks_the_host() {
         assert_eq!(port_reached(&connector).await, Ok(expected), "{wanted}");
     }
 
-    let error = open(&connector(&local(&[standby, frozen], "")))
-        .await
-        .unwrap_err();
-    for part in [
-        "every host is read-only",
-        "standby",
-        "default_transaction_read_only",
-    ] {
+    let error = open(&connector(&local(&[standby, frozen], ""))).await.unwrap_err();
+    for part in ["every host is read-only", "standby", "default_transaction_read_only"] {
         assert_says(&error, part);
     }
 
@@ -133,13 +117,8 @@ async fn target_session_attrs_picks_the_host() {
 async fn connecting_runs_no_statement() {
     let server = trusting().setting("log_statement", "all").start().unwrap();
     let before = server.log().unwrap().matches("statement:").count();
-    ask(&connector(&local(&[server.port()], "")), "SELECT 1")
-        .await
-        .unwrap();
-    assert_eq!(
-        server.log().unwrap().matches("statement:").count(),
-        before + 1
-    );
+    ask(&connector(&local(&[server.port()], "")), "SELECT 1").await.unwrap();
+    assert_eq!(server.log().unwrap().matches("statement:").count(), before + 1);
 }
 
 #[tokio::test]
@@ -159,12 +138,7 @@ async fn a_socket_ignores_sslmode() {
     let server = trusting().start().unwrap();
     let host = format!("host='{}' sslmode=verify-ca", server.socket_dir().display());
     let connector = connector(&local(&[server.port()], &host));
-    assert_eq!(
-        ask(&connector, "SELECT inet_client_addr() IS NULL")
-            .await
-            .unwrap(),
-        "t"
-    );
+    assert_eq!(ask(&connector, "SELECT inet_client_addr() IS NULL").await.unwrap(), "t");
 }
 
 #[tokio::test]
@@ -177,19 +151,14 @@ async fn the_session_has_the_settings_that_were_given() {
         ("schema='My App'", "search_path", "\"My App\""),
     ] {
         let connector = connector(&local(&[server.port()], extra));
-        assert_eq!(
-            ask(&connector, &format!("SHOW {name}")).await.unwrap(),
-            expected
-        );
+        assert_eq!(ask(&connector, &format!("SHOW {name}")).await.unwrap(), expected);
     }
 }
 
 #[tokio::test]
 async fn a_server_error_is_described_with_its_detail_and_hint() {
     let server = trusting().start().unwrap();
-    let client = open(&connector(&local(&[server.port()], "")))
-        .await
-        .unwrap();
+    let client = open(&connector(&local(&[server.port()], ""))).await.unwrap();
     let raise = "DO $$ BEGIN RAISE 'no' USING DETAIL = 'why', HINT = 'how'; END $$";
     let error = client.batch_execute(raise).await.unwrap_err();
     assert_eq!(describe(&error), "no (detail: why) (hint: how)");

@@ -17,9 +17,7 @@ use crate::testing::{TempPostgres, TempPostgresBuilder};
 const TRUST: &str = "local all all trust\nhost all all 127.0.0.1/32 trust\n";
 
 fn env(vars: &[(&str, &str)]) -> Env {
-    vars.iter()
-        .map(|&(name, value)| (name.into(), value.into()))
-        .collect()
+    vars.iter().map(|&(name, value)| (name.into(), value.into())).collect()
 }
 
 fn connector(string: &str) -> Connector {
@@ -34,10 +32,7 @@ fn trusting() -> TempPostgresBuilder {
 fn local(ports: &[u16], extra: &str) -> String {
     let hosts = vec!["127.0.0.1"; ports.len()].join(",");
     let ports: Vec<_> = ports.iter().map(u16::to_string).collect();
-    format!(
-        "host={hosts} port={} user=postgres connect_timeout=60 {extra}",
-        ports.join(",")
-    )
+    format!("host={hosts} port={} user=postgres connect_timeout=60 {extra}", ports.join(","))
 }
 
 /// Writes a file that only its owner can read, and returns its path.
@@ -50,10 +45,8 @@ fn write(dir: &Path, name: &str, contents: &str) -> String {
 }
 
 async fn open(connector: &Connector) -> Result<Client, String> {
-    let (client, connection) = connector
-        .connect("pgfleet test")
-        .await
-        .map_err(|e| e.to_string())?;
+    let (client, connection) =
+        connector.connect("pgfleet test").await.map_err(|e| e.to_string())?;
     tokio::spawn(connection);
     Ok(client)
 }

@@ -23,11 +23,7 @@ fn summary(Settings { config, hosts, .. }: &Settings) -> String {
 #[track_caller]
 fn assert_reads(cases: &[(&str, &str)]) {
     for (string, expected) in cases {
-        assert_eq!(
-            summary(&settings(string, &[("PGUSER", "env")])),
-            *expected,
-            "{string}"
-        );
+        assert_eq!(summary(&settings(string, &[("PGUSER", "env")])), *expected, "{string}");
     }
 }
 
@@ -40,23 +36,11 @@ fn urls_are_read_as_libpq_reads_them() {
         ("postgres://:p@h", "env|p|h:5432|env"),
         ("postgres://u%40x:%2F%C3%A9+@h/d%20b", "u@x|/é+|h:5432|d b"),
         ("postgres://u:a:b#c?d@h/d", "u|a:b#c?d|h:5432|d"),
-        (
-            "postgres://[::1]:1,b,[::2]/d",
-            "env||[::1]:1,b:5432,[::2]:5432|d",
-        ),
+        ("postgres://[::1]:1,b,[::2]/d", "env||[::1]:1,b:5432,[::2]:5432|d"),
         ("postgres://%2Frun%2Fpg:1/d", "env||/run/pg/.s.PGSQL.1|d"),
-        (
-            "postgres:///d?host=/run/pg&port=1",
-            "env||/run/pg/.s.PGSQL.1|d",
-        ),
-        (
-            "postgres://u:p@/d?host=/sql/a:b:c",
-            "u|p|/sql/a:b:c/.s.PGSQL.5432|d",
-        ),
-        (
-            "postgres://a@h/d?user=b&dbname=e&password=x+y&",
-            "b|x+y|h:5432|e",
-        ),
+        ("postgres:///d?host=/run/pg&port=1", "env||/run/pg/.s.PGSQL.1|d"),
+        ("postgres://u:p@/d?host=/sql/a:b:c", "u|p|/sql/a:b:c/.s.PGSQL.5432|d"),
+        ("postgres://a@h/d?user=b&dbname=e&password=x+y&", "b|x+y|h:5432|e"),
         ("postgres://h:1/d?user=me@server", "me@server||h:1|d"),
         ("postgres://u@h/my@db", "u||h:5432|my@db"),
     ]);
@@ -66,10 +50,7 @@ fn urls_are_read_as_libpq_reads_them() {
 fn keywords_are_read_as_libpq_reads_them() {
     assert_reads(&[
         ("host=h port=1 user=u password=p dbname=d", "u|p|h:1|d"),
-        (
-            "host = h\n\tuser ='a b' password='i\\'m \\\\'",
-            "a b|i'm \\|h:5432|a b",
-        ),
+        ("host = h\n\tuser ='a b' password='i\\'m \\\\'", "a b|i'm \\|h:5432|a b"),
         ("password=a\\ b;c=d host=h", "env|a b;c=d|h:5432|env"),
         ("password=a;b host=h", "env|a;b|h:5432|env"),
         ("user=a;b host=h", "a;b||h:5432|a;b"),
@@ -98,11 +79,7 @@ fn what_providers_and_frameworks_emit_is_accepted() {
     ] {
         let settings = settings(string, &[]);
         assert_eq!(summary(&settings), "u|p|h:5432|d", "{string}");
-        assert_eq!(
-            settings.config.get_options(),
-            None,
-            "PgBouncer would refuse {string}"
-        );
+        assert_eq!(settings.config.get_options(), None, "PgBouncer would refuse {string}");
     }
 }
 
@@ -111,10 +88,7 @@ fn a_password_needs_no_escaping_where_there_is_one_reading() {
     assert_reads(&[
         ("postgres://u:p@ss@h/d", "u|p@ss|h:5432|d"),
         ("postgres://u@srv:p@h/d", "u@srv|p|h:5432|d"),
-        (
-            "postgres://u:a/b+c=@h/d?sslmode=require",
-            "u|a/b+c=|h:5432|d",
-        ),
+        ("postgres://u:a/b+c=@h/d?sslmode=require", "u|a/b+c=|h:5432|d"),
         ("postgres://u:a?b=c@h/d?port=1&user=v", "v|a?b=c|h:1|d"),
         ("postgres://u:100%@h/d", "u|100%|h:5432|d"),
         ("Host=h;Password=\"a;\"\"b\"", "env|a;\"b|h:5432|env"),
@@ -127,10 +101,7 @@ fn server_settings_travel_in_options() {
         ("options=endpoint%3Dep-1", "endpoint=ep-1"),
         ("options=-c+a%3Db", "-c a=b"),
         ("schema=My%20App", r#"-c search_path="My\ App""#),
-        (
-            "currentSchema=a,b&options=-cx=1",
-            "-cx=1 -c search_path=a,b",
-        ),
+        ("currentSchema=a,b&options=-cx=1", "-cx=1 -c search_path=a,b"),
         ("TimeZone=UTC", "-c timezone=UTC"),
     ] {
         let settings = settings(&format!("postgres://u@h?{query}"), &[]);
@@ -185,23 +156,14 @@ fn the_string_beats_the_service_file_which_beats_variables() {
 #[test]
 fn timeouts_are_short_unless_set() {
     let timeouts = |string| {
-        let Settings {
-            timeout, config, ..
-        } = settings(string, &[("PGUSER", "u")]);
-        (
-            timeout,
-            config.get_keepalives_idle().as_secs(),
-            config.get_tcp_user_timeout().copied(),
-        )
+        let Settings { timeout, config, .. } = settings(string, &[("PGUSER", "u")]);
+        (timeout, config.get_keepalives_idle().as_secs(), config.get_tcp_user_timeout().copied())
     };
     let secs = |count| Some(Duration::from_secs(count));
     assert_eq!(timeouts(""), (secs(5), 10, secs(20)));
     let set = "connect_timeout=9 keepalives_idle=8 tcp_user_timeout=7000";
     assert_eq!(timeouts(set), (secs(9), 8, secs(7)));
-    assert_eq!(
-        timeouts("connect_timeout=0 tcp_user_timeout=0"),
-        (None, 10, None)
-    );
+    assert_eq!(timeouts("connect_timeout=0 tcp_user_timeout=0"), (None, 10, None));
 }
 
 #[test]
@@ -214,10 +176,7 @@ fn a_refusal_names_what_is_refused() {
         ("password='p' bogus=1", "unknown parameter `bogus`"),
         ("password=p sslmod=1", "after `password`"),
         ("postgres://h?sslmode", "has no `=`"),
-        (
-            "sslmode=requier",
-            "`sslmode=requier` is refused: expected disable or",
-        ),
+        ("sslmode=requier", "`sslmode=requier` is refused: expected disable or"),
         ("sslmode=''", "`sslmode`"),
         ("postgres://u@h:65536", "`port=65536`"),
         ("postgres://[::1/d", "IPv6"),
@@ -232,10 +191,7 @@ fn a_refusal_names_what_is_refused() {
         ("connect_timeout=5s", "`connect_timeout=5s`"),
         ("target_session_attrs=x", "`target_session_attrs=x`"),
         ("sslnegotiation=direct", "needs sslmode=require"),
-        (
-            "sslrootcert=system sslmode=require",
-            "needs sslmode=verify-full",
-        ),
+        ("sslrootcert=system sslmode=require", "needs sslmode=verify-full"),
         ("gssencmode=require", "`gssencmode=require`"),
         ("require_auth=md5", "`require_auth=md5`"),
         ("replication=database", "`replication=database`"),
@@ -252,9 +208,6 @@ fn a_refusal_names_what_is_refused() {
 fn requiring_tls_needs_the_feature() {
     match Connector::with_env("host=h user=u sslmode=require", &Env::new()) {
         Ok(_) if cfg!(feature = "tls") => {}
-        result => assert_says(
-            &result.unwrap_err().to_string(),
-            "without its `tls` feature",
-        ),
+        result => assert_says(&result.unwrap_err().to_string(), "without its `tls` feature"),
     }
 }

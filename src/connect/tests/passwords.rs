@@ -8,25 +8,14 @@ use crate::connect::describe_pool;
 /// A server on which the user `app` needs the password `first`, and a trusted superuser's client.
 async fn server() -> (TempPostgres, Client) {
     let rules = format!("host all app 127.0.0.1/32 scram-sha-256\n{TRUST}");
-    let server = TempPostgres::builder()
-        .file("pg_hba.conf", rules)
-        .start()
-        .unwrap();
-    let admin = open(&connector(&local(&[server.port()], "")))
-        .await
-        .unwrap();
-    admin
-        .batch_execute("CREATE USER app PASSWORD 'first'")
-        .await
-        .unwrap();
+    let server = TempPostgres::builder().file("pg_hba.conf", rules).start().unwrap();
+    let admin = open(&connector(&local(&[server.port()], ""))).await.unwrap();
+    admin.batch_execute("CREATE USER app PASSWORD 'first'").await.unwrap();
     (server, admin)
 }
 
 fn as_app(server: &TempPostgres, extra: &str) -> Connector {
-    connector(&local(
-        &[server.port()],
-        &format!("user=app dbname=postgres {extra}"),
-    ))
+    connector(&local(&[server.port()], &format!("user=app dbname=postgres {extra}")))
 }
 
 #[tokio::test]
@@ -39,10 +28,7 @@ async fn the_callback_supplies_the_password_at_each_connect() {
     }));
     open(&connector).await.unwrap();
 
-    admin
-        .batch_execute("ALTER USER app PASSWORD 'second'")
-        .await
-        .unwrap();
+    admin.batch_execute("ALTER USER app PASSWORD 'second'").await.unwrap();
     let error = open(&connector).await.unwrap_err();
     assert_says(&error, "password authentication failed for user \"app\"");
     assert!(!format!("{error} {connector:?}").contains("first"));
@@ -56,50 +42,22 @@ async fn a_callback_that_fails_or_hangs_is_the_pools_error() {
     let dir = tempfile::tempdir().unwrap();
     let connector = connector(&format!("host='{}' user=u", dir.path().display()));
     let fails = Arc::new(|| std::future::ready(Err("no token".into())).boxed());
-    let error = connector
-        .clone()
-        .password_source(fails)
-        .pool("test", 1)
-        .get()
-        .await
-        .unwrap_err();
-    assert_eq!(
-        describe_pool(&error),
-        "the password callback failed: no token"
-    );
+    let error = connector.clone().password_source(fails).pool("test", 1).get().await.unwrap_err();
+    assert_eq!(describe_pool(&error), "the password callback failed: no token");
 
     let hangs = Arc::new(|| std::future::pending().boxed());
-    let error = connector
-        .password_source(hangs)
-        .pool("test", 1)
-        .get()
-        .await
-        .unwrap_err();
-    assert_eq!(
-        describe_pool(&error),
-        "the password callback gave no answer within 5s"
-    );
+    let error = connector.password_source(hangs).pool("test", 1).get().await.unwrap_err();
+    assert_eq!(describe_pool(&error), "the password callback gave no answer within 5s");
 }
 
 #[tokio::test]
 async fn a_pool_connects_under_its_role_or_tells_why_not() {
     let (server, _admin) = server().await;
-    let client = as_app(&server, "password=first")
-        .pool("pooled", 1)
-        .get()
-        .await
-        .unwrap();
-    let row = client
-        .query_one("SHOW application_name", &[])
-        .await
-        .unwrap();
+    let client = as_app(&server, "password=first").pool("pooled", 1).get().await.unwrap();
+    let row = client.query_one("SHOW application_name", &[]).await.unwrap();
     assert_eq!(row.get::<_, &str>(0), "pooled");
 
-    let error = as_app(&server, "password=wrong")
-        .pool("pooled", 1)
-        .get()
-        .await
-        .unwrap_err();
+    let error = as_app(&server, "password=wrong").pool("pooled", 1).get().await.unwrap_err();
     assert_says(&describe_pool(&error), "password authentication failed");
 }
 
@@ -109,22 +67,10 @@ async fn the_password_file_is_read_at_each_connect_if_it_is_private() {
     let dir = tempfile::tempdir().unwrap();
     let path = write(dir.path(), "pgpass", "*:*:*:app:wrong");
     let connector = as_app(&server, &format!("passfile='{path}'"));
-    assert_says(
-        &open(&connector).await.unwrap_err(),
-        "authentication failed",
-    );
-    open(&as_app(
-        &server,
-        &format!("passfile='{path}' password=first"),
-    ))
-    .await
-    .unwrap();
+    assert_says(&open(&connector).await.unwrap_err(), "authentication failed");
+    open(&as_app(&server, &format!("passfile='{path}' password=first"))).await.unwrap();
 
-    write(
-        dir.path(),
-        "pgpass",
-        &format!("127.0.0.1:{}:postgres:app:first", server.port()),
-    );
+    write(dir.path(), "pgpass", &format!("127.0.0.1:{}:postgres:app:first", server.port()));
     open(&connector).await.unwrap();
 
     fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();

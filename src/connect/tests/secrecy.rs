@@ -52,10 +52,7 @@ fn no_piece_of_an_unescaped_password_is_shown() {
         for _ in 0..1500 {
             let string = template.replace("{}", &password(&mut rng));
             let shown = visible(&string);
-            assert!(
-                !PIECES.iter().any(|piece| shown.contains(piece)),
-                "{string:?} shows {shown}"
-            );
+            assert!(!PIECES.iter().any(|piece| shown.contains(piece)), "{string:?} shows {shown}");
         }
     }
 }
@@ -65,10 +62,7 @@ fn an_escaped_password_arrives_intact() {
     let mut rng = StdRng::seed_from_u64(2);
     for _ in 0..1500 {
         let password = password(&mut rng);
-        let encoded: String = password
-            .bytes()
-            .map(|byte| format!("%{byte:02x}"))
-            .collect();
+        let encoded: String = password.bytes().map(|byte| format!("%{byte:02x}")).collect();
         let quoted = password.replace('\\', r"\\").replace('\'', r"\'");
         for string in [
             format!("postgres://u:{encoded}@h/d"),
@@ -84,26 +78,11 @@ fn an_escaped_password_arrives_intact() {
 
 #[test]
 fn any_text_is_read_or_refused_without_control_characters() {
-    let words = &[
-        "postgres://",
-        "jdbc:",
-        "host=",
-        "port=",
-        "password=",
-        "ssl=",
-        "\u{1b}",
-        "\0",
-    ];
+    let words = &["postgres://", "jdbc:", "host=", "port=", "password=", "ssl=", "\u{1b}", "\0"];
     let mut rng = StdRng::seed_from_u64(3);
     for _ in 0..20_000 {
         let string: String = (0..rng.random_range(0..12))
-            .map(|_| {
-                *[words, PIECES, MARKS]
-                    .choose(&mut rng)
-                    .unwrap()
-                    .choose(&mut rng)
-                    .unwrap()
-            })
+            .map(|_| *[words, PIECES, MARKS].choose(&mut rng).unwrap().choose(&mut rng).unwrap())
             .collect();
         assert!(!visible(&string).contains(char::is_control), "{string:?}");
     }

@@ -37,17 +37,11 @@ fn authority(mut params: CertificateParams) -> Authority {
 fn issue(mut params: CertificateParams, by: &Authority) -> (String, String) {
     params.is_ca = IsCa::ExplicitNoCa;
     let key = KeyPair::generate().unwrap();
-    (
-        params.signed_by(&key, by).unwrap().pem(),
-        key.serialize_pem(),
-    )
+    (params.signed_by(&key, by).unwrap().pem(), key.serialize_pem())
 }
 
 fn serving((certificate, key): (String, String)) -> TempPostgresBuilder {
-    trusting()
-        .setting("ssl", "on")
-        .file("server.crt", certificate)
-        .file("server.key", key)
+    trusting().setting("ssl", "on").file("server.crt", certificate).file("server.key", key)
 }
 
 /// A home folder with the authority `good.crt` and an unrelated `bad.crt`.
@@ -66,10 +60,7 @@ impl Home {
     }
 
     fn server(&self) -> TempPostgresBuilder {
-        serving(issue(
-            named("common.test", &["db.test", "*.wild.test"]),
-            &self.authority,
-        ))
+        serving(issue(named("common.test", &["db.test", "*.wild.test"]), &self.authority))
     }
 
     fn write(&self, name: &str, contents: &str) {
@@ -79,10 +70,7 @@ impl Home {
     /// `hostaddr` keeps every name on the loopback address. `~` stands for this folder.
     fn string(&self, server: &TempPostgres, extra: &str) -> String {
         let extra = extra.replace('~', self.dir.path().to_str().unwrap());
-        local(
-            &[server.port()],
-            &format!("host=db.test hostaddr=127.0.0.1 {extra}"),
-        )
+        local(&[server.port()], &format!("host=db.test hostaddr=127.0.0.1 {extra}"))
     }
 
     fn connector(&self, server: &TempPostgres, extra: &str) -> Result<Connector, String> {
@@ -125,10 +113,7 @@ async fn nothing_falls_back_to_plain_text_from_require_up() {
         ("sslmode=verify-full sslrootcert=~/good.crt", refused),
     ];
     home.check(&server, &cases).await;
-    let error = home
-        .outcome(&server, "sslmode=no-verify")
-        .await
-        .unwrap_err();
+    let error = home.outcome(&server, "sslmode=no-verify").await.unwrap_err();
     assert_says(&error, "does not support TLS");
 }
 
@@ -145,55 +130,25 @@ async fn each_sslmode_checks_what_libpq_checks() {
         ("sslmode=require", TLS),
         ("sslmode=require ssl_max_protocol_version=TLSv1.2", TLS),
         ("sslmode=require sslrootcert=~/absent.crt", TLS),
-        (
-            "sslmode=require sslrootcert=~/good.crt host=other.test",
-            TLS,
-        ),
+        ("sslmode=require sslrootcert=~/good.crt host=other.test", TLS),
         ("sslmode=require sslrootcert=~/bad.crt", stranger),
         ("sslmode=verify-ca", Err("needs the authority")),
-        (
-            "sslmode=verify-ca sslrootcert=~/good.crt host=other.test",
-            TLS,
-        ),
-        (
-            "sslmode=verify-ca sslrootcert=~/bad.crt host=other.test",
-            stranger,
-        ),
+        ("sslmode=verify-ca sslrootcert=~/good.crt host=other.test", TLS),
+        ("sslmode=verify-ca sslrootcert=~/bad.crt host=other.test", stranger),
         ("sslmode=verify-full", Err("certificate")),
         ("sslmode=verify-full sslrootcert=system", Err("certificate")),
-        (
-            "sslmode=verify-full sslrootcert=~/absent.crt",
-            Err("absent.crt"),
-        ),
+        ("sslmode=verify-full sslrootcert=~/absent.crt", Err("absent.crt")),
         ("sslmode=verify-full sslrootcert=~/bad.crt", stranger),
         ("sslmode=verify-full sslrootcert=~/good.crt", TLS),
-        (
-            "sslmode=verify-full sslrootcert=~/good.crt host=a.wild.test",
-            TLS,
-        ),
-        (
-            "sslmode=verify-full sslrootcert=~/good.crt host=a.b.wild.test",
-            misnamed,
-        ),
-        (
-            "sslmode=verify-full sslrootcert=~/good.crt host=other.test",
-            misnamed,
-        ),
-        (
-            "sslmode=verify-full sslrootcert=~/good.crt host=common.test",
-            misnamed,
-        ),
-        (
-            "sslmode=verify-full sslrootcert=~/good.crt host=127.0.0.1",
-            misnamed,
-        ),
+        ("sslmode=verify-full sslrootcert=~/good.crt host=a.wild.test", TLS),
+        ("sslmode=verify-full sslrootcert=~/good.crt host=a.b.wild.test", misnamed),
+        ("sslmode=verify-full sslrootcert=~/good.crt host=other.test", misnamed),
+        ("sslmode=verify-full sslrootcert=~/good.crt host=common.test", misnamed),
+        ("sslmode=verify-full sslrootcert=~/good.crt host=127.0.0.1", misnamed),
     ];
     home.check(&server, &cases).await;
 
-    home.write(
-        ".postgresql/root.crt",
-        &authority(named("other", &[])).pem(),
-    );
+    home.write(".postgresql/root.crt", &authority(named("other", &[])).pem());
     home.check(&server, &[("sslmode=require", stranger)]).await;
     assert_eq!(home.outcome(&server, "sslmode=no-verify").await, Ok(true));
     home.write(".postgresql/root.crt", &home.authority.pem());
@@ -211,10 +166,7 @@ async fn only_allow_and_prefer_try_the_other_way() {
         ("sslmode=disable", Err("no encryption")),
         ("sslmode=prefer dbname=template1", PLAIN),
         ("sslmode=require dbname=template1", Err("SSL encryption")),
-        (
-            "sslmode=prefer dbname=neither",
-            Err("; without TLS: no pg_hba.conf entry"),
-        ),
+        ("sslmode=prefer dbname=neither", Err("; without TLS: no pg_hba.conf entry")),
     ];
     home.check(&server, &cases).await;
 }
@@ -228,16 +180,11 @@ async fn a_self_signed_certificate_may_be_its_own_root_until_it_expires() {
         let own = authority(params);
         home.write("own.crt", &own.pem());
         home.write("twin.crt", &authority(named("db.test", &[])).pem());
-        let server = serving((own.pem(), own.key().serialize_pem()))
-            .start()
-            .unwrap();
+        let server = serving((own.pem(), own.key().serialize_pem())).start().unwrap();
         let refused = Err("invalid peer certificate");
         let cases = [
             ("sslmode=verify-full sslrootcert=~/own.crt", expected),
-            (
-                "sslmode=verify-full sslrootcert=~/own.crt host=other.test",
-                refused,
-            ),
+            ("sslmode=verify-full sslrootcert=~/own.crt host=other.test", refused),
             ("sslmode=verify-full sslrootcert=~/twin.crt", refused),
         ];
         home.check(&server, &cases).await;
@@ -254,10 +201,8 @@ async fn require_takes_a_version_1_certificate() {
     old.tbs_certificate.extensions = None;
     let old = pem::encode(&pem::Pem::new("CERTIFICATE", old.to_der().unwrap()));
     let server = serving((old, key)).start().unwrap();
-    let cases = [
-        ("sslmode=require", TLS),
-        ("sslmode=require ssl_max_protocol_version=TLSv1.2", TLS),
-    ];
+    let cases =
+        [("sslmode=require", TLS), ("sslmode=require ssl_max_protocol_version=TLSv1.2", TLS)];
     home.check(&server, &cases).await;
 }
 
@@ -279,10 +224,7 @@ async fn a_revoked_certificate_fails() {
             }],
             key_identifier_method: KeyIdMethod::Sha256,
         };
-        home.write(
-            "list.crl",
-            &list.signed_by(&home.authority).unwrap().pem().unwrap(),
-        );
+        home.write("list.crl", &list.signed_by(&home.authority).unwrap().pem().unwrap());
         let extra = "sslmode=verify-ca sslrootcert=~/good.crt sslcrl=~/list.crl";
         home.check(&server, &[(extra, expected)]).await;
     }
@@ -295,10 +237,7 @@ async fn a_client_certificate_logs_in_and_is_reread_when_renewed() {
         .server()
         .setting("ssl_ca_file", "clients.crt")
         .file("clients.crt", home.authority.pem())
-        .file(
-            "pg_hba.conf",
-            "local all all trust\nhostssl all all 127.0.0.1/32 cert\n",
-        );
+        .file("pg_hba.conf", "local all all trust\nhostssl all all 127.0.0.1/32 cert\n");
     let server = server.start().unwrap();
     let enrol = |file: &str, user| {
         let (certificate, key) = issue(named(user, &[]), &home.authority);
@@ -308,29 +247,17 @@ async fn a_client_certificate_logs_in_and_is_reread_when_renewed() {
     enrol("me", "postgres");
     enrol("you", "other");
     let cases = [
-        (
-            "sslmode=require",
-            Err("requires a valid client certificate"),
-        ),
+        ("sslmode=require", Err("requires a valid client certificate")),
         ("sslmode=require sslcert=~/me.crt sslkey=~/me.key", TLS),
-        (
-            "sslmode=require sslcert=~/me.crt sslkey=~/you.key",
-            Err("does not match"),
-        ),
-        (
-            "sslmode=require sslcert=~/me.crt sslkey=~/me.crt",
-            Err("no private key"),
-        ),
+        ("sslmode=require sslcert=~/me.crt sslkey=~/you.key", Err("does not match")),
+        ("sslmode=require sslcert=~/me.crt sslkey=~/me.crt", Err("no private key")),
         ("sslmode=require sslcert=~/me.crt", Err("no key file")),
     ];
     home.check(&server, &cases).await;
 
     enrol(".postgresql/postgresql", "other");
     let connector = home.connector(&server, "sslmode=require").unwrap();
-    assert_says(
-        &open(&connector).await.unwrap_err(),
-        "certificate authentication failed",
-    );
+    assert_says(&open(&connector).await.unwrap_err(), "certificate authentication failed");
     enrol(".postgresql/postgresql", "postgres");
     open(&connector).await.unwrap();
     home.write(".postgresql/postgresql.key", "half written");
@@ -343,20 +270,11 @@ async fn required_channel_binding_needs_scram_over_tls() {
     let rules = format!("host all app 127.0.0.1/32 scram-sha-256\n{TRUST}");
     let server = home.server().file("pg_hba.conf", rules).start().unwrap();
     let admin = open(&home.connector(&server, "").unwrap()).await.unwrap();
-    admin
-        .batch_execute("CREATE USER app PASSWORD 'p'")
-        .await
-        .unwrap();
+    admin.batch_execute("CREATE USER app PASSWORD 'p'").await.unwrap();
     let unbound = Err("channel binding");
     let cases = [
-        (
-            "channel_binding=require user=app dbname=postgres password=p",
-            TLS,
-        ),
-        (
-            "channel_binding=require user=app password=p sslmode=disable",
-            unbound,
-        ),
+        ("channel_binding=require user=app dbname=postgres password=p", TLS),
+        ("channel_binding=require user=app password=p sslmode=disable", unbound),
         ("channel_binding=require", unbound),
     ];
     home.check(&server, &cases).await;
@@ -366,14 +284,8 @@ async fn required_channel_binding_needs_scram_over_tls() {
 async fn direct_negotiation_works_from_postgres_17() {
     let home = Home::new();
     let server = home.server().start().unwrap();
-    let version = ask(
-        &home.connector(&server, "").unwrap(),
-        "SHOW server_version_num",
-    )
-    .await;
+    let version = ask(&home.connector(&server, "").unwrap(), "SHOW server_version_num").await;
     let supported = version.unwrap().parse::<u32>().unwrap() >= 170_000;
-    let outcome = home
-        .outcome(&server, "sslmode=require sslnegotiation=direct")
-        .await;
+    let outcome = home.outcome(&server, "sslmode=require sslnegotiation=direct").await;
     assert_eq!(outcome.ok(), supported.then_some(true));
 }

@@ -76,12 +76,8 @@ impl Files {
         };
 
         let minors = [("TLSv1", 0), ("TLSv1.1", 1), ("TLSv1.2", 2), ("TLSv1.3", 3)];
-        let min = params
-            .choice("ssl_min_protocol_version", &minors)?
-            .unwrap_or(2);
-        let max = params
-            .choice("ssl_max_protocol_version", &minors)?
-            .unwrap_or(3);
+        let min = params.choice("ssl_min_protocol_version", &minors)?.unwrap_or(2);
+        let max = params.choice("ssl_max_protocol_version", &minors)?.unwrap_or(3);
         let versions: Vec<_> = [(2, &TLS12), (3, &TLS13)]
             .into_iter()
             .filter_map(|(minor, version)| (min..=max).contains(&minor).then_some(version))
@@ -140,11 +136,7 @@ impl Files {
         if store.is_empty() {
             refuse!("`sslrootcert` holds no valid certificate");
         }
-        let revoked = self
-            .revoked
-            .as_deref()
-            .map(|path| read_all("sslcrl", path))
-            .transpose()?;
+        let revoked = self.revoked.as_deref().map(|path| read_all("sslcrl", path)).transpose()?;
         match WebPkiServerVerifier::builder_with_provider(store.into(), provider.clone())
             .with_crls(revoked.unwrap_or_default())
             .enforce_revocation_expiration()
@@ -164,11 +156,7 @@ fn path(params: &Params, key: &str, default: &str) -> Option<PathBuf> {
 fn system_roots() -> Result<Roots, ConnStringError> {
     let found = rustls_native_certs::load_native_certs();
     if found.certs.is_empty() {
-        let cause = found
-            .errors
-            .first()
-            .map(|error| format!(" ({error})"))
-            .unwrap_or_default();
+        let cause = found.errors.first().map(|error| format!(" ({error})")).unwrap_or_default();
         refuse!("the system has no root certificates{cause}; install them or set `sslrootcert`");
     }
     Ok(Roots::System(found.certs))

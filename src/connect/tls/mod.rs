@@ -46,18 +46,9 @@ impl Tls {
 
     /// Connects, and tells whether the server agreed to TLS.
     pub async fn connect(&self, config: &Config) -> (Result<(Client, Connection), Error>, bool) {
-        let inner = self
-            .current
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone();
+        let inner = self.current.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let began = AtomicBool::new(false);
-        let result = config
-            .connect(Watched {
-                inner,
-                began: &began,
-            })
-            .await;
+        let result = config.connect(Watched { inner, began: &began }).await;
         (result, began.into_inner())
     }
 }

@@ -55,10 +55,7 @@ impl ServerCertVerifier for Verifier {
                 return Err(CertificateError::Expired.into());
             }
         } else {
-            match trust
-                .chains
-                .verify_server_cert(der, intermediates, host, ocsp, now)
-            {
+            match trust.chains.verify_server_cert(der, intermediates, host, ocsp, now) {
                 Ok(verified) => return Ok(verified),
                 // rustls looks at the name only once the chain has passed.
                 Err(Error::InvalidCertificate(
@@ -83,19 +80,12 @@ impl ServerCertVerifier for Verifier {
         let key = public_key(der)?;
         let key = webpki::RawPublicKeyEntity::try_from(&key)
             .map_err(|_| CertificateError::BadEncoding)?;
-        let scheme = self
-            .algorithms
-            .mapping
-            .iter()
-            .find(|(scheme, _)| *scheme == signed.scheme);
+        let scheme = self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
         let (_, algorithms) =
             scheme.ok_or(PeerMisbehaved::SignedHandshakeWithUnadvertisedSigScheme)?;
         algorithms
             .iter()
-            .any(|&algorithm| {
-                key.verify_signature(algorithm, message, signed.signature())
-                    .is_ok()
-            })
+            .any(|&algorithm| key.verify_signature(algorithm, message, signed.signature()).is_ok())
             .then(HandshakeSignatureValid::assertion)
             .ok_or(CertificateError::BadSignature.into())
     }
@@ -130,9 +120,7 @@ fn check_name(
     fields: &x509_cert::TbsCertificate,
     host: &ServerName<'_>,
 ) -> Result<(), CertificateError> {
-    let alternatives = fields
-        .get::<SubjectAltName>()
-        .map_err(|_| CertificateError::BadEncoding)?;
+    let alternatives = fields.get::<SubjectAltName>().map_err(|_| CertificateError::BadEncoding)?;
     let host_is_address = matches!(host, ServerName::IpAddress(_));
     let mut names = Vec::new();
     let mut use_common_name = true;
@@ -157,10 +145,7 @@ fn check_name(
         names.extend(common.map(|name| String::from_utf8_lossy(name.value.value()).into_owned()));
     }
     let text = host.to_str();
-    let parent = text
-        .split_once('.')
-        .map(|(_, parent)| parent)
-        .filter(|_| !host_is_address);
+    let parent = text.split_once('.').map(|(_, parent)| parent).filter(|_| !host_is_address);
     let matches = |name: &String| match name.strip_prefix("*.") {
         Some(domain) => parent.is_some_and(|parent| parent.eq_ignore_ascii_case(domain)),
         None => name.eq_ignore_ascii_case(&text),

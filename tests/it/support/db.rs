@@ -48,12 +48,7 @@ impl TestDb {
         let server = private.as_ref().unwrap_or_else(|| &SHARED);
         let config: Config = server.url().parse().unwrap();
         let password = String::from_utf8(config.get_password().unwrap().to_vec()).unwrap();
-        Self {
-            url: url("postgres", &password, server.port(), &name),
-            private,
-            name,
-            password,
-        }
+        Self { url: url("postgres", &password, server.port(), &name), private, name, password }
     }
 
     pub fn name(&self) -> &str {

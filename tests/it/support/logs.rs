@@ -49,10 +49,7 @@ impl Logs {
         LazyLock::force(&SPARE);
         let events = Arc::default();
         let dispatch = Dispatch::new(Registry::default().with(Capture(Arc::clone(&events))));
-        Self {
-            events,
-            _default: dispatcher::set_default(&dispatch),
-        }
+        Self { events, _default: dispatcher::set_default(&dispatch) }
     }
 
     /// Every event so far, at every level.
@@ -72,11 +69,7 @@ impl Logs {
 
     fn filtered(&self, wanted: impl Fn(&Event) -> bool) -> Vec<Event> {
         let events = self.events.lock().unwrap();
-        events
-            .iter()
-            .filter(|event| wanted(event))
-            .cloned()
-            .collect()
+        events.iter().filter(|event| wanted(event)).cloned().collect()
     }
 }
 
@@ -98,9 +91,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Capture {
         let mut fields = Fields::new();
         event.record(&mut AsText(&mut fields));
         let scope = context.event_scope(event).into_iter().flatten();
-        let spans = scope
-            .map(|span| (span.name(), span.extensions().get().cloned().unwrap()))
-            .collect();
+        let spans =
+            scope.map(|span| (span.name(), span.extensions().get().cloned().unwrap())).collect();
         self.0.lock().unwrap().push(Event {
             level: *event.metadata().level(),
             target: event.metadata().target(),

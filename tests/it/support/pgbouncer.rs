@@ -43,10 +43,7 @@ impl PgBouncer {
             if !log.contains("FATAL") {
                 return bouncer;
             }
-            assert!(
-                log.contains("Address already in use"),
-                "PgBouncer did not start:\n{log}"
-            );
+            assert!(log.contains("Address already in use"), "PgBouncer did not start:\n{log}");
         }
         panic!("PgBouncer found no free port");
     }
@@ -61,11 +58,7 @@ impl PgBouncer {
     }
 
     fn spawn(db: &TestDb) -> Self {
-        let port = TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port();
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let (name, upstream) = (db.name(), db.port());
         // Round robin moves a client between server connections even when it is alone.
         let config = format!(
@@ -95,11 +88,7 @@ impl PgBouncer {
             .unwrap();
         let dir = BufReader::new(keeper.stdout.take().unwrap()).lines().next();
         let dir = dir.expect("cannot make a folder for PgBouncer").unwrap();
-        Self {
-            keeper,
-            dir: dir.into(),
-            url: db.url_via(port),
-        }
+        Self { keeper, dir: dir.into(), url: db.url_via(port) }
     }
 }
 

@@ -44,11 +44,7 @@ impl Proxy {
         };
         let thread = thread::Builder::new().name("fault-proxy".into()).spawn(run);
         let running = Some((stop, thread.unwrap()));
-        Self {
-            port,
-            state,
-            running,
-        }
+        Self { port, state, running }
     }
 
     pub fn port(&self) -> u16 {
@@ -63,35 +59,22 @@ impl Proxy {
     /// Selects the connections whose client has sent these bytes, such as `LISTEN` or an
     /// `application_name`. A lasting fault catches the request that contains them too.
     pub fn matching(&self, pattern: impl AsRef<[u8]>) -> Selection<'_> {
-        Selection {
-            state: &self.state,
-            pattern: pattern.as_ref().to_vec(),
-        }
+        Selection { state: &self.state, pattern: pattern.as_ref().to_vec() }
     }
 
     /// Once: forwards the next request that contains the pattern, lets the server finish it, and
     /// loses the reply. A prepared statement's text travels only in the request that prepares it, so
     /// to lose its execution, match a parameter.
     pub fn lose_reply(&self, pattern: impl AsRef<[u8]>, loss: Loss) -> Trap {
-        let trap = Trap {
-            loss,
-            sprung: Arc::default(),
-        };
-        self.state
-            .lock()
-            .traps
-            .push((pattern.as_ref().to_vec(), trap.clone()));
+        let trap = Trap { loss, sprung: Arc::default() };
+        self.state.lock().traps.push((pattern.as_ref().to_vec(), trap.clone()));
         trap
     }
 
     /// How many times clients have sent the pattern, whether or not it got through.
     pub fn requests(&self, pattern: impl AsRef<[u8]>) -> usize {
         let state = self.state.lock();
-        state
-            .links
-            .iter()
-            .map(|link| count(&link.sent, pattern.as_ref()))
-            .sum()
+        state.links.iter().map(|link| count(&link.sent, pattern.as_ref())).sum()
     }
 
     /// Lifts every fault. Stalled and delayed bytes are delivered. Silenced connections are cut,
@@ -163,8 +146,7 @@ impl Selection<'_> {
     pub fn open(&self) -> usize {
         let state = self.state.lock();
         let open = state.links.iter().filter(|link| link.client_open);
-        open.filter(|link| contains(&link.sent, &self.pattern))
-            .count()
+        open.filter(|link| contains(&link.sent, &self.pattern)).count()
     }
 
     fn inject(&self, fault: Fault, lasting: bool) {
@@ -252,10 +234,7 @@ struct State {
 impl State {
     fn admit(&mut self) -> (usize, watch::Receiver<Condition>) {
         let id = self.links.len();
-        self.links.push(Link {
-            client_open: true,
-            ..Link::default()
-        });
+        self.links.push(Link { client_open: true, ..Link::default() });
         self.on_request(id, b"");
         (id, self.links[id].condition.subscribe())
     }
@@ -412,8 +391,5 @@ fn contains(bytes: &[u8], pattern: &[u8]) -> bool {
 }
 
 fn count(bytes: &[u8], pattern: &[u8]) -> usize {
-    bytes
-        .windows(pattern.len())
-        .filter(|window| *window == pattern)
-        .count()
+    bytes.windows(pattern.len()).filter(|window| *window == pattern).count()
 }

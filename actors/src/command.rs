@@ -1,0 +1,141 @@
+//! The changes to rows that control messages ask of the store.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::Error;
+use crate::row::{
+    MANAGER_KIND, Target, check_key, check_kind, check_period, check_scope, check_target,
+    check_text,
+};
+
+/// One change to the table of rows, made in one transaction.
+#[derive(Clone, Debug)]
+pub enum Command {
+    /// Creates rows, or sets the fields that they name.
+    Declare {
+        /// The rows.
+        rows: Vec<Declaration>,
+        /// Also removes every other row of this kind.
+        exactly: Option<String>,
+    },
+    /// Acts on rows that exist.
+    Act(Selection, Action),
+}
+
+/// A row to create or update. A field that is `None` keeps its value, or takes its default.
+#[derive(Clone, Debug)]
+pub struct Declaration {
+    /// The row's kind.
+    pub kind: String,
+    /// The row's key.
+    pub key: String,
+    /// The row's scope.
+    pub scope: Option<String>,
+    /// The row's `poll_rate`.
+    pub poll_rate: Option<Duration>,
+    /// The row's target.
+    pub target: Option<Target>,
+    /// The row's config as JSON, or why it could not be serialized.
+    pub config: Result<Option<String>, String>,
+    /// Leaves an existing row as it is.
+    pub if_absent: bool,
+}
+
+/// One row, or all of a kind.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    /// The kind.
+    pub kind: String,
+    /// The key; `None` selects the whole kind.
+    pub key: Option<String>,
+    /// A named row that does not exist is an error.
+    pub must_exist: bool,
+}
+
+/// What to do with the selected rows.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Delete them.
+    Remove,
+    /// Suspend them, with this reason. Only a named row has an earlier reason replaced.
+    Suspend(Option<String>),
+    /// Resume them; if a reason is given, only those suspended for it.
+    Resume(Option<String>),
+    /// Set their `poll_rate`.
+    SetPollRate(Duration),
+    /// Set their target.
+    SetTarget(Target),
+    /// Give each an extra tick.
+    Wake,
+}
+
+impl Command {
+    /// Refuses values that are past a limit, naming the row.
+    pub fn check(&self) -> Result<(), Error> {
+        match self {
+            Self::Declare { rows, exactly } => {
+                if let Some(kind) = exactly {
+                    check_kind(kind).map_err(|why| refusal(kind, None, &why))?;
+                }
+                let mut seen = BTreeSet::new();
+                rows.iter().try_for_each(|row| {
+                    let checked = if exactly.as_ref().is_some_and(|kind| *kind != row.kind) {
+                        Err("it is not of the kind whose keys are being declared".into())
+                    } else if !seen.insert((&row.kind, &row.key)) {
+                        Err("it is declared twice in one message".into())
+                    } else {
+                        row.check()
+                    };
+                    checked.map_err(|why| refusal(&row.kind, Some(&row.key), &why))
+                })
+            }
+            Self::Act(Selection { kind, key, .. }, action) => check_kind(kind)
+                .and_then(|()| key.as_deref().map_or(Ok(()), check_key))
+                .and_then(|()| action.check())
+                .map_err(|why| refusal(kind, key.as_deref(), &why)),
+        }
+    }
+}
+
+impl Declaration {
+    fn check(&self) -> Result<(), String> {
+        check_kind(&self.kind)?;
+        check_key(&self.key)?;
+        if self.kind == MANAGER_KIND && self.target.is_none() {
+            return Err("a manager row is declared with its target".into());
+        }
+        self.scope.as_deref().map_or(Ok(()), check_scope)?;
+        self.poll_rate.map_or(Ok(()), |rate| check_period("poll_rate", rate))?;
+        self.target.map_or(Ok(()), check_target)?;
+        match &self.config {
+            Err(why) => Err(format!("config does not serialize to JSON: {why}")),
+            Ok(Some(json)) if json.len() > 1 << 20 => {
+                Err(format!("config is {} bytes long; the limit is 1 MiB", json.len()))
+            }
+            Ok(_) => Ok(()),
+        }
+    }
+}
+
+impl Action {
+    fn check(&self) -> Result<(), String> {
+        match self {
+            Self::Suspend(Some(reason)) | Self::Resume(Some(reason)) => {
+                check_text("the reason", reason, usize::MAX)
+            }
+            Self::SetPollRate(rate) => check_period("poll_rate", *rate),
+            Self::SetTarget(target) => check_target(*target),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn refusal(kind: &str, key: Option<&str>, why: &str) -> Error {
+    // The name may itself be what is too long.
+    let short = |text: &str| text.chars().take(80).collect::<String>();
+    Error::Invalid(match key {
+        Some(key) => format!("row {:?} of kind {:?}: {why}", short(key), short(kind)),
+        None => format!("kind {:?}: {why}", short(kind)),
+    })
+}

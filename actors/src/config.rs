@@ -1,0 +1,146 @@
+//! A replica's timings.
+
+use std::time::Duration;
+
+use crate::RetryPolicy;
+use crate::row::{check_duration, check_period};
+
+/// The timings of a replica. Each method says what its default is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct ManagerConfig {
+    pub(crate) instance_ttl: Duration,
+    pub(crate) reconcile_interval: Duration,
+    pub(crate) claim_retry: RetryPolicy,
+    pub(crate) tick_retry: RetryPolicy,
+    pub(crate) database_retry: RetryPolicy,
+    pub(crate) jitter_fraction: f64,
+    pub(crate) rebalance_delay: Duration,
+    pub(crate) drain_timeout: Duration,
+    pub(crate) history_retention: Duration,
+}
+
+impl Default for ManagerConfig {
+    fn default() -> Self {
+        let secs = Duration::from_secs;
+        Self {
+            instance_ttl: secs(30),
+            reconcile_interval: secs(1),
+            claim_retry: RetryPolicy::new(secs(1), secs(30)),
+            tick_retry: RetryPolicy::new(secs(1), secs(300)),
+            database_retry: RetryPolicy::new(Duration::from_millis(100), secs(5)),
+            jitter_fraction: 0.1,
+            rebalance_delay: secs(10),
+            drain_timeout: secs(25),
+            history_retention: secs(24 * 3600),
+        }
+    }
+}
+
+impl ManagerConfig {
+    /// How long the replica's lease lasts without a renewal, and so how long its rows wait after
+    /// a crash. 30 s by default, and at least 100 ms.
+    pub fn instance_ttl(mut self, ttl: Duration) -> Self {
+        self.instance_ttl = ttl;
+        self
+    }
+
+    /// The time between two reconciles when no notification comes. 1 s by default.
+    pub fn reconcile_interval(mut self, interval: Duration) -> Self {
+        self.reconcile_interval = interval;
+        self
+    }
+
+    /// The wait after a declined claim. From 1 s to 30 s by default.
+    pub fn claim_retry(mut self, policy: RetryPolicy) -> Self {
+        self.claim_retry = policy;
+        self
+    }
+
+    /// The wait after a failed pass, unless the row's `poll_rate` is longer or its kind has a
+    /// policy of its own. From 1 s to 5 min by default.
+    pub fn tick_retry(mut self, policy: RetryPolicy) -> Self {
+        self.tick_retry = policy;
+        self
+    }
+
+    /// The wait after a reconcile or another of the library's statements failed. From 100 ms to
+    /// 5 s by default.
+    pub fn database_retry(mut self, policy: RetryPolicy) -> Self {
+        self.database_retry = policy;
+        self
+    }
+
+    /// How far waits vary to either side, so that replicas do not act in step. At least 0 and
+    /// below 1; 0.1 by default.
+    pub fn jitter_fraction(mut self, fraction: f64) -> Self {
+        self.jitter_fraction = fraction;
+        self
+    }
+
+    /// How long the set of replicas must stay the same before rows move to even the spread.
+    /// 10 s by default.
+    pub fn rebalance_delay(mut self, delay: Duration) -> Self {
+        self.rebalance_delay = delay;
+        self
+    }
+
+    /// How long a pass may go on after it is told to stop, before it is dropped. 25 s by default,
+    /// which is inside Kubernetes' grace period.
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.drain_timeout = timeout;
+        self
+    }
+
+    /// How long the history of claims is kept. 24 hours by default. Among replicas that differ,
+    /// the shortest applies.
+    pub fn history_retention(mut self, retention: Duration) -> Self {
+        self.history_retention = retention;
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<(), String> {
+        check_duration("instance_ttl", self.instance_ttl, Duration::from_millis(100))?;
+        check_period("reconcile_interval", self.reconcile_interval)?;
+        self.claim_retry.check("claim_retry")?;
+        self.tick_retry.check("tick_retry")?;
+        self.database_retry.check("database_retry")?;
+        check_duration("rebalance_delay", self.rebalance_delay, Duration::ZERO)?;
+        check_duration("drain_timeout", self.drain_timeout, Duration::ZERO)?;
+        check_duration("history_retention", self.history_retention, Duration::ZERO)?;
+        let jitter = self.jitter_fraction;
+        if !(0.0..1.0).contains(&jitter) {
+            return Err(format!("jitter_fraction is {jitter}; it must be at least 0 and below 1"));
+        }
+        Ok(())
+    }
+}
+
+/// How a replica runs under its scope's manager row.
+///
+/// That row has no limit until someone gives it a target. Replicas beyond the target stand by.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct RunnerConfig {
+    pub(crate) retry_delay: Duration,
+}
+
+impl Default for RunnerConfig {
+    fn default() -> Self {
+        Self { retry_delay: Duration::from_secs(30) }
+    }
+}
+
+impl RunnerConfig {
+    /// The longest that a standby waits between two attempts on the manager row. 30 s by default.
+    pub fn retry_delay(mut self, delay: Duration) -> Self {
+        self.retry_delay = delay;
+        self
+    }
+
+    pub(crate) fn policy(&self) -> RetryPolicy {
+        RetryPolicy::new(self.retry_delay, self.retry_delay)
+    }
+}

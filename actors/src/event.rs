@@ -1,0 +1,119 @@
+//! What happens on a replica, as a bounded stream.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream, Stream, StreamExt};
+use tokio::sync::broadcast::{Receiver, error::RecvError};
+
+use crate::pass::StopReason;
+use crate::{Health, ReplicaState};
+
+/// How many events wait for a slow subscriber before it misses some.
+pub(crate) const BACKLOG: usize = 4096;
+
+/// Something that happened on this replica. A successful tick is not an event.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A row was claimed, and its instance starts.
+    #[non_exhaustive]
+    Claimed {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+        /// The claim's token.
+        token: i64,
+    },
+    /// A claim was declined.
+    #[non_exhaustive]
+    Declined {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+        /// Declines in a row.
+        streak: u32,
+        /// The time until the next attempt.
+        retry_in: Duration,
+    },
+    /// An instance has stopped and its worker is dropped. Its claim is released next.
+    #[non_exhaustive]
+    Stopped {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+        /// The claim's token.
+        token: i64,
+        /// Why it stopped.
+        reason: StopReason,
+    },
+    /// A pass failed, or its worker could not be built.
+    #[non_exhaustive]
+    Failed {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+        /// Failures in a row.
+        failures: u32,
+        /// The error with its causes, on one line.
+        error: String,
+    },
+    /// A pass has run far longer than its kind expects, and goes on.
+    #[non_exhaustive]
+    Overlong {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+        /// How long it has run.
+        elapsed: Duration,
+    },
+    /// The replica's state changed.
+    State(ReplicaState),
+    /// The replica's health changed.
+    Health(Health),
+    /// The subscriber fell behind, and missed this many events.
+    Lagged(u64),
+}
+
+/// A stream of a replica's events, which ends when the fleet does.
+///
+/// A slow reader never holds the fleet up: it gets [`Event::Lagged`] in place of what it missed.
+pub struct Events(BoxStream<'static, Event>);
+
+impl Events {
+    pub(crate) fn new(receiver: Receiver<Event>) -> Self {
+        let events = stream::unfold(receiver, |mut receiver| async {
+            match receiver.recv().await {
+                Ok(event) => Some((event, receiver)),
+                Err(RecvError::Lagged(missed)) => Some((Event::Lagged(missed), receiver)),
+                Err(RecvError::Closed) => None,
+            }
+        });
+        Self(events.fuse().boxed())
+    }
+
+    /// The next event, or `None` once the fleet has ended. Safe to cancel.
+    pub async fn recv(&mut self) -> Option<Event> {
+        self.0.next().await
+    }
+}
+
+impl Stream for Events {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
+        self.0.poll_next_unpin(cx)
+    }
+}
+
+impl std::fmt::Debug for Events {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Events").finish_non_exhaustive()
+    }
+}

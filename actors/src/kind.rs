@@ -1,0 +1,130 @@
+//! A kind's name and options.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+
+use crate::RetryPolicy;
+use crate::row::{MANAGER_KIND, check_duration, check_kind, check_period};
+
+/// A kind's name with its options. A plain name converts into one with the defaults.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Kind {
+    pub(crate) name: Arc<str>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) tick_retry: Option<RetryPolicy>,
+    pub(crate) start_window: Duration,
+    pub(crate) concurrency: Option<usize>,
+    pub(crate) overlong_after: Option<Duration>,
+    pub(crate) pinned: bool,
+    pub(crate) long_running: bool,
+}
+
+impl Kind {
+    /// The kind of this name, with the default options.
+    pub fn new(name: impl AsRef<str>) -> Self {
+        Self {
+            name: name.as_ref().into(),
+            timeout: None,
+            tick_retry: None,
+            start_window: Duration::from_secs(1),
+            concurrency: None,
+            overlong_after: None,
+            pinned: false,
+            long_running: false,
+        }
+    }
+
+    /// The kind's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Drops a pass that takes longer than this, counts a failure and rebuilds the worker. There
+    /// is no time-out by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// The wait after a failed pass, in place of the fleet's `tick_retry`.
+    pub fn tick_retry(mut self, policy: RetryPolicy) -> Self {
+        self.tick_retry = Some(policy);
+        self
+    }
+
+    /// Spreads first ticks over this long, or over `poll_rate` if that is shorter. 1 s by default.
+    pub fn start_window(mut self, window: Duration) -> Self {
+        self.start_window = window;
+        self
+    }
+
+    /// Runs at most this many passes of the kind at once on one replica. The others wait their
+    /// turn, in order. There is no limit by default.
+    pub fn concurrency(mut self, passes: usize) -> Self {
+        self.concurrency = Some(passes);
+        self
+    }
+
+    /// Reports a pass that has run this long, and lets it go on. By default that is ten times
+    /// `poll_rate`, but at least a minute and at most an hour.
+    pub fn overlong_after(mut self, duration: Duration) -> Self {
+        self.overlong_after = Some(duration);
+        self
+    }
+
+    /// Never moves a running row just to even the spread. Free rows still go where there is room.
+    pub fn pinned(mut self) -> Self {
+        self.pinned = true;
+        self
+    }
+
+    /// Says that a pass ends only on an error or when told to, as one that holds a websocket.
+    ///
+    /// Such a pass is told to stop when its row's config changes, too. It is never reported as
+    /// overlong, and a minute of running resets its failure streak.
+    pub fn long_running(mut self) -> Self {
+        self.long_running = true;
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<(), String> {
+        check_kind(&self.name)?;
+        if &*self.name == MANAGER_KIND {
+            return Err("that kind is reserved".into());
+        }
+        check_duration("start_window", self.start_window, Duration::ZERO)?;
+        self.timeout.map_or(Ok(()), |timeout| check_period("timeout", timeout))?;
+        self.overlong_after.map_or(Ok(()), |after| check_period("overlong_after", after))?;
+        self.tick_retry.map_or(Ok(()), |policy| policy.check("tick_retry"))?;
+        match self.concurrency {
+            Some(0) => Err("concurrency is 0, so no pass would ever run".into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn permits(&self) -> Option<Arc<Semaphore>> {
+        self.concurrency.map(|n| Arc::new(Semaphore::new(n.min(Semaphore::MAX_PERMITS))))
+    }
+}
+
+impl From<&str> for Kind {
+    fn from(name: &str) -> Self {
+        Self::new(name)
+    }
+}
+
+impl From<&String> for Kind {
+    fn from(name: &String) -> Self {
+        Self::new(name)
+    }
+}
+
+impl From<String> for Kind {
+    fn from(name: String) -> Self {
+        Self::new(name)
+    }
+}

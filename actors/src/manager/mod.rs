@@ -1,0 +1,182 @@
+//! The [`Manager`]: keeps the lease, reconciles, and handles the control messages.
+
+mod control;
+mod pacer;
+mod reconcile;
+mod shutdown;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::prelude::*;
+use futures_util::StreamExt;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
+
+use self::reconcile::Reconciler;
+pub use self::shutdown::shut_down;
+use crate::alarm::Alarm;
+use crate::pass::StopReason;
+use crate::pool::{Pause, PoolActor};
+use crate::replica::Replica;
+use crate::{Event, Lease, ReplicaState, RetryPolicy, lease};
+
+/// Polling finds everything anyway, so there is no hurry to listen again.
+const LISTEN_RETRY: RetryPolicy =
+    RetryPolicy::new(Duration::from_millis(250), Duration::from_secs(10));
+
+/// The actor that reconciles a replica's rows and handles the control messages. Its address comes
+/// from `Fleet::addr`.
+pub struct Manager {
+    replica: Rc<Replica>,
+    pool: Addr<PoolActor>,
+    state: ReplicaState,
+    lease: Option<Arc<Lease>>,
+    /// The future that renews the lease, or takes a new one.
+    keeper: Option<SpawnHandle>,
+    reconciler: Reconciler,
+    alarm: Alarm,
+    /// Why and until when it drains, once it does.
+    draining: Option<(StopReason, Instant)>,
+    shutting_down: bool,
+    /// Present until the first reconcile has gone through. A failure before then ends the replica,
+    /// so that a fleet that cannot work says so at its start.
+    ready: Option<oneshot::Sender<()>>,
+}
+
+impl Manager {
+    pub(crate) fn launch(replica: Rc<Replica>, ready: oneshot::Sender<()>) -> Addr<Self> {
+        let manager = Self {
+            pool: PoolActor::new(replica.clone()).start(),
+            replica,
+            state: ReplicaState::Joining,
+            lease: None,
+            keeper: None,
+            reconciler: Reconciler::default(),
+            alarm: Alarm::default(),
+            draining: None,
+            shutting_down: false,
+            ready: Some(ready),
+        };
+        manager.start()
+    }
+
+    fn enter(&mut self, state: ReplicaState) {
+        let state = if self.draining.is_some() { ReplicaState::Draining } else { state };
+        if std::mem::replace(&mut self.state, state) != state {
+            tracing::info!(replica = self.replica.name, ?state, "the replica's state changed");
+            self.replica.emit(|| Event::State(state));
+        }
+    }
+
+    fn announce_ready(&mut self) {
+        if let Some(ready) = self.ready.take() {
+            let _ = ready.send(());
+        }
+    }
+
+    fn pause(&self, reason: StopReason, deadline: Instant) {
+        self.pool.do_send(Pause { lease: self.lease.clone(), reason, deadline });
+    }
+
+    fn join(&mut self, ctx: &mut Context<Self>) {
+        let replica = self.replica.clone();
+        let taken = async move { lease::take(&replica, None).await };
+        self.keeper = Some(ctx.spawn(taken.into_actor(self).map(|taken, this, ctx| match taken {
+            Ok(lease) => this.hold(lease, ctx),
+            Err(error) => this.replica.end(Err(error)),
+        })));
+    }
+
+    fn hold(&mut self, lease: Arc<Lease>, ctx: &mut Context<Self>) {
+        let kept = lease::keep(self.replica.clone(), lease.clone());
+        self.keeper =
+            Some(ctx.spawn(kept.into_actor(self).map(|(), this, ctx| this.lose_lease(ctx))));
+        self.lease = Some(lease);
+        if let Some((reason, deadline)) = self.draining {
+            self.pause(reason, deadline);
+        }
+        self.reconciler.start_over(Instant::now());
+        self.step(ctx);
+    }
+
+    fn lose_lease(&mut self, ctx: &mut Context<Self>) {
+        let Some(lost) = self.lease.take() else { return };
+        self.stop_keeper(ctx);
+        tracing::warn!(
+            replica = self.replica.name,
+            "lost the lease; stopping all passes to rejoin"
+        );
+        self.replica.metrics.lease_lost.increment(1);
+        self.pause(StopReason::LeaseLost, lost.deadline());
+        self.enter(ReplicaState::Joining);
+        if !self.shutting_down {
+            let taken = lease::replace(self.replica.clone(), lost.id).into_actor(self);
+            self.keeper = Some(ctx.spawn(taken.map(|lease, this, ctx| this.hold(lease, ctx))));
+        }
+        self.step(ctx);
+    }
+
+    fn stop_keeper(&mut self, ctx: &mut Context<Self>) {
+        if let Some(keeper) = self.keeper.take() {
+            ctx.cancel_future(keeper);
+        }
+    }
+
+    /// Listens for as long as the Manager lives.
+    fn listen(&mut self, ctx: &mut Context<Self>) {
+        let (replica, manager) = (self.replica.clone(), ctx.address());
+        let listening = async move {
+            let mut failures = 0_u32;
+            while let Some(mut notifications) = replica.store.listen() {
+                while notifications.next().await.is_some() {
+                    failures = 0;
+                    manager.do_send(reconcile::Notified);
+                }
+                failures = failures.saturating_add(1);
+                sleep(replica.backoff(&LISTEN_RETRY, failures)).await;
+            }
+        };
+        ctx.spawn(listening.into_actor(self));
+    }
+
+    /// Notices when the app's runtime goes away, even if no pass is due for a day.
+    fn watch_runtime(&mut self, ctx: &mut Context<Self>) {
+        let (mut canary, alive) = oneshot::channel::<()>();
+        self.replica.runtime.spawn(async move { canary.closed().await });
+        ctx.spawn(alive.into_actor(self).map(|_, this, _| {
+            this.replica.die("the runtime that runs its passes was shut down");
+        }));
+    }
+}
+
+impl Actor for Manager {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.watch_runtime(ctx);
+        if self.replica.kinds.is_empty() {
+            self.state = ReplicaState::ControlOnly;
+            self.announce_ready();
+        } else {
+            self.join(ctx);
+            self.listen(ctx);
+        }
+    }
+}
+
+impl Drop for Manager {
+    fn drop(&mut self) {
+        if let Some(lease) = &self.lease {
+            lease.lapse();
+        }
+        self.replica.die("its Manager ended unexpectedly");
+    }
+}
+
+impl std::fmt::Debug for Manager {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Manager").field("name", &self.replica.name).finish_non_exhaustive()
+    }
+}

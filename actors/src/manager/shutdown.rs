@@ -1,0 +1,115 @@
+//! Draining, and shutting down. The lease is renewed throughout, so no row moves while its pass
+//! may still run.
+
+use std::time::Duration;
+
+use actix::prelude::*;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
+
+use super::Manager;
+use crate::messages::Drain;
+use crate::pass::StopReason;
+use crate::pool::{Await, CountClaims, Until};
+use crate::{Error, ReplicaState};
+
+/// How far a shutdown may go past `drain_timeout`, for the last stop hooks and releases.
+const OVERTIME: Duration = Duration::from_secs(2);
+
+/// How long a shutdown with nothing left running waits for a database that does not answer.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Begins the shutdown, whose end `Running::ended` reports. It goes ahead whatever the caller does.
+pub fn shut_down(manager: &Addr<Manager>) {
+    manager.do_send(Shutdown);
+}
+
+impl Manager {
+    pub(super) fn drain(&mut self, reason: StopReason) {
+        if self.draining.is_none() && !self.replica.kinds.is_empty() {
+            let deadline = Instant::now() + self.replica.config.drain_timeout;
+            self.draining = Some((reason, deadline));
+            self.enter(ReplicaState::Draining);
+            self.pause(reason, deadline);
+        }
+    }
+
+    fn pool_reaches(&self, until: Until) -> oneshot::Receiver<()> {
+        let (waiter, reached) = oneshot::channel();
+        self.pool.do_send(Await(until, waiter));
+        reached
+    }
+
+    /// Gives the lease back, unless a pass that blocks its thread may still be running.
+    fn leave(&mut self, claims: (usize, usize), by: Instant, ctx: &mut Context<Self>) {
+        let (running, unreleased) = claims;
+        self.stop_keeper(ctx);
+        let lease = self.lease.take().inspect(|lease| lease.lapse()).filter(|_| running == 0);
+        let replica = self.replica.clone();
+        let leaving = async move {
+            let left = match lease {
+                Some(lease) => {
+                    matches!(timeout_at(by, replica.store.leave(lease.id)).await, Ok(Ok(())))
+                }
+                None => false,
+            };
+            replica.end(match running + unreleased {
+                claims if claims > 0 && !left => Err(Error::Unreleased(claims)),
+                _ => Ok(()),
+            });
+        };
+        ctx.spawn(leaving.into_actor(self));
+    }
+}
+
+impl Handler<Drain> for Manager {
+    type Result = ResponseFuture<Result<(), Error>>;
+
+    fn handle(&mut self, _: Drain, _: &mut Context<Self>) -> Self::Result {
+        self.drain(StopReason::Drain);
+        let (released, pool) = (self.pool_reaches(Until::Released), self.pool.clone());
+        let by = Instant::now() + self.replica.config.drain_timeout + OVERTIME;
+        Box::pin(async move {
+            if let Ok(released) = timeout_at(by, released).await {
+                return released.map_err(|_| Error::Stopped);
+            }
+            match pool.send(CountClaims).await.map_err(|_| Error::Stopped)? {
+                (0, 0) => Ok(()),
+                (running, unreleased) => Err(Error::Unreleased(running + unreleased)),
+            }
+        })
+    }
+}
+
+struct Shutdown;
+
+impl Message for Shutdown {
+    type Result = ();
+}
+
+impl Handler<Shutdown> for Manager {
+    type Result = ();
+
+    fn handle(&mut self, _: Shutdown, ctx: &mut Context<Self>) {
+        if std::mem::replace(&mut self.shutting_down, true) {
+            return;
+        }
+        self.drain(StopReason::Shutdown);
+        let end = Instant::now() + self.replica.config.drain_timeout + OVERTIME;
+        let (stopped, released) =
+            (self.pool_reaches(Until::Stopped), self.pool_reaches(Until::Released));
+        let pool = self.pool.clone();
+        let drained = async move {
+            let _ = timeout_at(end, stopped).await;
+            let by = end.min(Instant::now() + PATIENCE);
+            let _ = timeout_at(by, released).await;
+            (pool.send(CountClaims).await, by)
+        };
+        ctx.spawn(drained.into_actor(self).map(|(claims, by), this, ctx| {
+            // Without an answer the pool has died, and has said so.
+            if let Ok(claims) = claims {
+                this.leave(claims, by, ctx);
+            }
+        }));
+    }
+}

@@ -1,0 +1,117 @@
+//! The messages that create rows.
+
+use std::time::Duration;
+
+use actix::Message;
+use serde::Serialize;
+
+use super::RowMessage;
+use crate::Error;
+use crate::command::{Command, Declaration};
+use crate::row::Target;
+
+/// Creates a row, or sets the fields that it names on the row that exists.
+///
+/// It never undoes a suspension, and writes nothing if nothing differs, so every replica can send
+/// it at every start.
+#[derive(Clone)]
+#[must_use]
+pub struct Declare(Declaration);
+
+impl Declare {
+    /// Declares the row of this kind and key.
+    pub fn new(kind: impl Into<String>, key: impl Into<String>) -> Self {
+        Self(Declaration {
+            kind: kind.into(),
+            key: key.into(),
+            scope: None,
+            poll_rate: None,
+            target: None,
+            config: Ok(None),
+            if_absent: false,
+        })
+    }
+
+    /// Declares many rows in one transaction.
+    pub fn many(rows: impl IntoIterator<Item = Declare>) -> DeclareMany {
+        DeclareMany { rows: rows.into_iter().collect(), exactly: None }
+    }
+
+    /// Declares these rows and removes every other row of `kind`, in any scope, in one transaction.
+    pub fn exactly(
+        kind: impl Into<String>,
+        rows: impl IntoIterator<Item = Declare>,
+    ) -> DeclareMany {
+        DeclareMany { exactly: Some(kind.into()), ..Self::many(rows) }
+    }
+
+    /// Sets the scope, a path such as `eu/orders`. A new row is in the root scope by default.
+    pub fn scope(mut self, scope: impl Into<String>) -> Self {
+        self.0.scope = Some(scope.into());
+        self
+    }
+
+    /// Sets the time between two ticks, from 1 ms to 366 days. A new row has 1 s by default.
+    pub fn poll_rate(mut self, poll_rate: Duration) -> Self {
+        self.0.poll_rate = Some(poll_rate);
+        self
+    }
+
+    /// Sets how many replicas run the row at once. A new row has 1 by default.
+    pub fn target(mut self, target: impl Into<Target>) -> Self {
+        self.0.target = Some(target.into());
+        self
+    }
+
+    /// Sets the config, up to 1 MiB as JSON. A new row has `{}` by default.
+    pub fn config(mut self, config: impl Serialize) -> Self {
+        self.0.config = serde_json::to_string(&config).map(Some).map_err(|error| error.to_string());
+        self
+    }
+
+    /// Only creates the row: one that exists stays as it is.
+    pub fn if_absent(mut self) -> Self {
+        self.0.if_absent = true;
+        self
+    }
+}
+
+// A config may hold credentials.
+impl std::fmt::Debug for Declare {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Declaration { kind, key, .. } = &self.0;
+        f.debug_struct("Declare").field("kind", kind).field("key", key).finish_non_exhaustive()
+    }
+}
+
+impl Message for Declare {
+    type Result = Result<u64, Error>;
+}
+
+impl RowMessage for Declare {}
+
+impl From<Declare> for Command {
+    fn from(message: Declare) -> Self {
+        Declare::many([message]).into()
+    }
+}
+
+/// Declares several rows at once, all or none. Made by [`Declare::many`] and [`Declare::exactly`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DeclareMany {
+    rows: Vec<Declare>,
+    exactly: Option<String>,
+}
+
+impl Message for DeclareMany {
+    type Result = Result<u64, Error>;
+}
+
+impl RowMessage for DeclareMany {}
+
+impl From<DeclareMany> for Command {
+    fn from(DeclareMany { rows, exactly }: DeclareMany) -> Self {
+        Self::Declare { rows: rows.into_iter().map(|row| row.0).collect(), exactly }
+    }
+}

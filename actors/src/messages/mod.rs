@@ -1,0 +1,57 @@
+//! The control messages. The [`Manager`](crate::Manager) handles them all.
+
+mod declare;
+mod rows;
+
+use actix::Message;
+
+pub use declare::{Declare, DeclareMany};
+pub use rows::{Remove, Resume, SetPollRate, SetTarget, Suspend, Wake};
+
+use crate::command::Command;
+use crate::{Error, Events, Status};
+
+/// A control message that changes rows. It is durable, takes effect on whichever replica holds
+/// them, and answers with the number of rows that it created, changed, removed or woke.
+///
+/// Only pgfleet's own messages implement this trait.
+pub trait RowMessage:
+    Message<Result = Result<u64, Error>> + Into<Command> + Send + 'static
+{
+}
+
+/// Reconciles now, and answers when that is done. A standby tries the manager row.
+#[derive(Clone, Copy, Debug)]
+pub struct Reconcile;
+
+impl Message for Reconcile {
+    type Result = Result<(), Error>;
+}
+
+/// Hands this replica's rows over, and answers when it holds none. It claims no more afterwards,
+/// but still answers control messages.
+///
+/// Idle instances are released at once, and each busy one as its pass ends. A pass that is still
+/// running after `drain_timeout` is dropped.
+#[derive(Clone, Copy, Debug)]
+pub struct Drain;
+
+impl Message for Drain {
+    type Result = Result<(), Error>;
+}
+
+/// Asks for a snapshot of this replica. It sends no statement.
+#[derive(Clone, Copy, Debug)]
+pub struct GetStatus;
+
+impl Message for GetStatus {
+    type Result = Result<Status, Error>;
+}
+
+/// Asks for a stream of this replica's events from now on.
+#[derive(Clone, Copy, Debug)]
+pub struct Subscribe;
+
+impl Message for Subscribe {
+    type Result = Result<Events, Error>;
+}

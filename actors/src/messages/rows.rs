@@ -1,0 +1,100 @@
+//! The messages that act on one existing row, or on all the rows of a kind.
+
+use std::time::Duration;
+
+use actix::Message;
+
+use super::RowMessage;
+use crate::Error;
+use crate::command::{Action, Command, Selection};
+use crate::row::Target;
+
+/// Defines a message with the constructors that they all share.
+macro_rules! row_message {
+    ($(#[$doc:meta])* $name:ident($($argument:ident: $type:ty)?) => $action:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        #[must_use]
+        pub struct $name(Selection, Action);
+
+        impl $name {
+            /// For one row. If it does not exist, the answer is [`Error::UnknownRow`].
+            pub fn new(kind: impl Into<String>, key: impl Into<String> $(, $argument: $type)?) -> Self {
+                let key = Some(key.into());
+                Self(Selection { kind: kind.into(), key, must_exist: true }, $action)
+            }
+
+            /// For every row of a kind, if it has any.
+            pub fn kind(kind: impl Into<String> $(, $argument: $type)?) -> Self {
+                Self(Selection { kind: kind.into(), key: None, must_exist: false }, $action)
+            }
+
+            /// Answers 0 instead of an error if the row does not exist.
+            pub fn if_exists(mut self) -> Self {
+                self.0.must_exist = false;
+                self
+            }
+        }
+
+        impl Message for $name {
+            type Result = Result<u64, Error>;
+        }
+
+        impl RowMessage for $name {}
+
+        impl From<$name> for Command {
+            fn from($name(selection, action): $name) -> Self {
+                Self::Act(selection, action)
+            }
+        }
+    };
+}
+
+row_message! {
+    /// Deletes rows, with their checkpoints. None of their fenced transactions commits afterwards.
+    Remove() => Action::Remove
+}
+
+row_message! {
+    /// Stops rows until they are resumed.
+    Suspend() => Action::Suspend(None)
+}
+
+impl Suspend {
+    /// Says why. When a whole kind is suspended, rows that already were keep their own reason.
+    pub fn reason(mut self, reason: impl Into<String>) -> Self {
+        self.1 = Action::Suspend(Some(reason.into()));
+        self
+    }
+}
+
+row_message! {
+    /// Lets suspended rows run again.
+    Resume() => Action::Resume(None)
+}
+
+impl Resume {
+    /// Resumes only rows that were suspended for exactly this reason.
+    pub fn reason(mut self, reason: impl Into<String>) -> Self {
+        self.1 = Action::Resume(Some(reason.into()));
+        self
+    }
+}
+
+row_message! {
+    /// Changes the time between two ticks, without restarting the worker.
+    SetPollRate(poll_rate: Duration) => Action::SetPollRate(poll_rate)
+}
+
+row_message! {
+    /// Changes how many replicas run a row at once. When it falls, the highest slots stop.
+    SetTarget(target: impl Into<Target>) => Action::SetTarget(target.into())
+}
+
+row_message! {
+    /// Asks for one extra tick now. Wakes during a pass merge into one tick after it.
+    ///
+    /// A wake stands until a tick that began after it has run, through handoffs and crashes. It
+    /// cuts a failure's backoff down to a second, but never a retry time that the error named.
+    Wake() => Action::Wake
+}

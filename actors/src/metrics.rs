@@ -1,0 +1,102 @@
+//! The metrics, labelled by kind and never by key. Without the feature they cost nothing.
+
+#[cfg(feature = "metrics")]
+use ::metrics::{Counter, Gauge, Histogram};
+#[cfg(not(feature = "metrics"))]
+use off::{Off as Counter, Off as Gauge, Off as Histogram};
+
+/// Registers a metric with its description.
+#[cfg(feature = "metrics")]
+macro_rules! register {
+    ($macro:ident, $describe:ident, $name:literal, $help:literal $(, $label:literal => $value:expr)*) => {{
+        ::metrics::$describe!($name, $help);
+        ::metrics::$macro!($name $(, $label => $value.to_owned())*)
+    }};
+}
+
+#[cfg(not(feature = "metrics"))]
+macro_rules! register {
+    ($macro:ident, $describe:ident, $name:literal, $help:literal $(, $label:literal => $value:expr)*) => {{
+        $(let _: &str = $value;)*
+        off::Off
+    }};
+}
+
+#[cfg(not(feature = "metrics"))]
+mod off {
+    pub(crate) struct Off;
+
+    impl Off {
+        pub(crate) fn increment(&self, _: u64) {}
+        pub(crate) fn set(&self, _: f64) {}
+        pub(crate) fn record(&self, _: std::time::Duration) {}
+    }
+}
+
+pub(crate) struct ReplicaMetrics {
+    pub(crate) renewed: Counter,
+    pub(crate) renewal_failed: Counter,
+    pub(crate) lease_lost: Counter,
+    pub(crate) reconcile_duration: Histogram,
+}
+
+impl ReplicaMetrics {
+    pub(crate) fn register() -> Self {
+        let renewals = |outcome: &str| {
+            register!(counter, describe_counter, "pgfleet_lease_renewals_total",
+                "Attempts to renew the lease", "outcome" => outcome)
+        };
+        Self {
+            renewed: renewals("renewed"),
+            renewal_failed: renewals("failed"),
+            lease_lost: register!(
+                counter,
+                describe_counter,
+                "pgfleet_leases_lost_total",
+                "Leases that expired or were given up"
+            ),
+            reconcile_duration: register!(
+                histogram,
+                describe_histogram,
+                "pgfleet_reconcile_duration_seconds",
+                "How long a reconcile took"
+            ),
+        }
+    }
+}
+
+pub(crate) struct KindMetrics {
+    pub(crate) instances: Gauge,
+    pub(crate) backing_off: Gauge,
+    pub(crate) won: Counter,
+    pub(crate) declined: Counter,
+    pub(crate) left: Counter,
+    pub(crate) tick_duration: Histogram,
+    pub(crate) tick_lateness: Histogram,
+    pub(crate) tick_failures: Counter,
+}
+
+impl KindMetrics {
+    pub(crate) fn register(kind: &str) -> Self {
+        let claims = |outcome: &str| {
+            register!(counter, describe_counter, "pgfleet_claims_total",
+                "Claim attempts, one for each row", "kind" => kind, "outcome" => outcome)
+        };
+        Self {
+            instances: register!(gauge, describe_gauge, "pgfleet_instances",
+                "Rows that this replica holds", "kind" => kind),
+            backing_off: register!(gauge, describe_gauge, "pgfleet_rows_backing_off",
+                "Rows that this replica could run and does not hold", "kind" => kind),
+            won: claims("won"),
+            declined: claims("declined"),
+            left: claims("left"),
+            tick_duration: register!(histogram, describe_histogram,
+                "pgfleet_tick_duration_seconds", "How long a pass took", "kind" => kind),
+            tick_lateness: register!(histogram, describe_histogram,
+                "pgfleet_tick_lateness_seconds", "How long after its time a pass began",
+                "kind" => kind),
+            tick_failures: register!(counter, describe_counter, "pgfleet_tick_failures_total",
+                "Passes that failed, panicked or timed out", "kind" => kind),
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Where the actors meet the app's code.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use futures_util::future::BoxFuture;
+use futures_util::task::AtomicWaker;
+use tokio::sync::Notify;
+
+use crate::row::{Row, Token};
+use crate::store::Claim;
+use crate::{BoxError, Lease};
+
+/// Builds the workers of one kind. It is only called on the app's runtime.
+pub trait Factory: Send + Sync {
+    /// Builds the worker for the claim and config of `pass`.
+    fn build(&self, pass: Pass) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>>;
+}
+
+/// A built worker. It is only called, and dropped, on the app's runtime.
+pub trait Runner: Send {
+    /// Runs one pass.
+    fn tick(&mut self, pass: Pass) -> BoxFuture<'_, Result<(), BoxError>>;
+
+    /// Runs the stop hook.
+    fn stop(&mut self, reason: StopReason) -> BoxFuture<'_, ()>;
+}
+
+/// Why a pass is told to stop, or a worker is about to be dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The replica is shutting down.
+    Shutdown,
+    /// The replica was told to drain.
+    Drain,
+    /// The row moves to another replica, to even the spread.
+    Rebalance,
+    /// The row was removed, or moved to a scope outside this replica's chain.
+    Removed,
+    /// The row was suspended.
+    Suspended,
+    /// The row's target no longer includes this instance.
+    Surplus,
+    /// The replica lost its claim on the manager row, and stands by.
+    Standby,
+    /// The row's config changed. A new worker follows, under the same claim.
+    ConfigChanged,
+    /// The pass ran past its kind's time-out. A new worker follows, under the same claim.
+    TimedOut,
+    /// The replica could not renew its lease. The row may soon run elsewhere, or already does.
+    LeaseLost,
+    /// The database no longer honours the claim. The row may already run elsewhere.
+    ClaimLost,
+    /// A part of the fleet ended unexpectedly.
+    FleetDied,
+}
+
+/// The words that the history uses.
+impl fmt::Display for StopReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shutdown => "shutdown",
+            Self::Drain => "drain",
+            Self::Rebalance => "rebalance",
+            Self::Removed => "removed",
+            Self::Suspended => "suspended",
+            Self::Surplus => "surplus",
+            Self::Standby => "standby",
+            Self::ConfigChanged => "config changed",
+            Self::TimedOut => "timed out",
+            Self::LeaseLost => "lease lost",
+            Self::ClaimLost => "claim lost",
+            Self::FleetDied => "fleet died",
+        })
+    }
+}
+
+/// Lets a pass that gives up early return the reason with `?`.
+impl std::error::Error for StopReason {}
+
+/// A claim that this replica holds, shared by the pool, the instance and its passes.
+#[derive(Debug)]
+pub struct Hold {
+    /// The row's kind.
+    pub kind: Arc<str>,
+    /// The row's key.
+    pub key: Arc<str>,
+    /// The slot, unless the row has no limit.
+    pub slot: Option<u32>,
+    /// The claim's token.
+    pub token: Token,
+    /// The lease that keeps the claim.
+    pub lease: Arc<Lease>,
+    // The instance writes these and the pool reads them, which spares a message per tick.
+    pub(crate) ticks: AtomicU64,
+    pub(crate) failures: AtomicU32,
+    pub(crate) busy: AtomicBool,
+}
+
+impl Hold {
+    /// The hold that `claim` gives on `row`.
+    pub fn new(row: &Row, claim: &Claim, lease: Arc<Lease>) -> Self {
+        Self {
+            kind: row.kind.clone(),
+            key: row.key.clone(),
+            slot: claim.slot,
+            token: claim.token,
+            lease,
+            ticks: AtomicU64::new(0),
+            failures: AtomicU32::new(claim.past.failures),
+            busy: AtomicBool::new(false),
+        }
+    }
+}
+
+/// What one worker's passes know: their claim, their config, and whether to stop.
+#[derive(Clone)]
+pub struct Pass(Arc<Shared>);
+
+struct Shared {
+    hold: Arc<Hold>,
+    config: Arc<str>,
+    reason: OnceLock<StopReason>,
+    told: Notify,
+    halted: AtomicBool,
+    job: AtomicWaker,
+}
+
+impl Pass {
+    /// For a worker that has not been told to stop.
+    pub fn new(hold: Arc<Hold>, config: Arc<str>) -> Self {
+        Self(Arc::new(Shared {
+            hold,
+            config,
+            reason: OnceLock::new(),
+            told: Notify::new(),
+            halted: AtomicBool::new(false),
+            job: AtomicWaker::new(),
+        }))
+    }
+
+    /// The claim.
+    pub fn hold(&self) -> &Hold {
+        &self.0.hold
+    }
+
+    /// The JSON text that the worker was built from.
+    pub fn config(&self) -> &str {
+        &self.0.config
+    }
+
+    /// Why the pass should stop, if it should.
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        self.0.reason.get().copied()
+    }
+
+    /// Waits until the pass should stop.
+    pub async fn cancelled(&self) -> StopReason {
+        loop {
+            let told = self.0.told.notified();
+            if let Some(reason) = self.stop_reason() {
+                return reason;
+            }
+            told.await;
+        }
+    }
+
+    /// Tells the pass to stop. The first reason stands.
+    ///
+    /// A pass that learns first that its claim is lost or its row suspended tells itself so, and
+    /// the instance stops when the pass ends.
+    pub fn cancel(&self, reason: StopReason) {
+        if self.0.reason.set(reason).is_ok() {
+            self.0.told.notify_waiters();
+        }
+    }
+
+    /// Has the running pass dropped, without being polled again.
+    pub(crate) fn halt(&self) {
+        self.0.halted.store(true, Ordering::SeqCst);
+        self.0.job.wake();
+    }
+
+    pub(crate) fn is_halted(&self) -> bool {
+        self.0.halted.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn wake_on_halt(&self, waker: &std::task::Waker) {
+        self.0.job.register(waker);
+    }
+}

@@ -1,0 +1,141 @@
+//! What the pool still has to write: instances' reports, and releases.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::alarm::earliest;
+use crate::pass::StopReason;
+use crate::row::{RowId, Token};
+use crate::store::{Mark, Record, Report};
+
+/// Reports are stored this often at most, however many rows fail or are woken.
+const REPORT_GAP: Duration = Duration::from_secs(1);
+
+/// The wait before a claim that a fenced transaction had locked is released again.
+const LOCKED_WAIT: Duration = Duration::from_millis(200);
+
+/// Everything stays here until the store has confirmed it.
+#[derive(Debug, Default)]
+pub(super) struct Outbox {
+    reports: BTreeMap<Token, Report>,
+    sequence: i64,
+    next_report: Option<Instant>,
+    releases: BTreeMap<(RowId, Token), StopReason>,
+    locked: BTreeMap<(RowId, Token), StopReason>,
+    unlock_at: Option<Instant>,
+}
+
+/// Claims to release, with their rows.
+pub(super) type Releases = Vec<((RowId, Token), StopReason)>;
+
+impl Outbox {
+    /// Merges with what the claim has reported before.
+    pub(super) fn report(&mut self, token: Token, mut record: Option<Record>, woken: Option<Mark>) {
+        let earlier = self.reports.remove(&token).map(|report| (report.record, report.woken));
+        let (earlier_record, earlier_woken) = earlier.unwrap_or_default();
+        if let (Some(record), Some(earlier)) = (&mut record, &earlier_record) {
+            record.error = record.error.take().or_else(|| earlier.error.clone());
+            record.last_run = record.last_run.or(earlier.last_run);
+        }
+        self.sequence += 1;
+        let (record, woken) = (record.or(earlier_record), woken.or(earlier_woken));
+        self.reports.insert(token, Report { token, sequence: self.sequence, record, woken });
+    }
+
+    pub(super) fn release(&mut self, row: RowId, token: Token, reason: StopReason) {
+        if !self.locked.contains_key(&(row, token)) {
+            self.releases.entry((row, token)).or_insert(reason);
+        }
+    }
+
+    pub(super) fn is_releasing(&self, row: RowId) -> bool {
+        let claims = (row, Token(i64::MIN))..=(row, Token(i64::MAX));
+        [&self.releases, &self.locked].iter().any(|map| map.range(claims.clone()).next().is_some())
+    }
+
+    pub(super) fn unreleased(&self) -> usize {
+        self.releases.len() + self.locked.len()
+    }
+
+    /// The next claims to release, and their reports, which must be stored first.
+    pub(super) fn releases(&mut self, now: Instant, most: usize) -> (Releases, Vec<Report>) {
+        if self.unlock_at.take_if(|at| *at <= now).is_some() {
+            self.releases.append(&mut self.locked);
+        }
+        let releases: Releases =
+            self.releases.iter().take(most).map(|(&c, &why)| (c, why)).collect();
+        let reports =
+            releases.iter().filter_map(|((_, token), _)| self.reports.get(token).cloned());
+        let reports = reports.collect();
+        (releases, reports)
+    }
+
+    pub(super) fn released(&mut self, releases: &Releases, locked: &[Token], now: Instant) {
+        for &(claim @ (_, token), reason) in releases {
+            self.releases.remove(&claim);
+            self.reports.remove(&token);
+            if locked.contains(&token) {
+                self.locked.insert(claim, reason);
+                self.unlock_at.get_or_insert(now + LOCKED_WAIT);
+            }
+        }
+    }
+
+    /// The next reports to store, oldest first, if it is time.
+    pub(super) fn reports(&self, now: Instant, most: usize) -> Vec<Report> {
+        if self.next_report.is_some_and(|at| now < at) {
+            return Vec::new();
+        }
+        let mut reports: Vec<_> = self.reports.values().collect();
+        reports.sort_unstable_by_key(|report| report.sequence);
+        reports.into_iter().take(most).cloned().collect()
+    }
+
+    pub(super) fn reported(&mut self, reports: &[Report], now: Instant) {
+        for sent in reports {
+            if self.reports.get(&sent.token).is_some_and(|report| report.sequence == sent.sequence)
+            {
+                self.reports.remove(&sent.token);
+            }
+        }
+        self.next_report = Some(now + REPORT_GAP);
+    }
+
+    pub(super) fn next_due(&self) -> Option<Instant> {
+        earliest([self.unlock_at, self.next_report.filter(|_| !self.reports.is_empty())])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(failures: u32, error: Option<&str>) -> Option<Record> {
+        Some(Record { failures, error: error.map(Into::into), last_run: None, retry_at: None })
+    }
+
+    #[test]
+    fn a_report_that_arrives_during_a_write_is_kept_and_merged() {
+        let (mut outbox, now) = (Outbox::default(), Instant::now());
+        outbox.report(Token(1), record(1, Some("boom")), None);
+        let sent = outbox.reports(now, 10);
+        outbox.report(Token(1), record(0, None), None);
+        outbox.reported(&sent, now);
+        assert_eq!(outbox.reports(now, 10), []);
+        assert_eq!(outbox.reports(now + REPORT_GAP, 10)[0].record, record(0, Some("boom")));
+    }
+
+    #[test]
+    fn a_locked_claim_waits_and_holds_no_other_up() {
+        let (mut outbox, now) = (Outbox::default(), Instant::now());
+        outbox.release(RowId(1), Token(1), StopReason::Drain);
+        let (sent, _) = outbox.releases(now, 10);
+        outbox.released(&sent, &[Token(1)], now);
+        outbox.release(RowId(2), Token(2), StopReason::Drain);
+        assert!(outbox.is_releasing(RowId(1)));
+        assert_eq!(outbox.releases(now, 10).0.len(), 1);
+        assert_eq!(outbox.releases(now + LOCKED_WAIT, 10).0.len(), 2);
+    }
+}

@@ -1,0 +1,156 @@
+//! What the actors of one replica share.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, broadcast, oneshot};
+use tokio::time::Instant;
+
+use crate::metrics::{KindMetrics, ReplicaMetrics};
+use crate::outage::{Lane, Outage};
+use crate::pass::Factory;
+use crate::retry::{around, pick};
+use crate::store::{Candidate, LeaseId, Store};
+use crate::{
+    Error, Event, Events, Health, HealthProbe, Kind, ManagerConfig, RetryPolicy, RunnerConfig,
+    Setup, event,
+};
+
+pub(crate) struct Replica {
+    pub(crate) name: String,
+    pub(crate) config: ManagerConfig,
+    pub(crate) runner: RunnerConfig,
+    pub(crate) kinds: BTreeMap<Arc<str>, Arc<Registered>>,
+    pub(crate) runtime: Handle,
+    pub(crate) store: Rc<dyn Store>,
+    pub(crate) health: HealthProbe,
+    pub(crate) metrics: ReplicaMetrics,
+    /// Set by the pool while it has a surplus, since renewals alone are not news.
+    pub(crate) wants_members: Cell<bool>,
+    scope: String,
+    rng: RefCell<SmallRng>,
+    outage: RefCell<Outage>,
+    events: broadcast::Sender<Event>,
+    ended: Cell<Option<oneshot::Sender<Result<(), Error>>>>,
+}
+
+/// A kind that this replica runs.
+pub(crate) struct Registered {
+    pub(crate) options: Kind,
+    pub(crate) factory: Arc<dyn Factory>,
+    pub(crate) permits: Option<Arc<Semaphore>>,
+    pub(crate) metrics: KindMetrics,
+}
+
+impl Replica {
+    pub(crate) fn new(
+        setup: Setup,
+        store: Rc<dyn Store>,
+        ended: oneshot::Sender<Result<(), Error>>,
+    ) -> Self {
+        let kinds = setup.kinds.into_iter().map(|(options, factory)| {
+            let (permits, metrics) = (options.permits(), KindMetrics::register(options.name()));
+            (options.name.clone(), Arc::new(Registered { options, factory, permits, metrics }))
+        });
+        Self {
+            name: setup.name,
+            config: setup.config,
+            runner: setup.runner,
+            kinds: kinds.collect(),
+            runtime: setup.runtime,
+            store,
+            health: HealthProbe::default(),
+            metrics: ReplicaMetrics::register(),
+            wants_members: Cell::new(false),
+            scope: setup.scope,
+            rng: RefCell::new(SmallRng::seed_from_u64(setup.seed)),
+            outage: RefCell::default(),
+            events: broadcast::Sender::new(event::BACKLOG),
+            ended: Cell::new(Some(ended)),
+        }
+    }
+
+    pub(crate) fn candidate(&self, replaces: Option<LeaseId>) -> Candidate {
+        let kinds = || self.kinds.values().map(|kind| &kind.options);
+        Candidate {
+            name: self.name.clone(),
+            scope: self.scope.clone(),
+            kinds: kinds().map(|kind| kind.name().to_owned()).collect(),
+            pinned: kinds().filter(|kind| kind.pinned).map(|kind| kind.name().to_owned()).collect(),
+            ttl: self.config.instance_ttl,
+            replaces,
+        }
+    }
+
+    /// A random number from 0 up to 1.
+    pub(crate) fn draw(&self) -> f64 {
+        self.rng.borrow_mut().random()
+    }
+
+    pub(crate) fn jitter(&self, duration: Duration) -> Duration {
+        pick(&around(duration, self.config.jitter_fraction), self.draw())
+    }
+
+    pub(crate) fn backoff(&self, policy: &RetryPolicy, streak: u32) -> Duration {
+        pick(&policy.window(streak, self.config.jitter_fraction), self.draw())
+    }
+
+    pub(crate) fn subscribe(&self) -> Events {
+        Events::new(self.events.subscribe())
+    }
+
+    /// Builds the event only if someone listens.
+    pub(crate) fn emit(&self, event: impl FnOnce() -> Event) {
+        if self.events.receiver_count() > 0 {
+            let _ = self.events.send(event());
+        }
+    }
+
+    /// Notes how a call to the store went: one warning when an outage begins, a line when it ends.
+    pub(crate) fn observe<T>(&self, lane: Lane, result: Result<T, Error>) -> Result<T, Error> {
+        let (mut outage, now) = (self.outage.borrow_mut(), Instant::now());
+        match &result {
+            Ok(_) => {
+                if let Some(lasted) = outage.succeeded(lane, now) {
+                    tracing::info!(replica = self.name, ?lasted, "the database answers again");
+                    self.set_health(Health::Healthy);
+                }
+            }
+            Err(error) if outage.failed(lane, now) => {
+                tracing::warn!(replica = self.name, %error, "lost the database; retrying");
+                self.set_health(Health::Reconnecting);
+            }
+            Err(error) => tracing::debug!(replica = self.name, ?lane, %error, "still retrying"),
+        }
+        result
+    }
+
+    fn set_health(&self, health: Health) {
+        self.health.set(health);
+        self.emit(|| Event::Health(self.health.get()));
+    }
+
+    /// Tells the owner that the replica is over. Only the first call counts.
+    pub(crate) fn end(&self, outcome: Result<(), Error>) {
+        let Some(ended) = self.ended.take() else { return };
+        if let Err(error @ Error::Died(_)) = &outcome {
+            tracing::error!(replica = self.name, %error, "stopping all passes");
+            self.set_health(Health::Dead);
+        } else {
+            self.set_health(Health::Stopped);
+        }
+        let _ = ended.send(outcome);
+    }
+
+    /// For an actor's `Drop`. A panic kills only its own actor; this takes the others along, so
+    /// that a lease is never renewed for work that nobody does.
+    pub(crate) fn die(&self, cause: &str) {
+        self.end(Err(Error::Died(cause.to_owned())));
+    }
+}

@@ -1,0 +1,114 @@
+//! What a replica says about itself.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+/// A snapshot of one replica. The views in the schema cover the whole fleet.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Status {
+    /// The replica's name.
+    pub name: String,
+    /// What it is doing.
+    pub state: ReplicaState,
+    /// Whether it reaches the database.
+    pub health: Health,
+    /// How many rows of its kinds are in its chain.
+    pub rows_listed: usize,
+    /// The rows that it holds.
+    pub instances: Vec<InstanceStatus>,
+    /// The rows that were declined, and wait for their next attempt.
+    pub backing_off: Vec<BackoffStatus>,
+    /// Reconciles completed since the start.
+    pub reconciles: u64,
+    /// Claims won since the start.
+    pub claims_won: u64,
+    /// Claims declined since the start, one for each row in each attempt.
+    pub claims_declined: u64,
+}
+
+/// What a replica is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReplicaState {
+    /// It has no kinds registered, so it only sends control messages.
+    ControlOnly,
+    /// It is taking a lease, at its start or after losing one.
+    Joining,
+    /// The manager row's target is filled by other replicas.
+    Standby,
+    /// It claims and runs rows.
+    Active,
+    /// It is handing its rows over, or has done so, and claims no more.
+    Draining,
+}
+
+/// One row that a replica holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct InstanceStatus {
+    /// The row's kind.
+    pub kind: String,
+    /// The row's key.
+    pub key: String,
+    /// The slot, unless the row has no limit.
+    pub slot: Option<u32>,
+    /// The claim's token.
+    pub token: i64,
+    /// Passes begun under this claim.
+    pub ticks: u64,
+    /// Failures in a row.
+    pub failures: u32,
+    /// Whether a pass is running.
+    pub busy: bool,
+    /// Whether it was told to stop.
+    pub stopping: bool,
+}
+
+/// One row that a replica could run, but found held.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BackoffStatus {
+    /// The row's kind.
+    pub kind: String,
+    /// The row's key.
+    pub key: String,
+    /// Declines in a row.
+    pub streak: u32,
+    /// The time until the next attempt.
+    pub retry_in: Duration,
+}
+
+/// The answer for a liveness or readiness probe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Health {
+    /// It runs, and its last statements went through.
+    #[default]
+    Healthy,
+    /// It cannot reach the database and keeps trying. A restart would not help.
+    Reconnecting,
+    /// It was shut down.
+    Stopped,
+    /// A part of it ended unexpectedly, and it runs nothing any more. Restart the process.
+    Dead,
+}
+
+/// Reads a replica's [`Health`] from any thread, without asking an actor.
+#[derive(Clone, Debug, Default)]
+pub struct HealthProbe(Arc<Mutex<Health>>);
+
+impl HealthProbe {
+    /// The health now.
+    pub fn get(&self) -> Health {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `Stopped` and `Dead` are final.
+    pub(crate) fn set(&self, health: Health) {
+        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if matches!(*current, Health::Healthy | Health::Reconnecting) {
+            *current = health;
+        }
+    }
+}
