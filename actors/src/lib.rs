@@ -28,6 +28,8 @@ mod replica;
 mod retry;
 pub mod row;
 mod setup;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod status;
 pub mod store;
 

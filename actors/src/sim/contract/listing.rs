@@ -1,0 +1,169 @@
+//! The listing, and the notifications that bring it forward.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::LocalBoxStream;
+use tokio::time::timeout;
+
+use super::{Backend, Client, HOUR, KIND, OTHER, candidate};
+use crate::messages::{Declare, Remove, SetPollRate, Wake};
+use crate::row::Target;
+use crate::store::{Listing, Record, Report, Request};
+
+fn assert_no_news(listing: &Listing) {
+    let Listing { missed, complete, rows, changed, freed, woken, members, .. } = listing;
+    let named = rows.len() + changed.len() + freed.len() + woken.len();
+    assert!(!missed && !complete && named == 0 && members.is_none(), "{listing:?}");
+}
+
+struct Listener(LocalBoxStream<'static, ()>);
+
+impl Listener {
+    async fn new(client: &Client) -> Self {
+        let mut listener = Self(client.store.listen().expect("the store listens"));
+        listener.hears("the start").await;
+        listener
+    }
+
+    /// Then waits for silence, since a store may skip a notification that follows another closely.
+    async fn hears(&mut self, what: &str) {
+        let heard = timeout(Duration::from_secs(30), self.0.next()).await;
+        assert_eq!(heard, Ok(Some(())), "no notification of {what}");
+        while !self.is_silent().await {}
+    }
+
+    async fn is_silent(&mut self) -> bool {
+        let heard = timeout(Duration::from_millis(300), self.0.next()).await;
+        assert_ne!(heard, Ok(None), "the notifications ended");
+        heard.is_err()
+    }
+}
+
+/// Scopes meet only at a slash, and no character in one is a wildcard.
+pub async fn a_listing_holds_the_chain_and_the_kinds_of_its_lease(backend: &impl Backend) {
+    let root = Client::new(backend).await;
+    let scopes = ["", "e_", "eu", "eu/mail", "eu/orders", "eu/orders/x", "europe", "us"];
+    root.apply(Declare::many(scopes.map(|scope| Declare::new(KIND, scope).scope(scope)))).await;
+    root.apply(Declare::new("unknown", "a")).await;
+    assert_eq!(root.keys().await, scopes);
+    for (scope, chain) in [
+        ("eu", &["", "eu", "eu/mail", "eu/orders", "eu/orders/x"][..]),
+        ("eu/orders", &["", "eu", "eu/orders", "eu/orders/x"]),
+        ("europe", &["", "europe"]),
+        ("e_", &["", "e_"]),
+    ] {
+        assert_eq!(Client::managing(backend, candidate(scope)).await.keys().await, chain);
+    }
+}
+
+/// Declared, changed, woken, freed and removed.
+pub async fn a_listing_names_each_change_once(backend: &impl Backend) {
+    let mut client = Client::new(backend).await;
+    client.declare("bystander", 1).await;
+    let first = client.list().await;
+    assert!(first.missed && first.complete && first.rows.len() == 1, "{first:?}");
+    assert_no_news(&client.list().await);
+
+    let row = client.declare("a", 1).await;
+    client.apply(SetPollRate::new(KIND, "a", HOUR)).await;
+    let listing = client.list().await;
+    assert_eq!((listing.changed, listing.rows), (vec![row], vec![client.row("a").await]));
+    assert_no_news(&client.list().await);
+
+    client.apply(Wake::new(KIND, "a")).await;
+    let listing = client.list().await;
+    assert_eq!((listing.woken, listing.changed), (vec![row], vec![]));
+
+    client.release(&client.claim(row).await).await;
+    let listing = client.list().await;
+    assert_eq!((listing.freed, listing.woken), (vec![row], vec![]));
+
+    client.apply(Remove::new(KIND, "a")).await;
+    let listing = client.list().await;
+    assert_eq!((listing.changed, listing.rows), (vec![row], vec![]));
+    assert_no_news(&client.list().await);
+}
+
+/// To its old replicas that looks like a removal.
+pub async fn a_row_that_leaves_the_chain_is_changed_but_not_listed(backend: &impl Backend) {
+    let mut client = Client::managing(backend, candidate("eu")).await;
+    let row = client.declare("a", 1).await;
+    client.list().await;
+    client.apply(Declare::new(KIND, "a").scope("us")).await;
+    let listing = client.list().await;
+    assert_eq!((listing.changed, listing.rows), (vec![row], vec![]));
+}
+
+/// The news since the mark comes with it.
+pub async fn every_row_is_listed_on_request(backend: &impl Backend) {
+    let mut client = Client::new(backend).await;
+    let (row, _) = (client.declare("a", 1).await, client.declare("b", 1).await);
+    let claim = client.claim(row).await;
+    client.list().await;
+    client.release(&claim).await;
+    client.apply(Wake::new(KIND, "a")).await;
+    let listing = client.look().await;
+    assert!(listing.complete && !listing.missed, "{listing:?}");
+    assert_eq!((listing.rows.len(), listing.freed, listing.woken), (2, vec![row], vec![row]));
+}
+
+/// Only claims on slots count as held.
+pub async fn members_are_listed_when_they_or_their_claims_change(backend: &impl Backend) {
+    let mut watcher = Client::new(backend).await;
+    let rows = [watcher.declare("a", 1).await, watcher.declare("b", Target::NoLimit).await];
+    watcher.list().await;
+    let asked = Request { members: true, ..watcher.request() };
+    assert!(watcher.store.reconcile(&asked).await.unwrap().members.is_some());
+
+    let peer = Client::new(backend).await;
+    let mut seen =
+        async || watcher.list().await.members.expect("the members changed").pop().unwrap();
+    let joined = seen().await;
+    assert_eq!((joined.lease, joined.renewals, joined.held), (peer.lease, 0, [].into()));
+    assert_eq!((joined.kinds, joined.pinned), (candidate("").kinds, vec![OTHER.to_owned()]));
+
+    let (claim, _) = (peer.claim(rows[0]).await, peer.claim(rows[1]).await);
+    assert_eq!(seen().await.held, [(KIND.to_owned(), 1)].into());
+    peer.release(&claim).await;
+    assert_eq!(seen().await.held.values().sum::<u64>(), 0);
+    peer.store.drain(peer.lease).await.unwrap();
+    assert_ne!(seen().await.lease, peer.lease);
+}
+
+/// Whatever a reconcile could find.
+pub async fn changes_notify(backend: &impl Backend) {
+    let watcher = Client::new(backend).await;
+    let mut listener = Listener::new(&watcher).await;
+    let peer = Client::new(backend).await;
+    listener.hears("a new member").await;
+    let row = peer.declare("a", 1).await;
+    listener.hears("a new row").await;
+    let claim = peer.claim(row).await;
+    listener.hears("a claim").await;
+    peer.apply(Wake::new(KIND, "a")).await;
+    listener.hears("a wake").await;
+    peer.release(&claim).await;
+    listener.hears("a release").await;
+    peer.store.drain(peer.lease).await.unwrap();
+    listener.hears("a drain").await;
+}
+
+/// An idle fleet makes only such calls.
+pub async fn renewals_reports_and_declines_are_no_news(backend: &impl Backend) {
+    let (holder, mut watcher) = (Client::new(backend).await, Client::new(backend).await);
+    let row = holder.declare("a", 1).await;
+    let token = holder.claim(row).await.token;
+    watcher.list().await;
+    let mut listener = Listener::new(&watcher).await;
+
+    assert!(holder.store.renew(holder.lease).await.unwrap());
+    let record = Record { failures: 1, error: Some("boom".into()), last_run: None, retry_at: None };
+    let report = Report { token, sequence: 1, record: Some(record), woken: None };
+    holder.store.report(&[report]).await.unwrap();
+    holder.store.resync(holder.lease, 1).await.unwrap();
+    assert_eq!(watcher.try_claim(row).await, None);
+    assert_eq!(holder.apply(Declare::new(KIND, "a").target(1)).await, 0);
+    assert_no_news(&watcher.list().await);
+    assert!(listener.is_silent().await);
+}

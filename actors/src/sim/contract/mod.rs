@@ -1,0 +1,253 @@
+//! What every [`Store`] must do, as tests. [`store_contract!`](crate::store_contract) runs them.
+//!
+//! They hold in real time on a loaded machine as well as in virtual time.
+
+pub mod claims;
+pub mod commands;
+pub mod leases;
+pub mod listing;
+pub mod reports;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::sleep;
+
+use super::Database;
+use crate::command::Command;
+use crate::messages::Declare;
+use crate::pass::StopReason;
+use crate::row::{Row, RowId};
+use crate::store::{
+    Attempt, Candidate, Claim, Granted, LeaseId, Listing, Mark, Member, Request, Standing, Store,
+};
+
+/// A database that the contract can run against.
+#[async_trait(?Send)]
+pub trait Backend: Sized {
+    /// A database with no rows and no leases.
+    async fn fresh() -> Self;
+
+    /// A store for one more replica, which listens.
+    async fn connect(&self) -> Rc<dyn Store>;
+}
+
+#[async_trait(?Send)]
+impl Backend for Database {
+    async fn fresh() -> Self {
+        Self::default()
+    }
+
+    async fn connect(&self) -> Rc<dyn Store> {
+        self.store()
+    }
+}
+
+/// Defines a test for each rule of the contract, given the test attribute and a [`Backend`].
+#[macro_export]
+macro_rules! store_contract {
+    (#[$test:meta] $backend:ty) => {
+        $crate::store_contract!(#[$test] $backend, leases:
+            a_renewal_keeps_a_lease_past_its_ttl
+            an_expired_lease_never_revives
+            a_sweep_frees_the_claims_of_an_expired_lease
+            a_standby_sweeps_before_it_tries_the_manager_row
+            a_draining_lease_keeps_its_claims_and_gets_no_more
+            a_new_lease_drains_the_one_that_it_replaces
+            leaving_frees_everything_at_once
+            the_manager_row_has_no_limit_until_it_gets_a_target
+            a_removed_manager_row_comes_back
+            a_suspended_manager_row_has_no_managers
+            each_scope_has_its_own_manager_row_and_members
+        );
+        $crate::store_contract!(#[$test] $backend, listing:
+            a_listing_holds_the_chain_and_the_kinds_of_its_lease
+            a_listing_names_each_change_once
+            a_row_that_leaves_the_chain_is_changed_but_not_listed
+            every_row_is_listed_on_request
+            members_are_listed_when_they_or_their_claims_change
+            changes_notify
+            renewals_reports_and_declines_are_no_news
+        );
+        $crate::store_contract!(#[$test] $backend, claims:
+            the_lowest_free_slot_is_taken_with_a_higher_token
+            racing_claimants_never_exceed_a_target
+            rows_that_should_not_run_are_declined
+            surplus_claims_count_against_a_lower_target
+            a_row_with_no_limit_has_a_claim_for_each_lease
+            slotless_claims_count_against_a_new_target
+            an_earlier_life_blocks_a_row_until_it_is_freed
+            room_limits_the_slots_that_are_taken
+            overdue_rows_come_first_and_need_no_room
+            rows_with_fewer_holders_come_first
+            a_resync_reads_the_claims_and_voids_earlier_attempts
+            a_late_release_changes_nothing
+        );
+        $crate::store_contract!(#[$test] $backend, reports:
+            the_next_holder_of_a_slot_inherits_its_past
+            a_record_keeps_the_last_run_unless_it_names_one
+            a_late_or_overtaken_report_is_ignored
+            nothing_is_inherited_by_a_new_life_or_without_a_limit
+            a_wake_stands_until_a_report_covers_it
+            a_listing_gives_the_mark_that_covers_its_wakes
+        );
+        $crate::store_contract!(#[$test] $backend, commands:
+            a_declaration_sets_only_the_fields_that_it_names
+            a_declaration_that_differs_in_nothing_changes_nothing
+            declaring_exactly_removes_the_other_rows_of_the_kind
+            an_action_counts_the_rows_that_it_changed
+            an_unknown_row_is_an_error_unless_allowed_for
+            resuming_can_go_by_the_reason
+        );
+    };
+    (#[$test:meta] $backend:ty, $topic:ident: $($rule:ident)+) => {
+        $(
+            #[$test]
+            async fn $rule() {
+                let backend = <$backend as $crate::sim::contract::Backend>::fresh().await;
+                $crate::sim::contract::$topic::$rule(&backend).await;
+            }
+        )+
+    };
+}
+
+/// The kind that every client runs, and a second one.
+const KIND: &str = "sync";
+const OTHER: &str = "mail";
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// The TTL of a lease that a test waits out. The test's few calls before then must fit in it.
+const SHORT: Duration = Duration::from_secs(4);
+
+fn candidate(scope: &str) -> Candidate {
+    Candidate {
+        name: "replica".into(),
+        scope: scope.into(),
+        kinds: vec![OTHER.into(), KIND.into()],
+        pinned: vec![OTHER.into()],
+        ttl: HOUR,
+        replaces: None,
+    }
+}
+
+fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut items: Vec<_> = items.into_iter().collect();
+    items.sort();
+    items
+}
+
+/// A lease, and the calls that a replica makes under it. A call that fails, fails the test.
+struct Client {
+    store: Rc<dyn Store>,
+    lease: LeaseId,
+    since: Option<Mark>,
+}
+
+impl Client {
+    /// A manager of the root scope.
+    async fn new(backend: &impl Backend) -> Self {
+        Self::managing(backend, candidate("")).await
+    }
+
+    /// A manager of the root scope whose lease [`expire`] waits out.
+    async fn mortal(backend: &impl Backend) -> Self {
+        Self::managing(backend, Candidate { ttl: SHORT, ..candidate("") }).await
+    }
+
+    async fn managing(backend: &impl Backend, candidate: Candidate) -> Self {
+        let client = Self::joined(backend, candidate).await;
+        assert_eq!(client.claim_manager().await, Standing::Managing);
+        client
+    }
+
+    async fn joined(backend: &impl Backend, candidate: Candidate) -> Self {
+        let store = backend.connect().await;
+        let lease = store.join(&candidate).await.unwrap().id;
+        Self { store, lease, since: None }
+    }
+
+    async fn claim_manager(&self) -> Standing {
+        self.store.claim_manager(self.lease).await.unwrap()
+    }
+
+    async fn apply(&self, command: impl Into<Command>) -> u64 {
+        self.store.apply(&command.into()).await.unwrap()
+    }
+
+    fn request(&self) -> Request {
+        Request {
+            lease: self.lease,
+            since: self.since.clone(),
+            all_rows: false,
+            members: false,
+            history_retention: HOUR,
+        }
+    }
+
+    /// What changed since the last time.
+    async fn list(&mut self) -> Listing {
+        let listing = self.store.reconcile(&self.request()).await.unwrap();
+        self.since = Some(listing.mark.clone());
+        listing
+    }
+
+    /// Everything, without moving the mark.
+    async fn look(&self) -> Listing {
+        self.store.reconcile(&Request { all_rows: true, ..self.request() }).await.unwrap()
+    }
+
+    async fn members(&self) -> Vec<Member> {
+        self.look().await.members.expect("a complete listing has the members")
+    }
+
+    async fn member_leases(&self) -> Vec<LeaseId> {
+        self.members().await.iter().map(|member| member.lease).collect()
+    }
+
+    async fn keys(&self) -> Vec<String> {
+        sorted(self.look().await.rows.iter().map(|row| row.key.to_string()))
+    }
+
+    async fn row(&self, key: &str) -> Row {
+        self.look().await.rows.into_iter().find(|row| &*row.key == key).expect("the row is listed")
+    }
+
+    async fn declare(&self, key: &str, target: impl Into<crate::row::Target>) -> RowId {
+        self.apply(Declare::new(KIND, key).target(target)).await;
+        self.row(key).await.id
+    }
+
+    fn attempt(&self, rows: &[RowId], room: u64) -> Attempt {
+        let room = [(KIND.into(), room)].into_iter().filter(|_| room > 0).collect();
+        Attempt { lease: self.lease, epoch: 0, rows: rows.to_vec(), overdue: Vec::new(), room }
+    }
+
+    async fn send(&self, attempt: Attempt) -> Granted {
+        self.store.claim(&attempt).await.unwrap()
+    }
+
+    /// `None` if the row is declined.
+    async fn try_claim(&self, row: RowId) -> Option<Claim> {
+        let mut granted = self.send(self.attempt(&[row], 1)).await;
+        assert_eq!(granted.left, []);
+        granted.claims.pop()
+    }
+
+    async fn claim(&self, row: RowId) -> Claim {
+        self.try_claim(row).await.expect("the row is free")
+    }
+
+    async fn release(&self, claim: &Claim) {
+        assert_eq!(self.store.release(&[(claim.token, StopReason::Drain)]).await.unwrap(), []);
+    }
+
+    async fn held(&self) -> Vec<RowId> {
+        sorted(self.store.rows_held(self.lease).await.unwrap())
+    }
+}
+
+async fn expire() {
+    sleep(SHORT + Duration::from_millis(100)).await;
+}

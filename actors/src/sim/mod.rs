@@ -1,0 +1,155 @@
+//! For tests: a database in memory, on tokio's clock, and the [`contract`] that it shares with the
+//! Postgres store.
+
+mod claims;
+pub mod contract;
+mod rows;
+mod store;
+mod tables;
+
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::time::Instant;
+
+use self::store::MemoryStore;
+use self::tables::Tables;
+use crate::Error;
+use crate::command::Command;
+use crate::pass::StopReason;
+use crate::row::{Row, RowId, Token};
+use crate::store::{LeaseId, Store};
+
+/// A database in memory. Every call is one transaction that takes no time and never fails.
+#[derive(Clone, Default)]
+pub struct Database(Arc<Mutex<Tables>>);
+
+/// A claim as the database records it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    /// The life of the row that it was made on.
+    pub row: RowId,
+    /// The row's kind.
+    pub kind: Arc<str>,
+    /// The row's key.
+    pub key: Arc<str>,
+    /// The slot, unless the row had no limit.
+    pub slot: Option<u32>,
+    /// Its token.
+    pub token: Token,
+    /// The lease that keeps it.
+    pub lease: LeaseId,
+    /// The name of the replica that took that lease.
+    pub holder: Arc<str>,
+}
+
+/// One line of the history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// When it happened.
+    pub at: Instant,
+    /// What happened.
+    pub step: Step,
+    /// The claim that it happened to.
+    pub claim: Holding,
+}
+
+/// A step in the life of a claim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// It was made, while the row had this target.
+    Claimed(Option<u32>),
+    /// Its holder freed it.
+    Released(StopReason),
+    /// Its holder gave the whole lease back.
+    Left,
+    /// A sweep freed it.
+    Expired,
+}
+
+/// A fenced transaction between its check and its commit, which has its claim locked.
+pub struct Fence(Database, Token);
+
+impl Database {
+    /// A store for one replica.
+    pub fn store(&self) -> Rc<dyn Store> {
+        Rc::new(MemoryStore(self.clone()))
+    }
+
+    /// Changes rows from outside any replica, as psql would.
+    pub fn apply(&self, command: impl Into<Command>) -> Result<u64, Error> {
+        self.tables().apply(&command.into())
+    }
+
+    /// Prunes the whole change log, so that a reader that is behind has missed something.
+    pub fn prune(&self) {
+        let mut tables = self.tables();
+        tables.pruned = tables.log.len();
+    }
+
+    /// Frees a claim behind its holder's back, as an operator or a failover could.
+    pub fn revoke(&self, token: Token) {
+        self.tables().free(token, Step::Expired);
+    }
+
+    /// Every row, the manager rows included.
+    pub fn rows(&self) -> Vec<Row> {
+        self.tables().rows.values().map(|stored| stored.row.clone()).collect()
+    }
+
+    /// Every claim, those on the manager rows included.
+    pub fn claims(&self) -> Vec<Holding> {
+        self.tables().claims.values().map(|claim| claim.holding.clone()).collect()
+    }
+
+    /// The history, after its first `skip` lines. It is never swept, so that tests can read it all.
+    pub fn history(&self, skip: usize) -> Vec<Entry> {
+        self.tables().history.get(skip..).unwrap_or_default().to_vec()
+    }
+
+    /// Whether the lease has neither expired nor been given back.
+    pub fn is_live(&self, lease: LeaseId) -> bool {
+        self.tables().live(lease).is_some()
+    }
+
+    /// Whether the claim has not been freed.
+    pub fn stands(&self, token: Token) -> bool {
+        self.tables().claims.contains_key(&token)
+    }
+
+    /// Whether a wake on the row still waits for its tick.
+    pub fn is_woken(&self, row: RowId) -> bool {
+        self.tables().rows.get(&row).is_some_and(|stored| stored.woken.is_some())
+    }
+
+    /// The last error that was stored for a slot.
+    pub fn last_error(&self, row: RowId, slot: u32) -> Option<Arc<str>> {
+        self.tables().rows.get(&row)?.slots.get(&slot)?.error.clone()
+    }
+
+    /// Checks a token and locks its claim. `None` if the claim is gone, or its row is.
+    pub fn fence(&self, token: Token) -> Option<Fence> {
+        let mut tables = self.tables();
+        tables.honours(token).then(|| {
+            tables.locked.insert(token);
+            Fence(self.clone(), token)
+        })
+    }
+
+    fn tables(&self) -> MutexGuard<'_, Tables> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Fence {
+    /// Returns whether it committed. The end of its lease or of its row ends the transaction.
+    pub fn commit(self) -> bool {
+        self.0.tables().honours(self.1)
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        self.0.tables().locked.remove(&self.1);
+    }
+}

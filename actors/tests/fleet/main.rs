@@ -1,0 +1,3 @@
+//! The real actors with their shipped defaults, in virtual time, over the database in memory.
+
+mod contract;
