@@ -1,6 +1,80 @@
-//! pgfleet.
+//! Keeps an app's long-lived background workers running across its replicas, on the Postgres that
+//! the app already has.
+//!
+//! A worker is a row, named by a `kind` and a `key`. Each replica starts a [`Fleet`] and registers
+//! the kinds that it can run. Replicas claim rows, and each claimed row ticks at its `poll_rate`.
+//! When a replica stops or dies, the others carry its rows on.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//!
+//! use pgfleet::{Declare, Fleet, Tick};
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), pgfleet::Error> {
+//!     let fleet = Fleet::builder("postgres://localhost/app")
+//!         .worker_fn("sync", |tick: Tick| async move {
+//!             // Commits only while this replica's claim on the row stands.
+//!             let tx = tick.transaction().await?;
+//!             tx.execute("INSERT INTO sync_log (tenant) VALUES ($1)", &[&tick.key()]).await?;
+//!             tx.commit().await?;
+//!             Ok(())
+//!         })
+//!         .start()
+//!         .await?;
+//!
+//!     fleet.send(Declare::new("sync", "acme").poll_rate(Duration::from_secs(5))).await?;
+//!     fleet.shutdown_on_signal().await
+//! }
+//! ```
+//!
+//! # Where to look
+//!
+//! | To | See |
+//! | --- | --- |
+//! | start a replica | [`Builder`], [`ManagerConfig`], [`Kind`] |
+//! | write a worker | [`Worker`], [`Tick`], [`Transaction`], [`RetryAfter`] |
+//! | change rows | [`Declare`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`] |
+//! | watch and stop a replica | [`GetStatus`], [`Subscribe`], [`Fleet::health`], [`Drain`], [`Fleet::shutdown`] |
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! | --- | --- | --- |
+//! | `tls` | yes | TLS connections, through rustls |
+//! | `schedule` | yes | The `schedule` module: workers that fire on a cron expression |
+//! | `metrics` | no | Metrics through the `metrics` facade |
+//! | `testing` | no | The `testing` module: a throwaway Postgres, and single ticks |
+//! | `cli` | no | The `pgfleet` command |
 
 #[cfg(all(feature = "testing", unix))]
 pub mod testing;
 
+mod builder;
 mod connect;
+mod fleet;
+mod host;
+mod store;
+mod tick;
+mod transaction;
+mod worker;
+
+pub use pgfleet_actors::messages::{
+    Declare, DeclareMany, Drain, GetStatus, Reconcile, Remove, Resume, RowMessage, SetPollRate,
+    SetTarget, Subscribe, Suspend, Wake,
+};
+pub use pgfleet_actors::pass::StopReason;
+pub use pgfleet_actors::row::{MANAGER_KIND, Target};
+pub use pgfleet_actors::{
+    BackoffStatus, BoxError, Error, Event, Events, Health, InstanceStatus, Kind, Manager,
+    ManagerConfig, ReplicaState, RetryAfter, RetryPolicy, RunnerConfig, Status,
+};
+// Their types are part of the API, so an app can name the very versions that pgfleet uses.
+pub use {actix, deadpool_postgres, tokio_postgres};
+
+pub use crate::builder::Builder;
+pub use crate::fleet::Fleet;
+pub use crate::store::migration_sql;
+pub use crate::tick::Tick;
+pub use crate::transaction::{Transaction, TransactionError};
+pub use crate::worker::{Claimed, Worker};

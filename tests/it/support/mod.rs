@@ -1,6 +1,7 @@
 //! What the integration tests share.
 
 pub mod db;
+pub mod fleet;
 pub mod logs;
 pub mod pgbouncer;
 pub mod proxy;

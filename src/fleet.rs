@@ -1,0 +1,159 @@
+//! The app's handle on a running replica.
+
+use std::sync::Arc;
+
+use actix::{Addr, Handler, Message};
+use deadpool_postgres::Pool;
+use pgfleet_actors::command::Command;
+use pgfleet_actors::shut_down;
+use tokio_postgres::GenericClient;
+
+use crate::host::{Host, Started};
+use crate::store::{command, translate};
+use crate::transaction::Connections;
+use crate::{Builder, Error, Health, Manager, RowMessage};
+
+/// A cheap, cloneable handle on one running replica.
+///
+/// The replica runs until [`shutdown`](Self::shutdown), whether or not a handle is kept. If the
+/// process ends without one, its rows wait for the lease to expire. A fleet with no kinds
+/// registered takes no lease, and only sends control messages.
+#[derive(Clone)]
+pub struct Fleet(Arc<Inner>);
+
+struct Inner {
+    host: Host,
+    started: Started,
+    connections: Arc<Connections>,
+}
+
+impl Fleet {
+    /// Begins to set up a fleet on this database. The connection string is read as libpq reads it,
+    /// as a URL or as keywords, with the `PG*` variables for what it leaves out.
+    pub fn builder(connection_string: impl Into<String>) -> Builder {
+        Builder::new(connection_string.into())
+    }
+
+    pub(crate) fn new(host: Host, started: Started, connections: Arc<Connections>) -> Self {
+        Self(Arc::new(Inner { host, started, connections }))
+    }
+
+    /// Sends a control message, and waits for its answer.
+    pub async fn send<M, T>(&self, message: M) -> Result<T, Error>
+    where
+        M: Message<Result = Result<T, Error>> + Send + 'static,
+        T: Send + 'static,
+        Manager: Handler<M>,
+    {
+        match self.0.started.manager.send(message).await {
+            Ok(Err(Error::Stopped)) | Err(_) => Err(self.why_gone().await),
+            Ok(answer) => answer,
+        }
+    }
+
+    async fn why_gone(&self) -> Error {
+        self.stopped()
+            .await
+            .err()
+            .filter(|error| matches!(error, Error::Died(_)))
+            .unwrap_or(Error::Stopped)
+    }
+
+    /// Runs a message that changes rows on the app's own connection, so that it commits or rolls
+    /// back with the app's transaction.
+    ///
+    /// For a deadpool transaction pass `&*tx`, and for a fenced one `tx.client()`.
+    ///
+    /// ```no_run
+    /// # use pgfleet::{BoxError, Declare, Fleet, tokio_postgres::Client};
+    /// # async fn create(fleet: Fleet, mut client: Client) -> Result<(), BoxError> {
+    /// let tx = client.transaction().await?;
+    /// tx.execute("INSERT INTO tenant (name) VALUES ('acme')", &[]).await?;
+    /// fleet.send_in(&tx, Declare::new("sync", "acme")).await?;
+    /// tx.commit().await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn send_in(
+        &self,
+        client: &(impl GenericClient + Sync),
+        message: impl RowMessage,
+    ) -> Result<u64, Error> {
+        let command: Command = message.into();
+        command.check()?;
+        let query = |sql: String, params: command::Owned| async move {
+            client.query_typed(&sql, &params.borrow()).await.map_err(|error| translate(&error))
+        };
+        command::apply(&self.0.connections.schema, &command, query).await
+    }
+
+    /// The Manager's address, for an app's own actors to send control messages to.
+    pub fn addr(&self) -> Addr<Manager> {
+        self.0.started.manager.clone()
+    }
+
+    /// The pool that passes borrow from. If pgfleet made it, it closes at shutdown.
+    pub fn pool(&self) -> &Pool {
+        &self.0.connections.pool
+    }
+
+    /// The name of the schema that the fleet lives in.
+    pub fn schema(&self) -> &str {
+        self.0.connections.schema.name()
+    }
+
+    /// The answer for a probe. It asks neither the database nor an actor.
+    pub fn health(&self) -> Health {
+        self.0.started.health.get()
+    }
+
+    /// Hands the replica's rows over as [`Drain`](crate::Drain) does, gives the lease back, and
+    /// ends its thread and connections. That takes at most `drain_timeout` and two seconds.
+    ///
+    /// Once begun it goes on even if this future is dropped. Every caller gets the same outcome.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        shut_down(&self.0.started.manager);
+        self.stopped().await
+    }
+
+    /// Waits for SIGTERM or Ctrl-C, and then shuts down. Returns early if the fleet ends otherwise.
+    pub async fn shutdown_on_signal(&self) -> Result<(), Error> {
+        tokio::select! {
+            outcome = self.stopped() => outcome,
+            signal = stop_signal() => {
+                signal.map_err(|error| Error::Invalid(format!("cannot listen for signals: {error}")))?;
+                self.shutdown().await
+            }
+        }
+    }
+
+    /// Waits until the fleet has ended, without asking it to. If it died, the error says why.
+    pub async fn stopped(&self) -> Result<(), Error> {
+        self.0.host.ended().await
+    }
+}
+
+#[cfg(unix)]
+async fn stop_signal() -> std::io::Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        interrupted = tokio::signal::ctrl_c() => interrupted,
+    }
+}
+
+#[cfg(not(unix))]
+async fn stop_signal() -> std::io::Result<()> {
+    tokio::signal::ctrl_c().await
+}
+
+impl std::fmt::Debug for Fleet {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Fleet");
+        fields
+            .field("schema", &self.schema())
+            .field("health", &self.health())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,51 @@
+//! LISTEN, on a connection of its own.
+
+use std::future::poll_fn;
+use std::time::Duration;
+
+use futures_util::stream::{self, LocalBoxStream, StreamExt};
+use tokio::time::{sleep, timeout};
+use tokio_postgres::{AsyncMessage, Client};
+
+use super::Schema;
+use crate::connect::Connector;
+
+/// How often the connection is tested, and how long it has to answer.
+const PING: Duration = Duration::from_secs(10);
+
+/// Yields when it begins to listen and at each notification, until the connection fails.
+pub(super) fn notifications(connector: Connector, schema: Schema) -> LocalBoxStream<'static, ()> {
+    // One pending signal stands for any number of notifications.
+    let (signal, mut signals) = tokio::sync::mpsc::channel(1);
+    let listening = async move {
+        let (client, mut connection) = match connector.connect("pgfleet listen").await {
+            Ok(connected) => connected,
+            Err(error) => return tracing::debug!(%error, "cannot listen; polling meanwhile"),
+        };
+        let receive = async {
+            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
+                if matches!(message, AsyncMessage::Notification(_)) {
+                    let _ = signal.try_send(());
+                }
+            }
+        };
+        let watch = async {
+            if answers(&client, &format!("LISTEN {schema}")).await {
+                let _ = signal.try_send(());
+                while answers(&client, "").await {
+                    sleep(PING).await;
+                }
+            }
+        };
+        tokio::select! {
+            () = receive => {}
+            () = watch => {}
+        }
+        tracing::debug!("no longer listening; polling meanwhile");
+    };
+    stream::poll_fn(move |cx| signals.poll_recv(cx)).take_until(listening).boxed_local()
+}
+
+async fn answers(client: &Client, sql: &str) -> bool {
+    matches!(timeout(PING, client.batch_execute(sql)).await, Ok(Ok(())))
+}

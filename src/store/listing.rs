@@ -1,0 +1,119 @@
+//! A reconcile's statements. An idle one is a single read.
+
+use pgfleet_actors::row::{Row, RowId};
+use pgfleet_actors::store::{LeaseId, Listing, Mark, Request, Standing};
+use tokio_postgres::types::Type;
+
+use super::{Fields, PAGE, PgStore, duration, first, micros};
+use crate::Error;
+
+pub(super) fn standing(word: &str) -> Standing {
+    match word {
+        "managing" => Standing::Managing,
+        "unclaimed" => Standing::Unclaimed,
+        "draining" => Standing::Draining,
+        _ => Standing::Expired,
+    }
+}
+
+impl PgStore {
+    pub(super) async fn list(&self, request: &Request) -> Result<Listing, Error> {
+        let mut looked = self.look(request).await?;
+        if first(&looked)?.field("tidying_due")? {
+            let retention = micros(request.history_retention);
+            self.reconciles.query(&self.call("_tidy($1)"), &[(&retention, Type::INT8)]).await?;
+        }
+        if first(&looked)?.field("leases_due")? {
+            self.sweep_leases().await?;
+            looked = self.look(request).await?;
+        }
+        let look = first(&looked)?;
+        let ids = |column: &str| {
+            let mut ids = look.field::<Option<Vec<i64>>>(column)?.unwrap_or_default();
+            ids.sort_unstable();
+            ids.dedup();
+            Ok::<_, Error>(ids)
+        };
+        let row_ids = |ids: Vec<i64>| ids.into_iter().map(RowId).collect();
+        let (missed, changed): (bool, _) = (look.field("missed")?, ids("changed")?);
+        let complete = missed || request.all_rows;
+        let members = look.field::<Option<&str>>("members")?.map(serde_json::from_str).transpose();
+        // The rows are read after the mark was taken. What changes in between is listed again.
+        Ok(Listing {
+            mark: Mark(look.field::<&str>("mark")?.into()),
+            standing: standing(look.field("standing")?),
+            missed,
+            complete,
+            rows: match complete {
+                true => self.all_rows(request.lease).await?,
+                false => self.some_rows(request.lease, &changed).await?,
+            },
+            changed: row_ids(changed),
+            freed: row_ids(ids("freed")?),
+            woken: row_ids(ids("woken")?),
+            members: members
+                .map_err(|error| Error::Schema(format!("unreadable list of members: {error}")))?,
+        })
+    }
+
+    pub(super) async fn sweep_leases(&self) -> Result<(), Error> {
+        self.reconciles.query(&self.call("_sweep_leases()"), &[]).await.map(drop)
+    }
+
+    async fn look(&self, request: &Request) -> Result<Vec<tokio_postgres::Row>, Error> {
+        let params = [
+            (&request.lease.0 as _, Type::INT8),
+            (&request.since.as_ref().map(|mark| &*mark.0) as _, Type::TEXT),
+            (&(request.members || request.all_rows) as _, Type::BOOL),
+            (&micros(request.history_retention) as _, Type::INT8),
+        ];
+        self.reconciles.query(&self.call("_look($1, $2, $3, $4)"), &params).await
+    }
+
+    async fn all_rows(&self, lease: LeaseId) -> Result<Vec<Row>, Error> {
+        let mut rows: Vec<Row> = Vec::new();
+        loop {
+            let page = self.rows(lease, None, rows.last().map_or(i64::MIN, |row| row.id.0)).await?;
+            let last = page.len() < PAGE;
+            rows.extend(page);
+            if last {
+                return Ok(rows);
+            }
+        }
+    }
+
+    async fn some_rows(&self, lease: LeaseId, ids: &[i64]) -> Result<Vec<Row>, Error> {
+        let mut rows = Vec::new();
+        for ids in ids.chunks(PAGE) {
+            rows.extend(self.rows(lease, Some(ids), 0).await?);
+        }
+        Ok(rows)
+    }
+
+    async fn rows(
+        &self,
+        lease: LeaseId,
+        ids: Option<&[i64]>,
+        after: i64,
+    ) -> Result<Vec<Row>, Error> {
+        let params = [
+            (&lease.0 as _, Type::INT8),
+            (&ids as _, Type::INT8_ARRAY),
+            (&after as _, Type::INT8),
+            (&(PAGE as i64) as _, Type::INT8),
+        ];
+        let found = self.reconciles.query(&self.call("_rows($1, $2, $3, $4)"), &params).await?;
+        let row = |row: &tokio_postgres::Row| {
+            Ok(Row {
+                id: RowId(row.field(0)?),
+                kind: row.field::<&str>(1)?.into(),
+                key: row.field::<&str>(2)?.into(),
+                poll_rate: duration(row.field(3)?),
+                target: row.field::<Option<i32>>(4)?.map(i32::unsigned_abs),
+                suspended: row.field(5)?,
+                config: row.field::<&str>(6)?.into(),
+            })
+        };
+        found.iter().map(row).collect()
+    }
+}

@@ -1,0 +1,76 @@
+-- The public views. They judge leases by the clock, so they are true with no replica up to sweep.
+
+CREATE VIEW replica AS
+SELECT l.id, l.name, l.scope, l.kinds,
+       CASE WHEN NOT _is_live(l) THEN 'expired'
+            WHEN l.draining THEN 'draining'
+            WHEN EXISTS (SELECT FROM claim c WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) THEN 'active'
+            ELSE 'standby' END AS state,
+       CASE WHEN _is_live(l) THEN coalesce(held.instances, 0) ELSE 0 END AS instances,
+       l.started_at, l.expires_at - l.ttl AS renewed_at, l.expires_at
+FROM lease l
+LEFT JOIN (SELECT lease_id, count(*) AS instances FROM claim WHERE kind <> 'pgfleet.manager' GROUP BY lease_id) held
+    ON held.lease_id = l.id;
+COMMENT ON VIEW replica IS 'The replicas: active, standby, draining, or expired and not yet swept.';
+
+CREATE VIEW instance AS
+SELECT c.kind, c.key, CASE WHEN c.slot >= 0 THEN c.slot::integer END AS slot, c.token,
+       l.name AS replica, l.id AS replica_id, c.claimed_at,
+       coalesce(t.failures, 0) AS failures, t.last_error, t.last_error_at
+FROM claim c
+JOIN lease l ON l.id = c.lease_id AND _is_live(l)
+LEFT JOIN track_record t ON t.worker_id = c.worker_id AND t.slot = c.slot
+WHERE c.kind <> 'pgfleet.manager';
+COMMENT ON VIEW instance IS 'The claims of live replicas.';
+
+CREATE VIEW checkpoint AS
+SELECT w.kind, w.key, s.slot::integer AS slot, s.value, s.saved_at
+FROM saved_checkpoint s JOIN worker w ON w.id = s.worker_id;
+COMMENT ON VIEW checkpoint IS 'The checkpoint of each row and slot that has one.';
+
+CREATE VIEW history AS
+SELECT at, event, kind, key, CASE WHEN slot >= 0 THEN slot::integer END AS slot, token, replica, reason
+FROM claim_log WHERE kind <> 'pgfleet.manager';
+COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or expired.';
+
+CREATE VIEW worker_state AS
+WITH serving AS MATERIALIZED (SELECT scope, kinds, state FROM replica WHERE state IN ('active', 'standby'))
+SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_reason, w.config, s.state,
+       CASE WHEN s.state IN ('suspended', 'disabled') THEN w.switched_at
+            WHEN s.state = 'failing' THEN t.failing_since
+            WHEN s.state = 'running' THEN c.claimed_at
+            ELSE greatest(w.switched_at, c.expired_at,
+                          (SELECT max(h.at + interval '0') FROM claim_log h WHERE h.kind = w.kind AND h.key = w.key))
+       END AS since,
+       coalesce(c.holders, '{}') AS holders, coalesce(t.failures, 0) AS failures,
+       t.last_error, t.last_error_at, t.retry_at, t.last_run_at
+FROM worker w,
+LATERAL (
+    SELECT array_agg(l.name ORDER BY c.slot) FILTER (WHERE _is_live(l) AND c.worker_id = w.id) AS holders,
+           max(c.claimed_at) FILTER (WHERE _is_live(l)) AS claimed_at,
+           max(l.expires_at) FILTER (WHERE NOT _is_live(l)) AS expired_at
+    FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.kind = w.kind AND c.key = w.key
+) c,
+LATERAL (
+    SELECT max(failures) AS failures, min(failing_since) AS failing_since, max(last_error_at) AS last_error_at,
+           (array_agg(last_error ORDER BY last_error_at DESC NULLS LAST))[1] AS last_error,
+           max(retry_at) AS retry_at, max(last_run_at) AS last_run_at
+    FROM track_record t
+    WHERE t.worker_id = w.id AND CASE WHEN w.target IS NULL THEN t.slot < 0 ELSE t.slot BETWEEN 0 AND w.target - 1 END
+) t,
+LATERAL (
+    SELECT CASE
+        WHEN w.suspended THEN 'suspended'
+        WHEN w.target = 0 THEN 'disabled'
+        WHEN c.holders IS NULL THEN
+            CASE WHEN EXISTS (SELECT FROM serving r WHERE w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope))
+                 THEN 'short' ELSE 'unserved' END
+        WHEN t.failures > 0 THEN 'failing'
+        WHEN cardinality(c.holders) < coalesce(w.target, (
+            SELECT count(*) FROM serving r WHERE r.state = 'active' AND w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope)
+        )) THEN 'short'
+        ELSE 'running' END AS state
+    OFFSET 0
+) s
+WHERE w.kind <> 'pgfleet.manager';
+COMMENT ON VIEW worker_state IS 'Each row with its state: running, short, failing, suspended, disabled or unserved.';

@@ -1,0 +1,199 @@
+//! The [`Store`] on Postgres. Its logic is in the SQL functions under `migrations/`; each method
+//! here calls one or a few of them.
+
+mod claims;
+pub(crate) mod command;
+mod error;
+mod lane;
+mod listen;
+mod listing;
+mod migrate;
+mod schema;
+
+use std::fmt::Display;
+use std::rc::Rc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::stream::LocalBoxStream;
+use pgfleet_actors::command::Command;
+use pgfleet_actors::pass::StopReason;
+use pgfleet_actors::row::{RowId, Token};
+use pgfleet_actors::store::{
+    Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Report, Request, Standing, Store,
+};
+use tokio_postgres::Row;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::row::RowIndex;
+use tokio_postgres::types::{FromSql, Type};
+
+pub(crate) use self::error::translate;
+use self::lane::{Lane, Source};
+pub use self::migrate::migration_sql;
+pub(crate) use self::schema::Schema;
+use crate::Error;
+use crate::connect::Connector;
+
+/// The most rows in one answer.
+const PAGE: usize = 10_000;
+
+pub(crate) struct PgStore {
+    schema: Schema,
+    source: Rc<Source>,
+    listen: bool,
+    leases: Lane,
+    reconciles: Lane,
+    claims: Lane,
+    controls: Lane,
+}
+
+impl PgStore {
+    /// Connects, and checks or migrates the schema. Its connections live on the current runtime.
+    pub(crate) async fn open(
+        connector: Connector,
+        schema: Schema,
+        migrate: bool,
+        listen: bool,
+    ) -> Result<Self, Error> {
+        let source = Source::new(connector);
+        migrate::prepare(&source, &schema, migrate).await?;
+        Ok(Self {
+            leases: Lane::new(&source, "pgfleet lease", 1),
+            reconciles: Lane::new(&source, "pgfleet reconcile", 1),
+            claims: Lane::new(&source, "pgfleet claims", 1),
+            // Several, as one may wait for a row that the app has locked.
+            controls: Lane::new(&source, "pgfleet control", 4),
+            schema,
+            source,
+            listen,
+        })
+    }
+
+    fn call(&self, function: &str) -> String {
+        format!("SELECT * FROM {}.{function}", self.schema)
+    }
+
+    async fn for_lease(
+        &self,
+        lane: &Lane,
+        function: &str,
+        lease: LeaseId,
+    ) -> Result<Vec<Row>, Error> {
+        lane.query(&self.call(function), &[(&lease.0, Type::INT8)]).await
+    }
+}
+
+#[async_trait(?Send)]
+impl Store for PgStore {
+    async fn join(&self, candidate: &Candidate) -> Result<Grant, Error> {
+        let params = [
+            (&candidate.name as _, Type::TEXT),
+            (&candidate.scope as _, Type::TEXT),
+            (&candidate.kinds as _, Type::TEXT_ARRAY),
+            (&candidate.pinned as _, Type::TEXT_ARRAY),
+            (&micros(candidate.ttl) as _, Type::INT8),
+            (&candidate.replaces.map(|lease| lease.0) as _, Type::INT8),
+        ];
+        let rows = self.leases.query(&self.call("_join($1, $2, $3, $4, $5, $6)"), &params).await?;
+        Ok(Grant { id: LeaseId(first(&rows)?.field(0)?), tag: first(&rows)?.field(1)? })
+    }
+
+    async fn renew(&self, lease: LeaseId) -> Result<bool, Error> {
+        first(&self.for_lease(&self.leases, "_renew($1)", lease).await?)?.field(0)
+    }
+
+    async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
+        self.for_lease(&self.claims, "_drain($1)", lease).await.map(drop)
+    }
+
+    async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
+        self.for_lease(&self.leases, "_leave($1)", lease).await.map(drop)
+    }
+
+    async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error> {
+        self.sweep_leases().await?;
+        let rows = self.for_lease(&self.reconciles, "_claim_manager($1)", lease).await?;
+        Ok(listing::standing(first(&rows)?.field(0)?))
+    }
+
+    async fn reconcile(&self, request: &Request) -> Result<Listing, Error> {
+        self.list(request).await
+    }
+
+    async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {
+        self.attempt(attempt).await
+    }
+
+    async fn resync(&self, lease: LeaseId, epoch: u32) -> Result<Vec<Claim>, Error> {
+        let params = [(&lease.0 as _, Type::INT8), (&i64::from(epoch) as _, Type::INT8)];
+        self.claims.query(&self.call("_raise_epoch($1, $2)"), &params).await?;
+        self.claims_of(lease, 0..=i64::MAX).await
+    }
+
+    async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error> {
+        Ok(self.claims_of(lease, 0..=i64::MAX).await?.iter().map(|claim| claim.row).collect())
+    }
+
+    async fn report(&self, reports: &[Report]) -> Result<(), Error> {
+        let reports = claims::encode(reports);
+        self.claims.query(&self.call("_report($1)"), &[(&reports, Type::JSONB)]).await.map(drop)
+    }
+
+    async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
+        let (tokens, reasons): (Vec<_>, Vec<_>) =
+            claims.iter().map(|(token, reason)| (token.0, reason.to_string())).unzip();
+        let params = [(&tokens as _, Type::INT8_ARRAY), (&reasons as _, Type::TEXT_ARRAY)];
+        let rows = self.claims.query(&self.call("_release($1, $2)"), &params).await?;
+        Ok(first(&rows)?.field::<Vec<i64>>(0)?.into_iter().map(Token).collect())
+    }
+
+    async fn apply(&self, command: &Command) -> Result<u64, Error> {
+        let deadline = command::deadline(command);
+        let query = async |sql: String, params: command::Owned| {
+            let mut tries = 1;
+            loop {
+                // The app's own statements may lock rows in any order.
+                match self.controls.query_within(deadline, &sql, &params.borrow()).await {
+                    Err(Error::Database { sqlstate, .. })
+                        if sqlstate == SqlState::T_R_DEADLOCK_DETECTED.code() && tries < 5 =>
+                    {
+                        tries += 1
+                    }
+                    answer => return answer,
+                }
+            }
+        };
+        command::apply(&self.schema, command, query).await
+    }
+
+    fn listen(&self) -> Option<LocalBoxStream<'static, ()>> {
+        self.listen
+            .then(|| listen::notifications(self.source.connector.clone(), self.schema.clone()))
+    }
+}
+
+/// Reads a column without a panic, whatever the schema holds.
+trait Fields {
+    fn field<'a, T: FromSql<'a>>(&'a self, column: impl RowIndex + Display) -> Result<T, Error>;
+}
+
+impl Fields for Row {
+    fn field<'a, T: FromSql<'a>>(&'a self, column: impl RowIndex + Display) -> Result<T, Error> {
+        self.try_get(column).map_err(|error| {
+            Error::Schema(format!("the schema gave an unexpected answer: {error}"))
+        })
+    }
+}
+
+fn first(rows: &[Row]) -> Result<&Row, Error> {
+    rows.first().ok_or_else(|| Error::Schema("the schema gave no answer".into()))
+}
+
+fn micros(duration: Duration) -> i64 {
+    duration.as_micros().try_into().unwrap_or(i64::MAX)
+}
+
+/// A negative span, from a clock that was set back, counts as none.
+fn duration(micros: i64) -> Duration {
+    Duration::from_micros(micros.try_into().unwrap_or(0))
+}

@@ -1,0 +1,2 @@
+SELECT pg_catalog.current_setting('default_transaction_isolation') = 'read committed'
+   AND pg_catalog.current_setting('statement_timeout')::interval NOT BETWEEN '1 ms' AND '10 s'

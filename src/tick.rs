@@ -1,0 +1,108 @@
+//! What a pass is given.
+
+use std::sync::Arc;
+
+use deadpool_postgres::Object;
+use pgfleet_actors::pass::Pass;
+use serde::de::DeserializeOwned;
+use tokio_postgres::IsolationLevel;
+
+use crate::transaction::Connections;
+use crate::worker::parse_config;
+use crate::{BoxError, StopReason, Transaction, TransactionError};
+
+/// One tick of a claimed row: who it is, the way to the database, and the signal to stop.
+///
+/// Clones are cheap. A task that the pass spawns is not stopped with it, though the fence still
+/// holds for its transactions.
+#[derive(Clone)]
+pub struct Tick {
+    pub(crate) pass: Pass,
+    pub(crate) connections: Arc<Connections>,
+}
+
+impl Tick {
+    pub(crate) fn new(pass: Pass, connections: Arc<Connections>) -> Self {
+        Self { pass, connections }
+    }
+
+    /// The row's kind.
+    pub fn kind(&self) -> &str {
+        &self.pass.hold().kind
+    }
+
+    /// The row's key.
+    pub fn key(&self) -> &str {
+        &self.pass.hold().key
+    }
+
+    /// Which of the row's `target` slots this is, from 0. A row with no limit has none.
+    pub fn slot(&self) -> Option<u32> {
+        self.pass.hold().slot
+    }
+
+    /// The claim's token: unique in the schema, and higher than any before it on this slot.
+    ///
+    /// Pass it to the SQL function `fence` from another driver, or to a system outside Postgres
+    /// that can refuse a lower one than it has seen.
+    pub fn token(&self) -> i64 {
+        self.pass.hold().token.0
+    }
+
+    /// Parses the row's config. A [`Worker`](crate::Worker) gets it once instead, when it is built.
+    pub fn config<C: DeserializeOwned>(&self) -> Result<C, BoxError> {
+        parse_config(self.pass.config())
+    }
+
+    /// Why the pass should stop, if it should.
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        self.pass.stop_reason()
+    }
+
+    /// Waits until the pass should stop, and says why. Safe to cancel.
+    pub async fn cancelled(&self) -> StopReason {
+        self.pass.cancelled().await
+    }
+
+    /// Begins a transaction that commits only while this claim stands, at the database's default
+    /// isolation level.
+    pub async fn transaction(&self) -> Result<Transaction, TransactionError> {
+        Transaction::begin(self, None).await
+    }
+
+    /// As [`transaction`](Self::transaction), at the given isolation level.
+    pub async fn transaction_with(
+        &self,
+        isolation: IsolationLevel,
+    ) -> Result<Transaction, TransactionError> {
+        Transaction::begin(self, Some(isolation)).await
+    }
+
+    /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on
+    /// whichever replica. A value that is not a `T` is an error, and stays as it is.
+    ///
+    /// Each call is a statement. A worker may keep the value between ticks, but must read it again
+    /// after a commit that did not return `Ok`. If that commit's outcome was unknown, this waits
+    /// until it is certain.
+    pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
+        let sql = format!("SELECT {}.load_checkpoint({})", self.connections.schema, self.token());
+        let (lent, json) = self.connections.open(self, &sql).await?;
+        lent.give_back();
+        json.map(|json| serde_json::from_str(&json))
+            .transpose()
+            .map_err(TransactionError::Checkpoint)
+    }
+
+    /// Borrows a connection from the pool, for reads. What it writes is not fenced.
+    pub async fn connection(&self) -> Result<Object, TransactionError> {
+        self.connections.get().await
+    }
+}
+
+impl std::fmt::Debug for Tick {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Tick");
+        fields.field("kind", &self.kind()).field("key", &self.key()).field("token", &self.token());
+        fields.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,169 @@
+//! The pool that passes borrow from, and the cleaning up after transactions that they abandon.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use deadpool_postgres::{Object, Pool};
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+use tokio_postgres::SimpleQueryMessage;
+use tokio_postgres::types::Type;
+
+use super::error::is_refusal;
+use crate::connect::{describe, describe_pool};
+use crate::store::Schema;
+use crate::{RetryPolicy, Tick, TransactionError};
+
+/// The longest wait for a connection, or for a statement that may have to wait for locks or a disk.
+pub(super) const SLOW: Duration = Duration::from_secs(30);
+
+/// The longest wait for a statement that has nothing to wait for.
+pub(super) const QUICK: Duration = Duration::from_secs(5);
+
+const SETTLE_RETRY: RetryPolicy =
+    RetryPolicy::new(Duration::from_millis(200), Duration::from_secs(10));
+
+pub(crate) struct Connections {
+    pub(crate) pool: Pool,
+    pub(crate) schema: Schema,
+    runtime: Handle,
+    transactions: AtomicU64,
+    /// Transactions whose COMMIT may still be on its way, by token and name. The fence would let
+    /// one through, so its claim reads and begins nothing until it has ended.
+    in_doubt: Mutex<Vec<(i64, String)>>,
+}
+
+/// A borrowed connection in an unknown state. Unless it is given back, it is closed.
+pub(crate) struct Lent(Option<Object>);
+
+impl Lent {
+    pub(super) fn client(&self) -> &Object {
+        self.0.as_ref().expect("only taken when the `Lent` is consumed")
+    }
+
+    pub(crate) fn give_back(mut self) {
+        self.0.take();
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
+    }
+}
+
+impl Connections {
+    pub(crate) fn new(pool: Pool, schema: Schema, runtime: Handle) -> Arc<Self> {
+        Arc::new(Self { pool, schema, runtime, transactions: 0.into(), in_doubt: Mutex::default() })
+    }
+
+    pub(crate) async fn get(&self) -> Result<Object, TransactionError> {
+        match timeout(SLOW, self.pool.get()).await {
+            Ok(got) => got.map_err(|error| TransactionError::Unavailable(describe_pool(&error))),
+            Err(_) => Err(TransactionError::Unavailable(format!(
+                "the pool gave no connection in {SLOW:?}"
+            ))),
+        }
+    }
+
+    /// The application_name of a new transaction, by which it can be found and ended.
+    pub(super) fn name(&self, tick: &Tick) -> String {
+        let number = self.transactions.fetch_add(1, Ordering::Relaxed);
+        format!("{}:{}:{number}:", tick.pass.hold().lease.tag, tick.token())
+    }
+
+    /// Borrows a connection and runs `sql`, which must be safe to repeat: a pool hands out dead
+    /// connections. Returns the first value that it selects.
+    pub(crate) async fn open(
+        &self,
+        tick: &Tick,
+        sql: &str,
+    ) -> Result<(Lent, Option<String>), TransactionError> {
+        let doubts: Vec<_> =
+            self.doubts().iter().filter(|(token, _)| *token == tick.token()).cloned().collect();
+        for (_, name) in doubts {
+            self.settle(&name).await?;
+        }
+        let mut why = String::new();
+        for _ in 0..3 {
+            let lent = Lent(Some(self.get().await?));
+            why = match timeout(QUICK, lent.client().simple_query(sql)).await {
+                Ok(Ok(answer)) => return Ok((lent, first_value(&answer).map(str::to_owned))),
+                Ok(Err(error)) if is_refusal(&error) => {
+                    return Err(TransactionError::refused(error, tick));
+                }
+                Ok(Err(error)) => describe(&error),
+                Err(_) => format!("no answer in {QUICK:?}"),
+            };
+            self.close_idle();
+        }
+        Err(TransactionError::Unavailable(why))
+    }
+
+    /// What broke one connection has most likely broken the idle ones too.
+    fn close_idle(&self) {
+        self.pool.retain(|_, _| false);
+    }
+
+    fn doubts(&self) -> MutexGuard<'_, Vec<(i64, String)>> {
+        self.in_doubt.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Ends an abandoned transaction in the background. `committing` is its token, if its COMMIT
+    /// was sent and not answered.
+    pub(super) fn abandon(self: &Arc<Self>, lent: Lent, name: String, committing: Option<i64>) {
+        self.doubts().extend(committing.map(|token| (token, name.clone())));
+        let this = self.clone();
+        self.runtime.spawn(async move {
+            if this.roll_back(lent, &name).await {
+                return;
+            }
+            // Closing our end does not stop a running statement, and may never reach the server.
+            for failures in 1..=12 {
+                if this.settle(&name).await.is_ok() || this.pool.is_closed() {
+                    return;
+                }
+                sleep(SETTLE_RETRY.delay(failures)).await;
+            }
+        });
+    }
+
+    /// Returns whether the server confirmed that the transaction has ended.
+    async fn roll_back(&self, lent: Lent, name: &str) -> bool {
+        let sent = lent.client().simple_query("ROLLBACK; SHOW transaction_read_only");
+        let Ok(Ok(answer)) = timeout(Duration::from_secs(1), sent).await else { return false };
+        self.doubts().retain(|(_, doubted)| doubted != name);
+        // After a failover, a new connection finds the server that takes writes.
+        match first_value(&answer) {
+            Some("off") => lent.give_back(),
+            _ => self.close_idle(),
+        }
+        true
+    }
+
+    /// Makes sure, from another connection, that the transaction has ended one way or the other.
+    async fn settle(&self, name: &str) -> Result<(), TransactionError> {
+        let lent = Lent(Some(self.get().await?));
+        let sql = format!("SELECT {}._settle($1)", self.schema);
+        let why =
+            match timeout(QUICK, lent.client().execute_typed(&sql, &[(&name, Type::TEXT)])).await {
+                Ok(Ok(_)) => {
+                    lent.give_back();
+                    self.doubts().retain(|(_, doubted)| doubted != name);
+                    return Ok(());
+                }
+                Ok(Err(error)) => describe(&error),
+                Err(_) => format!("no answer in {QUICK:?}"),
+            };
+        self.close_idle();
+        Err(TransactionError::Unavailable(format!("an earlier commit is still in doubt: {why}")))
+    }
+}
+
+fn first_value(answer: &[SimpleQueryMessage]) -> Option<&str> {
+    answer.iter().find_map(|message| match message {
+        SimpleQueryMessage::Row(row) => row.try_get(0).ok().flatten(),
+        _ => None,
+    })
+}
