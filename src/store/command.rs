@@ -5,7 +5,7 @@ use std::time::Duration;
 use pgfleet_actors::command::{Action, Command, Declaration};
 use pgfleet_actors::row::Target;
 use tokio_postgres::Row;
-use tokio_postgres::types::Type;
+use tokio_postgres::types::{ToSql, Type};
 
 use super::lane::Params;
 use super::{Fields, Schema, first, micros};
@@ -67,7 +67,9 @@ pub(super) fn deadline(command: &Command) -> Duration {
 }
 
 /// A statement's parameters.
-pub(crate) struct Owned(Vec<(Box<dyn tokio_postgres::types::ToSql + Send + Sync>, Type)>);
+pub(crate) struct Owned(Vec<(Value, Type)>);
+
+type Value = Box<dyn ToSql + Send + Sync>;
 
 impl Owned {
     pub(crate) fn borrow(&self) -> Box<Params<'_>> {
@@ -83,8 +85,11 @@ fn limit(target: Target) -> Option<i32> {
 }
 
 fn declare(rows: &[Declaration], exactly: &Option<String>) -> Owned {
-    fn column<T>(rows: &[Declaration], field: impl Fn(&Declaration) -> T) -> Box<Vec<T>> {
-        Box::new(rows.iter().map(field).collect())
+    fn column<T: ToSql + Send + Sync + 'static>(
+        rows: &[Declaration],
+        field: fn(&Declaration) -> T,
+    ) -> Value {
+        Box::new(rows.iter().map(field).collect::<Vec<_>>())
     }
     Owned(vec![
         (column(rows, |row| row.kind.clone()), Type::TEXT_ARRAY),

@@ -1,0 +1,174 @@
+//! An actix-web app with one worker for each tenant, a health probe and metrics.
+//!
+//! The worker is declared in the transaction that creates the tenant, so neither can exist without
+//! the other. The example tries its own routes and ends; with `--serve` it stays up for yours.
+
+mod support;
+
+use std::net::{SocketAddr, TcpListener};
+use std::time::Duration;
+
+use actix_web::error::{ErrorInternalServerError, ErrorPaymentRequired};
+use actix_web::web::{Data, Path};
+use actix_web::{App, HttpResponse, HttpServer, delete, get, post};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use pgfleet::{BoxError, Declare, Fleet, Health, Remove, Tick};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+const MOST_TENANTS: i64 = 2;
+
+/// The pass: stands in for fetching a tenant's orders from somewhere.
+async fn sync(tick: Tick, table: String) -> Result<(), BoxError> {
+    let tx = tick.transaction().await?;
+    tx.execute(&format!("UPDATE {table} SET syncs = syncs + 1 WHERE name = $1"), &[&tick.key()])
+        .await?;
+    Ok(tx.commit().await?)
+}
+
+fn table(schema: &str) -> String {
+    format!("{schema}.tenant")
+}
+
+/// Returns whether the plan allows another tenant.
+async fn create_tenant(fleet: &Fleet, name: &str) -> Result<bool, BoxError> {
+    let table = table(fleet.schema());
+    let mut client = fleet.pool().get().await?;
+    let tx = client.transaction().await?;
+    tx.execute(&format!("INSERT INTO {table} (name) VALUES ($1)"), &[&name]).await?;
+    fleet.send_in(&*tx, Declare::new("sync", name).poll_rate(Duration::from_millis(200))).await?;
+    let tenants: i64 = tx.query_one(&format!("SELECT count(*) FROM {table}"), &[]).await?.get(0);
+    if tenants > MOST_TENANTS {
+        return Ok(false); // rolls back the tenant and its worker together
+    }
+    tx.commit().await?;
+    Ok(true)
+}
+
+async fn delete_tenant(fleet: &Fleet, name: &str) -> Result<(), BoxError> {
+    let mut client = fleet.pool().get().await?;
+    let tx = client.transaction().await?;
+    // The row goes first: from here on, no pass for this tenant can commit.
+    fleet.send_in(&*tx, Remove::new("sync", name).if_exists()).await?;
+    tx.execute(&format!("DELETE FROM {} WHERE name = $1", table(fleet.schema())), &[&name]).await?;
+    Ok(tx.commit().await?)
+}
+
+/// One line for each worker, with how often its tenant was synced.
+async fn list_tenants(fleet: &Fleet) -> Result<String, BoxError> {
+    let sql = format!(
+        "SELECT coalesce(string_agg(format('%s: %s, %s', w.key, w.state,
+                    CASE WHEN t.syncs > 0 THEN 'synced' ELSE 'not synced' END), E'\\n' ORDER BY w.key), '')
+         FROM {}.worker_state w LEFT JOIN {} t ON t.name = w.key",
+        fleet.schema(),
+        table(fleet.schema())
+    );
+    Ok(fleet.pool().get().await?.query_one(&sql, &[]).await?.get(0))
+}
+
+#[post("/tenants/{name}")]
+async fn create(fleet: Data<Fleet>, name: Path<String>) -> actix_web::Result<&'static str> {
+    let allowed = create_tenant(&fleet, &name).await.map_err(ErrorInternalServerError)?;
+    allowed.then_some("created").ok_or_else(|| ErrorPaymentRequired("too many tenants"))
+}
+
+#[delete("/tenants/{name}")]
+async fn remove(fleet: Data<Fleet>, name: Path<String>) -> actix_web::Result<&'static str> {
+    delete_tenant(&fleet, &name).await.map(|()| "deleted").map_err(ErrorInternalServerError)
+}
+
+#[get("/tenants")]
+async fn list(fleet: Data<Fleet>) -> actix_web::Result<String> {
+    list_tenants(&fleet).await.map_err(ErrorInternalServerError)
+}
+
+/// A liveness probe. A restart does not mend an unreachable database, so reconnecting passes.
+#[get("/health")]
+async fn health(fleet: Data<Fleet>) -> HttpResponse {
+    match fleet.health() {
+        alive @ (Health::Healthy | Health::Reconnecting) => {
+            HttpResponse::Ok().body(format!("{alive:?}"))
+        }
+        gone => HttpResponse::ServiceUnavailable().body(format!("{gone:?}")),
+    }
+}
+
+#[get("/metrics")]
+async fn metrics(prometheus: Data<PrometheusHandle>) -> String {
+    prometheus.render()
+}
+
+#[actix_web::main]
+async fn main() -> Result<(), BoxError> {
+    // The recorder must be in place before the fleet starts.
+    let prometheus = Data::new(PrometheusBuilder::new().install_recorder()?);
+    let db = support::Database::open("web")?;
+    let tenants = table(&db.schema);
+    let ddl =
+        format!("CREATE TABLE {tenants} (name text PRIMARY KEY, syncs bigint NOT NULL DEFAULT 0)");
+    let builder = Fleet::builder(&db.url).schema(&db.schema);
+    let fleet = builder.worker_fn("sync", move |tick| sync(tick, tenants.clone())).start().await?;
+    fleet.pool().get().await?.batch_execute(&ddl).await?;
+
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let address = listener.local_addr()?;
+    let handle = Data::new(fleet.clone());
+    let app = move || {
+        let app = App::new().app_data(handle.clone()).app_data(prometheus.clone());
+        app.service((create, remove, list, health, metrics))
+    };
+    let server = HttpServer::new(app).workers(1).disable_signals().listen(listener)?.run();
+    let stop = server.handle();
+    actix_web::rt::spawn(server);
+    println!("listening on http://{address}");
+
+    if std::env::args().any(|argument| argument == "--serve") {
+        fleet.shutdown_on_signal().await?;
+    } else {
+        tokio::time::timeout(Duration::from_secs(25), tour(address)).await??;
+        fleet.shutdown().await?;
+    }
+    stop.stop(true).await;
+    Ok(())
+}
+
+/// Uses the app as a client would.
+async fn tour(app: SocketAddr) -> Result<(), BoxError> {
+    expect(app, "POST /tenants/acme", "created").await?;
+    expect(app, "POST /tenants/globex", "created").await?;
+    expect(app, "POST /tenants/initech", "too many tenants").await?;
+    expect(app, "GET /tenants", "acme: running, synced\nglobex: running, synced").await?;
+    expect(app, "DELETE /tenants/acme", "deleted").await?;
+    expect(app, "GET /tenants", "globex: running, synced").await?;
+    expect(app, "GET /health", "Healthy").await?;
+
+    let all = request(app, "GET /metrics").await?;
+    let won = r#"pgfleet_claims_total{kind="sync",outcome="won"} 2"#;
+    println!("GET /metrics");
+    all.lines()
+        .filter(|line| line.starts_with("pgfleet_claims"))
+        .for_each(|line| println!("    {line}"));
+    if all.contains(won) { Ok(()) } else { Err(format!("the metrics lack {won}").into()) }
+}
+
+/// Checks an answer. A GET is asked again until it is right, as workers take a moment to start.
+async fn expect(app: SocketAddr, line: &str, expected: &str) -> Result<(), BoxError> {
+    loop {
+        let body = request(app, line).await?;
+        if body == expected {
+            println!("{line}\n    {}", body.replace('\n', "\n    "));
+            return Ok(());
+        }
+        if !line.starts_with("GET") {
+            return Err(format!("{line} answered {body:?}, not {expected:?}").into());
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+async fn request(app: SocketAddr, line: &str) -> Result<String, BoxError> {
+    let mut stream = tokio::net::TcpStream::connect(app).await?;
+    stream.write_all(format!("{line} HTTP/1.0\r\nContent-Length: 0\r\n\r\n").as_bytes()).await?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response).await?;
+    Ok(response.split_once("\r\n\r\n").ok_or("the response has no body")?.1.to_owned())
+}
