@@ -70,8 +70,10 @@ impl Cadence {
     }
 
     /// Moves on to the first deadline after `now`, so that missed ticks are skipped and the phase
-    /// never drifts. A tick that a wake brought early leaves the deadline where it is.
+    /// never drifts. A tick that a wake brought early leaves the deadline where it is; one that a
+    /// named retry put off sets a new phase, or the next could follow it at once.
     pub(super) fn advance(&mut self, now: Instant) {
+        self.due = self.next(None);
         if let Some(late) = now.checked_duration_since(self.due) {
             let into_period = late.as_nanos() % self.rate.as_nanos().max(1);
             self.due = now + self.rate - Duration::from_nanos(into_period as u64);
