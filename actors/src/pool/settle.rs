@@ -12,6 +12,10 @@ use super::backoff::PATIENCE;
 use crate::RetryPolicy;
 use crate::store::{LeaseId, Member};
 
+/// A member is given rows only once it has renewed this often. Its first renewal falls about when
+/// the wait ends, so that alone would pass a replica that crashes soon after, every other time.
+const TRIED: u64 = 2;
+
 /// The longest wait between two tries to hand rows to a replica that does not take them.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
@@ -50,7 +54,10 @@ impl Settle {
         }
         let current = || members.iter().map(|member| member.renewals);
         let before = self.renewals.get_or_insert_with(|| current().collect());
-        if current().zip(before.iter()).all(|(current, &before)| current > before) {
+        if current()
+            .zip(before.iter())
+            .all(|(current, &before)| current > before && current >= TRIED)
+        {
             *before = current().collect();
             self.proven = Some(now);
         }
@@ -112,6 +119,15 @@ mod tests {
     #[test]
     fn a_new_member_starts_the_wait_again() {
         assert!(!settled().allows(21, &[3, 3, 0]));
+    }
+
+    #[test]
+    fn a_first_renewal_is_not_enough() {
+        let mut bench = Bench(Settle::default(), Instant::now());
+        assert!(!bench.allows(0, &[5, 0]));
+        assert!(!bench.allows(10, &[6, 0]));
+        assert!(!bench.allows(12, &[7, 1]));
+        assert!(bench.allows(21, &[7, 2]));
     }
 
     #[test]
