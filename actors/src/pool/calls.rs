@@ -28,6 +28,8 @@ pub(super) struct Line {
     epoch: u32,
     owes_drain: bool,
     owes_resync: bool,
+    /// The listing may have missed wakes, which the next resync must make up for.
+    missed_wakes: bool,
     /// The member whose rows must be read before any are passed to it.
     pub(super) heir: Option<LeaseId>,
 }
@@ -42,8 +44,9 @@ impl Line {
         !(self.busy || self.owes_drain || self.owes_resync)
     }
 
-    pub(super) fn resync(&mut self) {
+    pub(super) fn resync(&mut self, missed_wakes: bool) {
         self.owes_resync = true;
+        self.missed_wakes |= missed_wakes;
     }
 
     pub(super) fn change_lease(&mut self) {
@@ -163,11 +166,13 @@ impl PoolActor {
         self.line.owes_resync = false;
         self.line.epoch = self.line.epoch.saturating_add(1);
         let (id, epoch) = (lease.id, self.line.epoch);
+        let missed_wakes = std::mem::take(&mut self.line.missed_wakes);
         self.call(
             ctx,
             async move |store| store.resync(id, epoch).await,
-            move |this, claims, ctx| {
-                claims.into_iter().for_each(|claims| this.adopt(claims, &lease, ctx));
+            move |this, claims, ctx| match claims {
+                Some(claims) => this.adopt(claims, missed_wakes, &lease, ctx),
+                None => this.line.missed_wakes |= missed_wakes,
             },
         );
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use actix::prelude::*;
 use tokio::time::Instant;
@@ -43,7 +44,7 @@ impl PoolActor {
             self.backoff.hasten_all();
         }
         if complete {
-            self.line.resync();
+            self.line.resync(missed);
         }
         for id in woken {
             if let Some(held) = self.held.get(&id) {
@@ -132,6 +133,7 @@ impl PoolActor {
     pub(super) fn adopt(
         &mut self,
         claims: Vec<Claim>,
+        missed_wakes: bool,
         lease: &Arc<Lease>,
         ctx: &mut Context<Self>,
     ) {
@@ -144,12 +146,15 @@ impl PoolActor {
             self.stop(id, StopReason::ClaimLost, Some(Instant::now()));
         }
         for claim in claims {
-            match self.held.get(&claim.row).filter(|held| held.hold.token == claim.token) {
-                Some(held) => claim
-                    .woken
-                    .into_iter()
-                    .for_each(|mark| held.instance.do_send(Order::Wake(mark))),
-                None => self.accept(claim, lease, ctx),
+            let held = self.held.get(&claim.row).filter(|held| held.hold.token == claim.token);
+            let Some(held) = held else {
+                self.accept(claim, lease, ctx);
+                continue;
+            };
+            // A wake stands while its tick runs and until that is reported, and is then no news.
+            let in_hand = held.hold.busy.load(Relaxed) || self.outbox.has_report(claim.token);
+            if let Some(mark) = claim.woken.filter(|_| missed_wakes || !in_hand) {
+                held.instance.do_send(Order::Wake(mark));
             }
         }
     }

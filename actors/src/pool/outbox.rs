@@ -44,6 +44,10 @@ impl Outbox {
         self.reports.insert(token, Report { token, sequence: self.sequence, record, woken });
     }
 
+    pub(super) fn has_report(&self, token: Token) -> bool {
+        self.reports.contains_key(&token)
+    }
+
     pub(super) fn release(&mut self, row: RowId, token: Token, reason: StopReason) {
         if !self.locked.contains_key(&(row, token)) {
             self.releases.entry((row, token)).or_insert(reason);
