@@ -1,3 +1,20 @@
 //! The real actors with their shipped defaults, in virtual time, over the database in memory.
 
+mod backoff;
+mod balance;
+mod cadence;
 mod contract;
+mod cost;
+mod death;
+mod failures;
+mod handoff;
+mod leases;
+mod managers;
+mod outages;
+mod shutdown;
+mod simulation;
+mod stopping;
+mod support;
+mod targets;
+mod wakes;
+mod workers;

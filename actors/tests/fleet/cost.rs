@@ -1,0 +1,80 @@
+//! Promise 5, counted in calls to the store.
+
+use pgfleet_actors::messages::{Declare, Wake};
+use tokio::time::Instant;
+
+use crate::support::*;
+
+fn fleet(w: &World) -> [Replica; 3] {
+    ["a", "b", "c"].map(|name| w.launch(name, Options::default()))
+}
+
+/// No ten seconds of the next `seconds` cost any replica more than 5 calls a second.
+async fn assert_cheap(fleet: &[Replica], seconds: u64) {
+    for _ in 0..seconds / 10 {
+        let began = Instant::now();
+        sleep(secs(10)).await;
+        for replica in fleet {
+            let calls = replica.link.calls_since(began);
+            assert!(calls.len() <= 50, "{calls:?}");
+        }
+    }
+}
+
+#[test]
+fn an_idle_fleet_of_30000_rows_costs_each_replica_at_most_5_calls_a_second() {
+    world(async |w| {
+        let fleet = fleet(w);
+        sleep(secs(1)).await;
+        w.apply(Declare::many((0..30_000).map(|n| row(&n.to_string()).poll_rate(HOUR))));
+        sleep(secs(20)).await;
+        assert_eq!(w.claims().len(), 30_000);
+        assert_cheap(&fleet, 60).await;
+    });
+}
+
+#[test]
+fn rows_that_were_declared_one_by_one_come_to_share_their_attempts() {
+    world(async |w| {
+        let fleet = fleet(w);
+        for n in 0..600 {
+            w.apply(row(&n.to_string()).poll_rate(HOUR));
+            sleep(millis(100)).await;
+        }
+        sleep(secs(20)).await;
+        assert_cheap(&fleet, 400).await;
+    });
+}
+
+#[test]
+fn failing_and_slow_rows_share_their_reports() {
+    world(async |w| {
+        w.app.on_tick(async |_, nth| if nth % 2 == 0 { Err("boom".into()) } else { Ok(()) });
+        let fleet = fleet(w);
+        let rate = |n: u64| secs(if n % 2 == 0 { 3 } else { 60 });
+        w.apply(Declare::many((0..300).map(|n| row(&n.to_string()).poll_rate(rate(n)))));
+        sleep(secs(30)).await;
+        assert_cheap(&fleet, 70).await;
+    });
+}
+
+#[test]
+fn a_storm_of_notifications_costs_a_bounded_number_of_reconciles() {
+    world(async |w| {
+        w.apply(row("x").poll_rate(HOUR));
+        let a = w.start("a").await;
+        let began = Instant::now();
+        for _ in 0..2000 {
+            w.apply(Wake::new(KIND, "x"));
+            sleep(millis(1)).await;
+        }
+        let calls = a.link.calls_since(began);
+        let count = |which| calls.iter().filter(|call| **call == which).count();
+        assert!(
+            (50..=101).contains(&count(Call::Reconcile)) && count(Call::Report) <= 3,
+            "{calls:?}"
+        );
+        sleep(secs(1)).await;
+        assert_cheap(&[a], 10).await;
+    });
+}

@@ -1,0 +1,137 @@
+//! The app's passes in the simulation: quick, slow, deaf or failing, with fenced writes to a ledger.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use pgfleet_actors::RetryAfter;
+use pgfleet_actors::pass::{Pass, StopReason};
+use pgfleet_actors::row::Token;
+use pgfleet_actors::sim::Database;
+use tokio::time::{Instant, timeout};
+
+use super::{Dice, Totals};
+use crate::support::{App, Outcome, World, millis, sleep};
+
+/// The kind whose passes run until they are told to stop.
+pub const ENDLESS: &str = "endless";
+
+#[derive(Clone)]
+pub struct Passes {
+    db: Database,
+    app: App,
+    ttl: Duration,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    dice: Dice,
+    misbehave: bool,
+    /// The token of the last commit on each key and slot.
+    ledger: BTreeMap<(Arc<str>, u32), Token>,
+    /// The retry time that a claim's last error named.
+    named: BTreeMap<Token, Instant>,
+    totals: Totals,
+}
+
+impl Passes {
+    pub fn install(w: &World, dice: Dice, ttl: Duration) -> Self {
+        let (ledger, named, totals) = Default::default();
+        let state = Arc::new(Mutex::new(State { dice, misbehave: true, ledger, named, totals }));
+        let passes = Self { db: w.db.clone(), app: w.app.clone(), ttl, state };
+        let (ticks, builds) = (passes.clone(), passes.clone());
+        w.app.on_tick(move |pass, _| ticks.clone().tick(pass));
+        w.app.on_build(move |_, _| builds.clone().build());
+        passes
+    }
+
+    /// The scripts refer to the app that holds them.
+    pub fn uninstall(&self) -> Totals {
+        self.app.on_tick(async |_, _| Ok(()));
+        self.app.on_build(async |_, _| Ok(()));
+        std::mem::take(&mut self.state().totals)
+    }
+
+    pub fn behave(&self) {
+        self.state().misbehave = false;
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    fn count(&self, name: &'static str) {
+        *self.state().totals.entry(name).or_default() += 1;
+    }
+
+    /// A number that picks a misdeed if it is low, and a time of up to a TTL.
+    fn roll(&self) -> (usize, Duration) {
+        let state = &mut *self.state();
+        (
+            if state.misbehave { state.dice.below(24) } else { usize::MAX },
+            state.dice.up_to(self.ttl),
+        )
+    }
+
+    async fn build(self) -> Outcome {
+        match self.roll() {
+            (0, _) => return Err("no connection".into()),
+            (1, time) => sleep(time).await,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn tick(self, pass: Pass) -> Outcome {
+        self.count("passes");
+        let token = pass.hold().token;
+        if self.state().named.remove(&token).is_some_and(|at| Instant::now() < at) {
+            self.app.violated(format!("a pass came before its named retry: {:?}", pass.hold()));
+        }
+        match self.roll() {
+            (0, _) => return Err("it failed".into()),
+            (1, time) if pass.stop_reason().is_none() => {
+                self.state().named.insert(token, Instant::now() + time);
+                return Err(RetryAfter::new(time, "too many requests").into());
+            }
+            // Unlike `panic!`, this prints nothing.
+            (2, _) => std::panic::resume_unwind(Box::new("it panicked")),
+            (3..=5, time) => {
+                for _ in 0..4 {
+                    sleep(time / 2).await;
+                    self.write(&pass, millis(5)).await?;
+                }
+            }
+            (6, time) => drop(timeout(time, pass.cancelled()).await),
+            (7, time) => self.write(&pass, time / 4).await?,
+            _ => {}
+        }
+        self.write(&pass, Duration::ZERO).await?;
+        if &*pass.hold().kind == ENDLESS {
+            pass.cancelled().await;
+        }
+        Ok(())
+    }
+
+    /// A fenced transaction whose commit takes a while.
+    async fn write(&self, pass: &Pass, takes: Duration) -> Outcome {
+        let hold = pass.hold();
+        let fence = self.db.fence(hold.token);
+        if !takes.is_zero() {
+            sleep(takes).await;
+        }
+        if !fence.is_some_and(|fence| fence.commit()) {
+            self.count("writes refused");
+            pass.cancel(StopReason::ClaimLost);
+            return Err(StopReason::ClaimLost.into());
+        }
+        self.count("writes committed");
+        let last = hold
+            .slot
+            .and_then(|slot| self.state().ledger.insert((hold.key.clone(), slot), hold.token));
+        if last > Some(hold.token) {
+            self.app.violated(format!("a write came after one of {last:?}: {hold:?}"));
+        }
+        Ok(())
+    }
+}

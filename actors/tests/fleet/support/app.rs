@@ -1,0 +1,262 @@
+//! The app: workers that do what a test scripts, write down what happens to them, and check the
+//! promises each time that they are polled.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use pgfleet_actors::BoxError;
+use pgfleet_actors::pass::{Factory, Pass, Runner, StopReason};
+use pgfleet_actors::row::Token;
+use pgfleet_actors::sim::Database;
+use tokio::time::{Instant, sleep};
+
+use super::process::Process;
+
+pub type Outcome = Result<(), BoxError>;
+
+type Script = Arc<dyn Fn(Pass, usize) -> BoxFuture<'static, Outcome> + Send + Sync>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum What {
+    /// A worker was built from this config.
+    Built(String),
+    BuildFailed,
+    Began,
+    /// The pass returned, having been told this.
+    Ended(Option<StopReason>),
+    /// The pass was dropped or panicked, having been told this.
+    Cut(Option<StopReason>),
+    Hook(StopReason),
+    Dropped,
+}
+
+#[derive(Clone, Debug)]
+pub struct Note {
+    pub at: Instant,
+    pub replica: Arc<str>,
+    pub kind: Arc<str>,
+    pub key: Arc<str>,
+    pub token: Token,
+    pub what: What,
+}
+
+#[derive(Clone)]
+pub struct App {
+    db: Database,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    on_build: Option<Script>,
+    on_tick: Option<Script>,
+    hook_takes: Duration,
+    notes: Vec<Note>,
+    /// How many builds and how many passes each key has had, on all replicas.
+    counts: BTreeMap<Arc<str>, [usize; 2]>,
+    /// The workers that exist, by process, kind and key.
+    workers: BTreeSet<(u64, Arc<str>, Arc<str>)>,
+    revoked: BTreeSet<Token>,
+    violations: Vec<String>,
+}
+
+impl App {
+    pub(super) fn new(db: Database) -> Self {
+        Self { db, state: Arc::default() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// Scripts every pass. The number counts the passes of its key, from 0.
+    pub fn on_tick<F>(&self, script: impl Fn(Pass, usize) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Outcome> + Send + 'static,
+    {
+        self.state().on_tick = Some(Arc::new(move |pass, nth| script(pass, nth).boxed()));
+    }
+
+    /// Scripts every build, in the same way.
+    pub fn on_build<F>(&self, script: impl Fn(Pass, usize) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Outcome> + Send + 'static,
+    {
+        self.state().on_build = Some(Arc::new(move |pass, nth| script(pass, nth).boxed()));
+    }
+
+    /// Every pass takes this long, whatever it is told.
+    pub fn passes_take(&self, duration: Duration) {
+        self.on_tick(move |_, _| sleep(duration).map(Ok));
+    }
+
+    /// Every pass runs until it is told to stop.
+    pub fn passes_wait(&self) {
+        self.on_tick(async |pass, _| Err(pass.cancelled().await.into()));
+    }
+
+    pub fn hooks_take(&self, duration: Duration) {
+        self.state().hook_takes = duration;
+    }
+
+    /// Frees a claim behind its holder's back, which excuses that holder for running on.
+    pub fn revoke(&self, token: Token) {
+        self.state().revoked.insert(token);
+        self.db.revoke(token);
+    }
+
+    pub fn notes(&self) -> Vec<Note> {
+        self.state().notes.clone()
+    }
+
+    /// What happened to a key's workers, in order.
+    pub fn story(&self, key: &str) -> Vec<What> {
+        let state = self.state();
+        state.notes.iter().filter(|note| &*note.key == key).map(|note| note.what.clone()).collect()
+    }
+
+    pub fn times(&self, key: &str, what: &What) -> Vec<Instant> {
+        let wanted = |note: &&Note| &*note.key == key && note.what == *what;
+        self.state().notes.iter().filter(wanted).map(|note| note.at).collect()
+    }
+
+    /// When each of a key's passes began.
+    pub fn ticks(&self, key: &str) -> Vec<Instant> {
+        self.times(key, &What::Began)
+    }
+
+    pub fn workers(&self) -> usize {
+        self.state().workers.len()
+    }
+
+    /// A panic in a pass would only count as its failure, so broken promises are collected.
+    pub fn violated(&self, what: String) {
+        self.state().violations.push(what);
+    }
+
+    pub(super) fn first_violation(&self) -> Option<String> {
+        self.state().violations.first().cloned()
+    }
+
+    pub(super) fn factory(&self, process: Arc<Process>) -> Arc<dyn Factory> {
+        Arc::new(Code { app: self.clone(), process })
+    }
+}
+
+/// The app's code in one process.
+#[derive(Clone)]
+struct Code {
+    app: App,
+    process: Arc<Process>,
+}
+
+impl Code {
+    fn note(&self, pass: &Pass, what: What) {
+        let (hold, replica) = (pass.hold(), self.process.name.clone());
+        let (kind, key, token) = (hold.kind.clone(), hold.key.clone(), hold.token);
+        self.app.state().notes.push(Note { at: Instant::now(), replica, kind, key, token, what });
+    }
+
+    fn require(&self, holds: bool, pass: &Pass, otherwise: &str) {
+        if !holds && !self.app.state().revoked.contains(&pass.hold().token) {
+            self.app.violated(format!("{}: {otherwise}: {:?}", self.process.name, pass.hold()));
+        }
+    }
+
+    fn identity(&self, pass: &Pass) -> (u64, Arc<str>, Arc<str>) {
+        (self.process.id, pass.hold().kind.clone(), pass.hold().key.clone())
+    }
+
+    async fn run(&self, pass: &Pass, is_tick: bool) -> Outcome {
+        let (script, nth) = {
+            let mut state = self.app.state();
+            let count =
+                &mut state.counts.entry(pass.hold().key.clone()).or_default()[usize::from(is_tick)];
+            let nth = std::mem::replace(count, *count + 1);
+            (if is_tick { state.on_tick.clone() } else { state.on_build.clone() }, nth)
+        };
+        let mut body =
+            script.map_or_else(|| async { Ok(()) }.boxed(), |run| run(pass.clone(), nth));
+        let (db, hold) = (&self.app.db, pass.hold());
+        poll_fn(|cx| {
+            std::task::ready!(self.process.poll_awake(cx));
+            self.require(
+                db.is_live(hold.lease.id),
+                pass,
+                "a pass was polled after its lease ended",
+            );
+            self.require(
+                db.stands(hold.token),
+                pass,
+                "a pass was polled after its claim was freed",
+            );
+            body.poll_unpin(cx)
+        })
+        .await
+    }
+}
+
+impl Factory for Code {
+    fn build(&self, pass: Pass) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
+        Box::pin(async move {
+            self.run(&pass, false).await.inspect_err(|_| self.note(&pass, What::BuildFailed))?;
+            let is_alone = self.app.state().workers.insert(self.identity(&pass));
+            self.require(is_alone, &pass, "a row has two workers in one process");
+            self.note(&pass, What::Built(pass.config().into()));
+            Ok(Box::new(Worker { code: self.clone(), pass }) as Box<dyn Runner>)
+        })
+    }
+}
+
+struct Worker {
+    code: Code,
+    pass: Pass,
+}
+
+/// Notes the end of a pass, however it comes.
+struct Running<'a>(&'a Worker, fn(Option<StopReason>) -> What);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        let Worker { code, pass } = self.0;
+        code.note(pass, self.1(pass.stop_reason()));
+    }
+}
+
+impl Runner for Worker {
+    fn tick(&mut self, pass: Pass) -> BoxFuture<'_, Outcome> {
+        Box::pin(async move {
+            self.code.note(&pass, What::Began);
+            let mut running = Running(self, What::Cut);
+            let outcome = self.code.run(&pass, true).await;
+            running.1 = What::Ended;
+            outcome
+        })
+    }
+
+    fn stop(&mut self, reason: StopReason) -> BoxFuture<'_, ()> {
+        self.code.note(&self.pass, What::Hook(reason));
+        let takes = self.code.app.state().hook_takes;
+        Box::pin(async move {
+            if !takes.is_zero() {
+                sleep(takes).await;
+            }
+        })
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let (Self { code, pass }, db) = (&*self, &self.code.app.db);
+        code.app.state().workers.remove(&code.identity(pass));
+        code.note(pass, What::Dropped);
+        // Only an expiry may take a claim from a worker: one that was frozen cannot help that.
+        let hold = pass.hold();
+        let in_order = db.stands(hold.token) || !db.is_live(hold.lease.id);
+        code.require(in_order, pass, "a claim was released before its worker was dropped");
+    }
+}

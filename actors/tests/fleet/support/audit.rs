@@ -1,0 +1,49 @@
+//! Reads the history as it grows, and checks promise 1 without trusting the database's own tables.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pgfleet_actors::row::{MANAGER_KIND, Token};
+use pgfleet_actors::sim::{Database, Entry, Holding, Step};
+
+#[derive(Default)]
+pub(super) struct Audit {
+    read: usize,
+    last_token: Option<Token>,
+    claims: BTreeMap<(Arc<str>, Arc<str>), Vec<Holding>>,
+}
+
+impl Audit {
+    pub(super) fn catch_up(&mut self, db: &Database) -> Result<(), String> {
+        db.history(self.read).into_iter().try_for_each(|entry| {
+            self.read += 1;
+            self.check(&entry).map_err(|why| format!("{why}: {entry:?}"))
+        })
+    }
+
+    fn check(&mut self, Entry { step, claim, .. }: &Entry) -> Result<(), &'static str> {
+        let others = self.claims.entry((claim.kind.clone(), claim.key.clone())).or_default();
+        let Step::Claimed(target) = *step else {
+            others.retain(|other| other.token != claim.token);
+            return Ok(());
+        };
+        others.retain(|other| other.row == claim.row || &*claim.kind != MANAGER_KIND);
+        let clashes = |other: &Holding| {
+            other.lease == claim.lease || (claim.slot.is_some() && other.slot == claim.slot)
+        };
+        if self.last_token.replace(claim.token) >= Some(claim.token) {
+            return Err("a token did not rise");
+        }
+        if target.is_some_and(|target| others.len() >= target as usize) {
+            return Err("a claim went over the target");
+        }
+        if others.iter().any(|other| other.row != claim.row) {
+            return Err("a row started while its earlier life was claimed");
+        }
+        if others.iter().any(clashes) {
+            return Err("a slot has two claims, or a lease two slots");
+        }
+        others.push(claim.clone());
+        Ok(())
+    }
+}

@@ -1,0 +1,220 @@
+//! The network between one replica and the database, with whatever faults a test puts on it.
+
+use std::cell::RefCell;
+use std::future::ready;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use futures_util::stream::{LocalBoxStream, StreamExt};
+use pgfleet_actors::Error;
+use pgfleet_actors::command::Command;
+use pgfleet_actors::pass::StopReason;
+use pgfleet_actors::row::{RowId, Token};
+use pgfleet_actors::store::{
+    Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Report, Request, Standing, Store,
+};
+use tokio::task::LocalSet;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{millis, secs};
+
+/// How long the store waits for an answer.
+const DEADLINE: Duration = secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Join,
+    Renew,
+    Drain,
+    Leave,
+    ClaimManager,
+    Reconcile,
+    Claim,
+    Resync,
+    RowsHeld,
+    Report,
+    Release,
+    Apply,
+    /// Not a call, but a notification on its way. Any fate but `Answered` loses it.
+    Notify,
+}
+
+/// What becomes of one call.
+#[derive(Clone, Copy, Debug)]
+pub enum Fate {
+    /// It takes the first time to arrive, and its answer the second.
+    Answered(Duration, Duration),
+    /// It fails at once, and never arrives.
+    Refused,
+    /// It fails at the deadline, and never arrives.
+    Swallowed,
+    /// It takes effect, and then fails.
+    ReplyLost,
+    /// It fails at once, and takes effect this much later.
+    Late(Duration),
+    /// It panics in the actor that makes it.
+    Panics,
+}
+
+pub const FINE: Fate = Fate::Answered(Duration::ZERO, millis(1));
+
+type Plan = Box<dyn FnMut(Call) -> Fate>;
+
+pub struct Link {
+    store: Rc<dyn Store>,
+    /// Where calls travel, so that they outlive their caller and its process.
+    wire: Weak<LocalSet>,
+    plan: Rc<RefCell<Plan>>,
+    calls: RefCell<Vec<(Instant, Call)>>,
+    listens: bool,
+}
+
+impl Link {
+    pub(super) fn new(store: Rc<dyn Store>, wire: Weak<LocalSet>, listens: bool) -> Self {
+        let plan: Plan = Box::new(|_| FINE);
+        Self { store, wire, plan: Rc::new(RefCell::new(plan)), calls: RefCell::default(), listens }
+    }
+
+    /// Decides the fate of every call from now on.
+    pub fn plan(&self, plan: impl FnMut(Call) -> Fate + 'static) {
+        *self.plan.borrow_mut() = Box::new(plan);
+    }
+
+    pub fn cut(&self, fate: Fate) {
+        self.plan(move |_| fate);
+    }
+
+    pub fn heal(&self) {
+        self.cut(FINE);
+    }
+
+    /// Every such call meets this fate, and the others go through.
+    pub fn always(&self, which: Call, fate: Fate) {
+        self.plan(move |call| if call == which { fate } else { FINE });
+    }
+
+    /// The next such call meets this fate, and the others go through.
+    pub fn once(&self, which: Call, fate: Fate) {
+        let mut fate = Some(fate);
+        self.plan(move |call| fate.take_if(|_| call == which).unwrap_or(FINE));
+    }
+
+    /// When each such call was made.
+    pub fn times(&self, which: Call) -> Vec<Instant> {
+        self.calls.borrow().iter().filter(|(_, call)| *call == which).map(|(at, _)| *at).collect()
+    }
+
+    pub fn calls_since(&self, since: Instant) -> Vec<Call> {
+        self.calls.borrow().iter().filter(|(at, _)| *at >= since).map(|(_, call)| *call).collect()
+    }
+
+    async fn send<T: 'static>(
+        &self,
+        call: Call,
+        run: impl AsyncFnOnce(Rc<dyn Store>) -> Result<T, Error> + 'static,
+    ) -> Result<T, Error> {
+        let (sent, fate) = (Instant::now(), self.plan.borrow_mut()(call));
+        self.calls.borrow_mut().push((sent, call));
+        let store = self.store.clone();
+        let arrive = async |after: Duration| {
+            if after.is_zero() {
+                return run(store).await;
+            }
+            let landing =
+                self.wire.upgrade().expect("the world is there").spawn_local(async move {
+                    sleep(after).await;
+                    run(store).await
+                });
+            landing.await.expect("the database does not panic")
+        };
+        let (answer, takes) = match fate {
+            Fate::Answered(there, back) if there + back < DEADLINE => {
+                (Some(arrive(there).await), there + back)
+            }
+            Fate::Answered(there, _) => (abandon(arrive(there)), DEADLINE),
+            Fate::Refused => (None, millis(1)),
+            Fate::Swallowed => (None, DEADLINE),
+            Fate::ReplyLost => (abandon(arrive(Duration::ZERO)), millis(1)),
+            Fate::Late(after) => (abandon(arrive(after)), millis(1)),
+            Fate::Panics => panic!("a bug in the store"),
+        };
+        sleep_until(sent + takes).await;
+        answer.unwrap_or_else(|| Err(Error::Unavailable(format!("{fate:?}"))))
+    }
+}
+
+/// Sends a call on its way, and waits for no answer.
+fn abandon<T>(call: impl Future<Output = T>) -> Option<T> {
+    call.now_or_never();
+    None
+}
+
+#[async_trait(?Send)]
+impl Store for Link {
+    async fn join(&self, candidate: &Candidate) -> Result<Grant, Error> {
+        let candidate = candidate.clone();
+        self.send(Call::Join, async move |store| store.join(&candidate).await).await
+    }
+
+    async fn renew(&self, lease: LeaseId) -> Result<bool, Error> {
+        self.send(Call::Renew, async move |store| store.renew(lease).await).await
+    }
+
+    async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
+        self.send(Call::Drain, async move |store| store.drain(lease).await).await
+    }
+
+    async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
+        self.send(Call::Leave, async move |store| store.leave(lease).await).await
+    }
+
+    async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error> {
+        self.send(Call::ClaimManager, async move |store| store.claim_manager(lease).await).await
+    }
+
+    async fn reconcile(&self, request: &Request) -> Result<Listing, Error> {
+        let request = request.clone();
+        self.send(Call::Reconcile, async move |store| store.reconcile(&request).await).await
+    }
+
+    async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {
+        let attempt = attempt.clone();
+        self.send(Call::Claim, async move |store| store.claim(&attempt).await).await
+    }
+
+    async fn resync(&self, lease: LeaseId, epoch: u32) -> Result<Vec<Claim>, Error> {
+        self.send(Call::Resync, async move |store| store.resync(lease, epoch).await).await
+    }
+
+    async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error> {
+        self.send(Call::RowsHeld, async move |store| store.rows_held(lease).await).await
+    }
+
+    async fn report(&self, reports: &[Report]) -> Result<(), Error> {
+        let reports = reports.to_vec();
+        self.send(Call::Report, async move |store| store.report(&reports).await).await
+    }
+
+    async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
+        let claims = claims.to_vec();
+        self.send(Call::Release, async move |store| store.release(&claims).await).await
+    }
+
+    async fn apply(&self, command: &Command) -> Result<u64, Error> {
+        let command = command.clone();
+        self.send(Call::Apply, async move |store| store.apply(&command).await).await
+    }
+
+    /// A refused notification ends the stream, as a broken connection would.
+    fn listen(&self) -> Option<LocalBoxStream<'static, ()>> {
+        let (notifications, plan) =
+            (self.listens.then(|| self.store.listen())??, self.plan.clone());
+        let fates = notifications.map(move |()| plan.borrow_mut()(Call::Notify));
+        let connected = fates.take_while(|fate| ready(!matches!(fate, Fate::Refused)));
+        let heard =
+            connected.filter_map(|fate| ready(matches!(fate, Fate::Answered(..)).then_some(())));
+        Some(heard.boxed_local())
+    }
+}

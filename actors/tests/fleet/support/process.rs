@@ -1,0 +1,151 @@
+//! A replica as a process: its actors on a `LocalSet` of their own, which a freeze stops polling
+//! and a crash drops.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker, ready};
+
+use actix::{Addr, Handler, Message};
+use futures_util::FutureExt;
+use pgfleet_actors::messages::{GetStatus, Subscribe};
+use pgfleet_actors::{Error, Event, HealthProbe, Manager, Setup, Status, shut_down};
+use tokio::sync::oneshot;
+use tokio::task::{AbortHandle, LocalSet};
+use tokio::time::Instant;
+
+use super::link::Link;
+use super::{HOUR, until};
+
+pub(super) struct Process {
+    pub(super) id: u64,
+    pub(super) name: Arc<str>,
+    /// While it is frozen, the tasks that wait for the thaw.
+    frozen: Mutex<Option<Vec<Waker>>>,
+}
+
+impl Process {
+    pub(super) fn new(id: u64, name: &str) -> Self {
+        Self { id, name: name.into(), frozen: Mutex::default() }
+    }
+
+    pub(super) fn poll_awake(&self, cx: &Context<'_>) -> Poll<()> {
+        let mut frozen = self.frozen.lock().unwrap();
+        let Some(waiting) = &mut *frozen else { return Poll::Ready(()) };
+        waiting.push(cx.waker().clone());
+        Poll::Pending
+    }
+}
+
+pub struct Replica {
+    pub link: Rc<Link>,
+    pub health: HealthProbe,
+    manager: Addr<Manager>,
+    process: Arc<Process>,
+    task: AbortHandle,
+    ended: Rc<RefCell<Option<Result<(), Error>>>>,
+    pub(super) ready: Option<oneshot::Receiver<()>>,
+}
+
+impl Replica {
+    /// `audit` runs after each turn that the actors take.
+    pub(super) fn spawn(
+        world: &LocalSet,
+        setup: Setup,
+        process: Arc<Process>,
+        link: Rc<Link>,
+        audit: impl Fn() + 'static,
+    ) -> Self {
+        setup.check().unwrap();
+        let mut actors = LocalSet::new();
+        let mut running = {
+            let _entered = actors.enter();
+            setup.start(link.clone())
+        };
+        let ended = Rc::<RefCell<_>>::default();
+        let (own, outcome) = (process.clone(), ended.clone());
+        let task = world.spawn_local(poll_fn(move |cx| {
+            ready!(own.poll_awake(cx));
+            let _ = actors.poll_unpin(cx);
+            audit();
+            running.ended.poll_unpin(cx).map(|ended| *outcome.borrow_mut() = ended.ok())
+        }));
+        let (manager, health, ready) = (running.manager, running.health, Some(running.ready));
+        Self { link, health, manager, process, task: task.abort_handle(), ended, ready }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.process.name
+    }
+
+    pub async fn send<M, T>(&self, message: M) -> Result<T, Error>
+    where
+        M: Message<Result = Result<T, Error>> + Send + 'static,
+        T: Send,
+        Manager: Handler<M>,
+    {
+        self.manager.send(message).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Sends a message and waits for no answer.
+    pub fn tell<M>(&self, message: M)
+    where
+        M: Message<Result: Send> + Send + 'static,
+        Manager: Handler<M>,
+    {
+        self.manager.do_send(message);
+    }
+
+    pub async fn status(&self) -> Status {
+        self.send(GetStatus).await.unwrap()
+    }
+
+    /// Returns a function that gives the events from now on, with their times.
+    pub async fn record(&self) -> impl Fn() -> Vec<(Instant, Event)> + use<> {
+        let mut events = self.send(Subscribe).await.unwrap();
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let log = seen.clone();
+        tokio::spawn(async move {
+            while let Some(event) = events.recv().await {
+                log.lock().unwrap().push((Instant::now(), event));
+            }
+        });
+        move || seen.lock().unwrap().clone()
+    }
+
+    /// SIGTERM.
+    pub fn terminate(&self) {
+        shut_down(&self.manager);
+    }
+
+    pub async fn shut_down(&self) -> Result<(), Error> {
+        self.terminate();
+        self.ended().await
+    }
+
+    pub fn outcome(&self) -> Option<Result<(), Error>> {
+        self.ended.borrow().clone()
+    }
+
+    pub async fn ended(&self) -> Result<(), Error> {
+        until("the replica ends", HOUR, || self.outcome().is_some()).await;
+        self.outcome().unwrap()
+    }
+
+    /// SIGKILL.
+    pub fn crash(&self) {
+        self.task.abort();
+    }
+
+    /// SIGSTOP.
+    pub fn freeze(&self) {
+        self.process.frozen.lock().unwrap().get_or_insert_default();
+    }
+
+    /// SIGCONT.
+    pub fn thaw(&self) {
+        let waiting = self.process.frozen.lock().unwrap().take();
+        waiting.into_iter().flatten().for_each(Waker::wake);
+    }
+}

@@ -1,0 +1,121 @@
+//! Building and rebuilding workers, and the limit on concurrent passes.
+
+use pgfleet_actors::Kind;
+use pgfleet_actors::messages::{Declare, Drain};
+use pgfleet_actors::pass::StopReason::ConfigChanged;
+
+use crate::support::What::*;
+use crate::support::*;
+
+fn refuse_bad_configs(w: &World) {
+    w.app.on_build(async |pass, _| match pass.config() {
+        "\"bad\"" => Err("the config is bad".into()),
+        _ => Ok(()),
+    });
+}
+
+#[test]
+fn a_changed_config_rebuilds_the_worker_between_two_ticks() {
+    world(async |w| {
+        w.app.passes_take(secs(4));
+        w.apply(row("x").poll_rate(secs(10)).config(1));
+        let _a = w.start("a").await;
+        let claim = w.claim("x");
+        sleep(secs(2)).await;
+        w.apply(row("x").config(2));
+        sleep(secs(1)).await;
+        w.apply(row("x").config(3));
+        sleep(secs(9)).await;
+        let first = [Built("1".into()), Began, Ended(None), Hook(ConfigChanged), Dropped];
+        assert_eq!(w.app.story("x"), [&first[..], &[Built("3".into()), Began]].concat());
+        assert_gaps(&w.app.ticks("x"), &[10.0], 0.0);
+        assert_eq!(w.claim("x"), claim);
+    });
+}
+
+#[test]
+fn a_changed_config_cancels_a_long_running_pass() {
+    world(async |w| {
+        w.app.passes_wait();
+        w.apply(row("x").poll_rate(HOUR).config(1));
+        let a = w.start_with("a", Options::kinds([Kind::new(KIND).long_running()])).await;
+        sleep(secs(100)).await;
+        w.apply(row("x").config(2));
+        sleep(millis(100)).await;
+        let rest =
+            [Ended(Some(ConfigChanged)), Hook(ConfigChanged), Dropped, Built("2".into()), Began];
+        assert_eq!(w.app.story("x")[2..], rest);
+        assert_eq!(a.status().await.instances[0].failures, 0);
+    });
+}
+
+#[test]
+fn a_bad_config_fails_alone_and_recovers_as_soon_as_it_is_corrected() {
+    world(async |w| {
+        refuse_bad_configs(w);
+        w.apply(row("x").config("bad"));
+        w.apply(row("y"));
+        let a = w.start("a").await;
+        sleep(secs(100)).await;
+        assert_eq!(w.db.last_error(w.claim("x").row, 0).as_deref(), Some("the config is bad"));
+        assert_gaps(&w.app.times("x", &BuildFailed), &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0], 0.1);
+        assert_gaps(&w.app.ticks("y"), &[1.0; 98], 0.0);
+        w.apply(row("x").config("good"));
+        until("it ticks", millis(100), || !w.app.ticks("x").is_empty()).await;
+        assert_eq!(a.status().await.instances[0].failures, 0);
+    });
+}
+
+#[test]
+fn a_bad_config_of_a_slow_row_shows_at_once_and_leaves_its_cadence_alone() {
+    world(async |w| {
+        refuse_bad_configs(w);
+        w.apply(row("x").poll_rate(secs(600)));
+        let a = w.start("a").await;
+        sleep(secs(10)).await;
+        w.apply(row("x").config("bad"));
+        sleep(millis(100)).await;
+        assert_eq!(a.status().await.instances[0].failures, 1);
+        sleep(secs(100)).await;
+        w.apply(row("x").config("good"));
+        sleep(millis(100)).await;
+        assert_eq!(a.status().await.instances[0].failures, 0);
+        sleep(secs(500)).await;
+        assert_gaps(&w.app.ticks("x"), &[600.0], 0.0);
+    });
+}
+
+#[test]
+fn passes_beyond_the_concurrency_limit_wait_their_turn() {
+    world(async |w| {
+        w.app.passes_take(secs(1));
+        w.apply(Declare::many((0..10).map(|n| row(&n.to_string()))));
+        w.apply(Declare::new("free", "free").poll_rate(secs(2)));
+        let kinds = [Kind::new(KIND).concurrency(2), Kind::new("free")];
+        let _a = w.start_with("a", Options::kinds(kinds)).await;
+        sleep(secs(101)).await;
+        let (mut running, mut most) = (0, 0);
+        for note in w.app.notes().iter().filter(|note| &*note.kind == KIND) {
+            running += i32::from(note.what == Began) - i32::from(note.what == Ended(None));
+            most = most.max(running);
+        }
+        assert_eq!(most, 2);
+        assert!((0..10).all(|n| (19..=21).contains(&w.app.ticks(&n.to_string()).len())));
+        assert_gaps(&w.app.ticks("free"), &[2.0; 49], 0.0);
+    });
+}
+
+#[test]
+fn waiting_for_a_turn_counts_neither_for_the_time_out_nor_against_a_drain() {
+    world(async |w| {
+        w.app.passes_take(secs(4));
+        w.apply(Declare::many((0..5).map(|n| row(&n.to_string()))));
+        let kind = Kind::new(KIND).concurrency(1).timeout(secs(5));
+        let a = w.start_with("a", Options::kinds([kind])).await;
+        sleep(secs(42)).await;
+        assert!(a.status().await.instances.iter().all(|instance| instance.failures == 0));
+        a.tell(Drain);
+        sleep(millis(100)).await;
+        assert_eq!(w.claims().len(), 1);
+    });
+}
