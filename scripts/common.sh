@@ -85,4 +85,23 @@ need_pgbouncer() {
     fi
 }
 
+# Looks where tests/it/processes/lifecycle.rs does. Only Linux runs the test that needs it.
+need_faketime() {
+    local library
+    [ "$(uname)" = Linux ] || return 0
+    for library in /usr/{lib,lib64,lib/*}/{faketime/,}libfaketimeMT.so.1; do
+        if [ -e "$library" ]; then return; fi
+    done
+    say "Found no libfaketime, which one test needs, so installing it."
+    if have apt-get; then
+        apt_update
+        apt_install libfaketime
+    elif have dnf; then
+        as_root dnf install --assumeyes libfaketime >&2 ||
+            fail "could not install libfaketime. On RHEL and its relatives it is in EPEL."
+    else
+        fail "found no apt-get or dnf. Install libfaketime."
+    fi
+}
+
 have cargo || fail "found no cargo. Install Rust 1.89 or later."

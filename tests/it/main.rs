@@ -3,6 +3,7 @@
 mod support;
 
 mod harness;
+mod processes;
 mod running;
 mod temp_postgres;
 #[cfg(target_os = "linux")]

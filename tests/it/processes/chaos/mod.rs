@@ -1,0 +1,126 @@
+//! The chaos run: six replica processes add to a ledger while faults hit them and the server.
+//!
+//! `PGFLEET_CHAOS_FAULTS` sets the length and `PGFLEET_CHAOS_SEED` the seed. A seed fixes each
+//! replica's faults and their lengths, but not what the replica is doing when they hit.
+
+mod faults;
+mod ledger;
+mod replica;
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use pgfleet::testing::TempPostgres;
+use pgfleet::{Declare, Fleet};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+
+use self::faults::{Storm, Victim};
+use self::ledger::{Audit, Guards};
+pub use self::replica::Replica;
+use crate::support::db::TestDb;
+use crate::support::fleet::value;
+use crate::support::wait::eventually_eq;
+
+const TTL: Duration = Duration::from_secs(2);
+const REPLICAS: usize = 6;
+const ROWS_PER_KIND: usize = 4;
+
+/// A sweep can end only its own role's transactions. With two roles, about half of the stale ones
+/// live on to meet the fence.
+const ROLES: [&str; 2] = ["left_hand", "right_hand"];
+
+/// How far past its length a run may go, while the fence has not yet been put to the test.
+const EXTRA_FAULTS: usize = 300;
+
+const NO_CHECK: &str = "CREATE OR REPLACE FUNCTION pgfleet._hold(of_token bigint, own boolean)
+                        RETURNS void LANGUAGE plpgsql AS 'BEGIN END'";
+
+fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} is {text:?}, not a whole number")))
+}
+
+async fn prepare(sabotage: &str) -> TestDb {
+    let server = TempPostgres::builder().durable().setting("track_commit_timestamp", "on");
+    let db = TestDb::private_with(server).await;
+    let fleet = Fleet::builder(db.url()).start().await.unwrap();
+    let rows = replica::KINDS.iter().flat_map(|kind| {
+        (0..ROWS_PER_KIND).map(move |n| Declare::new(*kind, format!("{kind}-{n}")))
+    });
+    let rows = rows.map(|row| row.poll_rate(Duration::from_millis(100)));
+    fleet.send(Declare::many(rows)).await.unwrap();
+    fleet.shutdown().await.unwrap();
+
+    let sql = db.client().await;
+    sql.batch_execute(ledger::TABLES).await.unwrap();
+    sql.batch_execute(sabotage).await.unwrap();
+    for role in ROLES {
+        let create = format!(
+            "CREATE ROLE {role} LOGIN PASSWORD '{}' IN ROLE pg_read_all_data, pg_write_all_data",
+            db.password()
+        );
+        sql.batch_execute(&create).await.unwrap();
+    }
+    db
+}
+
+/// Injects at least `faults` faults, and goes on until `enough` is content. Then it lets every row
+/// recover, and audits the ledger.
+async fn run(
+    sabotage: &str,
+    faults: usize,
+    enough: impl AsyncFn(&TestDb) -> bool,
+) -> (Audit, Guards) {
+    let faults = variable("PGFLEET_CHAOS_FAULTS").unwrap_or(faults);
+    let seed = variable("PGFLEET_CHAOS_SEED").unwrap_or_else(rand::random::<u32>);
+    println!("PGFLEET_CHAOS_SEED={seed} PGFLEET_CHAOS_FAULTS={faults}");
+    let mut seeds = SmallRng::seed_from_u64(seed.into());
+    let db = prepare(sabotage).await;
+    let starting = (0..REPLICAS).map(|n| Victim::start(&db, n, ROLES[n % ROLES.len()]));
+    let mut victims = join_all(starting).await;
+
+    let (storm, began) = (Storm::default(), Instant::now());
+    let suffering =
+        victims.iter_mut().map(|victim| victim.suffer(&storm, SmallRng::from_rng(&mut seeds)));
+    let suffering = join_all(suffering);
+    let over = async |db: &TestDb| {
+        storm.total() >= faults && (storm.total() >= faults + EXTRA_FAULTS || enough(db).await)
+    };
+    let crashing = storm.crash_until(db, SmallRng::from_rng(&mut seeds), over);
+    let (db, _) = tokio::join!(crashing, suffering);
+    println!("{} faults in {:.0?}: {storm}", storm.total(), began.elapsed());
+
+    let sql = db.client().await;
+    let last: i64 = value(&sql, "SELECT coalesce(max(id), 0) FROM ledger").await;
+    let moving = format!("SELECT count(DISTINCT key) FROM ledger WHERE id > {last}");
+    let moving = async || value::<i64>(&sql, &moving).await as usize;
+    let rows = replica::KINDS.len() * ROWS_PER_KIND;
+    eventually_eq("the rows that run after the faults", moving, rows).await;
+
+    let told = join_all(victims.into_iter().map(Victim::finish)).await;
+    let audit = Audit::of(&sql, &told.concat()).await;
+    let guards = Guards::of(&db);
+    println!("{audit}\n{guards}");
+    (audit, guards)
+}
+
+#[tokio::test]
+async fn no_fault_leaves_a_late_commit_a_gap_or_a_duplicate() {
+    let tested =
+        |guards: &Guards| guards.refused_library_commits > 0 && guards.refused_sql_commits > 0;
+    let (audit, guards) = run("", 30, async |db| tested(&Guards::of(db))).await;
+
+    assert_eq!((audit.late, audit.gaps, audit.duplicates), (0, 0, 0));
+    assert_eq!((audit.confirmed_but_missing, audit.denied_but_present), (0, 0));
+    assert_eq!(audit.wrong_checkpoints, 0);
+    assert!(tested(&guards), "no stale commit reached the fence");
+    assert!(audit.confirmed >= 100 && audit.takeovers >= 5, "too little happened");
+}
+
+#[tokio::test]
+async fn a_fence_without_its_check_is_caught() {
+    let caught = async |db: &TestDb| Audit::of(&db.client().await, &[]).await.late > 0;
+    let (audit, _) = run(NO_CHECK, 1, caught).await;
+    assert!(audit.late > 0);
+}

@@ -1,0 +1,135 @@
+//! The replica of a chaos run. Each pass adds the number after its checkpoint to the ledger.
+
+use std::time::Duration;
+
+use pgfleet::{BoxError, Claimed, Fleet, RetryPolicy, Tick, TransactionError, Worker};
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use tokio_postgres::{Client, NoTls};
+
+use super::TTL;
+use crate::processes::{say, serve};
+use crate::support::fleet::quick;
+
+/// The last two write from a spawned task, which the lease's local deadline does not stop.
+pub const KINDS: [&str; 3] = ["inline", "spawned", "sql"];
+
+const ADD: &str = "INSERT INTO ledger (id, key, n, token) VALUES ($1, $2, $3, $4)";
+const NEXT_ID: &str = "SELECT nextval('ledger_id')";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Replica {
+    pub name: String,
+    pub url: String,
+}
+
+/// What a replica tells the parent. A commit of unknown outcome is not told.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Told {
+    Ready,
+    /// The commit of this entry returned `Ok`.
+    Confirmed(i64),
+    /// It returned an error which says that nothing was committed.
+    Denied(i64),
+}
+
+impl Replica {
+    pub async fn run(self) -> Result<(), BoxError> {
+        loop {
+            match self.start().await {
+                // A shutdown may well fail here, as the server may be down.
+                Ok(fleet) => {
+                    return serve(fleet, Told::Ready).await.or_else(|error| {
+                        let unreleased =
+                            matches!(error.downcast_ref(), Some(pgfleet::Error::Unreleased(_)));
+                        if unreleased { Ok(()) } else { Err(error) }
+                    });
+                }
+                Err(error) => tracing::warn!(%error, "cannot start yet"),
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    async fn start(&self) -> Result<Fleet, pgfleet::Error> {
+        let retry = RetryPolicy::new(Duration::from_millis(50), Duration::from_millis(500));
+        let config = quick(TTL).tick_retry(retry).database_retry(retry).drain_timeout(TTL);
+        let url = self.url.clone();
+        Fleet::builder(&self.url)
+            .name(&self.name)
+            .config(config.rebalance_delay(Duration::from_millis(500)))
+            .worker_fn("inline", add)
+            .worker_fn("spawned", async |tick| tokio::spawn(add(tick)).await?)
+            .worker("sql", move |_: Claimed| {
+                std::future::ready(Ok(PlainConnection { url: url.clone(), client: None }))
+            })
+            .start()
+            .await
+    }
+}
+
+/// Comes last in a transaction, so that a fault most often leaves only the commit to be sent.
+async fn work() {
+    sleep(Duration::from_millis(rand::random_range(40..100))).await;
+}
+
+async fn add(tick: Tick) -> Result<(), BoxError> {
+    let n = tick.checkpoint::<i64>().await?.unwrap_or(0) + 1;
+    let tx = tick.transaction().await?;
+    let id: i64 = tx.query_one(&tx.prepare_cached(NEXT_ID).await?, &[]).await?.get(0);
+    tx.execute(&tx.prepare_cached(ADD).await?, &[&id, &tick.key(), &n, &tick.token()]).await?;
+    tx.save_checkpoint(&n).await?;
+    work().await;
+    let outcome = tx.commit().await;
+    match outcome {
+        Ok(()) => say(&Told::Confirmed(id)),
+        Err(TransactionError::OutcomeUnknown(_)) => {}
+        Err(_) => say(&Told::Denied(id)),
+    }
+    Ok(outcome?)
+}
+
+/// Writes as an app on another driver would, through the public SQL functions.
+struct PlainConnection {
+    url: String,
+    client: Option<Client>,
+}
+
+impl Worker for PlainConnection {
+    async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
+        let client = match self.client.take() {
+            Some(client) => client,
+            None => {
+                let (client, connection) = tokio_postgres::connect(&self.url, NoTls).await?;
+                tokio::spawn(connection);
+                client
+            }
+        };
+        self.client = Some(tokio::spawn(add_by_sql(client, tick)).await??);
+        Ok(())
+    }
+}
+
+async fn add_by_sql(client: Client, tick: Tick) -> Result<Client, BoxError> {
+    let token = tick.token();
+    // The lock waits out this claim's own earlier commit, whose reply may have been lost. It is
+    // on the token, so it does nothing to keep two holders apart.
+    let begin =
+        format!("BEGIN; SELECT pgfleet.fence({token}); SELECT pg_advisory_xact_lock({token})");
+    client.batch_execute(&begin).await?;
+    let next = format!("{NEXT_ID}, coalesce(pgfleet.load_checkpoint({token})::bigint, 0) + 1");
+    let next = client.query_one(&next, &[]).await?;
+    let (id, n): (i64, i64) = (next.get(0), next.get(1));
+    client.execute(ADD, &[&id, &tick.key(), &n, &token]).await?;
+    client.batch_execute(&format!("SELECT pgfleet.save_checkpoint({token}, '{n}')")).await?;
+    work().await;
+    let outcome = client.batch_execute("COMMIT").await;
+    match &outcome {
+        Ok(()) => say(&Told::Confirmed(id)),
+        Err(error) if error.code().is_some_and(|code| code.code() == "PF001") => {
+            say(&Told::Denied(id));
+        }
+        Err(_) => {}
+    }
+    Ok(outcome.map(|()| client)?)
+}
