@@ -2,9 +2,14 @@
 
 mod support;
 
+mod bad_input;
+mod claiming;
+mod control;
 mod harness;
+mod observing;
 mod processes;
 mod running;
 mod temp_postgres;
 #[cfg(target_os = "linux")]
 mod temp_postgres_cleanup;
+mod waking;

@@ -5,4 +5,5 @@ pub mod fleet;
 pub mod logs;
 pub mod pgbouncer;
 pub mod proxy;
+pub mod recorder;
 pub mod wait;

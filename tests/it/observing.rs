@@ -1,0 +1,109 @@
+//! What a fleet tells about itself: logs, events, health and metrics.
+
+use std::time::Duration;
+
+use metrics_exporter_prometheus::PrometheusBuilder;
+use pgfleet::{Declare, Error, Event, GetStatus, Health, Subscribe, Tick};
+use tracing::Level;
+
+use crate::support::db::TestDb;
+use crate::support::fleet::{LONG, holds, replica, status};
+use crate::support::logs::Logs;
+use crate::support::proxy::Proxy;
+use crate::support::wait::{eventually, eventually_eq, within};
+
+const FAST: Duration = Duration::from_millis(10);
+
+#[tokio::test]
+async fn a_pass_has_a_span_and_a_healthy_fleet_is_quiet() {
+    let logs = Logs::capture();
+    let db = TestDb::new().await;
+    let start = async |name| {
+        let pass = |_| async {
+            tracing::debug!("in the pass");
+            Ok(())
+        };
+        replica(db.url(), name, LONG).worker_fn("k", pass).start().await.unwrap()
+    };
+    let (a, b) = (start("a").await, start("b").await);
+    let at_start = logs.at_least(Level::INFO).len();
+
+    a.send(Declare::new("k", "x").poll_rate(FAST)).await.unwrap();
+    let passes =
+        eventually("passes", async || logs.containing("in the pass"), |passes| passes.len() > 20)
+            .await;
+    let declines =
+        eventually("a decline", async || logs.containing("declined"), |found| !found.is_empty())
+            .await;
+
+    let instances = [status(&a).await.instances, status(&b).await.instances].concat();
+    let fields = ["kind", "key", "token"].map(|name| passes[0].field(name).unwrap());
+    assert_eq!(fields, ["k", "x", &instances[0].token.to_string()]);
+    assert_eq!(declines[0].level, Level::DEBUG);
+    let loud = logs.at_least(Level::INFO);
+    assert_eq!(loud.len(), at_start, "{loud:#?}");
+}
+
+#[tokio::test]
+async fn health_tells_reconnecting_from_stopped_and_the_events_end_with_the_fleet() {
+    let db = TestDb::new().await;
+    let proxy = Proxy::start(db.port());
+    let builder = replica(&db.url_via(proxy.port()), "a", LONG);
+    let fleet = builder.worker_fn("k", |_| async { Ok(()) }).start().await.unwrap();
+    let mut events = fleet.send(Subscribe).await.unwrap();
+
+    proxy.all().refuse();
+    proxy.all().cut_open();
+    eventually_eq("the health", async || fleet.health(), Health::Reconnecting).await;
+    proxy.heal();
+    eventually_eq("the health", async || fleet.health(), Health::Healthy).await;
+    fleet.shutdown().await.unwrap();
+
+    let mut healths = Vec::new();
+    while let Some(event) = within("the next event", events.recv()).await {
+        if let Event::Health(health) = event {
+            healths.push(health);
+        }
+    }
+    assert_eq!(healths, [Health::Reconnecting, Health::Healthy, Health::Stopped]);
+    assert_eq!(fleet.send(GetStatus).await.unwrap_err(), Error::Stopped);
+    assert_eq!(fleet.shutdown().await, Ok(()));
+}
+
+#[tokio::test]
+async fn metrics_are_labelled_by_kind_and_never_by_key() {
+    let prometheus = PrometheusBuilder::new().install_recorder().unwrap();
+    let db = TestDb::new().await;
+    let start = async |name| {
+        let pass = |tick: Tick| async move { Err(format!("{} broke", tick.key()).into()) };
+        replica(db.url(), name, Duration::from_secs(5))
+            .worker_fn("metered", pass)
+            .start()
+            .await
+            .unwrap()
+    };
+    let holder = start("a").await;
+    holder.send(Declare::new("metered", "secret-key").poll_rate(FAST)).await.unwrap();
+    holds(&holder, &["secret-key"]).await;
+    let _loser = start("b").await;
+
+    // The two replicas share the gauges, and each sets them in turn.
+    for series in [
+        r#"pgfleet_instances{kind="metered"}"#,
+        r#"pgfleet_rows_backing_off{kind="metered"}"#,
+        r#"pgfleet_claims_total{kind="metered",outcome="won"}"#,
+        r#"pgfleet_claims_total{kind="metered",outcome="declined"}"#,
+        r#"pgfleet_tick_duration_seconds_count{kind="metered"}"#,
+        r#"pgfleet_tick_lateness_seconds_count{kind="metered"}"#,
+        r#"pgfleet_tick_failures_total{kind="metered"}"#,
+        r#"pgfleet_lease_renewals_total{outcome="renewed"}"#,
+        "pgfleet_reconcile_duration_seconds_count",
+    ] {
+        let level = async || {
+            let text = prometheus.render();
+            text.lines().find_map(|line| line.strip_prefix(series)?.trim().parse::<f64>().ok())
+        };
+        eventually(series, level, |level| level.is_some_and(|level| level >= 1.0)).await;
+    }
+    assert!(!prometheus.render().contains("secret-key"));
+}
