@@ -78,3 +78,8 @@ pub use crate::store::migration_sql;
 pub use crate::tick::Tick;
 pub use crate::transaction::{Transaction, TransactionError};
 pub use crate::worker::{Claimed, Worker};
+
+/// Compiles the code in the README and the guide.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), "\n", include_str!("../docs/guide.md"))]
+struct Manual;
