@@ -33,8 +33,8 @@ pub trait Store {
     /// Ends a lease now and frees all its claims.
     async fn leave(&self, lease: LeaseId) -> Result<(), Error>;
 
-    /// Sweeps expired leases, creates the scope's manager row if it is missing, frees this lease's
-    /// claim on it if that is revoked or surplus, and then claims it unless the target is filled.
+    /// Sweeps expired leases, creates the scope's manager row if it is missing, frees the claims on
+    /// its earlier lives and this lease's if surplus, and then claims it unless the target is filled.
     async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error>;
 
     /// Sweeps expired leases and old history, then lists what changed in the lease's chain.

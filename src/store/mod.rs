@@ -3,6 +3,8 @@
 
 mod claims;
 pub(crate) mod command;
+#[cfg(all(test, unix))]
+mod contract;
 mod error;
 mod lane;
 mod listen;

@@ -30,8 +30,10 @@ impl Tables {
         };
         let (scope, surplus) = (lease.candidate.scope.clone(), lease.manager);
         let row = self.manager_row(&scope);
-        if let Some(token) = surplus {
-            self.free(token, Step::Released(StopReason::Surplus));
+        let claims = self.claims_on.get(&(MANAGER_KIND.into(), scope.into())).into_iter().flatten();
+        let revoked = claims.copied().filter(|&token| !self.honours(token));
+        for token in revoked.chain(surplus).collect::<Vec<_>>() {
+            self.free(token, Step::Released(StopReason::Standby));
         }
         if let Some(vacancy) = self.vacancy(row, id) {
             self.occupy(vacancy, id);
@@ -68,10 +70,8 @@ impl Tables {
     fn vacancy(&self, id: RowId, lease: LeaseId) -> Option<Vacancy> {
         let row = self.rows.get(&id).map(|stored| &stored.row).filter(|row| !row.suspended)?;
         let tokens = self.claims_on.get(&(row.kind.clone(), row.key.clone()));
-        let claims: Vec<_> = (tokens.into_iter().flatten())
-            .map(|token| &self.claims[token].holding)
-            .filter(|claim| claim.row == id || &*row.kind != MANAGER_KIND)
-            .collect();
+        let claims: Vec<_> =
+            (tokens.into_iter().flatten()).map(|token| &self.claims[token].holding).collect();
         if claims.iter().any(|claim| claim.lease == lease || claim.row != id) {
             return None;
         }

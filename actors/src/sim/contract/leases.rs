@@ -117,15 +117,16 @@ pub async fn the_manager_row_has_no_limit_until_it_gets_a_target(backend: &impl 
     assert_eq!(first.claim_manager().await, Standing::Managing);
 }
 
-/// The claims on its earlier life block nobody.
+/// The first to notice frees every claim on its earlier life, so that those block nobody.
 pub async fn a_removed_manager_row_comes_back(backend: &impl Backend) {
     let (first, second) = (Client::new(backend).await, Client::new(backend).await);
     assert_eq!(first.apply(Remove::new(MANAGER_KIND, "")).await, 1);
     assert_eq!(first.look().await.standing, Standing::Unclaimed);
     assert_eq!(first.claim_manager().await, Standing::Managing);
-    assert_eq!(first.member_leases().await, [first.lease, second.lease]);
+    assert_eq!(first.member_leases().await, [first.lease]);
     assert_eq!(second.look().await.standing, Standing::Unclaimed);
     assert_eq!(second.claim_manager().await, Standing::Managing);
+    assert_eq!(first.member_leases().await, [first.lease, second.lease]);
 }
 
 /// It stays suspended until someone resumes it.

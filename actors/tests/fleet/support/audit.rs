@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pgfleet_actors::row::{MANAGER_KIND, Token};
+use pgfleet_actors::row::Token;
 use pgfleet_actors::sim::{Database, Entry, Holding, Step};
 
 #[derive(Default)]
@@ -27,7 +27,6 @@ impl Audit {
             others.retain(|other| other.token != claim.token);
             return Ok(());
         };
-        others.retain(|other| other.row == claim.row || &*claim.kind != MANAGER_KIND);
         let clashes = |other: &Holding| {
             other.lease == claim.lease || (claim.slot.is_some() && other.slot == claim.slot)
         };
