@@ -143,6 +143,19 @@ fn a_holder_that_was_frozen_past_its_ttl_polls_no_pass_again_and_rejoins() {
 }
 
 #[test]
+fn a_pass_stops_in_time_even_if_the_actors_are_late() {
+    world(async |w| {
+        passes_spin(w);
+        let (a, _b) = holder_and_peer(w).await;
+        sleep(millis(10)).await;
+        a.stall();
+        until("b takes over", secs(32), || w.holders("x") == ["b"]).await;
+        let cut = w.app.times("x", &Cut(Some(LeaseLost)))[0];
+        assert_within(cut - a.link.times(Call::Renew)[0], 27.0..=27.11);
+    });
+}
+
+#[test]
 fn a_pass_of_ten_ttls_runs_once() {
     world(async |w| {
         w.app.passes_take(secs(300));

@@ -157,7 +157,7 @@ impl<'a> Fleet<'a> {
             return self.restart(seat).crash();
         }
         let lasts = self.dice.up_to(self.ttl * 2);
-        match self.dice.below(12) {
+        match self.dice.below(13) {
             0 => {
                 self.note("crashes", name);
                 self.seats[seat].replica.crash();
@@ -187,6 +187,11 @@ impl<'a> Fleet<'a> {
                 self.seats[seat].mends_at = Some(Instant::now() + lasts);
             }
             8 => {
+                self.note("stalls", (name, lasts));
+                self.seats[seat].replica.stall();
+                self.seats[seat].mends_at = Some(Instant::now() + lasts);
+            }
+            9 => {
                 self.note("flaky databases", lasts);
                 (0..self.seats.len()).for_each(|seat| self.make_flaky(seat, lasts));
             }

@@ -183,7 +183,7 @@ impl Code {
             script.map_or_else(|| async { Ok(()) }.boxed(), |run| run(pass.clone(), nth));
         let (db, hold) = (&self.app.db, pass.hold());
         poll_fn(|cx| {
-            std::task::ready!(self.process.poll_awake(cx));
+            std::task::ready!(self.process.passes.poll_open(cx));
             self.require(
                 db.is_live(hold.lease.id),
                 pass,

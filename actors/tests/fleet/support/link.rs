@@ -1,6 +1,6 @@
 //! The network between one replica and the database, with whatever faults a test puts on it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::ready;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
@@ -18,7 +18,7 @@ use pgfleet_actors::store::{
 use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{millis, secs};
+use super::{App, millis, secs};
 
 /// How long the store waits for an answer.
 const DEADLINE: Duration = secs(10);
@@ -69,12 +69,15 @@ pub struct Link {
     plan: Rc<RefCell<Plan>>,
     calls: RefCell<Vec<(Instant, Call)>>,
     listens: bool,
+    app: App,
+    /// The place among `calls` of the latest resync that has arrived.
+    resynced: Rc<Cell<usize>>,
 }
 
 impl Link {
-    pub(super) fn new(store: Rc<dyn Store>, wire: Weak<LocalSet>, listens: bool) -> Self {
-        let plan: Plan = Box::new(|_| FINE);
-        Self { store, wire, plan: Rc::new(RefCell::new(plan)), calls: RefCell::default(), listens }
+    pub(super) fn new(store: Rc<dyn Store>, wire: Weak<LocalSet>, listens: bool, app: App) -> Self {
+        let plan = Rc::new(RefCell::new(Box::new(|_| FINE) as Plan));
+        Self { store, wire, plan, calls: RefCell::default(), listens, app, resynced: Rc::default() }
     }
 
     /// Decides the fate of every call from now on.
@@ -180,12 +183,26 @@ impl Store for Link {
     }
 
     async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {
-        let attempt = attempt.clone();
-        self.send(Call::Claim, async move |store| store.claim(&attempt).await).await
+        let (attempt, place) = (attempt.clone(), self.calls.borrow().len());
+        let (app, resynced) = (self.app.clone(), self.resynced.clone());
+        let claim = async move |store: Rc<dyn Store>| {
+            let granted = store.claim(&attempt).await?;
+            // Its caller gave up on it and has read its claims since, so it will not look again.
+            if resynced.get() > place && !granted.claims.is_empty() {
+                app.violated(format!("a row is held by nobody: {:?}", granted.claims));
+            }
+            Ok(granted)
+        };
+        self.send(Call::Claim, claim).await
     }
 
     async fn resync(&self, lease: LeaseId, epoch: u32) -> Result<Vec<Claim>, Error> {
-        self.send(Call::Resync, async move |store| store.resync(lease, epoch).await).await
+        let (place, resynced) = (self.calls.borrow().len(), self.resynced.clone());
+        let resync = async move |store: Rc<dyn Store>| {
+            resynced.set(place.max(resynced.get()));
+            store.resync(lease, epoch).await
+        };
+        self.send(Call::Resync, resync).await
     }
 
     async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error> {

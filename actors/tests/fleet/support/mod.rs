@@ -129,7 +129,12 @@ impl World {
             kinds.into_iter().map(|kind| (kind, self.app.factory(process.clone()))).collect();
         let (name, scope) = (name.into(), scope.into());
         let setup = Setup { name, scope, config, runner, kinds, runtime, seed };
-        let link = Rc::new(link::Link::new(self.db.store(), Rc::downgrade(&self.tasks), listens));
+        let link = Rc::new(link::Link::new(
+            self.db.store(),
+            Rc::downgrade(&self.tasks),
+            listens,
+            self.app.clone(),
+        ));
         let (audit, db, app) = (self.audit.clone(), self.db.clone(), self.app.clone());
         let audit =
             move || audit.borrow_mut().catch_up(&db).unwrap_or_else(|why| app.violated(why));

@@ -21,18 +21,33 @@ use super::{HOUR, until};
 pub(super) struct Process {
     pub(super) id: u64,
     pub(super) name: Arc<str>,
-    /// While it is frozen, the tasks that wait for the thaw.
-    frozen: Mutex<Option<Vec<Waker>>>,
+    actors: Gate,
+    pub(super) passes: Gate,
 }
+
+/// While it is shut, the tasks that wait for it to open.
+#[derive(Default)]
+pub(super) struct Gate(Mutex<Option<Vec<Waker>>>);
 
 impl Process {
     pub(super) fn new(id: u64, name: &str) -> Self {
-        Self { id, name: name.into(), frozen: Mutex::default() }
+        Self { id, name: name.into(), actors: Gate::default(), passes: Gate::default() }
+    }
+}
+
+impl Gate {
+    fn shut(&self) {
+        self.0.lock().unwrap().get_or_insert_default();
     }
 
-    pub(super) fn poll_awake(&self, cx: &Context<'_>) -> Poll<()> {
-        let mut frozen = self.frozen.lock().unwrap();
-        let Some(waiting) = &mut *frozen else { return Poll::Ready(()) };
+    fn open(&self) {
+        let waiting = self.0.lock().unwrap().take();
+        waiting.into_iter().flatten().for_each(Waker::wake);
+    }
+
+    pub(super) fn poll_open(&self, cx: &Context<'_>) -> Poll<()> {
+        let mut gate = self.0.lock().unwrap();
+        let Some(waiting) = &mut *gate else { return Poll::Ready(()) };
         waiting.push(cx.waker().clone());
         Poll::Pending
     }
@@ -66,7 +81,7 @@ impl Replica {
         let ended = Rc::<RefCell<_>>::default();
         let (own, outcome) = (process.clone(), ended.clone());
         let task = world.spawn_local(poll_fn(move |cx| {
-            ready!(own.poll_awake(cx));
+            ready!(own.actors.poll_open(cx));
             let _ = actors.poll_unpin(cx);
             audit();
             running.ended.poll_unpin(cx).map(|ended| *outcome.borrow_mut() = ended.ok())
@@ -140,12 +155,18 @@ impl Replica {
 
     /// SIGSTOP.
     pub fn freeze(&self) {
-        self.process.frozen.lock().unwrap().get_or_insert_default();
+        self.stall();
+        self.process.passes.shut();
+    }
+
+    /// The library's thread gets no time, while the app's runtime goes on.
+    pub fn stall(&self) {
+        self.process.actors.shut();
     }
 
     /// SIGCONT.
     pub fn thaw(&self) {
-        let waiting = self.process.frozen.lock().unwrap().take();
-        waiting.into_iter().flatten().for_each(Waker::wake);
+        self.process.passes.open();
+        self.process.actors.open();
     }
 }
