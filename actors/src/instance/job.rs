@@ -32,7 +32,8 @@ impl Drop for Parked {
 pub(super) enum Outcome {
     Succeeded,
     Failed(Failure),
-    /// Dropped before its end, or ended with an error after it was told to stop.
+    /// Dropped before its end, or ended with an error after it was told to stop. An error that
+    /// names a retry is a failure even then, since the next holder must keep to it.
     Interrupted,
 }
 
@@ -70,10 +71,13 @@ pub(super) async fn work(
         };
         match ended {
             Ok(Some(Ok(()))) => Outcome::Succeeded,
-            Ok(Some(Err(error))) if pass.stop_reason().is_none() => {
-                Outcome::Failed(Failure::from_error(&*error))
-            }
-            Ok(_) => Outcome::Interrupted,
+            Ok(Some(Err(error))) => match Failure::from_error(&*error) {
+                Failure { retry_after: None, .. } if pass.stop_reason().is_some() => {
+                    Outcome::Interrupted
+                }
+                failure => Outcome::Failed(failure),
+            },
+            Ok(None) => Outcome::Interrupted,
             Err(limit) => {
                 pass.cancel(StopReason::TimedOut);
                 Outcome::Failed(Failure::new(&format!("timed out after {limit:?}")))

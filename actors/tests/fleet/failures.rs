@@ -151,6 +151,23 @@ fn a_named_retry_survives_a_crash() {
 }
 
 #[test]
+fn a_retry_that_is_named_during_a_drain_binds_the_next_holder() {
+    world(async |w| {
+        w.app.on_tick(async |pass, _| {
+            Err(RetryAfter::new(secs(200), pass.cancelled().await).into())
+        });
+        w.apply(row("x"));
+        let (a, _b) = (w.start("a").await, w.start("b").await);
+        sleep(secs(2)).await;
+        a.shut_down().await.unwrap();
+        assert_within(
+            until("a tick", secs(300), || w.app.ticks("x").len() == 2).await,
+            199.9..=200.1,
+        );
+    });
+}
+
+#[test]
 fn a_row_that_is_declared_again_inherits_no_streak() {
     world(async |w| {
         fail_while(w, |nth| nth < 6);
