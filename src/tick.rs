@@ -85,7 +85,7 @@ impl Tick {
     /// after a commit that did not return `Ok`. If that commit's outcome was unknown, this waits
     /// until it is certain.
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
-        let sql = format!("SELECT {}.load_checkpoint({})", self.connections.schema, self.token());
+        let sql = format!("SELECT {}._load_checkpoint({})", self.connections.schema, self.token());
         let (lent, json) = self.connections.open(self, &sql).await?;
         lent.give_back();
         json.map(|json| serde_json::from_str(&json))

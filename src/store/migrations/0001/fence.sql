@@ -41,6 +41,10 @@ BEGIN
         IF FOUND THEN
             RETURN;
         END IF;
+        -- A pass may remove its own row. It then has the row's lock, so nobody removed it earlier.
+        IF EXISTS (SELECT FROM change WHERE xid = pg_current_xact_id_if_assigned() AND what = 'row' AND held = ANY (ids)) THEN
+            RETURN;
+        END IF;
         PERFORM _claim_of(of_token);
         PERFORM pg_sleep(0.02);
     END LOOP;
@@ -95,14 +99,19 @@ BEGIN
     PERFORM _put_checkpoint(held.worker_id, _slot_of(held), value);
 END $$;
 
+-- Another driver's COMMIT can arrive after the app gave up on it, and the fence would let it through.
+-- A reader waits for it here, so that the step is not taken twice.
+CREATE FUNCTION _lock_checkpoint(token bigint) RETURNS void LANGUAGE sql
+RETURN pg_advisory_xact_lock('saved_checkpoint'::regclass::oid::integer, (token % 2147483647)::integer);
+
 CREATE FUNCTION save_checkpoint(token bigint, value jsonb) RETURNS void LANGUAGE sql
 BEGIN ATOMIC
-    SELECT fence(token);
+    SELECT fence(token), _lock_checkpoint(token);
     SELECT _save_checkpoint(token, value);
 END;
 COMMENT ON FUNCTION save_checkpoint IS 'Fences this transaction, and saves the checkpoint of the token''s slot in it.';
 
-CREATE FUNCTION load_checkpoint(token bigint) RETURNS jsonb
+CREATE FUNCTION _load_checkpoint(token bigint) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     held claim := _claim_of(token);
@@ -110,7 +119,14 @@ DECLARE
 BEGIN
     RETURN (SELECT value FROM saved_checkpoint WHERE worker_id = held.worker_id AND slot = own_slot);
 END $$;
-COMMENT ON FUNCTION load_checkpoint IS 'The checkpoint of the token''s slot, or NULL if it has none.';
+
+CREATE FUNCTION load_checkpoint(token bigint) RETURNS jsonb LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    PERFORM _lock_checkpoint(token);
+    RETURN _load_checkpoint(token);
+END $$;
+COMMENT ON FUNCTION load_checkpoint IS
+    'The checkpoint of the token''s slot, or NULL. Waits for any other transaction that loaded or saved it under this token.';
 
 CREATE FUNCTION set_checkpoint(kind text, key text, value jsonb, slot integer DEFAULT 0) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
