@@ -8,6 +8,8 @@ CREATE TABLE change (
     ids  bigint[]
 );
 ALTER TABLE change ALTER ids SET STORAGE EXTERNAL;
+-- Under a publication FOR ALL TABLES, a table with neither a key nor this refuses every DELETE.
+ALTER TABLE change REPLICA IDENTITY FULL;
 CREATE INDEX ON change (xid);
 
 -- How far things have been tidied away. It has one row.

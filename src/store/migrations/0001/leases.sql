@@ -50,6 +50,7 @@ CREATE TABLE claim_log (
     replica text,
     reason  text
 );
+ALTER TABLE claim_log REPLICA IDENTITY FULL;
 CREATE INDEX ON claim_log (at);
 CREATE INDEX ON claim_log (kind, key);
 
