@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join3;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
@@ -21,6 +21,10 @@ pub(crate) type Params<'a> = [(&'a (dyn ToSql + Sync), Type)];
 
 /// How long the server may work on a statement, unless the caller says otherwise.
 const DEADLINE: Duration = Duration::from_secs(10);
+
+/// A control message that was answered must survive a crash.
+const DURABLY: &str = "SELECT pg_catalog.set_config('synchronous_commit', 'on', true) \
+                       WHERE pg_catalog.current_setting('synchronous_commit') = 'off'";
 
 /// A connection that is closed when dropped, even if a statement is under way.
 pub(super) struct Connection {
@@ -53,12 +57,17 @@ impl Drop for Connection {
 pub(super) struct Source {
     pub(super) connector: Connector,
     /// Rises when the server turns out to be read-only, which retires every open connection.
-    generation: Cell<u64>,
+    generation: watch::Sender<u64>,
 }
 
 impl Source {
     pub(super) fn new(connector: Connector) -> Rc<Self> {
-        Rc::new(Self { connector, generation: Cell::new(0) })
+        Rc::new(Self { connector, generation: watch::Sender::new(0) })
+    }
+
+    /// Waits until the connections that are open now are retired.
+    pub(super) async fn retired(&self) {
+        let _ = self.generation.subscribe().changed().await;
     }
 
     pub(super) async fn open(&self, role: &str) -> Result<Connection, Error> {
@@ -67,7 +76,7 @@ impl Source {
             connected.map_err(|error| Error::Unavailable(error.to_string()))?;
         // The client's next call reports whatever ended the connection.
         let driver = tokio::spawn(async { drop(connection.await) });
-        let generation = self.generation.get();
+        let generation = *self.generation.borrow();
         Ok(Connection { client, driver, plain: false, generation, busy: Cell::new(true) })
     }
 }
@@ -122,7 +131,7 @@ impl Lane {
             let millis = deadline.unwrap_or(DEADLINE).as_millis();
             let begin = format!(
                 "BEGIN ISOLATION LEVEL READ COMMITTED; \
-                 SET LOCAL statement_timeout = {millis}; SET LOCAL lock_timeout = {}",
+                 SET LOCAL statement_timeout = {millis}; SET LOCAL lock_timeout = {}; {DURABLY}",
                 DEADLINE.as_millis() / 2
             );
             // Sent together, so that a frozen client cannot leave the transaction open.
@@ -144,7 +153,7 @@ impl Lane {
             Ok(Err(error)) => {
                 connection.finished();
                 if error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) {
-                    self.source.generation.set(self.source.generation.get() + 1);
+                    self.source.generation.send_modify(|generation| *generation += 1);
                 }
                 Err(translate(&error))
             }
@@ -156,7 +165,7 @@ impl Lane {
     }
 
     async fn connection(&self) -> Result<Connection, Error> {
-        let generation = self.source.generation.get();
+        let generation = *self.source.generation.borrow();
         self.idle
             .borrow_mut()
             .retain(|idle| idle.generation == generation && !idle.client.is_closed());

@@ -1,6 +1,7 @@
 //! LISTEN, on a connection of its own.
 
 use std::future::poll_fn;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
@@ -8,17 +9,20 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::{AsyncMessage, Client};
 
 use super::Schema;
-use crate::connect::Connector;
+use super::lane::Source;
 
-/// How often the connection is tested, and how long it has to answer.
+/// How often the connection is tested.
 const PING: Duration = Duration::from_secs(10);
 
+/// How long it has to answer.
+const PATIENCE: Duration = Duration::from_secs(5);
+
 /// Yields when it begins to listen and at each notification, until the connection fails.
-pub(super) fn notifications(connector: Connector, schema: Schema) -> LocalBoxStream<'static, ()> {
+pub(super) fn notifications(source: Rc<Source>, schema: Schema) -> LocalBoxStream<'static, ()> {
     // One pending signal stands for any number of notifications.
     let (signal, mut signals) = tokio::sync::mpsc::channel(1);
     let listening = async move {
-        let (client, mut connection) = match connector.connect("pgfleet listen").await {
+        let (client, mut connection) = match source.connector.connect("pgfleet listen").await {
             Ok(connected) => connected,
             Err(error) => return tracing::debug!(%error, "cannot listen; polling meanwhile"),
         };
@@ -40,6 +44,8 @@ pub(super) fn notifications(connector: Connector, schema: Schema) -> LocalBoxStr
         tokio::select! {
             () = receive => {}
             () = watch => {}
+            // A server that has turned read-only still answers, but has no more news.
+            () = source.retired() => {}
         }
         tracing::debug!("no longer listening; polling meanwhile");
     };
@@ -47,5 +53,5 @@ pub(super) fn notifications(connector: Connector, schema: Schema) -> LocalBoxStr
 }
 
 async fn answers(client: &Client, sql: &str) -> bool {
-    matches!(timeout(PING, client.batch_execute(sql)).await, Ok(Ok(())))
+    matches!(timeout(PATIENCE, client.batch_execute(sql)).await, Ok(Ok(())))
 }

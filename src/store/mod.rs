@@ -169,8 +169,7 @@ impl Store for PgStore {
     }
 
     fn listen(&self) -> Option<LocalBoxStream<'static, ()>> {
-        self.listen
-            .then(|| listen::notifications(self.source.connector.clone(), self.schema.clone()))
+        self.listen.then(|| listen::notifications(self.source.clone(), self.schema.clone()))
     }
 }
 

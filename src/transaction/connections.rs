@@ -74,7 +74,10 @@ impl Connections {
     }
 
     /// Borrows a connection and runs `sql`, which must be safe to repeat: a pool hands out dead
-    /// connections. Returns the first value that it selects.
+    /// connections. Returns the value that it selects.
+    ///
+    /// A connection that has turned read-only is replaced too. After a failover it leads to the old
+    /// server, whose checkpoints are stale.
     pub(crate) async fn open(
         &self,
         tick: &Tick,
@@ -85,11 +88,21 @@ impl Connections {
         for (_, name) in doubts {
             self.settle(&name).await?;
         }
+        let sql = format!("{sql}; SHOW transaction_read_only");
         let mut why = String::new();
         for _ in 0..3 {
             let lent = Lent(Some(self.get().await?));
-            why = match timeout(QUICK, lent.client().simple_query(sql)).await {
-                Ok(Ok(answer)) => return Ok((lent, first_value(&answer).map(str::to_owned))),
+            why = match timeout(QUICK, lent.client().simple_query(&sql)).await {
+                Ok(Ok(answer)) => {
+                    let mut values = answer.iter().filter_map(|message| match message {
+                        SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten()),
+                        _ => None,
+                    });
+                    if values.next_back() == Some(Some("off")) {
+                        return Ok((lent, values.next().flatten().map(str::to_owned)));
+                    }
+                    "the server is read-only".into()
+                }
                 Ok(Err(error)) if is_refusal(&error) => {
                     return Err(TransactionError::refused(error, tick));
                 }
@@ -131,14 +144,10 @@ impl Connections {
 
     /// Returns whether the server confirmed that the transaction has ended.
     async fn roll_back(&self, lent: Lent, name: &str) -> bool {
-        let sent = lent.client().simple_query("ROLLBACK; SHOW transaction_read_only");
-        let Ok(Ok(answer)) = timeout(Duration::from_secs(1), sent).await else { return false };
+        let sent = lent.client().batch_execute("ROLLBACK");
+        let Ok(Ok(())) = timeout(Duration::from_secs(1), sent).await else { return false };
         self.doubts().retain(|(_, doubted)| doubted != name);
-        // After a failover, a new connection finds the server that takes writes.
-        match first_value(&answer) {
-            Some("off") => lent.give_back(),
-            _ => self.close_idle(),
-        }
+        lent.give_back();
         true
     }
 
@@ -159,11 +168,4 @@ impl Connections {
         self.close_idle();
         Err(TransactionError::Unavailable(format!("an earlier commit is still in doubt: {why}")))
     }
-}
-
-fn first_value(answer: &[SimpleQueryMessage]) -> Option<&str> {
-    answer.iter().find_map(|message| match message {
-        SimpleQueryMessage::Row(row) => row.try_get(0).ok().flatten(),
-        _ => None,
-    })
 }
