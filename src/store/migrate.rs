@@ -54,12 +54,13 @@ pub fn migration_sql(schema: &str) -> Result<String, Error> {
 fn script(schema: &Schema, from: i32) -> String {
     // CREATE SCHEMA IF NOT EXISTS needs a right on the database even when the schema exists.
     let mut script = format!(
-        "SET LOCAL search_path = {schema}, pg_temp;\n\
+        "SET LOCAL search_path = {schema};\n\
          DO $$ BEGIN\n    \
-             IF current_schema() IS NULL OR current_schema() ^@ 'pg_temp' THEN\n        \
-                 EXECUTE 'CREATE SCHEMA ' || left(current_setting('search_path'), -length(', pg_temp'));\n    \
+             IF current_schema() IS NULL THEN\n        \
+                 EXECUTE 'CREATE SCHEMA ' || current_setting('search_path');\n    \
              END IF;\n\
-         END $$;\n"
+         END $$;\n\
+         SET LOCAL search_path = {schema}, pg_temp;\n"
     );
     for (version, Migration { compatible_from, sql }) in (1..).zip(MIGRATIONS) {
         if version > from {
