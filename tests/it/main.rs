@@ -5,6 +5,8 @@ mod support;
 mod bad_input;
 mod claiming;
 mod control;
+mod faults;
+mod fence;
 mod harness;
 mod observing;
 mod processes;

@@ -2,6 +2,7 @@
 
 pub mod db;
 pub mod fleet;
+pub mod holder;
 pub mod logs;
 pub mod pgbouncer;
 pub mod proxy;

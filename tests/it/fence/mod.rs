@@ -1,0 +1,6 @@
+//! Fenced writes: none is late, and none is reported as something that it was not.
+
+mod checkpoints;
+mod races;
+mod sql;
+mod transactions;
