@@ -55,7 +55,6 @@ impl PoolActor {
         }
 
         let surplus = self.quota(Tally::surplus);
-        self.replica.wants_members.set(!surplus.is_empty());
         if surplus.is_empty() {
             return self.settle.rest();
         }
@@ -72,6 +71,10 @@ impl PoolActor {
                 |&heir: &LeaseId| self.kinds.values().any(|tally| tally.gift(me, heir) > 0);
             self.line.heir = self.members.iter().map(|member| member.lease).find(has_gift);
         }
+    }
+
+    pub(super) fn has_surplus(&self) -> bool {
+        self.kinds.values().any(|tally| tally.surplus() > 0)
     }
 
     fn deal(&mut self, me: LeaseId) {

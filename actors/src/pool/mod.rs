@@ -111,6 +111,8 @@ impl PoolActor {
 
     /// Every handler ends here: it makes the next call, and sets the one timer.
     fn step(&mut self, ctx: &mut Context<Self>) {
+        // Not only after a listing: the news of a claim can come before the claim's own answer.
+        self.replica.wants_members.set(self.has_surplus());
         self.call_next(ctx);
         if let Some(at) = self.next_call_at() {
             self.alarm.set(at, ctx);
@@ -232,7 +234,6 @@ impl Handler<Pause> for PoolActor {
         }
         self.rows.clear();
         self.backoff = Backoff::default();
-        self.replica.wants_members.set(false);
         for tally in self.kinds.values_mut() {
             (tally.demand, tally.wanted) = Default::default();
         }

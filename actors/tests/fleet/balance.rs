@@ -171,6 +171,19 @@ fn a_rebalance_moves_idle_rows_and_cuts_no_pass_off() {
 }
 
 #[test]
+fn a_surplus_is_given_up_even_if_the_news_of_its_claim_came_before_the_answer() {
+    world(async |w| {
+        let (a, b) = (w.start("a").await, w.start("b").await);
+        a.link.always(Call::Claim, Fate::Answered(secs(0), millis(500)));
+        b.link.always(Call::Claim, Fate::Refused);
+        declare(w, KIND, 2, |row| row);
+        until("a takes both", secs(4), || counts(w, KIND) == [2]).await;
+        b.link.heal();
+        until("one moves", secs(25), || counts(w, KIND) == [1, 1]).await;
+    });
+}
+
+#[test]
 fn a_replica_that_renews_but_takes_nothing_is_offered_rows_ever_more_rarely() {
     world(async |w| {
         declare(w, KIND, 2, |row| row);

@@ -51,7 +51,7 @@ fn failing_and_slow_rows_share_their_reports() {
     world(async |w| {
         w.app.on_tick(async |_, nth| if nth % 2 == 0 { Err("boom".into()) } else { Ok(()) });
         let fleet = fleet(w);
-        let rate = |n: u64| secs(if n % 2 == 0 { 3 } else { 60 });
+        let rate = |n: u64| secs(if n.is_multiple_of(2) { 3 } else { 60 });
         w.apply(Declare::many((0..300).map(|n| row(&n.to_string()).poll_rate(rate(n)))));
         sleep(secs(30)).await;
         assert_cheap(&fleet, 70).await;
