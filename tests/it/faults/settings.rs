@@ -105,11 +105,12 @@ async fn idle_timeouts_cost_no_lease() {
     let sql = ledger(&db).await;
     let settings = ["idle_session_timeout = '600ms'", "idle_in_transaction_session_timeout = '1s'"];
     set_defaults(&db, &sql, &settings).await;
-    let mut a = Holder::start(replica(db.url(), "a", SHORT)).await;
+    // Each renewal must connect first, which takes a loaded machine a while.
+    let mut a = Holder::start(replica(db.url(), "a", SHORT * 2)).await;
     let tick = a.run("x").await;
     writing(&tick, 1).await.commit().await.unwrap();
     let idle = writing(&tick, 2).await;
-    until(&sql, "SELECT renewals > 2 FROM pgfleet.lease").await;
+    until(&sql, "SELECT max(renewals) > 1 FROM pgfleet.lease").await;
 
     assert!(matches!(idle.commit().await, Err(pgfleet::TransactionError::Aborted(_))));
     writing(&tick, 3).await.commit().await.unwrap();

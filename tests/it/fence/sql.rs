@@ -6,6 +6,7 @@ use tokio_postgres::{Client, Error};
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, replica, value};
 use crate::support::holder::{Holder, entries, ledger, until, until_blocked};
+use crate::support::proxy::Proxy;
 
 #[track_caller]
 fn sqlstate(outcome: Result<(), Error>) -> String {
@@ -131,8 +132,10 @@ async fn loading_a_checkpoint_waits_for_a_commit_that_is_still_on_its_way() {
 #[tokio::test]
 async fn a_sweep_ends_the_fenced_transactions_of_an_expired_lease() {
     let db = TestDb::new().await;
-    let sql = ledger(&db).await;
-    let (_a, tick) = Holder::of_x(db.url()).await;
+    let (sql, proxy) = (ledger(&db).await, Proxy::start(db.port()));
+    let (_a, tick) = Holder::of_x(&db.url_via(proxy.port())).await;
+    // Otherwise the holder would end the transaction itself.
+    proxy.all().refuse();
     // Checking early takes the fence's locks, and this client then sits on them.
     let stuck = format!("BEGIN; {}; {WRITE}; SET CONSTRAINTS ALL IMMEDIATE", fence(&tick));
     let stuck = after(&db, &stuck).await;
