@@ -47,6 +47,9 @@
 //! | `testing` | no | The `testing` module: a throwaway Postgres, and single ticks |
 //! | `cli` | no | The `pgfleet` command |
 
+pub mod cursor;
+#[cfg(feature = "schedule")]
+pub mod schedule;
 #[cfg(all(feature = "testing", unix))]
 pub mod testing;
 
@@ -54,6 +57,7 @@ mod builder;
 mod connect;
 mod fleet;
 mod host;
+mod step;
 mod store;
 mod tick;
 mod transaction;
@@ -83,3 +87,7 @@ pub use crate::worker::{Claimed, Worker};
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), "\n", include_str!("../docs/guide.md"))]
 struct Manual;
+
+#[cfg(all(doctest, feature = "schedule"))]
+#[doc = concat!(include_str!("../docs/schedules.md"), "\n", include_str!("../docs/cursors.md"))]
+struct SchedulesAndCursors;

@@ -49,6 +49,11 @@ impl Tick {
         self.pass.hold().token.0
     }
 
+    /// The name of the schema that the fleet lives in.
+    pub fn schema(&self) -> &str {
+        self.connections.schema.name()
+    }
+
     /// Parses the row's config. A [`Worker`](crate::Worker) gets it once instead, when it is built.
     pub fn config<C: DeserializeOwned>(&self) -> Result<C, BoxError> {
         parse_config(self.pass.config())

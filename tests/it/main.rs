@@ -5,12 +5,15 @@ mod support;
 mod bad_input;
 mod claiming;
 mod control;
+mod cursors;
 mod faults;
 mod fence;
 mod harness;
 mod observing;
 mod processes;
 mod running;
+#[cfg(feature = "schedule")]
+mod schedules;
 mod temp_postgres;
 #[cfg(target_os = "linux")]
 mod temp_postgres_cleanup;

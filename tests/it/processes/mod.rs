@@ -4,7 +4,7 @@ mod chaos;
 mod frozen;
 mod lifecycle;
 #[path = "../../../examples/support/process.rs"]
-mod process;
+pub mod process;
 
 use std::time::Duration;
 

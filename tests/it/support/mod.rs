@@ -4,6 +4,7 @@ pub mod db;
 pub mod fleet;
 pub mod holder;
 pub mod logs;
+pub mod passes;
 pub mod pgbouncer;
 pub mod proxy;
 pub mod recorder;

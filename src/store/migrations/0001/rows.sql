@@ -26,6 +26,7 @@ CREATE TABLE worker (
     config           jsonb NOT NULL DEFAULT '{}',
     id               bigint NOT NULL UNIQUE DEFAULT _next_row_id(),
     switched_at      timestamptz NOT NULL DEFAULT now(),
+    configured_at    timestamptz NOT NULL DEFAULT statement_timestamp(),
     PRIMARY KEY (kind, key),
     CONSTRAINT kind_is_1_to_128_bytes CHECK (octet_length(kind) BETWEEN 1 AND 128),
     CONSTRAINT kind_prefix_pgfleet_is_reserved CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager'),
@@ -38,6 +39,7 @@ CREATE TABLE worker (
 );
 COMMENT ON TABLE worker IS 'One row for each worker that pgfleet keeps running.';
 COMMENT ON COLUMN worker.target IS 'How many replicas run the row at once. NULL is one on every replica.';
+COMMENT ON COLUMN worker.configured_at IS 'When the row was declared, or its config last changed.';
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, target or suspension last changed.';
 
@@ -48,6 +50,9 @@ BEGIN
     NEW.id := CASE WHEN (NEW.kind, NEW.key) = (OLD.kind, OLD.key) THEN OLD.id ELSE _next_row_id() END;
     IF (NEW.id, NEW.scope, NEW.target, NEW.suspended) IS DISTINCT FROM (OLD.id, OLD.scope, OLD.target, OLD.suspended) THEN
         NEW.switched_at := now();
+    END IF;
+    IF (NEW.id, NEW.config) IS DISTINCT FROM (OLD.id, OLD.config) THEN
+        NEW.configured_at := statement_timestamp();
     END IF;
     IF OLD.suspended AND NOT NEW.suspended THEN
         NEW.suspended_reason := NULL;

@@ -1,0 +1,165 @@
+//! A cursor row's config.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Error;
+use crate::step::quote;
+
+/// The config of a cursor's row. Names are taken exactly as given, as if quoted.
+///
+/// As JSON, where only `follow` is required:
+///
+/// ```json
+/// {"follow": "outbox", "schema": "app", "id_column": "id", "xid_column": "xid",
+///  "filter": {"tenant": "acme"}, "start": "present", "batch_size": 500}
+/// ```
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Cursor {
+    follow: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    schema: Option<String>,
+    #[serde(default = "id_column")]
+    pub(super) id_column: String,
+    #[serde(default = "xid_column")]
+    pub(super) xid_column: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    filter: BTreeMap<String, Value>,
+    #[serde(default)]
+    pub(super) start: Start,
+    #[serde(default = "batch_size")]
+    pub(super) batch_size: usize,
+}
+
+fn id_column() -> String {
+    "id".to_owned()
+}
+
+fn xid_column() -> String {
+    "xid".to_owned()
+}
+
+fn batch_size() -> usize {
+    500
+}
+
+/// Where a cursor with no checkpoint begins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Start {
+    /// With the oldest row in the table.
+    #[default]
+    Beginning,
+    /// With the rows that commit after its first tick.
+    Present,
+}
+
+/// A table's name. `"outbox"` converts into one on the search path, and `("app", "outbox")` into
+/// one in that schema.
+#[derive(Clone, Debug)]
+pub struct Table {
+    schema: Option<String>,
+    name: String,
+}
+
+impl From<&str> for Table {
+    fn from(name: &str) -> Self {
+        Self { schema: None, name: name.to_owned() }
+    }
+}
+
+impl From<(&str, &str)> for Table {
+    fn from((schema, name): (&str, &str)) -> Self {
+        Self { schema: Some(schema.to_owned()), name: name.to_owned() }
+    }
+}
+
+/// The name as quoted SQL.
+impl std::fmt::Display for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if let Some(schema) = &self.schema {
+            write!(f, "{}.", quote(schema))?;
+        }
+        f.write_str(&quote(&self.name))
+    }
+}
+
+impl Cursor {
+    /// A cursor on every row of this table, from the beginning.
+    pub fn new(table: impl Into<Table>) -> Self {
+        let Table { schema, name } = table.into();
+        Self {
+            follow: name,
+            schema,
+            id_column: id_column(),
+            xid_column: xid_column(),
+            filter: BTreeMap::new(),
+            start: Start::default(),
+            batch_size: batch_size(),
+        }
+    }
+
+    /// Names the integer column that a sequence fills. `id` by default.
+    pub fn id_column(mut self, column: impl Into<String>) -> Self {
+        self.id_column = column.into();
+        self
+    }
+
+    /// Names the `xid8` column that defaults to `pg_current_xact_id()`. `xid` by default.
+    pub fn xid_column(mut self, column: impl Into<String>) -> Self {
+        self.xid_column = column.into();
+        self
+    }
+
+    /// Delivers only the rows whose `column` equals `value`, which is read as the column's type.
+    /// Filters on several columns must all match.
+    pub fn filter(mut self, column: impl Into<String>, value: impl ToString) -> Self {
+        self.filter.insert(column.into(), value.to_string().into());
+        self
+    }
+
+    /// Sets where the cursor begins. [`Start::Beginning`] by default.
+    pub fn start(mut self, start: Start) -> Self {
+        self.start = start;
+        self
+    }
+
+    /// Sets the most rows in a batch, from 1 to 100,000. 500 by default.
+    pub fn batch_size(mut self, rows: usize) -> Self {
+        self.batch_size = rows;
+        self
+    }
+
+    pub(super) fn table(&self) -> Table {
+        Table { schema: self.schema.clone(), name: self.follow.clone() }
+    }
+
+    /// The filter's columns, and their values as text.
+    pub(super) fn filters(&self) -> impl Iterator<Item = (&str, String)> {
+        self.filter.iter().map(|(column, value)| {
+            (column.as_str(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+        })
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        if !(1..=100_000).contains(&self.batch_size) {
+            let size = self.batch_size;
+            return Err(Error::Invalid(format!(
+                "batch_size is {size}; it must be from 1 to 100000"
+            )));
+        }
+        let is_scalar =
+            |value: &Value| value.is_string() || value.is_number() || value.is_boolean();
+        match self.filter.iter().find(|(_, value)| !is_scalar(value)) {
+            Some((column, _)) => Err(Error::Invalid(format!(
+                "the filter on {column:?} must be a string, a number or a boolean"
+            ))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Workers that follow an append-only table, such as an outbox or an event log.
+//!
+//! Each row of the kind is one cursor, with a [`Cursor`] as its config. The table needs an integer
+//! id from a sequence, and the id of the transaction that wrote each row:
+//!
+//! ```sql
+//! CREATE TABLE outbox (
+//!     id    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+//!     xid   xid8 NOT NULL DEFAULT pg_current_xact_id(),
+//!     topic text NOT NULL
+//! );
+//! CREATE INDEX ON outbox (xid);
+//! ```
+//!
+//! ```no_run
+//! use pgfleet::cursor::{self, Batch, Cursor};
+//! use pgfleet::{BoxError, Declare, Fleet};
+//!
+//! #[derive(serde::Deserialize)]
+//! struct Event {
+//!     topic: String,
+//! }
+//!
+//! async fn count(batch: Batch<Event>) -> Result<(), BoxError> {
+//!     let tx = batch.transaction().await?;
+//!     for event in batch.rows() {
+//!         tx.execute("UPDATE topic SET events = events + 1 WHERE name = $1", &[&event.topic]).await?;
+//!     }
+//!     Ok(())
+//! }
+//!
+//! # async fn run(url: &str) -> Result<(), BoxError> {
+//! let fleet = Fleet::builder(url).worker("count", cursor::worker(count)).start().await?;
+//! fleet.send(Declare::new("count", "all").config(Cursor::new("outbox"))).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! No committed row is skipped, however late it commits, and a row that committed before another
+//! was inserted comes first. What the handler writes in [`Batch::transaction`] happens exactly once
+//! for each row, across crashes and handoffs. Anything else that it does happens at least once.
+
+mod backlog;
+mod catalog;
+mod config;
+mod passed;
+mod position;
+mod source;
+mod trail;
+
+use std::future::{Ready, ready};
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+
+pub use self::config::{Cursor, Start, Table};
+pub use self::passed::{Passed, lag, passed};
+use self::trail::{Next, Trail};
+use crate::step::{Reader, Step, check_first_slot, tick_again};
+use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};
+
+/// After this long a pass begins no further batch, and leaves the rest to the next.
+const PASS: Duration = Duration::from_secs(5);
+
+/// Makes a kind's rows cursors that give `handler` their batches. Give the result to
+/// [`Builder::worker`](crate::Builder::worker).
+///
+/// Each row of the table is read into a `T` from its JSON form, with a field for each column.
+pub fn worker<T, F, Fut>(
+    handler: F,
+) -> impl Fn(Claimed<Cursor>) -> Ready<Result<Advancer<T, F>, BoxError>> + Send + Sync + 'static
+where
+    T: DeserializeOwned + Send + 'static,
+    F: Fn(Batch<T>) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<(), BoxError>> + Send,
+{
+    let handler = Arc::new(handler);
+    move |row| {
+        let checked = check_first_slot(&row, "cursor").and_then(|()| Ok(row.config.check()?));
+        ready(checked.map(|()| Advancer {
+            handler: handler.clone(),
+            cursor: row.config,
+            reader: Reader::default(),
+            trail: None,
+            rows: PhantomData,
+        }))
+    }
+}
+
+/// The next rows of the table, as the handler gets them.
+pub struct Batch<T = serde_json::Value> {
+    step: Arc<Step>,
+    rows: Vec<T>,
+}
+
+impl<T> Batch<T> {
+    /// The key of the cursor's row.
+    pub fn key(&self) -> &str {
+        self.step.tick.key()
+    }
+
+    /// The rows, in id order. There is at least one.
+    pub fn rows(&self) -> &[T] {
+        &self.rows
+    }
+
+    /// The tick that this batch runs in, for its token and its signal to stop.
+    pub fn tick(&self) -> &Tick {
+        &self.step.tick
+    }
+
+    /// The fenced transaction that records this batch. It opens at the first call, and commits
+    /// when the handler returns `Ok`. The row's checkpoint is the cursor's own: do not save one.
+    pub async fn transaction(&self) -> Result<&Transaction, TransactionError> {
+        self.step.transaction().await
+    }
+}
+
+// The rows may hold anything.
+impl<T> std::fmt::Debug for Batch<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Batch").field("tick", self.tick()).field("rows", &self.rows.len()).finish()
+    }
+}
+
+/// The [`Worker`] behind one cursor's row, as [`worker`] builds it.
+pub struct Advancer<T, F> {
+    handler: Arc<F>,
+    cursor: Cursor,
+    reader: Reader,
+    /// Taken while it is used, and put back only when it is known to match the stored checkpoint.
+    trail: Option<Trail>,
+    rows: PhantomData<fn(T)>,
+}
+
+impl<T, F, Fut> Advancer<T, F>
+where
+    T: DeserializeOwned + Send,
+    F: Fn(Batch<T>) -> Fut + Send + Sync,
+    Fut: Future<Output = Result<(), BoxError>> + Send,
+{
+    /// Delivers at most one batch, and returns whether the cursor has caught up.
+    async fn advance(&mut self, tick: &Tick) -> Result<bool, BoxError> {
+        let mut trail = match self.trail.take() {
+            Some(trail) => trail,
+            None => Trail::open(&mut self.reader, tick, &self.cursor).await?,
+        };
+        let (rows, last) = match trail.next(&mut self.reader, tick, self.cursor.batch_size).await? {
+            Next::Deliver(rows, last) => (rows, last),
+            Next::Reopen => return Ok(false),
+            next @ (Next::Continue | Next::Rest) => {
+                self.trail = Some(trail);
+                return Ok(matches!(next, Next::Rest));
+            }
+        };
+        let handled = if rows.is_empty() {
+            // They were deleted after they were listed.
+            tick.transaction().await.map_err(BoxError::from)
+        } else {
+            Step::run(tick, |step| (self.handler)(Batch { step, rows })).await
+        };
+        match handled {
+            Ok(tx) => {
+                let caught_up = trail.catches_up_at(last);
+                self.trail = Some(trail.commit(tx, last).await?);
+                Ok(caught_up)
+            }
+            // No commit was sent, so the retry need not list the window again.
+            Err(error) => {
+                self.trail = Some(trail);
+                Err(error)
+            }
+        }
+    }
+}
+
+impl<T, F, Fut> Worker for Advancer<T, F>
+where
+    T: DeserializeOwned + Send + 'static,
+    F: Fn(Batch<T>) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<(), BoxError>> + Send,
+{
+    async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
+        let began = Instant::now();
+        while !self.advance(&tick).await? {
+            if let Some(reason) = tick.stop_reason() {
+                return Err(reason.into());
+            }
+            if began.elapsed() >= PASS {
+                tick_again(&mut self.reader, &tick).await?;
+                break;
+            }
+        }
+        self.reader.reset();
+        Ok(())
+    }
+}
+
+impl<T, F> std::fmt::Debug for Advancer<T, F> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Advancer").field("cursor", &self.cursor).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,225 @@
+//! The statements that a cursor runs on its table.
+//!
+//! Each leaves the planner one index to choose. A wrong choice would scan the table for every
+//! batch, and statistics are at their worst just after a huge insert. So conditions that must not
+//! use an index are written so that they cannot: `id + 0`, `(...) IS TRUE`, a snapshot function.
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use super::Cursor;
+use super::backlog::{Listing, MOST_RUNS, Path};
+use super::catalog::Catalog;
+use super::position::Snapshot;
+use crate::step::{Params, Reader, quote};
+use crate::{BoxError, Tick, Transaction};
+
+/// One cursor's view of its table.
+pub(super) struct Source {
+    pub(super) table: String,
+    pub(super) id: String,
+    pub(super) xid: String,
+    filter: Vec<(String, String)>,
+    /// One of the server's background processes, which a crash replaces.
+    witness: Option<i32>,
+}
+
+/// How the table and the server stood when a cursor opened it.
+pub(super) struct Opening {
+    pub(super) epoch: String,
+    pub(super) present: Snapshot,
+    pub(super) highest_id: Option<i64>,
+    /// The highest id among rows whose transaction has not happened here: restored ones.
+    pub(super) foreign_id: Option<i64>,
+}
+
+/// The rows that `to` sees and `seen` does not, above one id and up to another.
+pub(super) struct Bounds<'a> {
+    pub(super) seen: Option<&'a Snapshot>,
+    /// `None` is the present.
+    pub(super) to: Option<&'a Snapshot>,
+    pub(super) after: Option<i64>,
+    pub(super) up_to: Option<i64>,
+}
+
+impl Source {
+    pub(super) fn new(catalog: &Catalog, cursor: &Cursor) -> Self {
+        Self {
+            table: catalog.name.clone(),
+            id: quote(&cursor.id_column),
+            xid: quote(&cursor.xid_column),
+            filter: cursor.filters().map(|(column, value)| (quote(column), value)).collect(),
+            witness: None,
+        }
+    }
+
+    pub(super) fn filter(&self, params: &mut Params) -> String {
+        self.filter.iter().fold("true".to_owned(), |sql, (column, value)| {
+            format!("{sql} AND {column} = {}", params.add(value))
+        })
+    }
+
+    /// Changes when the server fails over, restarts or recovers from a crash, or the table is
+    /// replaced. Commits may then be lost and transaction ids used again, so only a snapshot that
+    /// was stored still holds.
+    fn epoch(&self, params: &mut Params) -> String {
+        format!(
+            "concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), {},
+                 (SELECT oid || '/' || relfilenode FROM pg_class WHERE oid = {}::regclass))",
+            self.witness(params),
+            params.add(&self.table)
+        )
+    }
+
+    /// Selects the witness if it still runs, or chooses one.
+    fn witness(&self, params: &mut Params) -> String {
+        let pid = self.witness.map_or("NULL".into(), |pid| params.add(pid));
+        format!(
+            "(SELECT min(pid) FROM pg_stat_get_activity({pid}::integer) WHERE datid IS NULL AND usesysid IS NULL)"
+        )
+    }
+
+    /// The epoch that `tx` would commit in.
+    pub(super) async fn epoch_in(&self, tx: &Transaction) -> Result<String, BoxError> {
+        let mut params = Params::default();
+        let sql = format!("SELECT {}", self.epoch(&mut params));
+        let rows = timeout(Duration::from_secs(30), params.query(tx, &sql)).await;
+        let rows = rows.map_err(|_| "the database gave no answer in 30s")??;
+        Ok(rows.first().ok_or("the statement selected no row")?.try_get(0)?)
+    }
+
+    pub(super) async fn open(
+        &mut self,
+        reader: &mut Reader,
+        tick: &Tick,
+    ) -> Result<Opening, BoxError> {
+        let (Self { table, id, xid, .. }, mut params) = (&*self, Params::default());
+        let witness = self.witness(&mut params);
+        let (epoch, filter) = (self.epoch(&mut params), self.filter(&mut params));
+        let sql = format!(
+            "SELECT {epoch}, pg_current_snapshot()::text, (SELECT max({id})::bigint FROM {table}),
+                    (SELECT max({id} + 0)::bigint FROM {table} WHERE {filter}
+                       AND {xid} BETWEEN pg_snapshot_xmax(pg_current_snapshot()) AND '{}'),
+                    {witness}",
+            Snapshot::EVERYTHING.xmax
+        );
+        let row = reader.query_one(tick, &sql, &params).await?;
+        self.witness = row.try_get(4)?;
+        Ok(Opening {
+            epoch: row.try_get(0)?,
+            present: row.try_get::<_, String>(1)?.try_into()?,
+            highest_id: row.try_get(2)?,
+            foreign_id: row.try_get(3)?,
+        })
+    }
+
+    /// Lists the ids within the bounds, and returns the epoch too. This is an idle tick's statement.
+    pub(super) async fn list(
+        &self,
+        reader: &mut Reader,
+        tick: &Tick,
+        bounds: Bounds<'_>,
+        path: Path,
+    ) -> Result<(Listing, String), BoxError> {
+        let (Self { table, id, xid, .. }, mut params) = (self, Params::default());
+        let (epoch, filter) = (self.epoch(&mut params), self.filter(&mut params));
+        let to = snapshot(bounds.to, &mut params);
+        let visible = self.visible(bounds.seen, &to, &mut params);
+        let select = format!("SELECT {id} + 0::bigint FROM {table} WHERE {visible}");
+        let (after, up_to) = (bounds.after, bounds.up_to.unwrap_or(i64::MAX));
+        let found = match (path, after) {
+            (Path::Ids(end), Some(after)) => {
+                let (after, end) = (params.add(after), params.add(end));
+                format!(
+                    "{select} AND ({filter}) IS TRUE AND {id} > {after}::bigint AND {id} <= {end}::bigint"
+                )
+            }
+            _ => {
+                let from = params.add(bounds.seen.map_or(0, |seen| seen.xmax));
+                let running = bounds.seen.map(Snapshot::running).unwrap_or_default();
+                let running = params.add(format!("{{{running}}}"));
+                // The first ANY gives the planner values. The second keeps the scan off the rows
+                // of a transaction that still runs, which may be millions.
+                format!(
+                    "{select} AND {filter} AND {xid} >= {from}::xid8 AND {xid} < pg_snapshot_xmax({to})
+                     UNION ALL
+                     {select} AND {filter} AND {xid} = ANY ({running}::xid8[]) AND {xid} = ANY (ARRAY(
+                         SELECT x FROM unnest({running}::xid8[]) x WHERE pg_visible_in_snapshot(x, {to})))"
+                )
+            }
+        };
+        let above = after.map(|id| format!("AND id > {}", params.add(id))).unwrap_or_default();
+        let sql = format!(
+            "SELECT {epoch}, {to}::text, array_agg(low ORDER BY low), array_agg(high ORDER BY low),
+                    max(total)::bigint, max(highest)
+             FROM (SELECT min(id) AS low, max(id) AS high, sum(count(*)) OVER () AS total, max(max(id)) OVER () AS highest
+                   FROM (SELECT id, id - dense_rank() OVER (ORDER BY id) AS run
+                         FROM ({found}) found (id) WHERE id <= {} {above}) numbered
+                   GROUP BY run ORDER BY run LIMIT {MOST_RUNS}) runs",
+            params.add(up_to)
+        );
+        let row = reader.query_one(tick, &sql, &params).await?;
+        let ends =
+            |at: usize| row.try_get::<_, Option<Vec<i64>>>(at).map(Option::unwrap_or_default);
+        let listing = Listing {
+            to: row.try_get::<_, String>(1)?.try_into()?,
+            runs: ends(2)?.into_iter().zip(ends(3)?).map(|(low, high)| low..=high).collect(),
+            count: row.try_get::<_, Option<i64>>(4)?.unwrap_or(0),
+            last: row.try_get(5)?,
+        };
+        Ok((listing, row.try_get(0)?))
+    }
+
+    /// Reads the window's rows with these ids, which are in order. As JSON, a column of any type
+    /// arrives without a look-up of that type.
+    pub(super) async fn fetch<T: DeserializeOwned>(
+        &self,
+        reader: &mut Reader,
+        tick: &Tick,
+        (seen, to): (Option<&Snapshot>, &Snapshot),
+        ids: &[i64],
+    ) -> Result<Vec<T>, BoxError> {
+        let [Some(&first), Some(&last)] = [ids.first(), ids.last()] else { return Ok(Vec::new()) };
+        let (Self { table, id, .. }, mut params) = (self, Params::default());
+        let (filter, to) = (self.filter(&mut params), snapshot(Some(to), &mut params));
+        let visible = self.visible(seen, &to, &mut params);
+        let select = format!(
+            "SELECT t.{id}::bigint, row_to_json(t.*)::text FROM {table} t WHERE ({filter}) IS TRUE AND {visible}"
+        );
+        // A range if the ids nearly fill one, and otherwise a look-up for each. Given a list of
+        // them, the planner scans a table that it believes to be small.
+        let sql = if last.abs_diff(first) / 4 < ids.len() as u64 {
+            let (first, last) = (params.add(first), params.add(last));
+            format!("{select} AND t.{id} BETWEEN {first}::bigint AND {last}::bigint ORDER BY 1")
+        } else {
+            let list: Vec<_> = ids.iter().map(i64::to_string).collect();
+            format!(
+                "SELECT found.* FROM unnest({}::bigint[]) wanted (id),
+                     LATERAL ({select} AND t.{id} = wanted.id OFFSET 0) found ORDER BY 1",
+                params.add(format!("{{{}}}", list.join(",")))
+            )
+        };
+        let parse = |row: &tokio_postgres::Row| -> Result<T, BoxError> {
+            let id: i64 = row.try_get(0)?;
+            serde_json::from_str(row.try_get(1)?).map_err(|error| {
+                format!("the row of {table} with id {id} does not fit the handler's type: {error}")
+                    .into()
+            })
+        };
+        reader.query(tick, &sql, &params).await?.iter().map(parse).collect()
+    }
+
+    fn visible(&self, seen: Option<&Snapshot>, to: &str, params: &mut Params) -> String {
+        let xid = &self.xid;
+        let unseen = seen.map(|seen| {
+            format!(" AND NOT pg_visible_in_snapshot({xid}, {}::pg_snapshot)", params.add(seen))
+        });
+        format!("pg_visible_in_snapshot({xid}, (SELECT {to})){}", unseen.unwrap_or_default())
+    }
+}
+
+fn snapshot(given: Option<&Snapshot>, params: &mut Params) -> String {
+    given.map_or("pg_current_snapshot()".into(), |to| format!("{}::pg_snapshot", params.add(to)))
+}

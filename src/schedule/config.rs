@@ -1,0 +1,201 @@
+//! A schedule row's config, and the times that it names.
+
+use std::time::Duration;
+
+use croner::Cron;
+use croner::parser::{CronParser, FixedTimeRule, Year};
+use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+const GRACE: SignedDuration = SignedDuration::from_mins(1);
+
+/// The config of a schedule's row. Every value of this type is valid.
+///
+/// As JSON, where only `cron` is required:
+///
+/// ```json
+/// {"cron": "30 2 * * *", "time_zone": "America/New_York", "missed": "skip", "grace": "10m"}
+/// ```
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "Written", into = "Written")]
+#[must_use]
+pub struct Schedule {
+    pub(super) expression: String,
+    cron: Cron,
+    pub(super) zone_name: String,
+    pub(super) zone: TimeZone,
+    pub(super) missed: Missed,
+    pub(super) grace: SignedDuration,
+}
+
+/// What to do when firings were not run in time: no replica was up, the row was suspended, or an
+/// earlier firing took long.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Missed {
+    /// Run the latest of them, however late.
+    #[default]
+    Latest,
+    /// Run all of them, in order.
+    All,
+    /// Run the latest only if it is at most the row's `poll_rate` plus the
+    /// [`grace`](Schedule::grace) late, and otherwise none.
+    Skip,
+}
+
+impl Schedule {
+    /// A schedule in UTC, from five fields, from six with seconds first, or from `@hourly`,
+    /// `@daily`, `@weekly`, `@monthly` or `@yearly`.
+    ///
+    /// It refuses an expression that is malformed or never comes true, such as `0 0 31 2 *`.
+    pub fn new(cron: &str) -> Result<Self, Error> {
+        let refuse = |why: &dyn std::fmt::Display| {
+            Error::Invalid(format!("the cron expression {cron:?} is not valid: {why}"))
+        };
+        // With this rule `30 1,13 * * *` names times of day, which a clock change does not repeat.
+        let parser =
+            CronParser::builder().year(Year::Disallowed).fixed_time_rule(FixedTimeRule::NoWildcard);
+        let schedule = Self {
+            expression: cron.to_owned(),
+            cron: parser.build().parse(cron).map_err(|error| refuse(&error))?,
+            zone_name: utc(),
+            zone: TimeZone::UTC,
+            missed: Missed::default(),
+            grace: GRACE,
+        };
+        match schedule.next_after(Timestamp::UNIX_EPOCH) {
+            Some(_) => Ok(schedule),
+            None => Err(refuse(&"no date matches it")),
+        }
+    }
+
+    /// Reads the expression in this IANA time zone, such as `Europe/Oslo`.
+    pub fn time_zone(mut self, name: &str) -> Result<Self, Error> {
+        self.zone =
+            TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
+                Error::Invalid(format!(
+                    "the time zone {name:?} is unknown; give an IANA name such as \"Europe/Oslo\""
+                ))
+            })?;
+        self.zone_name = name.to_owned();
+        Ok(self)
+    }
+
+    /// Sets the policy for missed firings. [`Missed::Latest`] by default.
+    pub fn missed(mut self, policy: Missed) -> Self {
+        self.missed = policy;
+        self
+    }
+
+    /// Sets how late a firing may be under [`Missed::Skip`], on top of the row's `poll_rate`. The
+    /// default of a minute outlasts the takeover from a crashed replica.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.grace = grace.try_into().unwrap_or(SignedDuration::MAX);
+        self
+    }
+
+    /// The first firing after `time`, if there is one before the year 5000.
+    pub fn next_after(&self, time: Timestamp) -> Option<Timestamp> {
+        let found = self.cron.find_next_occurrence(&self.whole_second(time)?, false);
+        found.ok().map(|firing| firing.timestamp())
+    }
+
+    /// The last firing at or before `time`. It costs one search, however long the outage was.
+    pub(super) fn latest_by(&self, time: Timestamp) -> Option<Timestamp> {
+        let found = self.cron.find_previous_occurrence(&self.whole_second(time)?, true);
+        found.ok().map(|firing| firing.timestamp())
+    }
+
+    fn whole_second(&self, time: Timestamp) -> Option<jiff::ZonedDateTime> {
+        Some(Timestamp::from_second(time.as_second()).ok()?.to_zoned_datetime(self.zone.clone()))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    cron: String,
+    #[serde(default = "utc")]
+    time_zone: String,
+    #[serde(default)]
+    missed: Missed,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    grace: Option<SignedDuration>,
+}
+
+fn utc() -> String {
+    "UTC".to_owned()
+}
+
+impl TryFrom<Written> for Schedule {
+    type Error = Error;
+
+    fn try_from(written: Written) -> Result<Self, Error> {
+        let grace = written.grace.unwrap_or(GRACE);
+        if grace.is_negative() {
+            return Err(Error::Invalid(format!("grace is {grace:#}; it cannot be negative")));
+        }
+        let schedule = Self::new(&written.cron)?.time_zone(&written.time_zone)?;
+        Ok(Self { grace, missed: written.missed, ..schedule })
+    }
+}
+
+impl From<Schedule> for Written {
+    fn from(Schedule { expression, zone_name, missed, grace, .. }: Schedule) -> Self {
+        let grace = Some(grace).filter(|&grace| grace != GRACE);
+        Self { cron: expression, time_zone: zone_name, missed, grace }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_bad_expression_an_impossible_date_and_an_unknown_zone_are_refused() {
+        for cron in ["", "* * * *", "61 * * * *", "*/0 * * * *", "@reboot", "0 0 0 1 1 * 2030", "é"]
+        {
+            let error = Schedule::new(cron).unwrap_err().to_string();
+            assert!(error.contains(&format!("{cron:?} is not valid")), "{error}");
+        }
+        assert!(Schedule::new("0 0 31 2 *").unwrap_err().to_string().contains("no date matches"));
+        for zone in ["Mars/Olympus", "", "Etc/Unknown", "+02:00"] {
+            let error = Schedule::new("@daily").unwrap().time_zone(zone).unwrap_err();
+            assert!(error.to_string().contains(&format!("{zone:?} is unknown")), "{error}");
+        }
+    }
+
+    #[test]
+    fn five_fields_six_fields_and_nicknames_are_read() {
+        let start: Timestamp = "2026-01-01T00:00:00.5Z".parse().unwrap();
+        let next = |cron| Schedule::new(cron).unwrap().next_after(start).unwrap().to_string();
+        assert_eq!(next("15 9 * * MON"), "2026-01-05T09:15:00Z");
+        assert_eq!(next("*/10 * * * * *"), "2026-01-01T00:00:10Z");
+        assert_eq!(next("@daily"), "2026-01-02T00:00:00Z");
+        assert_eq!(next("0 0 29 2 *"), "2028-02-29T00:00:00Z");
+        assert_eq!(next("0 0 L * *"), "2026-01-31T00:00:00Z");
+    }
+
+    #[test]
+    fn the_json_form_reads_back_and_refuses_a_typo() {
+        let read = serde_json::from_value::<Schedule>;
+        let full =
+            json!({"cron": "@daily", "time_zone": "Asia/Tokyo", "missed": "skip", "grace": "PT5M"});
+        assert_eq!(serde_json::to_value(read(full.clone()).unwrap()).unwrap(), full);
+        assert_eq!(read(json!({"cron": "@daily", "grace": "10m"})).unwrap().grace.as_mins(), 10);
+        let refusal = |config| read(config).unwrap_err().to_string();
+        assert!(refusal(json!({"cron": "@daily", "timezone": "UTC"})).contains("`timezone`"));
+        assert!(refusal(json!({"cron": "@daily", "grace": "-1s"})).contains("negative"));
+    }
+
+    #[test]
+    fn time_zones_are_known_without_the_systems_files() {
+        assert!(jiff::tz::TimeZoneDatabase::bundled().get("America/New_York").is_ok());
+    }
+}

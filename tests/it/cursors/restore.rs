@@ -1,0 +1,104 @@
+//! A dump that is restored into another cluster, whose transaction ids are behind or ahead.
+
+use std::process::Stdio;
+
+use tokio::process::Command;
+
+use super::*;
+use crate::support::fleet::holds;
+
+async fn use_transaction_ids(sql: &Client, count: u32) {
+    let block = format!(
+        "DO $$ BEGIN FOR n IN 1..{count} LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$"
+    );
+    sql.batch_execute(&block).await.unwrap();
+}
+
+/// Copies `from` into a new database of `to`'s server, and returns its URL.
+async fn restore(from: &TestDb, to: &TestDb, name: &str) -> String {
+    to.client().await.batch_execute(&format!("CREATE DATABASE {name}")).await.unwrap();
+    let url = format!("{}/{name}", to.url().rsplit_once('/').unwrap().0);
+    let (bin, file) = (from.server().bin_dir(), tempfile::NamedTempFile::new().unwrap());
+    let mut dump = Command::new(bin.join("pg_dump"));
+    dump.args(["-Fc", "-d", from.url(), "-f"]).arg(file.path());
+    let mut restore = Command::new(bin.join("pg_restore"));
+    restore.args(["-1", "-d", &url]).arg(file.path());
+    for mut command in [dump, restore] {
+        assert!(command.stdin(Stdio::null()).status().await.unwrap().success());
+    }
+    url
+}
+
+#[tokio::test]
+async fn a_restored_cursor_delivers_each_row_once_whether_transaction_ids_are_behind_or_ahead() {
+    let (old, new) = tokio::join!(TestDb::private(), TestDb::private());
+    let (old, sql) = with_tables(old).await;
+    use_transaction_ids(&sql, 3000).await;
+    // At the dump, 1 has committed late, 2 and 3 are delivered, and a window is open at 4.
+    let slow = old.client().await;
+    slow.batch_execute("BEGIN; INSERT INTO event DEFAULT VALUES").await.unwrap();
+    insert(&sql, 4).await;
+    let worker = cursor::worker(|batch: Batch<Event>| async move {
+        if batch.rows()[0].id == 4 { Err("not yet".into()) } else { project(&batch).await }
+    });
+    let fleet =
+        replica(old.url(), "a", LONG).worker(eager("follow"), worker).start().await.unwrap();
+    declare(&fleet, "x", Cursor::new("event").batch_size(1)).await;
+    fails_with(&sql, "x", "not yet").await;
+    fleet.shutdown().await.unwrap();
+    slow.batch_execute("INSERT INTO event DEFAULT VALUES; COMMIT").await.unwrap();
+
+    // The second case is behind when the app writes row 7, and ahead by the time that anyone looks.
+    let cases = [("behind", 0), ("overtaken", 3500), ("ahead", 0)];
+    let mut urls = Vec::new();
+    for (name, _) in cases {
+        urls.push(restore(&old, &new, name).await);
+    }
+    for url in &urls[..2] {
+        insert(&crate::support::db::connect(url).await, 1).await;
+    }
+    let mut running = Vec::new();
+    for ((name, used), url) in cases.into_iter().zip(&urls) {
+        let sql = crate::support::db::connect(url).await;
+        use_transaction_ids(&sql, used).await;
+        if name == "ahead" {
+            insert(&sql, 1).await;
+        }
+        assert_eq!(lag(&sql, "x").await, 5, "{name}");
+        let passed = cursor::passed(&sql, "pgfleet", "event").await.unwrap();
+        let count = format!("SELECT count(*) FROM event WHERE {}", passed.condition());
+        assert_eq!(sql.query_one(&count, &[passed.parameter()]).await.unwrap().get::<_, i64>(0), 2);
+
+        let fleet = start(replica(url, "b", LONG)).await;
+        declare(&fleet, "fresh", Cursor::new("event")).await;
+        delivers(&sql, "fresh", 1..=7).await;
+        let order = if name == "behind" { [2, 3, 4, 5, 1, 6, 7] } else { [2, 3, 1, 4, 5, 6, 7] };
+        delivers(&sql, "x", order).await;
+        running.push((fleet, sql));
+    }
+
+    // By now the counter has run past the restored rows' ids, and they must not come again.
+    for (fleet, sql) in running {
+        holds(&fleet, &["fresh", "x"]).await;
+        insert(&sql, 1).await;
+        for key in ["x", "fresh"] {
+            eventually_eq("the lag", async || lag(&sql, key).await, 0).await;
+            assert_eq!(delivered(&sql, key).await[6..], [7, 8]);
+        }
+        fleet.shutdown().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn ids_that_have_gone_back_stop_the_cursor_and_it_says_how_to_go_on() {
+    let (db, sql) = database().await;
+    insert(&sql, 3).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", 1..=3).await;
+    sql.batch_execute(&format!("DROP TABLE event, projection; {TABLES}")).await.unwrap();
+    fails_with(&sql, "x", "would skip those up to 3").await;
+    insert(&sql, 1).await;
+    set_checkpoint(&sql, "x", "NULL").await;
+    delivers(&sql, "x", [1]).await;
+    fleet.shutdown().await.unwrap();
+}

@@ -1,0 +1,224 @@
+//! Schedules on real Postgres. Clock changes are tested on plain values, in the library.
+
+mod faults;
+
+use std::time::Duration;
+
+use pgfleet::schedule::{self, Firing, Missed, Schedule};
+use pgfleet::{BoxError, Builder, Declare, Fleet, SetTarget, Target};
+use tokio_postgres::Client;
+
+use crate::support::db::TestDb;
+use crate::support::fleet::{LONG, replica, value};
+use crate::support::passes::{FAST, eager, fails_with, set_checkpoint, ticks_pass};
+use crate::support::pgbouncer::PgBouncer;
+use crate::support::proxy::Proxy;
+use crate::support::wait::{eventually, eventually_eq};
+
+const EVERY_SECOND: &str = "* * * * * *";
+
+async fn database() -> (TestDb, Client) {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let create = "CREATE TABLE fired (
+        n serial, key text, due timestamptz, token bigint, at timestamptz DEFAULT clock_timestamp())";
+    sql.batch_execute(create).await.unwrap();
+    (db, sql)
+}
+
+async fn record(firing: &Firing) -> Result<(), BoxError> {
+    let insert = "INSERT INTO fired (key, due, token) VALUES ($1, $2, $3)";
+    let (key, due, token) = (firing.key(), firing.system_time(), firing.tick().token());
+    firing.transaction().await?.execute(insert, &[&key, &due, &token]).await?;
+    Ok(())
+}
+
+async fn start(builder: Builder) -> Fleet {
+    let worker = schedule::worker(|firing| async move { record(&firing).await });
+    builder.worker(eager("job"), worker).start().await.unwrap()
+}
+
+fn row(key: &str, cron: &str, missed: Missed) -> Declare {
+    Declare::new("job", key).poll_rate(FAST).config(Schedule::new(cron).unwrap().missed(missed))
+}
+
+/// An hourly expression whose last firing was half an hour ago.
+async fn hourly(sql: &Client) -> String {
+    value(sql, "SELECT to_char(now() AT TIME ZONE 'UTC' - interval '30 min', 'FMMI') || ' * * * *'")
+        .await
+}
+
+/// Declares the rows while no replica runs, as if that had been some time ago.
+async fn declare_earlier(db: &TestDb, ago: &str, rows: impl IntoIterator<Item = Declare>) {
+    let control = Fleet::builder(db.url()).start().await.unwrap();
+    control.send(Declare::many(rows)).await.unwrap();
+    control.shutdown().await.unwrap();
+    let backdate = format!("UPDATE pgfleet.worker SET configured_at = now() - interval '{ago}'");
+    db.client().await.batch_execute(&backdate).await.unwrap();
+}
+
+/// How many whole hours ago each of the row's firings was due, in the order that they ran.
+async fn hours_ago(sql: &Client, key: &str) -> Vec<i32> {
+    let hours = "floor(extract(epoch FROM now() - due) / 3600)::integer";
+    value(sql, &format!("SELECT ARRAY(SELECT {hours} FROM fired WHERE key = '{key}' ORDER BY n)"))
+        .await
+}
+
+async fn fires(sql: &Client, times: i64) {
+    let count = async || value::<i64>(sql, "SELECT count(*) FROM fired").await;
+    eventually("firings", count, |&count| count >= times).await;
+}
+
+/// Every second from the first firing on has fired once, in order, and none early.
+async fn assert_each_second_once(sql: &Client) {
+    let wrong = "SELECT count(*) FROM (SELECT *, lag(due) OVER (ORDER BY n) FROM fired) f
+                 WHERE at < due OR due - lag <> interval '1 second'";
+    assert_eq!(value::<i64>(sql, wrong).await, 0);
+}
+
+#[tokio::test]
+async fn each_time_fires_once_and_never_early_across_a_handoff_behind_pgbouncer() {
+    let (db, sql) = database().await;
+    let bouncer = PgBouncer::start(&db).await;
+    let a = start(replica(bouncer.url(), "a", LONG).listen(false)).await;
+    a.send(row("x", EVERY_SECOND, Missed::All)).await.unwrap();
+    fires(&sql, 1).await;
+    let b = start(replica(bouncer.url(), "b", LONG).listen(false)).await;
+    a.shutdown().await.unwrap();
+    let holders = async || value::<i64>(&sql, "SELECT count(DISTINCT token) FROM fired").await;
+    eventually_eq("the holders that fired", holders, 2).await;
+    b.shutdown().await.unwrap();
+
+    assert_each_second_once(&sql).await;
+    let first = "SELECT (SELECT min(due) FROM fired) - configured_at BETWEEN '0' AND '1 second'
+                 FROM pgfleet.worker WHERE key = 'x'";
+    assert!(value::<bool>(&sql, first).await, "the first firing follows the declaration");
+}
+
+#[tokio::test]
+async fn firings_since_a_declaration_that_nobody_ran_follow_the_policy() {
+    let (db, sql) = database().await;
+    let cron = hourly(&sql).await;
+    let patient =
+        Schedule::new(&cron).unwrap().missed(Missed::Skip).grace(Duration::from_secs(3600));
+    let rows = [
+        row("all", &cron, Missed::All),
+        row("latest", &cron, Missed::Latest),
+        row("skip", &cron, Missed::Skip),
+        row("patient", &cron, Missed::Skip).config(patient),
+    ];
+    declare_earlier(&db, "3 hours", rows).await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    fleet.send(row("new", &cron, Missed::All)).await.unwrap();
+    let saved = async || value::<i64>(&sql, "SELECT count(*) FROM pgfleet.checkpoint").await;
+    eventually_eq("checkpoints", saved, 5).await;
+    ticks_pass(&fleet, 3).await;
+    fleet.shutdown().await.unwrap();
+
+    assert_eq!(hours_ago(&sql, "all").await, [2, 1, 0]);
+    assert_eq!(hours_ago(&sql, "latest").await, [0]);
+    assert_eq!(hours_ago(&sql, "patient").await, [0]);
+    assert_eq!(hours_ago(&sql, "skip").await, [0; 0]);
+    assert_eq!(hours_ago(&sql, "new").await, [0; 0]);
+}
+
+#[tokio::test]
+async fn a_long_catch_up_goes_on_in_batches_without_waiting_for_the_poll_rate() {
+    let (db, sql) = database().await;
+    let slow = row("x", &hourly(&sql).await, Missed::All).poll_rate(Duration::from_secs(3600));
+    declare_earlier(&db, "250 hours", [slow]).await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    fires(&sql, 250).await;
+    assert!(crate::support::fleet::status(&fleet).await.instances[0].ticks >= 3);
+    fleet.shutdown().await.unwrap();
+    assert_eq!(hours_ago(&sql, "x").await, (0..250).rev().collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn a_changed_expression_counts_from_the_change_and_a_checkpoint_set_by_hand_backfills() {
+    let (db, sql) = database().await;
+    declare_earlier(&db, "3 hours", [row("x", "0 0 29 2 +MON", Missed::All)]).await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    ticks_pass(&fleet, 1).await;
+    let cron = hourly(&sql).await;
+    fleet.send(row("x", &cron, Missed::All)).await.unwrap();
+    let saved = async || value::<String>(&sql, "SELECT value::text FROM pgfleet.checkpoint").await;
+    eventually("the new expression", saved, |saved| saved.contains(&cron)).await;
+    ticks_pass(&fleet, 2).await;
+    assert_eq!(hours_ago(&sql, "x").await, [0; 0]);
+
+    set_checkpoint(&sql, "x", "jsonb_build_object('after', now() - interval '2 hours')").await;
+    eventually_eq("the backfill", async || hours_ago(&sql, "x").await, [1, 0]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn firings_during_a_suspension_are_missed_ones() {
+    let (db, sql) = database().await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    fleet.send(row("x", EVERY_SECOND, Missed::All)).await.unwrap();
+    fires(&sql, 1).await;
+    fleet.send(pgfleet::Suspend::new("job", "x")).await.unwrap();
+    let quiet = "SELECT now() - max(due) > '2 seconds' FROM fired";
+    eventually_eq("two seconds without a firing", async || value::<bool>(&sql, quiet).await, true)
+        .await;
+    let before = value::<i64>(&sql, "SELECT count(*) FROM fired").await;
+    fleet.send(pgfleet::Resume::new("job", "x")).await.unwrap();
+    fires(&sql, before + 2).await;
+    fleet.shutdown().await.unwrap();
+    assert_each_second_once(&sql).await;
+}
+
+#[tokio::test]
+async fn a_tick_with_nothing_due_sends_no_statement() {
+    let (db, sql) = database().await;
+    // Only passes go through the proxy.
+    let proxy = Proxy::start(db.port());
+    let through = Fleet::builder(db.url_via(proxy.port())).listen(false).start().await.unwrap();
+    let fleet = start(replica(db.url(), "a", LONG).pool(through.pool().clone())).await;
+    fleet.send(row("x", &hourly(&sql).await, Missed::Latest)).await.unwrap();
+    ticks_pass(&fleet, 1).await;
+    let sent = || proxy.requests("SELECT") + proxy.requests("BEGIN");
+    let (before, clock_reads) = (sent(), proxy.requests("configured_at,"));
+    assert_eq!(clock_reads, 1);
+    ticks_pass(&fleet, 25).await;
+    assert_eq!(sent(), before);
+    fleet.shutdown().await.unwrap();
+    through.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_bad_config_written_by_sql_fails_that_row_alone() {
+    let (db, sql) = database().await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    let insert = r#"INSERT INTO pgfleet.worker (kind, key, config) VALUES
+        ('job', 'zone', '{"cron": "@daily", "time_zone": "Mars/Olympus"}'),
+        ('job', 'date', '{"cron": "0 0 31 2 *"}'),
+        ('job', 'typo', '{"cron": "@daily", "mised": "all"}'),
+        ('job', 'none', '{}'),
+        ('job', 'good', '{"cron": "* * * * * *", "time_zone": "Europe/Oslo"}')"#;
+    sql.batch_execute(insert).await.unwrap();
+    fails_with(&sql, "zone", r#""Mars/Olympus" is unknown"#).await;
+    fails_with(&sql, "date", "no date matches").await;
+    fails_with(&sql, "typo", "unknown field `mised`").await;
+    fails_with(&sql, "none", "missing field `cron`").await;
+    fires(&sql, 1).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_target_above_one_fails_visibly_and_fires_nothing_twice() {
+    let (db, sql) = database().await;
+    let (a, b) = (start(replica(db.url(), "a", LONG)), start(replica(db.url(), "b", LONG)));
+    let (a, b) = (a.await, b.await);
+    a.send(row("x", EVERY_SECOND, Missed::All).target(2)).await.unwrap();
+    a.send(row("y", EVERY_SECOND, Missed::All).target(Target::NoLimit)).await.unwrap();
+    fails_with(&sql, "x", "set the row's target to 1").await;
+    fails_with(&sql, "y", "set the row's target to 1").await;
+    fires(&sql, 1).await;
+    a.send(SetTarget::new("job", "x", 1)).await.unwrap();
+    fires(&sql, 2).await;
+    a.shutdown().await.unwrap();
+    b.shutdown().await.unwrap();
+    assert_each_second_once(&sql).await;
+}
