@@ -1,11 +1,17 @@
 //! A reconcile's statements. An idle one is a single read.
 
+use std::time::Duration;
+
 use pgfleet_actors::row::{Row, RowId};
 use pgfleet_actors::store::{LeaseId, Listing, Mark, Request, Standing};
+use tokio::time::Instant;
 use tokio_postgres::types::Type;
 
 use super::{Fields, PAGE, PgStore, duration, first, micros};
 use crate::Error;
+
+/// How long a replica leaves tidying alone after it failed.
+const TIDY_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) fn standing(word: &str) -> Standing {
     match word {
@@ -20,8 +26,7 @@ impl PgStore {
     pub(super) async fn list(&self, request: &Request) -> Result<Listing, Error> {
         let mut looked = self.look(request).await?;
         if first(&looked)?.field("tidying_due")? {
-            let retention = micros(request.history_retention);
-            self.reconciles.query(&self.call("_tidy($1)"), &[(&retention, Type::INT8)]).await?;
+            self.tidy(request.history_retention).await;
         }
         if first(&looked)?.field("leases_due")? {
             self.sweep_leases().await?;
@@ -54,6 +59,21 @@ impl PgStore {
             members: members
                 .map_err(|error| Error::Schema(format!("unreadable list of members: {error}")))?,
         })
+    }
+
+    /// No row waits for tidying, so a failure does not fail the reconcile.
+    async fn tidy(&self, retention: Duration) {
+        if self.tidy_paused_until.get().is_some_and(|until| Instant::now() < until) {
+            return;
+        }
+        let params = [(&micros(retention) as _, Type::INT8)];
+        if let Err(error) = self.reconciles.query(&self.call("_tidy($1)"), &params).await {
+            self.tidy_paused_until.set(Some(Instant::now() + TIDY_PAUSE));
+            // An outage has a warning of its own.
+            if !matches!(error, Error::Unavailable(_)) {
+                tracing::warn!(%error, "could not sweep the history and the change log");
+            }
+        }
     }
 
     pub(super) async fn sweep_leases(&self) -> Result<(), Error> {

@@ -12,6 +12,7 @@ mod listing;
 mod migrate;
 mod schema;
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::store::{
     Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Report, Request, Standing, Store,
 };
+use tokio::time::Instant;
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::row::RowIndex;
@@ -47,6 +49,7 @@ pub(crate) struct PgStore {
     reconciles: Lane,
     claims: Lane,
     controls: Lane,
+    tidy_paused_until: Cell<Option<Instant>>,
 }
 
 impl PgStore {
@@ -65,6 +68,7 @@ impl PgStore {
             claims: Lane::new(&source, "pgfleet claims", 1),
             // Several, as one may wait for a row that the app has locked.
             controls: Lane::new(&source, "pgfleet control", 4),
+            tidy_paused_until: Cell::new(None),
             schema,
             source,
             listen,

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use pgfleet::{
-    Builder, Declare, Fleet, MANAGER_KIND, Reconcile, ReplicaState, RetryPolicy, RunnerConfig,
-    Target,
+    Builder, Declare, Fleet, Health, MANAGER_KIND, Reconcile, ReplicaState, RetryPolicy,
+    RunnerConfig, Target,
 };
 
 use crate::support::db::TestDb;
@@ -121,4 +121,15 @@ async fn history_is_swept_once_it_is_past_its_retention() {
     let keys =
         async || value::<Vec<String>>(&sql, "SELECT array_agg(key) FROM pgfleet.history").await;
     eventually_eq("the history", keys, ["new"]).await;
+}
+
+#[tokio::test]
+async fn rows_are_still_claimed_while_tidying_fails() {
+    let db = TestDb::new().await;
+    let fleet = idle(replica(db.url(), "a", LONG)).await;
+    let broken = "DROP FUNCTION pgfleet._prune; UPDATE pgfleet.horizon SET marked_at = now() - interval '1 h'";
+    db.client().await.batch_execute(broken).await.unwrap();
+
+    fleet.send(Declare::new("k", "x")).await.unwrap();
+    assert_eq!(holds(&fleet, &["x"]).await.health, Health::Healthy);
 }

@@ -141,8 +141,14 @@ BEGIN
     ELSIF NOT found_row.suspended THEN
         RAISE 'pgfleet: suspend the row before setting its checkpoint' USING ERRCODE = 'object_not_in_prerequisite_state';
     END IF;
-    -- A claim whose lease has expired still passes the fence until it is swept.
-    PERFORM _sweep_leases();
+    -- A claim whose lease has expired still passes the fence, and no replica may be up to sweep it.
+    -- Only this row's go: the caller's transaction may stay open, and must not hold a takeover up.
+    WITH gone AS (
+        DELETE FROM claim c USING lease l
+        WHERE c.kind = found_row.kind AND c.key = found_row.key AND l.id = c.lease_id AND NOT _is_live(l)
+        RETURNING c.token, c.slot, c.kind, c.key, l.name
+    )
+    INSERT INTO claim_log (token, slot, kind, key, replica, event) SELECT gone.*, 'expired' FROM gone;
     IF EXISTS (SELECT FROM claim c WHERE c.kind = found_row.kind AND c.key = found_row.key) THEN
         RAISE 'pgfleet: the row is still held; try again when its instance has stopped' USING ERRCODE = 'object_in_use';
     ELSIF value IS NULL THEN
