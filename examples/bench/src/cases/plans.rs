@@ -1,0 +1,198 @@
+//! Whether the hot statements keep to their indexes when the planner's statistics are wrong.
+//!
+//! Two replicas cache their plans on nearly empty tables, which then grow. A statement about one
+//! row that scans a table or a whole index reads hundreds of pages, however fast the machine is.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use pgfleet::{
+    BoxError, Declare, Fleet, ManagerConfig, Reconcile, Remove, Resume, RetryPolicy, SetPollRate,
+    Suspend, Tick, Wake,
+};
+
+use crate::process::until;
+use crate::replica::KIND;
+use crate::report::{Figure, Report, Unit, count};
+use crate::server::{Server, Statement, declare};
+use crate::size::Size;
+
+const HOUR: Duration = Duration::from_secs(3600);
+const PROBE: &str = "probe";
+
+/// The functions that the rounds must reach.
+const HOT: [&str; 12] = [
+    "_declare",
+    "_act",
+    "_look",
+    "_rows",
+    "_find_free",
+    "_claim",
+    "_claims",
+    "_report",
+    "_release",
+    "_hold",
+    "_save_checkpoint",
+    "load_checkpoint",
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Statistics {
+    None,
+    Empty,
+    FewRows,
+}
+
+struct Subject {
+    fleets: Vec<Fleet>,
+    probe_ticks: Arc<AtomicU64>,
+    server: Server,
+}
+
+async fn pass(tick: Tick, probe_ticks: Arc<AtomicU64>) -> Result<(), BoxError> {
+    if tick.key() == PROBE {
+        let count = tick.checkpoint::<u64>().await?.unwrap_or(0);
+        let tx = tick.transaction().await?;
+        tx.save_checkpoint(&(count + 1)).await?;
+        tx.commit().await?;
+        probe_ticks.fetch_add(1, Relaxed);
+    }
+    Ok(())
+}
+
+impl Subject {
+    async fn start(size: &Size, statistics: Statistics) -> Result<Self> {
+        let server = Server::start(size).await?;
+        server.client.batch_execute("ALTER SYSTEM SET autovacuum = off").await?;
+        server.client.batch_execute("SELECT pg_reload_conf()").await?;
+        server.control().await?.shutdown().await?;
+        if statistics == Statistics::Empty {
+            server.client.batch_execute("VACUUM ANALYZE").await?;
+        }
+        let (mut fleets, probe_ticks) = (Vec::new(), Arc::<AtomicU64>::default());
+        for _ in 0..2 {
+            // With no retries in bulk, every attempt in the rounds is about one row.
+            let config = ManagerConfig::default().claim_retry(RetryPolicy::new(HOUR, HOUR));
+            let ticks = probe_ticks.clone();
+            let kind = pgfleet::Kind::new(KIND).start_window(Duration::from_millis(1));
+            let builder = Fleet::builder(server.url()).config(config);
+            fleets.push(
+                builder.worker_fn(kind, move |tick| pass(tick, ticks.clone())).start().await?,
+            );
+        }
+        Ok(Self { fleets, probe_ticks, server })
+    }
+
+    async fn until_count(&self, rows: &str, expected: u64) -> Result<()> {
+        let sql = format!("SELECT count(*) FROM pgfleet.{rows}");
+        until(&format!("{sql} gives {expected}"), async || {
+            let found: i64 = self.server.client.query_one(&sql, &[]).await?.get(0);
+            Ok(found.unsigned_abs() == expected)
+        })
+        .await
+    }
+
+    /// Declares slow rows, so that each also stores when it last ran.
+    async fn load(&self, rows: u64) -> Result<()> {
+        self.fleets[0].send(declare(rows, HOUR)).await?;
+        self.until_count("track_record WHERE worker_id IN (SELECT id FROM pgfleet.worker)", rows)
+            .await
+    }
+
+    /// Takes one row through its life, again and again.
+    async fn rounds(&self, rounds: usize) -> Result<Vec<Statement>> {
+        let fleet = &self.fleets[0];
+        let probe = format!("claim WHERE kind = '{KIND}' AND key = '{PROBE}'");
+        let ticked = async |before| {
+            until("the probe ticks", async || Ok(self.probe_ticks.load(Relaxed) > before)).await
+        };
+        for fleet in &self.fleets {
+            fleet.send(Reconcile).await?;
+        }
+        self.server.take_statements().await?;
+        for _ in 0..rounds {
+            let before = self.probe_ticks.load(Relaxed);
+            fleet.send(Declare::new(KIND, PROBE).poll_rate(HOUR)).await?;
+            ticked(before).await?;
+            fleet.send(Wake::new(KIND, PROBE)).await?;
+            ticked(before + 1).await?;
+            fleet.send(Declare::new(KIND, PROBE).config(1)).await?;
+            fleet.send(SetPollRate::new(KIND, PROBE, HOUR * 2)).await?;
+            fleet.send(Suspend::new(KIND, PROBE)).await?;
+            self.until_count(&probe, 0).await?;
+            fleet.send(Resume::new(KIND, PROBE)).await?;
+            self.until_count(&probe, 1).await?;
+            fleet.send(Remove::new(KIND, PROBE)).await?;
+            self.until_count(&probe, 0).await?;
+        }
+        let statements = self.server.take_statements().await?;
+        for function in HOT {
+            let called = |statement: &Statement| statement.query.contains(&format!(".{function}("));
+            ensure!(statements.iter().any(called), "the rounds never called {function}");
+        }
+        Ok(statements)
+    }
+}
+
+/// The most pages that a statement read in a call. The sweep, once a minute, may scan.
+fn worst(statements: &[Statement]) -> f64 {
+    let hot = statements.iter().filter(|statement| !statement.query.contains("._tidy("));
+    hot.map(|statement| statement.buffers as f64 / statement.calls as f64).fold(0.0, f64::max)
+}
+
+pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
+    let rows = size.most_rows();
+    let rounds = size.plan_rounds;
+    let [mut loading, mut before, mut after] = [const { Vec::new() }; 3];
+    for (statistics, name) in [
+        (Statistics::None, "never analyzed"),
+        (Statistics::Empty, "analyzed when empty"),
+        (Statistics::FewRows, "analyzed with 4 rows"),
+    ] {
+        let subject = Subject::start(size, statistics).await?;
+        if statistics == Statistics::FewRows {
+            subject.load(4).await?;
+            subject.server.client.batch_execute("VACUUM ANALYZE").await?;
+        }
+        subject.rounds(rounds).await?;
+        subject.load(rows).await?;
+        let load = subject.server.take_statements().await?;
+        let stale = subject.rounds(rounds).await?;
+        subject.server.client.batch_execute("ANALYZE").await?;
+        let fresh = subject.rounds(rounds).await?;
+        for fleet in &subject.fleets {
+            fleet.shutdown().await?;
+        }
+
+        let per_row =
+            load.iter().map(|statement| statement.buffers as f64).sum::<f64>() / rows as f64;
+        let (stale_pages, fresh_pages) = (worst(&stale), worst(&fresh));
+        eprintln!(
+            "{name}: {per_row:.0} pages a row to load, {stale_pages:.0} a call, {fresh_pages:.0} after ANALYZE"
+        );
+        loading.push(per_row);
+        before.push(stale_pages);
+        after.push(fresh_pages);
+        let detail =
+            serde_json::json!({ "load": load, "before_analyze": stale, "after_analyze": fresh });
+        report.detail(format!("plans, {name}"), detail)?;
+    }
+    // Each sample comes from other statistics, so the worst one counts.
+    let rows = count(rows);
+    for (name, samples) in [
+        (format!("Pages read per row to declare, claim and record {rows} rows"), loading),
+        (
+            format!(
+                "Pages read by the costliest one-row statement at {rows} rows, before `ANALYZE`"
+            ),
+            before,
+        ),
+        ("The same, after `ANALYZE`".into(), after),
+    ] {
+        let worst = samples.into_iter().fold(0.0, f64::max);
+        report.add(Figure::new(name, Unit::Plain, [worst]).at_most(150.0, None))?;
+    }
+    Ok(())
+}

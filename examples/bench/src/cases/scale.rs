@@ -1,0 +1,100 @@
+//! Starting many rows at once, and handing a third of them over.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use crate::os;
+use crate::process::{Process, total, until, until_running};
+use crate::replica::{Request, Role};
+use crate::report::{Figure, Report, Unit, count, ratios};
+use crate::server::{Server, declare};
+use crate::size::Size;
+
+const SECONDS: Unit = Unit::Suffix(" s");
+
+/// The CPU time so far, which tells where the seconds went.
+struct Cpu {
+    postgres: Duration,
+    replicas: Duration,
+}
+
+impl Cpu {
+    fn read(server: &Server, replicas: &[Process]) -> Result<Self> {
+        let replicas = replicas.iter().map(|replica| os::cpu(replica.pid)).sum::<Result<_>>()?;
+        Ok(Self { postgres: server.cpu()?, replicas })
+    }
+
+    fn since(self, server: &Server, replicas: &[Process]) -> Result<String> {
+        let now = Self::read(server, replicas)?;
+        let postgres = now.postgres.saturating_sub(self.postgres);
+        let replicas = now.replicas.saturating_sub(self.replicas);
+        Ok(format!("CPU {postgres:.2?} in Postgres, {replicas:.2?} in replicas"))
+    }
+}
+
+/// Declares `rows` to three running replicas, and returns the seconds until each has ticked.
+async fn start(size: &Size, server: &Server, rows: u64) -> Result<(Vec<Process>, f64)> {
+    let mut replicas =
+        Process::replicas(server.url(), 3, &Role::Idle { claim_retry: None }).await?;
+    let control = server.control().await?;
+    let (began, cpu) = (Instant::now(), Cpu::read(server, &replicas)?);
+    control.send(declare(rows, size.poll_rate)).await?;
+    let declared = began.elapsed();
+    until_running(&mut replicas, rows).await?;
+    let ticked = began.elapsed();
+    let cpu = cpu.since(server, &replicas)?;
+    control.shutdown().await?;
+    eprintln!(
+        "{} rows: declared in {declared:.2?}, ticking after {ticked:.2?}; {cpu}",
+        count(rows)
+    );
+    Ok((replicas, ticked.as_secs_f64()))
+}
+
+/// Shuts one replica down, and returns the seconds until the others hold its rows, and until they
+/// have ticked them.
+async fn hand_over(server: &Server, mut replicas: Vec<Process>, rows: u64) -> Result<(f64, f64)> {
+    let mut leaving = replicas.pop().context("no replica")?;
+    let moving = leaving.ask(Request::Counts).await?.held;
+    let (began, cpu) = (Instant::now(), Cpu::read(server, &replicas)?);
+    let taken = async {
+        let all_held = async || Ok(total(&mut replicas, |counts| counts.held).await? == rows);
+        until("the others hold every row", all_held).await?;
+        let held = began.elapsed();
+        until_running(&mut replicas, rows).await?;
+        Ok((held, began.elapsed()))
+    };
+    let (_, (held, ticked)) = tokio::try_join!(leaving.ask(Request::Shutdown), taken)?;
+    let cpu = cpu.since(server, &replicas)?;
+    eprintln!(
+        "{} rows handed over: held after {held:.2?}, ticking after {ticked:.2?}; {cpu}",
+        count(moving)
+    );
+    Ok((held.as_secs_f64(), ticked.as_secs_f64()))
+}
+
+pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
+    let (rows, tenth) = (size.most_rows(), size.most_rows() / 10);
+    let [mut small, mut large, mut held, mut ticked] = [const { Vec::new() }; 4];
+    for _ in 0..size.repetitions {
+        small.push(start(size, &Server::start(size).await?, tenth).await?.1);
+
+        let server = Server::start(size).await?;
+        let (replicas, seconds) = start(size, &server, rows).await?;
+        large.push(seconds);
+        report.detail("start", server.take_statements().await?)?;
+        let seconds = hand_over(&server, replicas, rows).await?;
+        held.push(seconds.0);
+        ticked.push(seconds.1);
+        report.detail("handoff", server.take_statements().await?)?;
+    }
+    let (rows, tenth, growth) = (count(rows), count(tenth), ratios(&large, &small));
+    let name = format!("Declare, claim and first tick of {rows} rows");
+    report.add(Figure::new(name, SECONDS, large).at_most(15.0, Some(5.0)))?;
+    let name = format!("The same, against {tenth} rows");
+    report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(12.0, None))?;
+    let name = format!("Clean handoff of a third of {rows} rows, until all are claimed");
+    report.add(Figure::new(name, SECONDS, held).at_most(5.0, Some(1.0)))?;
+    report.add(Figure::new("The same, until all have ticked", SECONDS, ticked).at_most(5.0, None))
+}

@@ -1,0 +1,151 @@
+//! The replica process. It answers each request on standard input with a line of JSON, and ends
+//! when its input does.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use metrics::HistogramFn;
+use pgfleet::{BoxError, Claimed, Fleet, GetStatus, ManagerConfig, RetryPolicy, Tick, Worker};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, BufReader, stdin};
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
+
+use crate::meter::Meter;
+
+pub const KIND: &str = "bench";
+pub const URL_VARIABLE: &str = "PGFLEET_BENCH_URL";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Role {
+    /// Empty passes. The backoff is the shipped one unless its base and cap are given.
+    Idle { claim_retry: Option<(Duration, Duration)> },
+    /// Passes that now and then save a checkpoint or fail, with a short history.
+    Churn { retention: Duration },
+    /// No fleet: a tokio task for each row, as the floor.
+    Bare { rows: u64, poll_rate: Duration },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Request {
+    Counts,
+    /// Adds `least_streak`, which takes a walk over every row.
+    Backoff,
+    /// Adds `lateness_p99_ms`, since the last such request.
+    Lateness,
+    Shutdown,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counts {
+    pub ticks: u64,
+    /// Rows that are claimed.
+    pub held: u64,
+    /// Rows that are claimed and have ticked.
+    pub running: u64,
+    pub declined: u64,
+    pub least_streak: Option<u32>,
+    pub lateness_p99_ms: Option<f64>,
+}
+
+static TICKS: AtomicU64 = AtomicU64::new(0);
+static RUNNING: AtomicU64 = AtomicU64::new(0);
+
+struct Row {
+    churns: bool,
+    ticked: bool,
+}
+
+impl Worker for Row {
+    async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
+        TICKS.fetch_add(1, Relaxed);
+        if !std::mem::replace(&mut self.ticked, true) {
+            RUNNING.fetch_add(1, Relaxed);
+        }
+        // Boxed, so that an empty pass does not carry its state.
+        if self.churns { Box::pin(churn(tick)).await } else { Ok(()) }
+    }
+}
+
+impl Drop for Row {
+    fn drop(&mut self) {
+        RUNNING.fetch_sub(self.ticked.into(), Relaxed);
+    }
+}
+
+async fn churn(tick: Tick) -> Result<(), BoxError> {
+    match rand::random_range(0..400) {
+        0 => Err("a failure on purpose".into()),
+        1 | 2 => {
+            let tx = tick.transaction().await?;
+            tx.save_checkpoint(&TICKS.load(Relaxed)).await?;
+            Ok(tx.commit().await?)
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn start_fleet(name: &str, config: ManagerConfig, churns: bool) -> Result<Fleet> {
+    let build =
+        move |_: Claimed<serde::de::IgnoredAny>| async move { Ok(Row { churns, ticked: false }) };
+    let builder = Fleet::builder(std::env::var(URL_VARIABLE)?).name(name).config(config);
+    Ok(builder.worker(KIND, build).start().await?)
+}
+
+fn start_bare(rows: u64, poll_rate: Duration, meter: &Meter) {
+    for _ in 0..rows {
+        let lateness = meter.lateness.clone();
+        tokio::spawn(async move {
+            let mut ticks =
+                interval_at(Instant::now() + poll_rate.mul_f64(rand::random()), poll_rate);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+            RUNNING.fetch_add(1, Relaxed);
+            loop {
+                lateness.record(ticks.tick().await.elapsed().as_secs_f64());
+                TICKS.fetch_add(1, Relaxed);
+            }
+        });
+    }
+}
+
+pub async fn run(name: &str, role: Role) -> Result<()> {
+    let meter = Meter::default();
+    metrics::set_global_recorder(meter.clone()).map_err(|error| anyhow!("{error}"))?;
+    let config = ManagerConfig::default();
+    let fleet = match role {
+        Role::Idle { claim_retry: None } => Some(start_fleet(name, config, false).await?),
+        Role::Idle { claim_retry: Some((base, cap)) } => {
+            Some(start_fleet(name, config.claim_retry(RetryPolicy::new(base, cap)), false).await?)
+        }
+        Role::Churn { retention } => {
+            Some(start_fleet(name, config.history_retention(retention), true).await?)
+        }
+        Role::Bare { rows, poll_rate } => {
+            start_bare(rows, poll_rate, &meter);
+            None
+        }
+    };
+    let mut requests = BufReader::new(stdin()).lines();
+    while let Some(request) = requests.next_line().await? {
+        let mut extra = Counts::default();
+        match (serde_json::from_str(&request)?, &fleet) {
+            (Request::Backoff, Some(fleet)) => {
+                let waiting = fleet.send(GetStatus).await?.backing_off;
+                extra.least_streak = waiting.iter().map(|row| row.streak).min();
+            }
+            (Request::Lateness, _) => extra.lateness_p99_ms = meter.lateness.take_p99(),
+            (Request::Shutdown, Some(fleet)) => fleet.shutdown().await?,
+            _ => {}
+        }
+        let counts = Counts {
+            ticks: TICKS.load(Relaxed),
+            held: meter.instances(),
+            running: RUNNING.load(Relaxed),
+            declined: meter.declined(),
+            ..extra
+        };
+        println!("{}", serde_json::to_string(&counts)?);
+    }
+    Ok(())
+}

@@ -1,0 +1,193 @@
+//! The figures, their verdicts, and the table and JSON that hold them.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde_json::Value;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+pub enum Unit {
+    Plain,
+    Suffix(&'static str),
+    /// A ratio below 1, shown as 1/N.
+    Fraction,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Bound {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    MeetsAim,
+    MeetsMust,
+    Misses,
+}
+
+/// One line of the table, with a sample from each repetition.
+#[derive(Serialize)]
+pub struct Figure {
+    name: String,
+    unit: Unit,
+    samples: Vec<f64>,
+    median: f64,
+    mean: Option<f64>,
+    must: Option<Bound>,
+    aim: Option<Bound>,
+    verdict: Option<Verdict>,
+}
+
+pub fn mean(samples: &[f64]) -> f64 {
+    samples.iter().sum::<f64>() / samples.len() as f64
+}
+
+/// Divides each sample by the one from the same repetition.
+pub fn ratios(above: &[f64], below: &[f64]) -> Vec<f64> {
+    above.iter().zip(below).map(|(above, below)| above / below).collect()
+}
+
+impl Figure {
+    pub fn new(name: impl Into<String>, unit: Unit, samples: impl Into<Vec<f64>>) -> Self {
+        let samples = samples.into();
+        let mut sorted = samples.clone();
+        sorted.sort_by(f64::total_cmp);
+        let median = sorted.get(sorted.len() / 2).copied().unwrap_or(f64::NAN);
+        let name = name.into();
+        Self { name, unit, samples, median, mean: None, must: None, aim: None, verdict: None }
+    }
+
+    /// For windows that differ by design. The median would leave out the costly one, so the mean
+    /// must keep the bounds too.
+    pub fn with_mean(self, mean: f64) -> Self {
+        Self { mean: Some(mean), ..self }
+    }
+
+    pub fn at_most(self, must: f64, aim: Option<f64>) -> Self {
+        self.judge(Bound::AtMost(must), aim.map(Bound::AtMost))
+    }
+
+    pub fn at_least(self, must: f64, aim: Option<f64>) -> Self {
+        self.judge(Bound::AtLeast(must), aim.map(Bound::AtLeast))
+    }
+
+    fn judge(self, must: Bound, aim: Option<Bound>) -> Self {
+        let keeps = |bound| {
+            self.mean.into_iter().chain([self.median]).all(|value| match bound {
+                Bound::AtMost(limit) => value <= limit,
+                Bound::AtLeast(limit) => value >= limit,
+            })
+        };
+        let verdict = match (keeps(must), aim.is_some_and(keeps)) {
+            (false, _) => Verdict::Misses,
+            (true, false) => Verdict::MeetsMust,
+            (true, true) => Verdict::MeetsAim,
+        };
+        Self { must: Some(must), aim, verdict: Some(verdict), ..self }
+    }
+
+    fn show(&self, value: f64) -> String {
+        match self.unit {
+            Unit::Plain => number(value),
+            Unit::Suffix(suffix) => number(value) + suffix,
+            Unit::Fraction => format!("1/{}", number(1.0 / value)),
+        }
+    }
+
+    fn line(&self) -> String {
+        let mut median = self.show(self.median);
+        if let Some(mean) = self.mean {
+            let _ = write!(median, ", mean {}", self.show(mean));
+        }
+        let end = |pick| self.show(self.samples.iter().copied().fold(self.median, pick));
+        let range = match self.samples.len() {
+            1 => String::new(),
+            _ => format!("{} to {}", end(f64::min as fn(f64, f64) -> f64), end(f64::max)),
+        };
+        let [must, aim] = [self.must, self.aim].map(|bound| match bound {
+            Some(Bound::AtMost(limit)) => format!("≤ {}", self.show(limit)),
+            Some(Bound::AtLeast(limit)) => format!("≥ {}", self.show(limit)),
+            None => String::new(),
+        });
+        let verdict = self.verdict.map_or("", |verdict| match verdict {
+            Verdict::MeetsAim => "meets aim",
+            Verdict::MeetsMust => "meets must",
+            Verdict::Misses => "**misses**",
+        });
+        format!("| {} | {median} | {range} | {must} | {aim} | {verdict} |", self.name)
+    }
+}
+
+/// Three significant digits, or a whole number with commas.
+pub fn number(value: f64) -> String {
+    if value >= 999.5 && value.is_finite() {
+        let whole = value.round() as u64;
+        let thousands = (whole / 1000) as f64;
+        return format!("{},{:03}", number(thousands), whole % 1000);
+    }
+    let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 6.0) as usize;
+    let text = format!("{value:.decimals$}");
+    if decimals == 0 { text } else { text.trim_end_matches('0').trim_end_matches('.').into() }
+}
+
+pub fn count(value: u64) -> String {
+    number(value as f64)
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub machine: String,
+    figures: Vec<Figure>,
+    /// What lies behind the figures, such as the cost of each statement.
+    details: BTreeMap<String, Value>,
+    #[serde(skip)]
+    pub chart: Option<String>,
+}
+
+impl Report {
+    /// A sample that is not a number comes from a case that did no work.
+    pub fn add(&mut self, figure: Figure) -> Result<()> {
+        let measured = figure.samples.iter().chain([&figure.median]).all(|value| value.is_finite());
+        ensure!(measured, "nothing was measured for \"{}\"", figure.name);
+        self.figures.push(figure);
+        Ok(())
+    }
+
+    pub fn detail(&mut self, name: impl Into<String>, detail: impl Serialize) -> Result<()> {
+        self.details.insert(name.into(), serde_json::to_value(detail)?);
+        Ok(())
+    }
+
+    pub fn misses(&self) -> usize {
+        self.figures.iter().filter(|figure| figure.verdict == Some(Verdict::Misses)).count()
+    }
+
+    pub fn table(&self) -> String {
+        let head = "| Figure | Median | Range | Must | Aim | Verdict |\n\
+                    | --- | --- | --- | --- | --- | --- |\n";
+        self.figures.iter().fold(head.into(), |table, figure| table + &figure.line() + "\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_costly_window_that_the_median_hides_still_misses() {
+        let figure = || Figure::new("", Unit::Plain, [1.0, 19.0, 1.0]);
+        assert_eq!(figure().at_most(5.0, Some(2.0)).verdict, Some(Verdict::MeetsAim));
+        assert_eq!(figure().with_mean(7.0).at_most(5.0, Some(2.0)).verdict, Some(Verdict::Misses));
+    }
+
+    #[test]
+    fn numbers_keep_three_digits_or_all_whole_ones() {
+        let shown = [0.0, 0.001234, 1.5, 100.0, 999.7, 9_630.0, 1_000_000.0].map(number);
+        assert_eq!(shown, ["0", "0.00123", "1.5", "100", "1,000", "9,630", "1,000,000"]);
+    }
+}

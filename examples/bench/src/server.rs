@@ -1,0 +1,109 @@
+//! A Postgres of one case's own, and the meters on it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use pgfleet::testing::TempPostgres;
+use pgfleet::{Declare, DeclareMany, Fleet};
+use serde::Serialize;
+use tokio::sync::OnceCell;
+use tokio_postgres::{Client, NoTls};
+
+use crate::os;
+use crate::replica::KIND;
+use crate::size::Size;
+
+pub struct Server {
+    /// The benchmark's own session, which neither meter counts.
+    pub client: Client,
+    backend: u32,
+    url: String,
+    postgres: Arc<TempPostgres>,
+}
+
+/// What one statement has cost since the last reset, with all that it ran inside functions.
+#[derive(Serialize)]
+pub struct Statement {
+    pub query: String,
+    pub calls: i64,
+    pub millis: f64,
+    pub buffers: i64,
+}
+
+impl Server {
+    pub async fn start(size: &Size) -> Result<Self> {
+        let (url, postgres) = match size.shares_server {
+            true => new_database().await?,
+            false => launch().await.map(|postgres| (postgres.url().into(), postgres))?,
+        };
+        let client = connect(&url).await?;
+        let setup = "SET pg_stat_statements.track = 'none'; CREATE EXTENSION pg_stat_statements";
+        client.batch_execute(setup).await?;
+        let backend: i32 = client.query_one("SELECT pg_backend_pid()", &[]).await?.get(0);
+        Ok(Self { client, backend: backend.try_into()?, url, postgres })
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// A fleet that runs nothing, and only sends control messages.
+    pub async fn control(&self) -> Result<Fleet> {
+        Ok(Fleet::builder(self.url()).start().await?)
+    }
+
+    /// The CPU time of all the server's processes so far.
+    pub fn cpu(&self) -> Result<Duration> {
+        os::family_cpu(self.postgres.pid().context("the server is down")?, self.backend)
+    }
+
+    /// The statements since the last call, the slowest first.
+    pub async fn take_statements(&self) -> Result<Vec<Statement>> {
+        let database = "(SELECT oid FROM pg_database WHERE datname = current_database())";
+        let sql = format!(
+            "SELECT query, calls, total_exec_time, shared_blks_hit + shared_blks_read
+             FROM pg_stat_statements WHERE dbid = {database} ORDER BY total_exec_time DESC"
+        );
+        let rows = self.client.query(&sql, &[]).await?;
+        let reset = format!("SELECT pg_stat_statements_reset(dbid => {database})");
+        self.client.batch_execute(&reset).await?;
+        let statement = |row: &tokio_postgres::Row| Statement {
+            query: row.get(0),
+            calls: row.get(1),
+            millis: row.get(2),
+            buffers: row.get(3),
+        };
+        Ok(rows.iter().map(statement).collect())
+    }
+}
+
+async fn launch() -> Result<Arc<TempPostgres>> {
+    let builder =
+        TempPostgres::builder().durable().setting("shared_preload_libraries", "pg_stat_statements");
+    Ok(Arc::new(tokio::task::spawn_blocking(|| builder.start()).await??))
+}
+
+/// The URL of a new database on the one shared server.
+async fn new_database() -> Result<(String, Arc<TempPostgres>)> {
+    static SHARED: OnceCell<Arc<TempPostgres>> = OnceCell::const_new();
+    let postgres = SHARED.get_or_try_init(launch).await?.clone();
+    let database = format!("bench_{}", rand::random::<u64>());
+    connect(postgres.url()).await?.batch_execute(&format!("CREATE DATABASE {database}")).await?;
+    let (host, _) = postgres.url().rsplit_once('/').context("no database in the URL")?;
+    Ok((format!("{host}/{database}"), postgres))
+}
+
+pub async fn connect(url: &str) -> Result<Client> {
+    let (client, connection) = tokio_postgres::connect(url, NoTls).await?;
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+pub fn key(row: u64) -> String {
+    format!("row-{row}")
+}
+
+pub fn declare(rows: u64, poll_rate: Duration) -> DeclareMany {
+    Declare::many((0..rows).map(|row| Declare::new(KIND, key(row)).poll_rate(poll_rate)))
+}

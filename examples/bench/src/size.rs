@@ -1,0 +1,67 @@
+//! How large and how long the cases are.
+
+use std::time::Duration;
+
+pub struct Size {
+    pub repetitions: usize,
+    /// Saves starting a server for each fleet, but mixes up their CPU times.
+    pub shares_server: bool,
+    /// The rows of the three idle fleets. The last is also the size of the other cases.
+    pub rows: [u64; 3],
+    /// The replicas of the fleet that is compared with three.
+    pub many_replicas: usize,
+    pub poll_rate: Duration,
+    /// A backoff that reaches its cap sooner than the shipped one.
+    pub claim_retry: Option<(Duration, Duration)>,
+    /// Three idle windows span five minutes, so that they hold each replica's full re-read.
+    pub idle_window: Duration,
+    /// The peer has no cycle longer than its claims'.
+    pub peer_window: Duration,
+    /// The window of the cases that measure speed.
+    pub busy_window: Duration,
+    /// How often each statement runs on a table. Postgres caches a plan after five runs.
+    pub plan_rounds: usize,
+    pub churn: Duration,
+    pub churn_rows: u64,
+}
+
+impl Size {
+    pub const FULL: Self = Self {
+        repetitions: 3,
+        shares_server: false,
+        rows: [990, 9_630, 100_000],
+        many_replicas: 30,
+        poll_rate: Duration::from_secs(1),
+        claim_retry: None,
+        idle_window: Duration::from_secs(100),
+        peer_window: Duration::from_secs(30),
+        busy_window: Duration::from_secs(5),
+        plan_rounds: 8,
+        churn: Duration::from_secs(20 * 60),
+        churn_rows: 2_000,
+    };
+
+    pub const QUICK: Self = Self {
+        repetitions: 1,
+        shares_server: true,
+        rows: [9, 30, 90],
+        many_replicas: 5,
+        poll_rate: Duration::from_millis(50),
+        claim_retry: Some((Duration::from_millis(5), Duration::from_millis(150))),
+        idle_window: Duration::from_millis(400),
+        peer_window: Duration::from_millis(400),
+        busy_window: Duration::from_millis(150),
+        plan_rounds: 1,
+        churn: Duration::from_secs(1),
+        churn_rows: 30,
+    };
+
+    pub fn most_rows(&self) -> u64 {
+        self.rows[2]
+    }
+
+    /// The share of the ticks due in `elapsed` that were delivered, in percent.
+    pub fn delivered(&self, ticks: u64, rows: u64, elapsed: Duration) -> f64 {
+        100.0 * ticks as f64 / (rows as f64 * elapsed.div_duration_f64(self.poll_rate))
+    }
+}
