@@ -23,7 +23,24 @@ END;
 CREATE FUNCTION _find_free(
     holder bigint, of_epoch bigint, ids bigint[], overdue boolean[], room jsonb, OUT free bigint[], OUT worth_locking boolean
 ) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+DECLARE
+    lowest bigint;
+    highest bigint;
+    most bigint := 3 * cardinality(ids);
 BEGIN
+    -- An idle fleet's attempts are for runs of rows that are all held. Two range scans strike those
+    -- out for a quarter of what a look-up of each costs. A row that the scans do not reach stays in.
+    SELECT min(id), max(id) INTO lowest, highest FROM unnest(ids) AS id;
+    SELECT array_agg(id), array_agg(late) INTO ids, overdue FROM (
+        SELECT id, bool_or(late) AS late
+        FROM (SELECT *, NULL::integer, NULL::boolean FROM unnest(ids, overdue)
+              UNION ALL (SELECT id, NULL, target, NULL FROM worker
+                         WHERE id BETWEEN lowest AND highest ORDER BY id LIMIT most)
+              UNION ALL (SELECT worker_id, NULL, NULL, true FROM claim
+                         WHERE worker_id BETWEEN lowest AND highest ORDER BY worker_id LIMIT most)
+             ) AS seen (id, late, target, held)
+        GROUP BY id HAVING bool_or(late) IS NOT NULL AND (count(held) >= max(target)) IS NOT TRUE) unfilled;
+
     SELECT coalesce(array_agg(id), '{}'), coalesce(bool_or(urgent OR (room ->> kind)::bigint > 0), false)
     INTO free, worth_locking
     FROM _claimable(holder, ids, overdue)

@@ -39,6 +39,7 @@ CREATE TABLE claim (
     key        text COLLATE "C" NOT NULL,
     PRIMARY KEY (kind, key, slot)
 );
+CREATE INDEX ON claim (worker_id);
 
 CREATE TABLE claim_log (
     at      timestamptz NOT NULL DEFAULT clock_timestamp(),
