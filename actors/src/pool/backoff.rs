@@ -142,9 +142,14 @@ impl Backoff {
     }
 
     /// Takes due rows for one attempt. Each must come back as declined, left, hastened or forgotten.
-    pub(super) fn take(&mut self, most: usize) -> Vec<RowId> {
-        let rows: Vec<_> = std::iter::from_fn(|| self.due.pop_first()).take(most).collect();
+    ///
+    /// Of more than `most` it takes a run at random, or all the replicas would race for the same one.
+    pub(super) fn take(&mut self, most: usize, draw: impl FnOnce() -> f64) -> Vec<RowId> {
+        let runs = self.due.len().div_ceil(most);
+        let run = if runs > 1 { (draw() * runs as f64) as usize % runs } else { 0 };
+        let rows: Vec<_> = self.due.iter().skip(run * most).take(most).copied().collect();
         for row in &rows {
+            self.due.remove(row);
             self.rows.entry(*row).and_modify(|waiting| waiting.at = None);
         }
         rows
@@ -173,7 +178,7 @@ mod tests {
     fn tried(rows: &[RowId]) -> (Backoff, Instant) {
         let mut book = Backoff::default();
         rows.iter().for_each(|&row| book.add(row));
-        assert_eq!(book.take(10), rows);
+        assert_eq!(book.take(10, || 0.0), rows);
         (book, Instant::now())
     }
 
@@ -185,7 +190,7 @@ mod tests {
         book.advance(at - Duration::from_millis(1));
         assert!(!book.has_due());
         book.advance(at);
-        assert_eq!(book.take(10), [ROW]);
+        assert_eq!(book.take(10, || 0.0), [ROW]);
     }
 
     #[test]
@@ -204,7 +209,16 @@ mod tests {
         let (mut book, now) = tried(&[ROW]);
         book.freed(ROW);
         decline(&mut book, ROW, now, 0.5);
-        assert_eq!(book.take(10), [ROW]);
+        assert_eq!(book.take(10, || 0.0), [ROW]);
+    }
+
+    #[test]
+    fn the_draw_picks_a_run_of_the_due_rows_and_leaves_the_rest_due() {
+        let mut book = Backoff::default();
+        (0..5).for_each(|row| book.add(RowId(row)));
+        let runs = [0.5, 0.9, 0.9].map(|draw| book.take(2, || draw));
+        assert_eq!(runs, [vec![RowId(2), RowId(3)], vec![RowId(4)], vec![RowId(0), RowId(1)]]);
+        assert!(!book.has_due());
     }
 
     #[test]

@@ -178,7 +178,7 @@ impl PoolActor {
     }
 
     fn claim(&mut self, lease: Arc<Lease>, now: Instant, ctx: &mut Context<Self>) {
-        let rows = self.backoff.take(BATCH);
+        let rows = self.backoff.take(BATCH, || self.replica.draw());
         let room = self.kinds.iter().map(|(kind, tally)| (kind.clone(), tally.room()));
         let attempt = Rc::new(Attempt {
             lease: lease.id,
