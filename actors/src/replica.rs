@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, broadcast, oneshot};
 use tokio::time::Instant;
 
+use crate::instance::Dispatcher;
 use crate::metrics::{KindMetrics, ReplicaMetrics};
 use crate::outage::{Lane, Outage};
 use crate::pass::Factory;
@@ -28,6 +29,7 @@ pub(crate) struct Replica {
     pub(crate) runner: RunnerConfig,
     pub(crate) kinds: BTreeMap<Arc<str>, Arc<Registered>>,
     pub(crate) runtime: Handle,
+    pub(crate) dispatcher: Dispatcher,
     pub(crate) store: Rc<dyn Store>,
     pub(crate) health: HealthProbe,
     pub(crate) metrics: ReplicaMetrics,
@@ -64,6 +66,7 @@ impl Replica {
             runner: setup.runner,
             kinds: kinds.collect(),
             runtime: setup.runtime,
+            dispatcher: Dispatcher::default(),
             store,
             health: HealthProbe::default(),
             metrics: ReplicaMetrics::register(),

@@ -1,5 +1,6 @@
 //! The app's code, wrapped to run on the app's runtime.
 
+use std::any::Any;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -7,7 +8,6 @@ use std::task::Poll;
 
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::JoinError;
 use tokio::time::{Instant, timeout};
 
 use crate::BoxError;
@@ -40,14 +40,20 @@ pub(super) enum Outcome {
 /// The worker, if it is still there, and how its job went.
 pub(super) type Finished = (Option<Parked>, Outcome);
 
+/// A job that did not finish has the failure of its panic, or none if it was cancelled.
+pub(super) type Ended = Result<Finished, Option<Failure>>;
+
+pub(super) struct Job {
+    pub(super) kind: Arc<Registered>,
+    pub(super) parked: Option<Parked>,
+    pub(super) pass: Pass,
+    pub(super) due: Option<Instant>,
+    pub(super) permit: Option<OwnedSemaphorePermit>,
+}
+
 /// Builds the worker if there is none, and then runs a pass if one is `due`.
-pub(super) async fn work(
-    kind: Arc<Registered>,
-    mut parked: Option<Parked>,
-    pass: Pass,
-    due: Option<Instant>,
-    _permit: Option<OwnedSemaphorePermit>,
-) -> Finished {
+pub(super) async fn work(job: Job) -> Finished {
+    let Job { kind, mut parked, pass, due, permit: _permit } = job;
     // Out of its wrapper, so that a panic drops the worker here, before the actor hears of it.
     let mut worker = parked.as_mut().and_then(|parked| parked.worker.take());
     let began = Instant::now();
@@ -133,10 +139,9 @@ pub(super) fn retire(mut parked: Parked, reason: StopReason) -> impl Future<Outp
     }
 }
 
-/// What a job's panic said, or `None` if the job was cancelled instead.
-pub(super) fn panic_of(error: JoinError) -> Option<Failure> {
-    let payload = error.try_into_panic().ok()?;
+/// What a job's panic said.
+pub(super) fn panicked(payload: &(dyn Any + Send)) -> Failure {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    Some(Failure::new(&format!("panicked: {text}")))
+    Failure::new(&format!("panicked: {text}"))
 }

@@ -1,6 +1,7 @@
 //! The [`InstanceActor`]: one for each claim, which ticks its row, idle or not.
 
 mod cadence;
+mod dispatch;
 mod job;
 mod outcome;
 
@@ -11,12 +12,13 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::AbortHandle;
+use tokio::task::{AbortHandle, JoinError};
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use self::cadence::Cadence;
-use self::job::{Finished, Parked};
+pub(crate) use self::dispatch::Dispatcher;
+use self::job::{Ended, Job, Parked, panicked};
 use crate::alarm::{Alarm, Alarmed, earliest};
 use crate::pass::{Hold, Pass, StopReason};
 use crate::pool::{InstanceStopped, PoolActor};
@@ -202,8 +204,9 @@ impl InstanceActor {
             let long_at = Some(now + self.long_after());
             self.state = State::Ticking(Ticking { began: now, wake: self.wake.take(), long_at });
         }
-        let job = job::work(self.kind.clone(), self.worker.take(), self.pass.clone(), due, permit);
-        self.spawn(job, ctx);
+        let (kind, parked, pass) = (self.kind.clone(), self.worker.take(), self.pass.clone());
+        let job = Job { kind, parked, pass, due, permit };
+        self.follow(self.replica.dispatcher.run(job, self.span(), &self.replica.runtime), ctx);
     }
 
     fn retire(
@@ -216,21 +219,17 @@ impl InstanceActor {
         self.pass.cancel(reason);
         let deadline = self.deadline.unwrap_or(now + self.replica.config.drain_timeout);
         self.deadline = Some(deadline.max(now + HOOK_GRACE));
-        self.state = State::Retiring(self.spawn(job::retire(worker, reason), ctx));
+        let hook = self.replica.runtime.spawn(job::retire(worker, reason).instrument(self.span()));
+        self.state = State::Retiring(hook.abort_handle());
+        let failure = |error: JoinError| error.try_into_panic().ok().map(|panic| panicked(&*panic));
+        self.follow(async move { hook.await.map_err(failure) }, ctx);
     }
 
-    fn spawn(
-        &mut self,
-        job: impl Future<Output = Finished> + Send + 'static,
-        ctx: &mut Context<Self>,
-    ) -> AbortHandle {
-        let task = self.replica.runtime.spawn(job.instrument(self.span()));
-        let abort = task.abort_handle();
-        ctx.spawn(task.into_actor(self).map(|joined, this, ctx| {
-            this.finish(joined);
+    fn follow(&self, job: impl Future<Output = Ended> + 'static, ctx: &mut Context<Self>) {
+        ctx.spawn(job.into_actor(self).map(|ended, this, ctx| {
+            this.finish(ended);
             this.step(ctx);
         }));
-        abort
     }
 
     fn span(&self) -> Span {

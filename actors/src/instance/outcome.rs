@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::task::JoinError;
 use tokio::time::Instant;
 
 use super::cadence::SLOW;
-use super::job::{Finished, Outcome, panic_of};
+use super::job::{Ended, Outcome};
 use super::{InstanceActor, State, Ticking};
 use crate::Event;
 use crate::failure::Failure;
@@ -30,9 +29,9 @@ pub(super) fn backoff(replica: &Replica, kind: &Registered, failures: u32) -> Du
 }
 
 impl InstanceActor {
-    pub(super) fn finish(&mut self, joined: Result<Finished, JoinError>) {
+    pub(super) fn finish(&mut self, ended: Ended) {
         let state = std::mem::replace(&mut self.state, State::Idle);
-        let (worker, outcome) = match joined.map_err(panic_of) {
+        let (worker, outcome) = match ended {
             Ok(finished) => finished,
             Err(Some(panic)) => (None, Outcome::Failed(panic)),
             Err(None) if matches!(state, State::Retiring(_)) => (None, Outcome::Interrupted),
