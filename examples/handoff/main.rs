@@ -1,0 +1,70 @@
+//! Measures handoff and balance with real processes: 3 replicas, 1,000 rows and the default
+//! settings. It prints each figure beside its limit, and fails if one is over.
+//!
+//! Run it with `--release`, on a quiet machine. It takes about three minutes: the scenarios run
+//! side by side, each on a server of its own, and take turns at the moments that they time.
+
+#[path = "../support/process.rs"]
+mod process;
+mod replica;
+mod scenarios;
+mod stage;
+#[path = "../support/mod.rs"]
+mod support;
+
+use futures_util::FutureExt;
+use futures_util::future::try_join_all;
+use pgfleet::BoxError;
+use pgfleet::testing::TempPostgres;
+use tokio::sync::Mutex;
+
+use self::scenarios::{
+    Figure, News, crash_loop, join, many_kinds, nothing_changes, rolling_restart, sigkill, sigterm,
+};
+use self::support::Database;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), BoxError> {
+    if let Some(replica) = process::role::<replica::Replica>()? {
+        return replica.run().await;
+    }
+    let turn = &Mutex::new(());
+    // The scenarios that only count can do without flushing to disk.
+    let timed = |name| Database::open_with(name, TempPostgres::builder().durable());
+    let scenarios = [
+        ("SIGTERM", sigterm(timed("term")?, turn, News::Notified).boxed_local()),
+        ("SIGKILL", sigkill(timed("kill")?, turn, News::Notified).boxed_local()),
+        ("SIGTERM, no NOTIFY", sigterm(timed("term_poll")?, turn, News::Polled).boxed_local()),
+        ("SIGKILL, no NOTIFY", sigkill(timed("kill_poll")?, turn, News::Polled).boxed_local()),
+        ("Two replicas join one", join(timed("join")?, turn).boxed_local()),
+        ("30 kinds of one row each", many_kinds(Database::open("kinds")?).boxed_local()),
+        ("Rolling restart", rolling_restart(timed("rolling")?, turn).boxed_local()),
+        ("Nothing changes for 150 s", nothing_changes(Database::open("still")?).boxed_local()),
+        ("One replica crash-loops", crash_loop(Database::open("crash")?).boxed_local()),
+    ];
+    eprintln!("Measuring. This takes about three minutes.");
+    let runs = scenarios.map(|(event, scenario)| async move {
+        let figures = scenario.await.map_err(|error| format!("{event}: {error}"))?;
+        eprintln!("done: {event}");
+        Ok::<_, BoxError>((event, figures))
+    });
+    let results = tokio::select! {
+        results = try_join_all(runs) => results?,
+        _ = tokio::signal::ctrl_c() => return Err("interrupted".into()),
+    };
+
+    println!("\n{:27}{:42}{:>9}{:>9}", "Event", "Figure", "Measured", "Limit");
+    let mut misses = 0;
+    for (event, figures) in results {
+        for (i, Figure { what, measured, limit, decimals }) in figures.into_iter().enumerate() {
+            let event = if i == 0 { event } else { "" };
+            let verdict = if measured > limit { "  OVER" } else { "" };
+            println!("{event:27}{what:42}{measured:9.decimals$}{limit:9.decimals$}{verdict}");
+            misses += usize::from(measured > limit);
+        }
+    }
+    if misses > 0 {
+        return Err(format!("figures over their limit: {misses}").into());
+    }
+    Ok(())
+}

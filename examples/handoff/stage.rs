@@ -1,0 +1,121 @@
+//! One scenario's database and replica processes.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use pgfleet::deadpool_postgres::Object;
+use pgfleet::tokio_postgres::types::FromSqlOwned;
+use pgfleet::{BoxError, Declare, Fleet};
+use tokio::time::{sleep, timeout};
+
+use crate::process::{self, Process, Signal};
+use crate::replica::{Replica, Report};
+use crate::support::Database;
+
+/// Only a run that has gone wrong waits this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Stage {
+    // The replicas go before their database does.
+    replicas: BTreeMap<String, Process<Report>>,
+    sql: Object,
+    control: Fleet,
+    template: Replica,
+    rows: Vec<Declare>,
+    _db: Database,
+}
+
+impl Stage {
+    /// `sizes` has the number of rows of each kind.
+    pub async fn new(db: Database, sizes: &[usize], notify: bool) -> Result<Self, BoxError> {
+        let (url, schema) = (db.url.clone(), db.schema.clone());
+        let control = Fleet::builder(&url).schema(&schema).start().await?;
+        let sql = control.pool().get().await?;
+        let set_up = format!("SET search_path = {schema}; UPDATE setting SET notify = {notify}");
+        sql.batch_execute(&set_up).await?;
+        let kinds: Vec<_> = (0..sizes.len()).map(|n| format!("kind-{n}")).collect();
+        let rows = kinds
+            .iter()
+            .zip(sizes)
+            .flat_map(|(kind, &size)| (0..size).map(move |n| Declare::new(kind, n.to_string())));
+        let rows = rows.collect();
+        let template = Replica { url, schema, name: String::new(), kinds, listen: notify };
+        Ok(Self { replicas: BTreeMap::new(), sql, control, template, rows, _db: db })
+    }
+
+    /// Starts these replicas, declares the rows, and waits for an even spread.
+    pub async fn fill(&mut self, names: &[&str]) -> Result<(), BoxError> {
+        for name in names {
+            self.start(name).await?;
+        }
+        self.control.send(Declare::many(self.rows.clone())).await?;
+        self.until_even().await
+    }
+
+    pub async fn start(&mut self, name: &str) -> Result<(), BoxError> {
+        let role = Replica { name: name.into(), ..self.template.clone() };
+        let mut process = Process::spawn(process::again(&role)?)?;
+        timeout(PATIENCE, process.hear()).await?.ok_or("a replica did not start")?;
+        self.replicas.insert(name.into(), process);
+        Ok(())
+    }
+
+    /// Returns the database's time just before the signal, once the process has ended.
+    pub async fn end(&mut self, name: &str, signal: Signal) -> Result<SystemTime, BoxError> {
+        let mut process = self.replicas.remove(name).ok_or("no such replica")?;
+        let sent = self.now().await?;
+        process.signal(signal)?;
+        let exit = timeout(PATIENCE, process.exit()).await??;
+        if signal == Signal::TERM && !exit.success() {
+            return Err(format!("{name} ended with {exit}").into());
+        }
+        Ok(sent)
+    }
+
+    pub async fn now(&self) -> Result<SystemTime, BoxError> {
+        self.value("SELECT clock_timestamp()").await
+    }
+
+    pub async fn value<T: FromSqlOwned>(&self, sql: &str) -> Result<T, BoxError> {
+        Ok(self.sql.query_one(sql, &[]).await?.try_get(0)?)
+    }
+
+    /// The number that `sql` selects, with `$1` as `since`.
+    pub async fn measure(&self, sql: &str, since: SystemTime) -> Result<f64, BoxError> {
+        let row = self.sql.query_one(&format!("SELECT ({sql})::float8"), &[&since]).await?;
+        Ok(row.try_get::<_, Option<f64>>(0)?.ok_or("nothing happened to measure")?)
+    }
+
+    pub async fn until_at_cap(&mut self) -> Result<(), BoxError> {
+        let now = SystemTime::now();
+        for process in self.replicas.values_mut() {
+            let capped = async {
+                while let Some(report) = process.hear().await {
+                    if report.at_cap && report.at > now {
+                        return Ok(());
+                    }
+                }
+                Err("a replica ended by itself")
+            };
+            timeout(PATIENCE, capped).await.map_err(|_| "the backoff did not reach its cap")??;
+        }
+        Ok(())
+    }
+
+    /// Waits until the running replicas hold every row, and their totals differ by 1 at most.
+    pub async fn until_even(&self) -> Result<(), BoxError> {
+        let names: Vec<_> = self.replicas.keys().collect();
+        let even = "SELECT sum(instances) = $2::bigint AND max(instances) - min(instances) <= 1
+                    FROM replica WHERE name = ANY ($1)";
+        let rows = self.rows.len() as i64;
+        let waiting = async {
+            while self.sql.query_one(even, &[&names, &rows]).await?.get::<_, Option<bool>>(0)
+                != Some(true)
+            {
+                sleep(Duration::from_millis(500)).await;
+            }
+            Ok(())
+        };
+        timeout(PATIENCE, waiting).await.map_err(|_| "the rows were not spread evenly")?
+    }
+}
