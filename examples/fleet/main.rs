@@ -10,6 +10,7 @@ mod replica;
 #[path = "../support/mod.rs"]
 mod support;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 
 use pgfleet::deadpool_postgres::Object;
@@ -44,7 +45,13 @@ async fn main() -> Result<(), BoxError> {
     let ledger = "CREATE TABLE ledger (key text, n bigint, token bigint)";
     sql.batch_execute(&format!("SET search_path = {}; {ledger}", db.schema)).await?;
 
-    let show = Show { db: &db, sql, account: Account::new(), replicas: Vec::new(), streak: 0 };
+    let show = Show {
+        db: &db,
+        sql,
+        account: Account::new(),
+        replicas: Vec::new(),
+        backed_off: BTreeSet::new(),
+    };
     tokio::select! {
         outcome = show.run() => outcome?,
         _ = tokio::signal::ctrl_c() => return Err("interrupted".into()),
@@ -57,8 +64,8 @@ struct Show<'a> {
     sql: Object,
     account: Account,
     replicas: Vec<(&'static str, Process<News>)>,
-    /// The longest decline streak so far.
-    streak: u32,
+    /// The replicas whose decline streak has reached 4, and so a wait of 8 s.
+    backed_off: BTreeSet<&'static str>,
 }
 
 impl Show<'_> {
@@ -75,7 +82,7 @@ impl Show<'_> {
         self.account.scene("2. Two more join. They are declined and back off, then get a share.");
         self.start("web-2")?;
         self.start("web-3")?;
-        self.until("the backoff to climb", async |show| Ok(show.streak >= 4)).await?;
+        self.until("the backoff to climb", async |show| Ok(show.backed_off.len() >= 2)).await?;
         self.account.hide_declines();
         self.until_each_holds(4).await?;
 
@@ -165,8 +172,8 @@ impl Show<'_> {
             for (name, process) in &mut self.replicas {
                 while let Ok(news) = timeout(Duration::from_millis(2), process.hear()).await {
                     let news = news.ok_or_else(|| format!("{name} ended by itself"))?;
-                    if let News::Declined { streak, .. } = news {
-                        self.streak = self.streak.max(streak);
+                    if let News::Declined { streak: 4.., .. } = news {
+                        self.backed_off.insert(name);
                     }
                     self.account.note(name, news);
                 }

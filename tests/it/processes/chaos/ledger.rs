@@ -11,8 +11,7 @@ use crate::support::fleet::value;
 
 /// The ledger has no constraint, so only the fence can keep it right.
 pub const TABLES: &str = "
-    CREATE SEQUENCE ledger_id;
-    CREATE TABLE ledger (id bigint, key text, n bigint, token bigint);
+    CREATE TABLE ledger (id bigint, key text, n bigint, token bigint, at timestamptz DEFAULT now());
     CREATE TABLE granted (key text, token bigint);
     CREATE FUNCTION note_grant() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN

@@ -92,8 +92,8 @@ async fn run(
     println!("{} faults in {:.0?}: {storm}", storm.total(), began.elapsed());
 
     let sql = db.client().await;
-    let last: i64 = value(&sql, "SELECT coalesce(max(id), 0) FROM ledger").await;
-    let moving = format!("SELECT count(DISTINCT key) FROM ledger WHERE id > {last}");
+    let calm: String = value(&sql, "SELECT now()::text").await;
+    let moving = format!("SELECT count(DISTINCT key) FROM ledger WHERE at > '{calm}'");
     let moving = async || value::<i64>(&sql, &moving).await as usize;
     let rows = replica::KINDS.len() * ROWS_PER_KIND;
     eventually_eq("the rows that run after the faults", moving, rows).await;

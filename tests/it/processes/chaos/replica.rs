@@ -14,8 +14,9 @@ use crate::support::fleet::quick;
 /// The last two write from a spawned task, which the lease's local deadline does not stop.
 pub const KINDS: [&str; 3] = ["inline", "spawned", "sql"];
 
+/// Each attempt has a random id. A sequence would not do: after a crash it may give out again the
+/// number of a transaction that never committed.
 const ADD: &str = "INSERT INTO ledger (id, key, n, token) VALUES ($1, $2, $3, $4)";
-const NEXT_ID: &str = "SELECT nextval('ledger_id')";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Replica {
@@ -76,7 +77,7 @@ async fn work() {
 async fn add(tick: Tick) -> Result<(), BoxError> {
     let n = tick.checkpoint::<i64>().await?.unwrap_or(0) + 1;
     let tx = tick.transaction().await?;
-    let id: i64 = tx.query_one(&tx.prepare_cached(NEXT_ID).await?, &[]).await?.get(0);
+    let id: i64 = rand::random();
     tx.execute(&tx.prepare_cached(ADD).await?, &[&id, &tick.key(), &n, &tick.token()]).await?;
     tx.save_checkpoint(&n).await?;
     work().await;
@@ -117,9 +118,9 @@ async fn add_by_sql(client: Client, tick: Tick) -> Result<Client, BoxError> {
     let begin =
         format!("BEGIN; SELECT pgfleet.fence({token}); SELECT pg_advisory_xact_lock({token})");
     client.batch_execute(&begin).await?;
-    let next = format!("{NEXT_ID}, coalesce(pgfleet.load_checkpoint({token})::bigint, 0) + 1");
+    let next = format!("SELECT coalesce(pgfleet.load_checkpoint({token})::bigint, 0) + 1");
     let next = client.query_one(&next, &[]).await?;
-    let (id, n): (i64, i64) = (next.get(0), next.get(1));
+    let (id, n): (i64, i64) = (rand::random(), next.get(0));
     client.execute(ADD, &[&id, &tick.key(), &n, &token]).await?;
     client.batch_execute(&format!("SELECT pgfleet.save_checkpoint({token}, '{n}')")).await?;
     work().await;
