@@ -1,7 +1,10 @@
 //! Tools for an app's own tests. Needs the `testing` feature and a Unix system.
 
 mod binaries;
+mod instance;
 mod keeper;
 mod postgres;
+mod store_thread;
 
+pub use instance::TestInstance;
 pub use postgres::{TempPostgres, TempPostgresBuilder};

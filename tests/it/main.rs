@@ -4,17 +4,21 @@ mod support;
 
 mod bad_input;
 mod claiming;
+mod cli;
 mod control;
 mod cursors;
 mod faults;
 mod fence;
+mod grants;
 mod harness;
 mod observing;
 mod processes;
 mod running;
 #[cfg(feature = "schedule")]
 mod schedules;
+mod single_tick;
 mod temp_postgres;
 #[cfg(target_os = "linux")]
 mod temp_postgres_cleanup;
+mod views;
 mod waking;

@@ -34,12 +34,12 @@ FROM claim_log WHERE kind <> 'pgfleet.manager';
 COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or expired.';
 
 CREATE VIEW worker_state AS
-WITH serving AS MATERIALIZED (SELECT scope, kinds, state FROM replica WHERE state IN ('active', 'standby'))
 SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_reason, w.config, s.state,
        CASE WHEN s.state IN ('suspended', 'disabled') THEN w.switched_at
-            WHEN s.state = 'failing' THEN t.failing_since
-            WHEN s.state = 'running' THEN c.claimed_at
-            ELSE greatest(w.switched_at, c.expired_at,
+            WHEN s.state = 'failing' THEN greatest(t.failing_since, w.switched_at)
+            WHEN s.state = 'running' THEN greatest(c.claimed_at, t.last_error_at)
+            ELSE greatest(w.switched_at, c.expired_at, s.joined_at,
+                          -- The sum keeps the planner from walking the whole index on `at`.
                           (SELECT max(h.at + interval '0') FROM claim_log h WHERE h.kind = w.kind AND h.key = w.key))
        END AS since,
        coalesce(c.holders, '{}') AS holders, coalesce(t.failures, 0) AS failures,
@@ -53,12 +53,22 @@ LATERAL (
 ) c,
 LATERAL (
     SELECT max(failures) AS failures, min(failing_since) AS failing_since, max(last_error_at) AS last_error_at,
-           (array_agg(last_error ORDER BY last_error_at DESC NULLS LAST))[1] AS last_error,
+           (array_agg(last_error ORDER BY failures > 0 DESC, last_error_at DESC NULLS LAST))[1] AS last_error,
            max(retry_at) AS retry_at, max(last_run_at) AS last_run_at
     FROM track_record t
-    WHERE t.worker_id = w.id AND CASE WHEN w.target IS NULL THEN t.slot < 0 ELSE t.slot BETWEEN 0 AND w.target - 1 END
+    WHERE t.worker_id = w.id
+      AND CASE WHEN w.target IS NULL THEN -t.slot IN (SELECT l.id FROM lease l WHERE _is_live(l))
+               ELSE t.slot BETWEEN 0 AND w.target - 1 END
 ) t,
 LATERAL (
+    -- At the top of the view, this WITH would make a query with a LIMIT work out every row.
+    WITH serving AS MATERIALIZED (
+        -- A replica that stands by has no claim on its manager row.
+        SELECT l.scope, l.kinds,
+               (SELECT max(c.claimed_at) FROM claim c
+                WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) AS active_since
+        FROM lease l WHERE _is_live(l) AND NOT l.draining
+    )
     SELECT CASE
         WHEN w.suspended THEN 'suspended'
         WHEN w.target = 0 THEN 'disabled'
@@ -67,9 +77,12 @@ LATERAL (
                  THEN 'short' ELSE 'unserved' END
         WHEN t.failures > 0 THEN 'failing'
         WHEN cardinality(c.holders) < coalesce(w.target, (
-            SELECT count(*) FROM serving r WHERE r.state = 'active' AND w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope)
+            SELECT count(r.active_since) FROM serving r WHERE w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope)
         )) THEN 'short'
-        ELSE 'running' END AS state
+        ELSE 'running' END AS state,
+        -- A row with no limit falls short whenever a replica joins.
+        (SELECT max(r.active_since) FROM serving r
+         WHERE w.target IS NULL AND w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope)) AS joined_at
     OFFSET 0
 ) s
 WHERE w.kind <> 'pgfleet.manager';

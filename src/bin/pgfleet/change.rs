@@ -1,0 +1,175 @@
+//! The commands that change rows and replicas.
+
+use std::time::Duration;
+
+use pgfleet::tokio_postgres::types::Type;
+use pgfleet::{Declare, Remove, Resume, RowMessage, Suspend, Wake};
+use tokio::time::{Instant, sleep};
+
+use crate::args::{self, Rows};
+use crate::database::{Database, Filter};
+use crate::failure::Failure;
+use crate::screen::{note, say};
+use crate::text::{count, exact};
+
+pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> {
+    let mut message = Declare::new(&args.kind, &args.key);
+    if let Some(poll_rate) = args.poll_rate {
+        message = message.poll_rate(poll_rate);
+    }
+    if let Some(target) = args.target {
+        message = message.target(target);
+    }
+    if let Some(scope) = args.scope {
+        message = message.scope(scope);
+    }
+    if let Some(config) = args.config {
+        message = message.config(args::json("the config", config)?);
+    }
+    if args.if_absent {
+        message = message.if_absent();
+    }
+    // Telling the two apart shows a mistyped key, which creates a row instead of changing one.
+    let existed = db.count("worker", &Filter::row(Some(&args.kind), Some(&args.key))).await? > 0;
+    let done = match send(db, message).await? {
+        0 => "unchanged",
+        _ if existed => "updated",
+        _ => "created",
+    };
+    say(&format!("{done}: kind {:?}, key {:?}", args.kind, args.key))
+}
+
+pub async fn remove(db: &Database, rows: Rows, confirm: Option<u64>) -> Result<(), Failure> {
+    let found = find(db, &rows).await?;
+    if let Some(key) = &rows.key {
+        let removed = send(db, Remove::new(&rows.kind, key).if_exists()).await?;
+        return report("removed", removed, found);
+    }
+    let refusal = |found| {
+        format!(
+            "this would remove {} of kind {:?}, with any checkpoints; to do so, give --confirm {found}",
+            count(found, "row"),
+            rows.kind
+        )
+    };
+    match confirm {
+        _ if found == 0 => return report("removed", 0, 0),
+        None => return Err(Failure::Usage(refusal(found))),
+        Some(expected) if expected != found => return Err(Failure::No(refusal(found))),
+        Some(_) => {}
+    }
+    db.transaction(async |client| {
+        match db.fleet.send_in(client, Remove::kind(&rows.kind)).await? {
+            removed if removed == found => Ok(()),
+            // Rows came or went since they were counted.
+            removed => Err(Failure::No(refusal(removed))),
+        }
+    })
+    .await?;
+    report("removed", found, found)
+}
+
+pub async fn suspend(
+    db: &Database,
+    rows: Rows,
+    reason: Option<String>,
+    wait: bool,
+) -> Result<(), Failure> {
+    let found = find(db, &rows).await?;
+    let mut message = match &rows.key {
+        Some(key) => Suspend::new(&rows.kind, key).if_exists(),
+        None => Suspend::kind(&rows.kind),
+    };
+    if let Some(reason) = reason {
+        message = message.reason(reason);
+    }
+    report("suspended", send(db, message).await?, found)?;
+    if wait { stopped(db, &filter(&rows)).await } else { Ok(()) }
+}
+
+pub async fn resume(db: &Database, rows: Rows, reason: Option<String>) -> Result<(), Failure> {
+    let found = find(db, &rows).await?;
+    let mut message = match &rows.key {
+        Some(key) => Resume::new(&rows.kind, key).if_exists(),
+        None => Resume::kind(&rows.kind),
+    };
+    if let Some(reason) = reason {
+        message = message.reason(reason);
+    }
+    report("resumed", send(db, message).await?, found)
+}
+
+pub async fn wake(db: &Database, rows: Rows) -> Result<(), Failure> {
+    let found = find(db, &rows).await?;
+    let message = match &rows.key {
+        Some(key) => Wake::new(&rows.kind, key).if_exists(),
+        None => Wake::kind(&rows.kind),
+    };
+    report("woke", send(db, message).await?, found)
+}
+
+pub async fn drain(db: &Database, replica: &str, wait: bool) -> Result<(), Failure> {
+    let sql = format!("SELECT {}.drain($1)", db.schema);
+    let told = db.transaction(async |client| {
+        Ok(client.query_typed_one(&sql, &[(&replica, Type::TEXT)]).await?.try_get::<_, i64>(0)?)
+    });
+    let told = told.await?.unsigned_abs();
+    if told == 0 {
+        let why = format!("no live replica is named {replica:?}; see `pgfleet replicas`");
+        return Err(Failure::No(why));
+    }
+    say(&format!("told {} named {replica:?} to drain", count(told, "replica")))?;
+    if db.count("replica", &Filter::default().and("state = ?", Some("active"))).await? == 0 {
+        note("no replica is active now, so the rows wait for one");
+    }
+    // By lease, as a replica that restarts under the same name may claim again.
+    let held = format!(
+        "replica_id IN (SELECT id FROM {}.replica WHERE name = ? AND state = 'draining')",
+        db.schema
+    );
+    if wait { stopped(db, &Filter::default().and(&held, Some(replica))).await } else { Ok(()) }
+}
+
+fn filter(rows: &Rows) -> Filter {
+    Filter::row(Some(&rows.kind), rows.key.as_ref())
+}
+
+/// Counts the selected rows. To find none is an error, as the name is most likely mistyped.
+async fn find(db: &Database, rows: &Rows) -> Result<u64, Failure> {
+    match db.count("worker", &filter(rows)).await? {
+        0 if !rows.if_exists => Err(unknown(&rows.kind, rows.key.as_deref())),
+        found => Ok(found),
+    }
+}
+
+pub fn unknown(kind: &str, key: Option<&str>) -> Failure {
+    let key = key.map(|key| format!(" with key {key:?}")).unwrap_or_default();
+    Failure::No(format!("there is no row of kind {kind:?}{key}"))
+}
+
+/// Sends a message under `--timeout`, so that the server drops a change that took too long.
+async fn send(db: &Database, message: impl RowMessage) -> Result<u64, Failure> {
+    db.transaction(async |client| Ok(db.fleet.send_in(client, message).await?)).await
+}
+
+fn report(verb: &str, changed: u64, found: u64) -> Result<(), Failure> {
+    match found.saturating_sub(changed) {
+        0 => say(&format!("{verb} {}", count(changed, "row"))),
+        rest => say(&format!("{verb} {}; {rest} unchanged", count(changed, "row"))),
+    }
+}
+
+/// Waits until no instance passes the filter.
+async fn stopped(db: &Database, filter: &Filter) -> Result<(), Failure> {
+    let deadline = Instant::now() + db.timeout;
+    loop {
+        match db.count("instance", filter).await? {
+            0 => return Ok(()),
+            left if Instant::now() >= deadline => {
+                let (left, waited) = (count(left, "instance"), exact(db.timeout));
+                return Err(Failure::No(format!("{left} had not stopped after {waited}")));
+            }
+            _ => sleep(Duration::from_millis(200)).await,
+        }
+    }
+}

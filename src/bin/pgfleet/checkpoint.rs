@@ -1,0 +1,58 @@
+//! The commands on one checkpoint.
+
+use pgfleet::tokio_postgres::types::Type;
+
+use crate::args::{self, Checkpoint, Slot};
+use crate::change::unknown;
+use crate::database::{Database, Filter};
+use crate::failure::Failure;
+use crate::records::{self, Record};
+use crate::screen::say;
+use crate::text::escape_json;
+
+pub async fn run(db: &Database, command: Checkpoint) -> Result<(), Failure> {
+    match command {
+        Checkpoint::Get(slot) => get(db, &slot).await,
+        Checkpoint::Set { slot, value } => {
+            set(db, &slot, Some(args::json("the checkpoint", value)?.get())).await
+        }
+        Checkpoint::Clear(slot) => set(db, &slot, None).await,
+    }
+}
+
+async fn get(db: &Database, slot: &Slot) -> Result<(), Failure> {
+    if let Some(value) = read(db, slot).await? {
+        return say(&value);
+    }
+    match db.count("worker_state", &Filter::row(Some(&slot.kind), Some(&slot.key))).await? {
+        0 => Err(unknown(&slot.kind, Some(&slot.key))),
+        _ => Err(Failure::No(format!("slot {} of the row has no checkpoint", slot.slot))),
+    }
+}
+
+/// Prints the value that it replaces, which is the only way back from a mistake.
+async fn set(db: &Database, slot: &Slot, value: Option<&str>) -> Result<(), Failure> {
+    let old = read(db, slot).await?;
+    let sql = format!("SELECT {}.set_checkpoint($1, $2, $3::jsonb, $4)", db.schema);
+    let params = [
+        (&slot.kind as _, Type::TEXT),
+        (&slot.key as _, Type::TEXT),
+        (&value as _, Type::TEXT),
+        (&slot.slot as _, Type::INT4),
+    ];
+    db.transaction(async |client| Ok(client.execute_typed(&sql, &params).await?)).await?;
+    let verb = if value.is_some() { "set" } else { "cleared" };
+    match old {
+        Some(old) => say(&format!("{verb} the checkpoint; it was {old}")),
+        None => say(&format!("{verb} the checkpoint; there was none")),
+    }
+}
+
+async fn read(db: &Database, slot: &Slot) -> Result<Option<String>, Failure> {
+    let filter = Filter::row(Some(&slot.kind), Some(&slot.key))
+        .and("slot = ?::integer", Some(slot.slot.to_string()));
+    let columns = records::Checkpoint::COLUMNS;
+    let sql = format!("SELECT {columns} FROM {}.checkpoint WHERE {filter}", db.schema);
+    let found = db.select(&sql, &filter).await?.parse::<records::Checkpoint>()?.pop();
+    Ok(found.map(|checkpoint| escape_json(checkpoint.value.get())))
+}

@@ -1,0 +1,62 @@
+//! The `pgfleet` command. It uses the library's public API and public SQL, and nothing else.
+
+mod args;
+mod change;
+mod checkpoint;
+mod database;
+mod failure;
+mod list;
+mod records;
+mod screen;
+mod status;
+mod table;
+mod text;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::args::{Cli, Command};
+use crate::database::Database;
+use crate::failure::Failure;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let outcome = match Cli::try_parse() {
+        Ok(cli) => run(cli).await,
+        Err(error) if error.use_stderr() => Err(Failure::Arguments(error)),
+        Err(help) => screen::written(help.print()).map(drop),
+    };
+    let Err(failure) = outcome else { return ExitCode::SUCCESS };
+    let _ = std::io::stderr().write_all(failure.report().as_bytes());
+    failure.exit_code()
+}
+
+async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
+    if let Command::Migrate { print: true } = command {
+        return screen::print(&pgfleet::migration_sql(&connection.schema)?);
+    }
+    let db = Database::open(&connection, matches!(command, Command::Migrate { .. })).await?;
+    let outcome = match command {
+        Command::Status(args) => status::status(&db, args).await,
+        Command::Check(args) => status::check(&db, args).await,
+        Command::Workers(args) => list::workers(&db, args).await,
+        Command::Replicas(args) => list::replicas(&db, args).await,
+        Command::Instances(args) => list::instances(&db, args).await,
+        Command::History(args) => list::history(&db, args).await,
+        Command::Checkpoints(args) => list::checkpoints(&db, args).await,
+        Command::Declare(args) => change::declare(&db, args).await,
+        Command::Remove { rows, confirm } => change::remove(&db, rows, confirm).await,
+        Command::Suspend { rows, reason, wait } => change::suspend(&db, rows, reason, wait).await,
+        Command::Resume { rows, reason } => change::resume(&db, rows, reason).await,
+        Command::Wake { rows } => change::wake(&db, rows).await,
+        Command::Drain { replica, wait } => change::drain(&db, &replica, wait).await,
+        Command::Checkpoint(command) => checkpoint::run(&db, command).await,
+        Command::Migrate { .. } => {
+            screen::say(&format!("schema {:?} is up to date", connection.schema))
+        }
+    };
+    db.close().await;
+    outcome
+}

@@ -1,0 +1,307 @@
+//! The rows of the views: the columns that `--json` promises, and how each reads in a table.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use clap::builder::styling::Style;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::args::word;
+use crate::screen::{BAD, DIM, GOOD, Line, PLAIN, Piece, WARN};
+use crate::table::table;
+use crate::text::{between, count, exact};
+
+/// A row of a view.
+pub trait Record: serde::de::DeserializeOwned {
+    const VIEW: &str;
+    const COLUMNS: &str;
+    /// Columns that only `--json` reads.
+    const JSON_ONLY: &str = "";
+
+    fn table(records: &[Self], now: Timestamp) -> Vec<Line>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Running,
+    Failing,
+    Short,
+    Unserved,
+    Suspended,
+    Disabled,
+}
+
+impl State {
+    pub fn style(self) -> Style {
+        match self {
+            Self::Running => GOOD,
+            Self::Failing | Self::Unserved => BAD,
+            Self::Short => WARN,
+            Self::Suspended | Self::Disabled => DIM,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Worker {
+    kind: String,
+    key: String,
+    scope: String,
+    poll_rate: f64,
+    target: Option<u32>,
+    suspended_reason: Option<String>,
+    state: State,
+    since: Option<Timestamp>,
+    holders: Vec<String>,
+    failures: u64,
+    last_error: Option<String>,
+    retry_at: Option<Timestamp>,
+}
+
+impl Worker {
+    /// Why the row is in its state.
+    fn detail(&self, now: Timestamp) -> String {
+        let failure = || {
+            let retry = self.retry_at.filter(|&at| at > now);
+            let retry = retry.map(|at| format!(", retry in {}", between(now, at)));
+            let error = self.last_error.as_deref().unwrap_or_default();
+            format!("{}{}: {error}", count(self.failures, "failure"), retry.unwrap_or_default())
+        };
+        match (self.state, self.target) {
+            (State::Running | State::Disabled, _) => String::new(),
+            (State::Suspended, _) => self.suspended_reason.clone().unwrap_or_default(),
+            (State::Failing, _) => failure(),
+            (State::Unserved, _) if self.scope.is_empty() => "no live replica runs its kind".into(),
+            (State::Unserved, _) => format!("no live replica runs its kind for {}", self.scope),
+            (State::Short, Some(target)) => format!("held by {} of {target}", self.holders.len()),
+            (State::Short, None) => format!("held by {}, not by every replica", self.holders.len()),
+        }
+    }
+
+    fn holders(&self) -> String {
+        match self.holders.as_slice() {
+            [first, rest @ ..] if rest.len() > 2 => format!("{first} +{}", rest.len()),
+            few => few.join(","),
+        }
+    }
+
+    /// The narrower table that `status` and `check` show.
+    pub fn problems(workers: &[Self], now: Timestamp) -> Vec<Line> {
+        let row = |worker: &Self| {
+            [
+                Piece::new(word(&worker.state), worker.state.style()),
+                (&worker.kind).into(),
+                key(&worker.key),
+                age(worker.since, now),
+                worker.holders().into(),
+                worker.detail(now).into(),
+            ]
+        };
+        table(["STATE", "KIND", "KEY", "FOR", "ON", "DETAIL"], workers.iter().map(row))
+    }
+}
+
+impl Record for Worker {
+    const VIEW: &str = "worker_state";
+    const COLUMNS: &str = "kind, key, scope, date_part('epoch', poll_rate) AS poll_rate, target, \
+        suspended, suspended_reason, state, since, holders, failures, last_error, last_error_at, \
+        retry_at, last_run_at";
+    const JSON_ONLY: &str = ", config";
+
+    fn table(workers: &[Self], now: Timestamp) -> Vec<Line> {
+        let row = |worker: &Self| {
+            [
+                (&worker.kind).into(),
+                key(&worker.key),
+                (&worker.scope).into(),
+                Piece::new(word(&worker.state), worker.state.style()),
+                age(worker.since, now),
+                exact(Duration::from_micros((worker.poll_rate * 1e6).round() as u64)).into(),
+                worker.target.map_or("all".into(), |target| target.to_string().into()),
+                worker.holders().into(),
+                worker.detail(now).into(),
+            ]
+        };
+        let headings = ["KIND", "KEY", "SCOPE", "STATE", "FOR", "EVERY", "TARGET", "ON", "DETAIL"];
+        table(headings, workers.iter().map(row))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum ReplicaState {
+    Active,
+    Standby,
+    Draining,
+    Expired,
+}
+
+#[derive(Deserialize)]
+pub struct Replica {
+    name: String,
+    scope: String,
+    kinds: Vec<String>,
+    pub state: ReplicaState,
+    instances: u64,
+    started_at: Timestamp,
+    renewed_at: Timestamp,
+    expires_at: Timestamp,
+}
+
+impl Record for Replica {
+    const VIEW: &str = "replica";
+    const COLUMNS: &str =
+        "id, name, scope, kinds, state, instances, started_at, renewed_at, expires_at";
+
+    fn table(replicas: &[Self], now: Timestamp) -> Vec<Line> {
+        const BAR: u64 = 16;
+        let total: u64 = replicas.iter().map(|replica| replica.instances).sum();
+        let most = replicas.iter().map(|replica| replica.instances).max().unwrap_or(0);
+        let row = |replica: &Self| {
+            let style = match replica.state {
+                ReplicaState::Active => GOOD,
+                ReplicaState::Standby => DIM,
+                ReplicaState::Draining => WARN,
+                ReplicaState::Expired => BAD,
+            };
+            // A healthy replica renews after a third of its lease.
+            let late =
+                now.duration_since(replica.renewed_at) > replica.expires_at.duration_since(now);
+            let filled = (replica.instances * BAR).div_ceil(most.max(1)) as usize;
+            let bar = "█".repeat(filled) + &"░".repeat(BAR as usize - filled);
+            let percent = (replica.instances * 100 + total / 2) / total.max(1);
+            [
+                (&replica.name).into(),
+                (&replica.scope).into(),
+                Piece::new(word(&replica.state), style),
+                between(replica.started_at, now.min(replica.expires_at)).into(),
+                Piece::new(ago(replica.renewed_at, now), if late { BAD } else { PLAIN }),
+                replica.instances.to_string().into(),
+                format!("{bar} {percent:>3}%").into(),
+                replica.kinds.join(",").into(),
+            ]
+        };
+        let headings = ["REPLICA", "SCOPE", "STATE", "UP", "RENEWED", "ROWS", "SHARE", "KINDS"];
+        table(headings, replicas.iter().map(row))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Instance {
+    kind: String,
+    key: String,
+    slot: Option<u32>,
+    token: i64,
+    replica: String,
+    claimed_at: Timestamp,
+    failures: u64,
+    last_error: Option<String>,
+}
+
+impl Record for Instance {
+    const VIEW: &str = "instance";
+    const COLUMNS: &str = "kind, key, slot, token, replica, replica_id, claimed_at, failures, \
+        last_error, last_error_at";
+
+    fn table(instances: &[Self], now: Timestamp) -> Vec<Line> {
+        let row = |instance: &Self| {
+            let error = instance.last_error.as_deref().filter(|_| instance.failures > 0);
+            [
+                (&instance.kind).into(),
+                key(&instance.key),
+                slot(instance.slot),
+                (&instance.replica).into(),
+                instance.token.to_string().into(),
+                age(Some(instance.claimed_at), now),
+                instance.failures.to_string().into(),
+                error.unwrap_or_default().into(),
+            ]
+        };
+        let headings = ["KIND", "KEY", "SLOT", "REPLICA", "TOKEN", "FOR", "FAILURES", "ERROR"];
+        table(headings, instances.iter().map(row))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Event {
+    at: Timestamp,
+    event: String,
+    kind: String,
+    key: String,
+    slot: Option<u32>,
+    token: i64,
+    replica: Option<String>,
+    reason: Option<String>,
+}
+
+impl Record for Event {
+    const VIEW: &str = "history";
+    const COLUMNS: &str = "at, event, kind, key, slot, token, replica, reason";
+
+    fn table(events: &[Self], _: Timestamp) -> Vec<Line> {
+        let row = |event: &Self| {
+            [
+                format!("{:.3}", event.at).into(),
+                Piece::new(&event.event, if event.event == "expired" { BAD } else { PLAIN }),
+                (&event.kind).into(),
+                key(&event.key),
+                slot(event.slot),
+                event.replica.as_deref().unwrap_or_default().into(),
+                event.token.to_string().into(),
+                event.reason.as_deref().unwrap_or_default().into(),
+            ]
+        };
+        let headings = ["AT", "EVENT", "KIND", "KEY", "SLOT", "REPLICA", "TOKEN", "REASON"];
+        table(headings, events.iter().map(row))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Checkpoint {
+    kind: String,
+    key: String,
+    slot: u32,
+    saved_at: Timestamp,
+    pub value: Box<RawValue>,
+}
+
+impl Record for Checkpoint {
+    const VIEW: &str = "checkpoint";
+    const COLUMNS: &str = "kind, key, slot, saved_at, value";
+
+    fn table(checkpoints: &[Self], now: Timestamp) -> Vec<Line> {
+        let row = |checkpoint: &Self| {
+            [
+                (&checkpoint.kind).into(),
+                key(&checkpoint.key),
+                slot(Some(checkpoint.slot)),
+                ago(checkpoint.saved_at, now).into(),
+                checkpoint.value.get().into(),
+            ]
+        };
+        table(["KIND", "KEY", "SLOT", "SAVED", "VALUE"], checkpoints.iter().map(row))
+    }
+}
+
+/// Quotes a key that could not otherwise be told from the gap around it.
+fn key(key: &str) -> Piece {
+    match key.is_empty() || key.trim() != key {
+        true => format!("\"{key}\"").into(),
+        false => key.into(),
+    }
+}
+
+fn slot(slot: Option<u32>) -> Piece {
+    slot.map_or("-".into(), |slot| slot.to_string().into())
+}
+
+fn age(since: Option<Timestamp>, now: Timestamp) -> Piece {
+    since.map_or("-".into(), |since| between(since, now).into())
+}
+
+fn ago(at: Timestamp, now: Timestamp) -> String {
+    between(at, now) + " ago"
+}

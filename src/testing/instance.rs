@@ -1,0 +1,208 @@
+//! One claimed row, whose ticks a test runs itself.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use deadpool_postgres::Pool;
+use pgfleet_actors::Lease;
+use pgfleet_actors::command::Command;
+use pgfleet_actors::pass::{Factory, Hold, Pass, Runner};
+use pgfleet_actors::row::Row;
+use pgfleet_actors::store::{Attempt, Candidate, Claim, LeaseId, Request, Store};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use tokio_postgres::types::Type;
+
+use super::store_thread::StoreThread;
+use crate::store::PgStore;
+use crate::transaction::Connections;
+use crate::{BoxError, Builder, Declare, Error, StopReason, Tick};
+
+/// Nothing renews the lease, so it must outlast any test.
+const TTL: Duration = Duration::from_secs(24 * 3600);
+
+/// A real claim on one row, with a worker that ticks only when the test says so.
+///
+/// No fleet runs and nothing waits for `poll_rate`. Transactions, checkpoints and the SQL fence work
+/// as in production. The kind's time-out and retries do not apply, and a panic reaches the test.
+/// Dropping it gives the claim back, without the stop hook.
+///
+/// ```
+/// use pgfleet::testing::{TempPostgres, TestInstance};
+/// use pgfleet::{BoxError, Builder, Declare, Fleet, Tick};
+///
+/// fn register(builder: Builder) -> Builder {
+///     builder.worker_fn("count", |tick: Tick| async move {
+///         let count = tick.checkpoint::<u32>().await?.unwrap_or(0);
+///         let tx = tick.transaction().await?;
+///         tx.save_checkpoint(&(count + 1)).await?;
+///         Ok(tx.commit().await?)
+///     })
+/// }
+///
+/// # #[tokio::main] async fn main() -> Result<(), BoxError> {
+/// let postgres = TempPostgres::start()?;
+/// let builder = register(Fleet::builder(postgres.url()));
+/// let mut instance = TestInstance::claim(builder, Declare::new("count", "acme")).await?;
+/// instance.tick().await?;
+///
+/// instance.lose_claim().await?;
+/// assert!(instance.tick().await.is_err());
+/// assert_eq!(instance.checkpoint().await?, Some(1));
+/// # Ok(()) }
+/// ```
+pub struct TestInstance {
+    // Before the store, so that the worker is dropped before its claim is released. Never locked:
+    // the mutex only makes this `Sync`, which a worker need not be.
+    worker: Mutex<Option<Box<dyn Runner>>>,
+    factory: Arc<dyn Factory>,
+    pass: Pass,
+    connections: Arc<Connections>,
+    store: StoreThread,
+}
+
+impl TestInstance {
+    /// Migrates as [`Builder::start`] does, declares the row, and claims its lowest free slot.
+    ///
+    /// `builder` must have the row's kind registered. The worker is built at the first tick.
+    pub async fn claim(builder: Builder, row: Declare) -> Result<Self, Error> {
+        let (plan, connections) = builder.plan()?;
+        let command = Command::from(row);
+        command.check()?;
+        let (kind, key) = match &command {
+            Command::Declare { rows, .. } => rows.first().map(|row| (&row.kind, &row.key)),
+            Command::Act(..) => None,
+        }
+        .ok_or_else(|| Error::Invalid("no row was declared".into()))?;
+        let registered = plan.setup.kinds.iter().find(|(options, _)| options.name() == kind);
+        let Some((_, factory)) = registered else {
+            return Err(Error::Invalid(format!("the builder has no kind {kind:?} registered")));
+        };
+        let (factory, key) = (factory.clone(), key.clone());
+        let candidate = Candidate {
+            name: plan.setup.name,
+            scope: plan.setup.scope,
+            kinds: vec![kind.clone()],
+            pinned: Vec::new(),
+            ttl: TTL,
+            replaces: None,
+        };
+        let (store, grant) =
+            StoreThread::join(plan.connector, plan.schema, plan.migrate, candidate).await?;
+        let id = grant.id;
+        let claimed = store.run(async move |store| {
+            store.apply(&command).await?;
+            claim(store, id, &key).await
+        });
+        let (row, claim) = claimed.await?;
+        let hold = Hold::new(&row, &claim, Arc::new(Lease::new(grant, TTL, Instant::now())));
+        let pass = Pass::new(Arc::new(hold), row.config);
+        Ok(Self { worker: Mutex::default(), factory, pass, connections, store })
+    }
+
+    /// Runs one pass, and returns its own result or that of the worker's constructor. The worker
+    /// is kept for the next call.
+    ///
+    /// Once a pass has been told to stop, has suspended its row or has found its claim lost, no
+    /// other runs: the error is then that [`StopReason`].
+    pub async fn tick(&mut self) -> Result<(), BoxError> {
+        if let Some(reason) = self.pass.stop_reason() {
+            return Err(reason.into());
+        }
+        let worker = match self.worker.get_mut() {
+            Some(worker) => worker,
+            none => none.insert(self.factory.build(self.pass.clone()).await?),
+        };
+        worker.tick(self.pass.clone()).await
+    }
+
+    /// As [`tick`](Self::tick), but tells the pass to stop when `stop` gives a reason, and then
+    /// waits for it to end. It is for a pass that runs until [`Tick::cancelled`].
+    pub async fn tick_until(
+        &mut self,
+        stop: impl Future<Output = StopReason>,
+    ) -> Result<(), BoxError> {
+        let pass = self.pass.clone();
+        let mut tick = pin!(self.tick());
+        tokio::select! {
+            biased;
+            outcome = &mut tick => return outcome,
+            reason = stop => pass.cancel(reason),
+        }
+        tick.await
+    }
+
+    /// The checkpoint that this slot has now, whoever saved it.
+    pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, BoxError> {
+        let hold = self.pass.hold();
+        let sql = format!(
+            "SELECT value::text FROM {}.checkpoint WHERE kind = $1 AND key = $2 AND slot = $3",
+            self.connections.schema
+        );
+        let (kind, key, slot) = (&*hold.kind, &*hold.key, hold.slot.map(i64::from));
+        let params = [(&kind as _, Type::TEXT), (&key as _, Type::TEXT), (&slot as _, Type::INT8)];
+        match self.connections.get().await?.query_typed(&sql, &params).await?.first() {
+            Some(row) => Ok(Some(serde_json::from_str(row.try_get(0)?)?)),
+            None => Ok(None),
+        }
+    }
+
+    /// Saves a checkpoint, as an earlier holder might have left it. Call it before the first tick,
+    /// as a worker may keep what it has read.
+    pub async fn set_checkpoint<T: Serialize + ?Sized>(&self, value: &T) -> Result<(), BoxError> {
+        let tx = Tick::new(self.pass.clone(), self.connections.clone()).transaction().await?;
+        tx.save_checkpoint(value).await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// Takes the claim away without telling the worker, as after a long pause. Its next pass still
+    /// runs, and meets the fence. Another `TestInstance` can now claim the row.
+    pub async fn lose_claim(&self) -> Result<(), Error> {
+        let claim = [(self.pass.hold().token, StopReason::ClaimLost)];
+        match self.store.run(async move |store| store.release(&claim).await).await?.len() {
+            0 => Ok(()),
+            locked => Err(Error::Unreleased(locked)),
+        }
+    }
+
+    /// Runs the worker's stop hook, if a tick has built one, and gives the claim back.
+    pub async fn stop(mut self, reason: StopReason) {
+        self.pass.cancel(reason);
+        if let Some(worker) = self.worker.get_mut() {
+            worker.stop(reason).await;
+        }
+    }
+
+    /// The pool that the passes borrow from, for the test's own statements.
+    pub fn pool(&self) -> &Pool {
+        &self.connections.pool
+    }
+}
+
+async fn claim(store: &PgStore, lease: LeaseId, key: &str) -> Result<(Row, Claim), Error> {
+    let refusal = |why: &str| Error::Invalid(format!("cannot claim the row {key:?}: {why}"));
+    let request =
+        Request { lease, since: None, all_rows: true, members: false, history_retention: TTL };
+    let rows = store.reconcile(&request).await?.rows;
+    let row = rows.into_iter().find(|row| &*row.key == key);
+    let row = row.ok_or_else(|| refusal("it is outside the builder's scope"))?;
+    if row.suspended {
+        return Err(refusal("it is suspended"));
+    }
+    let (rows, overdue) = (vec![row.id], vec![row.id]);
+    let attempt = Attempt { lease, epoch: 0, rows, overdue, room: Default::default() };
+    let claim = store.claim(&attempt).await?.claims.pop();
+    Ok((row, claim.ok_or_else(|| refusal("its target is filled"))?))
+}
+
+impl std::fmt::Debug for TestInstance {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Hold { kind, key, token, .. } = self.pass.hold();
+        let mut fields = f.debug_struct("TestInstance");
+        fields.field("kind", kind).field("key", key).field("token", &token.0);
+        fields.finish_non_exhaustive()
+    }
+}

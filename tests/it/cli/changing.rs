@@ -1,0 +1,146 @@
+//! The commands that change something.
+
+use std::io::{Seek, Write};
+use std::time::Duration;
+
+use pgfleet::{Declare, Tick};
+use serde_json::json;
+use tokio::sync::{mpsc, watch};
+
+use super::{migrated, syncing};
+use crate::support::cli::{command, fails, finish, json, ok};
+use crate::support::db::TestDb;
+use crate::support::fleet::{LONG, holds, replica, value};
+use crate::support::wait::within;
+
+#[tokio::test]
+async fn only_migrate_creates_the_schema() {
+    let db = TestDb::new().await;
+    let (url, sql) = (db.url(), db.client().await);
+    fails(url, "declare sync acme", 3, "pgfleet migrate").await;
+    assert!(ok("", "migrate --print").await.contains("CREATE TABLE worker"));
+    assert!(value::<bool>(&sql, "SELECT to_regnamespace('pgfleet') IS NULL").await);
+
+    for line in ["migrate", "migrate", "declare sync acme", "status", "checkpoints"] {
+        ok(url, &format!("{line} --schema My\"Fleet")).await;
+    }
+    assert_eq!(value::<String>(&sql, r#"SELECT key FROM "My""Fleet".worker"#).await, "acme");
+}
+
+#[tokio::test]
+async fn declare_sets_only_the_fields_that_it_names() {
+    let db = migrated().await;
+    let url = db.url();
+    assert!(ok(url, "declare sync acme --poll-rate 1d").await.starts_with("created"));
+    assert!(ok(url, "declare sync acme --target 3").await.starts_with("updated"));
+    assert!(ok(url, "declare sync acme --target 4 --if-absent").await.starts_with("unchanged"));
+    let mut input = tempfile::tempfile().unwrap();
+    input.write_all(b"{\"region\":\n\"eu\"}\n").and_then(|()| input.rewind()).unwrap();
+    let piped =
+        finish(command(url, &["declare", "sync", "acme", "--config", "-"]).stdin(input)).await;
+    assert_eq!(piped.code, 0, "{piped:?}");
+
+    fails(url, "declare sync acme --target 10001", 2, "the limit is 10000").await;
+    fails(url, "declare sync acme --poll-rate 5", 2, "500ms").await;
+    fails(url, "declare sync acme --config {", 2, "not valid JSON").await;
+    let row = &json(url, "workers").await[0];
+    let fields = json!([row["poll_rate"], row["target"], row["config"]]);
+    assert_eq!(fields, json!([86_400, 3, {"region": "eu"}]));
+}
+
+#[tokio::test]
+async fn removing_a_whole_kind_takes_all_and_the_right_count() {
+    let db = migrated().await;
+    let (url, sql) = (db.url(), db.client().await);
+    let rows = "INSERT INTO pgfleet.worker VALUES ('a', '1'), ('a', '2'), ('a', '3'), ('b', '1')";
+    sql.batch_execute(rows).await.unwrap();
+    let left = async || value::<i64>(&sql, "SELECT count(*) FROM pgfleet.worker").await;
+
+    fails(url, "remove a", 2, "--all").await;
+    fails(url, "remove a ", 1, "no row").await;
+    fails(url, "remove a --confirm 3", 2, "<KEY>").await;
+    fails(url, "remove a --all", 2, "--confirm 3").await;
+    fails(url, "remove a --all --confirm 2", 1, "--confirm 3").await;
+    assert_eq!(left().await, 4);
+
+    assert_eq!(ok(url, "remove a 1").await, "removed 1 row\n");
+    fails(url, "remove a 1", 1, "no row").await;
+    assert_eq!(ok(url, "remove a 1 --if-exists").await, "removed 0 rows\n");
+    assert_eq!(ok(url, "remove a --all --confirm 2").await, "removed 2 rows\n");
+    assert_eq!(left().await, 1);
+}
+
+#[tokio::test]
+async fn resuming_a_kind_by_reason_leaves_other_suspensions() {
+    let db = migrated().await;
+    let url = db.url();
+    for line in ["declare sync a", "declare sync b", "suspend sync a --reason unpaid"] {
+        ok(url, line).await;
+    }
+    let suspended = ok(url, "suspend sync --all --reason deploy").await;
+    assert_eq!(suspended, "suspended 1 row; 1 unchanged\n");
+    ok(url, "resume sync --all --reason deploy").await;
+    let rows = json(url, "workers").await;
+    assert_eq!(
+        json!([rows[0]["suspended_reason"], rows[1]["suspended"]]),
+        json!(["unpaid", false])
+    );
+    assert_eq!(ok(url, "resume sync a").await, "resumed 1 row\n");
+    fails(url, "suspend snyc --all", 1, "no row of kind \"snyc\"").await;
+}
+
+#[tokio::test]
+async fn a_checkpoint_is_set_only_once_the_instance_has_stopped() {
+    let db = migrated().await;
+    let url = db.url();
+    let (report, mut seen) = mpsc::unbounded_channel();
+    let (open, gate) = watch::channel(false);
+    let pass = move |tick: Tick| {
+        let (report, mut gate) = (report.clone(), gate.clone());
+        async move {
+            report.send(tick.checkpoint::<i64>().await?)?;
+            gate.wait_for(|open| *open).await?;
+            Ok(())
+        }
+    };
+    let fleet = replica(url, "a", LONG).worker_fn("sync", pass).start().await.unwrap();
+    fleet.send(Declare::new("sync", "x").poll_rate(Duration::from_secs(86_400))).await.unwrap();
+    assert_eq!(within("a pass", seen.recv()).await, Some(None));
+
+    fails(url, "checkpoint get sync x", 1, "no checkpoint").await;
+    fails(url, "checkpoint get sync y", 1, "no row").await;
+    fails(url, "checkpoint set sync x 7", 1, "suspend the row").await;
+    fails(url, "suspend sync x --wait --timeout 2s", 1, "1 instance had not stopped").await;
+    fails(url, "checkpoint set sync x 7", 1, "still held").await;
+    open.send_replace(true);
+    ok(url, "suspend sync x --wait").await;
+    ok(url, "checkpoint set sync x 7").await;
+    assert_eq!(ok(url, "checkpoint clear sync x").await, "cleared the checkpoint; it was 7\n");
+    ok(url, "checkpoint set sync x -8").await;
+    assert_eq!(ok(url, "checkpoint get sync x").await, "-8\n");
+    assert_eq!(json(url, "checkpoints --kind sync").await[0]["value"], -8);
+
+    ok(url, "resume sync x").await;
+    assert_eq!(ok(url, "wake sync x").await, "woke 1 row\n");
+    assert_eq!(within("a woken pass", seen.recv()).await, Some(Some(-8)));
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn drain_moves_a_replicas_rows_to_another() {
+    let db = migrated().await;
+    let url = db.url();
+    ok(url, "declare sync x").await;
+    let a = syncing(&db, "a").await;
+    holds(&a, &["x"]).await;
+    let b = syncing(&db, "b").await;
+
+    fails(url, "drain c", 1, "no live replica is named \"c\"").await;
+    ok(url, "drain a --wait").await;
+    assert_eq!(json(url, "instances --replica a").await, json!([]));
+    holds(&b, &["x"]).await;
+    fails(url, "drain b", 0, "no replica is active now").await;
+    for fleet in [a, b] {
+        fleet.shutdown().await.unwrap();
+    }
+}

@@ -1,0 +1,105 @@
+//! Migrating by hand, and the grants that docs/sql.md gives.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use pgfleet::{Declare, Error, Fleet, Remove, Tick, Wake};
+use tokio_postgres::error::SqlState;
+
+use crate::support::cli::{fails, ok, run};
+use crate::support::db::{TestDb, connect};
+use crate::support::fleet::{LONG, holds, replica, value};
+use crate::support::wait::{eventually, within};
+
+/// The first block of SQL under a heading of the manual.
+fn documented(heading: &str) -> &'static str {
+    let (_, section) = include_str!("../../docs/sql.md").split_once(heading).unwrap();
+    section.split_once("```sql\n").unwrap().1.split_once("```").unwrap().0
+}
+
+#[tokio::test]
+async fn the_printed_migration_applied_by_psql_is_accepted() {
+    let db = TestDb::new().await;
+    let verifying = || {
+        let builder = replica(db.url(), "a", LONG).schema("Odd name").migrate(false);
+        builder.worker_fn("sync", |_: Tick| async { Ok(()) }).start()
+    };
+    assert!(matches!(verifying().await, Err(Error::Schema(_))));
+
+    let mut print =
+        crate::support::cli::command("", &["migrate", "--print", "--schema", "Odd name"]);
+    let mut print = print.stdout(Stdio::piped()).spawn().unwrap();
+    let script: Stdio = print.stdout.take().unwrap().try_into().unwrap();
+    let mut psql = tokio::process::Command::new(db.server().bin_dir().join("psql"));
+    psql.args(["--no-psqlrc", "--single-transaction", "--set", "ON_ERROR_STOP=1", db.url()]);
+    let applied = within("psql", psql.stdin(script).output()).await.unwrap();
+    assert!(applied.status.success() && applied.stderr.is_empty(), "{applied:?}");
+
+    let fleet = verifying().await.unwrap();
+    fleet.send(Declare::new("sync", "x")).await.unwrap();
+    holds(&fleet, &["x"]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn each_role_does_its_job_with_the_documented_grants_and_no_more() {
+    let db = TestDb::private().await;
+    let admin = db.client().await;
+    let roles = ["fleet_migrator", "fleet_replica", "fleet_app", "fleet_monitor"];
+    for role in roles {
+        admin.batch_execute(&format!("CREATE ROLE {role} LOGIN PASSWORD 'pw'")).await.unwrap();
+    }
+    let [migrator, runner, app, monitor] = roles.map(|role| db.url_as(role, "pw"));
+    admin.batch_execute(documented("### The migrator")).await.unwrap();
+    ok(&migrator, "migrate").await;
+    for heading in ["### A replica", "### An app that declares", "### A read-only monitor"] {
+        connect(&migrator).await.batch_execute(documented(heading)).await.unwrap();
+    }
+
+    // The pass goes through both fences, and then fails so that a report is written too.
+    let pass = |tick: Tick| async move {
+        let count = tick.checkpoint::<i64>().await?.unwrap_or(0);
+        let tx = tick.transaction().await?;
+        tx.save_checkpoint(&(count + 1)).await?;
+        tx.commit().await?;
+        tick.connection().await?.execute("SELECT pgfleet.fence($1)", &[&tick.token()]).await?;
+        Err("all went through".into())
+    };
+    let fleet = replica(&runner, "a", LONG).worker_fn("sync", pass).start().await.unwrap();
+    let sender = Fleet::builder(&app).start().await.unwrap();
+    for millis in [20, 10] {
+        let row = Declare::new("sync", "x").poll_rate(Duration::from_millis(millis));
+        assert_eq!(sender.send(row).await, Ok(1));
+    }
+    assert_eq!(sender.send(Wake::new("sync", "x")).await, Ok(1));
+    let check = async || run(&monitor, "check").await.out;
+    eventually("the report", check, |out| out.contains("all went through")).await;
+    for line in ["status", "workers", "replicas", "instances", "history", "checkpoint get sync x"] {
+        assert!(!ok(&monitor, line).await.is_empty());
+    }
+
+    let removed = sender.send(Remove::new("sync", "x")).await;
+    assert!(matches!(removed, Err(Error::Database { sqlstate, .. }) if sqlstate == "42501"));
+    fails(&app, "drain a", 3, "permission denied").await;
+    for (url, statement) in [
+        (&monitor, "SELECT pgfleet.wake('sync', 'x')"),
+        (&monitor, "SELECT pgfleet.drain('a')"),
+        (&monitor, "UPDATE pgfleet.worker SET suspended = true"),
+        (&runner, "DELETE FROM pgfleet.migration"),
+    ] {
+        let refusal = connect(url).await.batch_execute(statement).await.unwrap_err();
+        assert_eq!(refusal.code(), Some(&SqlState::INSUFFICIENT_PRIVILEGE), "{statement}");
+    }
+
+    // Makes the tidying due, which a replica otherwise does once a minute.
+    admin.batch_execute("UPDATE pgfleet.horizon SET marked_at = '2000-01-01'").await.unwrap();
+    let tidied = "SELECT marked_at > '2000-01-02' FROM pgfleet.horizon";
+    eventually("the tidying", async || value::<bool>(&admin, tidied).await, |done| *done).await;
+    let lines =
+        "wake sync x, suspend sync x --wait, checkpoint clear sync x, drain a, remove sync x";
+    for line in lines.split(", ") {
+        ok(&runner, line).await;
+    }
+    fleet.shutdown().await.unwrap();
+    sender.shutdown().await.unwrap();
+}

@@ -1,0 +1,202 @@
+//! The public views, and the public functions for operators.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
+
+use pgfleet::testing::TestInstance;
+use pgfleet::{Builder, Declare, Fleet, MANAGER_KIND, RetryAfter, Suspend, Target, Tick, Wake};
+use tokio_postgres::Client;
+
+use crate::support::db::TestDb;
+use crate::support::fleet::{LONG, holds, replica, value};
+use crate::support::wait::eventually_eq;
+
+fn idle(db: &TestDb, name: &str) -> Builder {
+    replica(db.url(), name, LONG).worker_fn("sync", |_: Tick| async { Ok(()) })
+}
+
+/// A claim that no fleet stands behind, so that nothing renews or sweeps its lease.
+async fn hold(db: &TestDb, name: &str, row: Declare) -> TestInstance {
+    TestInstance::claim(idle(db, name), row).await.unwrap()
+}
+
+async fn expire(sql: &Client, name: &str) {
+    let expire = "UPDATE pgfleet.lease SET expires_at = clock_timestamp() WHERE name = $1";
+    assert_eq!(sql.execute(expire, &[&name]).await.unwrap(), 1);
+}
+
+async fn states(sql: &Client) -> String {
+    let line = "concat_ws(' ', key, state, nullif(array_to_string(holders, '+'), ''))";
+    let all = format!("SELECT string_agg({line}, ', ' ORDER BY key) FROM pgfleet.worker_state");
+    value(sql, &all).await
+}
+
+async fn since(sql: &Client, key: &str) -> SystemTime {
+    value(sql, &format!("SELECT since FROM pgfleet.worker_state WHERE key = '{key}'")).await
+}
+
+async fn now(sql: &Client) -> SystemTime {
+    value(sql, "SELECT clock_timestamp()").await
+}
+
+#[tokio::test]
+async fn each_row_has_the_first_state_that_fits() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let fleet = idle(&db, "a").scope("eu").start().await.unwrap();
+    let rows = [
+        Declare::new("sync", "1"),
+        Declare::new("sync", "2").target(2),
+        Declare::new("sync", "3").target(Target::NoLimit),
+        Declare::new("sync", "4").target(0),
+        Declare::new("sync", "5").target(0),
+        Declare::new("sync", "6").scope("us"),
+        Declare::new("mail", "7"),
+    ];
+    fleet.send(Declare::many(rows)).await.unwrap();
+    let before = now(&sql).await;
+    fleet.send(Suspend::new("sync", "5")).await.unwrap();
+    holds(&fleet, &["1", "2", "3"]).await;
+    assert_eq!(
+        states(&sql).await,
+        "1 running a, 2 short a, 3 running a, 4 disabled, 5 suspended, 6 unserved, 7 unserved"
+    );
+    assert!(since(&sql, "7").await < before && before < since(&sql, "5").await);
+    let claimed = "SELECT claimed_at FROM pgfleet.instance WHERE key = '1'";
+    assert_eq!(since(&sql, "1").await, value::<SystemTime>(&sql, claimed).await);
+
+    // With no manager allowed, the replica stands by: it could run the rows, and does not.
+    let before = now(&sql).await;
+    fleet.send(Declare::new(MANAGER_KIND, "eu").target(0)).await.unwrap();
+    let short = "1 short, 2 short, 3 short, 4 disabled, 5 suspended, 6 unserved, 7 unserved";
+    eventually_eq("the states", async || states(&sql).await, short).await;
+    assert!(since(&sql, "1").await > before);
+    let standing = async || value::<String>(&sql, "SELECT state FROM pgfleet.replica").await;
+    eventually_eq("the replica", standing, "standby").await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_row_is_failing_since_its_first_failure_and_keeps_its_error_afterwards() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let broken = Arc::new(AtomicBool::new(true));
+    let is_broken = broken.clone();
+    let pass = move |_: Tick| {
+        let error = RetryAfter::new(Duration::from_millis(1), "busy");
+        std::future::ready(if is_broken.load(Ordering::SeqCst) {
+            Err(error.into())
+        } else {
+            Ok(())
+        })
+    };
+    let fleet = replica(db.url(), "a", LONG).worker_fn("sync", pass).start().await.unwrap();
+    fleet.send(Declare::new("sync", "x").poll_rate(Duration::from_millis(10))).await.unwrap();
+    eventually_eq("the state", async || states(&sql).await, "x failing a").await;
+    let first = since(&sql, "x").await;
+    let again = "SELECT failures > 1 AND last_error_at > since FROM pgfleet.worker_state";
+    eventually_eq("a second failure", async || value::<bool>(&sql, again).await, true).await;
+    assert_eq!(since(&sql, "x").await, first);
+
+    broken.store(false, Ordering::SeqCst);
+    fleet.send(Wake::new("sync", "x")).await.unwrap();
+    eventually_eq("the state", async || states(&sql).await, "x running a").await;
+    assert!(since(&sql, "x").await > first);
+    let record = "SELECT failures || ' ' || last_error FROM pgfleet.worker_state";
+    assert_eq!(value::<String>(&sql, record).await, "0 retry after 1ms: busy");
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn the_views_are_true_with_no_replica_left_to_sweep() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let _a = hold(&db, "a", Declare::new("sync", "x").target(2)).await;
+    let _b = hold(&db, "b", Declare::new("sync", "x")).await;
+    assert_eq!(states(&sql).await, "x running a+b");
+    expire(&sql, "a").await;
+    assert_eq!(states(&sql).await, "x short b");
+    expire(&sql, "b").await;
+    assert_eq!(states(&sql).await, "x unserved");
+
+    let last = value::<SystemTime>(&sql, "SELECT max(expires_at) FROM pgfleet.replica").await;
+    assert_eq!(since(&sql, "x").await, last);
+    let replicas = "SELECT string_agg(state || ' ' || instances, ', ') FROM pgfleet.replica";
+    assert_eq!(value::<String>(&sql, replicas).await, "expired 0, expired 0");
+    assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM pgfleet.instance").await, 0);
+    assert_eq!(value::<i64>(&sql, "SELECT pgfleet.drain('a')").await, 0);
+}
+
+#[tokio::test]
+async fn a_row_with_no_limit_follows_the_live_replicas() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let everywhere = || Declare::new("sync", "x").target(Target::NoLimit);
+    let _a = hold(&db, "a", everywhere()).await;
+    let _b = hold(&db, "b", everywhere()).await;
+    let _c = hold(&db, "c", Declare::new("sync", "y")).await;
+    let activate = "SELECT pgfleet._claim_manager(id) FROM pgfleet.lease WHERE name = ANY ($1)";
+    sql.execute(activate, &[&vec!["a", "b"]]).await.unwrap();
+    assert_eq!(states(&sql).await, "x running b+a, y running c");
+
+    let before = now(&sql).await;
+    sql.execute(activate, &[&vec!["c"]]).await.unwrap();
+    assert_eq!(states(&sql).await, "x short b+a, y running c");
+    assert!(since(&sql, "x").await > before);
+    expire(&sql, "c").await;
+
+    let fail = "SELECT pgfleet._report(jsonb_build_array(jsonb_build_object(
+                    'token', token, 'sequence', 1, 'failures', 1, 'error', 'disk full')))
+                FROM pgfleet.instance WHERE replica = 'b'";
+    sql.batch_execute(fail).await.unwrap();
+    assert_eq!(states(&sql).await, "x failing b+a, y short");
+    expire(&sql, "b").await;
+    assert_eq!(states(&sql).await, "x running a, y short");
+}
+
+#[tokio::test]
+async fn drain_reaches_every_live_replica_of_the_name() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let twins = [idle(&db, "a").start().await.unwrap(), idle(&db, "a").start().await.unwrap()];
+    twins[0].send(Declare::new("sync", "x").target(2)).await.unwrap();
+    eventually_eq("the state", async || states(&sql).await, "x running a+a").await;
+
+    assert_eq!(value::<i64>(&sql, "SELECT pgfleet.drain('b')").await, 0);
+    assert_eq!(value::<i64>(&sql, "SELECT pgfleet.drain('a')").await, 2);
+    eventually_eq("the state", async || states(&sql).await, "x unserved").await;
+    let reasons = "SELECT string_agg(reason, ' ') FROM pgfleet.history WHERE event = 'released'";
+    assert_eq!(value::<String>(&sql, reasons).await, "drain drain");
+    for fleet in twins.iter().map(Fleet::shutdown) {
+        fleet.await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn set_checkpoint_waits_for_the_holder_to_be_gone() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let held = hold(&db, "a", Declare::new("sync", "x")).await;
+    let token: i64 = value(&sql, "SELECT token FROM pgfleet.instance").await;
+    let outcome =
+        async |call: &str| match sql.batch_execute(&format!("SELECT pgfleet.{call}")).await {
+            Ok(()) => "ok".to_owned(),
+            Err(error) => error.code().unwrap().code().to_owned(),
+        };
+    assert_eq!(outcome("set_checkpoint('sync', 'y', '1')").await, "P0002");
+    assert_eq!(outcome("set_checkpoint('sync', 'x', '1', -1)").await, "22023");
+    assert_eq!(outcome("set_checkpoint('sync', 'x', '1')").await, "55000");
+    sql.batch_execute("UPDATE pgfleet.worker SET suspended = true").await.unwrap();
+    assert_eq!(outcome("set_checkpoint('sync', 'x', '1')").await, "55006");
+
+    // A holder that is only frozen must not overwrite the new value later.
+    expire(&sql, "a").await;
+    assert_eq!(outcome("set_checkpoint('sync', 'x', '1')").await, "ok");
+    assert_eq!(outcome(&format!("save_checkpoint({token}, '2')")).await, "PF001");
+    assert_eq!(outcome("set_checkpoint('sync', 'x', '3', slot => 1)").await, "ok");
+    assert_eq!(held.checkpoint().await.unwrap(), Some(1));
+    assert_eq!(outcome("set_checkpoint('sync', 'x', NULL)").await, "ok");
+    let left = "SELECT string_agg(slot || '=' || value::text, ' ') FROM pgfleet.checkpoint";
+    assert_eq!(value::<String>(&sql, left).await, "1=3");
+}
