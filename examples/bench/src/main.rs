@@ -52,6 +52,8 @@ enum Case {
     Ticks,
     /// Fenced transactions against unfenced ones
     Fence,
+    /// A cursor on one transaction of 1,000,000 rows, against one of 100,000
+    Drain,
     /// The pages that each statement reads at 100,000 rows, whatever the statistics
     Plans,
     /// Whether memory and tables level off under constant change (20 minutes)
@@ -87,6 +89,7 @@ async fn main() -> Result<()> {
             Case::Scale => cases::scale::run(size, &mut report).await,
             Case::Ticks => cases::ticks::run(size, &mut report).await,
             Case::Fence => cases::fence::run(size, &mut report).await,
+            Case::Drain => cases::drain::run(size, &mut report).await,
             Case::Plans => cases::plans::run(size, &mut report).await,
             Case::Churn => cases::churn::run(size, &mut report).await,
         };

@@ -1,4 +1,5 @@
 pub mod churn;
+pub mod drain;
 pub mod fence;
 pub mod idle;
 pub mod plans;
