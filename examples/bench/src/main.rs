@@ -52,6 +52,8 @@ enum Case {
     Ticks,
     /// Fenced transactions against unfenced ones
     Fence,
+    /// The time from a wake to its tick, and its cost to 32 writers
+    Wake,
     /// A cursor on one transaction of 1,000,000 rows, against one of 100,000
     Drain,
     /// The pages that each statement reads at 100,000 rows, whatever the statistics
@@ -89,6 +91,7 @@ async fn main() -> Result<()> {
             Case::Scale => cases::scale::run(size, &mut report).await,
             Case::Ticks => cases::ticks::run(size, &mut report).await,
             Case::Fence => cases::fence::run(size, &mut report).await,
+            Case::Wake => cases::wake::run(size, &mut report).await,
             Case::Drain => cases::drain::run(size, &mut report).await,
             Case::Plans => cases::plans::run(size, &mut report).await,
             Case::Churn => cases::churn::run(size, &mut report).await,

@@ -13,13 +13,15 @@ use crate::report::{Figure, Report, Unit, ratios};
 use crate::server::{Server, connect, declare};
 use crate::size::Size;
 
-const INSERT: &str = "INSERT INTO entry (amount) VALUES ($1)";
+pub const TABLE: &str =
+    "CREATE TABLE entry (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, amount bigint)";
+pub const INSERT: &str = "INSERT INTO entry (amount) VALUES ($1)";
 const WRITERS: u64 = 8;
 
 /// The two kinds of writer take this many turns in a repetition, so that both meet the same disk.
-const TURNS: u32 = 5;
+pub const TURNS: u32 = 5;
 
-trait Writer: Send + 'static {
+pub trait Writer: Send + 'static {
     fn write(&mut self) -> impl Future<Output = Result<()>> + Send;
 }
 
@@ -40,7 +42,7 @@ impl Writer for (Client, Statement) {
 }
 
 /// Runs each writer in a task of its own for `span`, and returns the commits a second.
-async fn rate<W: Writer>(server: &Server, writers: &mut Vec<W>, span: Duration) -> Result<f64> {
+pub async fn rate<W: Writer>(server: &Server, writers: &mut Vec<W>, span: Duration) -> Result<f64> {
     server.client.batch_execute("TRUNCATE entry").await?;
     let began = Instant::now();
     let tasks = writers.drain(..).map(|mut writer| {
@@ -59,9 +61,7 @@ async fn rate<W: Writer>(server: &Server, writers: &mut Vec<W>, span: Duration) 
 
 pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let server = Server::start(size).await?;
-    let table =
-        "CREATE TABLE entry (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, amount bigint)";
-    server.client.batch_execute(table).await?;
+    server.client.batch_execute(TABLE).await?;
 
     // Each pass lends its tick out, and lasts until the end.
     let (lend, mut lent) = unbounded_channel();

@@ -5,3 +5,4 @@ pub mod idle;
 pub mod plans;
 pub mod scale;
 pub mod ticks;
+pub mod wake;
