@@ -14,8 +14,10 @@ use tracing::{Instrument, Span};
 
 use super::job::{Ended, Job, panicked, work};
 
+type Batch = Vec<(Job, Span, oneshot::Sender<Ended>)>;
+
 #[derive(Default)]
-pub(crate) struct Dispatcher(Rc<RefCell<Vec<(Job, Span, oneshot::Sender<Ended>)>>>);
+pub(crate) struct Dispatcher(Rc<RefCell<Batch>>);
 
 impl Dispatcher {
     /// The job runs whether or not its end is awaited.

@@ -35,7 +35,7 @@ const HOT: [&str; 12] = [
     "_release",
     "_hold",
     "_save_checkpoint",
-    "load_checkpoint",
+    "_load_checkpoint",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
