@@ -59,7 +59,7 @@ async fn control_characters_and_changes_of_direction_are_shown_escaped() {
 
     let listings = ["workers", "workers --json", "status", "status --json", "check"];
     let errors =
-        [format!("remove sync {ODD}"), format!("drain {ODD}"), format!("status x\u{202e}")];
+        [format!("remove sync {ODD}"), format!("drain {ODD}"), "status x\u{202e}".to_owned()];
     for line in listings.into_iter().chain(errors.iter().map(String::as_str)) {
         let ran = run(url, line).await;
         let shown = ran.out + &ran.err;
