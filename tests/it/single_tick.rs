@@ -127,3 +127,24 @@ async fn a_row_that_cannot_run_is_refused_with_the_cause() {
     db.client().await.batch_execute(suspend).await.unwrap();
     assert!(refusal(adder(&db).0, row()).await.contains("suspended"));
 }
+
+#[cfg(feature = "schedule")]
+#[tokio::test]
+async fn a_schedule_fires_at_once_from_an_old_checkpoint() {
+    use pgfleet::schedule::{self, Firing, Schedule};
+
+    let db = TestDb::new().await;
+    let report = |firing: Firing| async move {
+        Ok(firing.transaction().await?.batch_execute("INSERT INTO log DEFAULT VALUES").await?)
+    };
+    let builder = Fleet::builder(db.url()).worker("report", schedule::worker(report));
+    let yearly = Declare::new("report", "x").config(Schedule::new("0 2 1 7 *").unwrap());
+    let mut instance = TestInstance::claim(builder, yearly).await.unwrap();
+    let sql = db.client().await;
+    sql.batch_execute("CREATE TABLE log ()").await.unwrap();
+    instance.set_checkpoint(&serde_json::json!({"after": "2000-01-01T00:00:00Z"})).await.unwrap();
+    for _ in 0..2 {
+        instance.tick().await.unwrap();
+        assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM log").await, 1);
+    }
+}

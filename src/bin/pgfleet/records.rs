@@ -109,7 +109,7 @@ impl Record for Worker {
     const COLUMNS: &str = "kind, key, scope, date_part('epoch', poll_rate) AS poll_rate, target, \
         suspended, suspended_reason, state, since, holders, failures, last_error, last_error_at, \
         retry_at, last_run_at";
-    const JSON_ONLY: &str = ", config";
+    const JSON_ONLY: &str = ", config, configured_at";
 
     fn table(workers: &[Self], now: Timestamp) -> Vec<Line> {
         let row = |worker: &Self| {

@@ -28,7 +28,9 @@ async fn workers_json_has_the_public_columns_and_the_state() {
 
     let mut worker = json(url, "workers").await[0].take();
     let worker = worker.as_object_mut().unwrap();
-    worker.remove("since").unwrap().as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    for time in ["since", "configured_at"] {
+        worker.remove(time).unwrap().as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    }
     assert!(worker.remove("config").unwrap().is_object());
     let expected = json!({
         "kind": "sync", "key": "acme", "scope": "eu", "poll_rate": 1.5, "target": null,

@@ -34,7 +34,8 @@ FROM claim_log WHERE kind <> 'pgfleet.manager';
 COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or expired.';
 
 CREATE VIEW worker_state AS
-SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_reason, w.config, s.state,
+SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_reason, w.config,
+       w.configured_at, s.state,
        CASE WHEN s.state IN ('suspended', 'disabled') THEN w.switched_at
             WHEN s.state = 'failing' THEN greatest(t.failing_since, w.switched_at)
             WHEN s.state = 'running' THEN greatest(c.claimed_at, t.last_error_at)
