@@ -43,10 +43,14 @@ impl PgStore {
         let (missed, changed): (bool, _) = (look.field("missed")?, ids("changed")?);
         let complete = missed || request.all_rows;
         let members = look.field::<Option<&str>>("members")?.map(serde_json::from_str).transpose();
+        let mark = Mark(look.field::<&str>("mark")?.into());
+        let standing = standing(look.field("standing")?);
+        self.managing
+            .replace((standing == Standing::Managing).then(|| (request.lease, mark.clone())));
         // The rows are read after the mark was taken. What changes in between is listed again.
         Ok(Listing {
-            mark: Mark(look.field::<&str>("mark")?.into()),
-            standing: standing(look.field("standing")?),
+            mark,
+            standing,
             missed,
             complete,
             rows: match complete {
@@ -81,13 +85,17 @@ impl PgStore {
     }
 
     async fn look(&self, request: &Request) -> Result<Vec<tokio_postgres::Row>, Error> {
+        let was_managing = self.managing.borrow().as_ref().is_some_and(|(lease, mark)| {
+            *lease == request.lease && request.since.as_ref() == Some(mark)
+        });
         let params = [
             (&request.lease.0 as _, Type::INT8),
             (&request.since.as_ref().map(|mark| &*mark.0) as _, Type::TEXT),
+            (&was_managing as _, Type::BOOL),
             (&(request.members || request.all_rows) as _, Type::BOOL),
             (&micros(request.history_retention) as _, Type::INT8),
         ];
-        self.reconciles.query(&self.call("_look($1, $2, $3, $4)"), &params).await
+        self.reconciles.query(&self.call("_look($1, $2, $3, $4, $5)"), &params).await
     }
 
     async fn all_rows(&self, lease: LeaseId) -> Result<Vec<Row>, Error> {

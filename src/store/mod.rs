@@ -12,7 +12,7 @@ mod listing;
 mod migrate;
 mod schema;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
@@ -23,7 +23,8 @@ use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Report, Request, Standing, Store,
+    Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Mark, Report, Request, Standing,
+    Store,
 };
 use tokio::time::Instant;
 use tokio_postgres::Row;
@@ -50,6 +51,8 @@ pub(crate) struct PgStore {
     claims: Lane,
     controls: Lane,
     tidy_paused_until: Cell<Option<Instant>>,
+    /// The last listing's lease and mark, if that lease was managing.
+    managing: RefCell<Option<(LeaseId, Mark)>>,
 }
 
 impl PgStore {
@@ -69,6 +72,7 @@ impl PgStore {
             // Several, as one may wait for a row that the app has locked.
             controls: Lane::new(&source, "pgfleet control", 4),
             tidy_paused_until: Cell::new(None),
+            managing: RefCell::new(None),
             schema,
             source,
             listen,

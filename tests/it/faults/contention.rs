@@ -141,7 +141,7 @@ async fn reconciles_and_renewals_stay_quick_under_an_old_snapshot() {
     let mark: String = value(&sql, "SELECT pg_current_snapshot()::text").await;
     let renewal = pages(&sql, "SELECT pgfleet._renew(1)").await;
     let reconcile =
-        pages(&sql, &format!("SELECT pgfleet._look(1, '{mark}', false, 86400000000)")).await;
+        pages(&sql, &format!("SELECT pgfleet._look(1, '{mark}', false, false, 86400000000)")).await;
     assert!(renewal < 150 && reconcile < 150, "{renewal} and {reconcile} pages");
     assert_eq!(a.run("y").await.key(), "y");
 }

@@ -3,7 +3,7 @@
 -- All of an idle reconcile. It is STABLE, so everything in it is read under the snapshot that it
 -- returns. It writes nothing: it only says when a sweep is due.
 CREATE FUNCTION _look(
-    holder bigint, since text, with_members boolean, retention bigint,
+    holder bigint, since text, was_managing boolean, with_members boolean, retention bigint,
     OUT mark text, OUT standing text, OUT missed boolean, OUT changed bigint[], OUT freed bigint[], OUT woken bigint[],
     OUT members text, OUT leases_due boolean, OUT tidying_due boolean
 ) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
@@ -17,7 +17,6 @@ DECLARE
     members_changed boolean;
 BEGIN
     mark := present::text;
-    standing := _standing(holder);
     SELECT h.pruned, EXISTS (SELECT FROM lease l WHERE NOT _is_live(l)),
            statement_timestamp() NOT BETWEEN h.marked_at - interval '1 minute' AND h.marked_at + interval '1 minute'
                OR pg_snapshot_xmax(h.marked) > pg_snapshot_xmax(present)
@@ -41,6 +40,13 @@ BEGIN
             missed := NOT _sees_all(previous, pruned);
         END IF;
     END IF;
+
+    -- A manager's standing cannot change without news or an expiry, which spares an idle look a join.
+    IF was_managing AND NOT (with_members OR missed OR leases_due) AND changed IS NULL AND members_changed IS NOT TRUE THEN
+        standing := 'managing';
+        RETURN;
+    END IF;
+    standing := _standing(holder);
 
     IF with_members OR missed OR members_changed THEN
         SELECT coalesce(json_agg(json_build_object(
