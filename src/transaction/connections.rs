@@ -28,10 +28,19 @@ pub(crate) struct Connections {
     pub(crate) pool: Pool,
     pub(crate) schema: Schema,
     runtime: Handle,
-    transactions: AtomicU64,
+    numbers_made: AtomicU64,
+    /// Numbers whose transactions have ended for certain, and that nobody will try to end.
+    spare_numbers: Mutex<Vec<u64>>,
     /// Transactions whose COMMIT may still be on its way, by token and name. The fence would let
     /// one through, so its claim reads and begins nothing until it has ended.
     in_doubt: Mutex<Vec<(i64, String)>>,
+}
+
+/// A transaction's application_name, by which it can be found and ended.
+#[derive(Default)]
+pub(super) struct Name {
+    number: u64,
+    pub(super) text: String,
 }
 
 /// A borrowed connection in an unknown state. Unless it is given back, it is closed.
@@ -55,7 +64,14 @@ impl Drop for Lent {
 
 impl Connections {
     pub(crate) fn new(pool: Pool, schema: Schema, runtime: Handle) -> Arc<Self> {
-        Arc::new(Self { pool, schema, runtime, transactions: 0.into(), in_doubt: Mutex::default() })
+        Arc::new(Self {
+            pool,
+            schema,
+            runtime,
+            numbers_made: 0.into(),
+            spare_numbers: Mutex::default(),
+            in_doubt: Mutex::default(),
+        })
     }
 
     pub(crate) async fn get(&self) -> Result<Object, TransactionError> {
@@ -67,10 +83,18 @@ impl Connections {
         }
     }
 
-    /// The application_name of a new transaction, by which it can be found and ended.
-    pub(super) fn name(&self, tick: &Tick) -> String {
-        let number = self.transactions.fetch_add(1, Ordering::Relaxed);
-        format!("{}:{}:{number}:", tick.pass.hold().lease.tag, tick.token())
+    /// Names a new transaction. Names are used again, as pg_stat_statements keeps an entry for each
+    /// distinct SET, and a new one for every transaction would push the app's own out.
+    pub(super) fn name(&self, tick: &Tick) -> Name {
+        let spare = lock(&self.spare_numbers).pop();
+        let number = spare.unwrap_or_else(|| self.numbers_made.fetch_add(1, Ordering::Relaxed));
+        Name { number, text: format!("{}:tx{number}:", tick.pass.hold().lease.tag) }
+    }
+
+    /// Takes back the connection and the name of a transaction that has ended.
+    pub(super) fn recycle(&self, lent: Lent, name: &Name) {
+        lent.give_back();
+        lock(&self.spare_numbers).push(name.number);
     }
 
     /// Borrows a connection and runs `sql`, which must be safe to repeat: a pool hands out dead
@@ -120,35 +144,33 @@ impl Connections {
     }
 
     fn doubts(&self) -> MutexGuard<'_, Vec<(i64, String)>> {
-        self.in_doubt.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.in_doubt)
     }
 
     /// Ends an abandoned transaction in the background. `committing` is its token, if its COMMIT
     /// was sent and not answered.
-    pub(super) fn abandon(self: &Arc<Self>, lent: Lent, name: String, committing: Option<i64>) {
-        self.doubts().extend(committing.map(|token| (token, name.clone())));
+    pub(super) fn abandon(self: &Arc<Self>, lent: Lent, name: Name, committing: Option<i64>) {
+        self.doubts().extend(committing.map(|token| (token, name.text.clone())));
         let this = self.clone();
         self.runtime.spawn(async move {
-            if this.roll_back(lent, &name).await {
-                return;
+            let sent = lent.client().batch_execute("ROLLBACK");
+            match timeout(Duration::from_secs(1), sent).await {
+                Ok(Ok(())) if committing.is_none() => return this.recycle(lent, &name),
+                // The next pass may be ending it by name just now, so the name is not used again.
+                Ok(Ok(())) => {
+                    this.doubts().retain(|(_, doubted)| *doubted != name.text);
+                    return lent.give_back();
+                }
+                _ => drop(lent),
             }
             // Closing our end does not stop a running statement, and may never reach the server.
             for failures in 1..=12 {
-                if this.settle(&name).await.is_ok() || this.pool.is_closed() {
+                if this.settle(&name.text).await.is_ok() || this.pool.is_closed() {
                     return;
                 }
                 sleep(SETTLE_RETRY.delay(failures)).await;
             }
         });
-    }
-
-    /// Returns whether the server confirmed that the transaction has ended.
-    async fn roll_back(&self, lent: Lent, name: &str) -> bool {
-        let sent = lent.client().batch_execute("ROLLBACK");
-        let Ok(Ok(())) = timeout(Duration::from_secs(1), sent).await else { return false };
-        self.doubts().retain(|(_, doubted)| doubted != name);
-        lent.give_back();
-        true
     }
 
     /// Makes sure, from another connection, that the transaction has ended one way or the other.
@@ -168,4 +190,8 @@ impl Connections {
         self.close_idle();
         Err(TransactionError::Unavailable(format!("an earlier commit is still in doubt: {why}")))
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

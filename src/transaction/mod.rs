@@ -18,7 +18,7 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, IsolationLevel};
 
 pub(crate) use self::connections::Connections;
-use self::connections::{Lent, QUICK, SLOW};
+use self::connections::{Lent, Name, QUICK, SLOW};
 pub use self::error::TransactionError;
 use self::error::is_refusal;
 use crate::connect::describe;
@@ -36,7 +36,7 @@ use crate::{StopReason, Tick};
 pub struct Transaction {
     tick: Tick,
     lent: Option<Lent>,
-    name: String,
+    name: Name,
     committing: bool,
     suspends: AtomicBool,
 }
@@ -55,7 +55,7 @@ impl Transaction {
             Some(_) => " ISOLATION LEVEL SERIALIZABLE",
         };
         let name = tick.connections.name(tick);
-        let sql = format!("BEGIN{level}; SET LOCAL application_name = '{name}'");
+        let sql = format!("BEGIN{level}; SET LOCAL application_name = '{}'", name.text);
         let (lent, _) = tick.connections.open(tick, &sql).await?;
         Ok(Self {
             tick: tick.clone(),
@@ -112,7 +112,7 @@ impl Transaction {
         self.committing = !self.is_closed();
         let error = match timeout(SLOW, self.batch_execute(&sql)).await {
             Ok(Ok(())) => {
-                self.lent.take().into_iter().for_each(Lent::give_back);
+                self.ended();
                 if *self.suspends.get_mut() {
                     self.tick.pass.cancel(StopReason::Suspended);
                 }
@@ -126,6 +126,12 @@ impl Transaction {
         };
         self.committing = false;
         Err(self.explain(error).await)
+    }
+
+    fn ended(&mut self) {
+        if let Some(lent) = self.lent.take() {
+            self.tick.connections.recycle(lent, &self.name);
+        }
     }
 
     /// Above READ COMMITTED, a lost claim shows as a failure to serialize. A fresh look tells.
@@ -149,7 +155,7 @@ impl Transaction {
     /// Rolls back, and waits for the server to say so. Dropping does the same in the background.
     pub async fn rollback(mut self) {
         if let Ok(Ok(())) = timeout(QUICK, self.batch_execute("ROLLBACK")).await {
-            self.lent.take().into_iter().for_each(Lent::give_back);
+            self.ended();
         }
     }
 }

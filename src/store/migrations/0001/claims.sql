@@ -193,8 +193,8 @@ BEGIN
         WHERE r.woken IS NOT NULL));
 END $$;
 
--- Returns the claims that still stand. Their workers are dropped, so a transaction that has one
--- locked is an orphan; it is ended, and the next release goes through.
+-- Returns the claims that still stand. Their workers are dropped, so an app's transaction that has one
+-- locked through `fence` is an orphan; it is ended, and the next release goes through.
 CREATE FUNCTION _release(tokens bigint[], reasons text[]) RETURNS bigint[]
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
