@@ -84,7 +84,7 @@ fn claim(row: &Row) -> Result<Claim, Error> {
 }
 
 /// Times travel as distances from now, since the two clocks need not agree.
-pub(super) fn encode(reports: &[Report]) -> Value {
+pub(super) fn encode(reports: &[Report], text: fn(&str) -> String) -> Value {
     let now = Instant::now();
     let encode = |report: &Report| {
         let record = report.record.as_ref();
@@ -92,7 +92,7 @@ pub(super) fn encode(reports: &[Report]) -> Value {
             "token": report.token.0,
             "sequence": report.sequence,
             "failures": record.map(|record| record.failures),
-            "error": record.and_then(|record| record.error.as_deref()),
+            "error": record.and_then(|record| record.error.as_deref()).map(text),
             "since_run": record.and_then(|record| record.last_run).map(|at| micros(now - at)),
             "retry_in": record.and_then(|record| record.retry_at).map(|at| micros(at - now)),
             "woken": report.woken.as_ref().map(|mark| &*mark.0),

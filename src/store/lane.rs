@@ -131,10 +131,11 @@ impl Lane {
             let millis = deadline.unwrap_or(DEADLINE).as_millis();
             let begin = format!(
                 "BEGIN ISOLATION LEVEL READ COMMITTED; \
-                 SET LOCAL statement_timeout = {millis}; SET LOCAL lock_timeout = {}; {DURABLY}",
+                 SET LOCAL statement_timeout = {millis}; SET LOCAL lock_timeout = {0}; \
+                 SET LOCAL idle_in_transaction_session_timeout = {0}; {DURABLY}",
                 DEADLINE.as_millis() / 2
             );
-            // Sent together, so that a frozen client cannot leave the transaction open.
+            // Sent together, so that a frozen client hardly ever leaves the transaction open.
             let (begun, rows, committed) = join3(
                 client.batch_execute(&begin),
                 client.query_typed(sql, params),

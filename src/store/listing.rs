@@ -13,6 +13,14 @@ use crate::Error;
 /// How long a replica leaves tidying alone after it failed.
 const TIDY_PAUSE: Duration = Duration::from_secs(60);
 
+/// A page ends once its configs fill this, so that large ones cannot run it past its deadline.
+const PAGE_BYTES: usize = 8 << 20;
+
+/// Whether the page may have ended for its size. The server counts bytes in its own encoding.
+fn is_cut_short(page: &[Row]) -> bool {
+    page.iter().map(|row| row.config.len()).sum::<usize>() >= PAGE_BYTES / 4
+}
+
 pub(super) fn standing(word: &str) -> Standing {
     match word {
         "managing" => Standing::Managing,
@@ -25,12 +33,12 @@ pub(super) fn standing(word: &str) -> Standing {
 impl PgStore {
     pub(super) async fn list(&self, request: &Request) -> Result<Listing, Error> {
         let mut looked = self.look(request).await?;
-        if first(&looked)?.field("tidying_due")? {
-            self.tidy(request.history_retention).await;
-        }
         if first(&looked)?.field("leases_due")? {
             self.sweep_leases().await?;
             looked = self.look(request).await?;
+        }
+        if first(&looked)?.field("tidying_due")? {
+            self.tidy(request.history_retention).await;
         }
         let look = first(&looked)?;
         let ids = |column: &str| {
@@ -102,7 +110,7 @@ impl PgStore {
         let mut rows: Vec<Row> = Vec::new();
         loop {
             let page = self.rows(lease, None, rows.last().map_or(i64::MIN, |row| row.id.0)).await?;
-            let last = page.len() < PAGE;
+            let last = page.len() < PAGE && !is_cut_short(&page);
             rows.extend(page);
             if last {
                 return Ok(rows);
@@ -110,10 +118,16 @@ impl PgStore {
         }
     }
 
-    async fn some_rows(&self, lease: LeaseId, ids: &[i64]) -> Result<Vec<Row>, Error> {
+    /// `ids` must be sorted.
+    async fn some_rows(&self, lease: LeaseId, mut ids: &[i64]) -> Result<Vec<Row>, Error> {
         let mut rows = Vec::new();
-        for ids in ids.chunks(PAGE) {
-            rows.extend(self.rows(lease, Some(ids), 0).await?);
+        while !ids.is_empty() {
+            let asked = &ids[..ids.len().min(PAGE)];
+            let page = self.rows(lease, Some(asked), 0).await?;
+            let cut_at = page.last().filter(|_| is_cut_short(&page));
+            ids =
+                &ids[cut_at.map_or(asked.len(), |row| ids.partition_point(|&id| id <= row.id.0))..];
+            rows.extend(page);
         }
         Ok(rows)
     }
@@ -129,8 +143,9 @@ impl PgStore {
             (&ids as _, Type::INT8_ARRAY),
             (&after as _, Type::INT8),
             (&(PAGE as i64) as _, Type::INT8),
+            (&(PAGE_BYTES as i64) as _, Type::INT8),
         ];
-        let found = self.reconciles.query(&self.call("_rows($1, $2, $3, $4)"), &params).await?;
+        let found = self.reconciles.query(&self.call("_rows($1, $2, $3, $4, $5)"), &params).await?;
         let row = |row: &tokio_postgres::Row| {
             Ok(Row {
                 id: RowId(row.field(0)?),

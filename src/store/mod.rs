@@ -145,8 +145,15 @@ impl Store for PgStore {
     }
 
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {
-        let reports = claims::encode(reports);
-        self.claims.query(&self.call("_report($1)"), &[(&reports, Type::JSONB)]).await.map(drop)
+        let send = async |text: fn(&str) -> String| {
+            let reports = claims::encode(reports, text);
+            self.claims.query(&self.call("_report($1)"), &[(&reports, Type::JSONB)]).await.map(drop)
+        };
+        match send(str::to_owned).await {
+            // The database's encoding lacks a character, and releases wait behind these reports.
+            Err(Error::Invalid(_)) => send(|text| text.escape_default().to_string()).await,
+            sent => sent,
+        }
     }
 
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {

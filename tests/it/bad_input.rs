@@ -8,8 +8,8 @@ use pgfleet::{
 };
 use serde_json::json;
 
-use crate::support::db::TestDb;
-use crate::support::fleet::{LONG, replica, value};
+use crate::support::db::{TestDb, connect};
+use crate::support::fleet::{LONG, replica, status, value};
 use crate::support::proxy::Proxy;
 use crate::support::recorder::Recorder;
 use crate::support::wait::{eventually_eq, within};
@@ -160,4 +160,36 @@ async fn a_config_that_does_not_deserialize_fails_alone_and_recovers() {
 
     fleet.send(daily("bad", json!(80))).await.unwrap();
     eventually_eq("the states", &states, "running true, running true, running false").await;
+}
+
+#[tokio::test]
+async fn an_error_that_the_databases_encoding_cannot_hold_is_stored_escaped() {
+    let db = TestDb::private().await;
+    let create = "CREATE DATABASE postgres_latin ENCODING LATIN1 TEMPLATE template0";
+    db.client().await.batch_execute(create).await.unwrap();
+    let url = format!("{}_latin", db.url());
+    let pass = |_| async { Err("costs 5 €".into()) };
+    let fleet = replica(&url, "a", LONG).worker_fn("k", pass).start().await.unwrap();
+    fleet.send(Declare::new("k", "x")).await.unwrap();
+
+    let sql = connect(&url).await;
+    let stored = "SELECT coalesce(last_error, '') FROM pgfleet.worker_state";
+    eventually_eq("the error", async || value::<String>(&sql, stored).await, "costs 5 \\u{20ac}")
+        .await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn rows_with_the_largest_configs_are_all_listed() {
+    let db = TestDb::new().await;
+    let start = async |name| {
+        Recorder::register(replica(db.url(), name, LONG), "k").0.start().await.unwrap()
+    };
+    let early = start("early").await;
+    let large = "INSERT INTO pgfleet.worker (kind, key, target, config)
+                 SELECT 'k', n, 0, to_jsonb(repeat('x', 1000000)) FROM generate_series(1, 20) n";
+    db.client().await.batch_execute(large).await.unwrap();
+    for fleet in [early, start("late").await] {
+        eventually_eq("the rows listed", async || status(&fleet).await.rows_listed, 20).await;
+    }
 }

@@ -194,6 +194,8 @@ async fn set_checkpoint_waits_for_the_holder_to_be_gone() {
     expire(&sql, "a").await;
     assert_eq!(outcome("set_checkpoint('sync', 'x', '1')").await, "ok");
     assert_eq!(outcome(&format!("save_checkpoint({token}, '2')")).await, "PF001");
+    assert_eq!(outcome("set_checkpoint('sync', 'x', '3', slot => 1)").await, "22023");
+    sql.batch_execute("UPDATE pgfleet.worker SET target = 2").await.unwrap();
     assert_eq!(outcome("set_checkpoint('sync', 'x', '3', slot => 1)").await, "ok");
     assert_eq!(held.checkpoint().await.unwrap(), Some(1));
     assert_eq!(outcome("set_checkpoint('sync', 'x', NULL)").await, "ok");

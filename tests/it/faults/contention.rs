@@ -159,3 +159,15 @@ async fn tidying_works_under_a_publication_of_all_tables() {
     until(&sql, "NOT EXISTS (SELECT FROM pgfleet.history)").await;
     a.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_drain_that_is_not_yet_committed_holds_no_lease_up() {
+    let db = TestDb::new().await;
+    let (sql, open) = (db.client().await, db.client().await);
+    let (holder, _) = Holder::of_x(db.url()).await;
+
+    open.batch_execute("BEGIN; SELECT pgfleet.drain('a')").await.unwrap();
+    sql.batch_execute("SELECT FROM pgfleet.lease FOR UPDATE NOWAIT").await.unwrap();
+    open.batch_execute("COMMIT").await.unwrap();
+    holds(&holder.fleet, &[]).await;
+}

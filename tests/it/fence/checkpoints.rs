@@ -177,3 +177,14 @@ async fn failures_and_a_named_retry_time_survive_a_handoff() {
     steps_go_on(&sql, 1).await;
     until(&sql, "SELECT failures = 0 AND retry_at IS NULL FROM pgfleet.worker_state").await;
 }
+
+#[tokio::test]
+async fn a_row_that_is_copied_back_with_its_old_id_is_a_new_row() {
+    let db = TestDb::new().await;
+    let (_holder, tick) = Holder::of_x(db.url()).await;
+    let copy_back = "CREATE TABLE saved AS SELECT * FROM pgfleet.worker WHERE kind = 'job';
+                     DELETE FROM pgfleet.worker WHERE kind = 'job';
+                     INSERT INTO pgfleet.worker SELECT * FROM saved";
+    db.client().await.batch_execute(copy_back).await.unwrap();
+    assert!(matches!(save(&tick, 1).await, Err(TransactionError::ClaimLost)));
+}

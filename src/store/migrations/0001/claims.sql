@@ -114,7 +114,7 @@ END $$;
 CREATE FUNCTION _standing(holder bigint) RETURNS text LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN coalesce((
-        SELECT CASE WHEN l.draining THEN 'draining'
+        SELECT CASE WHEN _is_draining(l) THEN 'draining'
                     WHEN EXISTS (
                         SELECT FROM worker w, claim c
                         WHERE w.kind = 'pgfleet.manager' AND w.key = l.scope AND NOT w.suspended

@@ -136,7 +136,8 @@ BEGIN
     SELECT * INTO found_row FROM worker w WHERE w.kind = set_checkpoint.kind AND w.key = set_checkpoint.key FOR SHARE;
     IF NOT FOUND THEN
         RAISE 'pgfleet: there is no row of kind % with key %', to_json(kind), to_json(key) USING ERRCODE = 'no_data_found';
-    ELSIF found_row.target IS NULL OR slot IS NULL OR slot NOT BETWEEN 0 AND 9999 THEN
+    ELSIF found_row.target IS NULL OR slot IS NULL OR slot < 0
+        OR value IS NOT NULL AND slot >= greatest(found_row.target, 1) THEN
         RAISE 'pgfleet: the row has no slot %', slot USING ERRCODE = 'invalid_parameter_value';
     ELSIF NOT found_row.suspended THEN
         RAISE 'pgfleet: suspend the row before setting its checkpoint' USING ERRCODE = 'object_not_in_prerequisite_state';

@@ -19,6 +19,10 @@ CREATE TABLE lease (
     draining   boolean NOT NULL DEFAULT false
 );
 
+-- Leases that `drain` was called on. Its caller's transaction may stay open, so it locks no lease.
+CREATE TABLE drain_request (lease_id bigint NOT NULL);
+ALTER TABLE drain_request REPLICA IDENTITY FULL;
+
 -- How many slots a lease holds, by kind. Apart from the lease, so that no claim delays a renewal.
 CREATE TABLE holding (
     lease_id bigint PRIMARY KEY,
@@ -73,6 +77,9 @@ CREATE TABLE track_record (
 
 CREATE FUNCTION _is_live(lease) RETURNS boolean LANGUAGE sql STABLE
 RETURN NOT $1.ended AND $1.expires_at > statement_timestamp();
+
+CREATE FUNCTION _is_draining(lease) RETURNS boolean LANGUAGE sql STABLE
+RETURN $1.draining OR EXISTS (SELECT FROM drain_request WHERE lease_id = $1.id);
 
 -- A lease or a claim that a crash could forget would leave two holders.
 CREATE FUNCTION _commit_durably() RETURNS text LANGUAGE sql
@@ -161,7 +168,7 @@ CREATE FUNCTION drain(replica text) RETURNS bigint LANGUAGE plpgsql SET search_p
 DECLARE
     told bigint;
 BEGIN
-    UPDATE lease l SET draining = true WHERE name = replica AND _is_live(l);
+    INSERT INTO drain_request SELECT id FROM lease l WHERE name = replica AND _is_live(l);
     GET DIAGNOSTICS told = ROW_COUNT;
     INSERT INTO change (what) SELECT 'members' WHERE told > 0;
     RETURN told;
@@ -204,6 +211,7 @@ BEGIN
     ELSE
         DELETE FROM lease WHERE id = holder;
         DELETE FROM holding WHERE lease_id = holder;
+        DELETE FROM drain_request WHERE lease_id = holder;
     END IF;
 END $$;
 

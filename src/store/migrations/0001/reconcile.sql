@@ -54,27 +54,34 @@ BEGIN
                    'held', coalesce((SELECT held FROM holding WHERE lease_id = l.id), '{}')) ORDER BY l.id), '[]')
         INTO members
         FROM lease l
-        WHERE _is_live(l) AND NOT l.draining AND l.id = ANY (ARRAY(
+        WHERE _is_live(l) AND NOT _is_draining(l) AND l.id = ANY (ARRAY(
             SELECT lease_id FROM claim WHERE kind = 'pgfleet.manager' AND key = (SELECT scope FROM lease WHERE id = holder)));
     END IF;
 END $$;
 
--- The lease's rows among `ids`, or with NULL for `ids`, a page of them all. Unlike = ANY,
--- array_position cannot tempt the planner away from the index on id.
-CREATE FUNCTION _rows(holder bigint, ids bigint[], after bigint, most bigint)
+-- A page of the lease's rows by ascending id: those among `ids`, or with NULL for `ids`, all above
+-- `after`. It ends early once its configs fill `most_bytes`. Unlike = ANY, array_position cannot
+-- tempt the planner away from the index on id.
+CREATE FUNCTION _rows(holder bigint, ids bigint[], after bigint, most bigint, most_bytes bigint)
 RETURNS TABLE (id bigint, kind text, key text, poll_rate bigint, target integer, suspended boolean, config text)
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 DECLARE
     own lease := (SELECT l FROM lease l WHERE l.id = holder);
 BEGIN
     IF ids IS NULL THEN
-        RETURN QUERY SELECT w.id, w.kind, w.key, _micros(w.poll_rate), w.target, w.suspended, w.config::text
-        FROM worker w WHERE w.id > after AND array_position(own.kinds, w.kind) > 0 AND _in_chain(w.scope, own.scope)
-        ORDER BY w.id LIMIT most;
-    ELSE
-        RETURN QUERY SELECT w.id, w.kind, w.key, _micros(w.poll_rate), w.target, w.suspended, w.config::text
-        FROM worker w WHERE w.id = ANY (ids) AND array_position(own.kinds, w.kind) > 0 AND _in_chain(w.scope, own.scope);
+        ids := ARRAY(SELECT w.id FROM worker w
+                     WHERE w.id > after AND array_position(own.kinds, w.kind) > 0 AND _in_chain(w.scope, own.scope)
+                     ORDER BY w.id LIMIT most);
     END IF;
+    FOR id, kind, key, poll_rate, target, suspended, config IN
+        SELECT w.id, w.kind, w.key, _micros(w.poll_rate), w.target, w.suspended, w.config::text FROM worker w
+        WHERE w.id = ANY (ids) AND array_position(own.kinds, w.kind) > 0 AND _in_chain(w.scope, own.scope)
+        ORDER BY w.id
+    LOOP
+        RETURN NEXT;
+        most_bytes := most_bytes - octet_length(config);
+        EXIT WHEN most_bytes <= 0;
+    END LOOP;
 END $$;
 
 -- Drops the entries that every reader has had a minute to see, and what removed rows left behind.

@@ -43,6 +43,14 @@ COMMENT ON COLUMN worker.configured_at IS 'When the row was declared, or its con
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, target or suspension last changed.';
 
+-- A row that is copied back from a backup, or from another fleet, brings an id that must not count.
+CREATE FUNCTION _stamp_insert() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    NEW.id := nextval('row_id');
+    RETURN NEW;
+END $$;
+CREATE TRIGGER stamp_insert BEFORE INSERT ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_insert();
+
 -- Renaming a row removes one worker and declares another.
 CREATE FUNCTION _stamp_update() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
@@ -59,7 +67,7 @@ BEGIN
     END IF;
     RETURN NEW;
 END $$;
-CREATE TRIGGER stamp BEFORE UPDATE ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_update();
+CREATE TRIGGER stamp_update BEFORE UPDATE ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_update();
 
 -- Whether two scopes are the same, or one lies above the other.
 CREATE FUNCTION _in_chain(a text, b text) RETURNS boolean LANGUAGE sql IMMUTABLE

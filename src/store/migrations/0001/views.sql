@@ -3,7 +3,7 @@
 CREATE VIEW replica AS
 SELECT l.id, l.name, l.scope, l.kinds,
        CASE WHEN NOT _is_live(l) THEN 'expired'
-            WHEN l.draining THEN 'draining'
+            WHEN _is_draining(l) THEN 'draining'
             WHEN EXISTS (SELECT FROM claim c WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) THEN 'active'
             ELSE 'standby' END AS state,
        CASE WHEN _is_live(l) THEN coalesce(held.instances, 0) ELSE 0 END AS instances,
@@ -68,7 +68,7 @@ LATERAL (
         SELECT l.scope, l.kinds,
                (SELECT max(c.claimed_at) FROM claim c
                 WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) AS active_since
-        FROM lease l WHERE _is_live(l) AND NOT l.draining
+        FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
     )
     SELECT CASE
         WHEN w.suspended THEN 'suspended'
