@@ -14,7 +14,8 @@ const MOST_BYTES: usize = 2000;
 /// An error that names its own earliest retry, as after an HTTP 429.
 ///
 /// Return it from a pass, or as the source of another error. The row does not tick before that
-/// time, on any replica, even if it is woken.
+/// time, even if it is woken or changes hands. With a target above 1 this binds one slot, and
+/// with no limit, one claim.
 #[derive(Debug)]
 pub struct RetryAfter {
     delay: Duration,

@@ -63,7 +63,7 @@ impl Kind {
     }
 
     /// Runs at most this many passes of the kind at once on one replica. The others wait their
-    /// turn, in order. There is no limit by default.
+    /// turn, in order. There is no limit by default, and a long-running kind can have none.
     pub fn concurrency(mut self, passes: usize) -> Self {
         self.concurrency = Some(passes);
         self
@@ -102,6 +102,9 @@ impl Kind {
         self.tick_retry.map_or(Ok(()), |policy| policy.check("tick_retry"))?;
         match self.concurrency {
             Some(0) => Err("concurrency is 0, so no pass would ever run".into()),
+            Some(_) if self.long_running => {
+                Err("it is long-running, so rows beyond its concurrency would never run".into())
+            }
             _ => Ok(()),
         }
     }

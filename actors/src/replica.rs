@@ -68,7 +68,7 @@ impl Replica {
             runtime: setup.runtime,
             dispatcher: Dispatcher::default(),
             store,
-            health: HealthProbe::default(),
+            health: HealthProbe::healthy(),
             metrics: ReplicaMetrics::register(),
             wants_members: Cell::new(false),
             scope: setup.scope,

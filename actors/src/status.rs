@@ -80,11 +80,10 @@ pub struct BackoffStatus {
 }
 
 /// The answer for a liveness or readiness probe.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Health {
     /// It runs, and its last statements went through.
-    #[default]
     Healthy,
     /// It cannot reach the database and keeps trying. A restart would not help.
     Reconnecting,
@@ -95,10 +94,14 @@ pub enum Health {
 }
 
 /// Reads a replica's [`Health`] from any thread, without asking an actor.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct HealthProbe(Arc<Mutex<Health>>);
 
 impl HealthProbe {
+    pub(crate) fn healthy() -> Self {
+        Self(Arc::new(Mutex::new(Health::Healthy)))
+    }
+
     /// The health now.
     pub fn get(&self) -> Health {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner)

@@ -47,6 +47,7 @@ async fn an_impossible_setting_is_refused_before_the_database_is_touched() {
         (kind(fleet(), "pgfleet.mine".into()), "reserved"),
         (kind(fleet(), "pgfleet.manager".into()), "reserved"),
         (kind(fleet(), Kind::new("k").concurrency(0)), "concurrency is 0"),
+        (kind(fleet(), Kind::new("k").concurrency(2).long_running()), "would never run"),
         (fleet().scope("eu//orders"), "empty part"),
         (fleet().schema("x".repeat(64)), "1 to 63 bytes"),
         (fleet().name(""), "name is empty"),

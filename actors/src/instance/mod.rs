@@ -74,7 +74,8 @@ enum State {
     Idle,
     /// Waiting for its turn under the kind's concurrency limit.
     Queued(SpawnHandle),
-    Building,
+    /// Building the worker ahead of its tick. It has when that began, until it is reported as overlong.
+    Building(Option<Instant>),
     Ticking(Ticking),
     /// The stop hook runs.
     Retiring(AbortHandle),
@@ -159,7 +160,10 @@ impl InstanceActor {
                 let next = next.filter(|_| now - ticking.began < self.cadence.rate());
                 earliest([next, ticking.long_at, self.deadline])
             }
-            State::Building | State::Retiring(_) => self.deadline,
+            State::Building(began) => {
+                earliest([began.map(|at| at + self.long_after()), self.deadline])
+            }
+            State::Retiring(_) => self.deadline,
             State::Queued(_) | State::Stopped => None,
         }
     }
@@ -196,7 +200,7 @@ impl InstanceActor {
     ) {
         let due = Some(self.next_tick()).filter(|&due| due <= now);
         self.build_at = None;
-        self.state = State::Building;
+        self.state = State::Building(Some(now));
         if due.is_some() {
             self.cadence.advance(now);
             self.hold.ticks.fetch_add(1, Relaxed);
@@ -252,6 +256,12 @@ impl InstanceActor {
             let elapsed = now - ticking.began;
             self.ran_long(elapsed);
         }
+        if let State::Building(Some(began)) = self.state
+            && began + self.long_after() <= now
+        {
+            self.state = State::Building(None);
+            self.warn_of_overlong(now - began);
+        }
     }
 
     fn update(&mut self, row: Row, now: Instant) {
@@ -270,6 +280,9 @@ impl InstanceActor {
         }
         if self.kind.options.long_running {
             self.cadence.hurry(now);
+        }
+        // A build may hang on the old config.
+        if self.kind.options.long_running || matches!(self.state, State::Building(_)) {
             self.interrupt(
                 StopReason::ConfigChanged,
                 Some(now + self.replica.config.drain_timeout),

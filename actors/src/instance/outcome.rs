@@ -45,7 +45,7 @@ impl InstanceActor {
         let now = Instant::now();
         match (state, outcome) {
             (State::Ticking(ticking), outcome) => self.finish_pass(ticking, outcome, now),
-            (State::Building, outcome) => self.finish_build(outcome, now),
+            (State::Building(_), outcome) => self.finish_build(outcome, now),
             (_, Outcome::Failed(Failure { message, .. })) => {
                 tracing::warn!(parent: self.span(), error = &*message, "the stop hook failed");
             }
@@ -185,6 +185,10 @@ impl InstanceActor {
             }
             return;
         }
+        self.warn_of_overlong(elapsed);
+    }
+
+    pub(super) fn warn_of_overlong(&self, elapsed: Duration) {
         let (kind, key) = (&*self.hold.kind, &*self.hold.key);
         tracing::warn!(kind, key, ?elapsed, "a pass is running far too long");
         self.replica.emit(|| Event::Overlong { kind: kind.into(), key: key.into(), elapsed });

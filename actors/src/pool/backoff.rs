@@ -62,6 +62,11 @@ impl Backoff {
         self.hasten(row);
     }
 
+    /// Takes back a row that was due, so that it can be declined without an attempt.
+    pub(super) fn withdraw(&mut self, row: RowId) {
+        self.due.remove(&row);
+    }
+
     pub(super) fn hasten_all(&mut self) {
         self.due.extend(self.rows.keys());
     }
@@ -105,7 +110,9 @@ impl Backoff {
         window: RangeInclusive<Duration>,
         draw: impl FnOnce() -> f64,
     ) -> Instant {
-        let existing = self.batches.range(now + *window.start()..=now + *window.end()).next_back();
+        // Even with no jitter there must be some room.
+        let soonest = (*window.start()).min(window.end().mul_f64(0.9));
+        let existing = self.batches.range(now + soonest..=now + *window.end()).next_back();
         existing.map_or_else(|| now + pick(&window, draw()), |(&at, _)| at)
     }
 

@@ -149,8 +149,15 @@ impl PoolActor {
         };
         self.call(ctx, call, move |this, locked, _| {
             if let Some(locked) = locked {
-                this.outbox.released(&releases, &locked, Instant::now());
-                releases.iter().for_each(|&((row, _), _)| this.consider(row));
+                let now = Instant::now();
+                this.outbox.released(&releases, &locked, now);
+                for &((row, _), _) in &releases {
+                    this.consider(row);
+                    if this.refused.remove(&row) {
+                        this.backoff.withdraw(row);
+                        this.declined(row, now);
+                    }
+                }
             }
         });
     }

@@ -62,6 +62,7 @@ impl PoolActor {
         if self.rows.get(&id) == row.as_ref() {
             return;
         }
+        self.refused.remove(&id);
         if let Some(old) = self.rows.remove(&id).filter(Row::is_wanted)
             && let Some(tally) = self.kinds.get_mut(&old.kind)
         {
@@ -111,6 +112,9 @@ impl PoolActor {
             .or(objection(row, claim.slot));
         let tally = row.and_then(|row| self.kinds.get_mut(&row.kind));
         let (None, Some(row), Some(tally)) = (refusal, row, tally) else {
+            if refusal == Some(StopReason::Surplus) {
+                self.refused.insert(id);
+            }
             return self.outbox.release(id, claim.token, refusal.unwrap_or(StopReason::Removed));
         };
 

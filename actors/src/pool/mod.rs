@@ -9,7 +9,7 @@ mod outbox;
 mod settle;
 mod shares;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -44,6 +44,8 @@ pub(crate) struct PoolActor {
     line: Line,
     /// Wakes that came while a claim was under way, and that its answer may be too old to know of.
     early_wakes: BTreeMap<RowId, Mark>,
+    /// Rows whose claim the listing did not allow. Until it changes, the next would go the same way.
+    refused: BTreeSet<RowId>,
     members: Vec<Member>,
     settle: Settle,
     alarm: Alarm,
@@ -100,6 +102,7 @@ impl PoolActor {
             outbox: Outbox::default(),
             line: Line::default(),
             early_wakes: BTreeMap::new(),
+            refused: BTreeSet::new(),
             members: Vec::new(),
             settle: Settle::default(),
             alarm: Alarm::default(),

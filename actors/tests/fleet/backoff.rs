@@ -135,3 +135,16 @@ fn a_healthy_fleet_logs_nothing_at_info_or_above() {
         assert_eq!(logs::take(Level::INFO), [""; 0]);
     });
 }
+
+#[test]
+fn a_claim_that_a_stale_listing_refuses_backs_off() {
+    world(async |w| {
+        let (_a, b) = contested(w).await;
+        sleep(millis(100)).await;
+        b.link.always(Call::Reconcile, Fate::Answered(secs(9), millis(1)));
+        w.apply(row("x").target(pgfleet_actors::row::Target::NoLimit));
+        sleep(secs(8)).await;
+        let releases = b.link.times(Call::Release).len();
+        assert!((1..10).contains(&releases), "{releases} releases");
+    });
+}

@@ -1,8 +1,8 @@
 //! Building and rebuilding workers, and the limit on concurrent passes.
 
-use pgfleet_actors::Kind;
 use pgfleet_actors::messages::{Declare, Drain};
 use pgfleet_actors::pass::StopReason::ConfigChanged;
+use pgfleet_actors::{Event, Kind};
 
 use crate::support::What::*;
 use crate::support::*;
@@ -117,5 +117,26 @@ fn waiting_for_a_turn_counts_neither_for_the_time_out_nor_against_a_drain() {
         a.tell(Drain);
         sleep(millis(100)).await;
         assert_eq!(w.claims().len(), 1);
+    });
+}
+
+#[test]
+fn a_build_that_hangs_is_reported_and_gives_way_to_a_new_config() {
+    world(async |w| {
+        w.app.on_build(async |pass, _| match pass.config() {
+            "2" => std::future::pending().await,
+            _ => Ok(()),
+        });
+        w.apply(row("x").config(1));
+        let a = w.start("a").await;
+        let events = a.record().await;
+        sleep(millis(2500)).await;
+        w.apply(row("x").config(2));
+        sleep(secs(70)).await;
+        assert!(events().iter().any(|(_, event)| matches!(event, Event::Overlong { .. })));
+
+        let ticks = w.app.ticks("x").len();
+        w.apply(row("x").config(3));
+        until("it ticks again", secs(30), || w.app.ticks("x").len() > ticks).await;
     });
 }
