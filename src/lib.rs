@@ -53,6 +53,7 @@ pub mod schedule;
 #[cfg(all(feature = "testing", unix))]
 pub mod testing;
 
+mod borrowed;
 mod builder;
 mod connect;
 mod fleet;
@@ -76,6 +77,7 @@ pub use pgfleet_actors::{
 // Their types are part of the API, so an app can name the very versions that pgfleet uses.
 pub use {actix, deadpool_postgres, tokio_postgres};
 
+pub use crate::borrowed::Connection;
 pub use crate::builder::Builder;
 pub use crate::fleet::Fleet;
 pub use crate::store::migration_sql;

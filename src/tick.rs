@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use deadpool_postgres::Object;
 use pgfleet_actors::pass::Pass;
 use serde::de::DeserializeOwned;
 use tokio_postgres::IsolationLevel;
 
-use crate::transaction::Connections;
+use crate::transaction::{Connections, parse_checkpoint};
 use crate::worker::parse_config;
-use crate::{BoxError, StopReason, Transaction, TransactionError};
+use crate::{BoxError, Connection, StopReason, Transaction, TransactionError};
 
 /// One tick of a claimed row: who it is, the way to the database, and the signal to stop.
 ///
@@ -89,18 +88,18 @@ impl Tick {
     /// Each call is a statement. A worker may keep the value between ticks, but must read it again
     /// after a commit that did not return `Ok`. If that commit's outcome was unknown, this waits
     /// until it is certain.
+    ///
+    /// It borrows a connection, so while a transaction is open use [`Transaction::checkpoint`].
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
         let sql = format!("SELECT {}._load_checkpoint({})", self.connections.schema, self.token());
         let (lent, json) = self.connections.open(self, &sql).await?;
         lent.give_back();
-        json.map(|json| serde_json::from_str(&json))
-            .transpose()
-            .map_err(TransactionError::Checkpoint)
+        parse_checkpoint(json.as_deref())
     }
 
     /// Borrows a connection from the pool, for reads. What it writes is not fenced.
-    pub async fn connection(&self) -> Result<Object, TransactionError> {
-        self.connections.get().await
+    pub async fn connection(&self) -> Result<Connection, TransactionError> {
+        Ok(Connection::new(self.connections.get().await?, self.pass.clone()))
     }
 }
 

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use bytes::BytesMut;
-use deadpool_postgres::Object;
 use tokio::time::timeout;
 use tokio_postgres::error::Severity;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Client, Row};
 
-use crate::{BoxError, Tick};
+use crate::{BoxError, Connection, Tick};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -121,10 +120,10 @@ async fn on_live_connection(tick: &Tick, sql: &str, params: &Params) -> Result<V
 }
 
 /// Closes a connection whose statement was abandoned, so that no borrower waits behind it.
-struct Busy(Option<Object>);
+struct Busy(Option<Connection>);
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        drop(self.0.take().map(Object::take));
+        self.0.take().into_iter().for_each(Connection::close);
     }
 }

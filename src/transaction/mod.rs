@@ -12,10 +12,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use deadpool_postgres::Object;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
-use tokio_postgres::{Client, IsolationLevel};
+use tokio_postgres::{Client, IsolationLevel, Row};
 
 pub(crate) use self::connections::Connections;
 use self::connections::{Lent, Name, QUICK, SLOW};
@@ -71,6 +72,12 @@ impl Transaction {
         self
     }
 
+    /// Reads this slot's checkpoint as [`Tick::checkpoint`] does, but inside the transaction.
+    pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
+        let row = self.call("_load_checkpoint($1)::text", None).await?;
+        parse_checkpoint(row.try_get(0).map_err(TransactionError::Aborted)?)
+    }
+
     /// Saves this slot's checkpoint, up to 1 MiB as JSON, if the transaction commits.
     /// [`Tick::checkpoint`] reads it, here or on the next holder. A row with no limit has none.
     pub async fn save_checkpoint<T: Serialize + ?Sized>(
@@ -78,25 +85,21 @@ impl Transaction {
         value: &T,
     ) -> Result<(), TransactionError> {
         let json = serde_json::to_string(value).map_err(TransactionError::Checkpoint)?;
-        self.call("_save_checkpoint($1, $2::jsonb)", &json).await
+        self.call("_save_checkpoint($1, $2::jsonb)", Some(&json)).await.map(drop)
     }
 
     /// Suspends this row, if the transaction commits. The instance stops when the pass ends.
     pub async fn suspend(&self, reason: &str) -> Result<(), TransactionError> {
-        self.call("_suspend($1, $2)", &reason.replace('\0', "\u{fffd}")).await?;
+        self.call("_suspend($1, $2)", Some(&reason.replace('\0', "\u{fffd}"))).await?;
         self.suspends.store(true, Ordering::Relaxed);
         Ok(())
     }
 
-    async fn call(&self, function: &str, text: &str) -> Result<(), TransactionError> {
+    async fn call(&self, function: &str, text: Option<&str>) -> Result<Row, TransactionError> {
         let sql = format!("SELECT {}.{function}", self.tick.connections.schema);
-        let token = self.tick.token();
-        match timeout(SLOW, self.execute_typed(&sql, &[(&token, Type::INT8), (&text, Type::TEXT)]))
-            .await
-        {
-            Ok(done) => {
-                done.map(drop).map_err(|error| TransactionError::refused(error, &self.tick))
-            }
+        let params = [(&self.tick.token() as _, Type::INT8), (&text as _, Type::TEXT)];
+        match timeout(SLOW, self.query_typed_one(&sql, &params)).await {
+            Ok(done) => done.map_err(|error| TransactionError::refused(error, &self.tick)),
             Err(_) => Err(TransactionError::Unavailable(format!("no answer in {SLOW:?}"))),
         }
     }
@@ -158,6 +161,12 @@ impl Transaction {
             self.ended();
         }
     }
+}
+
+pub(crate) fn parse_checkpoint<T: DeserializeOwned>(
+    json: Option<&str>,
+) -> Result<Option<T>, TransactionError> {
+    json.map(serde_json::from_str).transpose().map_err(TransactionError::Checkpoint)
 }
 
 impl Deref for Transaction {

@@ -188,3 +188,25 @@ async fn a_row_that_is_copied_back_with_its_old_id_is_a_new_row() {
     db.client().await.batch_execute(copy_back).await.unwrap();
     assert!(matches!(save(&tick, 1).await, Err(TransactionError::ClaimLost)));
 }
+
+#[tokio::test]
+async fn a_transaction_reads_the_checkpoint_on_its_own_connection() {
+    let db = TestDb::new().await;
+    let mut holder = Holder::start(replica(db.url(), "a", LONG).pool_size(1)).await;
+    let tx = holder.run("x").await.transaction().await.unwrap();
+    assert_eq!(tx.checkpoint::<i64>().await.unwrap(), None);
+    tx.save_checkpoint(&7).await.unwrap();
+    assert_eq!(tx.checkpoint().await.unwrap(), Some(7));
+}
+
+#[tokio::test]
+async fn a_stopped_pass_does_not_give_a_dirty_connection_back() {
+    let db = TestDb::new().await;
+    let mut holder = Holder::start(replica(db.url(), "a", LONG).pool_size(1)).await;
+    let connection = holder.run("x").await.connection().await.unwrap();
+    connection.batch_execute("BEGIN").await.unwrap();
+    holder.fleet.send(Drain).await.unwrap();
+    drop(connection);
+    let next = holder.fleet.pool().get().await.unwrap();
+    assert!(next.batch_execute("SAVEPOINT only_in_a_transaction").await.is_err());
+}
