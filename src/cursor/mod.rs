@@ -113,6 +113,7 @@ impl<T> Batch<T> {
 
     /// The fenced transaction that records this batch. It opens at the first call, and commits
     /// when the handler returns `Ok`. The row's checkpoint is the cursor's own: do not save one.
+    /// A statement that fails aborts it, so put one that may fail in a savepoint.
     pub async fn transaction(&self) -> Result<&Transaction, TransactionError> {
         self.step.transaction().await
     }
@@ -126,6 +127,7 @@ impl<T> std::fmt::Debug for Batch<T> {
 }
 
 /// The [`Worker`] behind one cursor's row, as [`worker`] builds it.
+#[doc(hidden)]
 pub struct Advancer<T, F> {
     handler: Arc<F>,
     cursor: Cursor,
@@ -169,7 +171,7 @@ where
             }
             // No commit was sent, so the retry need not list the window again.
             Err(error) => {
-                self.trail = Some(trail);
+                self.trail = Some(trail.put_off());
                 Err(error)
             }
         }

@@ -7,7 +7,7 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 
 use super::catalog::Catalog;
-use super::position::Position;
+use super::position::{Position, ids_went_back};
 use super::source::Source;
 use super::{Cursor, Start, Table};
 use crate::Error;
@@ -30,6 +30,7 @@ pub async fn lag(client: &Client, schema: &str, kind: &str, key: &str) -> Result
         None if cursor.start == Start::Present => return Ok(0),
         position => position.unwrap_or_default(),
     };
+    check_ids(&catalog, &cursor, &position)?;
     let (source, mut params) = (Source::new(&catalog, &cursor), Params::default());
     let Source { table, id, xid, .. } = &source;
     let filter = source.filter(&mut params);
@@ -74,8 +75,10 @@ pub async fn passed(
     let which = format!(
         "EXISTS (SELECT FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace
                  WHERE t.oid = {}::regclass AND t.relname = w.config ->> 'follow'
-                   AND n.nspname = coalesce(w.config ->> 'schema', n.nspname))",
-        params.add(&catalog.name)
+                   AND n.nspname = coalesce(w.config ->> 'schema', n.nspname))
+         OR w.config ? 'follow' AND c.value ->> 'identity' = {}",
+        params.add(&catalog.name),
+        params.add(&catalog.identity)
     );
     // Cursors that use the same columns share one join, however many tenants they are.
     let mut groups = BTreeMap::<_, Vec<Value>>::new();
@@ -86,7 +89,9 @@ pub async fn passed(
             position.table.as_ref().is_none_or(|table| *table == catalog.name)
                 || position.identity.as_ref() == Some(&catalog.identity)
         };
-        let mut mark = mark(&position.filter(is_of_this_table).unwrap_or_default());
+        let position = position.filter(is_of_this_table).unwrap_or_default();
+        check_ids(&catalog, &cursor, &position)?;
+        let mut mark = mark(&position);
         mark["filter"] = json!(values);
         groups.entry((cursor.id_column, cursor.xid_column, columns)).or_default().push(mark);
     }
@@ -138,6 +143,16 @@ impl Passed {
     pub fn parameter(&self) -> &Value {
         &self.parameter
     }
+}
+
+/// New rows that repeat old ids would count as passed, and be deleted without being delivered.
+fn check_ids(catalog: &Catalog, cursor: &Cursor, position: &Position) -> Result<(), Error> {
+    let is_restored = position.identity.as_ref() != Some(&catalog.identity);
+    let ceiling = position.highest_id.filter(|_| is_restored);
+    if position.is_ahead_of(catalog.column(&cursor.id_column)?.sequence_at, ceiling) {
+        return Err(Error::Invalid(ids_went_back(&catalog.name)));
+    }
+    Ok(())
 }
 
 /// A position, with the fields that [`is_passed`] reads.

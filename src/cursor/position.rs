@@ -17,6 +17,10 @@ pub(super) struct Position {
     pub(super) highest_id: Option<i64>,
     pub(super) seen: Option<Snapshot>,
     pub(super) window: Option<Window>,
+    /// The table's sequence was found behind the cursor. It stays set when the sequence catches
+    /// up, since the rows inserted meanwhile would be skipped.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) ids_went_back: bool,
 }
 
 /// The rows that `to` sees and `seen` does not are being delivered, and are done up to `last_id`.
@@ -28,10 +32,26 @@ pub(super) struct Window {
 }
 
 impl Position {
+    /// Whether ids that count as passed are being given out again. `ceiling` is the highest id
+    /// from before a restore.
+    pub(super) fn is_ahead_of(&self, sequence_at: Option<i64>, ceiling: Option<i64>) -> bool {
+        let passed = ceiling.max(self.after_id);
+        self.ids_went_back || sequence_at.zip(passed).is_some_and(|(at, passed)| at < passed)
+    }
+
     /// The id up to which the open window, or the next one, has nothing to deliver.
     pub(super) fn done_to(&self) -> Option<i64> {
         self.after_id.max(self.window.as_ref().map(|window| window.last_id))
     }
+}
+
+/// What to tell about a cursor that [is ahead of](Position::is_ahead_of) its table.
+pub(super) fn ids_went_back(table: &str) -> String {
+    format!(
+        "the ids of {table} have gone back, and the cursor would skip new rows; suspend its row, \
+         call set_checkpoint with NULL to start over or with {{\"after_id\": N}} to go on above N, \
+         and resume it. The sequence must stand at N or above"
+    )
 }
 
 /// A `pg_snapshot`, which says which transactions had ended at some moment.

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::backlog::{Backlog, Path};
 use super::catalog::Catalog;
-use super::position::{Position, Snapshot, Window};
+use super::position::{Position, Snapshot, Window, ids_went_back};
 use super::source::{Bounds, Source};
 use super::{Cursor, Start};
 use crate::step::Reader;
@@ -30,6 +30,8 @@ pub(super) struct Trail {
     /// After a restore, the id up to which rows are the old cluster's.
     ceiling: Option<i64>,
     backlog: Option<Backlog>,
+    /// The backlog was listed in an earlier pass, so rows may have been committed and woken since.
+    stale: bool,
 }
 
 /// What a cursor should do next.
@@ -81,21 +83,18 @@ impl Trail {
             || opening.foreign_id > position.after_id
             || newest.is_some_and(|snapshot| snapshot.xmax > opening.present.xmax);
         let ceiling = position.highest_id.max(opening.foreign_id).filter(|_| is_restored);
-        if let Some(passed) = ceiling.max(position.after_id)
-            && let Some(at) = catalog.column(&cursor.id_column)?.sequence_at
-            && at < passed
-        {
-            return Err(format!(
-                "the ids of {} have gone back to {at}, and the cursor would skip those up to \
-                 {passed}; move the sequence past that with setval, or if the table was emptied, \
-                 {START_OVER}",
-                catalog.name
-            )
-            .into());
+        if position.is_ahead_of(catalog.column(&cursor.id_column)?.sequence_at, ceiling) {
+            if !std::mem::replace(&mut position.ids_went_back, true) {
+                let tx = tick.transaction().await?;
+                tx.save_checkpoint(&position).await?;
+                tx.commit().await?;
+            }
+            return Err(ids_went_back(&catalog.name).into());
         }
 
         let (identity, epoch) = (catalog.identity, opening.epoch);
-        let mut trail = Self { source, identity, epoch, position, ceiling, backlog: None };
+        let mut trail =
+            Self { source, identity, epoch, position, ceiling, backlog: None, stale: false };
         match ceiling {
             Some(_) => trail.position.identity = None,
             None if is_restored => trail.start_above_ceiling(),
@@ -114,7 +113,7 @@ impl Trail {
         tick: &Tick,
         most: usize,
     ) -> Result<Next<T>, BoxError> {
-        let is_fresh = self.position.window.is_none() && self.ceiling.is_none();
+        let is_fresh = !self.stale && self.position.window.is_none() && self.ceiling.is_none();
         if !self.list(reader, tick).await? {
             return Ok(Next::Reopen);
         }
@@ -156,9 +155,16 @@ impl Trail {
     /// Whether committing up to `last` leaves the cursor caught up: the batch was all that a new
     /// snapshot showed.
     pub(super) fn catches_up_at(&self, last: i64) -> bool {
-        self.position.window.is_none()
+        !self.stale
+            && self.position.window.is_none()
             && self.ceiling.is_none()
             && self.backlog.as_ref().is_some_and(|backlog| backlog.ends_at(last))
+    }
+
+    /// Keeps the listed ids for a later pass.
+    pub(super) fn put_off(mut self) -> Self {
+        self.stale = true;
+        self
     }
 
     /// Records in `tx` that the window is delivered up to `last`. It takes the trail, since after
@@ -185,6 +191,7 @@ impl Trail {
     }
 
     fn close_window(&mut self) {
+        self.stale = false;
         self.position.window = None;
         match self.backlog.take() {
             Some(backlog) if backlog.to == Snapshot::EVERYTHING => self.start_above_ceiling(),

@@ -98,6 +98,7 @@ impl Firing {
 
     /// The fenced transaction that records this firing. It opens at the first call, and commits
     /// when the handler returns `Ok`. The row's checkpoint is the schedule's own: do not save one.
+    /// A statement that fails aborts it, so put one that may fail in a savepoint.
     pub async fn transaction(&self) -> Result<&Transaction, TransactionError> {
         self.step.transaction().await
     }
@@ -110,6 +111,7 @@ impl std::fmt::Debug for Firing {
 }
 
 /// The [`Worker`] behind one schedule's row, as [`worker`] builds it.
+#[doc(hidden)]
 pub struct Producer<F> {
     handler: Arc<F>,
     clock: Arc<Clock>,

@@ -102,3 +102,24 @@ async fn ids_that_have_gone_back_stop_the_cursor_and_it_says_how_to_go_on() {
     delivers(&sql, "x", [1]).await;
     fleet.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_cursor_whose_ids_went_back_stays_stopped_and_lets_nothing_be_deleted() {
+    let (db, sql) = database().await;
+    let first = following(db.url()).await;
+    insert(&sql, 5).await;
+    delivers(&sql, "x", 1..=5).await;
+    first.shutdown().await.unwrap();
+    sql.batch_execute(&format!("DROP TABLE event, projection; {TABLES}")).await.unwrap();
+    insert(&sql, 2).await;
+    assert!(cursor::passed(&sql, "pgfleet", "event").await.is_err());
+
+    let _second = following(db.url()).await;
+    let failures = async || value::<i64>(&sql, "SELECT failures FROM pgfleet.worker_state").await;
+    let so_far = eventually("the cursor to fail", &failures, |&failures| failures > 0).await;
+    insert(&sql, 10).await;
+    eventually("it to fail again", &failures, |&failures| failures > so_far + 1).await;
+    let error = cursor::passed(&sql, "pgfleet", "event").await.unwrap_err();
+    assert!(error.to_string().contains("have gone back"), "{error}");
+    assert_eq!(delivered(&sql, "x").await, [0; 0]);
+}
