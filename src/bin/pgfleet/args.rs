@@ -245,7 +245,7 @@ pub struct Declare {
     /// The time between two ticks, as in 500ms, '5 min' or 1d [new row: 1s]
     #[arg(long, value_name = "DURATION", value_parser = period)]
     pub poll_rate: Option<Duration>,
-    /// How many replicas run it at once, or `all` [new row: 1]
+    /// How many replicas run it at once, or `no-limit` for one on each [new row: 1]
     #[arg(long, value_name = "COUNT", value_parser = target)]
     pub target: Option<Target>,
     /// A path such as eu/orders [new row: the root, '']
@@ -350,8 +350,8 @@ fn limit(text: &str) -> Result<Limit, String> {
 fn target(text: &str) -> Result<Target, String> {
     match text.parse() {
         Ok(count) => Ok(Target::Replicas(count)),
-        _ if text == "all" => Ok(Target::NoLimit),
-        _ => Err("give a number from 0 to 10000, or `all`".into()),
+        _ if text == "no-limit" => Ok(Target::NoLimit),
+        _ => Err("give a number from 0 to 10000, or `no-limit`".into()),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgfleet::tokio_postgres::types::Type;
-use pgfleet::{Declare, Remove, Resume, RowMessage, Suspend, Wake};
+use pgfleet::{Declare, MANAGER_KIND, Remove, Resume, RowMessage, Suspend, Wake};
 use tokio::time::{Instant, sleep};
 
 use crate::args::{self, Rows};
@@ -75,6 +75,10 @@ pub async fn suspend(
     reason: Option<String>,
     wait: bool,
 ) -> Result<(), Failure> {
+    if wait && rows.kind == MANAGER_KIND {
+        let why = "a manager row has no instance to wait for; watch `pgfleet replicas` instead";
+        return Err(Failure::No(why.into()));
+    }
     let found = find(db, &rows).await?;
     let mut message = match &rows.key {
         Some(key) => Suspend::new(&rows.kind, key).if_exists(),

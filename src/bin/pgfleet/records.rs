@@ -120,7 +120,7 @@ impl Record for Worker {
                 Piece::new(word(&worker.state), worker.state.style()),
                 age(worker.since, now),
                 exact(Duration::from_micros((worker.poll_rate * 1e6).round() as u64)).into(),
-                worker.target.map_or("all".into(), |target| target.to_string().into()),
+                worker.target.map_or("no-limit".into(), |target| target.to_string().into()),
                 worker.holders().into(),
                 worker.detail(now).into(),
             ]

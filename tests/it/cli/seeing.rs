@@ -22,7 +22,7 @@ async fn workers_json_has_the_public_columns_and_the_state() {
     let url = db.url();
     assert_eq!(json(url, "workers").await, json!([]));
     let config = r#"{"id":123456789012345678901234567890}"#;
-    let flags = format!("--poll-rate 1500ms --target all --scope eu --config {config}");
+    let flags = format!("--poll-rate 1500ms --target no-limit --scope eu --config {config}");
     ok(url, &format!("declare sync acme {flags}")).await;
     assert!(ok(url, "workers --json").await.contains("123456789012345678901234567890"));
 
