@@ -85,11 +85,11 @@ pub use crate::tick::Tick;
 pub use crate::transaction::{Transaction, TransactionError};
 pub use crate::worker::{Claimed, Worker};
 
-/// Compiles the code in the README and the guide.
-#[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), "\n", include_str!("../docs/guide.md"))]
+/// Compiles the code in the README and the manual.
+#[cfg(all(doctest, unix, feature = "schedule"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/schedules.md")]
+#[doc = include_str!("../docs/cursors.md")]
+#[doc = include_str!("../docs/testing.md")]
 struct Manual;
-
-#[cfg(all(doctest, feature = "schedule"))]
-#[doc = concat!(include_str!("../docs/schedules.md"), "\n", include_str!("../docs/cursors.md"))]
-struct SchedulesAndCursors;

@@ -172,3 +172,20 @@ async fn eight_writers_rows_are_projected_once_while_holders_are_killed() {
     assert!(count(&out_of_order("")).await > 0, "no transaction committed late");
     assert_eq!(count(&out_of_order("PARTITION BY tenant")).await, 0);
 }
+
+#[tokio::test]
+async fn a_wake_after_a_failed_batch_finds_the_rows_that_came_since() {
+    let (db, sql) = database().await;
+    insert(&sql, 1).await;
+    sql.batch_execute("ALTER TABLE projection ADD CONSTRAINT closed CHECK (false)").await.unwrap();
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    let hourly = Declare::new("follow", "x").poll_rate(std::time::Duration::from_secs(3600));
+    fleet.send(hourly.config(Cursor::new("event"))).await.unwrap();
+    let failures = async || value::<i64>(&sql, "SELECT failures FROM pgfleet.worker_state").await;
+    eventually_eq("the failures", failures, 1).await;
+
+    insert(&sql, 1).await;
+    let mend = "ALTER TABLE projection DROP CONSTRAINT closed; SELECT pgfleet.wake('follow', 'x')";
+    sql.batch_execute(mend).await.unwrap();
+    delivers(&sql, "x", 1..=2).await;
+}
