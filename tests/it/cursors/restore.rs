@@ -96,7 +96,7 @@ async fn ids_that_have_gone_back_stop_the_cursor_and_it_says_how_to_go_on() {
     let fleet = following(db.url()).await;
     delivers(&sql, "x", 1..=3).await;
     sql.batch_execute(&format!("DROP TABLE event, projection; {TABLES}")).await.unwrap();
-    fails_with(&sql, "x", "would skip those up to 3").await;
+    fails_with(&sql, "x", "call set_checkpoint with NULL").await;
     insert(&sql, 1).await;
     set_checkpoint(&sql, "x", "NULL").await;
     delivers(&sql, "x", [1]).await;

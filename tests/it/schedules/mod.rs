@@ -179,7 +179,7 @@ async fn a_tick_with_nothing_due_sends_no_statement() {
     fleet.send(row("x", &hourly(&sql).await, Missed::Latest)).await.unwrap();
     ticks_pass(&fleet, 1).await;
     let sent = || proxy.requests("SELECT") + proxy.requests("BEGIN");
-    let (before, clock_reads) = (sent(), proxy.requests("configured_at,"));
+    let (before, clock_reads) = (sent(), proxy.requests("SELECT clock_timestamp(),"));
     assert_eq!(clock_reads, 1);
     ticks_pass(&fleet, 25).await;
     assert_eq!(sent(), before);

@@ -78,7 +78,8 @@ CREATE TABLE track_record (
 CREATE FUNCTION _is_live(lease) RETURNS boolean LANGUAGE sql STABLE
 RETURN NOT $1.ended AND $1.expires_at > statement_timestamp();
 
-CREATE FUNCTION _is_draining(lease) RETURNS boolean LANGUAGE sql STABLE
+-- It runs as its owner, so that reading the views takes no grant on the table.
+CREATE FUNCTION _is_draining(lease) RETURNS boolean LANGUAGE sql STABLE SECURITY DEFINER
 RETURN $1.draining OR EXISTS (SELECT FROM drain_request WHERE lease_id = $1.id);
 
 -- A lease or a claim that a crash could forget would leave two holders.
