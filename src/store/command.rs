@@ -54,6 +54,13 @@ where
     }
 }
 
+pub(super) fn is_for_many_rows(command: &Command) -> bool {
+    match command {
+        Command::Declare { rows, exactly } => rows.len() > 1 || exactly.is_some(),
+        Command::Act(selection, _) => selection.key.is_none(),
+    }
+}
+
 /// How long the server may take over `command`.
 pub(super) fn deadline(command: &Command) -> Duration {
     let rows = match command {

@@ -166,7 +166,10 @@ impl Store for PgStore {
 
     async fn apply(&self, command: &Command) -> Result<u64, Error> {
         let deadline = command::deadline(command);
-        let query = async |sql: String, params: command::Owned| {
+        let query = async |mut sql: String, params: command::Owned| {
+            if command::is_for_many_rows(command) {
+                sql += &format!(" FROM {}._take_turn()", self.schema);
+            }
             let mut tries = 1;
             loop {
                 // The app's own statements may lock rows in any order.

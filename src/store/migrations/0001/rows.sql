@@ -132,6 +132,12 @@ BEGIN
     RETURN created + changed + removed;
 END $$;
 
+-- Messages for many rows insert, update and delete in turn, so no order of rows keeps them from
+-- deadlocking. On the library's own connections they take turns. In the app's transaction they
+-- do not, as that may stay open for hours.
+CREATE FUNCTION _take_turn() RETURNS void LANGUAGE sql
+RETURN pg_advisory_xact_lock('worker'::regclass::oid::integer, 0);
+
 -- Acts on one row, or on a whole kind if the key is NULL. Returns how many rows that changed, or
 -- NULL if the one row does not exist.
 CREATE FUNCTION _act(action text, of_kind text, of_key text, reason text, amount bigint) RETURNS bigint
