@@ -84,20 +84,24 @@ pub(super) async fn prepare(source: &Source, schema: &Schema, migrate: bool) -> 
             return Ok(());
         }
         let behind = |why: &str| {
+            let state = match found {
+                0 => "holds no fleet; if the name and the database are right, it".to_owned(),
+                _ => format!("is at version {found} and"),
+            };
             Error::Schema(format!(
-                "schema {schema} is at version {found} and needs migration {}, {why}; run \
+                "schema {schema} {state} needs migration {}{why}; run \
                  `pgfleet migrate` as a role that may, or apply the output of `pgfleet migrate --print`",
                 found + 1
             ))
         };
         if !migrate {
-            return Err(behind("but migrating is switched off"));
+            return Err(behind(""));
         }
         apply(client, schema).await.map_err(|error| match error {
             Error::Database { message, sqlstate }
                 if sqlstate == SqlState::INSUFFICIENT_PRIVILEGE.code() =>
             {
-                behind(&format!("which this role may not apply ({message})"))
+                behind(&format!(", which this role may not apply ({message})"))
             }
             Error::Database { message, .. } => {
                 Error::Schema(format!("migrating schema {schema} failed: {message}"))

@@ -116,6 +116,11 @@ impl Cadence {
         self.rate = rate;
     }
 
+    /// No regular tick comes before `at`.
+    pub(super) fn put_off(&mut self, at: Instant) {
+        self.due = self.due.max(at);
+    }
+
     /// Brings the next tick forward to now.
     pub(super) fn hurry(&mut self, now: Instant) {
         self.due = self.due.min(now);

@@ -101,7 +101,7 @@ impl InstanceActor {
         }
     }
 
-    /// A build ahead of the tick fails visibly, but leaves the row's cadence alone.
+    /// A build ahead of the tick fails visibly, and delays the tick by no more than its backoff.
     fn finish_build(&mut self, outcome: Outcome, now: Instant) {
         match outcome {
             Outcome::Succeeded if self.only_builds_failed => {
@@ -113,6 +113,9 @@ impl InstanceActor {
                 self.only_builds_failed |= self.hold.failures.load(Relaxed) == 0;
                 let wait = self.count(&failure).max(failure.retry_after.unwrap_or_default());
                 self.cadence.hold_off(now, failure.retry_after);
+                if self.rebuild.is_none() {
+                    self.cadence.put_off(now + wait);
+                }
                 self.build_at.get_or_insert(now + wait);
                 self.report(Some(self.record(Some(failure.message), None)), None);
             }

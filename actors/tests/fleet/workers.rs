@@ -140,3 +140,16 @@ fn a_build_that_hangs_is_reported_and_gives_way_to_a_new_config() {
         until("it ticks again", secs(30), || w.app.ticks("x").len() > ticks).await;
     });
 }
+
+#[test]
+fn a_fast_row_whose_new_config_is_bad_waits_out_its_backoff() {
+    world(async |w| {
+        refuse_bad_configs(w);
+        w.apply(row("x").poll_rate(millis(100)));
+        let _a = w.start("a").await;
+        sleep(secs(1)).await;
+        w.apply(row("x").config("bad"));
+        sleep(secs(5)).await;
+        assert_gaps(&w.app.times("x", &BuildFailed), &[1.0, 2.0], 0.1);
+    });
+}

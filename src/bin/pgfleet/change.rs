@@ -76,7 +76,7 @@ pub async fn suspend(
     wait: bool,
 ) -> Result<(), Failure> {
     if wait && rows.kind == MANAGER_KIND {
-        let why = "a manager row has no instance to wait for; watch `pgfleet replicas` instead";
+        let why = "nothing was suspended: a manager row has no instance to wait for; leave --wait out, and watch `pgfleet replicas`";
         return Err(Failure::No(why.into()));
     }
     let found = find(db, &rows).await?;

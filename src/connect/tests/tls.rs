@@ -91,6 +91,8 @@ impl Home {
             let psql = Command::new(server.bin_dir().join("psql"))
                 .env_clear()
                 .env("HOME", self.dir.path())
+                // Its default, which libpq 14 looks for in the user's own home whatever HOME says.
+                .env("PGSSLROOTCERT", self.dir.path().join(".postgresql/root.crt"))
                 .args(["-XAtw", "-c", ENCRYPTED, &self.string(server, extra)])
                 .output()
                 .unwrap();

@@ -157,6 +157,8 @@ BEGIN
     ELSE
         PERFORM _put_checkpoint(found_row.id, slot, value);
     END IF;
+    -- This may be the repair, which should not wait out the backoff.
+    UPDATE track_record t SET failures = 0, failing_since = NULL WHERE t.worker_id = found_row.id AND t.slot = set_checkpoint.slot;
 END $$;
 COMMENT ON FUNCTION set_checkpoint IS 'Sets the checkpoint of a suspended row that nobody holds. NULL clears it.';
 
