@@ -97,6 +97,7 @@ pub struct Hold {
     pub(crate) ticks: AtomicU64,
     pub(crate) failures: AtomicU32,
     pub(crate) busy: AtomicBool,
+    pub(crate) given_up: AtomicBool,
 }
 
 impl Hold {
@@ -111,7 +112,13 @@ impl Hold {
             ticks: AtomicU64::new(0),
             failures: AtomicU32::new(claim.past.failures),
             busy: AtomicBool::new(false),
+            given_up: AtomicBool::new(false),
         }
+    }
+
+    /// Whether its instance has stopped, so that the claim is released or about to be.
+    pub fn is_given_up(&self) -> bool {
+        self.given_up.load(Ordering::Relaxed)
     }
 }
 

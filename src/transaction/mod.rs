@@ -47,6 +47,11 @@ impl Transaction {
         tick: &Tick,
         isolation: Option<IsolationLevel>,
     ) -> Result<Self, TransactionError> {
+        // A task that outlives its pass could otherwise keep the claim locked, commit after commit,
+        // and so keep it from being released.
+        if tick.pass.hold().is_given_up() {
+            return Err(TransactionError::ClaimLost);
+        }
         let level = match isolation {
             None => "",
             Some(IsolationLevel::ReadUncommitted | IsolationLevel::ReadCommitted) => {

@@ -294,6 +294,7 @@ impl Handler<InstanceStopped> for PoolActor {
         let (kind, key, token) = (&*hold.kind, &*hold.key, hold.token.0);
         tracing::debug!(kind, key, token, %reason, "stopped");
         self.replica.emit(|| Event::Stopped { kind: kind.into(), key: key.into(), token, reason });
+        hold.given_up.store(true, Relaxed);
         self.outbox.release(row, hold.token, reason);
         self.step(ctx);
     }

@@ -57,7 +57,7 @@ async fn a_commit_after_a_takeover_is_a_lost_claim_at_every_level() {
     let new = b.tick().await;
     assert!(new.token() > old.token());
 
-    open.push(writing(&old, 1).await);
+    assert!(matches!(old.transaction().await, Err(TransactionError::ClaimLost)));
     for tx in open {
         let outcome = tx.commit().await;
         assert!(matches!(outcome, Err(TransactionError::ClaimLost)), "{outcome:?}");
@@ -110,11 +110,14 @@ async fn a_commit_whose_reply_is_lost_has_an_unknown_outcome_at_every_level() {
     for (n, level) in (1..).zip(LEVELS) {
         let tx = tick.transaction_with(level).await.unwrap();
         write(&tx, &tick, n).await.unwrap();
+        tx.save_checkpoint(&n).await.unwrap();
         proxy.lose_reply("._hold(", Loss::Cut);
         let outcome = tx.commit().await;
         assert!(matches!(outcome, Err(TransactionError::OutcomeUnknown(_))), "{outcome:?}");
+        // It goes either way: the clean-up may end the backend before it has committed.
+        let committed = tick.checkpoint().await.unwrap() == Some(n);
+        assert_eq!(entries(&sql).await.contains(&n), committed);
     }
-    assert_eq!(entries(&sql).await, [1, 2, 3]);
 }
 
 #[tokio::test]
