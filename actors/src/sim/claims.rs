@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::tables::{Change, StoredClaim, Tables, position};
+use super::tables::{Change, StoredClaim, Tables};
 use super::{Entry, Holding, Step};
 use crate::pass::StopReason;
 use crate::row::{MANAGER_KIND, Row, RowId, Token};
@@ -126,11 +126,11 @@ impl Tables {
     }
 
     pub(super) fn report(&mut self, report: &Report) {
+        let covered = report.woken.as_ref().and_then(|mark| self.position(mark));
         let claim = self.claims.get_mut(&report.token);
         let Some(claim) = claim.filter(|claim| claim.sequence < report.sequence) else { return };
         claim.sequence = report.sequence;
         let Some(stored) = self.rows.get_mut(&claim.holding.row) else { return };
-        let covered = report.woken.as_ref().and_then(position);
         stored.woken.take_if(|at| Some(*at) <= covered);
         if let (Some(slot), Some(mut record)) = (claim.holding.slot, report.record.clone()) {
             if let Some(earlier) = stored.slots.remove(&slot) {

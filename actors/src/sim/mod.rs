@@ -1,6 +1,7 @@
 //! For tests: a database in memory, on tokio's clock, and the [`contract`] that it shares with the
 //! Postgres store.
 
+mod backup;
 mod claims;
 pub mod contract;
 mod rows;
@@ -12,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::time::Instant;
 
+pub use self::backup::Backup;
 use self::store::MemoryStore;
 use self::tables::Tables;
 use crate::Error;
@@ -65,10 +67,19 @@ pub enum Step {
     Left,
     /// A sweep freed it.
     Expired,
+    /// The database went back to a time when it did not stand.
+    Lost,
+    /// It had been freed, and the database went back to a time when it stood.
+    Revived,
 }
 
 /// A fenced transaction between its check and its commit, which has its claim locked.
-pub struct Fence(Database, Token);
+pub struct Fence {
+    db: Database,
+    token: Token,
+    /// The server's run in which it began.
+    run: u64,
+}
 
 impl Database {
     /// A store for one replica.
@@ -132,7 +143,7 @@ impl Database {
         let mut tables = self.tables();
         tables.honours(token).then(|| {
             tables.locked.insert(token);
-            Fence(self.clone(), token)
+            Fence { db: self.clone(), token, run: tables.run }
         })
     }
 
@@ -142,14 +153,18 @@ impl Database {
 }
 
 impl Fence {
-    /// Returns whether it committed. The end of its lease or of its row ends the transaction.
+    /// Returns whether it committed. A restore, or the end of its lease or its row, ends it.
     pub fn commit(self) -> bool {
-        self.0.tables().honours(self.1)
+        let tables = self.db.tables();
+        tables.run == self.run && tables.honours(self.token)
     }
 }
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        self.0.tables().locked.remove(&self.1);
+        let mut tables = self.db.tables();
+        if tables.run == self.run {
+            tables.locked.remove(&self.token);
+        }
     }
 }

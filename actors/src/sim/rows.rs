@@ -66,7 +66,7 @@ impl Tables {
     }
 
     fn create(&mut self, kind: &str, key: &str, target: Option<u32>) -> RowId {
-        let id = RowId(self.next_id());
+        let id = self.next_row_id();
         let row = Row {
             id,
             kind: kind.into(),

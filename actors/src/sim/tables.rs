@@ -14,7 +14,7 @@ use crate::store::{Candidate, Grant, LeaseId, Listing, Mark, Member, Record, Req
 /// A row's kind and key.
 pub(super) type Name = (Arc<str>, Arc<str>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Tables {
     pub(super) rows: BTreeMap<RowId, StoredRow>,
     pub(super) names: BTreeMap<Name, RowId>,
@@ -24,13 +24,17 @@ pub(super) struct Tables {
     pub(super) claims_on: BTreeMap<Name, BTreeSet<Token>>,
     pub(super) locked: BTreeSet<Token>,
     pub(super) history: Vec<Entry>,
-    /// A [`Mark`] is a length of this log.
+    /// A [`Mark`] is the server's run and a length of this log.
     pub(super) log: Vec<Change>,
     pub(super) pruned: usize,
     pub(super) listeners: Vec<mpsc::Sender<()>>,
-    sequence: i64,
+    /// How many ids were issued. Like the clock that is their floor in SQL, it never goes back.
+    pub(super) sequence: i64,
+    /// Rises with each restore.
+    pub(super) run: u64,
 }
 
+#[derive(Clone)]
 pub(super) struct StoredRow {
     pub(super) row: Row,
     pub(super) scope: String,
@@ -40,6 +44,7 @@ pub(super) struct StoredRow {
     pub(super) slots: BTreeMap<u32, Record>,
 }
 
+#[derive(Clone)]
 pub(super) struct StoredLease {
     pub(super) candidate: Candidate,
     pub(super) expires: Instant,
@@ -50,22 +55,20 @@ pub(super) struct StoredLease {
     pub(super) claims: BTreeSet<Token>,
 }
 
+#[derive(Clone)]
 pub(super) struct StoredClaim {
     pub(super) holding: Holding,
     /// That of the last report.
     pub(super) sequence: i64,
 }
 
+#[derive(Clone)]
 pub(super) enum Change {
     Row(RowId),
     Freed(RowId),
     Woken(RowId),
     /// The members of this scope, or their claims.
     Members(String),
-}
-
-pub(super) fn position(mark: &Mark) -> Option<usize> {
-    mark.0.parse().ok()
 }
 
 fn is_at_or_above(upper: &str, lower: &str) -> bool {
@@ -82,13 +85,24 @@ impl StoredLease {
 }
 
 impl Tables {
+    /// A lease id or a token, as large as those that Postgres derives from its clock.
     pub(super) fn next_id(&mut self) -> i64 {
         self.sequence += 1;
-        self.sequence
+        1_800_000_000_000_000 + self.sequence
+    }
+
+    /// Row ids are larger still, and sparse.
+    pub(super) fn next_row_id(&mut self) -> RowId {
+        RowId(self.next_id() * 1024)
     }
 
     pub(super) fn mark(&self) -> Mark {
-        Mark(self.log.len().to_string().into())
+        Mark(format!("{}:{}", self.run, self.log.len()).into())
+    }
+
+    /// Where in the log a mark is, unless it is from an earlier run.
+    pub(super) fn position(&self, mark: &Mark) -> Option<usize> {
+        mark.0.strip_prefix(&format!("{}:", self.run))?.parse().ok()
     }
 
     pub(super) fn announce(&mut self, change: Change) {
@@ -166,7 +180,7 @@ impl Tables {
     pub(super) fn reconcile(&mut self, request: &Request) -> Listing {
         self.sweep();
         let lease = self.live(request.lease);
-        let since = request.since.as_ref().and_then(position);
+        let since = request.since.as_ref().and_then(|mark| self.position(mark));
         let news = since.filter(|&since| since >= self.pruned).and_then(|at| self.log.get(at..));
         let complete = news.is_none() || request.all_rows;
         let mut members = complete || request.members;

@@ -11,6 +11,8 @@ mod handoff;
 mod leases;
 mod managers;
 mod outages;
+mod reports;
+mod restores;
 mod shutdown;
 mod simulation;
 mod stopping;

@@ -81,6 +81,8 @@ fn run(seed: u64, trace: Option<&RefCell<Vec<String>>>) -> Option<Totals> {
                     Step::Claimed(_) => "claims",
                     Step::Released(_) | Step::Left => "releases",
                     Step::Expired => "expiries",
+                    Step::Lost => "claims lost to a restore",
+                    Step::Revived => "claims revived",
                 };
                 *totals.entry(name).or_default() += 1;
             }

@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use pgfleet_actors::BoxError;
 use pgfleet_actors::pass::{Factory, Pass, Runner, StopReason};
 use pgfleet_actors::row::Token;
-use pgfleet_actors::sim::Database;
+use pgfleet_actors::sim::{Backup, Database};
 use tokio::time::{Instant, sleep};
 
 use super::process::Process;
@@ -61,6 +61,12 @@ struct State {
     /// The workers that exist, by process, kind and key.
     workers: BTreeSet<(u64, Arc<str>, Arc<str>)>,
     revoked: BTreeSet<Token>,
+    /// The claims that their holders have tried to release.
+    released: BTreeSet<Token>,
+    /// The claims that a restore has taken away.
+    lost: BTreeSet<Token>,
+    restores: usize,
+    processes: BTreeMap<u64, Arc<Process>>,
     violations: Vec<String>,
 }
 
@@ -109,6 +115,25 @@ impl App {
         self.db.revoke(token);
     }
 
+    /// Takes the database back in time, which excuses each replica until its grace has ended.
+    pub fn restore(&self, backup: &Backup) {
+        let before = self.db.claims();
+        self.db.restore(backup);
+        let state = &mut *self.state();
+        let tokens = before.iter().map(|claim| claim.token);
+        state.lost.extend(tokens.filter(|&token| !self.db.stands(token)));
+        state.restores += 1;
+        state.processes.values().for_each(|process| process.grace.begin());
+    }
+
+    pub(super) fn restores(&self) -> usize {
+        self.state().restores
+    }
+
+    pub(super) fn released(&self, tokens: impl Iterator<Item = Token>) {
+        self.state().released.extend(tokens);
+    }
+
     pub fn notes(&self) -> Vec<Note> {
         self.state().notes.clone()
     }
@@ -143,6 +168,7 @@ impl App {
     }
 
     pub(super) fn factory(&self, process: Arc<Process>) -> Arc<dyn Factory> {
+        self.state().processes.insert(process.id, process.clone());
         Arc::new(Code { app: self.clone(), process })
     }
 }
@@ -167,6 +193,13 @@ impl Code {
         }
     }
 
+    /// Whether a restore took the claim or its lease away, and the replica need not know yet.
+    fn is_excused(&self, pass: &Pass) -> bool {
+        let hold = pass.hold();
+        self.process.grace.lasts()
+            && (self.app.state().lost.contains(&hold.token) || !self.app.db.is_live(hold.lease.id))
+    }
+
     fn identity(&self, pass: &Pass) -> (u64, Arc<str>, Arc<str>) {
         (self.process.id, pass.hold().kind.clone(), pass.hold().key.clone())
     }
@@ -184,13 +217,15 @@ impl Code {
         let (db, hold) = (&self.app.db, pass.hold());
         poll_fn(|cx| {
             std::task::ready!(self.process.passes.poll_open(cx));
+            let released = self.app.state().released.contains(&hold.token);
+            self.require(!released, pass, "a pass was polled under a token that was released");
             self.require(
-                db.is_live(hold.lease.id),
+                db.is_live(hold.lease.id) || self.is_excused(pass),
                 pass,
                 "a pass was polled after its lease ended",
             );
             self.require(
-                db.stands(hold.token),
+                db.stands(hold.token) || self.is_excused(pass),
                 pass,
                 "a pass was polled after its claim was freed",
             );
@@ -254,9 +289,10 @@ impl Drop for Worker {
         let (Self { code, pass }, db) = (&*self, &self.code.app.db);
         code.app.state().workers.remove(&code.identity(pass));
         code.note(pass, What::Dropped);
-        // Only an expiry may take a claim from a worker: one that was frozen cannot help that.
+        // Only an expiry or a restore may take a claim from a worker, which cannot help either.
         let hold = pass.hold();
-        let in_order = db.stands(hold.token) || !db.is_live(hold.lease.id);
+        let lost = code.app.state().lost.contains(&hold.token);
+        let in_order = lost || db.stands(hold.token) || !db.is_live(hold.lease.id);
         code.require(in_order, pass, "a claim was released before its worker was dropped");
     }
 }

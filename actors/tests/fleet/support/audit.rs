@@ -25,6 +25,7 @@ impl Audit {
         let others = self.claims.entry((claim.kind.clone(), claim.key.clone())).or_default();
         let Step::Claimed(target) = *step else {
             others.retain(|other| other.token != claim.token);
+            others.extend((*step == Step::Revived).then(|| claim.clone()));
             return Ok(());
         };
         let clashes = |other: &Holding| {

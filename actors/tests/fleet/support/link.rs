@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::future::ready;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -18,6 +19,7 @@ use pgfleet_actors::store::{
 use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::process::Process;
 use super::{App, millis, secs};
 
 /// How long the store waits for an answer.
@@ -42,7 +44,7 @@ pub enum Call {
 }
 
 /// What becomes of one call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     /// It takes the first time to arrive, and its answer the second.
     Answered(Duration, Duration),
@@ -54,8 +56,21 @@ pub enum Fate {
     ReplyLost,
     /// It fails at once, and takes effect this much later.
     Late(Duration),
+    /// It fails at once, because the schema is missing or too old.
+    WrongSchema,
     /// It panics in the actor that makes it.
     Panics,
+}
+
+impl Fate {
+    /// How long the caller waits.
+    fn takes(self) -> Duration {
+        match self {
+            Self::Answered(there, back) => DEADLINE.min(there + back),
+            Self::Swallowed => DEADLINE,
+            _ => millis(1),
+        }
+    }
 }
 
 pub const FINE: Fate = Fate::Answered(Duration::ZERO, millis(1));
@@ -70,14 +85,24 @@ pub struct Link {
     calls: RefCell<Vec<(Instant, Call)>>,
     listens: bool,
     app: App,
+    process: Arc<Process>,
+    /// The most bytes of errors in one batch of reports.
+    largest_report: Cell<usize>,
     /// The place among `calls` of the latest resync that has arrived.
     resynced: Rc<Cell<usize>>,
 }
 
 impl Link {
-    pub(super) fn new(store: Rc<dyn Store>, wire: Weak<LocalSet>, listens: bool, app: App) -> Self {
+    pub(super) fn new(
+        store: Rc<dyn Store>,
+        wire: Weak<LocalSet>,
+        listens: bool,
+        app: App,
+        process: Arc<Process>,
+    ) -> Self {
         let plan = Rc::new(RefCell::new(Box::new(|_| FINE) as Plan));
-        Self { store, wire, plan, calls: RefCell::default(), listens, app, resynced: Rc::default() }
+        let (calls, largest_report, resynced) = Default::default();
+        Self { store, wire, plan, calls, listens, app, process, largest_report, resynced }
     }
 
     /// Decides the fate of every call from now on.
@@ -113,6 +138,10 @@ impl Link {
         self.calls.borrow().iter().filter(|(at, _)| *at >= since).map(|(_, call)| *call).collect()
     }
 
+    pub fn largest_report(&self) -> usize {
+        self.largest_report.get()
+    }
+
     async fn send<T: 'static>(
         &self,
         call: Call,
@@ -120,6 +149,10 @@ impl Link {
     ) -> Result<T, Error> {
         let (sent, fate) = (Instant::now(), self.plan.borrow_mut()(call));
         self.calls.borrow_mut().push((sent, call));
+        if fate != FINE {
+            let is_reconcile = matches!(call, Call::Reconcile | Call::ClaimManager);
+            self.process.grace.fault(sent + fate.takes(), is_reconcile);
+        }
         let store = self.store.clone();
         let arrive = async |after: Duration| {
             if after.is_zero() {
@@ -132,18 +165,15 @@ impl Link {
                 });
             landing.await.expect("the database does not panic")
         };
-        let (answer, takes) = match fate {
-            Fate::Answered(there, back) if there + back < DEADLINE => {
-                (Some(arrive(there).await), there + back)
-            }
-            Fate::Answered(there, _) => (abandon(arrive(there)), DEADLINE),
-            Fate::Refused => (None, millis(1)),
-            Fate::Swallowed => (None, DEADLINE),
-            Fate::ReplyLost => (abandon(arrive(Duration::ZERO)), millis(1)),
-            Fate::Late(after) => (abandon(arrive(after)), millis(1)),
+        let answer = match fate {
+            Fate::Answered(there, back) if there + back < DEADLINE => Some(arrive(there).await),
+            Fate::Answered(after, _) | Fate::Late(after) => abandon(arrive(after)),
+            Fate::Refused | Fate::Swallowed => None,
+            Fate::ReplyLost => abandon(arrive(Duration::ZERO)),
+            Fate::WrongSchema => Some(Err(Error::Schema("the schema is too old".into()))),
             Fate::Panics => panic!("a bug in the store"),
         };
-        sleep_until(sent + takes).await;
+        sleep_until(sent + fate.takes()).await;
         answer.unwrap_or_else(|| Err(Error::Unavailable(format!("{fate:?}"))))
     }
 }
@@ -185,10 +215,12 @@ impl Store for Link {
     async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {
         let (attempt, place) = (attempt.clone(), self.calls.borrow().len());
         let (app, resynced) = (self.app.clone(), self.resynced.clone());
+        let restores = app.restores();
         let claim = async move |store: Rc<dyn Store>| {
             let granted = store.claim(&attempt).await?;
             // Its caller gave up on it and has read its claims since, so it will not look again.
-            if resynced.get() > place && !granted.claims.is_empty() {
+            // A restore can undo the resync, and then the caller does look again.
+            if resynced.get() > place && app.restores() == restores && !granted.claims.is_empty() {
                 app.violated(format!("a row is held by nobody: {:?}", granted.claims));
             }
             Ok(granted)
@@ -210,11 +242,14 @@ impl Store for Link {
     }
 
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {
+        let errors = reports.iter().filter_map(|report| report.record.as_ref()?.error.as_ref());
+        self.largest_report.set(self.largest_report().max(errors.map(|error| error.len()).sum()));
         let reports = reports.to_vec();
         self.send(Call::Report, async move |store| store.report(&reports).await).await
     }
 
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
+        self.app.released(claims.iter().map(|&(token, _)| token));
         let claims = claims.to_vec();
         self.send(Call::Release, async move |store| store.release(&claims).await).await
     }

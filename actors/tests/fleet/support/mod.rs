@@ -2,6 +2,7 @@
 
 mod app;
 mod audit;
+mod grace;
 mod link;
 pub mod logs;
 mod process;
@@ -134,6 +135,7 @@ impl World {
             Rc::downgrade(&self.tasks),
             listens,
             self.app.clone(),
+            process.clone(),
         ));
         let (audit, db, app) = (self.audit.clone(), self.db.clone(), self.app.clone());
         let audit =

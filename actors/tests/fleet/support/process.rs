@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, LocalSet};
 use tokio::time::Instant;
 
+use super::grace::Grace;
 use super::link::Link;
 use super::{HOUR, until};
 
@@ -23,6 +24,7 @@ pub(super) struct Process {
     pub(super) name: Arc<str>,
     actors: Gate,
     pub(super) passes: Gate,
+    pub(super) grace: Grace,
 }
 
 /// While it is shut, the tasks that wait for it to open.
@@ -31,7 +33,8 @@ pub(super) struct Gate(Mutex<Option<Vec<Waker>>>);
 
 impl Process {
     pub(super) fn new(id: u64, name: &str) -> Self {
-        Self { id, name: name.into(), actors: Gate::default(), passes: Gate::default() }
+        let (actors, passes, grace) = Default::default();
+        Self { id, name: name.into(), actors, passes, grace }
     }
 }
 
@@ -162,11 +165,13 @@ impl Replica {
     /// The library's thread gets no time, while the app's runtime goes on.
     pub fn stall(&self) {
         self.process.actors.shut();
+        self.process.grace.set_stalled(true);
     }
 
     /// SIGCONT.
     pub fn thaw(&self) {
         self.process.passes.open();
         self.process.actors.open();
+        self.process.grace.set_stalled(false);
     }
 }
