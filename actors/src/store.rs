@@ -18,6 +18,10 @@ use crate::row::{Row, RowId, Token};
 /// Every call ends, by a deadline of the store's own if need be. After an error, or when the
 /// future is dropped, the outcome is unknown: the call may have taken effect, or may yet. So each
 /// is safe to repeat, and harmless when it arrives late.
+///
+/// The database may go back in time, by a restore or a failover. Leases and claims are then lost or
+/// revived, but no lease id, token or row id is issued twice, and the next listing has
+/// [`missed`](Listing::missed) set.
 #[async_trait(?Send)]
 pub trait Store {
     /// Takes a new lease. Marks `candidate.replaces`, if any, as by [`drain`](Self::drain).
@@ -30,7 +34,7 @@ pub trait Store {
     /// Takes a lease out of the members, frees its manager claim, and grants it no more claims.
     async fn drain(&self, lease: LeaseId) -> Result<(), Error>;
 
-    /// Ends a lease now and frees all its claims.
+    /// Ends a lease now and frees its claims. A sweep frees those that are locked, or too many.
     async fn leave(&self, lease: LeaseId) -> Result<(), Error>;
 
     /// Sweeps expired leases, creates the scope's manager row if it is missing, frees the claims on
@@ -38,6 +42,10 @@ pub trait Store {
     async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error>;
 
     /// Sweeps expired leases and old history, then lists what changed in the lease's chain.
+    ///
+    /// A sweep frees a bounded number of claims and skips those that are locked, so it can take
+    /// several. Fails with [`Error::Schema`] if the schema is missing or has gone back to an older
+    /// version.
     async fn reconcile(&self, request: &Request) -> Result<Listing, Error>;
 
     /// Claims the lowest free slot of each row, taking rows with fewer holders first.
@@ -55,6 +63,7 @@ pub trait Store {
     async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error>;
 
     /// Stores reports. One whose claim is gone, or that a later one has overtaken, is ignored.
+    /// It is called while the pool's other calls are under way, and should not make them wait.
     async fn report(&self, reports: &[Report]) -> Result<(), Error>;
 
     /// Frees claims. Returns those that still stand, because a fenced transaction has them locked.
@@ -111,7 +120,8 @@ pub enum Standing {
     Expired,
 }
 
-/// A point in the order of commits. Only the store that made it can read it.
+/// A point in the order of commits. Only the store that made it can read it, and it means nothing
+/// once the server has been restarted, replaced or restored.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark(pub Arc<str>);
 
@@ -137,7 +147,8 @@ pub struct Listing {
     pub mark: Mark,
     /// Where the lease stands.
     pub standing: Standing,
-    /// The store cannot tell what happened since the request's mark, or there was none.
+    /// The store cannot tell what happened since the request's mark, or there was none. So it is
+    /// whenever the database may have gone back in time.
     pub missed: bool,
     /// `rows` is the whole chain. So it is if that was asked for, or if something was missed.
     pub complete: bool,
@@ -233,7 +244,8 @@ pub struct Report {
     pub sequence: i64,
     /// How the slot is doing, if that changed.
     pub record: Option<Record>,
-    /// The row's wakes up to this mark have had their tick.
+    /// The row's wakes up to this mark have had their tick. A mark from before a restart of the
+    /// server is ignored.
     pub woken: Option<Mark>,
 }
 

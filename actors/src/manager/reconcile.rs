@@ -1,4 +1,7 @@
 //! The reconcile. The timer, a notification and the app's request all enter this one path.
+//!
+//! It is also how a replica finds out that the database went back in time: the next listing says
+//! that it missed something. The lease is then renewed, and the pool reads its claims again.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -6,15 +9,15 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use tokio::sync::oneshot;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::Manager;
 use super::pacer::Pacer;
-use crate::alarm::{Alarm, Alarmed};
+use crate::alarm::{Alarm, Alarmed, earliest};
 use crate::messages::Reconcile;
 use crate::outage::Lane;
 use crate::pass::StopReason;
-use crate::pool::Listed;
+use crate::pool::{Listed, MayHaveClaims, Missed};
 use crate::store::{Listing, Mark, Request, Standing, Store};
 use crate::{Error, Lease, ReplicaState};
 
@@ -32,6 +35,16 @@ pub(super) struct Reconciler {
     since: Option<Mark>,
     reread_at: Option<Instant>,
     failures: u32,
+    /// When the present lease was taken.
+    joined_at: Option<Instant>,
+    /// A new lease makes no reconcile before this, as the last one found the wrong schema.
+    schema_retry_at: Option<Instant>,
+    /// The renewal that makes up for those that the database may have lost.
+    extra_renewal: Option<SpawnHandle>,
+    /// When a standby next tries the manager row.
+    next_attempt: Option<Instant>,
+    /// Since when a standby has had no claims.
+    claimless_since: Option<Instant>,
     pub(super) completed: u64,
 }
 
@@ -39,21 +52,35 @@ impl Reconciler {
     /// Forgets what was listed under an earlier lease.
     pub(super) fn start_over(&mut self, now: Instant) {
         self.since = None;
-        self.pacer.wait_until(now);
+        self.joined_at = Some(now);
+        self.pacer.wait_until(self.schema_retry_at.take().map_or(now, |at| at.max(now)));
     }
 }
 
-/// Claims the manager row if need be, and lists. There is no listing for a standby.
+/// What one reconcile sets out to do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Plan {
+    /// List, and claim the manager row if that claim turns out to be gone.
+    ListFirst,
+    /// Claim the manager row, and list everything if that succeeds.
+    ClaimFirst,
+    /// List and nothing else, for a replica that claims no rows but may still have some.
+    ListOnly,
+}
+
+/// There is no listing if the plan is to claim first, and that claim is declined.
 async fn reconcile(
     store: Rc<dyn Store>,
     request: Request,
-    claim_first: bool,
+    plan: Plan,
 ) -> Result<(Standing, Option<Listing>), Error> {
-    if !claim_first {
+    let mut first_listing = None;
+    if plan != Plan::ClaimFirst {
         let listing = store.reconcile(&request).await?;
-        if listing.standing != Standing::Unclaimed {
+        if plan == Plan::ListOnly || listing.standing != Standing::Unclaimed {
             return Ok((listing.standing, Some(listing)));
         }
+        first_listing = Some(listing);
     }
     // A deleted manager row or a changed target stops nothing if a new claim is to be had.
     match store.claim_manager(request.lease).await? {
@@ -61,7 +88,7 @@ async fn reconcile(
             let listing = store.reconcile(&request).await?;
             Ok((listing.standing, Some(listing)))
         }
-        standing => Ok((standing, None)),
+        standing => Ok((standing, first_listing)),
     }
 }
 
@@ -81,38 +108,42 @@ impl Manager {
         };
         let asked = !reconciler.waiters.is_empty();
         let Some(due) = asked.then_some(now).or(reconciler.pacer.due()) else { return };
+        // A `Reconcile` would have a standby try the manager row before its time.
+        let waits = self.state == ReplicaState::Standby
+            && reconciler.next_attempt.is_some_and(|at| now < at);
         match reconciler.pacer.not_before().map_or(due, |not_before| due.max(not_before)) {
             at if at > now => self.alarm.set(at, ctx),
-            _ if asked => self.begin(lease, now, ctx),
+            _ if asked => self.begin(self.plan(), lease, now, ctx),
+            _ if waits => self.begin(Plan::ListOnly, lease, now, ctx),
             _ => ctx.notify(Reconcile),
         }
     }
 
-    fn begin(&mut self, lease: Arc<Lease>, now: Instant, ctx: &mut Context<Self>) {
+    fn plan(&self) -> Plan {
+        match self.state {
+            ReplicaState::Draining => Plan::ListOnly,
+            ReplicaState::Joining | ReplicaState::Standby => Plan::ClaimFirst,
+            _ => Plan::ListFirst,
+        }
+    }
+
+    fn begin(&mut self, plan: Plan, lease: Arc<Lease>, now: Instant, ctx: &mut Context<Self>) {
         let reconciler = &mut self.reconciler;
         reconciler.running = true;
         reconciler.pacer.begin(now);
+        reconciler.next_attempt.take_if(|_| plan != Plan::ListOnly);
         let waiters = std::mem::take(&mut reconciler.waiters);
         let request = Request {
             lease: lease.id,
-            since: reconciler.since.clone(),
-            all_rows: reconciler.reread_at.is_none_or(|at| at <= now),
+            since: reconciler.since.clone().filter(|_| plan != Plan::ClaimFirst),
+            all_rows: plan != Plan::ListOnly && reconciler.reread_at.is_none_or(|at| at <= now),
             members: self.replica.wants_members.get(),
             history_retention: self.replica.config.history_retention,
         };
-        let claim_first = matches!(self.state, ReplicaState::Joining | ReplicaState::Standby);
-        let (store, draining) = (self.replica.store.clone(), self.draining.is_some());
-        let answer = async move {
-            match draining {
-                true => {
-                    store.reconcile(&request).await.map(|listing| (listing.standing, Some(listing)))
-                }
-                false => reconcile(store, request, claim_first).await,
-            }
-        };
+        let answer = reconcile(self.replica.store.clone(), request, plan);
         ctx.spawn(answer.into_actor(self).map(move |answer, this, ctx| {
             this.reconciler.running = false;
-            let outcome = this.finish(answer, lease, now, ctx);
+            let outcome = this.finish(answer, plan, lease, now, ctx);
             waiters.into_iter().for_each(|waiter| drop(waiter.send(outcome.clone())));
             this.step(ctx);
         }));
@@ -121,6 +152,7 @@ impl Manager {
     fn finish(
         &mut self,
         answer: Result<(Standing, Option<Listing>), Error>,
+        plan: Plan,
         lease: Arc<Lease>,
         began: Instant,
         ctx: &mut Context<Self>,
@@ -130,16 +162,11 @@ impl Manager {
             replica.end(Err(error.clone()));
             return Err(error.clone());
         }
-        let (standing, listing) = replica.observe(Lane::Reconcile, answer).inspect_err(|_| {
-            let reconciler = &mut self.reconciler;
-            reconciler.failures = reconciler.failures.saturating_add(1);
-            reconciler.reread_at = None;
-            let wait = replica.backoff(&replica.config.database_retry, reconciler.failures);
-            reconciler.pacer.wait_until(now + wait);
-        })?;
+        let answer = replica.observe(Lane::Reconcile, answer);
+        let (standing, listing) = answer.inspect_err(|error| self.fail(error, &lease, now, ctx))?;
         self.announce_ready();
         self.reconciler.failures = 0;
-        if self.lease.as_ref().is_none_or(|own| own.id != lease.id) {
+        if !self.holds(&lease) {
             return Ok(());
         }
         self.reconciler.completed += 1;
@@ -151,6 +178,10 @@ impl Manager {
                 self.reconciler.reread_at = Some(now + replica.jitter(REREAD));
             }
         }
+        let missed = listing.as_ref().is_some_and(|listing| listing.missed);
+        if missed && standing != Standing::Expired {
+            self.make_up_for_lost_renewals(lease.clone(), now, ctx);
+        }
         match (standing, listing) {
             (Standing::Expired, _) => {
                 lease.lapse();
@@ -158,22 +189,104 @@ impl Manager {
             }
             _ if self.draining.is_some() => {}
             (Standing::Draining, _) => self.drain(StopReason::Drain),
+            _ if plan == Plan::ListOnly => self.go_on_listing(missed, began, ctx),
             (Standing::Managing, Some(listing)) => {
                 self.enter(ReplicaState::Active);
                 self.pool.do_send(Listed(lease, listing));
             }
             _ => self.stand_by(now),
         }
+        if missed && self.state != ReplicaState::Active {
+            self.pool.do_send(Missed);
+        }
         Ok(())
     }
 
+    fn holds(&self, lease: &Lease) -> bool {
+        self.lease.as_ref().is_some_and(|own| own.id == lease.id)
+    }
+
+    fn fail(&mut self, error: &Error, lease: &Lease, now: Instant, ctx: &mut Context<Self>) {
+        let (reconciler, replica) = (&mut self.reconciler, &self.replica);
+        reconciler.failures = reconciler.failures.saturating_add(1);
+        reconciler.reread_at = None;
+        let retry_at = now + replica.backoff(&replica.config.database_retry, reconciler.failures);
+        reconciler.pacer.wait_until(retry_at);
+        // The schema was dropped or replaced by an older one, and the lease went with it.
+        if matches!(error, Error::Schema(_)) {
+            reconciler.schema_retry_at = Some(retry_at);
+            lease.lapse();
+            if self.holds(lease) {
+                self.lose_lease(ctx);
+            }
+        }
+    }
+
+    /// A database that went back in time may have lost renewals, and would then let the lease
+    /// expire while this replica still trusts it.
+    fn make_up_for_lost_renewals(
+        &mut self,
+        lease: Arc<Lease>,
+        now: Instant,
+        ctx: &mut Context<Self>,
+    ) {
+        // A lease's first listing always says that it missed something, but a lease this young
+        // has had no renewal to lose.
+        let young = self.replica.config.instance_ttl / 10;
+        if self.reconciler.joined_at.is_some_and(|at| now < at + young) {
+            return;
+        }
+        let replica = self.replica.clone();
+        // If the lease has expired, the next reconcile says so.
+        let renewal = async move {
+            let mut failures = 0_u32;
+            while lease.is_live() && replica.store.renew(lease.id).await.is_err() {
+                failures = failures.saturating_add(1);
+                sleep(replica.backoff(&replica.config.database_retry, failures)).await;
+            }
+        };
+        let renewal = ctx.spawn(renewal.into_actor(self));
+        if let Some(earlier) = self.reconciler.extra_renewal.replace(renewal) {
+            ctx.cancel_future(earlier);
+        }
+    }
+
     fn stand_by(&mut self, now: Instant) {
+        if self.state != ReplicaState::Standby {
+            self.reconciler.claimless_since = None;
+        }
         self.enter(ReplicaState::Standby);
         self.pause(StopReason::Standby, now + self.replica.config.drain_timeout);
-        self.reconciler.since = None;
-        self.reconciler
-            .pacer
-            .wait_until(now + self.replica.backoff(&self.replica.runner.policy(), 1));
+        let wait = self.replica.backoff(&self.replica.runner.policy(), 1);
+        self.reconciler.next_attempt = Some(now + wait);
+        self.pace_standby(now);
+    }
+
+    /// A replica that has gone on standby goes on listing until it has had no claims for a TTL.
+    /// After that, any copy of the database that has its claims also has its lease as expired.
+    fn go_on_listing(&mut self, missed: bool, began: Instant, ctx: &mut Context<Self>) {
+        let (reconciler, config) = (&mut self.reconciler, &self.replica.config);
+        let next = began + self.replica.jitter(config.reconcile_interval);
+        if missed {
+            // Its claim on the manager row may have revived, which an attempt uses or frees.
+            reconciler.next_attempt = earliest([reconciler.next_attempt, Some(next)]);
+            reconciler.claimless_since = None;
+        } else if reconciler.claimless_since.is_some_and(|at| at + config.instance_ttl < began) {
+            reconciler.since = None;
+        }
+        self.pace_standby(next);
+        ctx.spawn(self.pool.send(MayHaveClaims).into_actor(self).map(|answer, this, _| {
+            let since = &mut this.reconciler.claimless_since;
+            *since = matches!(answer, Ok(false)).then(|| since.unwrap_or_else(Instant::now));
+        }));
+    }
+
+    /// A standby lists between its attempts only while it has a mark to go on from.
+    fn pace_standby(&mut self, next_listing: Instant) {
+        let reconciler = &mut self.reconciler;
+        let due =
+            earliest([reconciler.next_attempt, reconciler.since.as_ref().map(|_| next_listing)]);
+        reconciler.pacer.wait_until(due.unwrap_or(next_listing));
     }
 }
 

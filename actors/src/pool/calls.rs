@@ -1,15 +1,21 @@
 //! The pool's calls to the store. One runs at a time, so each answer meets the state that it was
-//! asked in, apart from listings and stops.
+//! asked in, apart from listings, stops and reports.
 
 use std::collections::BTreeSet;
+use std::future::pending;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::prelude::*;
-use tokio::time::Instant;
+use futures_util::future::{Either, select};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
 
 use super::PoolActor;
 use super::outbox::Releases;
+use super::reports::store_before_release;
 use crate::alarm::earliest;
 use crate::outage::Lane;
 use crate::row::RowId;
@@ -17,7 +23,11 @@ use crate::store::{Attempt, Granted, LeaseId, Report, Store};
 use crate::{Error, Event, Lease};
 
 /// The most rows in one statement.
-const BATCH: usize = 5000;
+pub(super) const BATCH: usize = 5000;
+
+/// How much longer a call may take once a listing has missed something. The call may have gone to
+/// a server that will never answer, and the resync that finds lost claims waits behind it.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 /// The state of the pool's line to the store, and the calls that it owes.
 #[derive(Default)]
@@ -28,8 +38,12 @@ pub(super) struct Line {
     epoch: u32,
     owes_drain: bool,
     owes_resync: bool,
-    /// The listing may have missed wakes, which the next resync must make up for.
-    missed_wakes: bool,
+    /// A listing missed something, and no resync has made up for that yet. Wakes may be unheard
+    /// of, and if the database went back in time, claims may be lost or revived.
+    missed: bool,
+    last_call_was_resync: bool,
+    /// Gives the call that is under way its [`LAST_CHANCE`].
+    hurry: Option<oneshot::Sender<()>>,
     /// The member whose rows must be read before any are passed to it.
     pub(super) heir: Option<LeaseId>,
 }
@@ -44,14 +58,23 @@ impl Line {
         !(self.busy || self.owes_drain || self.owes_resync)
     }
 
-    pub(super) fn resync(&mut self, missed_wakes: bool) {
+    pub(super) fn resync(&mut self) {
         self.owes_resync = true;
-        self.missed_wakes |= missed_wakes;
+    }
+
+    /// A listing missed something. It also shows that the database answers, so the resync does not
+    /// wait out earlier failures.
+    pub(super) fn resync_at_once(&mut self) {
+        (self.owes_resync, self.missed, self.last_call_was_resync) = (true, true, false);
+        (self.failures, self.retry_at) = (0, None);
+        if let Some(hurry) = self.hurry.take() {
+            let _ = hurry.send(());
+        }
     }
 
     pub(super) fn change_lease(&mut self) {
-        *self =
-            Self { busy: self.busy, failures: self.failures, epoch: self.epoch, ..Self::default() };
+        let Self { busy, failures, epoch, .. } = *self;
+        *self = Self { busy, failures, epoch, hurry: self.hurry.take(), ..Self::default() };
     }
 
     pub(super) fn pause(&mut self, draining: bool) {
@@ -62,10 +85,29 @@ impl Line {
     }
 }
 
+/// Waits for an answer, but for no longer than [`LAST_CHANCE`] once `hurried` fires.
+async fn unless_hurried<T>(
+    answer: impl Future<Output = Result<T, Error>>,
+    hurried: oneshot::Receiver<()>,
+) -> Result<T, Error> {
+    let too_late = async {
+        match hurried.await {
+            Ok(()) => sleep(LAST_CHANCE).await,
+            Err(_) => pending().await,
+        }
+    };
+    match select(pin!(answer), pin!(too_late)).await {
+        Either::Left((answer, _)) => answer,
+        Either::Right(_) => Err(Error::Unavailable(format!(
+            "no answer {LAST_CHANCE:?} after another connection had one"
+        ))),
+    }
+}
+
 impl PoolActor {
     pub(super) fn next_call_at(&self) -> Option<Instant> {
-        let write = self.line.retry_at.or(self.outbox.next_due()).filter(|_| !self.line.busy);
-        earliest([self.backoff.next_batch(), write])
+        let write = self.line.retry_at.or(self.outbox.next_release()).filter(|_| !self.line.busy);
+        earliest([self.backoff.next_batch(), write, self.next_report_at()])
     }
 
     /// Makes the most urgent call. Peers must know of a drain before they see its releases, or
@@ -76,16 +118,18 @@ impl PoolActor {
         if self.line.busy || self.line.retry_at.is_some() {
             return;
         }
+        // A lost claim may already run elsewhere, so this comes first. If it keeps failing, it
+        // takes turns with the releases.
+        let resync_first = self.line.missed && !self.line.last_call_was_resync;
+        if let Some(lease) = self.lease.clone().filter(|_| resync_first) {
+            return self.resync(lease, ctx);
+        }
         if let Some(lease) = self.lease.clone().filter(|_| self.line.owes_drain) {
             return self.drain(lease.id, ctx);
         }
         let (releases, reports) = self.outbox.releases(now, BATCH);
         if !releases.is_empty() {
             return self.release(releases, reports, ctx);
-        }
-        let reports = self.outbox.reports(now, BATCH);
-        if !reports.is_empty() {
-            return self.report(reports, ctx);
         }
         let Some(lease) = self.lease.clone() else { return };
         if self.line.owes_resync {
@@ -107,9 +151,12 @@ impl PoolActor {
         call: impl AsyncFnOnce(Rc<dyn Store>) -> Result<T, Error> + 'static,
         then: impl FnOnce(&mut Self, Option<T>, &mut Context<Self>) + 'static,
     ) {
+        let (hurry, hurried) = oneshot::channel();
         self.line.busy = true;
+        self.line.hurry = Some(hurry);
+        self.line.last_call_was_resync = false;
         let store = self.replica.store.clone();
-        let answer = async move { call(store).await };
+        let answer = async move { unless_hurried(call(store), hurried).await };
         ctx.spawn(answer.into_actor(self).map(|answer, this, ctx| {
             let answer = this.replica.observe(Lane::Claims, answer).ok();
             let (line, replica) = (&mut this.line, &this.replica);
@@ -122,6 +169,7 @@ impl PoolActor {
             }
             then(this, answer, ctx);
             this.early_wakes.clear();
+            this.reported_meanwhile.clear();
             this.publish_gauges();
             this.step(ctx);
         }));
@@ -141,14 +189,17 @@ impl PoolActor {
 
     fn release(&mut self, releases: Releases, reports: Vec<Report>, ctx: &mut Context<Self>) {
         let claims: Vec<_> = releases.iter().map(|&((_, token), reason)| (token, reason)).collect();
+        let patience = self.release_patience();
         let call = async move |store: Rc<dyn Store>| {
-            if !reports.is_empty() {
-                store.report(&reports).await?;
-            }
-            store.release(&claims).await
+            let reported = match reports.is_empty() {
+                true => None,
+                false => Some(store_before_release(&*store, &reports, patience).await),
+            };
+            Ok((reported, store.release(&claims).await?))
         };
-        self.call(ctx, call, move |this, locked, _| {
-            if let Some(locked) = locked {
+        self.call(ctx, call, move |this, answer, _| {
+            if let Some((reported, locked)) = answer {
+                reported.into_iter().for_each(|outcome| this.reported_before_release(outcome));
                 let now = Instant::now();
                 this.outbox.released(&releases, &locked, now);
                 for &((row, _), _) in &releases {
@@ -162,26 +213,20 @@ impl PoolActor {
         });
     }
 
-    fn report(&mut self, reports: Vec<Report>, ctx: &mut Context<Self>) {
-        let call = async move |store: Rc<dyn Store>| store.report(&reports).await.map(|()| reports);
-        self.call(ctx, call, |this, reports, _| {
-            reports.into_iter().for_each(|reports| this.outbox.reported(&reports, Instant::now()));
-        });
-    }
-
     fn resync(&mut self, lease: Arc<Lease>, ctx: &mut Context<Self>) {
         self.line.owes_resync = false;
         self.line.epoch = self.line.epoch.saturating_add(1);
         let (id, epoch) = (lease.id, self.line.epoch);
-        let missed_wakes = std::mem::take(&mut self.line.missed_wakes);
+        let missed = std::mem::take(&mut self.line.missed);
         self.call(
             ctx,
             async move |store| store.resync(id, epoch).await,
             move |this, claims, ctx| match claims {
-                Some(claims) => this.adopt(claims, missed_wakes, &lease, ctx),
-                None => this.line.missed_wakes |= missed_wakes,
+                Some(claims) => this.adopt(claims, missed, &lease, ctx),
+                None => this.line.missed |= missed,
             },
         );
+        self.line.last_call_was_resync = true;
     }
 
     fn claim(&mut self, lease: Arc<Lease>, now: Instant, ctx: &mut Context<Self>) {

@@ -42,9 +42,9 @@ impl PoolActor {
         freed.into_iter().for_each(|id| self.backoff.freed(id));
         if missed {
             self.backoff.hasten_all();
-        }
-        if complete {
-            self.line.resync(missed);
+            self.line.resync_at_once();
+        } else if complete {
+            self.line.resync();
         }
         for id in woken {
             if let Some(held) = self.held.get(&id) {
@@ -102,6 +102,7 @@ impl PoolActor {
     /// Starts the instance for a claim, or releases the claim if things have changed meanwhile.
     pub(super) fn accept(&mut self, mut claim: Claim, lease: &Arc<Lease>, ctx: &mut Context<Self>) {
         let id = claim.row;
+        self.highest_token = self.highest_token.max(Some(claim.token));
         self.backoff.forget(id);
         let row = self.rows.get(&id);
         let current = self.lease.as_ref().is_some_and(|own| own.id == lease.id);
@@ -133,7 +134,8 @@ impl PoolActor {
         self.held.insert(id, Held { hold, instance: instance.start(), stopping: false });
     }
 
-    /// Believes the database about which claims the lease has.
+    /// Believes the database about which claims the lease has, but never takes up a claim for the
+    /// second time: one that was released, and that a restore has revived, is released again.
     pub(super) fn adopt(
         &mut self,
         claims: Vec<Claim>,
@@ -149,14 +151,25 @@ impl PoolActor {
         for id in lost {
             self.stop(id, StopReason::ClaimLost, Some(Instant::now()));
         }
+        // Tokens rise, and no attempt is made between a failed one and its resync. So a claim
+        // whose answer was lost is above every token that the pool has seen.
+        let highest_seen = self.highest_token;
         for claim in claims {
             let held = self.held.get(&claim.row).filter(|held| held.hold.token == claim.token);
             let Some(held) = held else {
-                self.accept(claim, lease, ctx);
+                if Some(claim.token) > highest_seen {
+                    self.accept(claim, lease, ctx);
+                } else {
+                    self.backoff.forget(claim.row);
+                    self.outbox.release(claim.row, claim.token, StopReason::ClaimLost);
+                }
                 continue;
             };
-            // A wake stands while its tick runs and until that is reported, and is then no news.
-            let in_hand = held.hold.busy.load(Relaxed) || self.outbox.has_report(claim.token);
+            // A wake request stays in the database until its tick has been reported. Skip it if that
+            // tick is running or its report was not stored in time, or the row would tick twice.
+            let in_hand = held.hold.busy.load(Relaxed)
+                || self.outbox.has_report(claim.token)
+                || self.reported_meanwhile.contains(&claim.token);
             if let Some(mark) = claim.woken.filter(|_| missed_wakes || !in_hand) {
                 held.instance.do_send(Order::Wake(mark));
             }

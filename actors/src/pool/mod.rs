@@ -6,6 +6,8 @@ mod balance;
 mod calls;
 mod diff;
 mod outbox;
+mod pause;
+mod reports;
 mod settle;
 mod shares;
 
@@ -21,6 +23,8 @@ use tokio::time::Instant;
 use self::backoff::Backoff;
 use self::calls::Line;
 use self::outbox::Outbox;
+pub(crate) use self::pause::{Await, CountClaims, MayHaveClaims, Missed, Pause, Until};
+use self::reports::Reporter;
 use self::settle::Settle;
 use self::shares::{Demand, Part};
 use crate::alarm::{Alarm, Alarmed};
@@ -42,6 +46,11 @@ pub(crate) struct PoolActor {
     backoff: Backoff,
     outbox: Outbox,
     line: Line,
+    reporter: Reporter,
+    /// The highest token of all the claims that it has started or refused.
+    highest_token: Option<Token>,
+    /// Claims whose reports were stored while a call was under way, whose answer may be older.
+    reported_meanwhile: BTreeSet<Token>,
     /// Wakes that came while a claim was under way, and that its answer may be too old to know of.
     early_wakes: BTreeMap<RowId, Mark>,
     /// Rows whose claim the listing did not allow. Until it changes, the next would go the same way.
@@ -101,6 +110,9 @@ impl PoolActor {
             backoff: Backoff::default(),
             outbox: Outbox::default(),
             line: Line::default(),
+            reporter: Reporter::default(),
+            highest_token: None,
+            reported_meanwhile: BTreeSet::new(),
             early_wakes: BTreeMap::new(),
             refused: BTreeSet::new(),
             members: Vec::new(),
@@ -117,16 +129,21 @@ impl PoolActor {
         // Not only after a listing: the news of a claim can come before the claim's own answer.
         self.replica.wants_members.set(self.has_surplus());
         self.call_next(ctx);
+        self.report_next(ctx);
         if let Some(at) = self.next_call_at() {
             self.alarm.set(at, ctx);
         }
         if self.held.is_empty() {
-            let released = self.outbox.unreleased() == 0 && self.line.is_settled();
+            let released = !self.may_have_claims();
             let done = |(until, _): &mut (Until, _)| *until == Until::Stopped || released;
             for (_, waiter) in self.waiters.extract_if(.., done) {
                 let _ = waiter.send(());
             }
         }
+    }
+
+    fn may_have_claims(&self) -> bool {
+        !(self.held.is_empty() && self.outbox.unreleased() == 0 && self.line.is_settled())
     }
 
     fn publish_gauges(&self) {
@@ -214,40 +231,6 @@ impl Handler<Listed> for PoolActor {
     }
 }
 
-/// Stops every instance, and claims nothing until the next listing.
-pub(crate) struct Pause {
-    /// The lease, unless it is lost.
-    pub(crate) lease: Option<Arc<Lease>>,
-    pub(crate) reason: StopReason,
-    pub(crate) deadline: Instant,
-}
-
-impl Message for Pause {
-    type Result = ();
-}
-
-impl Handler<Pause> for PoolActor {
-    type Result = ();
-
-    fn handle(&mut self, Pause { lease, reason, deadline }: Pause, ctx: &mut Context<Self>) {
-        self.set_lease(lease);
-        self.paused = Some(reason);
-        for row in self.held.keys().copied().collect::<Vec<_>>() {
-            self.stop(row, reason, Some(deadline));
-        }
-        self.rows.clear();
-        self.backoff = Backoff::default();
-        for tally in self.kinds.values_mut() {
-            (tally.demand, tally.wanted) = Default::default();
-        }
-        if self.lease.is_some() {
-            self.line.pause(matches!(reason, StopReason::Drain | StopReason::Shutdown));
-        }
-        self.publish_gauges();
-        self.step(ctx);
-    }
-}
-
 /// An instance has something to store.
 pub(crate) struct InstanceReport {
     pub(crate) token: Token,
@@ -297,47 +280,6 @@ impl Handler<InstanceStopped> for PoolActor {
         hold.given_up.store(true, Relaxed);
         self.outbox.release(row, hold.token, reason);
         self.step(ctx);
-    }
-}
-
-/// What an [`Await`] waits for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Until {
-    /// No instance runs.
-    Stopped,
-    /// No claim stands either.
-    Released,
-}
-
-/// Asks to be told when a paused pool has got this far.
-pub(crate) struct Await(pub(crate) Until, pub(crate) oneshot::Sender<()>);
-
-impl Message for Await {
-    type Result = ();
-}
-
-impl Handler<Await> for PoolActor {
-    type Result = ();
-
-    fn handle(&mut self, Await(until, waiter): Await, ctx: &mut Context<Self>) {
-        self.waiters.retain(|(_, waiter)| !waiter.is_closed());
-        self.waiters.push((until, waiter));
-        self.step(ctx);
-    }
-}
-
-/// Asks how many instances run, and how many more claims wait for their release.
-pub(crate) struct CountClaims;
-
-impl Message for CountClaims {
-    type Result = (usize, usize);
-}
-
-impl Handler<CountClaims> for PoolActor {
-    type Result = MessageResult<CountClaims>;
-
-    fn handle(&mut self, _: CountClaims, _: &mut Context<Self>) -> Self::Result {
-        MessageResult((self.held.len(), self.outbox.unreleased()))
     }
 }
 

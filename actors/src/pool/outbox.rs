@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::alarm::earliest;
 use crate::pass::StopReason;
 use crate::row::{RowId, Token};
 use crate::store::{Mark, Record, Report};
 
 /// Reports are stored this often at most, however many rows fail or are woken.
 const REPORT_GAP: Duration = Duration::from_secs(1);
+
+/// A batch of reports ends before their errors and marks pass this size.
+const BATCH_BYTES: usize = 1 << 20;
 
 /// The wait before a claim that a fenced transaction had locked is released again.
 const LOCKED_WAIT: Duration = Duration::from_millis(200);
@@ -29,6 +31,19 @@ pub(super) struct Outbox {
 
 /// Claims to release, with their rows.
 pub(super) type Releases = Vec<((RowId, Token), StopReason)>;
+
+/// Returns a test that passes reports, or the lack of one, for as long as they fit in one batch.
+/// The first always fits.
+fn fits_in_batch() -> impl FnMut(Option<&Report>) -> bool {
+    let mut bytes = 0;
+    move |report| {
+        let error = report.and_then(|report| report.record.as_ref()?.error.as_deref());
+        let mark = report.and_then(|report| report.woken.as_ref());
+        let is_first = bytes == 0;
+        bytes += error.map_or(0, str::len) + mark.map_or(0, |mark| mark.0.len());
+        is_first || bytes <= BATCH_BYTES
+    }
+}
 
 impl Outbox {
     /// Merges with what the claim has reported before.
@@ -63,13 +78,16 @@ impl Outbox {
         self.releases.len() + self.locked.len()
     }
 
-    /// The next claims to release, and their reports, which must be stored first.
+    /// The next claims to release, and their reports, which count only if they are stored first.
     pub(super) fn releases(&mut self, now: Instant, most: usize) -> (Releases, Vec<Report>) {
         if self.unlock_at.take_if(|at| *at <= now).is_some() {
             self.releases.append(&mut self.locked);
         }
-        let releases: Releases =
-            self.releases.iter().take(most).map(|(&c, &why)| (c, why)).collect();
+        let mut fits = fits_in_batch();
+        let releases: Releases = (self.releases.iter().take(most))
+            .take_while(|((_, token), _)| fits(self.reports.get(token)))
+            .map(|(&claim, &reason)| (claim, reason))
+            .collect();
         let reports =
             releases.iter().filter_map(|((_, token), _)| self.reports.get(token).cloned());
         let reports = reports.collect();
@@ -94,7 +112,8 @@ impl Outbox {
         }
         let mut reports: Vec<_> = self.reports.values().collect();
         reports.sort_unstable_by_key(|report| report.sequence);
-        reports.into_iter().take(most).cloned().collect()
+        let mut fits = fits_in_batch();
+        reports.into_iter().take(most).take_while(|report| fits(Some(report))).cloned().collect()
     }
 
     pub(super) fn reported(&mut self, reports: &[Report], now: Instant) {
@@ -107,8 +126,17 @@ impl Outbox {
         self.next_report = Some(now + REPORT_GAP);
     }
 
-    pub(super) fn next_due(&self) -> Option<Instant> {
-        earliest([self.unlock_at, self.next_report.filter(|_| !self.reports.is_empty())])
+    pub(super) fn put_reports_off(&mut self, until: Instant) {
+        self.next_report = Some(until);
+    }
+
+    pub(super) fn next_report(&self) -> Option<Instant> {
+        self.next_report.filter(|_| !self.reports.is_empty())
+    }
+
+    /// When the claims that were locked are tried again.
+    pub(super) fn next_release(&self) -> Option<Instant> {
+        self.unlock_at
     }
 }
 

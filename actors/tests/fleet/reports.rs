@@ -54,7 +54,8 @@ fn reports_that_fail_climb_a_backoff_warn_once_and_leave_the_health_alone() {
 
 #[test]
 fn a_release_loses_no_retry_time_to_one_lost_report_or_to_an_outage() {
-    let faults: [(fn(&Replica), u64); 3] = [
+    type Fault = fn(&Replica);
+    let faults: [(Fault, u64); 3] = [
         (|a| a.link.once(Call::Report, Fate::Refused), 3),
         (|a| a.link.once(Call::Report, Fate::Swallowed), 3),
         (|a| a.link.cut(Fate::Refused), 8),
@@ -86,7 +87,7 @@ fn long_errors_are_stored_in_several_batches() {
                 if pass.hold().key.starts_with("waits") {
                     pass.cancelled().await;
                 }
-                Err("e".repeat(1900).into())
+                Err(RetryAfter::new(HOUR, "e".repeat(1900)).into())
             });
             let a = w.start("a").await;
             let key = |n| format!("{}{n}", if drains { "waits" } else { "" });
