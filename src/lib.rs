@@ -80,7 +80,7 @@ pub use {actix, deadpool_postgres, tokio_postgres};
 pub use crate::borrowed::Connection;
 pub use crate::builder::Builder;
 pub use crate::fleet::Fleet;
-pub use crate::store::migration_sql;
+pub use crate::store::{migration_sql, migration_sql_from};
 pub use crate::tick::Tick;
 pub use crate::transaction::{Transaction, TransactionError};
 pub use crate::worker::{Claimed, Worker};

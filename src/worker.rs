@@ -73,6 +73,9 @@ impl<C> std::fmt::Debug for Claimed<C> {
 
 /// Reads a row's config. The default, `{}`, also stands for `()` and `None`.
 pub(crate) fn parse_config<C: DeserializeOwned>(json: &str) -> Result<C, BoxError> {
+    if let Some(unreadable) = json.strip_prefix('!') {
+        return Err(unreadable.into());
+    }
     serde_json::from_str(json).or_else(|error| {
         let nothing = (json == "{}").then(|| serde_json::from_str("null").ok()).flatten();
         nothing.ok_or_else(|| format!("the row's config is not valid: {error}").into())

@@ -51,7 +51,7 @@ pub struct Row {
     pub target: Option<u32>,
     /// Whether it is switched off.
     pub suspended: bool,
-    /// JSON text, for the worker to read.
+    /// JSON text, for the worker to read. If the store cannot read the row, `!` and the reason.
     pub config: Arc<str>,
 }
 

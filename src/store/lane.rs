@@ -1,16 +1,19 @@
 //! The library's own connections. Each activity has a lane, so that none waits behind another.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::future::poll_fn;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join3;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Row, SimpleQueryMessage};
+use tokio_postgres::{AsyncMessage, Client, Row, SimpleQueryMessage};
 
 use super::translate;
 use crate::Error;
@@ -26,6 +29,16 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const DURABLY: &str = "SELECT pg_catalog.set_config('synchronous_commit', 'on', true) \
                        WHERE pg_catalog.current_setting('synchronous_commit') = 'off'";
 
+/// Only Postgres 17 and later have this setting.
+pub(super) const NO_TRANSACTION_TIMEOUT: &str = "SELECT pg_catalog.set_config('transaction_timeout', '0', true) \
+     WHERE pg_catalog.current_setting('transaction_timeout', true) IS NOT NULL";
+
+/// The SQLSTATE of the warnings that our functions raise for the log.
+const OUR_WARNING: &str = "01PF1";
+
+/// How long a statement that is under way has left once its connection is retired.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
 /// A connection that is closed when dropped, even if a statement is under way.
 pub(super) struct Connection {
     pub(super) client: Client,
@@ -35,12 +48,18 @@ pub(super) struct Connection {
     generation: u64,
     /// Whether a statement is under way.
     busy: Cell<bool>,
+    warnings: Arc<Notify>,
 }
 
 impl Connection {
     /// Notes that no statement is under way.
     pub(super) fn finished(&self) {
         self.busy.set(false);
+    }
+
+    /// Waits until one of our functions raises a warning.
+    pub(super) async fn warned(&self) {
+        self.warnings.notified().await;
     }
 }
 
@@ -56,13 +75,18 @@ impl Drop for Connection {
 /// Where the lanes of one store get their connections.
 pub(super) struct Source {
     pub(super) connector: Connector,
-    /// Rises when the server turns out to be read-only, which retires every open connection.
+    /// Rises whenever the open connections are retired.
     generation: watch::Sender<u64>,
 }
 
 impl Source {
     pub(super) fn new(connector: Connector) -> Rc<Self> {
         Rc::new(Self { connector, generation: watch::Sender::new(0) })
+    }
+
+    /// Gives up the open connections, as they may lead to a server that is no longer the primary.
+    pub(super) fn retire(&self) {
+        self.generation.send_modify(|generation| *generation += 1);
     }
 
     /// Waits until the connections that are open now are retired.
@@ -72,12 +96,36 @@ impl Source {
 
     pub(super) async fn open(&self, role: &str) -> Result<Connection, Error> {
         let connected = self.connector.connect(role).await;
-        let (client, connection) =
+        let (client, mut connection) =
             connected.map_err(|error| Error::Unavailable(error.to_string()))?;
+        let warnings = Arc::new(Notify::new());
+        let warned = warnings.clone();
         // The client's next call reports whatever ended the connection.
-        let driver = tokio::spawn(async { drop(connection.await) });
+        let driver = tokio::spawn(async move {
+            let mut logged = BTreeSet::new();
+            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
+                if let AsyncMessage::Notice(notice) = message
+                    && notice.code().code() == OUR_WARNING
+                {
+                    warned.notify_one();
+                    log_once(&mut logged, notice.message());
+                }
+            }
+        });
         let generation = *self.generation.borrow();
-        Ok(Connection { client, driver, plain: false, generation, busy: Cell::new(true) })
+        Ok(Connection { client, driver, plain: false, generation, busy: Cell::new(true), warnings })
+    }
+}
+
+/// A sweep that is tried again every second raises the same warning each time.
+fn log_once(logged: &mut BTreeSet<String>, warning: &str) {
+    if logged.len() > 1000 {
+        logged.clear();
+    }
+    if logged.insert(warning.to_owned()) {
+        // It may hold the name of a role.
+        let line: String = warning.chars().filter(|letter| !letter.is_control()).collect();
+        tracing::warn!("{line}");
     }
 }
 
@@ -100,7 +148,16 @@ impl Lane {
 
     /// Runs one of our functions, which bound their own waits for locks.
     pub(super) async fn query(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>, Error> {
-        self.run(sql, params, None).await
+        // A server that was replaced may never answer.
+        let replaced = async {
+            self.source.retired().await;
+            sleep(LAST_CHANCE).await;
+        };
+        tokio::select! {
+            biased;
+            answer = self.run(sql, params, None) => answer,
+            () = replaced => Err(Error::Unavailable("the server was replaced during a statement".into())),
+        }
     }
 
     /// Runs a statement that the server itself must give up on by `deadline`.
@@ -132,7 +189,8 @@ impl Lane {
             let begin = format!(
                 "BEGIN ISOLATION LEVEL READ COMMITTED; \
                  SET LOCAL statement_timeout = {millis}; SET LOCAL lock_timeout = {0}; \
-                 SET LOCAL idle_in_transaction_session_timeout = {0}; {DURABLY}",
+                 SET LOCAL idle_in_transaction_session_timeout = {0}; \
+                 {NO_TRANSACTION_TIMEOUT}; {DURABLY}",
                 DEADLINE.as_millis() / 2
             );
             // Sent together, so that a frozen client hardly ever leaves the transaction open.
@@ -154,7 +212,7 @@ impl Lane {
             Ok(Err(error)) => {
                 connection.finished();
                 if error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) {
-                    self.source.generation.send_modify(|generation| *generation += 1);
+                    self.source.retire();
                 }
                 Err(translate(&error))
             }

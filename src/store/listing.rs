@@ -13,6 +13,12 @@ use crate::Error;
 /// How long a replica leaves tidying alone after it failed.
 const TIDY_PAUSE: Duration = Duration::from_secs(60);
 
+/// How long a reconcile goes on freeing expired claims before it lists. The next one frees more.
+const SWEEP_TIME: Duration = Duration::from_millis(500);
+
+/// How many rows one statement looks through for those that the replica may run.
+const SCAN: i64 = 50_000;
+
 /// A page ends once its configs fill this, so that large ones cannot run it past its deadline.
 const PAGE_BYTES: usize = 8 << 20;
 
@@ -52,6 +58,7 @@ impl PgStore {
         let complete = missed || request.all_rows;
         let members = look.field::<Option<&str>>("members")?.map(serde_json::from_str).transpose();
         let mark = Mark(look.field::<&str>("mark")?.into());
+        self.note_server_run(&mark);
         let standing = standing(look.field("standing")?);
         self.managing
             .replace((standing == Standing::Managing).then(|| (request.lease, mark.clone())));
@@ -73,6 +80,14 @@ impl PgStore {
         })
     }
 
+    /// After a failover, the other lanes' connections may still lead to the old server.
+    fn note_server_run(&self, mark: &Mark) {
+        let run = mark.0.split_once('@').map_or("", |(_, run)| run);
+        if self.server_run.replace(Some(run.to_owned())).is_some_and(|earlier| earlier != run) {
+            self.source.retire();
+        }
+    }
+
     /// No row waits for tidying, so a failure does not fail the reconcile.
     async fn tidy(&self, retention: Duration) {
         if self.tidy_paused_until.get().is_some_and(|until| Instant::now() < until) {
@@ -89,7 +104,10 @@ impl PgStore {
     }
 
     pub(super) async fn sweep_leases(&self) -> Result<(), Error> {
-        self.reconciles.query(&self.call("_sweep_leases()"), &[]).await.map(drop)
+        let (sql, until) = (self.call("_sweep()"), Instant::now() + SWEEP_TIME);
+        while first(&self.reconciles.query(&sql, &[]).await?)?.field(0)? && Instant::now() < until {
+        }
+        Ok(())
     }
 
     async fn look(&self, request: &Request) -> Result<Vec<tokio_postgres::Row>, Error> {
@@ -107,15 +125,17 @@ impl PgStore {
     }
 
     async fn all_rows(&self, lease: LeaseId) -> Result<Vec<Row>, Error> {
-        let mut rows: Vec<Row> = Vec::new();
-        loop {
-            let page = self.rows(lease, None, rows.last().map_or(i64::MIN, |row| row.id.0)).await?;
-            let last = page.len() < PAGE && !is_cut_short(&page);
-            rows.extend(page);
-            if last {
-                return Ok(rows);
-            }
+        let (mut rows, mut next) = (Vec::new(), Some(i64::MIN));
+        while let Some(after) = next {
+            let params = [lease.0, after, SCAN];
+            let params = params.each_ref().map(|number| (number as _, Type::INT8));
+            let page = self.reconciles.query(&self.call("_row_ids($1, $2, $3)"), &params).await?;
+            let mut ids: Vec<i64> = first(&page)?.field("ids")?;
+            ids.sort_unstable();
+            rows.extend(self.some_rows(lease, &ids).await?);
+            next = first(&page)?.field("last_seen")?;
         }
+        Ok(rows)
     }
 
     /// `ids` must be sorted.
@@ -123,7 +143,7 @@ impl PgStore {
         let mut rows = Vec::new();
         while !ids.is_empty() {
             let asked = &ids[..ids.len().min(PAGE)];
-            let page = self.rows(lease, Some(asked), 0).await?;
+            let page = self.rows(lease, asked).await?;
             let cut_at = page.last().filter(|_| is_cut_short(&page));
             ids =
                 &ids[cut_at.map_or(asked.len(), |row| ids.partition_point(|&id| id <= row.id.0))..];
@@ -132,20 +152,13 @@ impl PgStore {
         Ok(rows)
     }
 
-    async fn rows(
-        &self,
-        lease: LeaseId,
-        ids: Option<&[i64]>,
-        after: i64,
-    ) -> Result<Vec<Row>, Error> {
+    async fn rows(&self, lease: LeaseId, ids: &[i64]) -> Result<Vec<Row>, Error> {
         let params = [
             (&lease.0 as _, Type::INT8),
             (&ids as _, Type::INT8_ARRAY),
-            (&after as _, Type::INT8),
-            (&(PAGE as i64) as _, Type::INT8),
             (&(PAGE_BYTES as i64) as _, Type::INT8),
         ];
-        let found = self.reconciles.query(&self.call("_rows($1, $2, $3, $4, $5)"), &params).await?;
+        let found = self.reconciles.query(&self.call("_rows_by_id($1, $2, $3)"), &params).await?;
         let row = |row: &tokio_postgres::Row| {
             Ok(Row {
                 id: RowId(row.field(0)?),

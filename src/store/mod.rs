@@ -1,4 +1,4 @@
-//! The [`Store`] on Postgres. Its logic is in the SQL functions under `migrations/`; each method
+//! The [`Store`] on Postgres. Its logic is in the SQL functions under `sql/`; each method
 //! here calls one or a few of them.
 
 mod claims;
@@ -11,6 +11,7 @@ mod listen;
 mod listing;
 mod migrate;
 mod schema;
+mod script;
 
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
@@ -34,8 +35,8 @@ use tokio_postgres::types::{FromSql, Type};
 
 pub(crate) use self::error::translate;
 use self::lane::{Lane, Source};
-pub use self::migrate::migration_sql;
 pub(crate) use self::schema::Schema;
+pub use self::script::{migration_sql, migration_sql_from};
 use crate::Error;
 use crate::connect::Connector;
 
@@ -53,6 +54,8 @@ pub(crate) struct PgStore {
     tidy_paused_until: Cell<Option<Instant>>,
     /// The last listing's lease and mark, if that lease was managing.
     managing: RefCell<Option<(LeaseId, Mark)>>,
+    /// The run of the server that the last listing came from.
+    server_run: RefCell<Option<String>>,
 }
 
 impl PgStore {
@@ -68,11 +71,13 @@ impl PgStore {
         Ok(Self {
             leases: Lane::new(&source, "pgfleet lease", 1),
             reconciles: Lane::new(&source, "pgfleet reconcile", 1),
-            claims: Lane::new(&source, "pgfleet claims", 1),
+            // The second is opened only if a claim or a release finds a report under way.
+            claims: Lane::new(&source, "pgfleet claims", 2),
             // Several, as one may wait for a row that the app has locked.
             controls: Lane::new(&source, "pgfleet control", 4),
             tidy_paused_until: Cell::new(None),
             managing: RefCell::new(None),
+            server_run: RefCell::new(None),
             schema,
             source,
             listen,
@@ -81,6 +86,13 @@ impl PgStore {
 
     fn call(&self, function: &str) -> String {
         format!("SELECT * FROM {}.{function}", self.schema)
+    }
+
+    async fn explained<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
+        match outcome {
+            Err(error) => Err(migrate::explain(&self.source, &self.schema, error).await),
+            done => done,
+        }
     }
 
     async fn for_lease(
@@ -103,8 +115,10 @@ impl Store for PgStore {
             (&candidate.pinned as _, Type::TEXT_ARRAY),
             (&micros(candidate.ttl) as _, Type::INT8),
             (&candidate.replaces.map(|lease| lease.0) as _, Type::INT8),
+            (&env!("CARGO_PKG_VERSION") as _, Type::TEXT),
         ];
-        let rows = self.leases.query(&self.call("_join($1, $2, $3, $4, $5, $6)"), &params).await?;
+        let sql = self.call("_join($1, $2, $3, $4, $5, $6, $7)");
+        let rows = self.explained(self.leases.query(&sql, &params).await).await?;
         Ok(Grant { id: LeaseId(first(&rows)?.field(0)?), tag: first(&rows)?.field(1)? })
     }
 
@@ -117,17 +131,18 @@ impl Store for PgStore {
     }
 
     async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
-        self.for_lease(&self.leases, "_leave($1)", lease).await.map(drop)
+        while first(&self.for_lease(&self.leases, "_give_back($1)", lease).await?)?.field(0)? {}
+        Ok(())
     }
 
     async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error> {
-        self.sweep_leases().await?;
+        self.explained(self.sweep_leases().await).await?;
         let rows = self.for_lease(&self.reconciles, "_claim_manager($1)", lease).await?;
         Ok(listing::standing(first(&rows)?.field(0)?))
     }
 
     async fn reconcile(&self, request: &Request) -> Result<Listing, Error> {
-        self.list(request).await
+        self.explained(self.list(request).await).await
     }
 
     async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {

@@ -3,6 +3,9 @@
 //! BEGIN names the transaction after its lease, so that a sweep can end it if this process
 //! freezes. The fence and COMMIT travel in one message, so that a frozen process cannot sit on the
 //! fence's locks. Neither costs a round trip.
+//!
+//! A pass may switch to a role that has no rights on our schema. So each of our statements runs
+//! under the role that the transaction began with, and leaves the pass its own.
 
 mod connections;
 mod error;
@@ -11,6 +14,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use deadpool_postgres::Object;
+use futures_util::future::join;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -30,7 +34,8 @@ use crate::{StopReason, Tick};
 /// It dereferences to a pooled client, so it has tokio-postgres's query methods and deadpool's
 /// `prepare_cached`. Give [`client`](Self::client) to a helper that takes tokio-postgres's
 /// `GenericClient`, and `&*tx` to one that takes deadpool's. Savepoints are fine, but do not send
-/// `COMMIT` yourself or set `application_name`: that goes around the fence.
+/// `COMMIT` yourself or set `application_name`: that goes around the fence. `SET LOCAL ROLE` is fine
+/// too, and that role needs no rights on pgfleet's schema.
 ///
 /// Dropping it rolls it back, at any point, and the pool never gets a dirty connection.
 #[must_use = "a transaction rolls back unless it is committed"]
@@ -38,6 +43,8 @@ pub struct Transaction {
     tick: Tick,
     lent: Option<Lent>,
     name: Name,
+    /// The role that it began with, as a string literal.
+    first_role: String,
     committing: bool,
     suspends: AtomicBool,
 }
@@ -61,12 +68,13 @@ impl Transaction {
             Some(_) => " ISOLATION LEVEL SERIALIZABLE",
         };
         let name = tick.connections.name(tick);
-        let sql = format!("BEGIN{level}; SET LOCAL application_name = '{}'", name.text);
-        let (lent, _) = tick.connections.open(tick, &sql).await?;
+        let sql = format!("BEGIN{level}; SET LOCAL application_name = '{}'; SHOW role", name.text);
+        let (lent, role) = tick.connections.open(tick, &sql).await?;
         Ok(Self {
             tick: tick.clone(),
             lent: Some(lent),
             name,
+            first_role: literal(role.as_deref().unwrap_or("none")),
             committing: false,
             suspends: false.into(),
         })
@@ -101,18 +109,33 @@ impl Transaction {
     }
 
     async fn call(&self, function: &str, text: Option<&str>) -> Result<Row, TransactionError> {
-        let sql = format!("SELECT {}.{function}", self.tick.connections.schema);
+        let switch = format!(
+            "SELECT pg_catalog.set_config('pgfleet.role', pg_catalog.current_setting('role'), true); \
+             SET LOCAL role = {}",
+            self.first_role
+        );
+        let sql = format!(
+            "SELECT {}.{function}, \
+             pg_catalog.set_config('role', pg_catalog.current_setting('pgfleet.role'), true)",
+            self.tick.connections.schema
+        );
         let params = [(&self.tick.token() as _, Type::INT8), (&text as _, Type::TEXT)];
-        match timeout(SLOW, self.query_typed_one(&sql, &params)).await {
-            Ok(done) => done.map_err(|error| TransactionError::refused(error, &self.tick)),
+        // Both are sent at the first poll, so a call that is dropped still switches back.
+        let both = join(self.batch_execute(&switch), self.query_typed_one(&sql, &params));
+        match timeout(SLOW, both).await {
+            Ok((switched, done)) => {
+                switched.and(done).map_err(|error| TransactionError::refused(error, &self.tick))
+            }
             Err(_) => Err(TransactionError::Unavailable(format!("no answer in {SLOW:?}"))),
         }
     }
 
     /// Commits, if the claim still stands. `Ok` means that it did.
     pub async fn commit(mut self) -> Result<(), TransactionError> {
+        // The deferred triggers fire first, under the pass's own role.
         let sql = format!(
-            "SELECT {}._hold({}, true); COMMIT",
+            "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL role = {}; SELECT {}._hold({}, true); COMMIT",
+            self.first_role,
             self.tick.connections.schema,
             self.tick.token()
         );
@@ -166,6 +189,11 @@ impl Transaction {
             self.ended();
         }
     }
+}
+
+/// A string literal that reads the same whatever the session's settings are.
+fn literal(text: &str) -> String {
+    format!("E'{}'", text.replace('\\', r"\\").replace('\'', "''"))
 }
 
 pub(crate) fn parse_checkpoint<T: DeserializeOwned>(

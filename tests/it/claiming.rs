@@ -127,7 +127,7 @@ async fn history_is_swept_once_it_is_past_its_retention() {
 async fn rows_are_still_claimed_while_tidying_fails() {
     let db = TestDb::new().await;
     let fleet = idle(replica(db.url(), "a", LONG)).await;
-    let broken = "DROP FUNCTION pgfleet._prune; UPDATE pgfleet.horizon SET marked_at = now() - interval '1 h'";
+    let broken = "DROP FUNCTION pgfleet._prune_changes; UPDATE pgfleet.horizon SET marked_at = now() - interval '1 h'";
     db.client().await.batch_execute(broken).await.unwrap();
 
     fleet.send(Declare::new("k", "x")).await.unwrap();

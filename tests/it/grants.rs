@@ -43,6 +43,16 @@ async fn the_printed_migration_applied_by_psql_is_accepted() {
 
 #[tokio::test]
 async fn each_role_does_its_job_with_the_documented_grants_and_no_more() {
+    each_role_does_its_job("").await;
+}
+
+#[tokio::test]
+async fn the_documented_grants_suffice_where_new_functions_are_closed_to_the_public() {
+    each_role_does_its_job("ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC")
+        .await;
+}
+
+async fn each_role_does_its_job(migrators_defaults: &str) {
     let db = TestDb::private().await;
     let admin = db.client().await;
     let roles = ["fleet_migrator", "fleet_replica", "fleet_app", "fleet_monitor"];
@@ -51,6 +61,7 @@ async fn each_role_does_its_job_with_the_documented_grants_and_no_more() {
     }
     let [migrator, runner, app, monitor] = roles.map(|role| db.url_as(role, "pw"));
     admin.batch_execute(documented("### The migrator")).await.unwrap();
+    connect(&migrator).await.batch_execute(migrators_defaults).await.unwrap();
     ok(&migrator, "migrate").await;
     for heading in ["### A replica", "### An app that declares", "### A read-only monitor"] {
         connect(&migrator).await.batch_execute(documented(heading)).await.unwrap();

@@ -13,6 +13,7 @@ mod grants;
 mod harness;
 mod observing;
 mod processes;
+mod recovery;
 mod running;
 #[cfg(feature = "schedule")]
 mod schedules;

@@ -43,7 +43,7 @@ pub struct Connection {
     #[arg(long, global = true, env = "PGFLEET_SCHEMA", default_value = "pgfleet")]
     #[arg(hide_env_values = true)]
     pub schema: String,
-    /// How long connecting, each statement and --wait may take
+    /// How long connecting, each statement and --wait may take. A migration may take longer
     #[arg(long, global = true, value_name = "DURATION", default_value = "30s")]
     #[arg(value_parser = period)]
     pub timeout: Duration,
@@ -116,9 +116,12 @@ pub enum Command {
     Checkpoint(Checkpoint),
     /// Create or update the schema. No other command does
     Migrate {
-        /// Print the SQL that creates it, to run in one transaction, and connect to nothing
+        /// Print the SQL, to run in one transaction, and connect to nothing
         #[arg(long)]
         print: bool,
+        /// Print the SQL that upgrades a schema of this version. Version 0 is no schema
+        #[arg(long, value_name = "VERSION", default_value_t = 0, requires = "print")]
+        from: u32,
     },
 }
 

@@ -34,10 +34,15 @@ impl Database {
                 let ways = "give --database-url, or set PGFLEET_DATABASE_URL or DATABASE_URL";
                 Failure::Usage(format!("no database was named: {ways}"))
             })?;
-        let builder = Fleet::builder(url).schema(&connection.schema).migrate(migrate).listen(false);
-        let started = timeout(connection.timeout, builder.start()).await;
+        let builder = || Fleet::builder(&url).schema(&connection.schema).listen(false);
+        let checked = timeout(connection.timeout, builder().migrate(false).start()).await;
+        let fleet = match checked.map_err(|_| silence(connection.timeout))? {
+            // A migration waits for as long as it must, and says what for.
+            Err(pgfleet::Error::Schema(_)) if migrate => builder().start().await?,
+            checked => checked?,
+        };
         Ok(Self {
-            fleet: started.map_err(|_| silence(connection.timeout))??,
+            fleet,
             schema: format!("\"{}\"", connection.schema.replace('"', "\"\"")),
             timeout: connection.timeout,
         })
@@ -61,7 +66,9 @@ impl Database {
         let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = {millis};
              SET LOCAL idle_in_transaction_session_timeout = '10s';
-             SET LOCAL jit = off; SET LOCAL timezone = 'UTC'; SET LOCAL extra_float_digits = 1"
+             SET LOCAL jit = off; SET LOCAL timezone = 'UTC'; SET LOCAL extra_float_digits = 1;
+             SELECT set_config('transaction_timeout', '0', true)
+             WHERE current_setting('transaction_timeout', true) IS NOT NULL"
         );
         let work = async {
             client.batch_execute(&begin).await?;
@@ -80,13 +87,20 @@ impl Database {
 
     /// Runs a query, and returns its rows as JSON objects.
     pub async fn select(&self, sql: &str, filter: &Filter) -> Result<Answer, Failure> {
-        let sql = format!("SELECT row_to_json(answer)::text FROM ({sql}) answer");
+        // As bytes, since one key that is not UTF-8 would fail the whole answer as text.
+        let sql = format!(
+            "SELECT {}._utf8_bytes(row_to_json(answer)::text) FROM ({sql}) answer",
+            self.schema
+        );
         let params: Vec<_> =
             filter.values.iter().map(|value| (value as &(dyn ToSql + Sync), Type::TEXT)).collect();
         self.transaction(async |client| {
             let now = client.query_typed_one("SELECT to_json(now())::text", &[]).await?;
             let rows = client.query_typed(&sql, &params).await?;
-            let objects = rows.into_iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
+            let objects = rows
+                .into_iter()
+                .map(|row| row.try_get(0).map(|bytes| String::from_utf8_lossy(bytes).into_owned()));
+            let objects = objects.collect::<Result<_, _>>()?;
             Ok(Answer { now: parse(now.try_get(0)?)?, objects })
         })
         .await

@@ -1,4 +1,4 @@
-//! The `pgfleet` command. It uses the library's public API and public SQL, and nothing else.
+//! The `pgfleet` command. It changes things only through the library's public API and public SQL.
 
 mod args;
 mod change;
@@ -11,6 +11,7 @@ mod screen;
 mod status;
 mod table;
 mod text;
+mod warnings;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -34,9 +35,10 @@ async fn main() -> ExitCode {
 }
 
 async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
-    if let Command::Migrate { print: true } = command {
-        return screen::print(&pgfleet::migration_sql(&connection.schema)?);
+    if let Command::Migrate { print: true, from } = command {
+        return screen::print(&pgfleet::migration_sql_from(&connection.schema, from)?);
     }
+    warnings::show();
     let db = Database::open(&connection, matches!(command, Command::Migrate { .. })).await?;
     let outcome = match command {
         Command::Status(args) => status::status(&db, args).await,

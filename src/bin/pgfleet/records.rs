@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use clap::builder::styling::Style;
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use crate::args::word;
@@ -54,11 +54,17 @@ pub struct Worker {
     target: Option<u32>,
     suspended_reason: Option<String>,
     state: State,
+    #[serde(deserialize_with = "ordinary_time")]
     since: Option<Timestamp>,
     holders: Vec<String>,
     failures: u64,
     last_error: Option<String>,
     retry_at: Option<Timestamp>,
+}
+
+/// Whoever inserts a row can give it any time that Postgres knows, such as `infinity`.
+fn ordinary_time<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Timestamp>, D::Error> {
+    Ok(Option::<String>::deserialize(input)?.and_then(|time| time.parse().ok()))
 }
 
 impl Worker {
@@ -149,12 +155,13 @@ pub struct Replica {
     started_at: Timestamp,
     renewed_at: Timestamp,
     expires_at: Timestamp,
+    version: String,
 }
 
 impl Record for Replica {
     const VIEW: &str = "replica";
     const COLUMNS: &str =
-        "id, name, scope, kinds, state, instances, started_at, renewed_at, expires_at";
+        "id, name, scope, kinds, state, instances, started_at, renewed_at, expires_at, version";
 
     fn table(replicas: &[Self], now: Timestamp) -> Vec<Line> {
         const BAR: u64 = 16;
@@ -181,10 +188,12 @@ impl Record for Replica {
                 Piece::new(ago(replica.renewed_at, now), if late { BAD } else { PLAIN }),
                 replica.instances.to_string().into(),
                 format!("{bar} {percent:>3}%").into(),
+                (&replica.version).into(),
                 replica.kinds.join(",").into(),
             ]
         };
-        let headings = ["REPLICA", "SCOPE", "STATE", "UP", "RENEWED", "ROWS", "SHARE", "KINDS"];
+        let headings =
+            ["REPLICA", "SCOPE", "STATE", "UP", "RENEWED", "ROWS", "SHARE", "VERSION", "KINDS"];
         table(headings, replicas.iter().map(row))
     }
 }

@@ -48,7 +48,10 @@ async fn summarize(db: &Database, filter: &Filter, grace: Duration) -> Result<An
     let counts: String = counts.collect();
     let old_enough = match grace.as_millis() {
         0 => String::new(),
-        millis => format!("AND since <= now() - interval '{millis} milliseconds'"),
+        millis => format!(
+            // A row may have been inserted with a time in the future, which would hide it for ever.
+            "AND since NOT BETWEEN now() - interval '{millis} milliseconds' AND now() + interval '1 minute'"
+        ),
     };
     let sql = format!(
         "WITH seen AS MATERIALIZED (SELECT {worker} FROM {schema}.worker_state WHERE {filter}),

@@ -72,7 +72,12 @@ async fn a_statement_that_hangs_does_not_hold_up_a_stop() {
 
 #[tokio::test]
 async fn rows_are_not_skipped_when_a_crash_makes_the_server_use_transaction_ids_again() {
-    let server = pgfleet::testing::TempPostgres::builder().setting("wal_writer_delay", "10s");
+    // With more WAL than this, the server notes its next transaction id every 15 s.
+    let server = pgfleet::testing::TempPostgres::builder()
+        .setting("wal_writer_delay", "10s")
+        .setting("wal_level", "minimal")
+        .setting("max_wal_senders", "0")
+        .setting("autovacuum", "off");
     let (mut db, sql) = with_tables(TestDb::private_with(server).await).await;
     let proxy = Proxy::start(db.port());
     let fleet = following(&db.url_via(proxy.port())).await;

@@ -55,6 +55,7 @@ async fn rows_that_change_while_replicas_claim_them_cause_no_deadlock_and_cost_n
         replica(db.url(), name, Duration::from_secs(6)).worker_fn("job", fenced).start()
     }));
     let fleets: Vec<_> = fleets.await.into_iter().map(Result::unwrap).collect();
+    let leases: Vec<i64> = value(&sql, "SELECT ARRAY(SELECT id FROM pgfleet.replica)").await;
     join_all((0..).zip(&fleets).map(|(seed, fleet)| churn(fleet, seed))).await;
 
     fleets[0].send(Declare::many((0..ROWS).map(|key| row(key).target(2)))).await.unwrap();
@@ -63,7 +64,8 @@ async fn rows_that_change_while_replicas_claim_them_cause_no_deadlock_and_cost_n
         "SELECT count(*) = {ROWS} FROM pgfleet.worker_state WHERE cardinality(holders) = 2"
     );
     until(&sql, &settled).await;
-    assert_eq!(value::<i64>(&sql, "SELECT max(id) FROM pgfleet.replica").await, 3);
+    let first_leases = "SELECT count(*) FROM pgfleet.replica WHERE id = ANY ($1)";
+    assert_eq!(sql.query_one(first_leases, &[&leases]).await.unwrap().get::<_, i64>(0), 3);
     let log = db.server().log().unwrap();
     assert!(!log.contains("deadlock detected"), "{log}");
     let warnings = logs.at_least(Level::WARN);
@@ -129,7 +131,7 @@ async fn reconciles_and_renewals_stay_quick_under_an_old_snapshot() {
         .unwrap();
     // Three hours of renewals at the default TTL, and ten times as many changes.
     let hours = "DO $$ BEGIN FOR renewal IN 1..1080 LOOP
-                     PERFORM pgfleet._renew(1);
+                     PERFORM pgfleet._renew(id) FROM pgfleet.lease;
                      INSERT INTO pgfleet.change (what) SELECT 'members' FROM generate_series(1, 10);
                      COMMIT;
                  END LOOP; END $$";
@@ -139,9 +141,11 @@ async fn reconciles_and_renewals_stay_quick_under_an_old_snapshot() {
     assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM pgfleet.change").await, 0);
 
     let mark: String = value(&sql, "SELECT pg_current_snapshot()::text").await;
-    let renewal = pages(&sql, "SELECT pgfleet._renew(1)").await;
+    let lease: i64 = value(&sql, "SELECT id FROM pgfleet.replica").await;
+    let renewal = pages(&sql, &format!("SELECT pgfleet._renew({lease})")).await;
     let reconcile =
-        pages(&sql, &format!("SELECT pgfleet._look(1, '{mark}', false, false, 86400000000)")).await;
+        pages(&sql, &format!("SELECT pgfleet._look({lease}, '{mark}', false, false, 86400000000)"))
+            .await;
     assert!(renewal < 150 && reconcile < 150, "{renewal} and {reconcile} pages");
     assert_eq!(a.run("y").await.key(), "y");
 }

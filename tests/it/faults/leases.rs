@@ -95,15 +95,17 @@ async fn a_renewal_that_waits_on_a_lock_stops_the_pass_before_expiry_and_the_rep
     let db = TestDb::new().await;
     let (sql, locker) = (db.client().await, db.client().await);
     let (a, worker) = Heedless::start(replica(db.url(), "a", SHORT)).await;
+    let first: i64 = value(&sql, "SELECT id FROM pgfleet.replica").await;
     locker.batch_execute("BEGIN").await.unwrap();
     let expiry = value(&locker, "SELECT expires_at FROM pgfleet.lease FOR NO KEY UPDATE").await;
     until_blocked(&sql).await;
-    until(&sql, "SELECT state = 'expired' FROM pgfleet.replica WHERE id = 1").await;
+    until(&sql, &format!("SELECT state = 'expired' FROM pgfleet.replica WHERE id = {first}")).await;
     worker.assert_stopped_before(expiry).await;
 
-    assert!(!value::<bool>(&locker, "SELECT pgfleet._renew(1)").await, "an expired lease revived");
+    let renew = format!("SELECT pgfleet._renew({first})");
+    assert!(!value::<bool>(&locker, &renew).await, "an expired lease revived");
     locker.batch_execute("COMMIT").await.unwrap();
-    until(&sql, "SELECT replica_id > 1 FROM pgfleet.instance").await;
+    until(&sql, &format!("SELECT replica_id > {first} FROM pgfleet.instance")).await;
     holds(&a, &["x"]).await;
 }
 
@@ -120,8 +122,9 @@ async fn a_slow_reply_does_not_stretch_the_lease() {
     sleep(delay + SHORT / 30).await;
     proxy.all().stall();
 
-    until(&sql, "SELECT state = 'expired' FROM pgfleet.replica WHERE id = 1").await;
-    let expiry = value(&sql, "SELECT expires_at FROM pgfleet.replica WHERE id = 1").await;
+    let first = "FROM pgfleet.replica ORDER BY id LIMIT 1";
+    until(&sql, &format!("SELECT state = 'expired' {first}")).await;
+    let expiry = value(&sql, &format!("SELECT expires_at {first}")).await;
     worker.assert_stopped_before(expiry).await;
 }
 

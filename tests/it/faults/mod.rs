@@ -1,7 +1,9 @@
 //! Faults that break systems of this kind, each injected on a real server.
 
+mod backlogs;
 mod connections;
 mod contention;
 mod leases;
+mod roles;
 mod schema;
 mod settings;

@@ -117,3 +117,49 @@ async fn idle_timeouts_cost_no_lease() {
     a.run("y").await;
     assert_eq!(history(&sql).await, "a claimed, a claimed");
 }
+
+#[tokio::test]
+async fn a_short_transaction_timeout_does_not_bind_the_library() {
+    let db = TestDb::new().await;
+    let (sql, app) = (db.client().await, db.client().await);
+    sql.batch_execute(crate::support::backup::FORMAT_1).await.unwrap();
+    // Before Postgres 17 there is no such setting, and the library must not ask for it.
+    if value(&sql, "SELECT current_setting('transaction_timeout', true) IS NOT NULL").await {
+        set_defaults(&db, &sql, &["transaction_timeout = '1s'"]).await;
+    }
+    let hold_up = async || {
+        sleep(Duration::from_millis(1500)).await;
+        app.batch_execute("COMMIT").await.unwrap();
+    };
+    app.batch_execute("BEGIN; LOCK pgfleet.worker").await.unwrap();
+    let ((a, _), ()) = tokio::join!(Holder::of_x(db.url()), hold_up());
+
+    app.batch_execute("BEGIN; LOCK pgfleet.worker").await.unwrap();
+    let (suspended, reconciled, _, ()) = tokio::join!(
+        a.fleet.send(Suspend::new("job", "x")),
+        async {
+            sql.batch_execute("INSERT INTO pgfleet.change (what) VALUES ('members')")
+                .await
+                .unwrap();
+            a.fleet.send(pgfleet::Reconcile).await
+        },
+        crate::support::cli::ok(db.url(), "workers"),
+        hold_up()
+    );
+    assert_eq!((suspended, reconciled), (Ok(1), Ok(())));
+}
+
+#[tokio::test]
+async fn a_transaction_that_wakes_and_declares_can_be_prepared() {
+    let server =
+        pgfleet::testing::TempPostgres::builder().setting("max_prepared_transactions", "2");
+    let db = TestDb::private_with(server).await;
+    let (sql, (a, _)) = (db.client().await, Holder::of_x(db.url()).await);
+    sql.batch_execute("BEGIN; SELECT pgfleet.wake('job', 'x')").await.unwrap();
+    a.fleet.send_in(&sql, job("y")).await.unwrap();
+    // A NOTIFY that follows another closely is left out anyway.
+    sleep(Duration::from_millis(200)).await;
+    sql.batch_execute("prepare\n transaction 'both'").await.unwrap();
+    sql.batch_execute("COMMIT PREPARED 'both'").await.unwrap();
+    holds(&a.fleet, &["x", "y"]).await;
+}

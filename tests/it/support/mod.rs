@@ -1,5 +1,6 @@
 //! What the integration tests share.
 
+pub mod backup;
 pub mod cli;
 pub mod db;
 pub mod fleet;

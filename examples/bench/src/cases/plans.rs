@@ -27,7 +27,7 @@ const HOT: [&str; 12] = [
     "_declare",
     "_act",
     "_look",
-    "_rows",
+    "_rows_by_id",
     "_find_free",
     "_claim",
     "_claims",

@@ -1,19 +1,19 @@
 -- The public views. They judge leases by the clock, so they are true with no replica up to sweep.
 
-CREATE VIEW replica AS
+CREATE OR REPLACE VIEW replica AS
 SELECT l.id, l.name, l.scope, l.kinds,
        CASE WHEN NOT _is_live(l) THEN 'expired'
             WHEN _is_draining(l) THEN 'draining'
             WHEN EXISTS (SELECT FROM claim c WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) THEN 'active'
             ELSE 'standby' END AS state,
        CASE WHEN _is_live(l) THEN coalesce(held.instances, 0) ELSE 0 END AS instances,
-       l.started_at, l.expires_at - l.ttl AS renewed_at, l.expires_at
+       l.started_at, l.expires_at - l.ttl AS renewed_at, l.expires_at, l.version
 FROM lease l
 LEFT JOIN (SELECT lease_id, count(*) AS instances FROM claim WHERE kind <> 'pgfleet.manager' GROUP BY lease_id) held
     ON held.lease_id = l.id;
 COMMENT ON VIEW replica IS 'The replicas: active, standby, draining, or expired and not yet swept.';
 
-CREATE VIEW instance AS
+CREATE OR REPLACE VIEW instance AS
 SELECT c.kind, c.key, CASE WHEN c.slot >= 0 THEN c.slot::integer END AS slot, c.token,
        l.name AS replica, l.id AS replica_id, c.claimed_at,
        coalesce(t.failures, 0) AS failures, t.last_error, t.last_error_at
@@ -23,17 +23,17 @@ LEFT JOIN track_record t ON t.worker_id = c.worker_id AND t.slot = c.slot
 WHERE c.kind <> 'pgfleet.manager';
 COMMENT ON VIEW instance IS 'The claims of live replicas.';
 
-CREATE VIEW checkpoint AS
+CREATE OR REPLACE VIEW checkpoint AS
 SELECT w.kind, w.key, s.slot::integer AS slot, s.value, s.saved_at
 FROM saved_checkpoint s JOIN worker w ON w.id = s.worker_id;
 COMMENT ON VIEW checkpoint IS 'The checkpoint of each row and slot that has one.';
 
-CREATE VIEW history AS
+CREATE OR REPLACE VIEW history AS
 SELECT at, event, kind, key, CASE WHEN slot >= 0 THEN slot::integer END AS slot, token, replica, reason
 FROM claim_log WHERE kind <> 'pgfleet.manager';
 COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or expired.';
 
-CREATE VIEW worker_state AS
+CREATE OR REPLACE VIEW worker_state AS
 SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_reason, w.config,
        w.configured_at, s.state,
        CASE WHEN s.state IN ('suspended', 'disabled') THEN w.switched_at

@@ -1,7 +1,7 @@
 -- Claiming, reporting and releasing.
 
 -- Those of `ids` that `holder` could claim, each with its lowest free slot. It locks nothing.
-CREATE FUNCTION _claimable(holder bigint, ids bigint[], overdue boolean[])
+CREATE OR REPLACE FUNCTION _claimable(holder bigint, ids bigint[], overdue boolean[])
 RETURNS TABLE (id bigint, kind text, key text, slot bigint, holders bigint, urgent boolean) LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT wanted.id, w.kind, w.key,
@@ -20,9 +20,11 @@ END;
 
 -- The first half of an attempt, and all of one that is declined: which rows are free, and whether
 -- there is room for any of them.
-CREATE FUNCTION _find_free(
+CREATE OR REPLACE FUNCTION _find_free(
     holder bigint, of_epoch bigint, ids bigint[], overdue boolean[], room jsonb, OUT free bigint[], OUT worth_locking boolean
-) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+)
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     lowest bigint;
     highest bigint;
@@ -48,9 +50,9 @@ BEGIN
 END $$;
 
 -- Locks the claims and the lease, and returns the replica's name if it may still claim.
-CREATE FUNCTION _admit(holder bigint, of_epoch bigint) RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _admit(holder bigint, of_epoch bigint) RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
-    PERFORM _lock_claims(), _commit_durably();
+    PERFORM _prepare_tokens(), _commit_durably();
     -- Only a sweep's lock conflicts with this one.
     RETURN (SELECT name FROM lease
             WHERE id = holder AND NOT ended AND expires_at > clock_timestamp() AND NOT draining
@@ -59,9 +61,11 @@ BEGIN
 END $$;
 
 -- The second half. Returns the range of the new tokens, or NULLs if the lease may not claim.
-CREATE FUNCTION _claim(
+CREATE OR REPLACE FUNCTION _claim(
     holder bigint, of_epoch bigint, ids bigint[], overdue boolean[], room jsonb, OUT first_token bigint, OUT last_token bigint
-) LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+)
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     claimant text := _admit(holder, of_epoch);
     kinds text[];
@@ -89,14 +93,15 @@ BEGIN
 END $$;
 
 -- A page of a lease's claims, each with what its slot's earlier holders left.
-CREATE FUNCTION _claims(holder bigint, first_token bigint, last_token bigint, most bigint)
+CREATE OR REPLACE FUNCTION _claims(holder bigint, first_token bigint, last_token bigint, most bigint)
 RETURNS TABLE (token bigint, worker_id bigint, slot bigint, failures bigint, since_run bigint, retry_in bigint, woken text)
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN QUERY
     SELECT c.token, c.worker_id, c.slot, coalesce(t.failures, 0),
            _micros(statement_timestamp() - t.last_run_at), _micros(t.retry_at - statement_timestamp()),
-           (SELECT pg_current_snapshot()::text FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1)
+           (SELECT pg_current_snapshot() || '@' || _server_run() FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1)
     FROM claim c
     LEFT JOIN LATERAL (SELECT * FROM track_record t WHERE t.worker_id = c.worker_id AND t.slot = c.slot OFFSET 0) t ON true
     WHERE c.token BETWEEN first_token AND last_token AND c.lease_id = holder AND c.kind <> 'pgfleet.manager'
@@ -104,14 +109,15 @@ BEGIN
 END $$;
 
 -- After this, every attempt of an earlier epoch has either committed or never will.
-CREATE FUNCTION _raise_epoch(holder bigint, new_epoch bigint) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _raise_epoch(holder bigint, new_epoch bigint) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM _lock_claims();
     UPDATE lease SET epoch = new_epoch WHERE id = holder AND epoch < new_epoch;
 END $$;
 
-CREATE FUNCTION _standing(holder bigint) RETURNS text LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _standing(holder bigint) RETURNS text LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN coalesce((
         SELECT CASE WHEN _is_draining(l) THEN 'draining'
@@ -126,7 +132,9 @@ BEGIN
     ), 'expired');
 END $$;
 
-CREATE FUNCTION _claim_manager(holder bigint) RETURNS text LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _claim_manager(holder bigint) RETURNS text
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     own_scope text := (SELECT scope FROM lease WHERE id = holder);
     manager bigint;
@@ -164,8 +172,15 @@ BEGIN
     RETURN _standing(holder);
 END $$;
 
--- Times are in microseconds from now. A NULL keeps what is stored, except for `retry_in`.
-CREATE FUNCTION _report(reports jsonb) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+-- Times are in microseconds from now. A NULL keeps what is stored, except for `retry_in`. It hardly
+-- waits for a lock, since a release waits for it.
+CREATE OR REPLACE FUNCTION _report(reports jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '250ms'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    run text := _server_run();
+    -- How many answered wakes to delete for each row. Tidying merges the rest of a backlog into one.
+    most integer := ceil(50000.0 / greatest(jsonb_array_length(reports), 1));
 BEGIN
     INSERT INTO track_record AS t
     SELECT c.worker_id, c.slot, r.token, r.sequence, r.failures, CASE WHEN r.failures > 0 THEN now() END,
@@ -185,18 +200,19 @@ BEGIN
 
     DELETE FROM wake_request WHERE ctid = ANY (ARRAY(
         SELECT answered.ctid
-        FROM jsonb_to_recordset(reports) AS r (token bigint, woken pg_snapshot),
+        FROM (SELECT token, _snapshot_in(woken, run) AS seen
+              FROM jsonb_to_recordset(reports) AS r (token bigint, woken text) WHERE woken IS NOT NULL OFFSET 0) r,
         LATERAL (SELECT k.ctid FROM wake_request k
                  WHERE k.worker_id = (SELECT worker_id FROM claim WHERE token = r.token)
-                   AND pg_visible_in_snapshot(k.xid, r.woken)
-                 FOR UPDATE SKIP LOCKED) answered
-        WHERE r.woken IS NOT NULL));
+                   AND k.xid < pg_snapshot_xmax(r.seen) AND pg_visible_in_snapshot(k.xid, r.seen)
+                 LIMIT most FOR UPDATE SKIP LOCKED) answered));
 END $$;
 
 -- Returns the claims that still stand. Their workers are dropped, so an app's transaction that has one
 -- locked through `fence` is an orphan; it is ended, and the next release goes through.
-CREATE FUNCTION _release(tokens bigint[], reasons text[]) RETURNS bigint[]
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _release(tokens bigint[], reasons text[]) RETURNS bigint[]
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM _free(array_agg(token), 'released', reason) FROM unnest(tokens, reasons) AS r (token, reason) GROUP BY reason;
     PERFORM _terminate((SELECT tag FROM lease WHERE id = lease_id) || ':' || token || ':')

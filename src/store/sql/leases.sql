@@ -1,120 +1,58 @@
 -- Leases, and the claims that they keep.
 
-CREATE TABLE lease (
-    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    name       text NOT NULL,
-    scope      text COLLATE "C" NOT NULL,
-    kinds      text[] NOT NULL,
-    pinned     text[] NOT NULL,
-    -- Begins the application_name of its fenced transactions.
-    tag        text NOT NULL DEFAULT 'pgfleet:' || right(replace(gen_random_uuid()::text, '-', ''), 15),
-    ttl        interval NOT NULL,
-    started_at timestamptz NOT NULL DEFAULT now(),
-    expires_at timestamptz NOT NULL,
-    renewals   bigint NOT NULL DEFAULT 0,
-    -- Claim attempts from before this epoch are void.
-    epoch      bigint NOT NULL DEFAULT 0,
-    -- Set by the first sweep, so that not even a clock that goes back can revive it.
-    ended      boolean NOT NULL DEFAULT false,
-    draining   boolean NOT NULL DEFAULT false
-);
-
--- Leases that `drain` was called on. Its caller's transaction may stay open, so it locks no lease.
-CREATE TABLE drain_request (lease_id bigint NOT NULL);
-ALTER TABLE drain_request REPLICA IDENTITY FULL;
-
--- How many slots a lease holds, by kind. Apart from the lease, so that no claim delays a renewal.
-CREATE TABLE holding (
-    lease_id bigint PRIMARY KEY,
-    held     jsonb NOT NULL DEFAULT '{}'
-);
-
--- A claim is inserted and deleted but never updated, so FOR KEY SHARE is enough to hold it in
--- place. It has no foreign key to its row: removing the row revokes it, as `worker_id` then names
--- nothing, but the slot stays taken until the instance has stopped.
-CREATE TABLE claim (
-    token      bigint GENERATED ALWAYS AS IDENTITY UNIQUE,
-    worker_id  bigint NOT NULL,
-    lease_id   bigint NOT NULL,
-    -- On a row with no limit, minus the lease's id.
-    slot       bigint NOT NULL,
-    claimed_at timestamptz NOT NULL DEFAULT now(),
-    kind       text COLLATE "C" NOT NULL,
-    key        text COLLATE "C" NOT NULL,
-    PRIMARY KEY (kind, key, slot)
-);
-CREATE INDEX ON claim (worker_id);
-
-CREATE TABLE claim_log (
-    at      timestamptz NOT NULL DEFAULT clock_timestamp(),
-    token   bigint NOT NULL,
-    slot    bigint NOT NULL,
-    event   text NOT NULL, -- claimed, released or expired
-    kind    text COLLATE "C" NOT NULL,
-    key     text COLLATE "C" NOT NULL,
-    replica text,
-    reason  text
-);
-ALTER TABLE claim_log REPLICA IDENTITY FULL;
-CREATE INDEX ON claim_log (at);
-CREATE INDEX ON claim_log (kind, key);
-
--- How a slot is doing, for its next holder and for the views.
-CREATE TABLE track_record (
-    worker_id     bigint NOT NULL,
-    slot          bigint NOT NULL,
-    -- The report that wrote it, so that a late one cannot overwrite a newer.
-    token         bigint NOT NULL,
-    sequence      bigint NOT NULL,
-    failures      bigint NOT NULL,
-    failing_since timestamptz,
-    last_error_at timestamptz,
-    last_run_at   timestamptz,
-    retry_at      timestamptz,
-    last_error    text,
-    PRIMARY KEY (worker_id, slot)
-);
-
-CREATE FUNCTION _is_live(lease) RETURNS boolean LANGUAGE sql STABLE
+CREATE OR REPLACE FUNCTION _is_live(lease) RETURNS boolean LANGUAGE sql STABLE
 RETURN NOT $1.ended AND $1.expires_at > statement_timestamp();
 
 -- It runs as its owner, so that reading the views takes no grant on the table.
-CREATE FUNCTION _is_draining(lease) RETURNS boolean LANGUAGE sql STABLE SECURITY DEFINER
+CREATE OR REPLACE FUNCTION _is_draining(lease) RETURNS boolean LANGUAGE sql STABLE SECURITY DEFINER
 RETURN $1.draining OR EXISTS (SELECT FROM drain_request WHERE lease_id = $1.id);
 
--- A lease or a claim that a crash could forget would leave two holders.
-CREATE FUNCTION _commit_durably() RETURNS text LANGUAGE sql
+-- A lease or a claim that a crash could forget would leave two holders, and a forgotten release none.
+CREATE OR REPLACE FUNCTION _commit_durably() RETURNS text LANGUAGE sql
 RETURN CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', true) END;
 
 -- Claims are granted one statement at a time. So each sees all the earlier ones, none deadlocks,
 -- and tokens rise in the order of commits. Whoever holds this lock returns only a few bytes, which
 -- the server can send and commit even if the client has frozen.
-CREATE FUNCTION _lock_claims() RETURNS void LANGUAGE sql
+CREATE OR REPLACE FUNCTION _lock_claims() RETURNS void LANGUAGE sql
 RETURN pg_advisory_xact_lock('claim'::regclass::oid::integer, 0);
 
--- Ends the transactions whose application_name begins with `prefix`, as far as this role may.
-CREATE FUNCTION _terminate(prefix text) RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+-- Ends the transactions whose application_name begins with `prefix`, and returns whether there were
+-- any. The library logs the warning about one that it may not end.
+CREATE OR REPLACE FUNCTION _terminate(prefix text) RETURNS boolean
+LANGUAGE plpgsql SET search_path FROM CURRENT SET client_min_messages = warning AS $$
 DECLARE
-    backend integer;
+    backend record;
+    own_role text := current_setting('role');
     any_found boolean := false;
 BEGIN
     PERFORM pg_stat_clear_snapshot();
     FOR backend IN
-        SELECT pid FROM pg_stat_activity
+        SELECT pid, usename FROM pg_stat_activity
         WHERE starts_with(application_name, prefix) AND datname = current_database() AND pid <> pg_backend_pid()
     LOOP
         any_found := true;
         BEGIN
-            PERFORM pg_terminate_backend(backend);
+            PERFORM pg_terminate_backend(backend.pid);
         EXCEPTION WHEN insufficient_privilege THEN
-            NULL;
+            -- A backend belongs to the role that logged in, and not to one that it switched to.
+            BEGIN
+                PERFORM set_config('role', 'none', true);
+                PERFORM pg_terminate_backend(backend.pid);
+                PERFORM set_config('role', own_role, true);
+            EXCEPTION WHEN insufficient_privilege THEN
+                RAISE WARNING USING ERRCODE = '01PF1', MESSAGE = format(
+                    'process %s of role %I has a transaction open under a claim that has ended, and keeps its locks; '
+                    'role %I may not end it, so end it by hand, and give the replicas one login or grant them pg_signal_backend',
+                    backend.pid, coalesce(backend.usename, '?'), session_user);
+            END;
         END;
     END LOOP;
     RETURN any_found;
 END $$;
 
 -- Adds `sign` to the lease's count for each of `kinds`.
-CREATE FUNCTION _count(holder bigint, kinds text[], sign integer) RETURNS void
+CREATE OR REPLACE FUNCTION _count(holder bigint, kinds text[], sign integer) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     UPDATE holding h SET held = (
@@ -127,11 +65,12 @@ BEGIN
 END $$;
 
 -- Frees claims. One that a fenced transaction has locked is skipped, so that it stalls no other.
-CREATE FUNCTION _free(tokens bigint[], how text, why text) RETURNS void
+CREATE OR REPLACE FUNCTION _free(tokens bigint[], how text, why text) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     freed record;
 BEGIN
+    PERFORM _commit_durably();
     FOR freed IN
         WITH gone AS (
             DELETE FROM claim
@@ -154,7 +93,9 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION _drain(holder bigint) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _drain(holder bigint) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     own_scope text;
 BEGIN
@@ -165,7 +106,7 @@ BEGIN
     ), 'released', 'drain');
 END $$;
 
-CREATE FUNCTION drain(replica text) RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION drain(replica text) RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     told bigint;
 BEGIN
@@ -176,23 +117,28 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION drain IS 'Tells the live replicas of this name to hand their rows over. Returns how many there are.';
 
-CREATE FUNCTION _join(
+CREATE OR REPLACE FUNCTION _join(
     new_name text, new_scope text, new_kinds text[], new_pinned text[], ttl_micros bigint, replaces bigint,
-    OUT new_id bigint, OUT new_tag text
-) LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+    new_version text, OUT new_id bigint, OUT new_tag text
+)
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM _commit_durably();
     IF replaces IS NOT NULL THEN
         PERFORM _drain(replaces);
     END IF;
-    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at)
-    VALUES (new_name, new_scope, new_kinds, new_pinned, ttl_micros * interval '1 microsecond', _from_now(ttl_micros))
+    PERFORM _prepare_lease_id();
+    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, version)
+    VALUES (new_name, new_scope, new_kinds, new_pinned, ttl_micros * interval '1 microsecond', _from_now(ttl_micros), new_version)
     RETURNING id, tag INTO new_id, new_tag;
     INSERT INTO holding (lease_id) VALUES (new_id);
 END $$;
 
 -- Renewal and sweep meet on the row's lock. The clock is read once the lock is held.
-CREATE FUNCTION _renew(holder bigint) RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _renew(holder bigint) RETURNS boolean
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     PERFORM _commit_durably() FROM lease WHERE id = holder FOR NO KEY UPDATE;
     UPDATE lease SET expires_at = clock_timestamp() + ttl, renewals = renewals + 1
@@ -200,33 +146,53 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- Ends a lease that the caller has locked. It stays, ended, for as long as one of its claims is
+-- Ends a lease that the caller has locked, frees up to `most` of its claims on rows, and returns how
+-- many it freed. The lease stays, ended, until a later call has freed the rest and those that are
 -- locked. A frozen holder may sit on the app's own locks too, so its transactions are ended first.
-CREATE FUNCTION _end_lease(holder bigint, how text, why text) RETURNS void
+CREATE OR REPLACE FUNCTION _end_lease(holder bigint, how text, why text, most integer) RETURNS integer
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    own_scope text := (SELECT scope FROM lease WHERE id = holder);
+    on_rows bigint[];
 BEGIN
     PERFORM _terminate(tag || ':') FROM lease WHERE id = holder;
-    PERFORM _free(ARRAY(SELECT token FROM claim WHERE lease_id = holder), how, why);
-    IF EXISTS (SELECT FROM claim WHERE lease_id = holder) THEN
+    on_rows := ARRAY(SELECT token FROM claim WHERE lease_id = holder AND kind <> 'pgfleet.manager'
+                     LIMIT most FOR UPDATE SKIP LOCKED);
+    PERFORM _free(on_rows || ARRAY(
+        SELECT token FROM claim WHERE kind = 'pgfleet.manager' AND key = own_scope AND lease_id = holder
+    ), how, why);
+    IF EXISTS (SELECT FROM claim WHERE lease_id = holder AND kind <> 'pgfleet.manager')
+        OR EXISTS (SELECT FROM claim WHERE kind = 'pgfleet.manager' AND key = own_scope AND lease_id = holder) THEN
         UPDATE lease SET ended = true WHERE id = holder AND NOT ended;
     ELSE
         DELETE FROM lease WHERE id = holder;
         DELETE FROM holding WHERE lease_id = holder;
         DELETE FROM drain_request WHERE lease_id = holder;
     END IF;
+    RETURN cardinality(on_rows);
 END $$;
 
-CREATE FUNCTION _sweep_leases() RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+-- Ends the expired leases, and frees one batch of their claims. Returns whether more may be left.
+CREATE OR REPLACE FUNCTION _sweep() RETURNS boolean
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     expired bigint;
+    room integer := 10000;
 BEGIN
     FOR expired IN SELECT id FROM lease l WHERE NOT _is_live(l) ORDER BY id FOR UPDATE SKIP LOCKED LOOP
-        PERFORM _end_lease(expired, 'expired', NULL);
+        room := room - _end_lease(expired, 'expired', NULL, room);
     END LOOP;
+    RETURN room = 0;
 END $$;
 
-CREATE FUNCTION _leave(holder bigint) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+-- Gives a lease back, and frees one batch of its claims. Returns whether more may be left.
+CREATE OR REPLACE FUNCTION _give_back(holder bigint) RETURNS boolean
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    room CONSTANT integer := 10000;
 BEGIN
     PERFORM FROM lease WHERE id = holder FOR UPDATE;
-    PERFORM _end_lease(holder, 'released', 'shutdown');
+    RETURN _end_lease(holder, 'released', 'shutdown', room) = room;
 END $$;

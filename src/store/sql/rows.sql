@@ -1,61 +1,32 @@
 -- The rows, and the functions that change them.
+
+-- A row that is loaded from a backup keeps its id, since its checkpoints are loaded under that id.
+-- Such a row is known by the `switched_at` that it brings. Any other row gets a new id, and so does
+-- a copy of a row that still exists or was removed here, which must inherit nothing.
 --
--- Public, and kept in later versions: the tables `worker` and `setting`, the views, and the
--- functions whose names do not begin with an underscore. Everything else is internal.
-
-CREATE TABLE migration (
-    version         integer PRIMARY KEY,
-    -- The oldest library schema version that still works once this migration is applied.
-    compatible_from integer NOT NULL,
-    applied_at      timestamptz NOT NULL DEFAULT now()
-);
-
--- The column does not own the sequence, so that TRUNCATE ... RESTART IDENTITY cannot hand a new row
--- the claims and checkpoints of an old one. The function spares writers a grant on it.
-CREATE SEQUENCE row_id;
-CREATE FUNCTION _next_row_id() RETURNS bigint LANGUAGE sql SECURITY DEFINER RETURN nextval('row_id');
-
-CREATE TABLE worker (
-    kind             text COLLATE "C" NOT NULL,
-    key              text COLLATE "C" NOT NULL,
-    scope            text COLLATE "C" NOT NULL DEFAULT '',
-    poll_rate        interval NOT NULL DEFAULT '1 second',
-    target           integer DEFAULT 1,
-    suspended        boolean NOT NULL DEFAULT false,
-    suspended_reason text,
-    config           jsonb NOT NULL DEFAULT '{}',
-    id               bigint NOT NULL UNIQUE DEFAULT _next_row_id(),
-    switched_at      timestamptz NOT NULL DEFAULT now(),
-    configured_at    timestamptz NOT NULL DEFAULT statement_timestamp(),
-    PRIMARY KEY (kind, key),
-    CONSTRAINT kind_is_1_to_128_bytes CHECK (octet_length(kind) BETWEEN 1 AND 128),
-    CONSTRAINT kind_prefix_pgfleet_is_reserved CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager'),
-    CONSTRAINT key_is_at_most_512_bytes CHECK (octet_length(key) <= 512),
-    CONSTRAINT scope_is_at_most_512_bytes CHECK (octet_length(scope) <= 512),
-    CONSTRAINT scope_has_no_empty_part CHECK (scope = '' OR '/' || scope || '/' NOT LIKE '%//%'),
-    CONSTRAINT poll_rate_is_1_ms_to_366_days CHECK (extract(epoch FROM poll_rate) BETWEEN 0.001 AND 31622400),
-    CONSTRAINT target_is_0_to_10000 CHECK (target BETWEEN 0 AND 10000),
-    CONSTRAINT config_is_at_most_1_mib CHECK (octet_length(config::text) <= 1048576)
-);
-COMMENT ON TABLE worker IS 'One row for each worker that pgfleet keeps running.';
-COMMENT ON COLUMN worker.target IS 'How many replicas run the row at once. NULL is one on every replica.';
-COMMENT ON COLUMN worker.configured_at IS 'When the row was declared, or its config last changed.';
-COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
-COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, target or suspension last changed.';
-
--- A row that is copied back from a backup, or from another fleet, brings an id that must not count.
-CREATE FUNCTION _stamp_insert() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+-- It is STABLE so that it still sees a row that the same statement has deleted.
+CREATE OR REPLACE FUNCTION _stamp_insert() RETURNS trigger
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 BEGIN
-    NEW.id := nextval('row_id');
+    IF NEW.switched_at <> now() AND NEW.id > 0 THEN
+        IF NOT EXISTS (SELECT FROM worker WHERE id = NEW.id) AND NOT EXISTS (SELECT FROM worker_removal WHERE id = NEW.id) THEN
+            RETURN NEW;
+        END IF;
+    END IF;
+    NEW.id := _next_row_id();
     RETURN NEW;
 END $$;
-CREATE TRIGGER stamp_insert BEFORE INSERT ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_insert();
+CREATE OR REPLACE TRIGGER stamp_insert BEFORE INSERT ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_insert();
 
 -- Renaming a row removes one worker and declares another.
-CREATE FUNCTION _stamp_update() RETURNS trigger
+CREATE OR REPLACE FUNCTION _stamp_update() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    NEW.id := CASE WHEN (NEW.kind, NEW.key) = (OLD.kind, OLD.key) THEN OLD.id ELSE _next_row_id() END;
+    NEW.id := OLD.id;
+    IF (NEW.kind, NEW.key) <> (OLD.kind, OLD.key) THEN
+        NEW.id := _next_row_id();
+        INSERT INTO worker_removal VALUES (OLD.id) ON CONFLICT DO NOTHING;
+    END IF;
     IF (NEW.id, NEW.scope, NEW.target, NEW.suspended) IS DISTINCT FROM (OLD.id, OLD.scope, OLD.target, OLD.suspended) THEN
         NEW.switched_at := now();
     END IF;
@@ -67,28 +38,56 @@ BEGIN
     END IF;
     RETURN NEW;
 END $$;
-CREATE TRIGGER stamp_update BEFORE UPDATE ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_update();
+CREATE OR REPLACE TRIGGER stamp_update BEFORE UPDATE ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_update();
+
+CREATE OR REPLACE FUNCTION _note_removals() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    IF TG_OP = 'DELETE' THEN
+        INSERT INTO worker_removal SELECT id FROM old_rows ON CONFLICT DO NOTHING;
+    ELSE
+        INSERT INTO worker_removal
+        SELECT worker_id FROM saved_checkpoint UNION SELECT worker_id FROM track_record UNION SELECT worker_id FROM claim
+        ON CONFLICT DO NOTHING;
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER note_delete AFTER DELETE ON worker REFERENCING OLD TABLE AS old_rows EXECUTE FUNCTION _note_removals();
+CREATE OR REPLACE TRIGGER note_truncate AFTER TRUNCATE ON worker EXECUTE FUNCTION _note_removals();
+-- Logical replication would fire the other one, and then bring the same ids again from its source.
+ALTER TABLE worker ENABLE ALWAYS TRIGGER note_delete;
+
+-- A checkpoint that is loaded from a backup brings its `saved_at`, and its row is about to follow.
+CREATE OR REPLACE FUNCTION _forget_removal() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    DELETE FROM worker_removal WHERE id = NEW.worker_id;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER forget_removal AFTER INSERT ON saved_checkpoint
+    FOR EACH ROW WHEN (NEW.saved_at <> now()) EXECUTE FUNCTION _forget_removal();
 
 -- Whether two scopes are the same, or one lies above the other.
-CREATE FUNCTION _in_chain(a text, b text) RETURNS boolean LANGUAGE sql IMMUTABLE
+CREATE OR REPLACE FUNCTION _in_chain(a text, b text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN a = '' OR b = '' OR starts_with(a || '/', b || '/') OR starts_with(b || '/', a || '/');
 
-CREATE FUNCTION _interval(micros bigint) RETURNS interval LANGUAGE sql IMMUTABLE
+CREATE OR REPLACE FUNCTION _interval(micros bigint) RETURNS interval LANGUAGE sql IMMUTABLE
 RETURN make_interval(days => (micros / 86400000000)::integer) + (micros % 86400000000) * interval '1 microsecond';
 
-CREATE FUNCTION _micros(span interval) RETURNS bigint LANGUAGE sql IMMUTABLE
+CREATE OR REPLACE FUNCTION _micros(span interval) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN (date_part('epoch', span) * 1e6)::bigint;
 
 -- A moment so many microseconds from now. Unlike a day, an hour is as long in every time zone.
-CREATE FUNCTION _from_now(micros bigint) RETURNS timestamptz LANGUAGE sql VOLATILE
+CREATE OR REPLACE FUNCTION _from_now(micros bigint) RETURNS timestamptz LANGUAGE sql VOLATILE
 RETURN clock_timestamp() + micros * interval '1 microsecond';
 
 -- A NULL leaves a field alone, and a target of -1 is no limit. Rows are locked in one order, so
 -- that replicas which declare the same rows do not deadlock.
-CREATE FUNCTION _declare(
+CREATE OR REPLACE FUNCTION _declare(
     kinds text[], keys text[], scopes text[], poll_rates bigint[], targets integer[], configs text[],
     if_absent boolean[], exactly text
-) RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+) RETURNS bigint
+LANGUAGE plpgsql SET search_path FROM CURRENT
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     created bigint;
     changed bigint := 0;
@@ -135,13 +134,14 @@ END $$;
 -- Messages for many rows insert, update and delete in turn, so no order of rows keeps them from
 -- deadlocking. On the library's own connections they take turns. In the app's transaction they
 -- do not, as that may stay open for hours.
-CREATE FUNCTION _take_turn() RETURNS void LANGUAGE sql
+CREATE OR REPLACE FUNCTION _take_turn() RETURNS void LANGUAGE sql
 RETURN pg_advisory_xact_lock('worker'::regclass::oid::integer, 0);
 
 -- Acts on one row, or on a whole kind if the key is NULL. Returns how many rows that changed, or
 -- NULL if the one row does not exist.
-CREATE FUNCTION _act(action text, of_kind text, of_key text, reason text, amount bigint) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _act(action text, of_kind text, of_key text, reason text, amount bigint) RETURNS bigint
+LANGUAGE plpgsql SET search_path FROM CURRENT
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     ids bigint[];
     touched bigint;

@@ -1,0 +1,32 @@
+//! Shows the library's warnings, such as what a migration waits for, on standard error.
+
+use std::fmt::{Debug, Write};
+
+use tracing::field::Field;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use crate::screen::note;
+
+pub fn show() {
+    let ours = Targets::new().with_target("pgfleet", Level::WARN);
+    let subscriber = tracing_subscriber::registry().with(ours).with(Warnings);
+    // It fails only if one is set already.
+    let _ = tracing::subscriber::set_global_default(subscriber);
+}
+
+struct Warnings;
+
+impl<S: Subscriber> Layer<S> for Warnings {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut line = String::from("warning:");
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            let _ = match field.name() {
+                "message" => write!(line, " {value:?}"),
+                name => write!(line, " {name}={value:?}"),
+            };
+        });
+        note(&line);
+    }
+}

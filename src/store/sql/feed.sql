@@ -1,0 +1,73 @@
+-- The change feed. Each entry carries the id of the transaction that wrote it, and a reader takes
+-- those that its previous snapshot could not see. That needs no lock, is right whatever the order
+-- of commits, and does not wait for unrelated transactions.
+
+CREATE OR REPLACE FUNCTION _log_rows() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+DECLARE
+    touched bigint[];
+BEGIN
+    CASE TG_OP
+    WHEN 'INSERT' THEN touched := ARRAY(SELECT id FROM new_rows);
+    WHEN 'UPDATE' THEN touched := ARRAY(SELECT id FROM new_rows UNION SELECT id FROM old_rows);
+    WHEN 'DELETE' THEN touched := ARRAY(SELECT id FROM old_rows);
+    WHEN 'TRUNCATE' THEN INSERT INTO change (what) VALUES ('truncate');
+    END CASE;
+    IF touched <> '{}' THEN
+        INSERT INTO change (what, ids) VALUES ('row', touched);
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER log_insert AFTER INSERT ON worker REFERENCING NEW TABLE AS new_rows EXECUTE FUNCTION _log_rows();
+CREATE OR REPLACE TRIGGER log_update AFTER UPDATE ON worker REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows
+    EXECUTE FUNCTION _log_rows();
+CREATE OR REPLACE TRIGGER log_delete AFTER DELETE ON worker REFERENCING OLD TABLE AS old_rows EXECUTE FUNCTION _log_rows();
+CREATE OR REPLACE TRIGGER log_truncate AFTER TRUNCATE ON worker EXECUTE FUNCTION _log_rows();
+ALTER TABLE worker
+    ENABLE ALWAYS TRIGGER log_insert, ENABLE ALWAYS TRIGGER log_update,
+    ENABLE ALWAYS TRIGGER log_delete, ENABLE ALWAYS TRIGGER log_truncate;
+
+-- NOTIFY serialises the commits that carry it, so it is skipped when one went out a moment ago; a
+-- notified reader looks again shortly after. Freed slots always notify: they come in few batches.
+-- Postgres refuses to prepare a transaction that has notified, so that one is left to polling.
+CREATE OR REPLACE FUNCTION _notify() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+DECLARE
+    millis bigint := date_part('epoch', clock_timestamp()) * 1000;
+BEGIN
+    IF NEW.what = 'freed' OR abs(millis - coalesce(pg_sequence_last_value('notified_at'), 0)) >= 10 THEN
+        IF (SELECT notify FROM setting) IS NOT FALSE
+            AND coalesce(current_query(), '') !~* 'prepare[[:space:]]+transaction' THEN
+            PERFORM setval('notified_at', millis), pg_notify(TG_TABLE_SCHEMA, '');
+        END IF;
+    END IF;
+    RETURN NULL;
+END $$;
+-- Deferred, so that "a moment ago" is judged at the commit. Such a trigger cannot be replaced.
+DO $$ BEGIN
+    IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'change'::regclass AND tgname = 'notify') THEN
+        CREATE CONSTRAINT TRIGGER notify AFTER INSERT ON change DEFERRABLE INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION _notify();
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION wake(kind text, key text) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    woken bigint;
+BEGIN
+    SELECT w.id INTO woken FROM worker w WHERE w.kind = wake.kind COLLATE "C" AND w.key = wake.key COLLATE "C";
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    WITH request AS (INSERT INTO wake_request (worker_id) VALUES (woken) ON CONFLICT DO NOTHING RETURNING worker_id)
+    INSERT INTO change (what, ids) SELECT 'wake', ARRAY[worker_id] FROM request;
+    RETURN true;
+END $$;
+COMMENT ON FUNCTION wake IS 'Gives a row one extra tick once this transaction commits. Returns whether the row exists.';
+
+-- Whether snapshot `later` sees every transaction that `earlier` does.
+CREATE OR REPLACE FUNCTION _sees_all(later pg_snapshot, earlier pg_snapshot) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN pg_snapshot_xmin(later) >= pg_snapshot_xmax(earlier)
+    OR pg_snapshot_xmax(later) >= pg_snapshot_xmax(earlier)
+       AND NOT EXISTS (SELECT FROM pg_snapshot_xip(later) AS running WHERE pg_visible_in_snapshot(running, earlier));

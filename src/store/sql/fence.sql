@@ -1,0 +1,107 @@
+-- The fence.
+
+-- The claim of this token, unless it is freed or revoked. It locks nothing.
+CREATE OR REPLACE FUNCTION _claim_of(of_token bigint) RETURNS claim
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    held claim;
+BEGIN
+    SELECT * INTO held FROM claim WHERE token = of_token;
+    IF NOT EXISTS (SELECT FROM worker WHERE id = held.worker_id) THEN
+        RAISE 'pgfleet: the claim with token % is lost', of_token USING ERRCODE = 'PF001';
+    END IF;
+    RETURN held;
+END $$;
+
+-- Whether the fence has refused a commit for a locked row within the last minute.
+CREATE OR REPLACE FUNCTION _refused_lately() RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN abs(_clock_micros() / 1000000 - coalesce(pg_sequence_last_value('fence_refused_at'), 0)) < 60;
+END $$;
+
+CREATE OR REPLACE FUNCTION _note_refusal() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    PERFORM setval('fence_refused_at', _clock_micros() / 1000000);
+END $$;
+
+-- The fence itself, which runs just before COMMIT, in the same round trip. Once it has the two
+-- locks, neither a takeover nor the row's removal can commit first. It never queues for them: the
+-- transaction that removes the row may be waiting for this one's writes, and must not deadlock.
+--
+-- It tries for half a second, as most locks are brief. But once such a wait has been in vain, no
+-- commit waits until the refusals have stopped for a minute. Otherwise the rows that an open
+-- transaction has deleted would keep all of the app's connections asleep here.
+--
+-- `own` is for the library's transactions, which must still be the one that it began.
+CREATE OR REPLACE FUNCTION _hold(of_token bigint, own boolean) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET lock_timeout = '500ms' AS $$
+DECLARE
+    held bigint;
+BEGIN
+    IF own AND NOT starts_with(current_setting('application_name'), 'pgfleet:') THEN
+        RAISE 'pgfleet: the pass ended its fenced transaction, or changed its application_name'
+            USING ERRCODE = 'invalid_transaction_state';
+    END IF;
+    FOR attempt IN 1..25 LOOP
+        SELECT worker_id INTO held FROM claim WHERE token = of_token FOR KEY SHARE SKIP LOCKED;
+        PERFORM FROM worker WHERE id = held FOR KEY SHARE SKIP LOCKED;
+        IF FOUND THEN
+            RETURN;
+        END IF;
+        -- A pass may remove its own row. It then has the row's lock, so nobody removed it earlier.
+        IF EXISTS (SELECT FROM change WHERE xid = pg_current_xact_id_if_assigned() AND what = 'row' AND held = ANY (ids)) THEN
+            RETURN;
+        END IF;
+        PERFORM _claim_of(of_token);
+        EXIT WHEN _refused_lately();
+        PERFORM pg_sleep(0.02);
+    END LOOP;
+    PERFORM _note_refusal();
+    RAISE 'pgfleet: another transaction is removing the row of token %, or has it locked', of_token
+        USING ERRCODE = 'lock_not_available';
+END $$;
+
+-- It runs as its owner, since the transaction may have switched to a role with no rights here.
+CREATE OR REPLACE FUNCTION _hold_at_commit() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    PERFORM _hold(NEW.token, false);
+    RETURN NULL;
+END $$;
+-- A deferred trigger cannot be replaced.
+DO $$ BEGIN
+    IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'pending_fence'::regclass AND tgname = 'fence') THEN
+        CREATE CONSTRAINT TRIGGER fence AFTER INSERT ON pending_fence DEFERRABLE INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION _hold_at_commit();
+        ALTER TABLE pending_fence ENABLE ALWAYS TRIGGER fence;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION fence(token bigint) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    held claim := _claim_of(token);
+    queued tid;
+BEGIN
+    PERFORM set_config('application_name', tag || ':' || held.token || ':', true)
+    FROM lease WHERE id = held.lease_id AND NOT starts_with(current_setting('application_name'), tag);
+    INSERT INTO pending_fence VALUES (held.token) RETURNING ctid INTO queued;
+    DELETE FROM pending_fence WHERE ctid = queued;
+END $$;
+COMMENT ON FUNCTION fence IS 'Lets this transaction commit only while the claim of this token stands. Otherwise raises PF001.';
+
+-- Returns once the transaction of this application_name has ended, by force if need be.
+--
+-- A commit that is ended while it waits for a synchronous standby stands here, though a failover
+-- could lose it. So this writes something too: its own commit then waits for the standby to have both.
+CREATE OR REPLACE FUNCTION _settle(name text) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    FOR attempt IN 1..200 LOOP
+        IF NOT _terminate(name) THEN
+            PERFORM _commit_durably();
+            INSERT INTO change (what) VALUES ('settled');
+            RETURN;
+        END IF;
+        PERFORM pg_sleep(0.01);
+    END LOOP;
+    RAISE 'pgfleet: an earlier transaction of this pass has not ended' USING ERRCODE = 'object_in_use';
+END $$;

@@ -1,0 +1,46 @@
+-- Numbers that are never given out twice, even if the database goes back in time.
+--
+-- A restore, a failover or a move can take a sequence back, and the new server cannot know what the
+-- old one had given out. So the server's clock is the floor of row ids, lease ids and tokens. That
+-- holds if the old server has stopped, and the new one's clock has passed its last reading.
+--
+-- The functions that change a sequence run as their owner, so that no role needs a grant on one.
+
+CREATE OR REPLACE FUNCTION _clock_micros() RETURNS bigint LANGUAGE sql VOLATILE
+RETURN (date_part('epoch', clock_timestamp()) * 1e6)::bigint;
+
+-- The millisecond, followed by 20 bits of a counter. Rows are declared in the app's transactions,
+-- so this must take no lock.
+CREATE OR REPLACE FUNCTION _next_row_id() RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN _clock_micros() / 1000 * 1048576 + nextval('row_id') % 1048576;
+END $$;
+
+-- Takes the lock under which claims are made, and moves the next token up to the clock. Making a
+-- claim takes more than a microsecond, so tokens never run ahead of the clock.
+CREATE OR REPLACE FUNCTION _prepare_tokens() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    PERFORM _lock_claims();
+    PERFORM setval('claim_token_seq', greatest(nextval('claim_token_seq'), _clock_micros()));
+END $$;
+
+-- The same for the next lease's id.
+CREATE OR REPLACE FUNCTION _prepare_lease_id() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock('lease'::regclass::oid::integer, 0);
+    PERFORM setval('lease_id_seq', greatest(nextval('lease_id_seq'), _clock_micros()));
+END $$;
+
+-- Text that changes whenever commits may have been lost: with another server, with a restart, and
+-- with tables that were dropped or truncated to be loaded again.
+CREATE OR REPLACE FUNCTION _server_run() RETURNS text LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN concat_ws('.', (date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint,
+                     pg_relation_filenode('claim'), pg_relation_filenode('change'));
+END $$;
+
+-- A mark is a point in the order of commits, written as `snapshot@run`. This returns its snapshot,
+-- or NULL if that was taken in another run and so means nothing here. A mark from before
+-- migration 2 has no run.
+CREATE OR REPLACE FUNCTION _snapshot_in(mark text, run text) RETURNS pg_snapshot LANGUAGE sql STABLE
+RETURN CASE WHEN split_part(mark, '@', 2) IN (run, '') THEN split_part(mark, '@', 1)::pg_snapshot END;

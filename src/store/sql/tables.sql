@@ -1,0 +1,184 @@
+-- Today's tables. A new schema is made from this file, and an older one gets here by migrations.
+--
+-- Public, and kept in later versions: the tables `worker` and `setting`, the views, and the
+-- functions whose names do not begin with an underscore. Everything else is internal.
+
+CREATE TABLE migration (
+    version         integer PRIMARY KEY,
+    -- The oldest library schema version that still works once this migration is applied.
+    compatible_from integer NOT NULL,
+    applied_at      timestamptz NOT NULL DEFAULT now()
+);
+
+-- The low bits of a row's id; see `_next_row_id`.
+CREATE SEQUENCE row_id;
+
+CREATE TABLE worker (
+    kind             text COLLATE "C" NOT NULL,
+    key              text COLLATE "C" NOT NULL,
+    scope            text COLLATE "C" NOT NULL DEFAULT '',
+    poll_rate        interval NOT NULL DEFAULT '1 second',
+    target           integer DEFAULT 1,
+    suspended        boolean NOT NULL DEFAULT false,
+    suspended_reason text,
+    config           jsonb NOT NULL DEFAULT '{}',
+    id               bigint NOT NULL UNIQUE DEFAULT _next_row_id(),
+    switched_at      timestamptz NOT NULL DEFAULT now(),
+    configured_at    timestamptz NOT NULL DEFAULT statement_timestamp(),
+    PRIMARY KEY (kind, key),
+    CONSTRAINT kind_is_1_to_128_bytes CHECK (octet_length(kind) BETWEEN 1 AND 128),
+    CONSTRAINT kind_prefix_pgfleet_is_reserved CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager'),
+    CONSTRAINT key_is_at_most_512_bytes CHECK (octet_length(key) <= 512),
+    CONSTRAINT scope_is_at_most_512_bytes CHECK (octet_length(scope) <= 512),
+    CONSTRAINT scope_has_no_empty_part CHECK (scope = '' OR '/' || scope || '/' NOT LIKE '%//%'),
+    CONSTRAINT poll_rate_is_1_ms_to_366_days CHECK (extract(epoch FROM poll_rate) BETWEEN 0.001 AND 31622400),
+    CONSTRAINT target_is_0_to_10000 CHECK (target BETWEEN 0 AND 10000),
+    CONSTRAINT config_is_at_most_1_mib CHECK (octet_length(config::text) <= 1048576)
+);
+COMMENT ON TABLE worker IS 'One row for each worker that pgfleet keeps running.';
+COMMENT ON COLUMN worker.target IS 'How many replicas run the row at once. NULL is one on every replica.';
+COMMENT ON COLUMN worker.configured_at IS 'When the row was declared, or its config last changed.';
+COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
+COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, target or suspension last changed.';
+
+-- The ids of removed rows, until their claims have ended and their checkpoints have been swept.
+CREATE TABLE worker_removal (id bigint PRIMARY KEY);
+
+-- The change feed; see feed.sql.
+CREATE TABLE change (
+    xid  xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    what text NOT NULL, -- row, freed, wake, members, truncate or settled
+    ids  bigint[]
+);
+ALTER TABLE change ALTER ids SET STORAGE EXTERNAL;
+-- Under a publication FOR ALL TABLES, a table with neither a key nor this refuses every DELETE.
+ALTER TABLE change REPLICA IDENTITY FULL;
+CREATE INDEX ON change (xid);
+
+-- How far things have been tidied away. It has one row.
+CREATE TABLE horizon (
+    one           boolean PRIMARY KEY DEFAULT true CHECK (one),
+    -- The entries that this snapshot sees are gone.
+    pruned        pg_snapshot NOT NULL DEFAULT pg_current_snapshot(),
+    -- Those that this one sees go next.
+    marked        pg_snapshot NOT NULL DEFAULT pg_current_snapshot(),
+    marked_at     timestamptz NOT NULL DEFAULT now(),
+    -- No history is older. It keeps the sweep off dead rows that an old snapshot preserves.
+    history_floor timestamptz NOT NULL DEFAULT '-infinity',
+    -- Where this round of tidying goes on in each table. NULL once it has finished with that table.
+    next_change   xid8,
+    last_wake_id  bigint,
+    last_wake_xid xid8,
+    last_removal  bigint
+);
+INSERT INTO horizon DEFAULT VALUES;
+
+CREATE TABLE setting (
+    one    boolean PRIMARY KEY DEFAULT true CHECK (one),
+    notify boolean NOT NULL DEFAULT true
+);
+INSERT INTO setting DEFAULT VALUES;
+COMMENT ON COLUMN setting.notify IS 'Whether changes send NOTIFY. Without it, replicas find them at their next reconcile.';
+
+-- When the last NOTIFY went out, in milliseconds. A sequence is written without a lock.
+CREATE SEQUENCE notified_at;
+
+-- The wakes that have not had their tick. Each caller's key is its own, so none waits for another.
+CREATE TABLE wake_request (
+    worker_id bigint NOT NULL,
+    xid       xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    PRIMARY KEY (worker_id, xid)
+);
+
+CREATE TABLE lease (
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    name       text NOT NULL,
+    scope      text COLLATE "C" NOT NULL,
+    kinds      text[] NOT NULL,
+    pinned     text[] NOT NULL,
+    -- Begins the application_name of its fenced transactions.
+    tag        text NOT NULL DEFAULT 'pgfleet:' || right(replace(gen_random_uuid()::text, '-', ''), 15),
+    ttl        interval NOT NULL,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    expires_at timestamptz NOT NULL,
+    renewals   bigint NOT NULL DEFAULT 0,
+    -- Claim attempts from before this epoch are void.
+    epoch      bigint NOT NULL DEFAULT 0,
+    -- Set by the first sweep, so that not even a clock that goes back can revive it.
+    ended      boolean NOT NULL DEFAULT false,
+    draining   boolean NOT NULL DEFAULT false,
+    -- The version of the replica's library. Only 0.1.0 does not give one.
+    version    text NOT NULL DEFAULT '0.1.0'
+);
+
+-- Leases that `drain` was called on. Its caller's transaction may stay open, so it locks no lease.
+CREATE TABLE drain_request (lease_id bigint NOT NULL);
+ALTER TABLE drain_request REPLICA IDENTITY FULL;
+
+-- How many slots a lease holds, by kind. Apart from the lease, so that no claim delays a renewal.
+CREATE TABLE holding (
+    lease_id bigint PRIMARY KEY,
+    held     jsonb NOT NULL DEFAULT '{}'
+);
+
+-- A claim is inserted and deleted but never updated, so FOR KEY SHARE is enough to hold it in
+-- place. It has no foreign key to its row: removing the row revokes it, as `worker_id` then names
+-- nothing, but the slot stays taken until the instance has stopped.
+CREATE TABLE claim (
+    token      bigint GENERATED ALWAYS AS IDENTITY UNIQUE,
+    worker_id  bigint NOT NULL,
+    lease_id   bigint NOT NULL,
+    -- On a row with no limit, minus the lease's id.
+    slot       bigint NOT NULL,
+    claimed_at timestamptz NOT NULL DEFAULT now(),
+    kind       text COLLATE "C" NOT NULL,
+    key        text COLLATE "C" NOT NULL,
+    PRIMARY KEY (kind, key, slot)
+);
+CREATE INDEX ON claim (worker_id);
+-- Manager claims are left out, so that no look-up of one can be planned as a scan of its lease's claims.
+CREATE INDEX claim_lease_idx ON claim (lease_id, token) WHERE kind <> 'pgfleet.manager';
+
+CREATE TABLE claim_log (
+    at      timestamptz NOT NULL DEFAULT clock_timestamp(),
+    token   bigint NOT NULL,
+    slot    bigint NOT NULL,
+    event   text NOT NULL, -- claimed, released or expired
+    kind    text COLLATE "C" NOT NULL,
+    key     text COLLATE "C" NOT NULL,
+    replica text,
+    reason  text
+);
+ALTER TABLE claim_log REPLICA IDENTITY FULL;
+CREATE INDEX ON claim_log (at);
+CREATE INDEX ON claim_log (kind, key);
+
+-- How a slot is doing, for its next holder and for the views.
+CREATE TABLE track_record (
+    worker_id     bigint NOT NULL,
+    slot          bigint NOT NULL,
+    -- The report that wrote it, so that a late one cannot overwrite a newer.
+    token         bigint NOT NULL,
+    sequence      bigint NOT NULL,
+    failures      bigint NOT NULL,
+    failing_since timestamptz,
+    last_error_at timestamptz,
+    last_run_at   timestamptz,
+    retry_at      timestamptz,
+    last_error    text,
+    PRIMARY KEY (worker_id, slot)
+);
+
+CREATE TABLE saved_checkpoint (
+    worker_id bigint NOT NULL,
+    slot      bigint NOT NULL,
+    saved_at  timestamptz NOT NULL DEFAULT now(),
+    value     jsonb NOT NULL CONSTRAINT checkpoint_is_at_most_1_mib CHECK (octet_length(value::text) <= 1048576),
+    PRIMARY KEY (worker_id, slot)
+);
+
+-- Always empty: inserting queues the trigger that fences the COMMIT.
+CREATE UNLOGGED TABLE pending_fence (token bigint NOT NULL);
+
+-- When the fence last refused a commit because its row was locked, in seconds since 1970.
+CREATE SEQUENCE fence_refused_at;

@@ -1,0 +1,141 @@
+-- Tidying: old history, the feed's old entries, wakes that pile up, and what removed rows left behind.
+--
+-- A round begins once a minute. Each call of `_tidy` does one batch of each job, and notes in
+-- `horizon` where the next call goes on, so no backlog makes a statement long. Rounds go by
+-- visibility and not by age, as a long transaction's entry is already old when it commits.
+
+-- A snapshot from the future means that the data came from another server.
+CREATE OR REPLACE FUNCTION _round_is_due(marked pg_snapshot, marked_at timestamptz) RETURNS boolean LANGUAGE sql STABLE
+RETURN marked_at NOT BETWEEN statement_timestamp() - interval '1 minute' AND statement_timestamp() + interval '1 minute'
+    OR pg_snapshot_xmax(marked) > pg_snapshot_xmax(pg_current_snapshot());
+
+-- Drops entries that `seen` sees, which every reader has had a minute to read, and entries with
+-- another server's transaction ids. Returns where to go on, or NULL if none is left.
+CREATE OR REPLACE FUNCTION _prune_changes(seen pg_snapshot, start xid8, most integer) RETURNS xid8
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    dropped bigint;
+    reached xid8;
+BEGIN
+    DELETE FROM change WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM change WHERE xid >= pg_snapshot_xmax(pg_current_snapshot()) LIMIT most));
+    IF FOUND THEN
+        RETURN start;
+    END IF;
+    WITH gone AS (
+        DELETE FROM change WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM change
+            WHERE xid >= start AND xid < pg_snapshot_xmax(seen) AND pg_visible_in_snapshot(xid, seen) ORDER BY xid LIMIT most))
+        RETURNING xid
+    )
+    SELECT (SELECT count(*) FROM gone), (SELECT xid FROM gone ORDER BY xid DESC LIMIT 1) INTO dropped, reached;
+    RETURN CASE WHEN dropped = most THEN reached END;
+END $$;
+
+-- Wakes pile up on a row that does not run. This replaces a row's old ones, and those with another
+-- server's transaction ids, with one new wake. It returns the last wake that it looked at, or NULLs
+-- at the end of the table.
+CREATE OR REPLACE FUNCTION _merge_wakes(seen pg_snapshot, INOUT last_id bigint, INOUT last_xid xid8, most integer)
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    WITH page AS MATERIALIZED (
+        SELECT ctid AS place, worker_id, xid FROM wake_request
+        WHERE (worker_id, xid) > (last_id, last_xid) ORDER BY worker_id, xid LIMIT most
+    ), piles AS (
+        SELECT array_agg(place) AS places FROM page
+        WHERE pg_visible_in_snapshot(xid, seen) OR xid >= pg_snapshot_xmax(pg_current_snapshot())
+        GROUP BY worker_id
+        HAVING count(*) > 1 OR bool_or(NOT pg_visible_in_snapshot(xid, seen))
+            OR (SELECT true FROM worker WHERE id = worker_id) IS NULL
+    ), gone AS (
+        DELETE FROM wake_request WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM wake_request WHERE ctid = ANY (ARRAY(SELECT unnest(places) FROM piles)) FOR UPDATE SKIP LOCKED))
+        RETURNING worker_id
+    ), merged AS (
+        INSERT INTO wake_request (worker_id)
+        SELECT worker_id FROM (SELECT DISTINCT worker_id FROM gone OFFSET 0) woken
+        WHERE (SELECT true FROM worker WHERE id = woken.worker_id)
+        ON CONFLICT DO NOTHING
+    )
+    SELECT worker_id, xid INTO last_id, last_xid FROM page ORDER BY worker_id, xid OFFSET most - 1;
+END $$;
+
+-- Deletes the checkpoints and track records of removed rows that no longer have a claim. Returns
+-- the last id that it looked at, or NULL at the end of the table.
+CREATE OR REPLACE FUNCTION _sweep_removals(after bigint, most integer) RETURNS bigint
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    page bigint[] := ARRAY(SELECT id FROM worker_removal WHERE id > after ORDER BY id LIMIT most);
+    -- A row is back if it was loaded from a backup with the triggers off.
+    back bigint[] := ARRAY(SELECT id FROM worker WHERE id = ANY (page));
+    gone bigint[] := ARRAY(SELECT unnest(page) EXCEPT SELECT unnest(back)
+                           EXCEPT SELECT worker_id FROM claim WHERE worker_id = ANY (page));
+BEGIN
+    DELETE FROM track_record WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM track_record WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
+    DELETE FROM saved_checkpoint WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM saved_checkpoint WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
+    DELETE FROM worker_removal WHERE id = ANY (back || ARRAY(
+        SELECT unnest(gone)
+        EXCEPT SELECT worker_id FROM track_record WHERE worker_id = ANY (gone)
+        EXCEPT SELECT worker_id FROM saved_checkpoint WHERE worker_id = ANY (gone)));
+    RETURN page[most];
+END $$;
+
+-- It runs as its owner, as replicas may not change the settings.
+CREATE OR REPLACE FUNCTION _restore_setting() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    INSERT INTO setting SELECT WHERE NOT EXISTS (SELECT FROM setting) ON CONFLICT (one) DO NOTHING;
+END $$;
+
+CREATE OR REPLACE FUNCTION _tidy(retention bigint) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    batch CONSTANT integer := 20000;
+    before_any_id CONSTANT bigint := -9223372036854775807;
+    too_old timestamptz := _from_now(-retention);
+    h horizon;
+BEGIN
+    -- A schema that was loaded without its data, or emptied by a test cleaner, lacks this row.
+    INSERT INTO horizon (marked_at) SELECT '-infinity' WHERE NOT EXISTS (SELECT FROM horizon) ON CONFLICT (one) DO NOTHING;
+    SELECT * INTO h FROM horizon WHERE one FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    DELETE FROM claim_log WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM claim_log WHERE at >= h.history_floor AND at < too_old ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED));
+
+    IF num_nonnulls(h.next_change, h.last_wake_id, h.last_removal) = 0 THEN
+        IF NOT _round_is_due(h.marked, h.marked_at) THEN
+            RETURN;
+        END IF;
+        PERFORM _restore_setting();
+        h.pruned := h.marked;
+        h.marked := pg_current_snapshot();
+        h.marked_at := now();
+        h.history_floor := least((SELECT min(at) FROM claim_log), now() - interval '1 minute');
+        h.next_change := '0';
+        h.last_wake_id := before_any_id;
+        h.last_wake_xid := '0';
+        h.last_removal := before_any_id;
+    END IF;
+    -- Another server's snapshot would see entries that no reader here has read.
+    IF pg_snapshot_xmax(h.pruned) > pg_snapshot_xmax(pg_current_snapshot()) THEN
+        h.pruned := pg_current_snapshot();
+    END IF;
+
+    IF h.next_change IS NOT NULL THEN
+        h.next_change := _prune_changes(h.pruned, h.next_change, batch);
+    END IF;
+    IF h.last_wake_id IS NOT NULL THEN
+        SELECT * INTO h.last_wake_id, h.last_wake_xid FROM _merge_wakes(h.pruned, h.last_wake_id, h.last_wake_xid, batch);
+    END IF;
+    IF h.last_removal IS NOT NULL THEN
+        h.last_removal := _sweep_removals(h.last_removal, batch);
+    END IF;
+    UPDATE horizon SET pruned = h.pruned, marked = h.marked, marked_at = h.marked_at, history_floor = h.history_floor,
+                       next_change = h.next_change, last_wake_id = h.last_wake_id, last_wake_xid = h.last_wake_xid,
+                       last_removal = h.last_removal
+    WHERE one;
+END $$;

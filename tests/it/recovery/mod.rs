@@ -1,0 +1,5 @@
+//! Databases that go back in time, move, or are upgraded.
+
+mod failovers;
+mod loads;
+mod upgrades;
