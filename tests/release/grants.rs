@@ -1,0 +1,80 @@
+//! The roles that a team made for the release keep their jobs, and gain no power.
+
+use std::collections::BTreeSet;
+
+use tokio_postgres::error::SqlState;
+
+use crate::database::{APP, Database, MONITOR};
+use crate::programs::Version;
+
+/// Functions that the release lacked, that run as their owner, and that every role may call. The
+/// release's replicas need them under the grants that they have. None may change a row, a
+/// checkpoint, a lease or a claim.
+const OPEN_TO_ALL: [&str; 5] = [
+    // Each moves a sequence up to the clock.
+    "_prepare_tokens",
+    "_prepare_lease_id",
+    // These read and set the flag that stops a commit from waiting for a locked row.
+    "_refused_lately",
+    "_note_refusal",
+    // It puts back the default settings if their row is missing.
+    "_restore_setting",
+];
+
+/// The ways in which the monitor and the app can change something in the schema: by a grant on a
+/// table or a sequence, or through a function that runs as its owner and is able to write.
+pub async fn powers(db: &Database) -> BTreeSet<String> {
+    let open_to_all = OPEN_TO_ALL.join(",");
+    let sql = format!(
+        "WITH role (name) AS (VALUES ('{MONITOR}'), ('{APP}'))
+         SELECT format('%s may %s %s', name, privilege, c.oid::regclass)
+         FROM role, pg_class c, unnest('{{INSERT,UPDATE,DELETE,TRUNCATE,TRIGGER}}'::text[]) privilege
+         WHERE relnamespace = 'pgfleet'::regnamespace AND has_table_privilege(name, c.oid, privilege)
+         UNION ALL
+         SELECT format('%s may call %s', name, p.oid::regprocedure) FROM role, pg_proc p
+         WHERE pronamespace = 'pgfleet'::regnamespace AND has_function_privilege(name, p.oid, 'EXECUTE')
+           AND prosecdef AND provolatile = 'v' AND prorettype <> 'trigger'::regtype
+           AND proname <> ALL ('{{{open_to_all}}}')"
+    );
+    db.column(&sql).await.into_iter().collect()
+}
+
+pub async fn assert_no_new_power(db: &Database, before: &BTreeSet<String>) {
+    let after = powers(db).await;
+    let gained: Vec<_> = after.difference(before).collect();
+    assert!(gained.is_empty(), "the migration gave new powers: {gained:#?}");
+}
+
+/// It needs a running fleet with a row of kind `step` and this key, which has a checkpoint.
+pub async fn assert_the_monitor_only_reads(db: &Database, key: &str) {
+    let url = db.url(MONITOR);
+    for version in [Version::Release, Version::Today] {
+        for line in ["status", "workers", "replicas", "instances", "history", "checkpoints"] {
+            assert_ne!(version.run(&url, line).await, "", "{version:?}: {line}");
+        }
+        version.run(&url, "check --grace 1h").await;
+        version.run(&url, &format!("checkpoint get step {key}")).await;
+    }
+
+    let monitor = db.connect(MONITOR).await;
+    for statement in [
+        format!("SELECT pgfleet.wake('step', '{key}')"),
+        format!("SELECT pgfleet.set_checkpoint('step', '{key}', '0')"),
+        "SELECT pgfleet.save_checkpoint(max(token), '0') FROM pgfleet.instance".to_owned(),
+        "SELECT pgfleet.drain(name) FROM pgfleet.replica".to_owned(),
+        "UPDATE pgfleet.worker SET suspended = true".to_owned(),
+    ] {
+        let outcome = monitor.batch_execute(&statement).await;
+        let code = outcome.as_ref().err().and_then(|error| error.code());
+        assert_eq!(code, Some(&SqlState::INSUFFICIENT_PRIVILEGE), "{statement}: {outcome:?}");
+    }
+}
+
+pub async fn assert_the_app_declares_and_wakes(db: &Database) {
+    let url = db.url(APP);
+    for version in [Version::Release, Version::Today] {
+        for command in ["declare", "wake", "suspend", "resume"] {
+            version.run(&url, &format!("{command} idle {version:?}")).await;
+        }
+    }
+}

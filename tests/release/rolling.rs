@@ -1,0 +1,110 @@
+//! A fleet rolls from the release to today's code and back, while its rows keep writing.
+
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio_postgres::Client;
+
+use crate::database::{ADMIN, Database, Migration};
+use crate::grants;
+use crate::ledger::{self, PUBLISH, every_row_goes_on, until_none};
+use crate::programs::{Replica, Version};
+
+#[tokio::test]
+async fn a_fleet_rolls_forward_and_back_after_the_migrate_command() {
+    roll_forward_and_back(Migration::ByCommand).await;
+}
+
+#[tokio::test]
+async fn a_fleet_rolls_forward_and_back_after_the_printed_sql() {
+    roll_forward_and_back(Migration::ByPrintedSql).await;
+}
+
+async fn roll_forward_and_back(migration: Migration) {
+    let db = Database::of_the_release().await;
+    let publisher = keep_publishing(&db).await;
+    let mut fleet = Vec::new();
+    for name in ["old-0", "old-1", "old-2"] {
+        fleet.push(start(&db, Version::Release, name).await);
+    }
+    every_row_goes_on(&db).await;
+
+    let powers = grants::powers(&db).await;
+    db.migrate(migration).await;
+    every_row_goes_on(&db).await;
+    every_lease_is_renewed(&db).await;
+    grants::assert_no_new_power(&db, &powers).await;
+    grants::assert_the_monitor_only_reads(&db, "old-0").await;
+    grants::assert_the_app_declares_and_wakes(&db).await;
+
+    let definition = db.definition().await;
+    roll(&db, &mut fleet, Version::Today, "new").await;
+    roll(&db, &mut fleet, Version::Release, "back").await;
+    every_lease_is_renewed(&db).await;
+    assert!(db.definition().await == definition, "rolling the fleet changed the schema");
+
+    // The publisher's last statement may still commit, so its sessions must end first.
+    publisher.abort();
+    let sessions = "SELECT pid FROM pg_stat_activity WHERE application_name = 'publisher'";
+    until_none(&db, "the publisher to disconnect", sessions).await;
+    ledger::cursors_catch_up(&db).await;
+    for replica in fleet {
+        replica.stop(&db).await;
+    }
+    ledger::assert_exactly_once(&db).await;
+    let expired = db.rows("SELECT * FROM pgfleet.history WHERE event = 'expired'").await;
+    assert!(expired.is_empty(), "a lease was lost: {expired:#?}");
+}
+
+/// Replaces each replica in turn: its successor starts and takes a share, and then it stops.
+async fn roll(db: &Database, fleet: &mut [Replica], version: Version, prefix: &str) {
+    for (place, replica) in fleet.iter_mut().enumerate() {
+        let successor = start(db, version, &format!("{prefix}-{place}")).await;
+        assert_version_is_shown(db, &successor, version).await;
+        std::mem::replace(replica, successor).stop(db).await;
+        every_row_goes_on(db).await;
+    }
+}
+
+/// Starts a replica, and waits until it has committed in every kind. Each replica declares rows of
+/// its own, so rows that either version made are later run by the other.
+async fn start(db: &Database, version: Version, name: &str) -> Replica {
+    let replica = Replica::start(db, version, name, &[name]).await;
+    let idle_kinds = format!(
+        "SELECT unnest('{{step,sql,schedule,cursor}}'::text[]) AS kind
+         EXCEPT SELECT kind FROM effect WHERE token IN (SELECT token FROM pgfleet.history WHERE replica = '{name}')"
+    );
+    until_none(db, &format!("{name} to commit in every kind"), &idle_kinds).await;
+    replica
+}
+
+async fn assert_version_is_shown(db: &Database, replica: &Replica, version: Version) {
+    let shown =
+        format!("SELECT 'pgfleet ' || version FROM pgfleet.replica WHERE id = {}", replica.lease);
+    assert_eq!(db.value::<String>(&shown).await, version.run("", "--version").await.trim_end());
+}
+
+/// A stage can be shorter than a lease, so renewals that fail would otherwise go unseen.
+async fn every_lease_is_renewed(db: &Database) {
+    let now = ledger::now(db).await;
+    let waiting = format!("SELECT name, state FROM pgfleet.replica WHERE renewed_at < {now}");
+    until_none(db, "every lease to be renewed", &waiting).await;
+}
+
+/// Publishes messages from two sessions, so that lower ids keep committing after higher ones.
+async fn keep_publishing(db: &Database) -> JoinHandle<()> {
+    let connect = async || -> Client {
+        let client = db.connect(ADMIN).await;
+        client.batch_execute("SET application_name = 'publisher'").await.unwrap();
+        client
+    };
+    let (late, prompt) = (connect().await, connect().await);
+    tokio::spawn(async move {
+        loop {
+            late.batch_execute(&format!("BEGIN; {PUBLISH}")).await.unwrap();
+            prompt.batch_execute(PUBLISH).await.unwrap();
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            late.batch_execute("COMMIT").await.unwrap();
+        }
+    })
+}
