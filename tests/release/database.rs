@@ -29,7 +29,7 @@ pub struct Database {
 impl Database {
     /// Starts a server with the release's schema, the roles of its manual and the app's tables.
     pub async fn of_the_release() -> Self {
-        let server = TempPostgres::start().unwrap();
+        let server = TempPostgres::builder().setting("log_line_prefix", "%u %e ").start().unwrap();
         let db = Self { admin: connect(server.url()).await, server };
         let password = db.server.url().split([':', '@']).nth(2).unwrap();
         for role in [MIGRATOR, REPLICA, APP, MONITOR] {
@@ -71,6 +71,15 @@ impl Database {
         let lines = dump.lines().filter(|line| !line.starts_with('\\')).map(str::to_owned);
         let migrations = "SELECT m::text FROM pgfleet.migration m ORDER BY version";
         (lines.collect(), self.column(migrations).await)
+    }
+
+    /// A replica rides out a refused statement, so only the server's log is sure to show one.
+    /// SQLSTATE class 42 covers missing grants, functions, tables and columns.
+    pub fn assert_no_statement_was_refused(&self) {
+        let (log, refusal) = (self.server.log().unwrap(), format!("{REPLICA} 42"));
+        let refused: Vec<_> =
+            log.lines().filter(|line| line.starts_with(&refusal)).take(10).collect();
+        assert!(refused.is_empty(), "the schema refused a replica's statements: {refused:#?}");
     }
 
     fn client_program(&self, name: &str) -> Command {

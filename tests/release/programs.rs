@@ -106,6 +106,7 @@ impl Replica {
         drop(self.process.stdin.take());
         let status = within("a replica to stop", self.process.wait()).await.unwrap();
         assert!(status.success(), "{name} ended with {status}");
+        assert_eq!(db.column::<i64>(&live).await, [0; 0], "{name} left its lease behind");
     }
 
     pub async fn kill(mut self) {

@@ -20,6 +20,23 @@ async fn a_fleet_rolls_forward_and_back_after_the_printed_sql() {
     roll_forward_and_back(Migration::ByPrintedSql).await;
 }
 
+/// A crash may well be the reason for going back.
+#[tokio::test]
+async fn the_release_takes_over_from_a_crashed_replica_of_today() {
+    let db = Database::of_the_release().await;
+    db.migrate(Migration::ByCommand).await;
+    let publisher = keep_publishing(&db).await;
+    let crashing = start(&db, Version::Today, "new").await;
+    crashing.kill().await;
+
+    let survivor = start(&db, Version::Release, "back").await;
+    every_row_goes_on(&db).await;
+    stop_publishing(&db, publisher).await;
+    survivor.stop(&db).await;
+    ledger::assert_exactly_once(&db).await;
+    db.assert_no_statement_was_refused();
+}
+
 async fn roll_forward_and_back(migration: Migration) {
     let db = Database::of_the_release().await;
     let publisher = keep_publishing(&db).await;
@@ -43,15 +60,12 @@ async fn roll_forward_and_back(migration: Migration) {
     every_lease_is_renewed(&db).await;
     assert!(db.definition().await == definition, "rolling the fleet changed the schema");
 
-    // The publisher's last statement may still commit, so its sessions must end first.
-    publisher.abort();
-    let sessions = "SELECT pid FROM pg_stat_activity WHERE application_name = 'publisher'";
-    until_none(&db, "the publisher to disconnect", sessions).await;
-    ledger::cursors_catch_up(&db).await;
+    stop_publishing(&db, publisher).await;
     for replica in fleet {
         replica.stop(&db).await;
     }
     ledger::assert_exactly_once(&db).await;
+    db.assert_no_statement_was_refused();
     let expired = db.rows("SELECT * FROM pgfleet.history WHERE event = 'expired'").await;
     assert!(expired.is_empty(), "a lease was lost: {expired:#?}");
 }
@@ -107,4 +121,13 @@ async fn keep_publishing(db: &Database) -> JoinHandle<()> {
             late.batch_execute("COMMIT").await.unwrap();
         }
     })
+}
+
+/// Returns when the cursors have delivered all that was published.
+async fn stop_publishing(db: &Database, publisher: JoinHandle<()>) {
+    // The publisher's last statement may still commit, so its sessions must end first.
+    publisher.abort();
+    let sessions = "SELECT pid FROM pg_stat_activity WHERE application_name = 'publisher'";
+    until_none(db, "the publisher to disconnect", sessions).await;
+    ledger::cursors_catch_up(db).await;
 }

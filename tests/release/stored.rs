@@ -72,6 +72,7 @@ async fn what_the_release_stored_opens_whole_and_goes_on_exactly_once() {
     }
 
     ledger::assert_exactly_once(&db).await;
+    db.assert_no_statement_was_refused();
     assert_eq!(db.rows(waiting).await, waiting_before, "a row ticked before its time");
     let woken = "SELECT max(n) FROM step WHERE key = 'hourly-woken'";
     assert_eq!(db.value::<i64>(woken).await, 2, "the pending wake brought several ticks");
