@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use deadpool_postgres::Object;
-use pgfleet_actors::pass::Pass;
+use pgfleet_actors::pass::{Loan, Pass};
 
 /// A pooled connection that a pass has borrowed. It dereferences to deadpool's client.
 ///
@@ -12,11 +12,12 @@ use pgfleet_actors::pass::Pass;
 pub struct Connection {
     client: Option<Object>,
     pass: Pass,
+    _loan: Loan,
 }
 
 impl Connection {
-    pub(crate) fn new(client: Object, pass: Pass) -> Self {
-        Self { client: Some(client), pass }
+    pub(crate) fn new(client: Object, loan: Loan, pass: Pass) -> Self {
+        Self { client: Some(client), pass, _loan: loan }
     }
 
     /// Closes it instead of giving it back, as after abandoning a statement on it.

@@ -107,7 +107,7 @@ impl Fleet {
     }
 
     /// Hands the replica's rows over as [`Drain`](crate::Drain) does, gives the lease back, and
-    /// ends its thread and connections. That takes at most `drain_timeout` and two seconds.
+    /// ends its threads and connections. That takes at most `drain_timeout` and two seconds.
     ///
     /// Once begun it goes on even if this future is dropped. Every caller gets the same outcome.
     pub async fn shutdown(&self) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! The thread that the actors run on. It never runs the app's code, so no pass can starve the lease.
+//! The thread that the actors run on. It runs no pass, so no pass can starve them.
 
 use std::rc::Rc;
 use std::sync::{Mutex, PoisonError};
@@ -14,8 +14,13 @@ use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, dispatcher};
 
 use crate::connect::Connector;
+use crate::lease_thread::LeaseThread;
 use crate::store::{PgStore, Schema};
 use crate::{Error, Manager};
+
+/// How long an ending thread waits for its runtime's blocking tasks. A name look-up that hangs must
+/// not hold up the end.
+pub(crate) const SHUTDOWN_PATIENCE: Duration = Duration::from_millis(500);
 
 /// What the thread needs to start a replica.
 pub(crate) struct Plan {
@@ -60,7 +65,7 @@ impl Host {
         }
     }
 
-    /// Waits until the replica has ended and the thread is gone.
+    /// Waits until the replica has ended and its threads are gone.
     pub(crate) async fn ended(&self) -> Result<(), Error> {
         let mut outcome = self.outcome.clone();
         let outcome =
@@ -74,29 +79,37 @@ impl Host {
 }
 
 fn run(mut plan: Plan, announce: oneshot::Sender<Started>) -> Result<(), Error> {
+    // Declared first, so that even after a panic it is waited for only once the actors are gone.
+    let mut lease_thread = None;
     let runtime =
         tokio::runtime::Builder::new_current_thread().thread_name("pgfleet").enable_all().build();
     let runtime =
         runtime.map_err(|error| Error::Died(format!("cannot start its runtime: {error}")))?;
     let own_pool = plan.own_pool.take();
     let outcome = runtime.block_on(async {
-        let outcome = LocalSet::new().run_until(serve(plan, announce)).await;
+        let outcome = LocalSet::new().run_until(serve(plan, announce, &mut lease_thread)).await;
         // The actors are gone; this lets their connections say goodbye to the server.
         tokio::task::yield_now().await;
         outcome
     });
     own_pool.inspect(Pool::close);
-    // A name look-up that hangs must not hold up the end.
-    runtime.shutdown_timeout(Duration::from_millis(500));
+    runtime.shutdown_timeout(SHUTDOWN_PATIENCE);
     outcome
 }
 
-async fn serve(plan: Plan, mut announce: oneshot::Sender<Started>) -> Result<(), Error> {
+async fn serve(
+    plan: Plan,
+    mut announce: oneshot::Sender<Started>,
+    lease_thread: &mut Option<LeaseThread>,
+) -> Result<(), Error> {
     let store = tokio::select! {
         store = PgStore::open(plan.connector, plan.schema, plan.migrate, plan.listen) => store?,
         () = announce.closed() => return Ok(()),
     };
-    let Running { manager, health, ready, mut ended } = plan.setup.start(Rc::new(store));
+    let store = Rc::new(store);
+    let Running { manager, health, lease_keeper, ready, mut ended } =
+        plan.setup.start(store.clone());
+    *lease_thread = lease_keeper.map(|keeper| LeaseThread::start(keeper, &store)).transpose()?;
     tokio::select! {
         outcome = &mut ended => return outcome.unwrap_or(Err(Error::Stopped)),
         Ok(()) = ready => {}

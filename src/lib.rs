@@ -58,6 +58,7 @@ mod builder;
 mod connect;
 mod fleet;
 mod host;
+mod lease_thread;
 mod step;
 mod store;
 mod tick;

@@ -99,7 +99,8 @@ impl Tick {
 
     /// Borrows a connection from the pool, for reads. What it writes is not fenced.
     pub async fn connection(&self) -> Result<Connection, TransactionError> {
-        Ok(Connection::new(self.connections.get().await?, self.pass.clone()))
+        let (client, loan) = self.connections.lend(self).await?;
+        Ok(Connection::new(client, loan, self.pass.clone()))
     }
 }
 

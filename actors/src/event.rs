@@ -1,17 +1,15 @@
 //! What happens on a replica, as a bounded stream.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
-use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 use crate::pass::StopReason;
+use crate::subscribers::Subscriber;
 use crate::{Health, ReplicaState};
-
-/// How many events wait for a slow subscriber before it misses some.
-pub(crate) const BACKLOG: usize = 4096;
 
 /// Something that happened on this replica. A successful tick is not an event.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,16 +82,14 @@ pub enum Event {
 /// A stream of a replica's events, which ends when the fleet does.
 ///
 /// A slow reader never holds the fleet up: it gets [`Event::Lagged`] in place of what it missed.
+/// One that keeps reading is given room for bursts of every event but [`Event::Declined`], of which
+/// the newest 4,096 are kept. Events of one sort never push out those of another.
 pub struct Events(BoxStream<'static, Event>);
 
 impl Events {
-    pub(crate) fn new(receiver: Receiver<Event>) -> Self {
-        let events = stream::unfold(receiver, |mut receiver| async {
-            match receiver.recv().await {
-                Ok(event) => Some((event, receiver)),
-                Err(RecvError::Lagged(missed)) => Some((Event::Lagged(missed), receiver)),
-                Err(RecvError::Closed) => None,
-            }
+    pub(crate) fn new(subscriber: Arc<Subscriber>) -> Self {
+        let events = stream::unfold(subscriber, |subscriber| async {
+            subscriber.next().await.map(|event| (event, subscriber))
         });
         Self(events.fuse().boxed())
     }

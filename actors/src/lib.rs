@@ -27,18 +27,20 @@ mod pool;
 mod replica;
 mod retry;
 pub mod row;
+mod row_log;
 mod setup;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod status;
 pub mod store;
+mod subscribers;
 
 pub use config::{ManagerConfig, RunnerConfig};
 pub use error::{BoxError, Error};
 pub use event::{Event, Events};
 pub use failure::RetryAfter;
 pub use kind::Kind;
-pub use lease::Lease;
+pub use lease::{Lease, LeaseKeeper};
 pub use manager::{Manager, shut_down};
 pub use retry::RetryPolicy;
 pub use setup::{Running, Setup};

@@ -20,6 +20,10 @@ pub(crate) struct Outage {
 }
 
 impl Outage {
+    pub(crate) fn is_under_way(&self) -> bool {
+        self.since.is_some()
+    }
+
     /// Returns whether this failure begins an outage.
     pub(crate) fn failed(&mut self, lane: Lane, now: Instant) -> bool {
         self.failing[lane as usize] = true;

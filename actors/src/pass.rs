@@ -132,6 +132,10 @@ struct Shared {
     reason: OnceLock<StopReason>,
     told: Notify,
     halted: AtomicBool,
+    /// Whether a job is yet to finish building the worker.
+    building: AtomicBool,
+    /// How many connections are on loan to the worker.
+    loans: AtomicU32,
     job: AtomicWaker,
 }
 
@@ -144,6 +148,8 @@ impl Pass {
             reason: OnceLock::new(),
             told: Notify::new(),
             halted: AtomicBool::new(false),
+            building: AtomicBool::new(false),
+            loans: AtomicU32::new(0),
             job: AtomicWaker::new(),
         }))
     }
@@ -184,6 +190,32 @@ impl Pass {
         }
     }
 
+    /// Notes that the worker has borrowed a connection, until the [`Loan`] is dropped.
+    pub fn note_loan(&self) -> Loan {
+        self.0.loans.fetch_add(1, Ordering::Relaxed);
+        Loan(self.clone())
+    }
+
+    /// Whether a [`Loan`] stands.
+    pub fn has_connection(&self) -> bool {
+        self.0.loans.load(Ordering::Relaxed) > 0
+    }
+
+    pub(crate) fn begin_build(&self) {
+        self.0.building.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_building(&self) -> bool {
+        self.0.building.load(Ordering::SeqCst)
+    }
+
+    /// Returns whether a build was under way. The job calls this when the worker is built, and the
+    /// instance when the config changes. Only the first gets `true`, so they agree on whether the
+    /// old config still has its tick.
+    pub(crate) fn end_build(&self) -> bool {
+        self.0.building.swap(false, Ordering::SeqCst)
+    }
+
     /// Has the running pass dropped, without being polled again.
     pub(crate) fn halt(&self) {
         self.0.halted.store(true, Ordering::SeqCst);
@@ -196,5 +228,14 @@ impl Pass {
 
     pub(crate) fn wake_on_halt(&self, waker: &std::task::Waker) {
         self.0.job.register(waker);
+    }
+}
+
+/// Stands for a connection that a worker has borrowed.
+pub struct Loan(Pass);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.0.loans.fetch_sub(1, Ordering::Relaxed);
     }
 }

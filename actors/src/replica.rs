@@ -9,7 +9,7 @@ use std::time::Duration;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, broadcast, oneshot};
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
 use crate::instance::Dispatcher;
@@ -17,10 +17,12 @@ use crate::metrics::{KindMetrics, ReplicaMetrics};
 use crate::outage::{Lane, Outage};
 use crate::pass::Factory;
 use crate::retry::{around, pick};
+use crate::row_log::RowLog;
 use crate::store::{Candidate, LeaseId, Store};
+use crate::subscribers::Subscribers;
 use crate::{
     Error, Event, Events, Health, HealthProbe, Kind, ManagerConfig, RetryPolicy, RunnerConfig,
-    Setup, event,
+    Setup,
 };
 
 pub(crate) struct Replica {
@@ -33,12 +35,13 @@ pub(crate) struct Replica {
     pub(crate) store: Rc<dyn Store>,
     pub(crate) health: HealthProbe,
     pub(crate) metrics: ReplicaMetrics,
+    pub(crate) row_log: Rc<RowLog>,
     /// Set by the pool while it has a surplus, since renewals alone are not news.
     pub(crate) wants_members: Cell<bool>,
     scope: String,
     rng: RefCell<SmallRng>,
     outage: RefCell<Outage>,
-    events: broadcast::Sender<Event>,
+    subscribers: Subscribers,
     ended: Cell<Option<oneshot::Sender<Result<(), Error>>>>,
 }
 
@@ -61,6 +64,7 @@ impl Replica {
             (options.name.clone(), Arc::new(Registered { options, factory, permits, metrics }))
         });
         Self {
+            row_log: RowLog::new(setup.name.clone()),
             name: setup.name,
             config: setup.config,
             runner: setup.runner,
@@ -74,7 +78,7 @@ impl Replica {
             scope: setup.scope,
             rng: RefCell::new(SmallRng::seed_from_u64(setup.seed)),
             outage: RefCell::default(),
-            events: broadcast::Sender::new(event::BACKLOG),
+            subscribers: Subscribers::default(),
             ended: Cell::new(Some(ended)),
         }
     }
@@ -105,14 +109,12 @@ impl Replica {
     }
 
     pub(crate) fn subscribe(&self) -> Events {
-        Events::new(self.events.subscribe())
+        Events::new(self.subscribers.add())
     }
 
     /// Builds the event only if someone listens.
-    pub(crate) fn emit(&self, event: impl FnOnce() -> Event) {
-        if self.events.receiver_count() > 0 {
-            let _ = self.events.send(event());
-        }
+    pub(crate) fn emit(&self, event: impl Fn() -> Event) {
+        self.subscribers.emit(event);
     }
 
     /// Notes how a call to the store went: one warning when an outage begins, a line when it ends.
@@ -134,6 +136,20 @@ impl Replica {
         result
     }
 
+    /// If the lease's keeper has found the actors stalled, says so, and that they run again.
+    pub(crate) fn end_stall(&self) {
+        if self.health.get() == Health::Stalled {
+            self.emit(|| Event::Health(Health::Stalled));
+            let is_reconnecting = self.outage.borrow().is_under_way();
+            self.set_health(if is_reconnecting { Health::Reconnecting } else { Health::Healthy });
+            tracing::warn!(
+                replica = self.name,
+                "the library's thread was blocked for so long that its rows were given up; \
+                 check that the log is being read"
+            );
+        }
+    }
+
     fn set_health(&self, health: Health) {
         self.health.set(health);
         self.emit(|| Event::Health(self.health.get()));
@@ -142,6 +158,7 @@ impl Replica {
     /// Tells the owner that the replica is over. Only the first call counts.
     pub(crate) fn end(&self, outcome: Result<(), Error>) {
         let Some(ended) = self.ended.take() else { return };
+        self.row_log.flush();
         if let Err(error @ Error::Died(_)) = &outcome {
             tracing::error!(replica = self.name, %error, "stopping all passes");
             self.set_health(Health::Dead);

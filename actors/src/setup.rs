@@ -8,11 +8,12 @@ use actix::Addr;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
+use crate::lease::KeeperHandle;
 use crate::pass::Factory;
 use crate::replica::Replica;
 use crate::row::{check_period, check_scope, check_text};
 use crate::store::Store;
-use crate::{Error, HealthProbe, Kind, Manager, ManagerConfig, RunnerConfig};
+use crate::{Error, HealthProbe, Kind, LeaseKeeper, Manager, ManagerConfig, RunnerConfig};
 
 /// Everything that a replica starts from.
 pub struct Setup {
@@ -38,6 +39,8 @@ pub struct Running {
     pub manager: Addr<Manager>,
     /// Its health.
     pub health: HealthProbe,
+    /// The owner must run this, where the actors cannot delay it. A replica with no kinds has none.
+    pub lease_keeper: Option<LeaseKeeper>,
     /// Fires once it has a lease and has tried the manager row. If it cannot, it ends instead.
     pub ready: oneshot::Receiver<()>,
     /// Fires when it has shut down or died. The owner must then drop the `LocalSet`, which stops
@@ -76,6 +79,9 @@ impl Setup {
         let (ended_sender, ended) = oneshot::channel();
         let replica = Rc::new(Replica::new(self, store, ended_sender));
         let health = replica.health.clone();
-        Running { manager: Manager::launch(replica, ready_sender), health, ready, ended }
+        let (keeper, lease_keeper) = KeeperHandle::new();
+        let lease_keeper = (!replica.kinds.is_empty()).then_some(lease_keeper);
+        let manager = Manager::launch(replica, keeper, ready_sender);
+        Running { manager, health, lease_keeper, ready, ended }
     }
 }

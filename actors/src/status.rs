@@ -87,6 +87,9 @@ pub enum Health {
     Healthy,
     /// It cannot reach the database and keeps trying. A restart would not help.
     Reconnecting,
+    /// The library's thread has been blocked for a minute or more, most likely by a log that takes
+    /// no more lines. Its rows go to other replicas. A restart helps.
+    Stalled,
     /// It was shut down.
     Stopped,
     /// A part of it ended unexpectedly, and it runs nothing any more. Restart the process.
@@ -110,7 +113,7 @@ impl HealthProbe {
     /// `Stopped` and `Dead` are final.
     pub(crate) fn set(&self, health: Health) {
         let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if matches!(*current, Health::Healthy | Health::Reconnecting) {
+        if !matches!(*current, Health::Stopped | Health::Dead) {
             *current = health;
         }
     }

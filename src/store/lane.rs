@@ -72,7 +72,8 @@ impl Drop for Connection {
     }
 }
 
-/// Where the lanes of one store get their connections.
+/// Where the lanes of one store get their connections. Clones retire their connections together.
+#[derive(Clone)]
 pub(super) struct Source {
     pub(super) connector: Connector,
     /// Rises whenever the open connections are retired.

@@ -5,6 +5,7 @@ mod claims;
 pub(crate) mod command;
 #[cfg(all(test, unix))]
 mod contract;
+mod control;
 mod error;
 mod lane;
 mod listen;
@@ -29,10 +30,10 @@ use pgfleet_actors::store::{
 };
 use tokio::time::Instant;
 use tokio_postgres::Row;
-use tokio_postgres::error::SqlState;
 use tokio_postgres::row::RowIndex;
 use tokio_postgres::types::{FromSql, Type};
 
+use self::control::Controls;
 pub(crate) use self::error::translate;
 use self::lane::{Lane, Source};
 pub(crate) use self::schema::Schema;
@@ -50,7 +51,7 @@ pub(crate) struct PgStore {
     leases: Lane,
     reconciles: Lane,
     claims: Lane,
-    controls: Lane,
+    controls: Controls,
     tidy_paused_until: Cell<Option<Instant>>,
     /// The last listing's lease and mark, if that lease was managing.
     managing: RefCell<Option<(LeaseId, Mark)>>,
@@ -68,20 +69,30 @@ impl PgStore {
     ) -> Result<Self, Error> {
         let source = Source::new(connector);
         migrate::prepare(&source, &schema, migrate).await?;
-        Ok(Self {
+        Ok(Self::new(source, schema, listen))
+    }
+
+    /// Returns what makes a second store on the same schema, whose connections are its own.
+    pub(crate) fn for_another_thread(&self) -> impl FnOnce() -> Self + Send + use<> {
+        let (source, schema) = (Source::clone(&self.source), self.schema.clone());
+        move || Self::new(Rc::new(source), schema, false)
+    }
+
+    /// Each lane connects when it is first used.
+    fn new(source: Rc<Source>, schema: Schema, listen: bool) -> Self {
+        Self {
             leases: Lane::new(&source, "pgfleet lease", 1),
             reconciles: Lane::new(&source, "pgfleet reconcile", 1),
             // The second is opened only if a claim or a release finds a report under way.
             claims: Lane::new(&source, "pgfleet claims", 2),
-            // Several, as one may wait for a row that the app has locked.
-            controls: Lane::new(&source, "pgfleet control", 4),
+            controls: Controls::new(&source),
             tidy_paused_until: Cell::new(None),
             managing: RefCell::new(None),
             server_run: RefCell::new(None),
             schema,
             source,
             listen,
-        })
+        }
     }
 
     fn call(&self, function: &str) -> String {
@@ -180,25 +191,7 @@ impl Store for PgStore {
     }
 
     async fn apply(&self, command: &Command) -> Result<u64, Error> {
-        let deadline = command::deadline(command);
-        let query = async |mut sql: String, params: command::Owned| {
-            if command::is_for_many_rows(command) {
-                sql += &format!(" FROM {}._take_turn()", self.schema);
-            }
-            let mut tries = 1;
-            loop {
-                // The app's own statements may lock rows in any order.
-                match self.controls.query_within(deadline, &sql, &params.borrow()).await {
-                    Err(Error::Database { sqlstate, .. })
-                        if sqlstate == SqlState::T_R_DEADLOCK_DETECTED.code() && tries < 5 =>
-                    {
-                        tries += 1
-                    }
-                    answer => return answer,
-                }
-            }
-        };
-        command::apply(&self.schema, command, query).await
+        self.controls.apply(&self.schema, command).await
     }
 
     fn listen(&self) -> Option<LocalBoxStream<'static, ()>> {

@@ -4,13 +4,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use deadpool_postgres::{Object, Pool};
+use deadpool_postgres::{Object, Pool, PoolError};
+use pgfleet_actors::pass::Loan;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::Type;
 
 use super::error::is_refusal;
+use super::turns::Turns;
 use crate::connect::{describe, describe_pool};
 use crate::store::Schema;
 use crate::{RetryPolicy, Tick, TransactionError};
@@ -28,6 +30,7 @@ pub(crate) struct Connections {
     pub(crate) pool: Pool,
     pub(crate) schema: Schema,
     runtime: Handle,
+    turns: Turns,
     numbers_made: AtomicU64,
     /// Numbers whose transactions have ended for certain, and that nobody will try to end.
     spare_numbers: Mutex<Vec<u64>>,
@@ -44,7 +47,7 @@ pub(super) struct Name {
 }
 
 /// A borrowed connection in an unknown state. Unless it is given back, it is closed.
-pub(crate) struct Lent(Option<Object>);
+pub(crate) struct Lent(Option<Object>, Option<Loan>);
 
 impl Lent {
     pub(super) fn client(&self) -> &Object {
@@ -58,7 +61,7 @@ impl Lent {
 
 impl Drop for Lent {
     fn drop(&mut self) {
-        drop(self.0.take().map(Object::take));
+        drop((self.0.take().map(Object::take), self.1.take()));
     }
 }
 
@@ -68,19 +71,21 @@ impl Connections {
             pool,
             schema,
             runtime,
+            turns: Turns::default(),
             numbers_made: 0.into(),
             spare_numbers: Mutex::default(),
             in_doubt: Mutex::default(),
         })
     }
 
+    /// Borrows a connection without waiting for any kind's turn.
     pub(crate) async fn get(&self) -> Result<Object, TransactionError> {
-        match timeout(SLOW, self.pool.get()).await {
-            Ok(got) => got.map_err(|error| TransactionError::Unavailable(describe_pool(&error))),
-            Err(_) => Err(TransactionError::Unavailable(format!(
-                "the pool gave no connection in {SLOW:?}"
-            ))),
-        }
+        in_time(self.pool.get()).await
+    }
+
+    /// Borrows a connection for a pass, in its kind's turn.
+    pub(crate) async fn lend(&self, tick: &Tick) -> Result<(Object, Loan), TransactionError> {
+        Ok((in_time(self.turns.get(&self.pool, &tick.pass)).await?, tick.pass.note_loan()))
     }
 
     /// Names a new transaction. Names are used again, as pg_stat_statements keeps an entry for each
@@ -115,7 +120,8 @@ impl Connections {
         let sql = format!("{sql}; SHOW transaction_read_only");
         let mut why = String::new();
         for _ in 0..3 {
-            let lent = Lent(Some(self.get().await?));
+            let (client, loan) = self.lend(tick).await?;
+            let lent = Lent(Some(client), Some(loan));
             why = match timeout(QUICK, lent.client().simple_query(&sql)).await {
                 Ok(Ok(answer)) => {
                     let mut values = answer.iter().filter_map(|message| match message {
@@ -175,7 +181,7 @@ impl Connections {
 
     /// Makes sure, from another connection, that the transaction has ended one way or the other.
     async fn settle(&self, name: &str) -> Result<(), TransactionError> {
-        let lent = Lent(Some(self.get().await?));
+        let lent = Lent(Some(self.get().await?), None);
         let sql = format!("SELECT {}._settle($1)", self.schema);
         let why =
             match timeout(QUICK, lent.client().execute_typed(&sql, &[(&name, Type::TEXT)])).await {
@@ -189,6 +195,17 @@ impl Connections {
             };
         self.close_idle();
         Err(TransactionError::Unavailable(format!("an earlier commit is still in doubt: {why}")))
+    }
+}
+
+async fn in_time(
+    borrow: impl Future<Output = Result<Object, PoolError>>,
+) -> Result<Object, TransactionError> {
+    match timeout(SLOW, borrow).await {
+        Ok(got) => got.map_err(|error| TransactionError::Unavailable(describe_pool(&error))),
+        Err(_) => {
+            Err(TransactionError::Unavailable(format!("the pool gave no connection in {SLOW:?}")))
+        }
     }
 }
 

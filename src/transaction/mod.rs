@@ -9,6 +9,7 @@
 
 mod connections;
 mod error;
+mod turns;
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -60,7 +60,13 @@ pub(super) async fn work(job: Job) -> Finished {
     let body = async {
         let worker = match &mut worker {
             Some(worker) => worker,
-            None => worker.insert(kind.factory.build(pass.clone()).await?),
+            None => {
+                let built = kind.factory.build(pass.clone()).await?;
+                if !pass.end_build() {
+                    pass.cancel(StopReason::ConfigChanged);
+                }
+                worker.insert(built)
+            }
         };
         match due {
             Some(_) if pass.stop_reason().is_some() => Err("told to stop before the pass".into()),

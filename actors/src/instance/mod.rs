@@ -88,6 +88,8 @@ struct Ticking {
     wake: Option<(Instant, Mark)>,
     /// When it has run long enough to be reported, or if long-running, to count as healthy.
     long_at: Option<Instant>,
+    /// Whether it has been reported as overlong.
+    reported: bool,
 }
 
 impl InstanceActor {
@@ -206,7 +208,11 @@ impl InstanceActor {
             self.hold.ticks.fetch_add(1, Relaxed);
             self.hold.busy.store(true, Relaxed);
             let long_at = Some(now + self.long_after());
-            self.state = State::Ticking(Ticking { began: now, wake: self.wake.take(), long_at });
+            let wake = self.wake.take();
+            self.state = State::Ticking(Ticking { began: now, wake, long_at, reported: false });
+        }
+        if self.worker.is_none() {
+            self.pass.begin_build();
         }
         let (kind, parked, pass) = (self.kind.clone(), self.worker.take(), self.pass.clone());
         let job = Job { kind, parked, pass, due, permit };
@@ -253,8 +259,7 @@ impl InstanceActor {
         if let State::Ticking(ticking) = &mut self.state
             && ticking.long_at.take_if(|at| *at <= now).is_some()
         {
-            let elapsed = now - ticking.began;
-            self.ran_long(elapsed);
+            self.ran_long(now);
         }
         if let State::Building(Some(began)) = self.state
             && began + self.long_after() <= now
@@ -278,11 +283,12 @@ impl InstanceActor {
         if self.hold.failures.load(Relaxed) > 0 && !self.only_builds_failed {
             self.cadence.hurry(now);
         }
-        if self.kind.options.long_running {
+        // A build may hang on the old config. If it was for a tick, that tick is still owed.
+        let (long_running, was_building) = (self.kind.options.long_running, self.pass.end_build());
+        if long_running || (was_building && matches!(self.state, State::Ticking(_))) {
             self.cadence.hurry(now);
         }
-        // A build may hang on the old config.
-        if self.kind.options.long_running || matches!(self.state, State::Building(_)) {
+        if long_running || was_building {
             self.interrupt(
                 StopReason::ConfigChanged,
                 Some(now + self.replica.config.drain_timeout),

@@ -14,6 +14,7 @@ use crate::failure::Failure;
 use crate::pass::StopReason;
 use crate::pool::InstanceReport;
 use crate::replica::{Registered, Replica};
+use crate::row_log::{Topic, log_row};
 use crate::store::{Mark, Record};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -31,6 +32,8 @@ pub(super) fn backoff(replica: &Replica, kind: &Registered, failures: u32) -> Du
 impl InstanceActor {
     pub(super) fn finish(&mut self, ended: Ended) {
         let state = std::mem::replace(&mut self.state, State::Idle);
+        // A build that failed or was dropped is over too.
+        self.pass.end_build();
         let (worker, outcome) = match ended {
             Ok(finished) => finished,
             Err(Some(panic)) => (None, Outcome::Failed(panic)),
@@ -47,7 +50,8 @@ impl InstanceActor {
             (State::Ticking(ticking), outcome) => self.finish_pass(ticking, outcome, now),
             (State::Building(_), outcome) => self.finish_build(outcome, now),
             (_, Outcome::Failed(Failure { message, .. })) => {
-                tracing::warn!(parent: self.span(), error = &*message, "the stop hook failed");
+                let (kind, key, error) = (&*self.hold.kind, &*self.hold.key, &*message);
+                log_row!(warn, self.replica, Topic::HookFailed, kind, key, error);
             }
             _ => {}
         }
@@ -132,9 +136,9 @@ impl InstanceActor {
         let (kind, key) = (&*self.hold.kind, &*self.hold.key);
         // A row that keeps failing should not bury the rest of the log.
         if failures.is_power_of_two() {
-            tracing::warn!(kind, key, failures, error, "a pass failed");
+            log_row!(warn, self.replica, Topic::PassFailed, kind, key, failures, error);
         } else {
-            tracing::debug!(kind, key, failures, error, "a pass failed");
+            tracing::debug!(kind, key, failures, error, "{}", Topic::PassFailed.message());
         }
         self.replica.emit(|| Event::Failed {
             kind: kind.into(),
@@ -151,7 +155,7 @@ impl InstanceActor {
         let failures = self.hold.failures.swap(0, Relaxed);
         if failures > 0 {
             let (kind, key) = (&*self.hold.kind, &*self.hold.key);
-            tracing::info!(kind, key, failures, "a failing row has recovered");
+            log_row!(info, self.replica, Topic::Recovered, kind, key, failures);
         }
         failures > 0
     }
@@ -181,19 +185,27 @@ impl InstanceActor {
         }
     }
 
-    pub(super) fn ran_long(&mut self, elapsed: Duration) {
+    pub(super) fn ran_long(&mut self, now: Instant) {
+        let State::Ticking(ticking) = &mut self.state else { return };
         if self.kind.options.long_running {
-            if self.end_streak() {
-                self.report(Some(self.record(None, None)), None);
+            if !self.pass.is_building() {
+                if self.end_streak() {
+                    self.report(Some(self.record(None, None)), None);
+                }
+                return;
             }
-            return;
+            // Time in the constructor is no healthy run, so look again later.
+            ticking.long_at = Some(now + MINUTE);
         }
-        self.warn_of_overlong(elapsed);
+        if !std::mem::replace(&mut ticking.reported, true) {
+            let elapsed = now - ticking.began;
+            self.warn_of_overlong(elapsed);
+        }
     }
 
     pub(super) fn warn_of_overlong(&self, elapsed: Duration) {
         let (kind, key) = (&*self.hold.kind, &*self.hold.key);
-        tracing::warn!(kind, key, ?elapsed, "a pass is running far too long");
+        log_row!(warn, self.replica, Topic::Overlong, kind, key, ?elapsed);
         self.replica.emit(|| Event::Overlong { kind: kind.into(), key: key.into(), elapsed });
     }
 
@@ -201,8 +213,9 @@ impl InstanceActor {
         let (kind, key) = (&*self.hold.kind, &*self.hold.key);
         // A lost lease has a warning of its own, and may cut off thousands at once.
         if self.stop != Some(StopReason::LeaseLost) {
-            let what = if matches!(self.state, State::Retiring(_)) { "stop hook" } else { "pass" };
-            tracing::warn!(kind, key, "dropping a {what} that did not end in time");
+            let is_hook = matches!(self.state, State::Retiring(_));
+            let topic = if is_hook { Topic::HookDropped } else { Topic::PassDropped };
+            log_row!(warn, self.replica, topic, kind, key);
         }
     }
 }

@@ -14,15 +14,17 @@ impl<M: RowMessage> Handler<M> for Manager {
 
     fn handle(&mut self, message: M, ctx: &mut Context<Self>) -> Self::Result {
         let command: Command = message.into();
+        if let Err(refusal) = command.check() {
+            return Box::pin(async { Err(refusal) });
+        }
         let (store, manager) = (self.replica.store.clone(), ctx.address());
-        Box::pin(async move {
-            command.check()?;
-            let rows = store.apply(&command).await?;
+        Box::pin(self.messages.in_order(command, async move |command| {
+            let rows = store.apply(command).await?;
             if rows > 0 {
                 manager.do_send(Notified);
             }
             Ok(rows)
-        })
+        }))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The [`Manager`]: keeps the lease, reconciles, and handles the control messages.
 
 mod control;
+mod order;
 mod pacer;
 mod reconcile;
 mod shutdown;
@@ -14,9 +15,11 @@ use futures_util::StreamExt;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
+use self::order::PendingMessages;
 use self::reconcile::Reconciler;
 pub use self::shutdown::shut_down;
 use crate::alarm::Alarm;
+use crate::lease::KeeperHandle;
 use crate::pass::StopReason;
 use crate::pool::{Pause, PoolActor};
 use crate::replica::Replica;
@@ -33,8 +36,10 @@ pub struct Manager {
     pool: Addr<PoolActor>,
     state: ReplicaState,
     lease: Option<Arc<Lease>>,
-    /// The future that renews the lease, or takes a new one.
-    keeper: Option<SpawnHandle>,
+    keeper: KeeperHandle,
+    /// The future that has the keeper renew the lease, or take a new one.
+    lease_task: Option<SpawnHandle>,
+    messages: PendingMessages,
     reconciler: Reconciler,
     alarm: Alarm,
     /// Why and until when it drains, once it does.
@@ -46,13 +51,19 @@ pub struct Manager {
 }
 
 impl Manager {
-    pub(crate) fn launch(replica: Rc<Replica>, ready: oneshot::Sender<()>) -> Addr<Self> {
+    pub(crate) fn launch(
+        replica: Rc<Replica>,
+        keeper: KeeperHandle,
+        ready: oneshot::Sender<()>,
+    ) -> Addr<Self> {
         let manager = Self {
             pool: PoolActor::new(replica.clone()).start(),
             replica,
             state: ReplicaState::Joining,
             lease: None,
-            keeper: None,
+            keeper,
+            lease_task: None,
+            messages: PendingMessages::default(),
             reconciler: Reconciler::default(),
             alarm: Alarm::default(),
             draining: None,
@@ -81,17 +92,18 @@ impl Manager {
     }
 
     fn join(&mut self, ctx: &mut Context<Self>) {
-        let replica = self.replica.clone();
-        let taken = async move { lease::take(&replica, None).await };
-        self.keeper = Some(ctx.spawn(taken.into_actor(self).map(|taken, this, ctx| match taken {
-            Ok(lease) => this.hold(lease, ctx),
-            Err(error) => this.replica.end(Err(error)),
-        })));
+        let (replica, keeper) = (self.replica.clone(), self.keeper.clone());
+        let taken = async move { lease::take(&replica, &keeper, None).await };
+        self.lease_task =
+            Some(ctx.spawn(taken.into_actor(self).map(|taken, this, ctx| match taken {
+                Ok(lease) => this.hold(lease, ctx),
+                Err(error) => this.replica.end(Err(error)),
+            })));
     }
 
     fn hold(&mut self, lease: Arc<Lease>, ctx: &mut Context<Self>) {
-        let kept = lease::keep(self.replica.clone(), lease.clone());
-        self.keeper =
+        let kept = lease::keep(self.replica.clone(), self.keeper.clone(), lease.clone());
+        self.lease_task =
             Some(ctx.spawn(kept.into_actor(self).map(|(), this, ctx| this.lose_lease(ctx))));
         self.lease = Some(lease);
         if let Some((reason, deadline)) = self.draining {
@@ -103,7 +115,8 @@ impl Manager {
 
     fn lose_lease(&mut self, ctx: &mut Context<Self>) {
         let Some(lost) = self.lease.take() else { return };
-        self.stop_keeper(ctx);
+        self.stop_lease_task(ctx);
+        self.replica.end_stall();
         tracing::warn!(
             replica = self.replica.name,
             "lost the lease; stopping all passes to rejoin"
@@ -112,15 +125,16 @@ impl Manager {
         self.pause(StopReason::LeaseLost, lost.deadline());
         self.enter(ReplicaState::Joining);
         if !self.shutting_down {
-            let taken = lease::replace(self.replica.clone(), lost.id).into_actor(self);
-            self.keeper = Some(ctx.spawn(taken.map(|lease, this, ctx| this.hold(lease, ctx))));
+            let taken =
+                lease::replace(self.replica.clone(), self.keeper.clone(), lost.id).into_actor(self);
+            self.lease_task = Some(ctx.spawn(taken.map(|lease, this, ctx| this.hold(lease, ctx))));
         }
         self.step(ctx);
     }
 
-    fn stop_keeper(&mut self, ctx: &mut Context<Self>) {
-        if let Some(keeper) = self.keeper.take() {
-            ctx.cancel_future(keeper);
+    fn stop_lease_task(&mut self, ctx: &mut Context<Self>) {
+        if let Some(task) = self.lease_task.take() {
+            ctx.cancel_future(task);
         }
     }
 

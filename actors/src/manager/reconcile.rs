@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::Manager;
 use super::pacer::Pacer;
 use crate::alarm::{Alarm, Alarmed, earliest};
+use crate::lease::renew_once;
 use crate::messages::Reconcile;
 use crate::outage::Lane;
 use crate::pass::StopReason;
@@ -236,11 +237,11 @@ impl Manager {
         if self.reconciler.joined_at.is_some_and(|at| now < at + young) {
             return;
         }
-        let replica = self.replica.clone();
+        let (replica, keeper) = (self.replica.clone(), self.keeper.clone());
         // If the lease has expired, the next reconcile says so.
         let renewal = async move {
             let mut failures = 0_u32;
-            while lease.is_live() && replica.store.renew(lease.id).await.is_err() {
+            while lease.is_live() && renew_once(&replica, &keeper, lease.clone()).await.is_err() {
                 failures = failures.saturating_add(1);
                 sleep(replica.backoff(&replica.config.database_retry, failures)).await;
             }

@@ -11,7 +11,7 @@ use super::Manager;
 use crate::messages::Drain;
 use crate::pass::StopReason;
 use crate::pool::{Await, CountClaims, Until};
-use crate::{Error, ReplicaState};
+use crate::{Error, ReplicaState, lease};
 
 /// How far a shutdown may go past `drain_timeout`, for the last stop hooks and releases.
 const OVERTIME: Duration = Duration::from_secs(2);
@@ -43,16 +43,20 @@ impl Manager {
     /// Gives the lease back, unless a pass that blocks its thread may still be running.
     fn leave(&mut self, claims: (usize, usize), by: Instant, ctx: &mut Context<Self>) {
         let (running, unreleased) = claims;
-        self.stop_keeper(ctx);
+        self.stop_lease_task(ctx);
         let lease = self.lease.take().inspect(|lease| lease.lapse()).filter(|_| running == 0);
-        let replica = self.replica.clone();
+        let (replica, keeper) = (self.replica.clone(), self.keeper.clone());
+        let answered = self.messages.answered();
         let leaving = async move {
             let left = match lease {
                 Some(lease) => {
-                    matches!(timeout_at(by, replica.store.leave(lease.id)).await, Ok(Ok(())))
+                    let given_back = lease::give_back(&replica, &keeper, lease.id);
+                    matches!(timeout_at(by, given_back).await, Ok(Ok(())))
                 }
                 None => false,
             };
+            // A message that was sent without waiting for its answer would be lost in silence.
+            let _ = timeout_at(by, answered).await;
             replica.end(match running + unreleased {
                 claims if claims > 0 && !left => Err(Error::Unreleased(claims)),
                 _ => Ok(()),

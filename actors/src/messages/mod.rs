@@ -14,6 +14,8 @@ use crate::{Error, Events, Status};
 /// A control message that changes rows. It is durable, takes effect on whichever replica holds
 /// them, and answers with the number of rows that it created, changed, removed or woke.
 ///
+/// A replica applies the messages about one row in the order in which they reach its mailbox.
+///
 /// Only pgfleet's own messages implement this trait.
 pub trait RowMessage:
     Message<Result = Result<u64, Error>> + Into<Command> + Send + 'static

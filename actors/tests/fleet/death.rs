@@ -39,7 +39,7 @@ fn a_panic_in_a_reconcile_takes_the_replica_along() {
 
 #[test]
 fn a_panic_in_a_renewal_takes_the_replica_along() {
-    assert_dies_of("Manager", |a| a.link.always(Call::Renew, Fate::Panics));
+    assert_dies_of("lease", |a| a.link.always(Call::Renew, Fate::Panics));
 }
 
 #[test]

@@ -2,8 +2,9 @@
 
 use pgfleet_actors::pass::StopReason::LeaseLost;
 use pgfleet_actors::sim::Step;
-use pgfleet_actors::{Event, ReplicaState};
+use pgfleet_actors::{Event, Health, ReplicaState};
 use tokio::time::Instant;
+use tracing::Level;
 
 use crate::support::What::*;
 use crate::support::*;
@@ -181,5 +182,36 @@ fn a_replica_that_restarts_under_its_name_waits_for_its_old_lease() {
         );
         assert_eq!(w.history(began)[0].step, Step::Expired);
         assert!(w.db.fence(token).is_none());
+    });
+}
+
+#[test]
+fn actors_that_are_blocked_for_most_of_a_minute_cost_no_lease() {
+    world(async |w| {
+        let (a, _b) = holder_and_peer(w).await;
+        let began = Instant::now();
+        a.block_actors();
+        sleep(secs(55)).await;
+        a.thaw();
+        sleep(secs(60)).await;
+        assert_eq!(w.history(began), []);
+        assert_gaps(&a.link.times(Call::Renew), &[10.0; 10], 0.1);
+    });
+}
+
+#[test]
+fn actors_that_stay_blocked_lose_their_rows_and_fail_the_probe_until_they_run_again() {
+    world(async |w| {
+        passes_spin(w);
+        let (a, _b) = holder_and_peer(w).await;
+        sleep(millis(10)).await;
+        a.block_actors();
+        assert_within(until("b takes over", HOUR, || w.holders("x") == ["b"]).await, 75.0..=92.0);
+        assert_eq!(a.health.get(), Health::Stalled);
+        a.thaw();
+        sleep(secs(1)).await;
+        let status = a.status().await;
+        assert_eq!((status.state, status.health), (ReplicaState::Active, Health::Healthy));
+        assert!(logs::take(Level::WARN).iter().any(|line| line.contains("was blocked")));
     });
 }

@@ -153,3 +153,79 @@ fn a_fast_row_whose_new_config_is_bad_waits_out_its_backoff() {
         assert_gaps(&w.app.times("x", &BuildFailed), &[1.0, 2.0], 0.1);
     });
 }
+
+/// The constructor hangs from its call number `first` on, until the row has the config 2.
+fn hang_from_build(w: &World, first: usize) {
+    w.app.on_build(move |pass, nth| async move {
+        if nth >= first && pass.config() != "2" {
+            std::future::pending::<()>().await;
+        }
+        Ok(())
+    });
+}
+
+async fn assert_a_new_config_ticks(w: &World) {
+    let ticks = w.app.ticks("x").len();
+    w.apply(row("x").config(2));
+    until("it ticks", secs(26), || w.app.ticks("x").len() > ticks).await;
+    assert!(w.app.story("x").contains(&Built("2".into())));
+}
+
+#[test]
+fn a_constructor_that_hangs_on_the_first_config_gives_way_and_the_tick_is_not_lost() {
+    for poll_rate in [secs(1), HOUR] {
+        world(async |w| {
+            hang_from_build(w, 0);
+            w.apply(row("x").poll_rate(poll_rate).config(1));
+            let _a = w.start("a").await;
+            sleep(secs(5)).await;
+            assert_a_new_config_ticks(w).await;
+        });
+    }
+}
+
+#[test]
+fn a_constructor_that_hangs_after_a_panic_gives_way() {
+    world(async |w| {
+        hang_from_build(w, 1);
+        w.app.on_tick(async |_, nth| if nth == 0 { panic!("oops") } else { Ok(()) });
+        w.apply(row("x").config(1));
+        let _a = w.start("a").await;
+        sleep(secs(5)).await;
+        assert_a_new_config_ticks(w).await;
+    });
+}
+
+#[test]
+fn a_constructor_that_hangs_after_a_time_out_gives_way() {
+    world(async |w| {
+        hang_from_build(w, 1);
+        w.app.passes_take(HOUR);
+        w.apply(row("x").config(1));
+        let _a = w.start_with("a", Options::kinds([Kind::new(KIND).timeout(secs(100))])).await;
+        sleep(secs(105)).await;
+        assert_a_new_config_ticks(w).await;
+    });
+}
+
+#[test]
+fn a_long_running_kind_whose_constructor_hangs_is_reported_and_has_not_recovered() {
+    world(async |w| {
+        w.app.on_build(async |_, nth| match nth {
+            0 => Err("refused".into()),
+            _ => {
+                sleep(secs(200)).await;
+                Ok(())
+            }
+        });
+        w.app.passes_wait();
+        w.apply(row("x"));
+        let a = w.start_with("a", Options::kinds([Kind::new(KIND).long_running()])).await;
+        let events = a.record().await;
+        sleep(secs(190)).await;
+        let overlong = events().into_iter().filter(|(_, e)| matches!(e, Event::Overlong { .. }));
+        assert_eq!((overlong.count(), a.status().await.instances[0].failures), (1, 1));
+        sleep(secs(120)).await;
+        assert_eq!(a.status().await.instances[0].failures, 0);
+    });
+}

@@ -7,3 +7,4 @@ mod leases;
 mod roles;
 mod schema;
 mod settings;
+mod stalls;

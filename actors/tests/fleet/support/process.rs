@@ -23,6 +23,7 @@ pub(super) struct Process {
     pub(super) id: u64,
     pub(super) name: Arc<str>,
     actors: Gate,
+    lease_keeper: Gate,
     pub(super) passes: Gate,
     pub(super) grace: Grace,
 }
@@ -33,8 +34,8 @@ pub(super) struct Gate(Mutex<Option<Vec<Waker>>>);
 
 impl Process {
     pub(super) fn new(id: u64, name: &str) -> Self {
-        let (actors, passes, grace) = Default::default();
-        Self { id, name: name.into(), actors, passes, grace }
+        let (actors, lease_keeper, passes, grace) = Default::default();
+        Self { id, name: name.into(), actors, lease_keeper, passes, grace }
     }
 }
 
@@ -81,9 +82,16 @@ impl Replica {
             let _entered = actors.enter();
             setup.start(link.clone())
         };
+        let mut lease_thread = LocalSet::new();
+        if let Some(keeper) = running.lease_keeper.take() {
+            lease_thread.spawn_local(keeper.run(link.clone()));
+        }
         let ended = Rc::<RefCell<_>>::default();
         let (own, outcome) = (process.clone(), ended.clone());
         let task = world.spawn_local(poll_fn(move |cx| {
+            if own.lease_keeper.poll_open(cx).is_ready() {
+                let _ = lease_thread.poll_unpin(cx);
+            }
             ready!(own.actors.poll_open(cx));
             let _ = actors.poll_unpin(cx);
             audit();
@@ -162,8 +170,14 @@ impl Replica {
         self.process.passes.shut();
     }
 
-    /// The library's thread gets no time, while the app's runtime goes on.
+    /// The library's threads get no time, while the app's runtime goes on.
     pub fn stall(&self) {
+        self.block_actors();
+        self.process.lease_keeper.shut();
+    }
+
+    /// The actors' thread is blocked, as by a log that nobody reads. The lease's thread goes on.
+    pub fn block_actors(&self) {
         self.process.actors.shut();
         self.process.grace.set_stalled(true);
     }
@@ -171,6 +185,7 @@ impl Replica {
     /// SIGCONT.
     pub fn thaw(&self) {
         self.process.passes.open();
+        self.process.lease_keeper.open();
         self.process.actors.open();
         self.process.grace.set_stalled(false);
     }

@@ -13,14 +13,24 @@
 //!
 //! A lease that was given up, or that the database calls expired, never revives. The replica takes
 //! a new one and claims afresh.
+//!
+//! The [`LeaseKeeper`] renews it apart from the actors, so that nothing they do can delay that. But
+//! a lease is never renewed for work that nobody does. Renewals end when the Manager is dropped, and
+//! when the actors have not run for a minute, or for two TTLs if that is longer.
+
+mod keeper;
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
 
+pub(crate) use self::keeper::KeeperHandle;
+pub use self::keeper::LeaseKeeper;
+use self::keeper::Renewals;
 use crate::Error;
 use crate::outage::Lane;
 use crate::replica::Replica;
@@ -37,12 +47,15 @@ pub struct Lease {
     origin: Instant,
     /// Microseconds from `origin` until passes must have stopped. Zero once it has lapsed.
     trusted: AtomicU64,
+    /// Microseconds from `origin` until the actors last took in the outcome of a renewal.
+    attended: AtomicU64,
 }
 
 impl Lease {
     /// A lease that was asked for at `sent`.
     pub fn new(Grant { id, tag }: Grant, ttl: Duration, sent: Instant) -> Self {
-        Self { id, tag, ttl, origin: sent, trusted: AtomicU64::new(micros(ttl * 9 / 10)) }
+        let (trusted, attended) = (micros(ttl * 9 / 10).into(), 0.into());
+        Self { id, tag, ttl, origin: sent, trusted, attended }
     }
 
     /// When passes must have stopped, unless a renewal comes first.
@@ -65,11 +78,24 @@ impl Lease {
 
     /// Takes in a confirmed renewal, unless it comes too late to be trusted.
     fn extend(&self, sent: Instant) -> bool {
-        let in_time = Instant::now() < self.give_up_at();
-        if in_time {
-            self.trusted.store(micros(sent - self.origin + self.ttl * 9 / 10), Ordering::Release);
-        }
-        in_time
+        let extended = micros(sent - self.origin + self.ttl * 9 / 10);
+        // Another thread may make it lapse at this very moment, and that must stand.
+        let unless_lapsed = |trusted| (trusted > 0).then_some(extended);
+        Instant::now() < self.give_up_at()
+            && self
+                .trusted
+                .fetch_update(Ordering::Release, Ordering::Acquire, unless_lapsed)
+                .is_ok()
+    }
+
+    /// Notes that the actors are running.
+    fn attend(&self) {
+        self.attended.store(micros(self.origin.elapsed()), Ordering::Relaxed);
+    }
+
+    /// How long ago the actors were last known to run.
+    fn unattended_for(&self) -> Duration {
+        (self.origin + Duration::from_micros(self.attended.load(Ordering::Relaxed))).elapsed()
     }
 }
 
@@ -79,61 +105,72 @@ fn micros(duration: Duration) -> u64 {
 
 /// Asks for a lease once.
 pub(crate) async fn take(
-    replica: &Replica,
+    replica: &Rc<Replica>,
+    keeper: &KeeperHandle,
     replaces: Option<LeaseId>,
 ) -> Result<Arc<Lease>, Error> {
     let candidate = replica.candidate(replaces);
-    let sent = Instant::now();
-    let grant = replica.store.join(&candidate).await?;
-    Ok(Arc::new(Lease::new(grant, candidate.ttl, sent)))
+    let (ttl, sent) = (candidate.ttl, Instant::now());
+    let grant = keeper.run(replica, async move |store| store.join(&candidate).await).await?;
+    Ok(Arc::new(Lease::new(grant, ttl, sent)))
 }
 
 /// Takes a lease in place of a lost one, however long that takes.
-pub(crate) async fn replace(replica: Rc<Replica>, lost: LeaseId) -> Arc<Lease> {
+pub(crate) async fn replace(
+    replica: Rc<Replica>,
+    keeper: KeeperHandle,
+    lost: LeaseId,
+) -> Arc<Lease> {
     let mut failures = 0_u32;
     loop {
         // Waiting even at first spreads out replicas that lost their leases together.
         sleep(replica.backoff(&replica.config.database_retry, failures)).await;
-        match replica.observe(Lane::Lease, take(&replica, Some(lost)).await) {
+        match replica.observe(Lane::Lease, take(&replica, &keeper, Some(lost)).await) {
             Ok(lease) => return lease,
             Err(_) => failures = failures.saturating_add(1),
         }
     }
 }
 
-/// Renews a lease, and returns when it is lost.
-pub(crate) async fn keep(replica: Rc<Replica>, lease: Arc<Lease>) {
-    let mut sent = lease.origin;
-    loop {
-        sleep_until(sent + replica.jitter(lease.ttl / 3).min(lease.ttl * 2 / 5)).await;
-        match timeout_at(lease.give_up_at(), renew(&replica, &lease)).await {
-            Ok(Some(at)) if lease.extend(at) => sent = at,
-            Ok(None) => return lease.lapse(),
-            _ => return,
+/// Has a lease renewed until this future is dropped, and returns when the lease is lost.
+pub(crate) fn keep(
+    replica: Rc<Replica>,
+    keeper: KeeperHandle,
+    lease: Arc<Lease>,
+) -> impl Future<Output = ()> {
+    let (sender, mut outcomes) = mpsc::unbounded_channel();
+    let renewals = Renewals::new(&replica, lease.clone(), sender);
+    // The renewals begin here and not at the first poll, as the actors may block before that.
+    let lost = keeper.run(&replica, async move |store| renewals.run(&*store).await);
+    async move {
+        while let Some(outcome) = outcomes.recv().await {
+            lease.attend();
+            replica.end_stall();
+            match replica.observe(Lane::Lease, outcome) {
+                Ok(renewed) => replica.metrics.renewed.increment(renewed.into()),
+                Err(_) => replica.metrics.renewal_failed.increment(1),
+            }
         }
+        lost.await;
     }
 }
 
-/// Tries until the database answers. Returns when the confirmed renewal was sent, or `None` if
-/// the lease has expired.
-async fn renew(replica: &Replica, lease: &Lease) -> Option<Instant> {
-    // Short enough to leave time for two more attempts on fresh connections.
-    let patience = (lease.ttl / 6).min(Duration::from_secs(10));
-    let mut failures = 0_u32;
-    loop {
-        let sent = Instant::now();
-        let answer = timeout(patience, replica.store.renew(lease.id)).await.unwrap_or_else(|_| {
-            Err(Error::Unavailable(format!("no answer to a lease renewal in {patience:?}")))
-        });
-        if let Ok(renewed) = replica.observe(Lane::Lease, answer) {
-            replica.metrics.renewed.increment(renewed.into());
-            return renewed.then_some(sent);
-        }
-        replica.metrics.renewal_failed.increment(1);
-        failures = failures.saturating_add(1);
-        let wait = replica.backoff(&replica.config.database_retry, failures);
-        sleep_until(sent + wait.min(lease.ttl / 20)).await;
-    }
+/// Sends one renewal beside the regular ones. It does not lengthen the holder's trust.
+pub(crate) async fn renew_once(
+    replica: &Rc<Replica>,
+    keeper: &KeeperHandle,
+    lease: Arc<Lease>,
+) -> Result<bool, Error> {
+    keeper.run(replica, async move |store| keeper::attempt(&*store, &lease).await).await
+}
+
+/// Ends a lease, and frees its claims.
+pub(crate) async fn give_back(
+    replica: &Rc<Replica>,
+    keeper: &KeeperHandle,
+    lease: LeaseId,
+) -> Result<(), Error> {
+    keeper.run(replica, async move |store| store.leave(lease).await).await
 }
 
 #[cfg(test)]

@@ -1,0 +1,132 @@
+//! Makes the control messages about one row take effect in the order in which they arrived.
+//!
+//! A message waits for the last earlier one about each of its rows, and for no other. That one has
+//! waited for those before it, since a message that has begun runs to its end even if its caller
+//! has given up.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use tokio::sync::watch;
+
+use crate::command::Command;
+
+/// The messages that have arrived and are not yet answered.
+#[derive(Default)]
+pub(super) struct PendingMessages(Rc<RefCell<Pending>>);
+
+#[derive(Default)]
+struct Pending {
+    next_number: u64,
+    /// By the message's number. Dropping a sender tells those who wait that the message is done.
+    messages: BTreeMap<u64, watch::Sender<()>>,
+    kinds: BTreeMap<String, Latest>,
+}
+
+/// The numbers of the latest pending messages about one kind.
+#[derive(Default)]
+struct Latest {
+    whole_kind: Option<u64>,
+    /// Only those that came after `whole_kind`.
+    keys: BTreeMap<String, u64>,
+}
+
+/// The kinds and keys that a command is about. No key stands for the whole kind.
+fn subjects(command: &Command) -> impl Iterator<Item = (&str, Option<&str>)> {
+    let (single, rows) = match command {
+        Command::Act(selection, _) => (Some((&*selection.kind, selection.key.as_deref())), &[][..]),
+        Command::Declare { exactly: Some(kind), .. } => (Some((&**kind, None)), &[][..]),
+        Command::Declare { rows, exactly: None } => (None, &rows[..]),
+    };
+    single.into_iter().chain(rows.iter().map(|row| (&*row.kind, Some(&*row.key))))
+}
+
+impl PendingMessages {
+    /// Gives a command its place now. The future waits for its turn, and then runs `apply`.
+    pub(super) fn in_order<T, F: AsyncFnOnce(&Command) -> T>(
+        &self,
+        command: Command,
+        apply: F,
+    ) -> impl Future<Output = T> + use<T, F> {
+        let (number, earlier) = self.0.borrow_mut().enter(&command);
+        let pending = self.0.clone();
+        async move {
+            all_done(earlier).await;
+            let outcome = apply(&command).await;
+            pending.borrow_mut().leave(number, &command);
+            outcome
+        }
+    }
+
+    /// Waits for the messages that have arrived so far.
+    pub(super) fn answered(&self) -> impl Future<Output = ()> + use<> {
+        all_done(self.0.borrow().messages.values().map(watch::Sender::subscribe).collect())
+    }
+}
+
+async fn all_done(messages: Vec<watch::Receiver<()>>) {
+    for mut message in messages {
+        let _ = message.changed().await;
+    }
+}
+
+impl Pending {
+    /// Returns the command's number, and the messages that it must wait for.
+    fn enter(&mut self, command: &Command) -> (u64, Vec<watch::Receiver<()>>) {
+        let number = self.next_number;
+        self.next_number += 1;
+        let mut earlier = BTreeSet::new();
+        for (kind, key) in subjects(command) {
+            let latest = self.kinds.entry(kind.to_owned()).or_default();
+            earlier.extend(latest.whole_kind);
+            match key {
+                Some(key) => earlier.extend(latest.keys.insert(key.to_owned(), number)),
+                None => {
+                    earlier.extend(std::mem::take(&mut latest.keys).into_values());
+                    latest.whole_kind = Some(number);
+                }
+            }
+        }
+        let earlier = earlier.iter().filter_map(|number| self.messages.get(number));
+        let earlier = earlier.map(watch::Sender::subscribe).collect();
+        self.messages.insert(number, watch::Sender::new(()));
+        (number, earlier)
+    }
+
+    fn leave(&mut self, number: u64, command: &Command) {
+        self.messages.remove(&number);
+        for (kind, key) in subjects(command) {
+            let Some(latest) = self.kinds.get_mut(kind) else { continue };
+            latest.whole_kind.take_if(|latest| *latest == number);
+            if let Some(key) = key.filter(|key| latest.keys.get(*key) == Some(&number)) {
+                latest.keys.remove(key);
+            }
+            if latest.whole_kind.is_none() && latest.keys.is_empty() {
+                self.kinds.remove(kind);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::messages::{Declare, Wake};
+
+    #[test]
+    fn nothing_is_kept_of_messages_that_are_done() {
+        let many = Declare::many([Declare::new("a", "x"), Declare::new("b", "x")]);
+        let commands: [Command; 4] = [
+            Wake::new("a", "x").into(),
+            many.into(),
+            Wake::kind("a").into(),
+            Wake::new("a", "y").into(),
+        ];
+        let mut pending = Pending::default();
+        let waits = commands.each_ref().map(|command| pending.enter(command).1.len());
+        assert_eq!(waits, [0, 1, 1, 1]);
+        (0..).zip(&commands).for_each(|(number, command)| pending.leave(number, command));
+        assert!(pending.messages.is_empty() && pending.kinds.is_empty());
+    }
+}
