@@ -102,6 +102,9 @@ impl Builder {
     }
 
     /// Supplies the password at each connect, for tokens that expire. It runs on the app's runtime.
+    ///
+    /// While it fails, or takes longer than a quarter of a second, the last password that it gave
+    /// is tried. So a blocked runtime costs no lease as long as that password is good.
     pub fn password<F, Fut>(mut self, password: F) -> Self
     where
         F: Fn() -> Fut + Send + Sync + 'static,

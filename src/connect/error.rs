@@ -3,6 +3,7 @@
 use std::{error::Error, fmt::Write, io, time::Duration};
 
 use deadpool_postgres::PoolError;
+use tokio_postgres::error::SqlState;
 
 use super::BoxError;
 
@@ -28,6 +29,24 @@ pub(crate) enum ConnectError {
     PasswordTimeout(Duration),
     #[error("{}", summarize(.0))]
     Hosts(Vec<Failure>),
+}
+
+impl ConnectError {
+    /// Whether a server turned the login down, so that another password might help.
+    pub(super) fn is_refused_login(&self) -> bool {
+        // Class 28 is Postgres's. PgBouncer reports a wrong password as a protocol violation.
+        let is_refusal = |error: &tokio_postgres::Error| {
+            error.code().is_some_and(|code| {
+                code.code().starts_with("28") || *code == SqlState::PROTOCOL_VIOLATION
+            })
+        };
+        let Self::Hosts(failures) = self else { return false };
+        failures.iter().any(|failure| match &failure.cause {
+            Cause::Postgres(error) => is_refusal(error),
+            Cause::WithAndWithoutTls { tls, plain } => is_refusal(tls) || is_refusal(plain),
+            _ => false,
+        })
+    }
 }
 
 /// Why one address gave no connection.
@@ -83,7 +102,10 @@ pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
         return cause.to_string();
     }
     let Some(server) = error.as_db_error() else {
-        return chain(error);
+        return match super::tls::advice(error) {
+            Some(advice) => format!("{} ({advice})", chain(error)),
+            None => chain(error),
+        };
     };
     let mut text = server.message().to_owned();
     for (label, part) in [("detail", server.detail()), ("hint", server.hint())] {

@@ -9,6 +9,7 @@ mod keys;
 mod order;
 mod params;
 mod passfile;
+mod password;
 mod pool;
 mod session;
 mod settings;
@@ -19,7 +20,15 @@ mod tests;
 mod tls;
 mod url;
 
-use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use futures_util::future::BoxFuture;
 use tokio_postgres::{Client, Config, Socket, config::SslMode as Wire, error::SqlState};
@@ -29,6 +38,7 @@ use self::{
     error::{Cause, Failure},
     order::Order,
     params::{Env, Params},
+    password::Callback,
     session::Wanted,
     settings::{Host, Settings, SslMode},
     tls::Tls,
@@ -39,11 +49,11 @@ pub(crate) type PasswordSource =
     Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + Send + Sync>;
 pub(crate) type Connection = tokio_postgres::Connection<Socket, tls::Stream>;
 
-/// Makes connections. Clones share their memory of which host works.
+/// Makes connections. Clones share their memory of which host works, and the last password.
 #[derive(Clone)]
 pub(crate) struct Connector {
     shared: Arc<Shared>,
-    password_source: Option<PasswordSource>,
+    password_callback: Option<Arc<Callback>>,
 }
 
 struct Shared {
@@ -53,6 +63,8 @@ struct Shared {
     host_order: Order<usize>,
     /// One for each host. A socket has no address.
     address_orders: Vec<Order<Option<IpAddr>>>,
+    /// For each host, whether its fall-back to plain text has been logged since TLS last worked.
+    warned_of_plain_text: Vec<AtomicBool>,
 }
 
 impl Connector {
@@ -77,30 +89,45 @@ impl Connector {
             tls: Tls::new(&params, mode)?,
             host_order: Order::new(),
             address_orders: settings.hosts.iter().map(|_| Order::new()).collect(),
+            warned_of_plain_text: settings.hosts.iter().map(|_| false.into()).collect(),
             settings,
         };
-        Ok(Self { shared: Arc::new(shared), password_source: None })
+        Ok(Self { shared: Arc::new(shared), password_callback: None })
     }
 
     /// `source` is called once at each connect, under `connect_timeout`, and replaces any other
-    /// password.
+    /// password. While it is slow or fails, the last password that it gave is tried.
     pub(crate) fn password_source(mut self, source: PasswordSource) -> Self {
-        self.password_source = Some(source);
+        self.password_callback = Some(Callback::new(source));
         self
     }
 
     /// Connects to the first host that suits. `role` is the `application_name` unless the user
     /// set one. The caller drives the [`Connection`].
     pub(crate) async fn connect(&self, role: &str) -> Result<(Client, Connection), ConnectError> {
+        // Boxed, as each attempt's state would otherwise swell every caller's future.
+        let connect = |password| Box::pin(self.try_hosts(role, password));
+        match &self.password_callback {
+            None => connect(None).await,
+            Some(callback) => {
+                let limit = self.shared.settings.timeout;
+                callback.connect(limit, |password| connect(Some(password))).await
+            }
+        }
+    }
+
+    async fn try_hosts(
+        &self,
+        role: &str,
+        password: Option<String>,
+    ) -> Result<(Client, Connection), ConnectError> {
         let Shared { settings, host_order, .. } = &*self.shared;
         let mut config = settings.config.clone();
         if config.get_application_name().is_none() {
             config.application_name(role);
         }
-        if let Some(source) = &self.password_source {
-            let password = within(settings.timeout, source()).await;
-            let password = password.map_err(ConnectError::PasswordTimeout)?;
-            config.password(password.map_err(ConnectError::Password)?);
+        if let Some(password) = password {
+            config.password(password);
         }
         let passfile = self.read_files(config.get_password().is_none()).await;
 
@@ -163,12 +190,12 @@ impl Shared {
         let mut failures = Vec::new();
         for address in order.arrange(addresses, shuffle) {
             let attempt = order.begin(address);
-            // Boxed, as the handshake's state would otherwise swell every caller's future.
-            let handshake = Box::pin(async {
-                let (client, mut connection) = self.negotiate(aim(config, host, address)).await?;
+            let handshake = async {
+                let config = aim(config, host, address);
+                let (client, mut connection) = self.negotiate(index, config).await?;
                 wanted.check(&client, &mut connection).await?;
                 Ok((client, connection))
-            });
+            };
             match within(timeout, handshake)
                 .await
                 .unwrap_or_else(|limit| Err(Cause::Timeout(limit)))
@@ -184,7 +211,11 @@ impl Shared {
     }
 
     /// Connects with or without TLS. Only `allow` and `prefer` go on to try the other way.
-    async fn negotiate(&self, mut config: Config) -> Result<(Client, Connection), Cause> {
+    async fn negotiate(
+        &self,
+        index: usize,
+        mut config: Config,
+    ) -> Result<(Client, Connection), Cause> {
         let is_socket = config.get_hostaddrs().is_empty();
         let mode = if is_socket { SslMode::Disable } else { self.settings.ssl_mode };
         config.ssl_mode(match mode {
@@ -193,7 +224,12 @@ impl Shared {
             _ => Wire::Require,
         });
         let (first, used_tls) = match self.tls.connect(&config).await {
-            (Ok(connected), _) => return Ok(connected),
+            (Ok(connected), used_tls) => {
+                if used_tls {
+                    self.warned_of_plain_text[index].store(false, Ordering::Relaxed);
+                }
+                return Ok(connected);
+            }
             (Err(error), used_tls) => (error, used_tls),
         };
         let same_either_way = [
@@ -209,11 +245,42 @@ impl Shared {
             (SslMode::Prefer, _) if used_tls => Wire::Disable,
             _ => return Err(Cause::Postgres(first)),
         });
-        self.tls.connect(&config).await.0.map_err(|second| {
-            let (tls, plain) = if used_tls { (first, second) } else { (second, first) };
-            Cause::WithAndWithoutTls { tls, plain }
-        })
+        match self.tls.connect(&config).await.0 {
+            Ok(connected) => {
+                // An error with a code came after the handshake: the server chose plain text.
+                if used_tls && first.code().is_none() {
+                    self.warn_of_plain_text(index, &first);
+                }
+                Ok(connected)
+            }
+            Err(second) => {
+                let (tls, plain) = if used_tls { (first, second) } else { (second, first) };
+                Err(Cause::WithAndWithoutTls { tls, plain })
+            }
+        }
     }
+
+    fn warn_of_plain_text(&self, index: usize, handshake: &tokio_postgres::Error) {
+        if self.warned_of_plain_text[index].swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let (host, error) = (self.settings.hosts[index].to_string(), describe(handshake));
+        log_in_background(move || {
+            tracing::warn!(
+                host,
+                error,
+                "the TLS handshake failed, so connections to this host are not encrypted; \
+                 set sslmode=require to forbid that"
+            );
+        });
+    }
+}
+
+/// Logs from another thread. A lease may be waiting for this connect, and a slow log must not
+/// hold it up.
+fn log_in_background(log: impl FnOnce() + Send + 'static) {
+    let dispatch = tracing::dispatcher::get_default(Clone::clone);
+    tokio::task::spawn_blocking(move || tracing::dispatcher::with_default(&dispatch, log));
 }
 
 async fn resolve(host: &Host, timeout: Option<Duration>) -> std::io::Result<Vec<Option<IpAddr>>> {

@@ -6,6 +6,11 @@ use super::{ConnStringError, Connection, error::refuse, params::Params, settings
 
 pub(super) type Stream = NoTlsStream;
 
+/// No handshake is tried, so none needs explaining.
+pub(super) fn advice(_: &Error) -> Option<&'static str> {
+    None
+}
+
 pub(super) struct Tls;
 
 impl Tls {

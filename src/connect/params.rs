@@ -71,8 +71,18 @@ impl<'a> Params<'a> {
         Err(self.invalid(key, &format!("expected {}", names.join(" or "))))
     }
 
+    /// Whether `key` is there with an empty value, which for a few keys is not the default.
+    pub fn is_empty(&self, key: &str) -> bool {
+        self.values.get(key).is_some_and(|param| param.value.is_empty())
+    }
+
+    /// A word such as `on`, or as in libpq any number, of which only zero means off.
     pub fn flag(&self, key: &str) -> Result<Option<bool>, ConnStringError> {
-        self.choice(key, &[("1|true|on|yes", true), ("0|false|off|no", false)])
+        match self.get(key).map(|value| value.trim().parse::<i32>()) {
+            None => Ok(None),
+            Some(Ok(number)) => Ok(Some(number != 0)),
+            Some(Err(_)) => self.choice(key, &[("1|true|on|yes", true), ("0|false|off|no", false)]),
+        }
     }
 
     /// A whole number up to `max`. A negative one counts as zero, as in libpq.
@@ -157,10 +167,7 @@ fn name(pairs: Vec<Pair>) -> Result<HashMap<&'static str, Param>, ConnStringErro
         if pair.value.contains('\0') {
             refuse!("`{key}` contains a zero byte");
         }
-        // `user= password=x` makes `password=x` the user, whom the server's error would name.
-        let lower = pair.value.to_ascii_lowercase().replace(' ', "");
-        let marks = ["password=", "pwd=", "://"];
-        if key != "password" && marks.iter().any(|mark| lower.contains(mark)) {
+        if runs_on(key, &pair.value) {
             refuse!(
                 "the value of `{key}` runs on into a password or a URL; \
                  check the separator after it, and write an empty value as ''"
@@ -171,6 +178,29 @@ fn name(pairs: Vec<Pair>) -> Result<HashMap<&'static str, Param>, ConnStringErro
         values.insert(key, param);
     }
     Ok(values)
+}
+
+/// Whether a value seems to have swallowed a password, which an error would then show. For example,
+/// `user= password=x` makes `password=x` the user, whom the server's error names.
+fn runs_on(key: &str, value: &str) -> bool {
+    let value = match key {
+        "password" => return false,
+        // The server takes any text for an app's own setting, so it never quotes one in an error.
+        "options" => {
+            let words = value.replace("\\ ", "_");
+            words.split_whitespace().filter(|word| !is_custom_setting(word)).collect()
+        }
+        _ => value.replace(' ', ""),
+    };
+    let value = value.to_ascii_lowercase();
+    let is_label = matches!(key, "application_name" | "fallback_application_name");
+    let has_url = value.split_once("://").is_some_and(|(_, rest)| !is_label || rest.contains('@'));
+    has_url || value.contains("password=") || value.contains("pwd=")
+}
+
+/// Whether a word of `options` sets a name with a dot in it, as `app.hook=x` and `--app.hook=x` do.
+fn is_custom_setting(word: &str) -> bool {
+    word.split_once('=').is_some_and(|(name, _)| is_word(name) && name.contains('.'))
 }
 
 fn unknown(pair: &Pair, previous: &str) -> ConnStringError {

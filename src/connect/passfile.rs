@@ -4,7 +4,10 @@ use std::{fs, io, path::Path};
 
 use tokio_postgres::Config;
 
-use super::settings::{Host, default_host};
+use super::{
+    log_in_background,
+    settings::{Host, default_host},
+};
 
 /// The file's text. As in libpq, a file that is missing or that others can read counts as empty.
 pub(super) fn read(path: &Path) -> String {
@@ -23,7 +26,10 @@ pub(super) fn read(path: &Path) -> String {
         Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
         Err(error) => {
             if error.kind() != io::ErrorKind::NotFound {
-                tracing::warn!(?path, %error, "ignoring the password file");
+                let path = path.to_owned();
+                log_in_background(
+                    move || tracing::warn!(?path, %error, "ignoring the password file"),
+                );
             }
             String::new()
         }

@@ -113,7 +113,9 @@ fn seconds(count: u32) -> Duration {
 /// Ignoring one of these would drop a protection that the user asked for.
 fn refuse_unsupported(params: &Params) -> Result<(), ConnStringError> {
     params.choice("gssencmode", &[("disable", ()), ("prefer", ())])?;
-    params.choice("replication", &[("false|0|off|no", ())])?;
+    if !params.is_empty("replication") {
+        params.choice("replication", &[("false|0|off|no|f|n", ())])?;
+    }
     params.choice("min_protocol_version", &[("3.0", ())])?;
     for (key, why) in [
         ("require_auth", "it is not supported; channel_binding=require insists on SCRAM"),

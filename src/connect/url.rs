@@ -73,7 +73,22 @@ pub(super) fn split(scheme: &str, rest: &str) -> Result<Vec<Pair>, ConnStringErr
         after_secret |= keys::is_secret(&name);
         pairs.push(Pair { name, value, doubtful });
     }
+    if jdbc.is_some() {
+        read_ssl_as_jdbc_does(&mut pairs);
+    }
     Ok(pairs)
+}
+
+/// To the JDBC driver `ssl=true` means `verify-full`, unless an `sslmode` says otherwise.
+fn read_ssl_as_jdbc_does(pairs: &mut [Pair]) {
+    if pairs.iter().any(|pair| keys::fold(&pair.name) == "sslmode") {
+        return;
+    }
+    for pair in pairs {
+        if keys::fold(&pair.name) == "ssl" && pair.value.eq_ignore_ascii_case("true") {
+            "verify-full".clone_into(&mut pair.value);
+        }
+    }
 }
 
 /// Splits off `user:password` at the last `@` before the parameters, so that a password need not

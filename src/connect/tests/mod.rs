@@ -1,6 +1,9 @@
 //! Every test passes its own environment, so none sees the machine's variables or home folder.
 
 mod hosts;
+#[allow(dead_code, reason = "the integration tests use the rest of it")]
+#[path = "../../../tests/it/support/logs.rs"]
+mod logs;
 mod parse;
 mod passwords;
 mod secrecy;
@@ -59,6 +62,18 @@ async fn ask(connector: &Connector, sql: &str) -> Result<String, String> {
         _ => None,
     });
     Ok(value.unwrap().to_owned())
+}
+
+/// The warnings so far, once there is one. They are logged from another thread.
+async fn warnings(logs: &logs::Logs) -> Vec<logs::Event> {
+    for _ in 0..3000 {
+        let warnings = logs.at_least(tracing::Level::WARN);
+        if !warnings.is_empty() {
+            return warnings;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    panic!("nothing was warned of");
 }
 
 #[track_caller]

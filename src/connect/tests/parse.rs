@@ -130,6 +130,29 @@ fn no_spelling_weakens_the_sslmode() {
 }
 
 #[test]
+fn ssl_true_verifies_the_server_in_a_jdbc_url_that_has_no_sslmode() {
+    for (string, expected) in [
+        ("jdbc:postgresql://h/d?ssl=true", SslMode::VerifyFull),
+        ("jdbc:postgresql://h/d?ssl=TRUE&sslrootcert=system", SslMode::VerifyFull),
+        ("jdbc:postgresql://h/d?ssl=true&sslmode=require", SslMode::Require),
+        ("jdbc:postgresql://h/d?sslmode=verify-ca&ssl=true", SslMode::VerifyCa),
+        ("jdbc:postgresql://h/d?ssl=false", SslMode::Disable),
+        ("postgresql://h/d?ssl=true", SslMode::Require),
+    ] {
+        let vars = [("PGUSER", "u"), ("PGSSLMODE", "allow")];
+        assert_eq!(settings(string, &vars).ssl_mode, expected, "{string}");
+    }
+}
+
+#[test]
+fn any_number_but_zero_turns_keepalives_on() {
+    for (value, expected) in [("2", true), ("-1", true), ("' 1 '", true), ("00", false)] {
+        let config = settings(&format!("user=u keepalives={value}"), &[]).config;
+        assert_eq!(config.get_keepalives(), expected, "{value}");
+    }
+}
+
+#[test]
 fn the_string_beats_the_service_file_which_beats_variables() {
     let home = tempfile::tempdir().unwrap();
     let services = "[other]\nport=9\n[app]\n# note\nhost=filed\nuser=filed\n\n[last]\nport=8\n";

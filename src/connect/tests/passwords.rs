@@ -1,8 +1,9 @@
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 
-use super::*;
+use super::{logs::Logs, *};
 use crate::connect::describe_pool;
 
 /// A server on which the user `app` needs the password `first`, and a trusted superuser's client.
@@ -34,6 +35,56 @@ async fn the_callback_supplies_the_password_at_each_connect() {
     assert!(!format!("{error} {connector:?}").contains("first"));
 
     *token.lock().unwrap() = "second";
+    open(&connector).await.unwrap();
+}
+
+/// A connector whose callback answers `first` once, and then does `later`.
+fn answering_once<F>(server: &TempPostgres, later: fn() -> F) -> Connector
+where
+    F: Future<Output = Result<String, crate::BoxError>> + Send + 'static,
+{
+    let first = Mutex::new(Some("first".to_owned()));
+    as_app(server, "").password_source(Arc::new(move || match first.lock().unwrap().take() {
+        Some(password) => std::future::ready(Ok(password)).boxed(),
+        None => later().boxed(),
+    }))
+}
+
+#[tokio::test]
+async fn the_last_password_serves_every_clone_while_the_callback_hangs() {
+    let (server, _admin) = server().await;
+    let connector = answering_once(&server, std::future::pending);
+    open(&connector).await.unwrap();
+    let reconnect = tokio::time::timeout(Duration::from_secs(30), async {
+        open(&connector.clone()).await.unwrap();
+    });
+    reconnect.await.expect("the reconnect waited for the callback");
+}
+
+#[tokio::test]
+async fn the_last_password_serves_while_the_callback_fails_until_the_server_refuses_it() {
+    let ((server, admin), logs) = (server().await, Logs::capture());
+    let connector = answering_once(&server, || async { Err("no token".into()) });
+    for _ in 0..3 {
+        open(&connector).await.unwrap();
+    }
+    let warnings = warnings(&logs).await;
+    assert_eq!(warnings.len(), 1, "{warnings:?}");
+    assert_says(warnings[0].field("error").unwrap(), "no token");
+
+    admin.batch_execute("ALTER USER app PASSWORD 'second'").await.unwrap();
+    assert_eq!(open(&connector).await.unwrap_err(), "the password callback failed: no token");
+}
+
+#[tokio::test]
+async fn a_slow_callback_is_waited_for_when_the_last_password_has_expired() {
+    let (server, admin) = server().await;
+    let connector = answering_once(&server, || async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        Ok("second".to_owned())
+    });
+    open(&connector).await.unwrap();
+    admin.batch_execute("ALTER USER app PASSWORD 'second'").await.unwrap();
     open(&connector).await.unwrap();
 }
 

@@ -76,8 +76,9 @@ impl Files {
         };
 
         let minors = [("TLSv1", 0), ("TLSv1.1", 1), ("TLSv1.2", 2), ("TLSv1.3", 3)];
-        let min = params.choice("ssl_min_protocol_version", &minors)?.unwrap_or(2);
-        let max = params.choice("ssl_max_protocol_version", &minors)?.unwrap_or(3);
+        let minor = |key| if params.is_empty(key) { Ok(None) } else { params.choice(key, &minors) };
+        let min = minor("ssl_min_protocol_version")?.unwrap_or(2);
+        let max = minor("ssl_max_protocol_version")?.unwrap_or(3);
         let versions: Vec<_> = [(2, &TLS12), (3, &TLS13)]
             .into_iter()
             .filter_map(|(minor, version)| (min..=max).contains(&minor).then_some(version))
@@ -91,7 +92,8 @@ impl Files {
             revoked: existing("sslcrl", "root.crl"),
             identity,
             check_name: mode == SslMode::VerifyFull,
-            sni: params.flag("sslsni")?.unwrap_or(true),
+            // In libpq an empty value turns it off.
+            sni: params.flag("sslsni")?.unwrap_or(!params.is_empty("sslsni")),
             versions,
         })
     }

@@ -1,5 +1,6 @@
 //! TLS through rustls, set up from libpq's parameters.
 
+mod advice;
 mod files;
 mod verify;
 
@@ -14,8 +15,9 @@ use tokio_postgres::{
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+pub(super) use self::advice::advice;
 use self::files::Files;
-use super::{ConnStringError, Connection, params::Params, settings::SslMode};
+use super::{ConnStringError, Connection, log_in_background, params::Params, settings::SslMode};
 
 pub(super) type Stream = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
 type Handshake = <MakeRustlsConnect as MakeTlsConnect<Socket>>::TlsConnect;
@@ -40,7 +42,9 @@ impl Tls {
                 *self.current.lock().unwrap_or_else(PoisonError::into_inner) =
                     MakeRustlsConnect::new(config);
             }
-            Err(error) => tracing::warn!(%error, "keeping the certificates that were read before"),
+            Err(error) => log_in_background(move || {
+                tracing::warn!(%error, "keeping the certificates that were read before");
+            }),
         }
     }
 

@@ -4,6 +4,7 @@ mod backlogs;
 mod connections;
 mod contention;
 mod leases;
+mod password;
 mod roles;
 mod schema;
 mod settings;

@@ -1,5 +1,7 @@
 //! TLS on real servers. Each outcome is also required of libpq, through `psql`.
 
+mod failures;
+
 use std::process::Command;
 
 use rcgen::{
@@ -193,16 +195,19 @@ async fn a_self_signed_certificate_may_be_its_own_root_until_it_expires() {
     }
 }
 
-#[tokio::test]
-async fn require_takes_a_version_1_certificate() {
-    let home = Home::new();
+fn version_1(home: &Home) -> (String, String) {
     let (certificate, key) = issue(named("db.test", &[]), &home.authority);
     let der = pem::parse(certificate).unwrap().into_contents();
     let mut old = x509_cert::Certificate::from_der(&der).unwrap();
     old.tbs_certificate.version = x509_cert::Version::V1;
     old.tbs_certificate.extensions = None;
-    let old = pem::encode(&pem::Pem::new("CERTIFICATE", old.to_der().unwrap()));
-    let server = serving((old, key)).start().unwrap();
+    (pem::encode(&pem::Pem::new("CERTIFICATE", old.to_der().unwrap())), key)
+}
+
+#[tokio::test]
+async fn require_takes_a_version_1_certificate() {
+    let home = Home::new();
+    let server = serving(version_1(&home)).start().unwrap();
     let cases =
         [("sslmode=require", TLS), ("sslmode=require ssl_max_protocol_version=TLSv1.2", TLS)];
     home.check(&server, &cases).await;
@@ -290,4 +295,26 @@ async fn direct_negotiation_works_from_postgres_17() {
     let supported = version.unwrap().parse::<u32>().unwrap() >= 170_000;
     let outcome = home.outcome(&server, "sslmode=require sslnegotiation=direct").await;
     assert_eq!(outcome.ok(), supported.then_some(true));
+}
+
+#[tokio::test]
+async fn odd_values_that_libpq_takes_are_taken() {
+    let home = Home::new();
+    let server = home.server().start().unwrap();
+    let hook = "options='-c app.hook=https://example.com'";
+    let cases = [
+        hook,
+        "options='-c app.queue=amqp://me:pw@mq -capp.smtp_password=x --app.pwd=y'",
+        "application_name=https://example.com/app",
+        "keepalives=2",
+        "sslsni=''",
+        "sslsni=2",
+        "replication=''",
+        "replication=f",
+        "requiressl=''",
+        "ssl_min_protocol_version='' ssl_max_protocol_version=''",
+    ];
+    home.check(&server, &cases.map(|extra| (extra, TLS))).await;
+    let shown = ask(&home.connector(&server, hook).unwrap(), "SHOW app.hook").await;
+    assert_eq!(shown.unwrap(), "https://example.com");
 }
