@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use croner::Cron;
-use croner::parser::{CronParser, FixedTimeRule, Year};
-use jiff::tz::TimeZone;
+use jiff::tz::{TimeZone, TimeZoneDatabase};
 use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use super::expression;
 use crate::Error;
 
 const GRACE: SignedDuration = SignedDuration::from_mins(1);
@@ -23,10 +23,12 @@ const GRACE: SignedDuration = SignedDuration::from_mins(1);
 #[serde(try_from = "Written", into = "Written")]
 #[must_use]
 pub struct Schedule {
+    /// As it was written, but without any zone before it.
     pub(super) expression: String,
     cron: Cron,
     pub(super) zone_name: String,
     pub(super) zone: TimeZone,
+    zone_is_from_expression: bool,
     pub(super) missed: Missed,
     pub(super) grace: SignedDuration,
 }
@@ -48,39 +50,41 @@ pub enum Missed {
 }
 
 impl Schedule {
-    /// A schedule in UTC, from five fields, from six with seconds first, or from `@hourly`,
-    /// `@daily`, `@weekly`, `@monthly` or `@yearly`.
+    /// A schedule from five fields, from six with seconds first, from seven with the year last, or
+    /// from `@hourly`, `@daily`, `@weekly`, `@monthly` or `@yearly`. It is in UTC, unless the text
+    /// begins with a zone, as `CRON_TZ=Europe/Oslo 0 2 * * *` does.
     ///
     /// It refuses an expression that is malformed or never comes true, such as `0 0 31 2 *`.
     pub fn new(cron: &str) -> Result<Self, Error> {
-        let refuse = |why: &dyn std::fmt::Display| {
-            Error::Invalid(format!("the cron expression {cron:?} is not valid: {why}"))
-        };
-        // With this rule `30 1,13 * * *` names times of day, which a clock change does not repeat.
-        let parser =
-            CronParser::builder().year(Year::Disallowed).fixed_time_rule(FixedTimeRule::NoWildcard);
+        let refuse =
+            |why: &str| Error::Invalid(format!("the cron expression {cron:?} is not valid: {why}"));
+        let (zone_name, expression) = expression::split_zone(cron);
         let schedule = Self {
-            expression: cron.to_owned(),
-            cron: parser.build().parse(cron).map_err(|error| refuse(&error))?,
-            zone_name: utc(),
-            zone: TimeZone::UTC,
+            expression: expression.to_owned(),
+            cron: expression::parse(expression).map_err(|why| refuse(&why))?,
+            zone_name: zone_name.unwrap_or("UTC").to_owned(),
+            zone: zone_name.map_or(Ok(TimeZone::UTC), find_zone)?,
+            zone_is_from_expression: zone_name.is_some(),
             missed: Missed::default(),
             grace: GRACE,
         };
+        // A schedule whose years are over is still valid, so the search starts long ago.
         match schedule.next_after(Timestamp::UNIX_EPOCH) {
             Some(_) => Ok(schedule),
-            None => Err(refuse(&"no date matches it")),
+            None => Err(refuse("no date matches it")),
         }
     }
 
-    /// Reads the expression in this IANA time zone, such as `Europe/Oslo`.
+    /// Reads the expression in this IANA time zone, such as `Europe/Oslo`. It is an error if the
+    /// expression names another.
     pub fn time_zone(mut self, name: &str) -> Result<Self, Error> {
-        self.zone =
-            TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
-                Error::Invalid(format!(
-                    "the time zone {name:?} is unknown; give an IANA name such as \"Europe/Oslo\""
-                ))
-            })?;
+        if self.zone_is_from_expression && !self.zone_name.eq_ignore_ascii_case(name) {
+            return Err(Error::Invalid(format!(
+                "the cron expression names the zone {:?}, but time_zone is {name:?}; remove one",
+                self.zone_name
+            )));
+        }
+        self.zone = find_zone(name)?;
         self.zone_name = name.to_owned();
         Ok(self)
     }
@@ -115,20 +119,52 @@ impl Schedule {
     }
 }
 
+/// The zone with this name in the system's database, or else in the compiled-in copy. Some systems
+/// keep old names such as `US/Central` in a package that is not installed.
+fn find_zone(name: &str) -> Result<TimeZone, Error> {
+    let zone = TimeZone::get(name).or_else(|_| TimeZoneDatabase::bundled().get(name));
+    zone.ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
+        Error::Invalid(format!(
+            "the time zone {name:?} is unknown; give an IANA name such as \"Europe/Oslo\""
+        ))
+    })
+}
+
+/// The JSON form. serde's own errors do not name the field, so each has a reader that does.
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = r#"an object such as {{"cron": "0 2 * * *"}}"#)]
 struct Written {
+    #[serde(deserialize_with = "read_cron")]
     cron: String,
-    #[serde(default = "utc")]
-    time_zone: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "read_time_zone")]
+    time_zone: Option<String>,
+    #[serde(default, deserialize_with = "read_missed")]
     missed: Missed,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "read_grace", skip_serializing_if = "Option::is_none")]
     grace: Option<SignedDuration>,
 }
 
-fn utc() -> String {
-    "UTC".to_owned()
+fn read_cron<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    read(input, r#"`cron` must be a string such as "0 2 * * *""#)
+}
+
+fn read_time_zone<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    read(input, r#"`time_zone` must be a name such as "Europe/Oslo", or be left out"#).map(Some)
+}
+
+fn read_missed<'de, D: Deserializer<'de>>(input: D) -> Result<Missed, D::Error> {
+    read(input, r#"`missed` must be "latest", "all" or "skip", or be left out"#)
+}
+
+fn read_grace<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SignedDuration>, D::Error> {
+    read(input, r#"`grace` must be hours, minutes or seconds, such as "90s" or "2h 30m""#)
+}
+
+fn read<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+    rule: &str,
+) -> Result<T, D::Error> {
+    T::deserialize(input).map_err(|_| serde::de::Error::custom(rule))
 }
 
 impl TryFrom<Written> for Schedule {
@@ -139,7 +175,10 @@ impl TryFrom<Written> for Schedule {
         if grace.is_negative() {
             return Err(Error::Invalid(format!("grace is {grace:#}; it cannot be negative")));
         }
-        let schedule = Self::new(&written.cron)?.time_zone(&written.time_zone)?;
+        let mut schedule = Self::new(&written.cron)?;
+        if let Some(name) = &written.time_zone {
+            schedule = schedule.time_zone(name)?;
+        }
         Ok(Self { grace, missed: written.missed, ..schedule })
     }
 }
@@ -147,7 +186,7 @@ impl TryFrom<Written> for Schedule {
 impl From<Schedule> for Written {
     fn from(Schedule { expression, zone_name, missed, grace, .. }: Schedule) -> Self {
         let grace = Some(grace).filter(|&grace| grace != GRACE);
-        Self { cron: expression, time_zone: zone_name, missed, grace }
+        Self { cron: expression, time_zone: Some(zone_name), missed, grace }
     }
 }
 
@@ -159,7 +198,7 @@ mod tests {
 
     #[test]
     fn a_bad_expression_an_impossible_date_and_an_unknown_zone_are_refused() {
-        for cron in ["", "* * * *", "61 * * * *", "*/0 * * * *", "@reboot", "0 0 0 1 1 * 2030", "é"]
+        for cron in ["", "* * * *", "61 * * * *", "*/0 * * * *", "@reboot", "0 0 0 1 1 * * *", "é"]
         {
             let error = Schedule::new(cron).unwrap_err().to_string();
             assert!(error.contains(&format!("{cron:?} is not valid")), "{error}");

@@ -28,7 +28,12 @@
 
 mod clock;
 mod config;
+mod expression;
+mod field;
 mod progress;
+#[cfg(test)]
+mod tests;
+mod warnings;
 
 use std::future::{Ready, ready};
 use std::sync::Arc;
@@ -41,6 +46,7 @@ use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use self::clock::{Clock, Local};
 pub use self::config::{Missed, Schedule};
 use self::progress::Progress;
+use self::warnings::Warnings;
 use crate::step::{Params, Reader, Step, check_first_slot, quote, tick_again};
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};
 
@@ -57,10 +63,13 @@ where
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
     let (handler, clock) = (Arc::new(handler), Arc::new(Clock::default()));
+    let warnings = Arc::new(Warnings::default());
     move |row| {
+        warnings.check(&row.kind, &row.key, &row.config.expression);
         ready(check_first_slot(&row, "schedule").map(|()| Producer {
             handler: handler.clone(),
             clock: clock.clone(),
+            warnings: warnings.clone(),
             schedule: row.config,
             reader: Reader::default(),
             idle_until: None,
@@ -115,6 +124,7 @@ impl std::fmt::Debug for Firing {
 pub struct Producer<F> {
     handler: Arc<F>,
     clock: Arc<Clock>,
+    warnings: Arc<Warnings>,
     schedule: Schedule,
     reader: Reader,
     /// All that is kept between ticks. A tick with work to do starts from the stored checkpoint,
@@ -133,7 +143,8 @@ impl<F: Send + Sync> Producer<F> {
     async fn read(&mut self, tick: &Tick) -> Result<Reading, BoxError> {
         let mut params = Params::default();
         let sql = format!(
-            "SELECT clock_timestamp(), configured_at, (extract(epoch FROM poll_rate) * 1e6)::bigint
+            "SELECT clock_timestamp(), configured_at, (extract(epoch FROM poll_rate) * 1e6)::bigint,
+                    configured_at::text
              FROM {}.worker WHERE kind = {} AND key = {}",
             quote(tick.schema()),
             params.add(tick.kind()),
@@ -144,11 +155,16 @@ impl<F: Send + Sync> Producer<F> {
         self.reader.reset();
         let now = row.try_get::<_, SystemTime>(0)?.try_into()?;
         self.clock.set(asked, now);
-        Ok(Reading {
-            now,
-            configured_at: row.try_get::<_, SystemTime>(1)?.try_into()?,
-            poll_rate: SignedDuration::from_micros(row.try_get(2)?),
-        })
+        let configured_at = row.try_get::<_, SystemTime>(1).ok().and_then(|at| at.try_into().ok());
+        let Some(configured_at) = configured_at else {
+            let written: &str = row.try_get(3)?;
+            return Err(format!(
+                "the row's configured_at is {written}, and firings cannot count from that; \
+                 set it to a date, such as now()"
+            )
+            .into());
+        };
+        Ok(Reading { now, configured_at, poll_rate: SignedDuration::from_micros(row.try_get(2)?) })
     }
 }
 
@@ -188,7 +204,12 @@ where
             commit(tx, &progress).await?;
             fired += 1;
         }
-        self.idle_until = Some(progress.due_at(&self.schedule));
+        let due = progress.due_at(&self.schedule);
+        if due == Timestamp::MAX && self.schedule.next_after(configured_at).is_none() {
+            let what = "the schedule will never fire: its last time was before it was declared";
+            self.warnings.warn(tick.kind(), tick.key(), what.to_owned());
+        }
+        self.idle_until = Some(due);
         Ok(())
     }
 }

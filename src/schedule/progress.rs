@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Missed, Schedule};
 
+/// Fields that a later version adds are ignored. Version 0.1.0 refuses any field but these three,
+/// and it may run beside this one, so a new field may be written only for a row that needs it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(super) struct Progress {
     /// Every firing up to this time is done, passed over, or `pending`.
     after: Timestamp,
@@ -139,6 +140,19 @@ mod tests {
         let mut progress = Progress::resume(None, &daily, at("2026-01-01T12:00Z"));
         progress.choose(&daily, at("2026-01-02T05:59Z"), SignedDuration::from_hours(6));
         assert_eq!(progress.pending, Some(at("2026-01-02T00:00Z")));
+    }
+
+    #[test]
+    fn a_later_versions_fields_are_ignored_and_not_written_back() {
+        let known = serde_json::json!({
+            "after": "2026-01-02T00:00:00Z",
+            "pending": "2026-01-02T00:00:00Z",
+            "schedule": ["@daily", "UTC"],
+        });
+        let mut stored = known.clone();
+        stored["added_later"] = serde_json::json!({"count": 3});
+        let progress: Progress = serde_json::from_value(stored).unwrap();
+        assert_eq!(serde_json::to_value(progress).unwrap(), known);
     }
 
     #[test]

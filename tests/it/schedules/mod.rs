@@ -1,6 +1,7 @@
 //! Schedules on real Postgres. Clock changes are tested on plain values, in the library.
 
 mod faults;
+mod odd_rows;
 
 use std::time::Duration;
 
