@@ -81,7 +81,8 @@ async fn list(fleet: Data<Fleet>) -> actix_web::Result<String> {
     list_tenants(&fleet).await.map_err(ErrorInternalServerError)
 }
 
-/// A liveness probe. A restart does not mend an unreachable database, so reconnecting passes.
+/// Serves as the liveness and the readiness probe, since the server listens only once the fleet has
+/// started. A restart does not mend an unreachable database, so reconnecting passes.
 #[get("/health")]
 async fn health(fleet: Data<Fleet>) -> HttpResponse {
     match fleet.health() {
@@ -97,10 +98,24 @@ async fn metrics(prometheus: Data<PrometheusHandle>) -> String {
     prometheus.render()
 }
 
+/// The recorder keeps every sample until it is scraped or its upkeep runs. Without this task it
+/// would grow for as long as nobody scrapes it.
+fn install_recorder(builder: PrometheusBuilder) -> Result<PrometheusHandle, BoxError> {
+    let prometheus = builder.install_recorder()?;
+    let recorder = prometheus.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            recorder.run_upkeep();
+        }
+    });
+    Ok(prometheus)
+}
+
 #[actix_web::main]
 async fn main() -> Result<(), BoxError> {
     // The recorder must be in place before the fleet starts.
-    let prometheus = Data::new(PrometheusBuilder::new().install_recorder()?);
+    let prometheus = Data::new(install_recorder(PrometheusBuilder::new())?);
     let db = support::Database::open("web")?;
     let tenants = table(&db.schema);
     let ddl =
@@ -171,4 +186,29 @@ async fn request(app: SocketAddr, line: &str) -> Result<String, BoxError> {
     let mut response = String::new();
     stream.read_to_string(&mut response).await?;
     Ok(response.split_once("\r\n\r\n").ok_or("the response has no body")?.1.to_owned())
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    fn resident_kib() -> u64 {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_recorder_does_not_grow_while_nobody_scrapes_it() {
+        // Buckets are quicker to fill than the default summaries, and keep samples in the same way.
+        let _prometheus = install_recorder(PrometheusBuilder::new().set_buckets(&[1.0]).unwrap());
+        let (histogram, before) = (::metrics::histogram!("seconds"), resident_kib());
+        for _ in 0..200 {
+            (0..10_000).for_each(|_| histogram.record(0.5));
+            tokio::time::sleep(Duration::from_secs(10)).await;
+        }
+        // All the samples together take 32 MB.
+        let grown = resident_kib().saturating_sub(before);
+        assert!(grown < 16_000, "the process grew by {grown} KiB");
+    }
 }

@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 
 use crate::connect::{Connector, PasswordSource};
 use crate::host::{Host, Plan};
+use crate::signals::StopSignals;
 use crate::store::Schema;
 use crate::transaction::Connections;
 use crate::worker::{self, FnWorker, Unbound};
@@ -158,9 +159,10 @@ impl Builder {
     /// It fails promptly if a setting is impossible or the database is out of reach. Once it has
     /// started, the fleet rides out every outage by itself.
     pub async fn start(self) -> Result<Fleet, Error> {
+        let signals = StopSignals::new();
         let (plan, connections) = self.plan()?;
         let (host, started) = Host::start(plan).await?;
-        Ok(Fleet::new(host, started, connections))
+        Ok(Fleet::new(host, started, connections, signals))
     }
 
     /// Checks the settings, and connects to nothing yet.

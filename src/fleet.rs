@@ -9,6 +9,7 @@ use pgfleet_actors::shut_down;
 use tokio_postgres::GenericClient;
 
 use crate::host::{Host, Started};
+use crate::signals::StopSignals;
 use crate::store::{command, translate};
 use crate::transaction::Connections;
 use crate::{Builder, Error, Health, Manager, RowMessage};
@@ -25,6 +26,7 @@ struct Inner {
     host: Host,
     started: Started,
     connections: Arc<Connections>,
+    signals: StopSignals,
 }
 
 impl Fleet {
@@ -34,8 +36,13 @@ impl Fleet {
         Builder::new(connection_string.into())
     }
 
-    pub(crate) fn new(host: Host, started: Started, connections: Arc<Connections>) -> Self {
-        Self(Arc::new(Inner { host, started, connections }))
+    pub(crate) fn new(
+        host: Host,
+        started: Started,
+        connections: Arc<Connections>,
+        signals: StopSignals,
+    ) -> Self {
+        Self(Arc::new(Inner { host, started, connections, signals }))
     }
 
     /// Sends a control message, and waits for its answer.
@@ -116,10 +123,14 @@ impl Fleet {
     }
 
     /// Waits for SIGTERM or Ctrl-C, and then shuts down. Returns early if the fleet ends otherwise.
+    ///
+    /// On Unix, a Ctrl-C after that first signal ends the process at once with status 130, even
+    /// when this has returned. In PID 1, as in many containers, a signal that came since
+    /// [`start`](Builder::start) began counts too.
     pub async fn shutdown_on_signal(&self) -> Result<(), Error> {
         tokio::select! {
             outcome = self.stopped() => outcome,
-            signal = stop_signal() => {
+            signal = self.0.signals.wait() => {
                 signal.map_err(|error| Error::Invalid(format!("cannot listen for signals: {error}")))?;
                 self.shutdown().await
             }
@@ -130,22 +141,6 @@ impl Fleet {
     pub async fn stopped(&self) -> Result<(), Error> {
         self.0.host.ended().await
     }
-}
-
-#[cfg(unix)]
-async fn stop_signal() -> std::io::Result<()> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        interrupted = tokio::signal::ctrl_c() => interrupted,
-    }
-}
-
-#[cfg(not(unix))]
-async fn stop_signal() -> std::io::Result<()> {
-    tokio::signal::ctrl_c().await
 }
 
 impl std::fmt::Debug for Fleet {

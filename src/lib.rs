@@ -59,6 +59,7 @@ mod connect;
 mod fleet;
 mod host;
 mod lease_thread;
+mod signals;
 mod step;
 mod store;
 mod tick;

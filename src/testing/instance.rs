@@ -8,7 +8,7 @@ use deadpool_postgres::Pool;
 use pgfleet_actors::Lease;
 use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::{Factory, Hold, Pass, Runner};
-use pgfleet_actors::row::Row;
+use pgfleet_actors::row::{Row, RowId};
 use pgfleet_actors::store::{Attempt, Candidate, Claim, LeaseId, Request, Store};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -60,6 +60,7 @@ pub struct TestInstance {
     worker: Mutex<Option<Box<dyn Runner>>>,
     factory: Arc<dyn Factory>,
     pass: Pass,
+    row: RowId,
     connections: Arc<Connections>,
     store: StoreThread,
 }
@@ -100,23 +101,16 @@ impl TestInstance {
         let (row, claim) = claimed.await?;
         let hold = Hold::new(&row, &claim, Arc::new(Lease::new(grant, TTL, Instant::now())));
         let pass = Pass::new(Arc::new(hold), row.config);
-        Ok(Self { worker: Mutex::default(), factory, pass, connections, store })
+        Ok(Self { worker: Mutex::default(), factory, pass, row: row.id, connections, store })
     }
 
     /// Runs one pass, and returns its own result or that of the worker's constructor. The worker
     /// is kept for the next call.
     ///
-    /// Once a pass has been told to stop, has suspended its row or has found its claim lost, no
-    /// other runs: the error is then that [`StopReason`].
+    /// Once a pass has been told to stop, has suspended or removed its row, or has found its claim
+    /// lost, no other runs: the error is then that [`StopReason`].
     pub async fn tick(&mut self) -> Result<(), BoxError> {
-        if let Some(reason) = self.pass.stop_reason() {
-            return Err(reason.into());
-        }
-        let worker = match self.worker.get_mut() {
-            Some(worker) => worker,
-            none => none.insert(self.factory.build(self.pass.clone()).await?),
-        };
-        worker.tick(self.pass.clone()).await
+        self.tick_until(std::future::pending()).await
     }
 
     /// As [`tick`](Self::tick), but tells the pass to stop when `stop` gives a reason, and then
@@ -125,14 +119,52 @@ impl TestInstance {
         &mut self,
         stop: impl Future<Output = StopReason>,
     ) -> Result<(), BoxError> {
-        let pass = self.pass.clone();
-        let mut tick = pin!(self.tick());
-        tokio::select! {
-            biased;
-            outcome = &mut tick => return outcome,
-            reason = stop => pass.cancel(reason),
+        if let Some(reason) = self.pass.stop_reason() {
+            return Err(reason.into());
         }
-        tick.await
+        let pass = self.pass.clone();
+        let outcome = {
+            let mut running = pin!(self.run_pass());
+            tokio::select! {
+                biased;
+                outcome = &mut running => outcome,
+                reason = stop => {
+                    pass.cancel(reason);
+                    running.await
+                }
+            }
+        };
+        // If the test has stopped its server, the pass's own result is the one to give.
+        if let Ok(Some(reason)) = self.stored_stop_reason(outcome.is_err()).await {
+            pass.cancel(reason);
+        }
+        outcome
+    }
+
+    async fn run_pass(&mut self) -> Result<(), BoxError> {
+        let worker = match self.worker.get_mut() {
+            Some(worker) => worker,
+            none => none.insert(self.factory.build(self.pass.clone()).await?),
+        };
+        worker.tick(self.pass.clone()).await
+    }
+
+    /// Asks the database why the instance should stop. A pass that works through SQL or another
+    /// driver cannot tell its `Tick` what it did or found.
+    async fn stored_stop_reason(&self, has_failed: bool) -> Result<Option<StopReason>, Error> {
+        let (lease, id) = (self.pass.hold().lease.id, self.row);
+        let look = async move |store: &PgStore| {
+            Ok(match list_rows(store, lease).await?.iter().find(|row| row.id == id) {
+                None => Some(StopReason::Removed),
+                Some(row) if row.suspended => Some(StopReason::Suspended),
+                // A pass that succeeded has not met the fence, so it does not know of a lost claim.
+                Some(_) if has_failed && !store.rows_held(lease).await?.contains(&id) => {
+                    Some(StopReason::ClaimLost)
+                }
+                Some(_) => None,
+            })
+        };
+        self.store.run(look).await
     }
 
     /// The checkpoint that this slot has now, whoever saved it.
@@ -182,12 +214,16 @@ impl TestInstance {
     }
 }
 
-async fn claim(store: &PgStore, lease: LeaseId, key: &str) -> Result<(Row, Claim), Error> {
-    let refusal = |why: &str| Error::Invalid(format!("cannot claim the row {key:?}: {why}"));
+/// Every row of the kind that is in the builder's scope.
+async fn list_rows(store: &PgStore, lease: LeaseId) -> Result<Vec<Row>, Error> {
     let request =
         Request { lease, since: None, all_rows: true, members: false, history_retention: TTL };
-    let rows = store.reconcile(&request).await?.rows;
-    let row = rows.into_iter().find(|row| &*row.key == key);
+    Ok(store.reconcile(&request).await?.rows)
+}
+
+async fn claim(store: &PgStore, lease: LeaseId, key: &str) -> Result<(Row, Claim), Error> {
+    let refusal = |why: &str| Error::Invalid(format!("cannot claim the row {key:?}: {why}"));
+    let row = list_rows(store, lease).await?.into_iter().find(|row| &*row.key == key);
     let row = row.ok_or_else(|| refusal("it is outside the builder's scope"))?;
     if row.suspended {
         return Err(refusal("it is suspended"));

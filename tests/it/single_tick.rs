@@ -97,7 +97,26 @@ async fn the_sql_fence_honours_the_claim_until_it_is_lost() {
     instance.lose_claim().await.unwrap();
     let error = instance.tick().await.unwrap_err().downcast::<tokio_postgres::Error>().unwrap();
     assert_eq!(error.code().unwrap().code(), "PF001");
+    assert_eq!(instance.tick().await.unwrap_err().downcast_ref(), Some(&StopReason::ClaimLost));
     assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM log").await, 1);
+}
+
+#[tokio::test]
+async fn no_pass_runs_after_one_that_suspended_or_removed_its_row_through_sql() {
+    for (change, expected) in [
+        ("UPDATE pgfleet.worker SET suspended = true", Some(StopReason::Suspended)),
+        ("DELETE FROM pgfleet.worker", Some(StopReason::Removed)),
+        ("BEGIN; UPDATE pgfleet.worker SET suspended = true; ROLLBACK", None),
+    ] {
+        let db = TestDb::new().await;
+        let builder = Fleet::builder(db.url()).worker_fn("quit", move |tick: Tick| async move {
+            Ok(tick.connection().await?.batch_execute(change).await?)
+        });
+        let mut instance = TestInstance::claim(builder, Declare::new("quit", "x")).await.unwrap();
+        instance.tick().await.unwrap();
+        let reason = instance.tick().await.err().map(|error| *error.downcast().unwrap());
+        assert_eq!(reason, expected, "{change}");
+    }
 }
 
 #[tokio::test]

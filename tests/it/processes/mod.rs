@@ -5,6 +5,7 @@ mod frozen;
 mod lifecycle;
 #[path = "../../../examples/support/process.rs"]
 pub mod process;
+mod signals;
 
 use std::time::Duration;
 
@@ -22,6 +23,7 @@ enum Role {
     Chaos(chaos::Replica),
     Frozen(frozen::Replica),
     Plain(lifecycle::Replica),
+    Signalled(signals::Replica),
     /// Waits for ever.
     Idle,
     /// Starts an idle child, stops it, and waits for ever.
@@ -47,6 +49,7 @@ async fn play(role: Role) -> Result<(), BoxError> {
         Role::Chaos(replica) => replica.run().await,
         Role::Frozen(replica) => replica.run().await,
         Role::Plain(replica) => replica.run().await,
+        Role::Signalled(replica) => replica.run().await,
         Role::Idle => {
             let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
             say(&listener.local_addr()?.port());

@@ -1,0 +1,79 @@
+//! Listens for SIGTERM and Ctrl-C.
+//!
+//! Once a process has a handler for a signal, that signal never ends it in the usual way again.
+//! So none is installed before the app asks for it, except in PID 1.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::{SigId, flag, low_level};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// The status that a shell reports for a process that Ctrl-C ended.
+const INTERRUPTED: i32 = 128 + SIGINT;
+
+/// One fleet's view of the signals that ask it to stop.
+pub(crate) struct StopSignals {
+    /// Whether one came before [`wait`](Self::wait) listened.
+    came_early: Arc<AtomicBool>,
+    early_handlers: Vec<SigId>,
+}
+
+impl StopSignals {
+    /// The kernel drops a signal that PID 1 has no handler for, so a container that is stopped
+    /// during its start would run on until it is killed. In PID 1 this notes such a signal. That
+    /// changes nothing for an app that never waits for it.
+    pub(crate) fn new() -> Self {
+        let came_early = Arc::new(AtomicBool::new(false));
+        let signals: &[_] = if std::process::id() == 1 { &[SIGTERM, SIGINT] } else { &[] };
+        // If the system refuses a handler, it refuses the one in `wait` too, which reports it.
+        let note = |&signal| flag::register(signal, came_early.clone()).ok();
+        Self { early_handlers: signals.iter().filter_map(note).collect(), came_early }
+    }
+
+    /// Waits for SIGTERM or Ctrl-C. After either, Ctrl-C ends the process at once.
+    pub(crate) async fn wait(&self) -> io::Result<()> {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let is_stopping = exit_on_ctrl_c_while_stopping()?;
+        // An earlier fleet may have been stopped, and this one has a clean shutdown of its own.
+        is_stopping.store(false, Ordering::SeqCst);
+        if !self.came_early.load(Ordering::SeqCst) {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        }
+        is_stopping.store(true, Ordering::SeqCst);
+        Ok(())
+    }
+}
+
+impl Drop for StopSignals {
+    fn drop(&mut self) {
+        for handler in self.early_handlers.drain(..) {
+            low_level::unregister(handler);
+        }
+    }
+}
+
+/// Installs the process's handlers once, and returns the flag that a first signal sets. They need
+/// no runtime, so they work while a pass blocks the app's.
+///
+/// A second SIGTERM does not end the process: supervisors and wrappers often send it twice.
+fn exit_on_ctrl_c_while_stopping() -> io::Result<Arc<AtomicBool>> {
+    static IS_STOPPING: Mutex<Option<Arc<AtomicBool>>> = Mutex::new(None);
+
+    let mut installed = IS_STOPPING.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(is_stopping) = &*installed {
+        return Ok(is_stopping.clone());
+    }
+    let is_stopping = Arc::new(AtomicBool::new(false));
+    // Handlers run in this order, so the first Ctrl-C finds the flag unset and then sets it.
+    flag::register_conditional_shutdown(SIGINT, INTERRUPTED, is_stopping.clone())?;
+    flag::register(SIGINT, is_stopping.clone())?;
+    flag::register(SIGTERM, is_stopping.clone())?;
+    Ok(installed.insert(is_stopping).clone())
+}
