@@ -50,12 +50,14 @@ async fn roll_forward_and_back(migration: Migration) {
     db.migrate(migration).await;
     every_row_goes_on(&db).await;
     every_lease_is_renewed(&db).await;
+    the_fleet_tidies(&db).await;
     grants::assert_no_new_power(&db, &powers).await;
     grants::assert_the_monitor_only_reads(&db, "old-0").await;
     grants::assert_the_app_declares_and_wakes(&db).await;
 
     let definition = db.definition().await;
     roll(&db, &mut fleet, Version::Today, "new").await;
+    the_fleet_tidies(&db).await;
     roll(&db, &mut fleet, Version::Release, "back").await;
     every_lease_is_renewed(&db).await;
     assert!(db.definition().await == definition, "rolling the fleet changed the schema");
@@ -103,6 +105,13 @@ async fn every_lease_is_renewed(db: &Database) {
     let now = ledger::now(db).await;
     let waiting = format!("SELECT name, state FROM pgfleet.replica WHERE renewed_at < {now}");
     until_none(db, "every lease to be renewed", &waiting).await;
+}
+
+/// Makes the tidying due, which replicas otherwise do only once a minute, and waits for it.
+async fn the_fleet_tidies(db: &Database) {
+    db.execute("UPDATE pgfleet.horizon SET marked_at = '2000-01-01'").await;
+    let due = "SELECT marked_at FROM pgfleet.horizon WHERE marked_at < '2000-01-02'";
+    until_none(db, "a replica to tidy", due).await;
 }
 
 /// Publishes messages from two sessions, so that lower ids keep committing after higher ones.
