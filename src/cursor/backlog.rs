@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-use super::position::Snapshot;
+use super::snapshot::Snapshot;
 
 /// The most runs that are listed at once: 1 MiB of them.
 pub(super) const MOST_RUNS: i64 = 65_536;

@@ -1,13 +1,15 @@
 //! The followed table, as Postgres describes it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
-use tokio_postgres::Row;
 
+use super::database::Database;
+use super::layout::{MAY_HIDE_ROWS, Pieces, WITH_PARTS};
+use super::snapshot::Snapshot;
 use super::{Cursor, Table};
-use crate::Error;
 use crate::step::{Params, quote};
+use crate::{BoxError, Error};
 
 #[derive(Deserialize)]
 pub(super) struct Catalog {
@@ -15,34 +17,135 @@ pub(super) struct Catalog {
     pub(super) name: String,
     /// The cluster, the database and the table. A dump and restore changes it.
     pub(super) identity: String,
+    /// The table's `relkind`.
+    kind: char,
+    pub(super) oid: u32,
+    /// When the table was described.
+    pub(super) present: Snapshot,
+    /// The low bits of the id of the transaction that created the table.
+    pub(super) created_by: u32,
+    /// The current role, quoted, if row security may hide rows from it.
+    hides_rows_from: Option<String>,
+    pub(super) layout: String,
+    pub(super) pieces: Pieces,
+    pub(super) parts: Vec<Part>,
     columns: BTreeMap<String, Column>,
     /// The key columns of each complete B-tree index. `None` is an expression.
     indexes: Vec<Vec<Option<String>>>,
+}
+
+/// A partition or child table that holds rows, at any depth.
+#[derive(Deserialize)]
+pub(super) struct Part {
+    pub(super) oid: u32,
+    /// Qualified, and quoted by the server.
+    pub(super) name: String,
+    is_foreign: bool,
+    /// The low bits of the ids of the transactions that linked each level to the one above.
+    linked_by: Vec<u32>,
 }
 
 #[derive(Deserialize)]
 pub(super) struct Column {
     pub(super) type_name: String,
     not_null: bool,
-    /// Where the column's sequence stands, if it has one that this role may read.
-    pub(super) sequence_at: Option<i64>,
+    rising_sequence: Option<RisingSequence>,
+}
+
+/// A sequence that gives out each id above the last, and that this role may look at. With any other
+/// step than 1, an app may be using each value as a block of ids.
+#[derive(Deserialize)]
+struct RisingSequence {
+    oid: u32,
+    /// There is none from its creation or restart until its next use.
+    last_value: Option<i64>,
+    /// Its quoted name, if this role may select from it.
+    readable_as: Option<String>,
+}
+
+/// Every id that is given out from here on is above `last_id`, unless the sequence is set back.
+#[derive(Clone, Copy)]
+pub(super) struct RisingIds {
+    pub(super) sequence: u32,
+    pub(super) last_id: i64,
 }
 
 impl Catalog {
-    pub(super) fn statement(table: &Table) -> (&'static str, Params) {
+    /// Describes the table, and refuses one whose rows this role cannot be sure to see.
+    pub(super) async fn read(database: &mut Database<'_>, table: &Table) -> Result<Self, BoxError> {
+        let sql = include_str!("catalog.sql")
+            .replace("{{may_hide_rows}}", MAY_HIDE_ROWS)
+            .replace("{{layout}}", &Pieces::ALL.sql())
+            .replace("{{with_parts}}", WITH_PARTS);
         let mut params = Params::default();
         params.add(table);
-        (include_str!("catalog.sql"), params)
+        let row = database.query(&sql, &params).await?.pop().ok_or_else(|| {
+            format!(
+                "there is no table {table}; names are exact, and the schema is given separately"
+            )
+        })?;
+        let catalog: Self = serde_json::from_str(row.try_get(0)?)
+            .map_err(|error| format!("cannot describe the table {table}: {error}"))?;
+        catalog.check_every_row_shows()?;
+        Ok(catalog)
     }
 
-    pub(super) fn read(table: &Table, rows: &[Row]) -> Result<Self, Error> {
-        let json = rows.first().and_then(|row| row.try_get(0).ok()).ok_or_else(|| {
-            Error::Invalid(format!(
-                "there is no table {table}; names are exact, and the schema is given separately"
-            ))
-        })?;
-        serde_json::from_str(json)
-            .map_err(|error| Error::Invalid(format!("cannot describe the table {table}: {error}")))
+    fn check_every_row_shows(&self) -> Result<(), String> {
+        let table = &self.name;
+        if matches!(self.kind, 'v' | 'm') {
+            return Err(format!(
+                "{table} is a view, where rows can appear without being inserted; follow the table \
+                 behind it, with a filter if need be"
+            ));
+        }
+        let foreign_part = self.parts.iter().find(|part| part.is_foreign).map(|part| &part.name);
+        if let Some(foreign) = (self.kind == 'f').then_some(table).or(foreign_part) {
+            return Err(format!(
+                "{foreign} is a foreign table, whose rows are not written by this server's \
+                 transactions; follow a table that keeps all its rows here"
+            ));
+        }
+        match &self.hides_rows_from {
+            Some(role) => Err(format!(
+                "row security may hide rows of {table} from the role {role}, and a cursor would pass \
+                 them for good. Use a role with BYPASSRLS, or one that a policy shows every row and \
+                 no restrictive policy limits. If {role} may see every row, run: \
+                 CREATE POLICY cursors_see_every_row ON {table} FOR SELECT TO {role} USING (true);"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The oids of the parts. A table that is not partitioned and has no children has no list.
+    pub(super) fn part_oids(&self) -> Option<BTreeSet<u32>> {
+        let has_list = self.kind == 'p' || !self.parts.is_empty();
+        has_list.then(|| self.parts.iter().map(|part| part.oid).collect())
+    }
+
+    /// The transaction that made this part's rows appear in the table.
+    pub(super) fn joined_at(&self, part: &Part) -> u64 {
+        let links = part.linked_by.iter().map(|&xid| self.present.widen(xid));
+        links.max().unwrap_or(self.present.xmax)
+    }
+
+    /// The sequence that fills this column, if it is certain that its ids only grow.
+    pub(super) async fn rising_ids(
+        &self,
+        database: &mut Database<'_>,
+        column: &str,
+    ) -> Result<Option<RisingIds>, BoxError> {
+        let Some(sequence) = &self.column(column)?.rising_sequence else { return Ok(None) };
+        let last_id = match (sequence.last_value, &sequence.readable_as) {
+            (Some(last_id), _) => last_id,
+            (None, Some(name)) => {
+                let sql = format!("SELECT last_value, is_called FROM {name}");
+                let row = database.query_one(&sql, &Params::default()).await?;
+                let (value, is_used): (i64, bool) = (row.try_get(0)?, row.try_get(1)?);
+                value.saturating_sub((!is_used).into())
+            }
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(RisingIds { sequence: sequence.oid, last_id }))
     }
 
     pub(super) fn column(&self, name: &str) -> Result<&Column, Error> {

@@ -1,16 +1,45 @@
 -- What a cursor needs to know about the table named by $1. No row if there is none.
+-- The words in double braces are filled in from layout.rs.
 SELECT json_build_object(
     'name', format('%I.%I', n.nspname, c.relname),
     'identity', concat_ws('/', (pg_control_system()).system_identifier,
                           (SELECT oid FROM pg_database WHERE datname = current_database()), c.oid),
+    'kind', c.relkind,
+    'oid', c.oid::bigint,
+    'present', pg_current_snapshot()::text,
+    -- Nothing but CREATE TABLE writes the entry of a system column. A view has none.
+    'created_by', (SELECT coalesce(max(xmin::text::bigint), 0) FROM pg_attribute WHERE attrelid = c.oid AND attname = 'ctid'),
+    'hides_rows_from', CASE WHEN {{may_hide_rows}} THEN quote_ident(current_user) END,
+    'layout', {{layout}},
+    'pieces', json_build_object('row_security', row_security_active(c.oid), 'parts', c.relhassubclass),
+    'parts', ({{with_parts}}
+        SELECT coalesce(json_agg(json_build_object(
+                   'oid', p.oid::bigint, 'name', format('%I.%I', pn.nspname, p.relname),
+                   'is_foreign', p.relkind = 'f', 'linked_by', linked_by) ORDER BY p.oid), '[]')
+        FROM part JOIN pg_class p ON p.oid = part.oid JOIN pg_namespace pn ON pn.oid = p.relnamespace
+        WHERE p.relkind <> 'p'),
     'columns', (
         SELECT coalesce(json_object_agg(a.attname, json_build_object(
                    'type_name', format_type(a.atttypid, -1),
                    'not_null', a.attnotnull,
-                   'sequence_at', (
-                       SELECT coalesce(pg_sequence_last_value(s.seqrelid), s.seqstart - 1) FROM pg_sequence s
-                       WHERE s.seqrelid = pg_get_serial_sequence($1::text, a.attname)::regclass
-                         AND has_sequence_privilege(s.seqrelid, 'SELECT, USAGE')))), '{}')
+                   'rising_sequence', (
+                       SELECT json_build_object(
+                           'oid', s.seqrelid::bigint,
+                           'last_value', pg_sequence_last_value(s.seqrelid),
+                           'readable_as', CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT')
+                                                AND has_schema_privilege(sn.oid, 'USAGE')
+                                               THEN format('%I.%I', sn.nspname, sc.relname) END)
+                       FROM pg_sequence s JOIN pg_class sc ON sc.oid = s.seqrelid
+                       JOIN pg_namespace sn ON sn.oid = sc.relnamespace
+                       WHERE s.seqincrement = 1 AND s.seqcache = 1 AND NOT s.seqcycle
+                         AND has_sequence_privilege(s.seqrelid, 'SELECT, USAGE')
+                         AND s.seqrelid = CASE WHEN a.attidentity <> ''
+                             THEN pg_get_serial_sequence($1::text, a.attname)::regclass::oid
+                             ELSE (SELECT max(d.refobjid) FROM pg_attrdef def
+                                   JOIN pg_depend d ON d.classid = 'pg_attrdef'::regclass AND d.objid = def.oid
+                                   WHERE def.adrelid = c.oid AND def.adnum = a.attnum
+                                     AND pg_get_expr(def.adbin, c.oid) = format('nextval(%L::regclass)', d.refobjid::regclass))
+                             END))), '{}')
         FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped),
     'indexes', (
         SELECT coalesce(json_agg(ARRAY(
@@ -21,4 +50,4 @@ SELECT json_build_object(
         WHERE i.indrelid = c.oid AND i.indisvalid AND i.indpred IS NULL AND am.amname = 'btree')
 )::text
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-WHERE c.oid = to_regclass($1::text) AND c.relkind IN ('r', 'p')
+WHERE c.oid = to_regclass($1::text) AND c.relkind IN ('r', 'p', 'v', 'm', 'f')

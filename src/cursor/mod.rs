@@ -38,12 +38,21 @@
 //! No committed row is skipped, however late it commits, and a row that committed before another
 //! was inserted comes first. What the handler writes in [`Batch::transaction`] happens exactly once
 //! for each row, across crashes and handoffs. Anything else that it does happens at least once.
+//!
+//! A cursor that cannot be sure of this stops, and its row's error says why and how to go on.
 
 mod backlog;
 mod catalog;
 mod config;
+mod database;
+mod doubt;
+mod json;
+mod layout;
 mod passed;
 mod position;
+mod resume;
+mod rule;
+mod snapshot;
 mod source;
 mod trail;
 
@@ -53,6 +62,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 pub use self::config::{Cursor, Start, Table};
@@ -67,7 +77,8 @@ const PASS: Duration = Duration::from_secs(5);
 /// Makes a kind's rows cursors that give `handler` their batches. Give the result to
 /// [`Builder::worker`](crate::Builder::worker).
 ///
-/// Each row of the table is read into a `T` from its JSON form, with a field for each column.
+/// Each row of the table is read into a `T` from its JSON form, with a field for each column. No
+/// number is rounded on the way: one that a [`serde_json::Value`] cannot hold arrives as a string.
 pub fn worker<T, F, Fut>(
     handler: F,
 ) -> impl Fn(Claimed<Cursor>) -> Ready<Result<Advancer<T, F>, BoxError>> + Send + Sync + 'static
@@ -147,7 +158,11 @@ where
     async fn advance(&mut self, tick: &Tick) -> Result<bool, BoxError> {
         let mut trail = match self.trail.take() {
             Some(trail) => trail,
-            None => Trail::open(&mut self.reader, tick, &self.cursor).await?,
+            None => {
+                // The config is read again, as a long number in its filter was rounded the first time.
+                self.cursor = json::from_str(tick.config::<Box<RawValue>>()?.get())?;
+                Trail::open(&mut self.reader, tick, &self.cursor).await?
+            }
         };
         let (rows, last) = match trail.next(&mut self.reader, tick, self.cursor.batch_size).await? {
             Next::Deliver(rows, last) => (rows, last),

@@ -7,9 +7,11 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 
 use super::catalog::Catalog;
-use super::position::{Position, ids_went_back};
+use super::database::{Database, into_error};
+use super::position::Position;
+use super::resume::resume;
 use super::source::Source;
-use super::{Cursor, Start, Table};
+use super::{Cursor, Start, Table, json, rule};
 use crate::Error;
 use crate::step::{Params, quote};
 use crate::store::translate;
@@ -17,31 +19,31 @@ use crate::store::translate;
 /// Counts the committed rows that this cursor has yet to deliver. `schema` is the fleet's.
 ///
 /// It goes by the stored checkpoint, so it works from any process, and while the row is suspended
-/// or unheld. It takes time in proportion to the lag.
+/// or unheld. It takes time in proportion to the lag. Whatever stops the cursor because rows are in
+/// doubt is an error here too, and so is row security that may hide rows from `client`.
 pub async fn lag(client: &Client, schema: &str, kind: &str, key: &str) -> Result<u64, Error> {
     let mut params = Params::default();
     let which = format!("w.kind = {} AND w.key = {}", params.add(kind), params.add(key));
     let unknown = || Error::UnknownRow { kind: kind.into(), key: key.into() };
-    let (cursor, position) =
-        declared(client, schema, &which, &params).await?.pop().ok_or_else(unknown)?;
-    let catalog = describe(client, &cursor.table()).await?;
-    catalog.check(&cursor)?;
-    let position = match position {
-        None if cursor.start == Start::Present => return Ok(0),
-        position => position.unwrap_or_default(),
-    };
-    check_ids(&catalog, &cursor, &position)?;
-    let (source, mut params) = (Source::new(&catalog, &cursor), Params::default());
+    let row = declared(client, schema, &which, &params).await?.pop().ok_or_else(unknown)?;
+    let catalog = describe(client, &row.cursor.table()).await?;
+    catalog.check(&row.cursor)?;
+    if row.position.is_none() && row.cursor.start == Start::Present {
+        return Ok(0);
+    }
+    let position = row.resume(client, &catalog).await?;
+    let (source, mut params) = (Source::new(&catalog, &row.cursor), Params::default());
     let Source { table, id, xid, .. } = &source;
     let filter = source.filter(&mut params);
-    let mark = params.add(mark(&position));
-    let passed = is_passed(id, xid, |field, of_type| {
-        format!("(SELECT ({mark}::jsonb ->> '{field}')::{of_type})")
-    });
+    let passed = rule::is_passed_by(&position, id, xid, &mut params);
     // This narrows the search to what the indexes can find.
     let recent = match (&position.seen, position.highest_id) {
         (Some(seen), Some(highest)) => {
-            format!("{xid} >= {} OR {id} > {}::bigint", params.add(seen.xmin), params.add(highest))
+            let from = match &position.new_since {
+                Some(since) if position.is_finishing_old_rows() => since.xmin.min(seen.xmin),
+                _ => seen.xmin,
+            };
+            format!("{xid} >= {} OR {id} > {}::bigint", params.add(from), params.add(highest))
         }
         _ => "true".to_owned(),
     };
@@ -56,7 +58,8 @@ pub async fn lag(client: &Client, schema: &str, kind: &str, key: &str) -> Result
 ///
 /// It counts each row of the fleet whose config follows that table, of any kind, including one that
 /// is suspended or has never run. A filtered cursor holds back only the rows that it matches, and a
-/// row that no cursor matches is not passed. If one of the configs is not valid, that is an error.
+/// row that no cursor matches is not passed. It is an error if one of the configs is not valid, if
+/// one of the cursors has rows in doubt, or if row security may hide rows from `client`.
 ///
 /// ```no_run
 /// # async fn prune(tick: pgfleet::Tick) -> Result<(), pgfleet::BoxError> {
@@ -69,7 +72,8 @@ pub async fn passed(
     schema: &str,
     table: impl Into<Table>,
 ) -> Result<Passed, Error> {
-    let catalog = describe(client, &table.into()).await?;
+    let table = table.into();
+    let catalog = describe(client, &table).await?;
     let mut params = Params::default();
     // By name, since resolving another row's schema may need a privilege that this role lacks.
     let which = format!(
@@ -80,47 +84,62 @@ pub async fn passed(
         params.add(&catalog.name),
         params.add(&catalog.identity)
     );
+    let rows = declared(client, schema, &which, &params).await?;
+    // A checkpoint that is newer than the description would look like one from another cluster.
+    let catalog = describe(client, &table).await?;
     // Cursors that use the same columns share one join, however many tenants they are.
     let mut groups = BTreeMap::<_, Vec<Value>>::new();
-    for (cursor, position) in declared(client, schema, &which, &params).await? {
+    let mut has_new_since = false;
+    for mut row in rows {
+        row.position.take_if(|position| position.other_table(&catalog).is_some());
+        let position = row.resume(client, &catalog).await?;
+        has_new_since |= position.new_since.is_some();
+        let cursor = row.cursor;
         let (columns, values): (Vec<_>, Vec<_>) =
             cursor.filters().map(|(column, value)| (column.to_owned(), value)).unzip();
-        let is_of_this_table = |position: &Position| {
-            position.table.as_ref().is_none_or(|table| *table == catalog.name)
-                || position.identity.as_ref() == Some(&catalog.identity)
-        };
-        let position = position.filter(is_of_this_table).unwrap_or_default();
-        check_ids(&catalog, &cursor, &position)?;
-        let mut mark = mark(&position);
-        mark["filter"] = json!(values);
-        groups.entry((cursor.id_column, cursor.xid_column, columns)).or_default().push(mark);
+        let mut fields = rule::fields(&position);
+        fields["filter"] = json!(values);
+        groups.entry((cursor.id_column, cursor.xid_column, columns)).or_default().push(fields);
     }
+    // The fields get names that no column of the table is likely to have.
+    let fields = rule::FIELDS.into_iter().chain([("filter", "text[]")]);
+    let (typed, renamed): (Vec<_>, Vec<_>) = fields
+        .map(|(name, of_type)| {
+            (format!("{name} {of_type}"), format!("{name} AS \"pgfleet {name}\""))
+        })
+        .unzip();
+    let (typed, renamed) = (typed.join(", "), renamed.join(", "));
     let (mut followed, mut waiting) = ("$1::jsonb IS NULL".to_owned(), String::new());
     for (group, (id, xid, columns)) in groups.keys().enumerate() {
         let mut matching = format!(
-            "SELECT FROM (SELECT after_id, highest_id, seen, window_to, last_id, filter
-                 FROM jsonb_to_recordset($1::jsonb -> {group}) AS m (after_id bigint, highest_id bigint,
-                     seen pg_snapshot, window_to pg_snapshot, last_id bigint, filter text[])
-             ) m (\"pgfleet after_id\", \"pgfleet highest_id\", \"pgfleet seen\", \"pgfleet window_to\",
-                  \"pgfleet last_id\", \"pgfleet filter\")
+            "SELECT FROM (SELECT {renamed} FROM jsonb_to_recordset($1::jsonb -> {group}) AS m ({typed})) m
              WHERE true"
         );
         for (place, column) in (1..).zip(columns) {
             let of_type = &catalog.column(column)?.type_name;
             matching += &format!(" AND {} = \"pgfleet filter\"[{place}]::{of_type}", quote(column));
         }
-        let passed = is_passed(&quote(id), &quote(xid), |field, _| format!("\"pgfleet {field}\""));
+        let field = |name: &str, _: &str| format!("\"pgfleet {name}\"");
+        let passed = rule::is_passed(&quote(id), &quote(xid), has_new_since, field);
         followed += &format!(" OR EXISTS ({matching})");
         waiting += &format!(" AND NOT EXISTS ({matching} AND NOT {passed})");
     }
     let parameter = groups.into_values().collect();
-    Ok(Passed { table: catalog.name, condition: format!("(({followed}){waiting})"), parameter })
+    let oids = catalog.parts.iter().map(|part| part.oid).chain([catalog.oid]).collect();
+    Ok(Passed {
+        table: catalog.name,
+        oids,
+        condition: format!("(({followed}){waiting})"),
+        parameter,
+    })
 }
 
 /// The rows of a table that every cursor had passed when [`passed`] was asked.
 #[derive(Clone, Debug)]
 pub struct Passed {
     table: String,
+    /// The table and its parts. Nothing is known of the rows of one that has joined since.
+    oids: Vec<u32>,
     condition: String,
     parameter: Value,
 }
@@ -128,8 +147,10 @@ pub struct Passed {
 impl Passed {
     /// Deletes them in one statement, and returns how many they were.
     pub async fn delete(&self, client: &Client) -> Result<u64, Error> {
-        let sql = format!("DELETE FROM {} WHERE {}", self.table, self.condition);
-        let deleted = client.execute_typed(&sql, &[(&self.parameter, Type::JSONB)]).await;
+        let Self { table, oids, condition, parameter } = self;
+        let sql = format!("DELETE FROM {table} WHERE tableoid = ANY ($2) AND {condition}");
+        let params = [(parameter as _, Type::JSONB), (oids as _, Type::OID_ARRAY)];
+        let deleted = client.execute_typed(&sql, &params).await;
         deleted.map_err(|error| translate(&error))
     }
 
@@ -145,34 +166,26 @@ impl Passed {
     }
 }
 
-/// New rows that repeat old ids would count as passed, and be deleted without being delivered.
-fn check_ids(catalog: &Catalog, cursor: &Cursor, position: &Position) -> Result<(), Error> {
-    let is_restored = position.identity.as_ref() != Some(&catalog.identity);
-    let ceiling = position.highest_id.filter(|_| is_restored);
-    if position.is_ahead_of(catalog.column(&cursor.id_column)?.sequence_at, ceiling) {
-        return Err(Error::Invalid(ids_went_back(&catalog.name)));
+/// A cursor's row, with its checkpoint.
+struct Declared {
+    /// The row's kind and key, for an error.
+    name: String,
+    cursor: Cursor,
+    position: Option<Position>,
+}
+
+impl Declared {
+    /// The position that the cursor would go on from. Rows in doubt are an error, since they would
+    /// count as passed, and be deleted without being delivered.
+    async fn resume(&self, client: &Client, catalog: &Catalog) -> Result<Position, Error> {
+        let stored = self.position.clone().unwrap_or_default();
+        let resumed =
+            resume(&mut Database::Client(client), catalog, &self.cursor, &stored, None).await;
+        resumed.map(|resumed| resumed.position).map_err(|error| match into_error(error) {
+            Error::Invalid(why) => Error::Invalid(format!("{}: {why}", self.name)),
+            error => error,
+        })
     }
-    Ok(())
-}
-
-/// A position, with the fields that [`is_passed`] reads.
-fn mark(position: &Position) -> Value {
-    let Position { after_id, highest_id, seen, window, .. } = position;
-    let (window_to, last_id) = window.as_ref().map(|window| (&window.to, window.last_id)).unzip();
-    json!({
-        "after_id": after_id, "highest_id": highest_id, "seen": seen,
-        "window_to": window_to, "last_id": last_id,
-    })
-}
-
-/// The rule of [`Position`] as SQL. `field` gives the expression for a field of this name and type.
-fn is_passed(id: &str, xid: &str, field: impl Fn(&str, &str) -> String) -> String {
-    let [after, highest, last] = ["after_id", "highest_id", "last_id"].map(|f| field(f, "bigint"));
-    let [seen, to] = ["seen", "window_to"].map(|name| field(name, "pg_snapshot"));
-    format!(
-        "coalesce({id} <= {after} OR {id} <= {highest} AND (pg_visible_in_snapshot({xid}, {seen})
-             OR {id} <= {last} AND pg_visible_in_snapshot({xid}, {to})), false)"
-    )
 }
 
 /// The configs and checkpoints of the rows `w` that `which` selects.
@@ -181,7 +194,7 @@ async fn declared(
     schema: &str,
     which: &str,
     params: &Params,
-) -> Result<Vec<(Cursor, Option<Position>)>, Error> {
+) -> Result<Vec<Declared>, Error> {
     let schema = quote(schema);
     let sql = format!(
         "SELECT w.kind, w.key, w.config::text, coalesce(c.value::text, 'null') FROM {schema}.worker w
@@ -189,20 +202,20 @@ async fn declared(
     );
     let read = |row: &Row| {
         let text = |at: usize| row.try_get::<_, &str>(at).map_err(|error| translate(&error));
-        let (kind, key) = (text(0)?, text(1)?);
+        let name = format!("row {:?} of kind {:?}", text(1)?, text(0)?);
         let refuse = |why: &dyn std::fmt::Display| {
-            Error::Invalid(format!("row {key:?} of kind {kind:?} is not a valid cursor: {why}"))
+            Error::Invalid(format!("{name} is not a valid cursor: {why}"))
         };
-        let cursor: Cursor = serde_json::from_str(text(2)?).map_err(|error| refuse(&error))?;
+        let cursor: Cursor = json::from_str(text(2)?).map_err(|error| refuse(&error))?;
         cursor.check().map_err(|error| refuse(&error))?;
-        Ok((cursor, serde_json::from_str(text(3)?).map_err(|error| refuse(&error))?))
+        let position = serde_json::from_str(text(3)?).map_err(|error| refuse(&error))?;
+        Ok(Declared { name, cursor, position })
     };
     query(client, &sql, params).await?.iter().map(read).collect()
 }
 
 async fn describe(client: &Client, table: &Table) -> Result<Catalog, Error> {
-    let (sql, params) = Catalog::statement(table);
-    Catalog::read(table, &query(client, sql, &params).await?)
+    Catalog::read(&mut Database::Client(client), table).await.map_err(into_error)
 }
 
 async fn query(client: &Client, sql: &str, params: &Params) -> Result<Vec<Row>, Error> {

@@ -1,15 +1,28 @@
-//! A cursor's checkpoint: which rows it has passed.
+//! A cursor's checkpoint: which rows it has passed, and how that is stored.
+//!
+//! Version 0.1.0 refuses a checkpoint with a field that it does not know. It does not look at
+//! `table`, though, as long as `identity` matches. So the facts that it lacks are stored as a
+//! comment after the table's name: `app.outbox /* {"parts":[16391]} */`. If `identity` does not
+//! match, that version stops at such a name, rather than go on without those facts.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use super::catalog::Catalog;
+use super::snapshot::Snapshot;
+
 /// A row is passed if its id is at most `after_id`; or if its id is at most `highest_id` and
-/// either `seen` sees its transaction, or `window` covers it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// either `seen` sees its transaction, or `window` covers it. `new_since` makes one exception.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Stored", into = "Stored")]
 pub(super) struct Position {
-    /// The table's name, to notice a config that now names another.
+    /// The table's name, to notice a config that names another. An operator leaves it out to
+    /// accept the table as it stands.
     pub(super) table: Option<String>,
-    /// The identity of the table whose transaction ids the snapshots speak of.
+    /// The identity of the table whose transaction ids the snapshots speak of. There is none while
+    /// the cursor finishes the rows from before a restore.
     pub(super) identity: Option<String>,
     /// Set after a restore, or by hand. The transaction ids of these rows may be another cluster's.
     pub(super) after_id: Option<i64>,
@@ -19,86 +32,153 @@ pub(super) struct Position {
     pub(super) window: Option<Window>,
     /// The table's sequence was found behind the cursor. It stays set when the sequence catches
     /// up, since the rows inserted meanwhile would be skipped.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) ids_went_back: bool,
+    /// The oids of the partitions and child tables whose rows the snapshots account for.
+    pub(super) parts: Option<BTreeSet<u32>>,
+    /// Set when new rows may have low ids. A row that was inserted in this cluster after this
+    /// snapshot is new, whatever `after_id` and the snapshots from before a restore say.
+    pub(super) new_since: Option<Snapshot>,
 }
 
 /// The rows that `to` sees and `seen` does not are being delivered, and are done up to `last_id`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Window {
     pub(super) to: Snapshot,
     pub(super) last_id: i64,
 }
 
 impl Position {
-    /// Whether ids that count as passed are being given out again. `ceiling` is the highest id
-    /// from before a restore.
-    pub(super) fn is_ahead_of(&self, sequence_at: Option<i64>, ceiling: Option<i64>) -> bool {
-        let passed = ceiling.max(self.after_id);
-        self.ids_went_back || sequence_at.zip(passed).is_some_and(|(at, passed)| at < passed)
+    /// The name of the table that this position is of, unless that is the given one: restored
+    /// under the same name, or renamed.
+    pub(super) fn other_table(&self, catalog: &Catalog) -> Option<&str> {
+        let is_same_table = self.identity.as_ref() == Some(&catalog.identity);
+        self.table.as_deref().filter(|&name| name != catalog.name && !is_same_table)
+    }
+
+    /// Whether the snapshots are from before a restore, and the rows that they left are not done.
+    pub(super) fn is_finishing_old_rows(&self) -> bool {
+        self.identity.is_none()
+    }
+
+    /// The latest snapshot under which any row was passed.
+    pub(super) fn newest(&self) -> Option<&Snapshot> {
+        self.window.as_ref().map(|window| &window.to).or(self.seen.as_ref())
     }
 
     /// The id up to which the open window, or the next one, has nothing to deliver.
     pub(super) fn done_to(&self) -> Option<i64> {
-        self.after_id.max(self.window.as_ref().map(|window| window.last_id))
+        let awaits_low_ids = self.new_since.is_some() && !self.is_finishing_old_rows();
+        let after_id = self.after_id.filter(|_| !awaits_low_ids);
+        after_id.max(self.window.as_ref().map(|window| window.last_id))
     }
 }
 
-/// What to tell about a cursor that [is ahead of](Position::is_ahead_of) its table.
-pub(super) fn ids_went_back(table: &str) -> String {
-    format!(
-        "the ids of {table} have gone back, and the cursor would skip new rows; suspend its row, \
-         call set_checkpoint with NULL to start over or with {{\"after_id\": N}} to go on above N, \
-         and resume it. The sequence must stand at N or above"
-    )
+/// The JSON form. Adding a field here would stop the replicas of version 0.1.0.
+#[derive(Serialize, Deserialize)]
+#[serde(expecting = "a cursor's checkpoint")]
+struct Stored {
+    table: Option<String>,
+    identity: Option<String>,
+    after_id: Option<i64>,
+    highest_id: Option<i64>,
+    seen: Option<Snapshot>,
+    window: Option<Window>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    ids_went_back: bool,
+    /// The fields of later versions. They are not written back, as they would be out of date.
+    #[serde(flatten, skip_serializing)]
+    unknown: BTreeMap<String, IgnoredAny>,
 }
 
-/// A `pg_snapshot`, which says which transactions had ended at some moment.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub(super) struct Snapshot {
-    pub(super) xmin: u64,
-    /// No transaction from this one on had ended.
-    pub(super) xmax: u64,
-    /// Those below `xmax` that had not.
-    running: Vec<u64>,
+/// The comment after the table's name.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct Comment {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parts: Option<BTreeSet<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    new_since: Option<Snapshot>,
 }
 
-impl Snapshot {
-    /// Sees every transaction of any cluster.
-    pub(super) const EVERYTHING: Self =
-        Self { xmin: u64::MAX >> 1, xmax: u64::MAX >> 1, running: Vec::new() };
-
-    /// The running transactions, with commas between them.
-    pub(super) fn running(&self) -> String {
-        self.running.iter().map(u64::to_string).collect::<Vec<_>>().join(",")
+impl From<Position> for Stored {
+    fn from(position: Position) -> Self {
+        let Position { identity, after_id, highest_id, seen, window, ids_went_back, .. } = position;
+        let comment = Comment { parts: position.parts, new_since: position.new_since };
+        let table = match (position.table, serde_json::to_string(&comment)) {
+            (Some(name), Ok(json)) if comment != Comment::default() => {
+                Some(format!("{name} /* {json} */"))
+            }
+            (name, _) => name,
+        };
+        let unknown = BTreeMap::new();
+        Self { table, identity, after_id, highest_id, seen, window, ids_went_back, unknown }
     }
 }
 
-impl std::fmt::Display for Snapshot {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}:{}:{}", self.xmin, self.xmax, self.running())
-    }
-}
-
-impl From<Snapshot> for String {
-    fn from(snapshot: Snapshot) -> Self {
-        snapshot.to_string()
-    }
-}
-
-impl TryFrom<String> for Snapshot {
+impl TryFrom<Stored> for Position {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        let parse = || {
-            let (xmin, rest) = text.split_once(':')?;
-            let (xmax, running) = rest.split_once(':')?;
-            let running = running.split_terminator(',').map(|xid| xid.parse().ok());
-            let running = running.collect::<Option<_>>()?;
-            Some(Self { xmin: xmin.parse().ok()?, xmax: xmax.parse().ok()?, running })
+    fn try_from(stored: Stored) -> Result<Self, String> {
+        let Stored { table, identity, after_id, highest_id, seen, window, ids_went_back, unknown } =
+            stored;
+        // In a checkpoint that no cursor wrote, an unknown field is a typing error. Ignoring it
+        // would deliver the whole table again.
+        let is_set_by_hand = table.is_none() && identity.is_none() && highest_id.is_none();
+        if let Some(field) = unknown.keys().next().filter(|_| is_set_by_hand) {
+            return Err(format!("unknown field `{}`, expected `after_id`", field.escape_debug()));
+        }
+        // A name cannot end like a comment, as it would then be in quotes.
+        let commented =
+            table.as_deref().and_then(|text| text.strip_suffix(" */")?.rsplit_once(" /* "));
+        let (table, Comment { parts, new_since }) = match commented {
+            Some((name, json)) => {
+                let comment = serde_json::from_str(json).map_err(|error| error.to_string())?;
+                (Some(name.to_owned()), comment)
+            }
+            None => (table, Comment::default()),
         };
-        parse().ok_or_else(|| format!("{text:?} is not a snapshot"))
+        Ok(Self {
+            table,
+            identity,
+            after_id,
+            highest_id,
+            seen,
+            window,
+            ids_went_back,
+            parts,
+            new_since,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_of_the_first_version_is_written_back_as_it_was() {
+        let stored = json!({
+            "table": "public.event", "identity": "7/5/16390", "after_id": null, "highest_id": 9,
+            "seen": "740:745:740,742", "window": {"to": "750:750:", "last_id": 8},
+        });
+        let position = Position::deserialize(&stored).unwrap();
+        assert_eq!(serde_json::to_value(position).unwrap(), stored);
+    }
+
+    #[test]
+    fn a_name_that_looks_like_a_comment_stays_apart_from_the_comment() {
+        for parts in [None, Some(BTreeSet::new()), Some([7, 9].into())] {
+            let table = Some(r#"public."a /* {""parts"":[1]} */""#.to_owned());
+            let position = Position { table, parts, ..Position::default() };
+            let stored = serde_json::to_value(&position).unwrap();
+            assert_eq!(Position::deserialize(stored).unwrap(), position);
+        }
+    }
+
+    #[test]
+    fn a_later_version_may_add_to_the_comment() {
+        let stored = json!({"table": r#"public.event /* {"parts":[7],"shards":4} */"#});
+        assert_eq!(Position::deserialize(stored).unwrap().parts, Some([7].into()));
     }
 }

@@ -9,10 +9,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::Cursor;
 use super::backlog::{Listing, MOST_RUNS, Path};
 use super::catalog::Catalog;
-use super::position::Snapshot;
+use super::layout::Pieces;
+use super::position::Position;
+use super::snapshot::Snapshot;
+use super::{Cursor, json, rule};
 use crate::step::{Params, Reader, quote};
 use crate::{BoxError, Tick, Transaction};
 
@@ -24,6 +26,11 @@ pub(super) struct Source {
     filter: Vec<(String, String)>,
     /// One of the server's background processes, which a crash replaces.
     witness: Option<i32>,
+    /// The layout under which the table was checked, and the pieces that it has.
+    layout: String,
+    pieces: Pieces,
+    /// The oid of the sequence that is trusted to stay above the position's `after_id`.
+    pub(super) sequence: Option<u32>,
 }
 
 /// How the table and the server stood when a cursor opened it.
@@ -35,9 +42,9 @@ pub(super) struct Opening {
     pub(super) foreign_id: Option<i64>,
 }
 
-/// The rows that `to` sees and `seen` does not, above one id and up to another.
+/// The rows that `to` sees and the position has not seen, above one id and up to another.
 pub(super) struct Bounds<'a> {
-    pub(super) seen: Option<&'a Snapshot>,
+    pub(super) position: &'a Position,
     /// `None` is the present.
     pub(super) to: Option<&'a Snapshot>,
     pub(super) after: Option<i64>,
@@ -52,6 +59,9 @@ impl Source {
             xid: quote(&cursor.xid_column),
             filter: cursor.filters().map(|(column, value)| (quote(column), value)).collect(),
             witness: None,
+            layout: catalog.layout.clone(),
+            pieces: catalog.pieces,
+            sequence: None,
         }
     }
 
@@ -71,6 +81,25 @@ impl Source {
             self.witness(params),
             params.add(&self.table)
         )
+    }
+
+    /// Selects whether what was checked when the cursor opened still holds: the layout is the same,
+    /// and the sequence has not gone back.
+    fn is_unchanged(&self, position: &Position, params: &mut Params) -> String {
+        let (layout, table) = (params.add(&self.layout), params.add(&self.table));
+        let mut sql = format!(
+            "(SELECT {} FROM pg_class c WHERE c.oid = {table}::regclass) IS NOT DISTINCT FROM {layout}",
+            self.pieces.sql()
+        );
+        if let Some((sequence, after_id)) = self.sequence.zip(position.after_id) {
+            sql += &format!(
+                " AND (SELECT pg_sequence_last_value(seqrelid) < {}::bigint FROM pg_sequence
+                       WHERE seqrelid = {}::oid AND has_sequence_privilege(seqrelid, 'SELECT, USAGE')) IS NOT TRUE",
+                params.add(after_id),
+                params.add(sequence)
+            );
+        }
+        sql
     }
 
     /// Selects the witness if it still runs, or chooses one.
@@ -115,18 +144,22 @@ impl Source {
         })
     }
 
-    /// Lists the ids within the bounds, and returns the epoch too. This is an idle tick's statement.
+    /// Lists the ids within the bounds, or gives `None` if the epoch or the table has changed. This
+    /// is an idle tick's statement.
     pub(super) async fn list(
         &self,
         reader: &mut Reader,
         tick: &Tick,
         bounds: Bounds<'_>,
         path: Path,
-    ) -> Result<(Listing, String), BoxError> {
+        opened_in: &str,
+    ) -> Result<Option<Listing>, BoxError> {
         let (Self { table, id, xid, .. }, mut params) = (self, Params::default());
         let (epoch, filter) = (self.epoch(&mut params), self.filter(&mut params));
         let to = snapshot(bounds.to, &mut params);
-        let visible = self.visible(bounds.seen, &to, &mut params);
+        let visible = self.visible(bounds.position, &to, &mut params);
+        let is_unchanged = self.is_unchanged(bounds.position, &mut params);
+        let seen = bounds.position.seen.as_ref();
         let select = format!("SELECT {id} + 0::bigint FROM {table} WHERE {visible}");
         let (after, up_to) = (bounds.after, bounds.up_to.unwrap_or(i64::MAX));
         let found = match (path, after) {
@@ -137,8 +170,8 @@ impl Source {
                 )
             }
             _ => {
-                let from = params.add(bounds.seen.map_or(0, |seen| seen.xmax));
-                let running = bounds.seen.map(Snapshot::running).unwrap_or_default();
+                let from = params.add(seen.map_or(0, |seen| seen.xmax));
+                let running = seen.map(Snapshot::running).unwrap_or_default();
                 let running = params.add(format!("{{{running}}}"));
                 // The first ANY gives the planner values. The second keeps the scan off the rows
                 // of a transaction that still runs, which may be millions.
@@ -153,7 +186,7 @@ impl Source {
         let above = after.map(|id| format!("AND id > {}", params.add(id))).unwrap_or_default();
         let sql = format!(
             "SELECT {epoch}, {to}::text, array_agg(low ORDER BY low), array_agg(high ORDER BY low),
-                    max(total)::bigint, max(highest)
+                    max(total)::bigint, max(highest), {is_unchanged}
              FROM (SELECT min(id) AS low, max(id) AS high, sum(count(*)) OVER () AS total, max(max(id)) OVER () AS highest
                    FROM (SELECT id, id - dense_rank() OVER (ORDER BY id) AS run
                          FROM ({found}) found (id) WHERE id <= {} {above}) numbered
@@ -161,6 +194,9 @@ impl Source {
             params.add(up_to)
         );
         let row = reader.query_one(tick, &sql, &params).await?;
+        if row.try_get::<_, &str>(0)? != opened_in || !row.try_get::<_, bool>(6)? {
+            return Ok(None);
+        }
         let ends =
             |at: usize| row.try_get::<_, Option<Vec<i64>>>(at).map(Option::unwrap_or_default);
         let listing = Listing {
@@ -169,24 +205,30 @@ impl Source {
             count: row.try_get::<_, Option<i64>>(4)?.unwrap_or(0),
             last: row.try_get(5)?,
         };
-        Ok((listing, row.try_get(0)?))
+        Ok(Some(listing))
     }
 
     /// Reads the window's rows with these ids, which are in order. As JSON, a column of any type
-    /// arrives without a look-up of that type.
+    /// arrives without a look-up of that type. It gives `None` if the table has changed.
     pub(super) async fn fetch<T: DeserializeOwned>(
         &self,
         reader: &mut Reader,
         tick: &Tick,
-        (seen, to): (Option<&Snapshot>, &Snapshot),
+        (position, to): (&Position, &Snapshot),
         ids: &[i64],
-    ) -> Result<Vec<T>, BoxError> {
-        let [Some(&first), Some(&last)] = [ids.first(), ids.last()] else { return Ok(Vec::new()) };
+    ) -> Result<Option<Vec<T>>, BoxError> {
+        let [Some(&first), Some(&last)] = [ids.first(), ids.last()] else {
+            return Ok(Some(Vec::new()));
+        };
         let (Self { table, id, .. }, mut params) = (self, Params::default());
         let (filter, to) = (self.filter(&mut params), snapshot(Some(to), &mut params));
-        let visible = self.visible(seen, &to, &mut params);
+        let visible = self.visible(position, &to, &mut params);
+        // Floats are written rounded if extra_float_digits is below 1. The setting lasts for this
+        // statement alone, and the CASE makes it come first.
         let select = format!(
-            "SELECT t.{id}::bigint, row_to_json(t.*)::text FROM {table} t WHERE ({filter}) IS TRUE AND {visible}"
+            "SELECT t.{id}::bigint,
+                    CASE WHEN (SELECT set_config('extra_float_digits', '1', true)) = '1' THEN row_to_json(t.*)::text END
+             FROM {table} t WHERE ({filter}) IS TRUE AND {visible}"
         );
         // A range if the ids nearly fill one, and otherwise a look-up for each. Given a list of
         // them, the planner scans a table that it believes to be small.
@@ -203,20 +245,47 @@ impl Source {
         };
         let parse = |row: &tokio_postgres::Row| -> Result<T, BoxError> {
             let id: i64 = row.try_get(0)?;
-            serde_json::from_str(row.try_get(1)?).map_err(|error| {
+            json::from_str(row.try_get(1)?).map_err(|error| {
                 format!("the row of {table} with id {id} does not fit the handler's type: {error}")
                     .into()
             })
         };
-        reader.query(tick, &sql, &params).await?.iter().map(parse).collect()
+        let rows = reader.query(tick, &sql, &params).await?;
+        let mut found = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<i64>, _>>()?;
+        found.dedup();
+        // A row that is missing was deleted, unless it was hidden or detached. And a statement that
+        // waited for a change of policies or parts may have seen the catalog from before it, so
+        // the listing's own check is not enough for a table that has those.
+        if found != ids || self.pieces != Pieces::NONE {
+            let mut params = Params::default();
+            let sql = format!("SELECT {}", self.is_unchanged(position, &mut params));
+            if !reader.query_one(tick, &sql, &params).await?.try_get::<_, bool>(0)? {
+                return Ok(None);
+            }
+        }
+        rows.iter().map(parse).collect::<Result<_, _>>().map(Some)
     }
 
-    fn visible(&self, seen: Option<&Snapshot>, to: &str, params: &mut Params) -> String {
-        let xid = &self.xid;
-        let unseen = seen.map(|seen| {
-            format!(" AND NOT pg_visible_in_snapshot({xid}, {}::pg_snapshot)", params.add(seen))
-        });
-        format!("pg_visible_in_snapshot({xid}, (SELECT {to})){}", unseen.unwrap_or_default())
+    fn visible(&self, position: &Position, to: &str, params: &mut Params) -> String {
+        let Self { id, xid, .. } = self;
+        let mut sql = format!("pg_visible_in_snapshot({xid}, (SELECT {to}))");
+        if let Some(seen) = &position.seen {
+            sql += &format!(
+                " AND NOT pg_visible_in_snapshot({xid}, {})",
+                snapshot(Some(seen), params)
+            );
+        }
+        // New rows with low ids wait until the old rows are done, and then come with the other new ones.
+        if let Some(since) = &position.new_since {
+            let mut is_new = || rule::is_new(xid, &snapshot(Some(since), params));
+            if position.is_finishing_old_rows() {
+                sql += &format!(" AND NOT {}", is_new());
+            } else if let Some(after_id) = position.after_id {
+                let is_new = is_new();
+                sql += &format!(" AND ({id} + 0 > {}::bigint OR {is_new})", params.add(after_id));
+            }
+        }
+        sql
     }
 }
 

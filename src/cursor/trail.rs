@@ -4,22 +4,23 @@
 //! not, and takes the next. A late commit is simply in a later window, and nothing is waited for.
 //!
 //! A restore leaves the table with another cluster's transaction ids, which new rows may repeat.
-//! But ids only grow. Rows up to the highest that was delivered, or that has a transaction id from
-//! the future, are all old ones, so the old position still sorts them. The cursor finishes those,
-//! and then follows the rows above them as if from the beginning.
+//! So the cursor first finishes the old rows, which the old position still sorts: those up to the
+//! highest id that was delivered, or that has a transaction id from the future. It then follows the
+//! rows above that ceiling as if from the beginning, along with any new rows below it.
 
 use serde::de::DeserializeOwned;
 
 use super::backlog::{Backlog, Path};
 use super::catalog::Catalog;
-use super::position::{Position, Snapshot, Window, ids_went_back};
+use super::database::Database;
+use super::doubt::Doubt;
+use super::position::{Position, Window};
+use super::resume::{Resumed, resume};
+use super::snapshot::Snapshot;
 use super::source::{Bounds, Source};
 use super::{Cursor, Start};
 use crate::step::Reader;
 use crate::{BoxError, Tick, Transaction};
-
-const START_OVER: &str =
-    "suspend the row, clear its checkpoint with set_checkpoint(kind, key, NULL) and resume it";
 
 pub(super) struct Trail {
     source: Source,
@@ -42,7 +43,7 @@ pub(super) enum Next<T> {
     Continue,
     /// Nothing is waiting.
     Rest,
-    /// The epoch has changed, so start from the stored checkpoint.
+    /// The epoch or the table has changed, so check the table again and start from the stored checkpoint.
     Reopen,
 }
 
@@ -53,57 +54,60 @@ impl Trail {
         tick: &Tick,
         cursor: &Cursor,
     ) -> Result<Self, BoxError> {
-        let table = cursor.table();
-        let (sql, params) = Catalog::statement(&table);
-        let catalog = Catalog::read(&table, &reader.query(tick, sql, &params).await?)?;
+        let mut catalog = Catalog::read(&mut Database::Pass(reader, tick), &cursor.table()).await?;
         catalog.check(cursor)?;
         let mut source = Source::new(&catalog, cursor);
         // The epoch is read first, so that a checkpoint from an earlier one cannot pass for current.
         let opening = source.open(reader, tick).await?;
+        catalog.present = opening.present;
         let stored = tick.checkpoint::<Position>().await?;
         let starts_here = stored.is_none() && cursor.start == Start::Present;
-        let mut position = stored.unwrap_or_default();
-        if starts_here {
-            position.identity = Some(catalog.identity.clone());
-            position.seen = Some(opening.present.clone());
-            (position.after_id, position.highest_id) = (opening.foreign_id, opening.highest_id);
-        }
+        let start = match &stored {
+            Some(stored) => stored.clone(),
+            None if starts_here => Position {
+                identity: Some(catalog.identity.clone()),
+                seen: Some(catalog.present.clone()),
+                after_id: opening.foreign_id,
+                highest_id: opening.highest_id,
+                ..Position::default()
+            },
+            None => Position::default(),
+        };
 
-        let is_same_table = position.identity.as_ref() == Some(&catalog.identity);
-        if let Some(old) = position.table.replace(catalog.name.clone())
-            && old != catalog.name
-            && !is_same_table
+        let mut database = Database::Pass(reader, tick);
+        let resumed = resume(&mut database, &catalog, cursor, &start, opening.foreign_id).await;
+        if let Err(error) = &resumed
+            && matches!(error.downcast_ref(), Some(Doubt::IdsWentBack { .. }))
+            && !start.ids_went_back
         {
-            let new = &catalog.name;
-            return Err(format!("the checkpoint is of {old}, not {new}; {START_OVER}").into());
+            let tx = tick.transaction().await?;
+            tx.save_checkpoint(&Position { ids_went_back: true, ..start.clone() }).await?;
+            tx.commit().await?;
         }
-        let newest = position.window.as_ref().map(|window| &window.to).or(position.seen.as_ref());
-        // Copies of one server share an identity, so a dump may have moved between two of them.
-        let is_restored = !is_same_table
-            || opening.foreign_id > position.after_id
-            || newest.is_some_and(|snapshot| snapshot.xmax > opening.present.xmax);
-        let ceiling = position.highest_id.max(opening.foreign_id).filter(|_| is_restored);
-        if position.is_ahead_of(catalog.column(&cursor.id_column)?.sequence_at, ceiling) {
-            if !std::mem::replace(&mut position.ids_went_back, true) {
-                let tx = tick.transaction().await?;
-                tx.save_checkpoint(&position).await?;
-                tx.commit().await?;
-            }
-            return Err(ids_went_back(&catalog.name).into());
-        }
+        let Resumed { position, ceiling, sequence } = resumed?;
+        source.sequence = sequence;
 
         let (identity, epoch) = (catalog.identity, opening.epoch);
         let mut trail =
             Self { source, identity, epoch, position, ceiling, backlog: None, stale: false };
-        match ceiling {
-            Some(_) => trail.position.identity = None,
-            None if is_restored => trail.start_above_ceiling(),
-            None => {}
+        if trail.position.is_finishing_old_rows() && ceiling.is_none() {
+            trail.start_above_ceiling();
         }
-        if starts_here {
+        // What was just established holds for this moment, and the next batch may be weeks away.
+        if starts_here || stored.is_some_and(|stored| trail.knows_more_than(&stored)) {
             trail.save(tick.transaction().await?).await?;
         }
         Ok(trail)
+    }
+
+    /// A part that has left does not count. While the stored checkpoint lists it, it can come back.
+    fn knows_more_than(&self, stored: &Position) -> bool {
+        let Position { table, identity, new_since, parts, .. } = &self.position;
+        let has_new_part = parts
+            .as_ref()
+            .is_some_and(|parts| stored.parts.as_ref().is_none_or(|known| !parts.is_subset(known)));
+        has_new_part
+            || (table, identity, new_since) != (&stored.table, &stored.identity, &stored.new_since)
     }
 
     /// Until [`commit`](Self::commit), it gives the same rows again.
@@ -123,14 +127,21 @@ impl Trail {
             if !backlog.is_done() {
                 return Ok(Next::Continue);
             }
+            let is_first = self.position.seen.is_none() && self.position.after_id.is_some();
+            let had_ceiling = self.ceiling.is_some();
             self.close_window();
+            // A checkpoint needs its identity to tell of a further restore, and a snapshot to tell
+            // new rows below `after_id` from old ones.
+            if is_first || had_ceiling && self.ceiling.is_none() {
+                self.save(tick.transaction().await?).await?;
+            }
             return Ok(if is_fresh { Next::Rest } else { Next::Continue });
         };
-        let window = (self.position.seen.as_ref(), &backlog.to);
-        Ok(Next::Deliver(self.source.fetch(reader, tick, window, &ids).await?, last))
+        let rows = self.source.fetch(reader, tick, (&self.position, &backlog.to), &ids).await?;
+        Ok(rows.map_or(Next::Reopen, |rows| Next::Deliver(rows, last)))
     }
 
-    /// Lists ids if none are at hand. Returns whether the epoch still stands.
+    /// Lists ids if none are at hand. Returns whether the epoch and the table are unchanged.
     async fn list(&mut self, reader: &mut Reader, tick: &Tick) -> Result<bool, BoxError> {
         let everything = Snapshot::EVERYTHING;
         let (to, after, path) = match &self.backlog {
@@ -143,13 +154,15 @@ impl Trail {
                 (open.or(self.ceiling.map(|_| &everything)), self.position.done_to(), Path::Window)
             }
         };
-        let bounds = Bounds { seen: self.position.seen.as_ref(), to, after, up_to: self.ceiling };
-        let (listing, epoch) = self.source.list(reader, tick, bounds, path).await?;
+        let bounds = Bounds { position: &self.position, to, after, up_to: self.ceiling };
+        let Some(listing) = self.source.list(reader, tick, bounds, path, &self.epoch).await? else {
+            return Ok(false);
+        };
         match &mut self.backlog {
             Some(backlog) => backlog.extend(path, listing),
             None => self.backlog = Some(Backlog::new(listing)),
         }
-        Ok(epoch == self.epoch)
+        Ok(true)
     }
 
     /// Whether committing up to `last` leaves the cursor caught up: the batch was all that a new
@@ -207,6 +220,8 @@ impl Trail {
             identity: Some(self.identity.clone()),
             after_id,
             highest_id: after_id,
+            parts: self.position.parts.take(),
+            new_since: self.position.new_since.take(),
             ..Position::default()
         };
     }

@@ -3,18 +3,18 @@
 use super::*;
 use crate::support::proxy::Proxy;
 
-/// How many rows and index entries of `event` have been read, once the readers have left.
-async fn reads(sql: &Client) -> i64 {
+/// How many rows and index entries of the table have been read, once the readers have left.
+async fn reads(sql: &Client, table: &str) -> i64 {
     let others = "SELECT count(*) FROM pg_stat_activity
                   WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL";
     eventually_eq("other connections", async || value::<i64>(sql, others).await, 0).await;
-    let count = "SELECT (SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = 'event')
-                      + (SELECT sum(idx_tup_read)::bigint FROM pg_stat_user_indexes WHERE relname = 'event')";
+    let count = format!("SELECT (SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = '{table}')
+                      + (SELECT sum(idx_tup_read)::bigint FROM pg_stat_user_indexes WHERE relname = '{table}')");
     // Before Postgres 15 the counts arrive by way of another process.
     let mut last = -1;
     let settled = async || {
         tokio::time::sleep(Duration::from_millis(300)).await;
-        let now = value::<i64>(sql, count).await;
+        let now = value::<i64>(sql, &count).await;
         Some(now).filter(|&now| std::mem::replace(&mut last, now) == now)
     };
     eventually("the statistics to settle", settled, Option::is_some).await.unwrap()
@@ -69,13 +69,13 @@ async fn a_backlog_drains_at_once_and_reads_each_row_a_few_times_whatever_the_st
         let ids =
             value::<Vec<i64>>(&db.client().await, "SELECT array_agg(id ORDER BY id) FROM event")
                 .await;
-        let before = reads(&sql).await;
+        let before = reads(&sql, "event").await;
         let fleet = start(replica(db.url(), "a", LONG)).await;
         let row = Declare::new("follow", "x").poll_rate(Duration::from_secs(3600));
         fleet.send(row.config(Cursor::new("event").batch_size(1000))).await.unwrap();
         delivers(&sql, "x", ids.iter().copied()).await;
         fleet.shutdown().await.unwrap();
-        let per_row = (reads(&sql).await - before) / ids.len() as i64;
+        let per_row = (reads(&sql, "event").await - before) / ids.len() as i64;
         assert!((2..=6).contains(&per_row), "{per_row} reads for each row of {fill}");
     }
 }
@@ -104,7 +104,7 @@ async fn a_small_window_or_a_selective_filter_does_not_read_the_big_table_around
         delivers(&sql, "rare", [1, 50_002]).await;
         fleet.shutdown().await.unwrap();
         drop((setup, slow));
-        let read = reads(&sql).await;
+        let read = reads(&sql, "event").await;
         assert!((4..1000).contains(&read), "{read} reads after {analyze:?}");
     }
 }
@@ -130,4 +130,21 @@ async fn a_backlog_yields_to_a_stop_and_the_next_holder_carries_on_inside_the_wi
     let b = start(replica(db.url(), "b", LONG)).await;
     delivers(&sql, "x", 1..=101).await;
     b.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn checking_a_new_partition_does_not_read_the_others() {
+    let (db, sql) = super::partitions::partitioned().await;
+    insert(&db.client().await, 20_000).await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    declare(&fleet, "x", Cursor::new("event").start(Start::Present)).await;
+    let started = async || value::<i64>(&sql, "SELECT count(*) FROM pgfleet.checkpoint").await;
+    eventually_eq("the checkpoint", started, 1).await;
+    let grow = "CREATE TABLE second PARTITION OF event FOR VALUES IN ('b');
+                INSERT INTO event (tenant) VALUES ('b')";
+    sql.batch_execute(grow).await.unwrap();
+    delivers(&sql, "x", [20_003]).await;
+    fleet.shutdown().await.unwrap();
+    let read = reads(&sql, "first").await;
+    assert!(read < 1000, "{read} reads");
 }

@@ -1,10 +1,16 @@
 //! Cursors on real Postgres.
 
+mod checkpoints;
 mod cost;
 mod faults;
+mod ids;
+mod moves;
+mod numbers;
 mod order;
+mod partitions;
 mod passed;
 mod restore;
+mod row_security;
 mod tables;
 
 use std::time::Duration;
@@ -14,7 +20,7 @@ use pgfleet::{BoxError, Builder, Declare, Fleet};
 use serde::Deserialize;
 use tokio_postgres::Client;
 
-use crate::support::db::TestDb;
+use crate::support::db::{TestDb, connect};
 use crate::support::fleet::{LONG, replica, value};
 use crate::support::passes::{FAST, eager, fails_with, set_checkpoint, ticks_pass};
 use crate::support::wait::{eventually, eventually_eq, within};
@@ -98,4 +104,55 @@ async fn delivers(sql: &Client, key: &str, ids: impl IntoIterator<Item = i64>) {
 
 async fn lag(sql: &Client, key: &str) -> u64 {
     cursor::lag(sql, "pgfleet", "follow", key).await.unwrap()
+}
+
+/// The ids of `event` that every cursor has passed.
+async fn passed(sql: &Client) -> Vec<i64> {
+    let passed = cursor::passed(sql, "pgfleet", "event").await.unwrap();
+    let select =
+        format!("SELECT ARRAY(SELECT id FROM event WHERE {} ORDER BY id)", passed.condition());
+    sql.query_one(&select, &[passed.parameter()]).await.unwrap().get(0)
+}
+
+/// Inserts each of these ids in a transaction of its own.
+async fn insert_ids(sql: &Client, ids: &[i64]) {
+    for id in ids {
+        sql.execute("INSERT INTO event (id) VALUES ($1)", &[id]).await.unwrap();
+    }
+}
+
+/// Waits until the cursor `x` has stopped for this reason, and checks that `lag` and `passed`
+/// refuse for the same one. Returns the cursor's error.
+async fn refuses(sql: &Client, reason: &str) -> String {
+    let error = fails_with(sql, "x", reason).await;
+    let lag = cursor::lag(sql, "pgfleet", "follow", "x").await.map(drop);
+    for outcome in [lag, cursor::passed(sql, "pgfleet", "event").await.map(drop)] {
+        let refusal = outcome.unwrap_err().to_string();
+        assert!(refusal.contains(reason), "{refusal}");
+    }
+    error
+}
+
+/// The statement that an error says to run.
+fn statement_in(error: &str) -> &str {
+    error.split_once("run: ").unwrap().1.split_once(';').unwrap().0
+}
+
+/// Tells the cursor `x` to accept its table as it stands, with the manual's statement.
+async fn accept(sql: &Client) {
+    let (_, section) =
+        include_str!("../../../docs/cursors.md").split_once("### Accepting").unwrap();
+    let statement = section.split_once("```sql\n").unwrap().1.split_once("```").unwrap().0;
+    let statement = statement.replace("'total'", "'follow'").replace("'acme'", "'x'");
+    sql.batch_execute("UPDATE pgfleet.worker SET suspended = true WHERE key = 'x'").await.unwrap();
+    let set = async || sql.batch_execute(&statement).await;
+    eventually("the checkpoint to be set", set, Result::is_ok).await.unwrap();
+    sql.batch_execute("UPDATE pgfleet.worker SET suspended = false").await.unwrap();
+}
+
+async fn use_transaction_ids(sql: &Client, count: u32) {
+    let block = format!(
+        "DO $$ BEGIN FOR n IN 1..{count} LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$"
+    );
+    sql.batch_execute(&block).await.unwrap();
 }

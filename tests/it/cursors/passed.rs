@@ -5,13 +5,6 @@ use pgfleet::{Error, Remove, Suspend};
 use super::*;
 use crate::support::fleet::holds;
 
-async fn passed(sql: &Client) -> Vec<i64> {
-    let passed = cursor::passed(sql, "pgfleet", "event").await.unwrap();
-    let select =
-        format!("SELECT ARRAY(SELECT id FROM event WHERE {} ORDER BY id)", passed.condition());
-    sql.query_one(&select, &[passed.parameter()]).await.unwrap().get(0)
-}
-
 #[tokio::test]
 async fn a_row_is_passed_only_when_every_declared_cursor_has_delivered_it() {
     let (db, sql) = database().await;

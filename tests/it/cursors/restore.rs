@@ -7,20 +7,17 @@ use tokio::process::Command;
 use super::*;
 use crate::support::fleet::holds;
 
-async fn use_transaction_ids(sql: &Client, count: u32) {
-    let block = format!(
-        "DO $$ BEGIN FOR n IN 1..{count} LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$"
-    );
-    sql.batch_execute(&block).await.unwrap();
-}
-
 /// Copies `from` into a new database of `to`'s server, and returns its URL.
 async fn restore(from: &TestDb, to: &TestDb, name: &str) -> String {
+    restore_from(from.url(), to, name).await
+}
+
+async fn restore_from(from: &str, to: &TestDb, name: &str) -> String {
     to.client().await.batch_execute(&format!("CREATE DATABASE {name}")).await.unwrap();
     let url = format!("{}/{name}", to.url().rsplit_once('/').unwrap().0);
-    let (bin, file) = (from.server().bin_dir(), tempfile::NamedTempFile::new().unwrap());
+    let (bin, file) = (to.server().bin_dir(), tempfile::NamedTempFile::new().unwrap());
     let mut dump = Command::new(bin.join("pg_dump"));
-    dump.args(["-Fc", "-d", from.url(), "-f"]).arg(file.path());
+    dump.args(["-Fc", "-d", from, "-f"]).arg(file.path());
     let mut restore = Command::new(bin.join("pg_restore"));
     restore.args(["-1", "-d", &url]).arg(file.path());
     for mut command in [dump, restore] {
@@ -55,11 +52,11 @@ async fn a_restored_cursor_delivers_each_row_once_whether_transaction_ids_are_be
         urls.push(restore(&old, &new, name).await);
     }
     for url in &urls[..2] {
-        insert(&crate::support::db::connect(url).await, 1).await;
+        insert(&connect(url).await, 1).await;
     }
     let mut running = Vec::new();
     for ((name, used), url) in cases.into_iter().zip(&urls) {
-        let sql = crate::support::db::connect(url).await;
+        let sql = connect(url).await;
         use_transaction_ids(&sql, used).await;
         if name == "ahead" {
             insert(&sql, 1).await;
@@ -122,4 +119,115 @@ async fn a_cursor_whose_ids_went_back_stays_stopped_and_lets_nothing_be_deleted(
     let error = cursor::passed(&sql, "pgfleet", "event").await.unwrap_err();
     assert!(error.to_string().contains("have gone back"), "{error}");
     assert_eq!(delivered(&sql, "x").await, [0; 0]);
+}
+
+/// A stopped cursor that has delivered ids from two writers' blocks of 50, in a cluster whose
+/// transaction ids are far ahead of a new one's.
+async fn delivered_in_blocks(change: &str) -> TestDb {
+    let (old, sql) = with_tables(TestDb::private().await).await;
+    sql.batch_execute(change).await.unwrap();
+    use_transaction_ids(&sql, 3000).await;
+    let fleet = following(old.url()).await;
+    let ids = [2, 52, 3, 53];
+    for count in 1..=ids.len() {
+        insert_ids(&sql, &ids[count - 1..count]).await;
+        delivers(&sql, "x", ids[..count].to_vec()).await;
+    }
+    fleet.shutdown().await.unwrap();
+    old
+}
+
+const BLOCKS: &str =
+    "ALTER TABLE event ALTER id SET INCREMENT 50; SELECT setval('event_id_seq', 101)";
+
+#[tokio::test]
+async fn ids_that_are_given_out_in_blocks_are_delivered_once_across_a_restore() {
+    let new = TestDb::private().await;
+    let cached = "ALTER TABLE event ALTER id SET CACHE 50; SELECT setval('event_id_seq', 101)";
+    let made_by_the_app = "ALTER TABLE event ALTER id DROP IDENTITY";
+    let mut restored = Vec::new();
+    for (name, change) in [("blocks", BLOCKS), ("cached", cached), ("app", made_by_the_app)] {
+        let old = delivered_in_blocks(change).await;
+        insert_ids(&old.client().await, &[6]).await;
+        let url = restore(&old, &new, name).await;
+        let sql = connect(&url).await;
+        insert_ids(&sql, &[4, 54]).await;
+        assert_eq!((lag(&sql, "x").await, passed(&sql).await), (3, vec![2, 3, 52, 53]), "{name}");
+        let fleet = following(&url).await;
+        delivers(&sql, "x", [2, 52, 3, 53, 6, 4, 54]).await;
+        fleet.shutdown().await.unwrap();
+
+        let nested = "BEGIN; SAVEPOINT nested; INSERT INTO event (id) VALUES (5); COMMIT";
+        sql.batch_execute(nested).await.unwrap();
+        assert_eq!((lag(&sql, "x").await, passed(&sql).await.contains(&5)), (1, false), "{name}");
+        restored.push((url, sql));
+    }
+
+    // The counter runs past the restored rows' transaction ids, and they must not come again.
+    use_transaction_ids(&new.client().await, 3500).await;
+    for (url, sql) in restored {
+        insert_ids(&sql, &[7]).await;
+        let fleet = following(&url).await;
+        delivers(&sql, "x", [2, 52, 3, 53, 6, 4, 54, 5, 7]).await;
+        assert_eq!(lag(&sql, "x").await, 0);
+        fleet.shutdown().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_row_that_may_be_restored_or_new_stops_the_cursor_until_the_operator_decides() {
+    let (old, new) = tokio::join!(delivered_in_blocks(BLOCKS), TestDb::private());
+    for (name, expected) in [("deliver", &[4, 5, 54][..]), ("pass", &[5, 54])] {
+        let url = restore(&old, &new, name).await;
+        let sql = connect(&url).await;
+        let nested = "BEGIN; SAVEPOINT nested; INSERT INTO event (id) VALUES (4); COMMIT";
+        sql.batch_execute(nested).await.unwrap();
+        insert_ids(&sql, &[5, 54]).await;
+        let fleet = following(&url).await;
+        let error = refuses(&sql, "cannot tell whether").await;
+        match name {
+            "deliver" => assert_eq!(sql.execute(statement_in(&error), &[]).await.unwrap(), 1),
+            _ => accept(&sql).await,
+        }
+        delivers(&sql, "x", [&[2, 52, 3, 53], expected].concat()).await;
+        fleet.shutdown().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_second_restore_does_not_hide_a_low_id_that_was_waiting() {
+    let (old, new) = tokio::join!(delivered_in_blocks(BLOCKS), TestDb::private());
+    let url = restore(&old, &new, "first").await;
+    let sql = connect(&url).await;
+    let fleet = following(&url).await;
+    insert_ids(&sql, &[54]).await;
+    delivers(&sql, "x", [2, 52, 3, 53, 54]).await;
+    fleet.shutdown().await.unwrap();
+    insert_ids(&sql, &[4]).await;
+
+    let url = restore_from(&url, &new, "second").await;
+    let sql = connect(&url).await;
+    let fleet = following(&url).await;
+    let error = refuses(&sql, "cannot tell whether").await;
+    sql.batch_execute(&format!("{} AND id = 4", statement_in(&error))).await.unwrap();
+    accept(&sql).await;
+    delivers(&sql, "x", [2, 52, 3, 53, 54, 4]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn rows_that_are_loaded_from_another_cluster_do_not_hide_a_late_commit() {
+    let (db, sql) = database().await;
+    insert(&sql, 1).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", [1]).await;
+    fleet.shutdown().await.unwrap();
+    let slow = db.client().await;
+    slow.batch_execute("BEGIN; INSERT INTO event DEFAULT VALUES").await.unwrap();
+    sql.batch_execute("INSERT INTO event (xid) VALUES ('4000000000')").await.unwrap();
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", [1, 3]).await;
+    slow.batch_execute("COMMIT").await.unwrap();
+    delivers(&sql, "x", [1, 3, 2]).await;
+    fleet.shutdown().await.unwrap();
 }

@@ -22,8 +22,10 @@ async fn a_table_without_a_transaction_id_gets_the_ddl_that_makes_it_work() {
 async fn a_bad_config_fails_that_row_alone_and_names_the_cause() {
     let (db, sql) = database().await;
     insert(&sql, 1).await;
+    sql.batch_execute("CREATE VIEW recent AS TABLE event").await.unwrap();
     let fleet = following(db.url()).await;
     let cases = [
+        (json!({"follow": "recent"}), "public.recent is a view"),
         (json!({"follow": "evnt"}), "there is no table \"evnt\""),
         (json!({"follow": "event; DROP TABLE event"}), "there is no table"),
         (json!({"follow": "event", "fliter": {}}), "unknown field `fliter`"),
@@ -150,4 +152,44 @@ async fn a_checkpoint_follows_a_renamed_table_but_is_not_applied_to_another() {
     set_checkpoint(&sql, "x", "NULL").await;
     delivers(&sql, "x", [1, 2, 3, 1]).await;
     fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_table_that_is_swapped_for_one_with_rows_of_its_own_stops_the_cursor() {
+    let (db, sql) = database().await;
+    let beside = "CREATE TABLE next (LIKE event INCLUDING ALL);
+                  INSERT INTO next SELECT FROM generate_series(1, 3)";
+    sql.batch_execute(beside).await.unwrap();
+    insert(&sql, 2).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", 1..=2).await;
+    sql.batch_execute(SWAP).await.unwrap();
+    refuses(&sql, "under ids that the cursor has passed").await;
+    accept(&sql).await;
+    delivers(&sql, "x", [1, 2, 1, 2, 3]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+const SWAP: &str = "ALTER TABLE event RENAME TO previous; ALTER TABLE next RENAME TO event";
+
+#[tokio::test]
+async fn a_table_that_is_swapped_for_a_copy_delivers_nothing_twice() {
+    for columns in ["id, xid", "id"] {
+        let (db, sql) = database().await;
+        insert(&sql, 2).await;
+        let fleet = following(db.url()).await;
+        delivers(&sql, "x", 1..=2).await;
+        let copy = format!(
+            "CREATE TABLE next (LIKE event INCLUDING ALL); SELECT setval('next_id_seq', 2);
+             INSERT INTO next ({columns}) SELECT {columns} FROM event; {SWAP}"
+        );
+        sql.batch_execute(&copy).await.unwrap();
+        insert(&sql, 1).await;
+        if columns == "id" {
+            refuses(&sql, r#"{"after_id": 2}"#).await;
+            set_checkpoint(&sql, "x", r#"'{"after_id": 2}'"#).await;
+        }
+        delivers(&sql, "x", 1..=3).await;
+        fleet.shutdown().await.unwrap();
+    }
 }

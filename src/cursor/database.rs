@@ -1,0 +1,35 @@
+//! Where the checks that a cursor shares with `lag` and `passed` run their statements.
+
+use tokio_postgres::{Client, Row};
+
+use crate::step::{Params, Reader};
+use crate::store::translate;
+use crate::{BoxError, Error, Tick};
+
+pub(super) enum Database<'a> {
+    /// The pool of a running cursor.
+    Pass(&'a mut Reader, &'a Tick),
+    /// The connection that an app gave to `lag` or `passed`.
+    Client(&'a Client),
+}
+
+impl Database<'_> {
+    pub(super) async fn query(&mut self, sql: &str, params: &Params) -> Result<Vec<Row>, BoxError> {
+        match self {
+            Self::Pass(reader, tick) => reader.query(tick, sql, params).await,
+            Self::Client(client) => {
+                params.query(client, sql).await.map_err(|error| translate(&error).into())
+            }
+        }
+    }
+
+    /// For a statement that always selects one row.
+    pub(super) async fn query_one(&mut self, sql: &str, params: &Params) -> Result<Row, BoxError> {
+        Ok(self.query(sql, params).await?.pop().ok_or("the statement selected no row")?)
+    }
+}
+
+/// A check's error, for the caller of `lag` or `passed`. Any but the database's is a refusal.
+pub(super) fn into_error(error: BoxError) -> Error {
+    error.downcast().map_or_else(|refusal| Error::Invalid(refusal.to_string()), |error| *error)
+}

@@ -1,0 +1,45 @@
+//! Why a cursor will not go on from its checkpoint, and what the operator can do about it.
+
+/// How an operator accepts the table as it stands.
+const ACCEPT: &str = "suspend the cursor's row, call set_checkpoint with its checkpoint less the \
+                      keys \"table\" and \"ids_went_back\", and resume it";
+
+/// Names come quoted.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Doubt {
+    #[error(
+        "the checkpoint is of {old}, not {new}; suspend the row, clear its checkpoint with \
+         set_checkpoint(kind, key, NULL) and resume it"
+    )]
+    OtherTable { old: String, new: String },
+
+    #[error(
+        "the ids of {table} have gone back, and the cursor would skip new rows; suspend its row, \
+         call set_checkpoint with NULL to start over or with {{\"after_id\": N}} to go on above N, \
+         and resume it. The sequence must stand at N or above. If no id was used twice, you can \
+         instead set the sequence above every id so far, and then {ACCEPT}"
+    )]
+    IdsWentBack { table: String },
+
+    #[error(
+        "{part} has joined {table} with rows that the cursor would pass over. To deliver them all, \
+         run: UPDATE {part} SET {xid} = pg_current_xact_id(); To deliver only some or none, update \
+         only those, and then {ACCEPT}"
+    )]
+    PartJoined { table: String, part: String, xid: String },
+
+    #[error(
+        "{table} was restored or replaced, and the cursor cannot tell whether it has delivered \
+         {rows} of the rows. To deliver them all, pause the table's writers and run: \
+         UPDATE {table} SET {xid} = pg_current_xact_id() WHERE {condition}; To deliver only some \
+         or none, update only those, and then {ACCEPT}"
+    )]
+    OldOrNew { table: String, xid: String, rows: i64, condition: String },
+
+    #[error(
+        "{table} was restored or replaced, and {rows} of its rows were inserted into it under ids \
+         that the cursor has passed. If they are new, {ACCEPT}. If they are copies of delivered \
+         rows, set the checkpoint to {{\"after_id\": {highest_id}}} instead"
+    )]
+    IdsUsedAgain { table: String, rows: i64, highest_id: i64 },
+}

@@ -1,0 +1,285 @@
+//! Decides whether a stored position can be trusted on the table as it is.
+//!
+//! A position is right as long as rows enter the table only by being inserted, and new ids stay
+//! above its `after_id`. A restore, a swapped table, an attached partition or a sequence that is
+//! set back can each make it count rows as passed that were never delivered. A cursor, `lag` and
+//! `passed` all start here, and get either a position that accounts for every row or a [`Doubt`].
+
+use super::Cursor;
+use super::catalog::{Catalog, Part};
+use super::database::Database;
+use super::doubt::Doubt;
+use super::position::Position;
+use super::rule::{is_inserted_here, is_new, is_passed_by};
+use super::snapshot::Snapshot;
+use super::source::Source;
+use crate::BoxError;
+use crate::step::Params;
+
+pub(super) struct Resumed {
+    pub(super) position: Position,
+    /// After a restore, the id up to which there are old rows to finish.
+    pub(super) ceiling: Option<i64>,
+    /// The oid of the table's sequence, if its ids only grow.
+    pub(super) sequence: Option<u32>,
+}
+
+/// `foreign_id` is the highest id among rows whose transaction has not happened here, if the caller
+/// needs the ceiling. The catalog must not be older than the stored position.
+pub(super) async fn resume(
+    database: &mut Database<'_>,
+    catalog: &Catalog,
+    cursor: &Cursor,
+    stored: &Position,
+    foreign_id: Option<i64>,
+) -> Result<Resumed, BoxError> {
+    if let Some(old) = stored.other_table(catalog) {
+        return Err(Doubt::OtherTable { old: old.to_owned(), new: catalog.name.clone() }.into());
+    }
+    // Copies of one server share an identity, so a dump may have moved between two of them.
+    let snapshots_hold = stored.identity.as_ref() == Some(&catalog.identity)
+        && stored.newest().is_none_or(|newest| newest.xmax <= catalog.present.xmax);
+    let has_old_rows = !snapshots_hold || foreign_id > stored.after_id;
+    let ceiling = stored.highest_id.max(foreign_id).filter(|_| has_old_rows);
+    let passed_by_id = ceiling.max(stored.after_id);
+
+    let rising = catalog.rising_ids(database, &cursor.id_column).await?;
+    if stored.ids_went_back || rising.is_some_and(|ids| Some(ids.last_id) < passed_by_id) {
+        return Err(Doubt::IdsWentBack { table: catalog.name.clone() }.into());
+    }
+
+    let source = Source::new(catalog, cursor);
+    let mut check = Check { database, catalog, source, stored };
+    let mut new_since = if stored.identity.is_some() && !snapshots_hold {
+        check.replaced_table(rising.is_some()).await?
+    } else {
+        check.joined_parts().await?
+    };
+    let newest = stored.newest().filter(|_| snapshots_hold);
+    let seen = stored.seen.as_ref().filter(|_| snapshots_hold);
+    if ceiling.is_some() && newest.is_some() {
+        // Another cluster's rows were loaded into a live table, whose open transactions may still
+        // commit ids below the ceiling.
+        new_since = newest.cloned();
+    } else if let Some(seen) = seen.filter(|_| rising.is_none() || check.is_accepted()) {
+        // Accepting the table removes the stored `new_since`, which is kept with its name.
+        new_since = new_since.filter(|_| !check.is_accepted()).or(Some(seen.clone()));
+    } else if rising.is_none() {
+        new_since = new_since.or(Some(catalog.present.clone()));
+    }
+
+    let position = Position {
+        table: Some(catalog.name.clone()),
+        identity: (!has_old_rows).then(|| catalog.identity.clone()),
+        parts: catalog.part_oids(),
+        new_since: new_since.filter(|_| passed_by_id.is_some()),
+        ..stored.clone()
+    };
+    Ok(Resumed { position, ceiling, sequence: rising.map(|ids| ids.sequence) })
+}
+
+/// Looks for rows in doubt. Each check returns the [`Position::new_since`] to go on with.
+struct Check<'a, 'd> {
+    database: &'a mut Database<'d>,
+    catalog: &'a Catalog,
+    source: Source,
+    stored: &'a Position,
+}
+
+/// The rows that seem to have been inserted into a replaced table under ids that were passed.
+struct LowRows {
+    count: i64,
+    /// How many were inserted by the very transaction that their `xid` names.
+    certain: i64,
+    /// Those that could be copies too, and that the old position counts as passed.
+    uncertain: Option<Span>,
+}
+
+/// A number of rows, and the range of their transaction ids.
+struct Span {
+    count: i64,
+    first_xid: u64,
+    last_xid: u64,
+}
+
+impl Span {
+    /// From the first three columns.
+    fn read(row: &tokio_postgres::Row) -> Result<Option<Self>, BoxError> {
+        let count = row.try_get(0)?;
+        let xid =
+            |at: usize| row.try_get::<_, Option<i64>>(at).map(|xid| xid.map(i64::unsigned_abs));
+        Ok(xid(1)?.zip(xid(2)?).map(|(first_xid, last_xid)| Self { count, first_xid, last_xid }))
+    }
+}
+
+impl Check<'_, '_> {
+    /// Whether an operator has accepted the table as it stands.
+    fn is_accepted(&self) -> bool {
+        self.stored.table.is_none()
+    }
+
+    /// The table is not the one that the position was taken on. Its old rows are told from new ones
+    /// by id if ids only grow, and otherwise by whether they were inserted here.
+    async fn replaced_table(&mut self, ids_rise: bool) -> Result<Option<Snapshot>, BoxError> {
+        let Some(highest_id) = self.stored.highest_id.max(self.stored.after_id) else {
+            return Ok(None);
+        };
+        self.rows_awaited_before_the_restore().await?;
+        let created_at = self.catalog.present.widen(self.catalog.created_by);
+        let low = self.low_rows(created_at, highest_id).await?;
+        let cluster = |identity: &'_ str| identity.split('/').next().map(str::to_owned);
+        let is_same_cluster =
+            self.stored.identity.as_deref().and_then(cluster) == cluster(&self.catalog.identity);
+        // Another cluster's transaction ids can look like this one's by chance.
+        let low_rows = if is_same_cluster { low.count } else { low.certain };
+        if ids_rise && low_rows == 0 {
+            return Ok(None);
+        }
+        if !self.is_accepted() {
+            if let Some(span) = &low.uncertain {
+                return Err(self.old_or_new(span, highest_id));
+            }
+            // Within one cluster, these may be old rows that were copied without their `xid`.
+            if low_rows > 0 && (ids_rise || is_same_cluster) {
+                let table = self.catalog.name.clone();
+                return Err(Doubt::IdsUsedAgain { table, rows: low_rows, highest_id }.into());
+            }
+        }
+        Ok(Some(Snapshot::before(low.uncertain.map_or(created_at, |span| span.last_xid + 1))))
+    }
+
+    /// Only their `xmin` told new rows below `after_id` from old ones, and a restore loses it.
+    async fn rows_awaited_before_the_restore(&mut self) -> Result<(), BoxError> {
+        let (Some(since), Some(after_id)) = (&self.stored.new_since, self.stored.after_id) else {
+            return Ok(());
+        };
+        let (Source { table, id, xid, .. }, mut params) = (&self.source, Params::default());
+        let by_snapshot = Position { after_id: None, new_since: None, ..self.stored.clone() };
+        let is_passed = is_passed_by(&by_snapshot, id, xid, &mut params);
+        let filter = self.source.filter(&mut params);
+        let sql = format!(
+            "SELECT count(*), min({xid}::text::bigint), max({xid}::text::bigint) FROM {table}
+             WHERE {filter} AND {id} <= {}::bigint AND NOT pg_visible_in_snapshot({xid}, {}::pg_snapshot)
+               AND NOT {is_passed} AND NOT xmin = {xid}::xid",
+            params.add(after_id),
+            params.add(since)
+        );
+        match Span::read(&self.database.query_one(&sql, &params).await?)? {
+            Some(span) => Err(self.old_or_new(&span, after_id)),
+            None => Ok(()),
+        }
+    }
+
+    async fn low_rows(&mut self, created_at: u64, highest_id: i64) -> Result<LowRows, BoxError> {
+        let (Source { table, id, xid, .. }, mut params) = (&self.source, Params::default());
+        let old = Position { new_since: None, ..self.stored.clone() };
+        let is_passed = is_passed_by(&old, id, xid, &mut params);
+        let (filter, inserted_here) = (self.source.filter(&mut params), is_inserted_here(xid));
+        // A restore writes many rows in one transaction, and one of them may have that very `xid`.
+        // So a match is certain only if that transaction wrote no row with another. The table is
+        // scanned for those only if there is a match.
+        let sql = format!(
+            "WITH \"pgfleet low\" (xid, writer, matches, is_passed) AS MATERIALIZED (
+                 SELECT {xid}::text::bigint, xmin::text, xmin = {xid}::xid, {is_passed} FROM {table}
+                 WHERE {filter} AND {xid} >= {}::xid8 AND {id} + 0 <= {}::bigint AND {inserted_here})
+             SELECT count(*) FILTER (WHERE is_passed AND NOT is_certain), min(xid) FILTER (WHERE is_passed),
+                    max(xid) FILTER (WHERE is_passed AND NOT is_certain), count(*), count(*) FILTER (WHERE is_certain)
+             FROM (SELECT xid, is_passed, matches AND copier IS NULL AS is_certain FROM \"pgfleet low\"
+                   LEFT JOIN (SELECT DISTINCT xmin::text FROM {table} WHERE NOT xmin = {xid}::xid
+                                AND EXISTS (SELECT FROM \"pgfleet low\" l WHERE l.matches)) c (copier)
+                   ON copier = writer) judged",
+            params.add(created_at),
+            params.add(highest_id)
+        );
+        let row = self.database.query_one(&sql, &params).await?;
+        Ok(LowRows {
+            uncertain: Span::read(&row)?,
+            count: row.try_get(3)?,
+            certain: row.try_get(4)?,
+        })
+    }
+
+    fn old_or_new(&self, span: &Span, highest_id: i64) -> BoxError {
+        let (Source { table, id, xid, .. }, Span { count, first_xid, last_xid }) =
+            (&self.source, span);
+        let condition =
+            format!("{id} <= {highest_id} AND {xid} BETWEEN '{first_xid}' AND '{last_xid}'");
+        Doubt::OldOrNew { table: table.clone(), xid: xid.clone(), rows: *count, condition }.into()
+    }
+
+    /// A part that joins the table brings rows whose transactions the cursor may have gone past.
+    async fn joined_parts(&mut self) -> Result<Option<Snapshot>, BoxError> {
+        let (catalog, stored) = (self.catalog, self.stored);
+        let has_joined = |part: &&Part| match (&stored.parts, stored.newest()) {
+            (Some(known), _) => !known.contains(&part.oid),
+            // The table had no parts, or version 0.1.0 stored the position.
+            (None, Some(newest)) if stored.identity.is_some() => {
+                !newest.sees(catalog.joined_at(part))
+            }
+            (None, _) => false,
+        };
+        let joined: Vec<_> = catalog.parts.iter().filter(has_joined).collect();
+        let Some(first_join) = joined.iter().map(|part| catalog.joined_at(part)).min() else {
+            return Ok(stored.new_since.clone());
+        };
+        // Rows that an operator gave a new `xid` are to be delivered even if their ids are low. And
+        // a running cursor goes by its snapshots above `highest_id` too.
+        let since = stored.new_since.clone().unwrap_or(Snapshot::before(first_join));
+        let running = Position {
+            highest_id: Some(i64::MAX),
+            new_since: Some(since.clone()),
+            ..stored.clone()
+        };
+        let mut new_since = stored.new_since.clone();
+        for (part, bounds) in self.filled(&joined).await? {
+            let (Source { table, id, xid, .. }, mut params) = (&self.source, Params::default());
+            let is_passed = is_passed_by(&running, id, xid, &mut params);
+            let is_new = is_new(xid, &format!("{}::pg_snapshot", params.add(&since)));
+            let is_old =
+                format!("{xid} < {}::xid8", params.add(stored.newest().map_or(0, |s| s.xmax)));
+            let is_low = match stored.after_id {
+                Some(after_id) => format!("{id} <= {}::bigint", params.add(after_id)),
+                None => "false".to_owned(),
+            };
+            // The role may have no right on the part itself. The bounds spare the other partitions.
+            let (filter, oid) = (self.source.filter(&mut params), params.add(part.oid));
+            let rows = format!(
+                "SELECT FROM {table} WHERE {bounds} AND tableoid = {oid}::oid AND {filter}"
+            );
+            let sql = format!(
+                "SELECT EXISTS ({rows} AND ({is_old} OR {is_low}) AND {is_passed})
+                        OR EXISTS ({rows} AND {xid} >= pg_snapshot_xmax(pg_current_snapshot())),
+                        EXISTS ({rows} AND {is_low} AND {is_new})"
+            );
+            let row = self.database.query_one(&sql, &params).await?;
+            if row.try_get(0)? && !self.is_accepted() {
+                let (table, part, xid) = (table.clone(), part.name.clone(), xid.clone());
+                return Err(Doubt::PartJoined { table, part, xid }.into());
+            }
+            if row.try_get(1)? {
+                new_since = Some(since.clone());
+            }
+        }
+        Ok(new_since)
+    }
+
+    /// Those of the parts that are not empty, each with its partition bounds as a condition.
+    async fn filled<'p>(
+        &mut self,
+        parts: &[&'p Part],
+    ) -> Result<Vec<(&'p Part, String)>, BoxError> {
+        let oids: Vec<_> = parts.iter().map(|part| part.oid.to_string()).collect();
+        let mut params = Params::default();
+        let sql = format!(
+            "SELECT oid, coalesce(pg_get_partition_constraintdef(oid), 'true') FROM unnest({}::oid[]) oid
+             WHERE pg_relation_size(oid) > 0",
+            params.add(format!("{{{}}}", oids.join(",")))
+        );
+        let mut filled = Vec::new();
+        for row in self.database.query(&sql, &params).await? {
+            let (oid, bounds): (u32, String) = (row.try_get(0)?, row.try_get(1)?);
+            filled.extend(parts.iter().find(|part| part.oid == oid).map(|&part| (part, bounds)));
+        }
+        Ok(filled)
+    }
+}
