@@ -62,7 +62,9 @@ pub trait Store {
     /// The rows that a lease holds.
     async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error>;
 
-    /// Stores reports. One whose claim is gone, or that a later one has overtaken, is ignored.
+    /// Stores reports. One whose claim is gone is ignored, as is a record that a later one has
+    /// overtaken.
+    ///
     /// It is called while the pool's other calls are under way, and should not make them wait.
     async fn report(&self, reports: &[Report]) -> Result<(), Error>;
 

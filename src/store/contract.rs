@@ -3,10 +3,14 @@
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use async_trait::async_trait;
-use pgfleet_actors::sim::contract::Backend;
-use pgfleet_actors::store::Store;
+use futures_util::future::{LocalBoxFuture, join, join_all};
+use pgfleet_actors::row::Token;
+use pgfleet_actors::sim::contract::{Backend, Reach};
+use pgfleet_actors::store::{Granted, Store};
+use tokio_postgres::{Client, NoTls};
 
 use super::{PgStore, Schema};
 use crate::connect::Connector;
@@ -20,8 +24,18 @@ static SERVER: LazyLock<TempPostgres> = LazyLock::new(|| {
 /// A schema of the test's own, which also shows that fleets in one database do not meet.
 struct Postgres(Schema);
 
+/// Runs `sql` on a connection of its own, and returns that.
+async fn session(sql: &str) -> Client {
+    let (client, connection) = tokio_postgres::connect(SERVER.url(), NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client.batch_execute(sql).await.unwrap();
+    client
+}
+
 #[async_trait(?Send)]
 impl Backend for Postgres {
+    type Fence = Client;
+
     async fn fresh() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(1);
         Self(Schema::new(&format!("fleet_{}", NEXT.fetch_add(1, Ordering::Relaxed))).unwrap())
@@ -30,6 +44,47 @@ impl Backend for Postgres {
     async fn connect(&self) -> Rc<dyn Store> {
         let connector = Connector::new(SERVER.url()).unwrap();
         Rc::new(PgStore::open(connector, self.0.clone(), true, true).await.unwrap())
+    }
+
+    /// The fence takes its locks in a deferred trigger, and a sweep finds it by its name.
+    async fn fence(&self, Token(token): Token, reach: Reach) -> Client {
+        let rename = if reach == Reach::Beyond { "SET LOCAL application_name = 'app'" } else { "" };
+        let schema = &self.0;
+        session(&format!(
+            "BEGIN; SELECT {schema}.fence({token}); SET CONSTRAINTS ALL IMMEDIATE; {rename}"
+        ))
+        .await
+    }
+
+    async fn commit(&self, fence: Client) -> bool {
+        fence.batch_execute("COMMIT").await.is_ok()
+    }
+
+    async fn ask_to_drain(&self, name: &str) {
+        let sql = format!("SELECT {}.drain($1)", self.0);
+        session("").await.execute(&sql, &[&name]).await.unwrap();
+    }
+
+    /// Only the statement that claims needs the lock on the claims.
+    async fn interrupt<'a>(
+        &self,
+        attempts: Vec<LocalBoxFuture<'a, Granted>>,
+        meanwhile: LocalBoxFuture<'a, ()>,
+    ) -> Vec<Granted> {
+        const WAITING: &str = "SELECT FROM pg_locks \
+                               WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
+        let blocker = session(&format!("BEGIN; SELECT {}._lock_claims()", self.0)).await;
+        let count = attempts.len();
+        let interruption = async {
+            while blocker.query(WAITING, &[]).await.unwrap().len() < count {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+            meanwhile.await;
+            blocker.batch_execute("COMMIT").await.unwrap();
+        };
+        let both =
+            tokio::time::timeout(Duration::from_secs(60), join(join_all(attempts), interruption));
+        both.await.expect("the attempts wait for the lock").0
     }
 }
 

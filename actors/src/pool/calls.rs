@@ -11,7 +11,7 @@ use std::time::Duration;
 use actix::prelude::*;
 use futures_util::future::{Either, select};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 
 use super::PoolActor;
 use super::outbox::Releases;
@@ -25,9 +25,9 @@ use crate::{Error, Event, Lease};
 /// The most rows in one statement.
 pub(super) const BATCH: usize = 5000;
 
-/// How much longer a call may take once a listing has missed something. The call may have gone to
-/// a server that will never answer, and the resync that finds lost claims waits behind it.
-const LAST_CHANCE: Duration = Duration::from_secs(2);
+/// How long in all a call may take if a listing misses something meanwhile. The call may have gone
+/// to a server that will never answer, and the resync that finds lost claims waits behind it.
+const HURRIED_DEADLINE: Duration = Duration::from_secs(2);
 
 /// The state of the pool's line to the store, and the calls that it owes.
 #[derive(Default)]
@@ -42,7 +42,7 @@ pub(super) struct Line {
     /// of, and if the database went back in time, claims may be lost or revived.
     missed: bool,
     last_call_was_resync: bool,
-    /// Gives the call that is under way its [`LAST_CHANCE`].
+    /// Holds the call that is under way to [`HURRIED_DEADLINE`].
     hurry: Option<oneshot::Sender<()>>,
     /// The member whose rows must be read before any are passed to it.
     pub(super) heir: Option<LeaseId>,
@@ -85,21 +85,22 @@ impl Line {
     }
 }
 
-/// Waits for an answer, but for no longer than [`LAST_CHANCE`] once `hurried` fires.
+/// Waits for an answer, but only until [`HURRIED_DEADLINE`] if `hurried` fires.
 async fn unless_hurried<T>(
     answer: impl Future<Output = Result<T, Error>>,
     hurried: oneshot::Receiver<()>,
 ) -> Result<T, Error> {
+    let deadline = Instant::now() + HURRIED_DEADLINE;
     let too_late = async {
         match hurried.await {
-            Ok(()) => sleep(LAST_CHANCE).await,
+            Ok(()) => sleep_until(deadline).await,
             Err(_) => pending().await,
         }
     };
     match select(pin!(answer), pin!(too_late)).await {
         Either::Left((answer, _)) => answer,
         Either::Right(_) => Err(Error::Unavailable(format!(
-            "no answer {LAST_CHANCE:?} after another connection had one"
+            "no answer in {HURRIED_DEADLINE:?}, while another connection works"
         ))),
     }
 }
@@ -162,9 +163,10 @@ impl PoolActor {
             let (line, replica) = (&mut this.line, &this.replica);
             line.busy = false;
             line.failures = if answer.is_some() { 0 } else { line.failures.saturating_add(1) };
+            let was_hurried = line.hurry.take().is_none();
             if answer.is_none() {
                 let wait = replica.backoff(&replica.config.database_retry, line.failures);
-                line.retry_at = Some(Instant::now() + wait);
+                line.retry_at = (!was_hurried).then(|| Instant::now() + wait);
                 line.owes_resync = this.lease.is_some();
             }
             then(this, answer, ctx);

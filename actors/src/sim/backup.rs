@@ -39,7 +39,8 @@ impl Database {
         *tables = Tables {
             history,
             listeners: std::mem::take(&mut tables.listeners),
-            locked: Default::default(),
+            locks: Default::default(),
+            sweep_limit: tables.sweep_limit,
             sequence: tables.sequence,
             run: tables.run + 1,
             ..copy.clone()

@@ -4,6 +4,8 @@
 mod backup;
 mod claims;
 pub mod contract;
+mod fence;
+mod listing;
 mod rows;
 mod store;
 mod tables;
@@ -11,9 +13,13 @@ mod tables;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use tokio::task::yield_now;
 use tokio::time::Instant;
 
 pub use self::backup::Backup;
+pub use self::fence::Fence;
 use self::store::MemoryStore;
 use self::tables::Tables;
 use crate::Error;
@@ -22,7 +28,8 @@ use crate::pass::StopReason;
 use crate::row::{Row, RowId, Token};
 use crate::store::{LeaseId, Store};
 
-/// A database in memory. Every call is one transaction that takes no time and never fails.
+/// A database in memory. A call is made of the same statements as on Postgres, each of which is a
+/// transaction that takes no time and never fails.
 #[derive(Clone, Default)]
 pub struct Database(Arc<Mutex<Tables>>);
 
@@ -73,18 +80,28 @@ pub enum Step {
     Revived,
 }
 
-/// A fenced transaction between its check and its commit, which has its claim locked.
-pub struct Fence {
-    db: Database,
-    token: Token,
-    /// The server's run in which it began.
-    run: u64,
-}
-
 impl Database {
-    /// A store for one replica.
+    /// A store for one replica, which lets other tasks run between the statements of a call.
     pub fn store(&self) -> Rc<dyn Store> {
-        Rc::new(MemoryStore(self.clone()))
+        self.store_with(|| yield_now().map(Ok).boxed_local())
+    }
+
+    /// A store that awaits `between` between the statements of a call. An error ends the call.
+    pub fn store_with(
+        &self,
+        between: impl Fn() -> LocalBoxFuture<'static, Result<(), Error>> + 'static,
+    ) -> Rc<dyn Store> {
+        Rc::new(MemoryStore { db: self.clone(), between: Box::new(between) })
+    }
+
+    /// Asks the live replicas of this name to drain, as the SQL function `drain` does.
+    pub fn ask_to_drain(&self, name: &str) {
+        self.tables().ask_to_drain(name);
+    }
+
+    /// Sets how many claims one sweep may free, so that a small fleet can need several.
+    pub fn limit_sweeps(&self, claims: Option<usize>) {
+        self.tables().sweep_limit = claims;
     }
 
     /// Changes rows from outside any replica, as psql would.
@@ -138,33 +155,7 @@ impl Database {
         self.tables().rows.get(&row)?.slots.get(&slot)?.error.clone()
     }
 
-    /// Checks a token and locks its claim. `None` if the claim is gone, or its row is.
-    pub fn fence(&self, token: Token) -> Option<Fence> {
-        let mut tables = self.tables();
-        tables.honours(token).then(|| {
-            tables.locked.insert(token);
-            Fence { db: self.clone(), token, run: tables.run }
-        })
-    }
-
     fn tables(&self) -> MutexGuard<'_, Tables> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Fence {
-    /// Returns whether it committed. A restore, or the end of its lease or its row, ends it.
-    pub fn commit(self) -> bool {
-        let tables = self.db.tables();
-        tables.run == self.run && tables.honours(self.token)
-    }
-}
-
-impl Drop for Fence {
-    fn drop(&mut self) {
-        let mut tables = self.db.tables();
-        if tables.run == self.run {
-            tables.locked.remove(&self.token);
-        }
     }
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::tables::{Change, StoredRow, Tables};
+use super::listing::Change;
+use super::tables::{StoredRow, Tables};
 use crate::Error;
 use crate::command::{Action, Command, Declaration, Selection};
 use crate::row::{MANAGER_KIND, Row, RowId, Target};
@@ -15,6 +16,11 @@ fn limit(target: Target) -> Option<u32> {
         Target::Replicas(replicas) => Some(replicas),
         Target::NoLimit => None,
     }
+}
+
+/// Postgres keeps whole microseconds.
+fn as_stored(rate: Duration) -> Duration {
+    Duration::new(rate.as_secs(), rate.subsec_micros() * 1000)
 }
 
 fn is_same_json(one: &str, other: &str) -> bool {
@@ -112,7 +118,7 @@ impl Tables {
         let id = existing.unwrap_or_else(|| self.create(&declared.kind, &declared.key, Some(1)));
         let changed = self.update(id, |StoredRow { row, scope, .. }| {
             declared.scope.iter().for_each(|new| scope.clone_from(new));
-            row.poll_rate = declared.poll_rate.unwrap_or(row.poll_rate);
+            row.poll_rate = declared.poll_rate.map_or(row.poll_rate, as_stored);
             row.target = declared.target.map_or(row.target, limit);
             if let Ok(Some(config)) = &declared.config
                 && !is_same_json(config, &row.config)
@@ -144,7 +150,9 @@ impl Tables {
                     (stored.row.suspended, stored.reason) = (false, None);
                 }
             }),
-            Action::SetPollRate(rate) => self.update(id, |stored| stored.row.poll_rate = *rate),
+            Action::SetPollRate(rate) => {
+                self.update(id, |stored| stored.row.poll_rate = as_stored(*rate))
+            }
             Action::SetTarget(to) => self.update(id, |stored| stored.row.target = limit(*to)),
         }
     }

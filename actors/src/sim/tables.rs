@@ -1,4 +1,4 @@
-//! The tables, the leases, and the change log with the listing that reads it.
+//! The tables, and the leases.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,10 +6,12 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use super::fence::Lock;
+use super::listing::Change;
 use super::{Entry, Holding, Step};
 use crate::pass::StopReason;
 use crate::row::{Row, RowId, Token};
-use crate::store::{Candidate, Grant, LeaseId, Listing, Mark, Member, Record, Request, Standing};
+use crate::store::{Candidate, Grant, LeaseId, Record, Standing};
 
 /// A row's kind and key.
 pub(super) type Name = (Arc<str>, Arc<str>);
@@ -22,12 +24,17 @@ pub(super) struct Tables {
     pub(super) claims: BTreeMap<Token, StoredClaim>,
     /// The claims on each name, whichever life of the row they were made on.
     pub(super) claims_on: BTreeMap<Name, BTreeSet<Token>>,
-    pub(super) locked: BTreeSet<Token>,
+    /// The open fenced transactions, by id.
+    pub(super) locks: BTreeMap<i64, Lock>,
+    /// The most claims that one sweep frees.
+    pub(super) sweep_limit: Option<usize>,
     pub(super) history: Vec<Entry>,
-    /// A [`Mark`] is the server's run and a length of this log.
+    /// A mark is the server's run and a length of this log.
     pub(super) log: Vec<Change>,
     pub(super) pruned: usize,
     pub(super) listeners: Vec<mpsc::Sender<()>>,
+    /// When the last notification went out.
+    pub(super) notified: Option<Instant>,
     /// How many ids were issued. Like the clock that is their floor in SQL, it never goes back.
     pub(super) sequence: i64,
     /// Rises with each restore.
@@ -49,7 +56,11 @@ pub(super) struct StoredLease {
     pub(super) candidate: Candidate,
     pub(super) expires: Instant,
     pub(super) renewals: u64,
+    /// It was given back or swept, and some of its claims are still to be freed.
+    ended: bool,
     pub(super) draining: bool,
+    /// An operator has asked for a drain, which by itself stops no claim.
+    asked_to_drain: bool,
     pub(super) epoch: u32,
     pub(super) manager: Option<Token>,
     pub(super) claims: BTreeSet<Token>,
@@ -58,29 +69,19 @@ pub(super) struct StoredLease {
 #[derive(Clone)]
 pub(super) struct StoredClaim {
     pub(super) holding: Holding,
-    /// That of the last report.
+    /// That of the last report with a record.
     pub(super) sequence: i64,
-}
-
-#[derive(Clone)]
-pub(super) enum Change {
-    Row(RowId),
-    Freed(RowId),
-    Woken(RowId),
-    /// The members of this scope, or their claims.
-    Members(String),
-}
-
-fn is_at_or_above(upper: &str, lower: &str) -> bool {
-    let below = |rest: &str| rest.is_empty() || rest.starts_with('/');
-    upper.is_empty() || lower.strip_prefix(upper).is_some_and(below)
+    /// The record of a claim that is on no slot, which nobody inherits.
+    pub(super) record: Option<Record>,
 }
 
 impl StoredLease {
-    fn lists(&self, stored: &StoredRow) -> bool {
-        let Candidate { scope, kinds, .. } = &self.candidate;
-        kinds.iter().any(|kind| **kind == *stored.row.kind)
-            && (is_at_or_above(scope, &stored.scope) || is_at_or_above(&stored.scope, scope))
+    pub(super) fn is_live(&self) -> bool {
+        !self.ended && Instant::now() < self.expires
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.draining || self.asked_to_drain
     }
 }
 
@@ -96,22 +97,8 @@ impl Tables {
         RowId(self.next_id() * 1024)
     }
 
-    pub(super) fn mark(&self) -> Mark {
-        Mark(format!("{}:{}", self.run, self.log.len()).into())
-    }
-
-    /// Where in the log a mark is, unless it is from an earlier run.
-    pub(super) fn position(&self, mark: &Mark) -> Option<usize> {
-        mark.0.strip_prefix(&format!("{}:", self.run))?.parse().ok()
-    }
-
-    pub(super) fn announce(&mut self, change: Change) {
-        self.log.push(change);
-        self.listeners.retain(|listener| listener.try_send(()).is_ok() || !listener.is_closed());
-    }
-
     pub(super) fn live(&self, lease: LeaseId) -> Option<&StoredLease> {
-        self.leases.get(&lease).filter(|lease| Instant::now() < lease.expires)
+        self.leases.get(&lease).filter(|lease| lease.is_live())
     }
 
     pub(super) fn join(&mut self, candidate: &Candidate) -> Grant {
@@ -121,7 +108,9 @@ impl Tables {
             candidate: candidate.clone(),
             expires: Instant::now() + candidate.ttl,
             renewals: 0,
+            ended: false,
             draining: false,
+            asked_to_drain: false,
             epoch: 0,
             manager: None,
             claims: BTreeSet::new(),
@@ -132,7 +121,7 @@ impl Tables {
 
     pub(super) fn renew(&mut self, lease: LeaseId) -> bool {
         let now = Instant::now();
-        let Some(lease) = self.leases.get_mut(&lease).filter(|lease| now < lease.expires) else {
+        let Some(lease) = self.leases.get_mut(&lease).filter(|lease| lease.is_live()) else {
             return false;
         };
         lease.expires = now + lease.candidate.ttl;
@@ -148,18 +137,38 @@ impl Tables {
         }
     }
 
-    pub(super) fn end(&mut self, id: LeaseId, step: Step) {
-        let Some(lease) = self.leases.get(&id) else { return };
-        let tokens: Vec<_> = lease.claims.iter().copied().chain(lease.manager).collect();
-        tokens.into_iter().for_each(|token| self.free(token, step));
-        self.leases.remove(&id);
+    pub(super) fn ask_to_drain(&mut self, name: &str) {
+        let named = self.leases.values_mut().filter(|l| l.is_live() && l.candidate.name == name);
+        if named.map(|lease| lease.asked_to_drain = true).count() > 0 {
+            self.announce(Change::Members);
+        }
     }
 
-    pub(super) fn sweep(&mut self) {
-        let expired = self.leases.keys().copied().filter(|&id| self.live(id).is_none());
-        for id in expired.collect::<Vec<_>>() {
-            self.end(id, Step::Expired);
+    /// Frees up to `most` of a lease's claims that are not locked, and returns how many. The lease
+    /// stays, ended, for as long as it has any left.
+    pub(super) fn end(&mut self, id: LeaseId, step: Step, most: usize) -> usize {
+        let Some(lease) = self.leases.get_mut(&id) else { return 0 };
+        lease.ended = true;
+        let tokens: Vec<_> = lease.claims.iter().copied().chain(lease.manager).collect();
+        let unlocked: Vec<_> =
+            tokens.iter().copied().filter(|&token| !self.is_locked(token)).take(most).collect();
+        unlocked.iter().for_each(|&token| self.free(token, step));
+        self.end_transactions(&tokens);
+        if unlocked.len() == tokens.len() {
+            self.leases.remove(&id);
         }
+        unlocked.len()
+    }
+
+    /// Returns whether there was anything to sweep.
+    pub(super) fn sweep(&mut self) -> bool {
+        let over = self.leases.iter().filter(|(_, lease)| !lease.is_live());
+        let over: Vec<_> = over.map(|(&id, _)| id).collect();
+        let mut most = self.sweep_limit.unwrap_or(usize::MAX);
+        for &id in &over {
+            most -= self.end(id, Step::Expired, most);
+        }
+        !over.is_empty()
     }
 
     pub(super) fn standing(&self, lease: LeaseId) -> Standing {
@@ -171,65 +180,9 @@ impl Tables {
         };
         match self.live(lease) {
             None => Standing::Expired,
-            Some(lease) if lease.draining => Standing::Draining,
+            Some(lease) if lease.is_draining() => Standing::Draining,
             Some(lease) if lease.manager.is_some_and(is_within_target) => Standing::Managing,
             Some(_) => Standing::Unclaimed,
         }
-    }
-
-    pub(super) fn reconcile(&mut self, request: &Request) -> Listing {
-        self.sweep();
-        let lease = self.live(request.lease);
-        let since = request.since.as_ref().and_then(|mark| self.position(mark));
-        let news = since.filter(|&since| since >= self.pruned).and_then(|at| self.log.get(at..));
-        let complete = news.is_none() || request.all_rows;
-        let mut members = complete || request.members;
-        let [mut changed, mut freed, mut woken] = [const { BTreeSet::new() }; 3];
-        for change in news.unwrap_or_default() {
-            match change {
-                Change::Row(row) => drop(changed.insert(*row)),
-                Change::Freed(row) => drop(freed.insert(*row)),
-                Change::Woken(row) => drop(woken.insert(*row)),
-                Change::Members(scope) => {
-                    members |= lease.is_some_and(|lease| lease.candidate.scope == *scope);
-                }
-            }
-        }
-        let candidates: Vec<_> = match complete {
-            true => self.rows.values().collect(),
-            false => changed.iter().filter_map(|id| self.rows.get(id)).collect(),
-        };
-        let listed = candidates.into_iter().filter(|row| lease.is_some_and(|own| own.lists(row)));
-        Listing {
-            mark: self.mark(),
-            standing: self.standing(request.lease),
-            missed: news.is_none(),
-            complete,
-            rows: listed.map(|stored| stored.row.clone()).collect(),
-            changed: changed.into_iter().collect(),
-            freed: freed.into_iter().collect(),
-            woken: woken.into_iter().collect(),
-            members: lease.filter(|_| members).map(|lease| self.members(&lease.candidate.scope)),
-        }
-    }
-
-    fn members(&self, scope: &str) -> Vec<Member> {
-        let member = |(&id, lease): (&LeaseId, &StoredLease)| {
-            let mut held = BTreeMap::<&str, u64>::new();
-            let claims = lease.claims.iter().map(|token| &self.claims[token].holding);
-            for claim in claims.filter(|claim| claim.slot.is_some()) {
-                *held.entry(&claim.kind).or_default() += 1;
-            }
-            Member {
-                lease: id,
-                renewals: lease.renewals,
-                kinds: lease.candidate.kinds.clone(),
-                pinned: lease.candidate.pinned.clone(),
-                held: held.into_iter().map(|(kind, slots)| (kind.to_owned(), slots)).collect(),
-            }
-        };
-        let manages =
-            |lease: &StoredLease| lease.manager.is_some() && lease.candidate.scope == scope;
-        self.leases.iter().filter(|(_, lease)| manages(lease)).map(member).collect()
     }
 }

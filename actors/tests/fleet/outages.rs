@@ -82,6 +82,25 @@ fn a_claim_whose_reply_is_lost_runs() {
 }
 
 #[test]
+fn a_claim_that_fails_between_its_statements_runs() {
+    // The listing has one such gap, and the claim has two.
+    for gap in 1..=2 {
+        world(async |w| {
+            let a = w.start("a").await;
+            let (began, mut gaps) = (Instant::now(), 0..);
+            a.link.plan(move |call| match call {
+                Call::NextStatement if gaps.next() == Some(gap) => Fate::Refused,
+                _ => FINE,
+            });
+            w.apply(row("x"));
+            until("it ticks", secs(2), || !w.app.ticks("x").is_empty()).await;
+            assert!(a.link.calls_since(began + millis(50)).contains(&Call::Resync));
+            assert_eq!(w.history(began).len(), 1);
+        });
+    }
+}
+
+#[test]
 fn a_claim_whose_reply_is_lost_is_released_if_it_is_no_longer_wanted() {
     let changes: [fn(&World, &Replica); 2] =
         [|w, _| w.apply(Remove::new(KIND, "x")), |_, a| a.tell(Drain)];

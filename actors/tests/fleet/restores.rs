@@ -64,7 +64,7 @@ fn a_drained_replica_frees_revived_claims_and_its_lease_drains_again() {
             let (a, _b) = (w.start("a").await, w.start("b").await);
             let (old, backup) = (w.claim("x"), w.db.back_up());
             match through_sql {
-                true => w.db.store().drain(old.lease).await.unwrap(),
+                true => w.db.ask_to_drain("a"),
                 false => a.tell(Drain),
             }
             until("b takes over", secs(1), || w.holders("x") == ["b"]).await;
@@ -176,7 +176,7 @@ fn a_call_that_hangs_on_the_old_server_is_not_waited_for() {
         w.apply(row("y"));
         sleep(millis(100)).await;
         w.app.restore(&backup);
-        the_lost_claim_stops(w, 3.3).await;
+        the_lost_claim_stops(w, 2.0).await;
     });
 }
 

@@ -123,7 +123,7 @@ fn a_replica_can_be_drained_through_the_database() {
     world(async |w| {
         let a = busy_for(w, &["0"], Options::default()).await;
         let _b = w.start("b").await;
-        w.db.store().drain(w.claim("0").lease).await.unwrap();
+        w.db.ask_to_drain("a");
         until("b takes over", millis(200), || w.holders("0") == ["b"]).await;
         assert_eq!(a.status().await.state, ReplicaState::Draining);
     });

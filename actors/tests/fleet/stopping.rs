@@ -167,7 +167,7 @@ fn a_locked_claim_is_released_when_its_transaction_ends_and_holds_no_other_up() 
     world(async |w| {
         w.apply(Declare::many([row("x"), row("y")]));
         let a = w.start("a").await;
-        let fence = w.db.fence(w.claim("x").token).unwrap();
+        let fence = w.db.fence_out_of_reach(w.claim("x").token).unwrap();
         a.tell(Drain);
         sleep(secs(3)).await;
         assert_eq!((w.holders("x").len(), w.holders("y").len()), (1, 0));

@@ -1,5 +1,6 @@
 //! Claims and releases.
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 
 use super::{Backend, Client, KIND, OTHER, sorted};
@@ -190,4 +191,36 @@ pub async fn a_late_release_changes_nothing(backend: &impl Backend) {
     new.claim(row).await;
     old.release(&claim).await;
     assert_eq!((old.held().await, new.held().await), (vec![], vec![row]));
+}
+
+/// The loser found the row free, so it counts as left, and its next attempt is declined.
+pub async fn a_row_that_is_taken_during_an_attempt_counts_as_left(backend: &impl Backend) {
+    let clients: [_; 2] = clients(backend).await;
+    let row = clients[0].declare("a", 1).await;
+    let attempts =
+        clients.iter().map(|client| client.send(client.attempt(&[row], 1)).boxed_local());
+    let granted = backend.interrupt(attempts.collect(), async {}.boxed_local()).await;
+    let outcomes = sorted(granted.iter().map(|granted| (won(granted), granted.left.clone())));
+    assert_eq!(outcomes, [(vec![], vec![row]), (vec![row], vec![])]);
+}
+
+/// The statement that claims looks at the rows again.
+pub async fn a_row_that_is_suspended_during_an_attempt_is_not_claimed(backend: &impl Backend) {
+    let client = Client::new(backend).await;
+    let rows = [client.declare("a", 1).await, client.declare("b", 1).await];
+    let attempt = client.send(client.attempt(&rows, 2)).boxed_local();
+    let suspend = client.apply(Suspend::new(KIND, "a")).map(drop).boxed_local();
+    let granted = backend.interrupt(vec![attempt], suspend).await.remove(0);
+    assert_eq!((won(&granted), granted.left), (vec![rows[1]], vec![rows[0]]));
+}
+
+/// It looks at the lease again too.
+pub async fn a_lease_that_ends_during_an_attempt_gets_nothing(backend: &impl Backend) {
+    let [client, peer] = clients(backend).await;
+    let row = client.declare("a", 1).await;
+    let attempt = client.send(client.attempt(&[row], 1)).boxed_local();
+    let leave = client.store.leave(client.lease).map(Result::unwrap).boxed_local();
+    let granted = backend.interrupt(vec![attempt], leave).await.remove(0);
+    assert_eq!((granted.claims, granted.left), (vec![], vec![]));
+    peer.claim(row).await;
 }

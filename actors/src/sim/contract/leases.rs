@@ -150,3 +150,16 @@ pub async fn each_scope_has_its_own_manager_row_and_members(backend: &impl Backe
     assert_eq!(root.member_leases().await, [root.lease]);
     assert_eq!(eu.member_leases().await, [eu.lease]);
 }
+
+/// Its lease is no member, but keeps the manager row and can claim until it has drained itself.
+pub async fn a_replica_that_is_asked_to_drain_learns_it_from_its_standing(backend: &impl Backend) {
+    let asked = Client::managing(backend, Candidate { name: "old".into(), ..candidate("") }).await;
+    let mut peer = Client::new(backend).await;
+    let row = peer.declare("a", 1).await;
+    peer.list().await;
+    backend.ask_to_drain("old").await;
+    assert_eq!(peer.list().await.members.map(|members| members.len()), Some(1));
+    assert_eq!(asked.look().await.standing, Standing::Draining);
+    assert_eq!(asked.claim_manager().await, Standing::Draining);
+    asked.claim(row).await;
+}

@@ -167,3 +167,12 @@ pub async fn renewals_reports_and_declines_are_no_news(backend: &impl Backend) {
     assert_no_news(&watcher.list().await);
     assert!(listener.is_silent().await);
 }
+
+/// It changes nobody's count.
+pub async fn a_claim_on_a_row_with_no_limit_is_no_news(backend: &impl Backend) {
+    let mut client = Client::new(backend).await;
+    let row = client.declare("a", Target::NoLimit).await;
+    client.list().await;
+    client.claim(row).await;
+    assert_no_news(&client.list().await);
+}

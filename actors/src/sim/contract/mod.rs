@@ -2,19 +2,20 @@
 //!
 //! They hold in real time on a loaded machine as well as in virtual time.
 
+mod backend;
 pub mod claims;
 pub mod commands;
 pub mod leases;
 pub mod listing;
+pub mod locks;
 pub mod reports;
 
 use std::rc::Rc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use tokio::time::sleep;
 
-use super::Database;
+pub use self::backend::{Backend, Reach};
 use crate::command::Command;
 use crate::messages::Declare;
 use crate::pass::StopReason;
@@ -22,27 +23,6 @@ use crate::row::{Row, RowId};
 use crate::store::{
     Attempt, Candidate, Claim, Granted, LeaseId, Listing, Mark, Member, Request, Standing, Store,
 };
-
-/// A database that the contract can run against.
-#[async_trait(?Send)]
-pub trait Backend: Sized {
-    /// A database with no rows and no leases.
-    async fn fresh() -> Self;
-
-    /// A store for one more replica, which listens.
-    async fn connect(&self) -> Rc<dyn Store>;
-}
-
-#[async_trait(?Send)]
-impl Backend for Database {
-    async fn fresh() -> Self {
-        Self::default()
-    }
-
-    async fn connect(&self) -> Rc<dyn Store> {
-        self.store()
-    }
-}
 
 /// Defines a test for each rule of the contract, given the test attribute and a [`Backend`].
 #[macro_export]
@@ -60,6 +40,14 @@ macro_rules! store_contract {
             a_removed_manager_row_comes_back
             a_suspended_manager_row_has_no_managers
             each_scope_has_its_own_manager_row_and_members
+            a_replica_that_is_asked_to_drain_learns_it_from_its_standing
+        );
+        $crate::store_contract!(#[$test] $backend, locks:
+            a_sweep_skips_a_locked_claim_and_frees_the_rest
+            leaving_skips_a_locked_claim_and_frees_the_rest
+            the_end_of_a_lease_ends_its_transactions
+            a_release_returns_the_claims_that_are_locked
+            two_transactions_can_lock_one_claim
         );
         $crate::store_contract!(#[$test] $backend, listing:
             a_listing_holds_the_chain_and_the_kinds_of_its_lease
@@ -69,6 +57,7 @@ macro_rules! store_contract {
             members_are_listed_when_they_or_their_claims_change
             changes_notify
             renewals_reports_and_declines_are_no_news
+            a_claim_on_a_row_with_no_limit_is_no_news
         );
         $crate::store_contract!(#[$test] $backend, claims:
             the_lowest_free_slot_is_taken_with_a_higher_token
@@ -83,6 +72,9 @@ macro_rules! store_contract {
             rows_with_fewer_holders_come_first
             a_resync_reads_the_claims_and_voids_earlier_attempts
             a_late_release_changes_nothing
+            a_row_that_is_taken_during_an_attempt_counts_as_left
+            a_row_that_is_suspended_during_an_attempt_is_not_claimed
+            a_lease_that_ends_during_an_attempt_gets_nothing
         );
         $crate::store_contract!(#[$test] $backend, reports:
             the_next_holder_of_a_slot_inherits_its_past
@@ -91,6 +83,8 @@ macro_rules! store_contract {
             nothing_is_inherited_by_a_new_life_or_without_a_limit
             a_wake_stands_until_a_report_covers_it
             a_listing_gives_the_mark_that_covers_its_wakes
+            an_answer_to_a_wake_neither_overtakes_nor_is_overtaken
+            a_claim_on_a_row_with_no_limit_has_a_record_of_its_own
         );
         $crate::store_contract!(#[$test] $backend, commands:
             a_declaration_sets_only_the_fields_that_it_names

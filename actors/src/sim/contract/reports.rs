@@ -119,3 +119,26 @@ pub async fn a_listing_gives_the_mark_that_covers_its_wakes(backend: &impl Backe
     client.answer(&claim, 1, mark).await;
     assert_eq!(client.claim_again(&claim).await.woken, None);
 }
+
+/// Only records are kept in order.
+pub async fn an_answer_to_a_wake_neither_overtakes_nor_is_overtaken(backend: &impl Backend) {
+    let client = Client::new(backend).await;
+    let row = client.declare("a", 1).await;
+    client.apply(Wake::new(KIND, "a")).await;
+    let first = client.claim(row).await;
+    client.record(&first, 2, failed(1)).await;
+    client.answer(&first, 1, first.woken.clone()).await;
+    client.answer(&first, 9, first.woken.clone()).await;
+    client.record(&first, 3, failed(2)).await;
+    let second = client.claim_again(&first).await;
+    assert_eq!((second.past.failures, second.woken), (2, None));
+}
+
+/// Its holder can read it back for as long as the claim stands.
+pub async fn a_claim_on_a_row_with_no_limit_has_a_record_of_its_own(backend: &impl Backend) {
+    let (client, peer) = (Client::new(backend).await, Client::new(backend).await);
+    let row = client.declare("a", Target::NoLimit).await;
+    client.record(&client.claim(row).await, 1, failed(4)).await;
+    assert_eq!(client.store.resync(client.lease, 0).await.unwrap()[0].past.failures, 4);
+    assert_eq!(peer.claim(row).await.past, Past::default());
+}

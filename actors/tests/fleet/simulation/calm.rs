@@ -20,12 +20,10 @@ impl Fleet<'_> {
     pub async fn recover(&mut self) {
         self.note("calms", ());
         self.passes.behave();
+        self.w.db.limit_sweeps(None);
         self.w.apply(Declare::new(MANAGER_KIND, "").target(Target::NoLimit));
         self.leaving.iter().for_each(|replica| replica.link.heal());
-        for seat in &self.seats {
-            seat.replica.thaw();
-            seat.replica.link.heal();
-        }
+        self.seats.iter_mut().for_each(Seat::mend);
         // A replica whose first calls met a fault ends, once the last of them has.
         let began = Instant::now();
         sleep(secs(10) + self.ttl).await;

@@ -14,6 +14,7 @@ use pgfleet_actors::{Error, Kind, ManagerConfig, RetryPolicy, RunnerConfig};
 use tokio::time::Instant;
 
 use super::passes::{ENDLESS, Passes};
+use super::restores::Snapshot;
 use super::{Dice, Totals};
 use crate::support::{Call, FINE, Fate, Options, Replica, World, millis, secs, sleep};
 
@@ -31,6 +32,7 @@ pub struct Fleet<'a> {
     pub passes: Passes,
     /// When each row was last woken.
     pub wakes: BTreeMap<RowId, Instant>,
+    pub snapshots: Vec<Snapshot>,
     pub diary: Vec<(Instant, String)>,
     rows: usize,
     started: usize,
@@ -44,7 +46,20 @@ pub struct Seat {
     /// It crashed or drained, so only a restart brings it back.
     pub spent: bool,
     /// When its freeze, or the fault on its link, ends.
-    mends_at: Option<Instant>,
+    pub mends_at: Option<Instant>,
+    crashed: bool,
+}
+
+impl Seat {
+    pub fn mend(&mut self) {
+        self.mends_at = None;
+        self.replica.thaw();
+        self.replica.link.heal();
+    }
+
+    pub fn has_gone(&self) -> bool {
+        self.crashed || self.replica.outcome().is_some()
+    }
 }
 
 impl<'a> Fleet<'a> {
@@ -61,6 +76,7 @@ impl<'a> Fleet<'a> {
             seats: Vec::new(),
             leaving: Vec::new(),
             wakes: BTreeMap::new(),
+            snapshots: Vec::new(),
             diary: Vec::new(),
             started: 0,
             totals: Rc::default(),
@@ -73,7 +89,7 @@ impl<'a> Fleet<'a> {
             let lacks = mixed.then(|| fleet.dice.below(2 * KINDS.len())).and_then(|n| KINDS.get(n));
             let kinds: Vec<_> = KINDS.into_iter().filter(|kind| Some(kind) != lacks).collect();
             let replica = fleet.launch(&kinds);
-            fleet.seats.push(Seat { replica, kinds, spent: false, mends_at: None });
+            fleet.seats.push(Seat { replica, kinds, spent: false, mends_at: None, crashed: false });
         }
         fleet
     }
@@ -103,7 +119,10 @@ impl<'a> Fleet<'a> {
             _ => Kind::new(name),
         };
         let (runner, listens) = (RunnerConfig::default().retry_delay(ttl), self.listens);
-        let options = Options { config, runner, listens, ..Options::kinds(kinds.iter().map(kind)) };
+        // The longest `database_retry` or the wait for a call that hangs, and a few round trips.
+        let grace = (ttl / 6).max(secs(2)) + millis(20);
+        let options =
+            Options { config, runner, listens, grace, ..Options::kinds(kinds.iter().map(kind)) };
         self.started += 1;
         let name = format!("r{}", self.started);
         self.note("starts", (&name, kinds, ttl, listens));
@@ -113,18 +132,32 @@ impl<'a> Fleet<'a> {
     /// Puts a new process in a seat, and returns the old one.
     pub fn restart(&mut self, seat: usize) -> Replica {
         let kinds = self.seats[seat].kinds.clone();
-        let new = Seat { replica: self.launch(&kinds), kinds, spent: false, mends_at: None };
+        let new = Seat {
+            replica: self.launch(&kinds),
+            kinds,
+            spent: false,
+            mends_at: None,
+            crashed: false,
+        };
         std::mem::replace(&mut self.seats[seat], new).replica
     }
 
+    /// In half of the seeds the database keeps all its commits, so that no replica is ever excused.
     pub async fn suffer(&mut self) {
+        let goes_back = self.dice.one_in(2);
+        self.w.db.limit_sweeps(self.dice.pick(&[None, None, Some(1), Some(4)]));
         for _ in 0..10 + self.dice.below(40) {
             let longest = self.dice.pick(&[millis(3), millis(100), self.ttl / 3, self.ttl / 2]);
             sleep(self.dice.up_to(longest)).await;
             for seat in &mut self.seats {
-                if seat.mends_at.take_if(|at| *at <= Instant::now()).is_some() {
-                    seat.replica.thaw();
-                    seat.replica.link.heal();
+                if seat.mends_at.is_some_and(|at| at <= Instant::now()) {
+                    seat.mend();
+                }
+            }
+            if goes_back {
+                self.take_snapshot();
+                if self.dice.one_in(6) {
+                    self.go_back().await;
                 }
             }
             if self.dice.one_in(2) {
@@ -161,11 +194,14 @@ impl<'a> Fleet<'a> {
             0 => {
                 self.note("crashes", name);
                 self.seats[seat].replica.crash();
-                self.seats[seat].spent = true;
+                (self.seats[seat].spent, self.seats[seat].crashed) = (true, true);
             }
             1 => {
+                match self.dice.one_in(2) {
+                    true => self.seats[seat].replica.tell(Drain),
+                    false => self.w.db.ask_to_drain(&name),
+                }
                 self.note("drains", name);
-                self.seats[seat].replica.tell(Drain);
                 self.seats[seat].spent = true;
             }
             2 | 3 => {
@@ -218,7 +254,8 @@ impl<'a> Fleet<'a> {
                 2 | 3 => ("calls that landed late", Fate::Late(dice.up_to(longest * 2))),
                 _ => ("calls delayed", Fate::Answered(dice.up_to(longest), dice.up_to(longest))),
             };
-            *totals.borrow_mut().entry(name).or_default() += u64::from(call != Call::Notify);
+            *totals.borrow_mut().entry(name).or_default() +=
+                u64::from(!matches!(call, Call::Notify | Call::NextStatement));
             fate
         });
     }

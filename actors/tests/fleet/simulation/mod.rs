@@ -6,6 +6,7 @@
 mod calm;
 mod chaos;
 mod passes;
+mod restores;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

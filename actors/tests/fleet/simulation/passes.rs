@@ -16,6 +16,9 @@ use crate::support::{App, Outcome, World, millis, sleep};
 /// The kind whose passes run until they are told to stop.
 pub const ENDLESS: &str = "endless";
 
+/// The token of the last commit on each key and slot.
+pub type Ledger = BTreeMap<(Arc<str>, u32), Token>;
+
 #[derive(Clone)]
 pub struct Passes {
     db: Database,
@@ -27,8 +30,7 @@ pub struct Passes {
 struct State {
     dice: Dice,
     misbehave: bool,
-    /// The token of the last commit on each key and slot.
-    ledger: BTreeMap<(Arc<str>, u32), Token>,
+    ledger: Ledger,
     /// The retry time that a claim's last error named.
     named: BTreeMap<Token, Instant>,
     totals: Totals,
@@ -54,6 +56,15 @@ impl Passes {
 
     pub fn behave(&self) {
         self.state().misbehave = false;
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        self.state().ledger.clone()
+    }
+
+    /// The ledger is in the database, and goes back in time with it.
+    pub fn restore(&self, ledger: Ledger) {
+        self.state().ledger = ledger;
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -126,6 +137,9 @@ impl Passes {
             return Err(StopReason::ClaimLost.into());
         }
         self.count("writes committed");
+        if !self.db.stands(hold.token) {
+            self.app.violated(format!("a write was committed without its claim: {hold:?}"));
+        }
         let last = hold
             .slot
             .and_then(|slot| self.state().ledger.insert((hold.key.clone(), slot), hold.token));

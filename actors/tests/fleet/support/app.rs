@@ -18,6 +18,9 @@ use super::process::Process;
 
 pub type Outcome = Result<(), BoxError>;
 
+/// A process, a kind and a key.
+type Identity = (u64, Arc<str>, Arc<str>);
+
 type Script = Arc<dyn Fn(Pass, usize) -> BoxFuture<'static, Outcome> + Send + Sync>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,8 +61,8 @@ struct State {
     notes: Vec<Note>,
     /// How many builds and how many passes each key has had, on all replicas.
     counts: BTreeMap<Arc<str>, [usize; 2]>,
-    /// The workers that exist, by process, kind and key.
-    workers: BTreeSet<(u64, Arc<str>, Arc<str>)>,
+    /// The tokens of the workers that exist, by process and row.
+    workers: BTreeMap<Identity, Token>,
     revoked: BTreeSet<Token>,
     /// The claims that their holders have tried to release.
     released: BTreeSet<Token>,
@@ -120,10 +123,27 @@ impl App {
         let before = self.db.claims();
         self.db.restore(backup);
         let state = &mut *self.state();
-        let tokens = before.iter().map(|claim| claim.token);
-        state.lost.extend(tokens.filter(|&token| !self.db.stands(token)));
+        state.lost.extend(before.iter().map(|claim| claim.token));
+        state.lost.retain(|&token| !self.db.stands(token));
         state.restores += 1;
         state.processes.values().for_each(|process| process.grace.begin());
+    }
+
+    /// Once a replica's grace has ended, none of its workers is under a lost claim, not even an
+    /// idle one. As the claims never go over a row's target, neither do its instances then.
+    pub(super) fn check_lost_claims(&self) {
+        let state = &mut *self.state();
+        for ((process, _, key), token) in &state.workers {
+            let process = &state.processes[process];
+            if state.lost.contains(token) && !process.grace.lasts() {
+                let name = &process.name;
+                state.violations.push(format!("{name}: {key} still runs under the lost {token:?}"));
+            }
+        }
+    }
+
+    pub fn was_released(&self, token: Token) -> bool {
+        self.state().released.contains(&token)
     }
 
     pub(super) fn restores(&self) -> usize {
@@ -200,7 +220,7 @@ impl Code {
             && (self.app.state().lost.contains(&hold.token) || !self.app.db.is_live(hold.lease.id))
     }
 
-    fn identity(&self, pass: &Pass) -> (u64, Arc<str>, Arc<str>) {
+    fn identity(&self, pass: &Pass) -> Identity {
         (self.process.id, pass.hold().kind.clone(), pass.hold().key.clone())
     }
 
@@ -217,7 +237,7 @@ impl Code {
         let (db, hold) = (&self.app.db, pass.hold());
         poll_fn(|cx| {
             std::task::ready!(self.process.passes.poll_open(cx));
-            let released = self.app.state().released.contains(&hold.token);
+            let released = self.app.was_released(hold.token);
             self.require(!released, pass, "a pass was polled under a token that was released");
             self.require(
                 db.is_live(hold.lease.id) || self.is_excused(pass),
@@ -239,7 +259,8 @@ impl Factory for Code {
     fn build(&self, pass: Pass) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
         Box::pin(async move {
             self.run(&pass, false).await.inspect_err(|_| self.note(&pass, What::BuildFailed))?;
-            let is_alone = self.app.state().workers.insert(self.identity(&pass));
+            let token = pass.hold().token;
+            let is_alone = self.app.state().workers.insert(self.identity(&pass), token).is_none();
             self.require(is_alone, &pass, "a row has two workers in one process");
             self.note(&pass, What::Built(pass.config().into()));
             Ok(Box::new(Worker { code: self.clone(), pass }) as Box<dyn Runner>)

@@ -5,18 +5,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::millis;
-
-/// The longest `database_retry`, and a few round trips.
-pub const GRACE: Duration = millis(5020);
-
 /// The grace begins with a restore. It ends once the replica has been awake, with no fault on its
-/// calls, for [`GRACE`].
-#[derive(Default)]
+/// calls, for its whole length.
 pub(super) struct Grace(Mutex<State>);
 
 #[derive(Default)]
 struct State {
+    length: Duration,
     until: Option<Instant>,
     stalled: bool,
     /// The replica is stalled, and its grace had not ended when that began.
@@ -31,11 +26,15 @@ impl State {
     }
 
     fn count_from(&mut self, at: Instant) {
-        self.until = self.until.max(Some(at + GRACE));
+        self.until = self.until.max(Some(at + self.length));
     }
 }
 
 impl Grace {
+    pub(super) fn new(length: Duration) -> Self {
+        Self(Mutex::new(State { length, ..State::default() }))
+    }
+
     pub(super) fn lasts(&self) -> bool {
         self.0.lock().unwrap().lasts()
     }
@@ -58,7 +57,7 @@ impl Grace {
     pub(super) fn fault(&self, ends: Instant, is_reconcile: bool) {
         let state = &mut *self.0.lock().unwrap();
         if is_reconcile {
-            state.reconcile_ends = Some(ends);
+            state.reconcile_ends = state.reconcile_ends.max(Some(ends));
         }
         if state.lasts() {
             state.count_from(ends);

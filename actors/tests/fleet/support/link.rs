@@ -13,6 +13,7 @@ use pgfleet_actors::Error;
 use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
+use pgfleet_actors::sim::Database;
 use pgfleet_actors::store::{
     Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Report, Request, Standing, Store,
 };
@@ -39,6 +40,9 @@ pub enum Call {
     Report,
     Release,
     Apply,
+    /// Not a call, but the step from one of its statements to the next. `Answered` delays that,
+    /// and any other fate fails the call.
+    NextStatement,
     /// Not a call, but a notification on its way. Any fate but `Answered` loses it.
     Notify,
 }
@@ -78,6 +82,7 @@ pub const FINE: Fate = Fate::Answered(Duration::ZERO, millis(1));
 type Plan = Box<dyn FnMut(Call) -> Fate>;
 
 pub struct Link {
+    db: Database,
     store: Rc<dyn Store>,
     /// Where calls travel, so that they outlive their caller and its process.
     wire: Weak<LocalSet>,
@@ -88,21 +93,47 @@ pub struct Link {
     process: Arc<Process>,
     /// The most bytes of errors in one batch of reports.
     largest_report: Cell<usize>,
-    /// The place among `calls` of the latest resync that has arrived.
-    resynced: Rc<Cell<usize>>,
+    resynced: Rc<Cell<Resynced>>,
+    lease: Cell<Option<LeaseId>>,
+}
+
+/// The latest resync that has arrived.
+#[derive(Clone, Copy, Default)]
+struct Resynced {
+    /// Its place among the calls.
+    place: usize,
+    /// The newest claim that stood then.
+    newest: Option<Token>,
 }
 
 impl Link {
     pub(super) fn new(
-        store: Rc<dyn Store>,
+        db: &Database,
         wire: Weak<LocalSet>,
         listens: bool,
         app: App,
         process: Arc<Process>,
     ) -> Self {
         let plan = Rc::new(RefCell::new(Box::new(|_| FINE) as Plan));
-        let (calls, largest_report, resynced) = Default::default();
-        Self { store, wire, plan, calls, listens, app, process, largest_report, resynced }
+        let (own_plan, own_process) = (plan.clone(), process.clone());
+        let store = db.store_with(move || {
+            let fate = own_plan.borrow_mut()(Call::NextStatement);
+            next_statement(fate, own_process.clone()).boxed_local()
+        });
+        let (calls, largest_report, resynced, lease) = Default::default();
+        Self {
+            db: db.clone(),
+            store,
+            wire,
+            plan,
+            calls,
+            listens,
+            app,
+            process,
+            largest_report,
+            resynced,
+            lease,
+        }
     }
 
     /// Decides the fate of every call from now on.
@@ -136,6 +167,11 @@ impl Link {
 
     pub fn calls_since(&self, since: Instant) -> Vec<Call> {
         self.calls.borrow().iter().filter(|(at, _)| *at >= since).map(|(_, call)| *call).collect()
+    }
+
+    /// The last lease that the replica was given.
+    pub fn lease(&self) -> Option<LeaseId> {
+        self.lease.get()
     }
 
     pub fn largest_report(&self) -> usize {
@@ -178,6 +214,18 @@ impl Link {
     }
 }
 
+async fn next_statement(fate: Fate, process: Arc<Process>) -> Result<(), Error> {
+    if fate == FINE {
+        return Ok(());
+    }
+    process.grace.fault(Instant::now() + fate.takes(), true);
+    sleep(fate.takes()).await;
+    match fate {
+        Fate::Answered(..) => Ok(()),
+        _ => Err(Error::Unavailable(format!("{fate:?} between two statements"))),
+    }
+}
+
 /// Sends a call on its way, and waits for no answer.
 fn abandon<T>(call: impl Future<Output = T>) -> Option<T> {
     call.now_or_never();
@@ -188,7 +236,8 @@ fn abandon<T>(call: impl Future<Output = T>) -> Option<T> {
 impl Store for Link {
     async fn join(&self, candidate: &Candidate) -> Result<Grant, Error> {
         let candidate = candidate.clone();
-        self.send(Call::Join, async move |store| store.join(&candidate).await).await
+        let grant = self.send(Call::Join, async move |store| store.join(&candidate).await).await;
+        grant.inspect(|grant| self.lease.set(Some(grant.id)))
     }
 
     async fn renew(&self, lease: LeaseId) -> Result<bool, Error> {
@@ -220,7 +269,11 @@ impl Store for Link {
             let granted = store.claim(&attempt).await?;
             // Its caller gave up on it and has read its claims since, so it will not look again.
             // A restore can undo the resync, and then the caller does look again.
-            if resynced.get() > place && app.restores() == restores && !granted.claims.is_empty() {
+            let read = resynced.get();
+            if read.place > place
+                && app.restores() == restores
+                && granted.claims.iter().any(|claim| Some(claim.token) > read.newest)
+            {
                 app.violated(format!("a row is held by nobody: {:?}", granted.claims));
             }
             Ok(granted)
@@ -230,8 +283,12 @@ impl Store for Link {
 
     async fn resync(&self, lease: LeaseId, epoch: u32) -> Result<Vec<Claim>, Error> {
         let (place, resynced) = (self.calls.borrow().len(), self.resynced.clone());
+        let db = self.db.clone();
         let resync = async move |store: Rc<dyn Store>| {
-            resynced.set(place.max(resynced.get()));
+            if place > resynced.get().place {
+                resynced
+                    .set(Resynced { place, newest: db.claims().last().map(|claim| claim.token) });
+            }
             store.resync(lease, epoch).await
         };
         self.send(Call::Resync, resync).await

@@ -91,6 +91,8 @@ pub struct Options {
     pub runner: RunnerConfig,
     pub listens: bool,
     pub runtime: Handle,
+    /// How long it may take to find out that the database went back in time.
+    pub grace: Duration,
 }
 
 impl Default for Options {
@@ -102,6 +104,8 @@ impl Default for Options {
             runner: RunnerConfig::default(),
             listens: true,
             runtime: Handle::current(),
+            // The longest `database_retry`, and a few round trips.
+            grace: millis(5020),
         }
     }
 }
@@ -123,15 +127,15 @@ impl Options {
 impl World {
     /// Starts a replica, which makes no call until the test next waits.
     pub fn launch(&self, name: &str, options: Options) -> Replica {
-        let Options { scope, kinds, config, runner, listens, runtime } = options;
+        let Options { scope, kinds, config, runner, listens, runtime, grace } = options;
         let seed = self.next_id.replace(self.next_id.get() + 1);
-        let process = Arc::new(Process::new(seed, name));
+        let process = Arc::new(Process::new(seed, name, grace));
         let kinds =
             kinds.into_iter().map(|kind| (kind, self.app.factory(process.clone()))).collect();
         let (name, scope) = (name.into(), scope.into());
         let setup = Setup { name, scope, config, runner, kinds, runtime, seed };
         let link = Rc::new(link::Link::new(
-            self.db.store(),
+            &self.db,
             Rc::downgrade(&self.tasks),
             listens,
             self.app.clone(),
@@ -202,6 +206,7 @@ impl World {
     }
 
     pub fn assert_promises(&self) {
+        self.app.check_lost_claims();
         if let Some(violation) = self.app.first_violation() {
             panic!("a promise was broken: {violation}");
         }

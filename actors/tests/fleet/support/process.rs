@@ -6,6 +6,7 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use actix::{Addr, Handler, Message};
 use futures_util::FutureExt;
@@ -33,9 +34,9 @@ pub(super) struct Process {
 pub(super) struct Gate(Mutex<Option<Vec<Waker>>>);
 
 impl Process {
-    pub(super) fn new(id: u64, name: &str) -> Self {
-        let (actors, lease_keeper, passes, grace) = Default::default();
-        Self { id, name: name.into(), actors, lease_keeper, passes, grace }
+    pub(super) fn new(id: u64, name: &str, grace: Duration) -> Self {
+        let (actors, lease_keeper, passes) = Default::default();
+        Self { id, name: name.into(), actors, lease_keeper, passes, grace: Grace::new(grace) }
     }
 }
 
@@ -121,6 +122,11 @@ impl Replica {
         Manager: Handler<M>,
     {
         self.manager.do_send(message);
+    }
+
+    /// Whether it need not know yet that the database went back in time.
+    pub fn is_in_grace(&self) -> bool {
+        self.process.grace.lasts()
     }
 
     pub async fn status(&self) -> Status {
