@@ -144,15 +144,15 @@ impl Tables {
         }
     }
 
-    /// Frees up to `most` of a lease's claims that are not locked, and returns how many. The lease
-    /// stays, ended, for as long as it has any left.
+    /// Frees up to `most` of a lease's claims on the app's rows, skipping those that are locked, and
+    /// returns how many. The lease stays, ended, for as long as it has any left.
     pub(super) fn end(&mut self, id: LeaseId, step: Step, most: usize) -> usize {
         let Some(lease) = self.leases.get_mut(&id) else { return 0 };
         lease.ended = true;
-        let tokens: Vec<_> = lease.claims.iter().copied().chain(lease.manager).collect();
+        let (tokens, manager) = (Vec::from_iter(lease.claims.iter().copied()), lease.manager);
         let unlocked: Vec<_> =
             tokens.iter().copied().filter(|&token| !self.is_locked(token)).take(most).collect();
-        unlocked.iter().for_each(|&token| self.free(token, step));
+        unlocked.iter().chain(&manager).for_each(|&token| self.free(token, step));
         self.end_transactions(&tokens);
         if unlocked.len() == tokens.len() {
             self.leases.remove(&id);

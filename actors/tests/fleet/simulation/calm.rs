@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::chaos::{Fleet, PINNED, Seat};
 use super::passes::ENDLESS;
-use crate::support::{Note, What, millis, secs, sleep};
+use crate::support::{Call, Fate, Note, What, millis, secs, sleep};
 
 fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise()) }
@@ -24,6 +24,13 @@ impl Fleet<'_> {
         self.w.apply(Declare::new(MANAGER_KIND, "").target(Target::NoLimit));
         self.leaving.iter().for_each(|replica| replica.link.heal());
         self.seats.iter_mut().for_each(Seat::mend);
+        // Every row must come to run even if no report can be stored.
+        if self.dice.one_in(4) {
+            self.note("calms in which reports still fail", ());
+            self.seats
+                .iter()
+                .for_each(|seat| seat.replica.link.always(Call::Report, Fate::Refused));
+        }
         // A replica whose first calls met a fault ends, once the last of them has.
         let began = Instant::now();
         sleep(secs(10) + self.ttl).await;
@@ -33,6 +40,7 @@ impl Fleet<'_> {
             }
         }
         self.within(self.ttl * 3 + secs(5), async |fleet| fleet.all_run().await).await;
+        self.seats.iter_mut().for_each(Seat::mend);
         let settled = async |fleet: &Self| {
             fleet
                 .all_run()

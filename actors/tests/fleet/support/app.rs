@@ -12,6 +12,7 @@ use pgfleet_actors::BoxError;
 use pgfleet_actors::pass::{Factory, Pass, Runner, StopReason};
 use pgfleet_actors::row::Token;
 use pgfleet_actors::sim::{Backup, Database};
+use pgfleet_actors::store::LeaseId;
 use tokio::time::{Instant, sleep};
 
 use super::process::Process;
@@ -68,6 +69,8 @@ struct State {
     released: BTreeSet<Token>,
     /// The claims that a restore has taken away.
     lost: BTreeSet<Token>,
+    /// The leases whose holders have been told that the schema is wrong.
+    void_leases: BTreeSet<LeaseId>,
     restores: usize,
     processes: BTreeMap<u64, Arc<Process>>,
     violations: Vec<String>,
@@ -148,6 +151,10 @@ impl App {
 
     pub(super) fn restores(&self) -> usize {
         self.state().restores
+    }
+
+    pub(super) fn void(&self, lease: LeaseId) {
+        self.state().void_leases.insert(lease);
     }
 
     pub(super) fn released(&self, tokens: impl Iterator<Item = Token>) {
@@ -237,6 +244,8 @@ impl Code {
         let (db, hold) = (&self.app.db, pass.hold());
         poll_fn(|cx| {
             std::task::ready!(self.process.passes.poll_open(cx));
+            let void = self.app.state().void_leases.contains(&hold.lease.id);
+            self.require(!void, pass, "a pass was polled after the schema had gone");
             let released = self.app.was_released(hold.token);
             self.require(!released, pass, "a pass was polled under a token that was released");
             self.require(

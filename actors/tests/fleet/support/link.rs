@@ -257,8 +257,13 @@ impl Store for Link {
     }
 
     async fn reconcile(&self, request: &Request) -> Result<Listing, Error> {
-        let request = request.clone();
-        self.send(Call::Reconcile, async move |store| store.reconcile(&request).await).await
+        let (lease, request) = (request.lease, request.clone());
+        let answer =
+            self.send(Call::Reconcile, async move |store| store.reconcile(&request).await).await;
+        if matches!(answer, Err(Error::Schema(_))) {
+            self.app.void(lease);
+        }
+        answer
     }
 
     async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {
