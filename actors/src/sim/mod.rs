@@ -140,6 +140,11 @@ impl Database {
         self.tables().live(lease).is_some()
     }
 
+    /// When the lease expires, if it is live.
+    pub fn expiry(&self, lease: LeaseId) -> Option<Instant> {
+        self.tables().live(lease).map(|lease| lease.expires)
+    }
+
     /// Whether the claim has not been freed.
     pub fn stands(&self, token: Token) -> bool {
         self.tables().claims.contains_key(&token)

@@ -52,12 +52,21 @@ fn reports_that_fail_climb_a_backoff_warn_once_and_leave_the_health_alone() {
     });
 }
 
+/// The first is the ordinary report, and the second is the one that goes with the release.
+fn lose_two_reports(replica: &Replica, fate: Fate) {
+    let mut fates = [fate; 2].into_iter();
+    replica.link.plan(move |call| match call {
+        Call::Report => fates.next().unwrap_or(FINE),
+        _ => FINE,
+    });
+}
+
 #[test]
 fn a_release_loses_no_retry_time_to_one_lost_report_or_to_an_outage() {
     type Fault = fn(&Replica);
     let faults: [(Fault, u64); 3] = [
-        (|a| a.link.once(Call::Report, Fate::Refused), 3),
-        (|a| a.link.once(Call::Report, Fate::Swallowed), 3),
+        (|a| lose_two_reports(a, Fate::Refused), 3),
+        (|a| lose_two_reports(a, Fate::Swallowed), 3),
         (|a| a.link.cut(Fate::Refused), 8),
     ];
     for (fault, seconds) in faults {

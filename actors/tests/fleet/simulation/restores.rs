@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pgfleet_actors::ReplicaState;
-use pgfleet_actors::messages::GetStatus;
+use pgfleet_actors::messages::{Declare, GetStatus};
 use pgfleet_actors::row::{MANAGER_KIND, RowId};
 use pgfleet_actors::sim::Backup;
 use tokio::time::Instant;
@@ -35,11 +35,16 @@ impl Fleet<'_> {
     /// Restores a snapshot, amid the faults that are under way and perhaps some of its own. Most
     /// snapshots are recent, so that leases survive in them.
     pub async fn go_back(&mut self) {
+        if self.dice.one_in(6) {
+            self.note("restores soon after everyone went on standby", ());
+            self.w.apply(Declare::new(MANAGER_KIND, "").target(0));
+            sleep(self.dice.up_to(self.ttl / 2)).await;
+        }
         let age = self.dice.pick(&[1, 2, 3, 6, usize::MAX]).min(self.snapshots.len());
         let snapshot = self.snapshots[self.snapshots.len() - 1 - self.dice.below(age)].clone();
         let longest = self.dice.pick(&[millis(50), self.ttl / 4, self.ttl]);
         let lasts = self.dice.up_to(longest);
-        let (name, disrupt): (_, fn(&mut Self, usize)) = match self.dice.below(6) {
+        let (name, disrupt): (_, fn(&mut Self, usize)) = match self.dice.below(8) {
             0 => ("restores in an outage", |fleet, seat| {
                 let fate = fleet.dice.pick(&[Fate::Refused, Fate::Refused, Fate::Swallowed]);
                 fleet.seats[seat].replica.link.cut(fate);
@@ -51,6 +56,7 @@ impl Fleet<'_> {
             3 => ("restores that drop the schema", |fleet, seat| {
                 fleet.seats[seat].replica.link.cut(Fate::WrongSchema);
             }),
+            4 | 5 => ("restores after failed claims and releases", Self::fail_the_pool),
             _ => ("restores with no fault of their own", |_, _| {}),
         };
         self.note(name, lasts);
@@ -84,16 +90,25 @@ impl Fleet<'_> {
         });
     }
 
+    /// Reconciles and renewals go through, and the pool's calls fail until the restore.
+    fn fail_the_pool(&mut self, seat: usize) {
+        let (app, restores) = (self.w.app.clone(), self.w.app.restores());
+        let fate = self.dice.pick(&[Fate::Refused, Fate::Swallowed]);
+        self.seats[seat].replica.link.plan(move |call| match call {
+            Call::Claim | Call::Resync | Call::Release if app.restores() == restores => fate,
+            _ => FINE,
+        });
+    }
+
     /// Ends every fault, and checks that each replica has put its lease right when its grace ends.
     async fn catch_up(&mut self) {
         self.note("restores that the fleet is left to catch up with", ());
         let mut revived = self.w.db.claims();
         revived.retain(|claim| self.w.app.was_released(claim.token));
-        let mut draining = Vec::new();
+        let mut states = Vec::new();
         for seat in &mut self.seats {
             seat.mend();
-            let state = seat.replica.send(GetStatus).await;
-            draining.push(state.is_ok_and(|status| status.state == ReplicaState::Draining));
+            states.push(seat.replica.send(GetStatus).await.map(|status| status.state));
         }
         while self.seats.iter().any(|seat| seat.replica.is_in_grace() && !seat.has_gone()) {
             sleep(millis(100)).await;
@@ -101,12 +116,19 @@ impl Fleet<'_> {
         }
         // A claim that is still locked takes a second release.
         sleep(millis(250)).await;
-        for (seat, draining) in self.seats.iter().zip(draining).filter(|(seat, _)| !seat.has_gone())
-        {
-            let lease = seat.replica.link.lease().filter(|&lease| self.w.db.is_live(lease));
-            for claim in self.w.db.claims().iter().filter(|claim| Some(claim.lease) == lease) {
+        for (seat, state) in self.seats.iter().zip(states).filter(|(seat, _)| !seat.has_gone()) {
+            let Some((lease, renewed)) = seat.replica.link.lease() else { continue };
+            let Some(expiry) = self.w.db.expiry(lease) else { continue };
+            let is_trusted_too_long =
+                state == Ok(ReplicaState::Active) && expiry < renewed + self.ttl;
+            assert!(!is_trusted_too_long, "{lease:?} still lacks a renewal that was confirmed");
+            for claim in self.w.db.claims().iter().filter(|claim| claim.lease == lease) {
                 assert!(!revived.contains(claim), "{claim:?} was revived, and still stands");
-                assert!(!(draining && &*claim.kind == MANAGER_KIND), "{claim:?} does not drain");
+                let manages = &*claim.kind == MANAGER_KIND;
+                assert!(
+                    !(manages && state == Ok(ReplicaState::Draining)),
+                    "{claim:?} does not drain"
+                );
             }
         }
     }

@@ -149,7 +149,7 @@ impl App {
         self.state().released.contains(&token)
     }
 
-    pub(super) fn restores(&self) -> usize {
+    pub fn restores(&self) -> usize {
         self.state().restores
     }
 

@@ -5,8 +5,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The grace begins with a restore. It ends once the replica has been awake, with no fault on its
-/// calls, for its whole length.
+use super::millis;
+
+/// The wait for a call that hangs, which is longer than that for the next reconcile, and a few
+/// round trips.
+const SHORTEST: Duration = millis(2020);
+
+/// The grace begins with a restore and lasts [`SHORTEST`]. A stall or a fault within it draws it
+/// out, until the replica has been free of both for the grace's whole length.
 pub(super) struct Grace(Mutex<State>);
 
 #[derive(Default)]
@@ -16,8 +22,9 @@ struct State {
     stalled: bool,
     /// The replica is stalled, and its grace had not ended when that began.
     suspended: bool,
-    /// When its latest reconcile is answered or fails.
-    reconcile_ends: Option<Instant>,
+    /// The end of the latest stall, or fault on a reconcile or the lease. The wait that follows one
+    /// counts even if it began before the restore.
+    setback_ends: Option<Instant>,
 }
 
 impl State {
@@ -42,11 +49,17 @@ impl Grace {
     pub(super) fn begin(&self) {
         let state = &mut *self.0.lock().unwrap();
         state.suspended = state.stalled;
-        state.count_from(state.reconcile_ends.map_or(Instant::now(), |at| at.max(Instant::now())));
+        state.until = state.until.max(Some(Instant::now() + SHORTEST));
+        if let Some(at) = state.setback_ends {
+            state.count_from(at);
+        }
     }
 
     pub(super) fn set_stalled(&self, stalled: bool) {
         let state = &mut *self.0.lock().unwrap();
+        if state.stalled {
+            state.setback_ends = state.setback_ends.max(Some(Instant::now()));
+        }
         if state.suspended {
             state.count_from(Instant::now());
         }
@@ -54,10 +67,10 @@ impl Grace {
     }
 
     /// Notes a call that meets a fault, and when that call ends.
-    pub(super) fn fault(&self, ends: Instant, is_reconcile: bool) {
+    pub(super) fn fault(&self, ends: Instant, is_setback: bool) {
         let state = &mut *self.0.lock().unwrap();
-        if is_reconcile {
-            state.reconcile_ends = state.reconcile_ends.max(Some(ends));
+        if is_setback {
+            state.setback_ends = state.setback_ends.max(Some(ends));
         }
         if state.lasts() {
             state.count_from(ends);

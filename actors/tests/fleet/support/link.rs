@@ -94,7 +94,7 @@ pub struct Link {
     /// The most bytes of errors in one batch of reports.
     largest_report: Cell<usize>,
     resynced: Rc<Cell<Resynced>>,
-    lease: Cell<Option<LeaseId>>,
+    lease: Cell<Option<(LeaseId, Instant)>>,
 }
 
 /// The latest resync that has arrived.
@@ -169,8 +169,9 @@ impl Link {
         self.calls.borrow().iter().filter(|(at, _)| *at >= since).map(|(_, call)| *call).collect()
     }
 
-    /// The last lease that the replica was given.
-    pub fn lease(&self) -> Option<LeaseId> {
+    /// The last lease that the replica was given, and when it last asked for that lease or
+    /// for a renewal that was confirmed.
+    pub fn lease(&self) -> Option<(LeaseId, Instant)> {
         self.lease.get()
     }
 
@@ -186,8 +187,9 @@ impl Link {
         let (sent, fate) = (Instant::now(), self.plan.borrow_mut()(call));
         self.calls.borrow_mut().push((sent, call));
         if fate != FINE {
-            let is_reconcile = matches!(call, Call::Reconcile | Call::ClaimManager);
-            self.process.grace.fault(sent + fate.takes(), is_reconcile);
+            let is_setback =
+                matches!(call, Call::Reconcile | Call::ClaimManager | Call::Renew | Call::Join);
+            self.process.grace.fault(sent + fate.takes(), is_setback);
         }
         let store = self.store.clone();
         let arrive = async |after: Duration| {
@@ -235,13 +237,16 @@ fn abandon<T>(call: impl Future<Output = T>) -> Option<T> {
 #[async_trait(?Send)]
 impl Store for Link {
     async fn join(&self, candidate: &Candidate) -> Result<Grant, Error> {
-        let candidate = candidate.clone();
+        let (candidate, sent) = (candidate.clone(), Instant::now());
         let grant = self.send(Call::Join, async move |store| store.join(&candidate).await).await;
-        grant.inspect(|grant| self.lease.set(Some(grant.id)))
+        grant.inspect(|grant| self.lease.set(Some((grant.id, sent))))
     }
 
     async fn renew(&self, lease: LeaseId) -> Result<bool, Error> {
-        self.send(Call::Renew, async move |store| store.renew(lease).await).await
+        let sent = Instant::now();
+        let renewed = self.send(Call::Renew, async move |store| store.renew(lease).await).await?;
+        self.lease.set(self.lease().max(renewed.then_some((lease, sent))));
+        Ok(renewed)
     }
 
     async fn drain(&self, lease: LeaseId) -> Result<(), Error> {

@@ -91,7 +91,7 @@ pub struct Options {
     pub runner: RunnerConfig,
     pub listens: bool,
     pub runtime: Handle,
-    /// How long it may take to find out that the database went back in time.
+    /// How long after a fault it may take to find out that the database went back in time.
     pub grace: Duration,
 }
 
