@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::{
     Config,
     config::{ChannelBinding, SslNegotiation},
@@ -270,7 +271,7 @@ fn config(params: &Params, ssl_mode: SslMode) -> Result<Config, ConnStringError>
 /// Prisma's ubiquitous `schema=public` is the server's default.
 fn options(params: &Params) -> Option<String> {
     let schema = params.get("schema").filter(|&schema| schema != "public");
-    let schema = schema.map(|name| ("search_path", format!("\"{}\"", name.replace('"', "\"\""))));
+    let schema = schema.map(|name| ("search_path", escape_identifier(name)));
     let server = keys::SERVER.iter().filter_map(|&key| Some((key, params.get(key)?.to_owned())));
     let settings = schema.into_iter().chain(server).map(|(key, value)| {
         let mut option = format!("-c {key}=");

@@ -6,9 +6,10 @@ mod sql;
 
 use std::sync::Arc;
 
+pub(crate) use postgres_protocol::escape::escape_identifier as quote;
 use tokio::sync::OnceCell;
 
-pub(crate) use self::sql::{Params, Reader, quote};
+pub(crate) use self::sql::{Params, Reader};
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError};
 
 /// One run of a handler, with a fenced transaction that opens only when asked for.

@@ -8,13 +8,9 @@ use tokio_postgres::error::Severity;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Client, Row};
 
-use crate::{BoxError, Connection, Tick};
+use crate::{BoxError, Tick};
 
 const PATIENCE: Duration = Duration::from_secs(30);
-
-pub(crate) fn quote(identifier: &str) -> String {
-    format!("\"{}\"", identifier.replace('"', "\"\""))
-}
 
 /// A statement's parameters. Each travels as text of no declared type, so the server reads it as
 /// whatever the statement needs there, be that a uuid or an enum, and plans with its value.
@@ -105,25 +101,16 @@ async fn on_live_connection(tick: &Tick, sql: &str, params: &Params) -> Result<V
     let mut attempts = 0;
     loop {
         attempts += 1;
-        let mut busy = Busy(None);
-        let outcome = params.query(busy.0.insert(tick.connection().await?), sql).await;
+        let mut connection = tick.connection().await?;
+        // If the statement is abandoned, the connection closes, so that no borrower waits behind it.
+        connection.set_reusable(false);
+        let outcome = params.query(&connection, sql).await;
         let is_broken = outcome.as_ref().is_err_and(|error| {
             error.as_db_error().and_then(|error| error.parsed_severity()) != Some(Severity::Error)
         });
-        if !is_broken {
-            busy.0.take();
-        }
+        connection.set_reusable(!is_broken);
         if !is_broken || attempts == 3 {
             return Ok(outcome?);
         }
-    }
-}
-
-/// Closes a connection whose statement was abandoned, so that no borrower waits behind it.
-struct Busy(Option<Connection>);
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Connection::close);
     }
 }

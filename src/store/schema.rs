@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use postgres_protocol::escape::escape_identifier;
+
 use crate::Error;
 
 /// A valid schema name. It displays as a quoted identifier.
@@ -30,6 +32,6 @@ impl Schema {
 
 impl fmt::Display for Schema {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "\"{}\"", self.0.replace('"', "\"\""))
+        f.write_str(&escape_identifier(&self.0))
     }
 }

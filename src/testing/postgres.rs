@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fmt, fs, io, thread};
 
+use postgres_protocol::escape::escape_identifier;
+
 use super::binaries;
 use super::keeper::{Keeper, Stop};
 
@@ -225,7 +227,7 @@ impl TempPostgresBuilder {
     }
 
     fn conf(&self, socket_dir: &Path) -> String {
-        let socket_dir = format!("\"{}\"", socket_dir.to_string_lossy().replace('"', "\"\""));
+        let socket_dir = escape_identifier(&socket_dir.to_string_lossy());
         let defaults = [
             ("listen_addresses", "127.0.0.1"),
             ("unix_socket_directories", &socket_dir),

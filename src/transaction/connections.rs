@@ -13,6 +13,7 @@ use tokio_postgres::types::Type;
 
 use super::error::is_refusal;
 use super::turns::Turns;
+use crate::borrowed::Lent;
 use crate::connect::{describe, describe_pool};
 use crate::store::Schema;
 use crate::{RetryPolicy, Tick, TransactionError};
@@ -44,25 +45,6 @@ pub(crate) struct Connections {
 pub(super) struct Name {
     number: u64,
     pub(super) text: String,
-}
-
-/// A borrowed connection in an unknown state. Unless it is given back, it is closed.
-pub(crate) struct Lent(Option<Object>, Option<Loan>);
-
-impl Lent {
-    pub(super) fn client(&self) -> &Object {
-        self.0.as_ref().expect("only taken when the `Lent` is consumed")
-    }
-
-    pub(crate) fn give_back(mut self) {
-        self.0.take();
-    }
-}
-
-impl Drop for Lent {
-    fn drop(&mut self) {
-        drop((self.0.take().map(Object::take), self.1.take()));
-    }
 }
 
 impl Connections {
@@ -121,7 +103,7 @@ impl Connections {
         let mut why = String::new();
         for _ in 0..3 {
             let (client, loan) = self.lend(tick).await?;
-            let lent = Lent(Some(client), Some(loan));
+            let lent = Lent::new(client, Some(loan));
             why = match timeout(QUICK, lent.client().simple_query(&sql)).await {
                 Ok(Ok(answer)) => {
                     let mut values = answer.iter().filter_map(|message| match message {
@@ -181,7 +163,7 @@ impl Connections {
 
     /// Makes sure, from another connection, that the transaction has ended one way or the other.
     async fn settle(&self, name: &str) -> Result<(), TransactionError> {
-        let lent = Lent(Some(self.get().await?), None);
+        let lent = Lent::new(self.get().await?, None);
         let sql = format!("SELECT {}._settle($1)", self.schema);
         let why =
             match timeout(QUICK, lent.client().execute_typed(&sql, &[(&name, Type::TEXT)])).await {

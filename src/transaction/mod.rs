@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use deadpool_postgres::Object;
 use futures_util::future::join;
+use postgres_protocol::escape::escape_literal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -24,9 +25,10 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, IsolationLevel, Row};
 
 pub(crate) use self::connections::Connections;
-use self::connections::{Lent, Name, QUICK, SLOW};
+use self::connections::{Name, QUICK, SLOW};
 pub use self::error::TransactionError;
 use self::error::is_refusal;
+use crate::borrowed::Lent;
 use crate::connect::describe;
 use crate::{StopReason, Tick};
 
@@ -75,7 +77,7 @@ impl Transaction {
             tick: tick.clone(),
             lent: Some(lent),
             name,
-            first_role: literal(role.as_deref().unwrap_or("none")),
+            first_role: escape_literal(role.as_deref().unwrap_or("none")),
             committing: false,
             suspends: false.into(),
         })
@@ -190,11 +192,6 @@ impl Transaction {
             self.ended();
         }
     }
-}
-
-/// A string literal that reads the same whatever the session's settings are.
-fn literal(text: &str) -> String {
-    format!("E'{}'", text.replace('\\', r"\\").replace('\'', "''"))
 }
 
 pub(crate) fn parse_checkpoint<T: DeserializeOwned>(

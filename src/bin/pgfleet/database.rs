@@ -8,6 +8,7 @@ use pgfleet::Fleet;
 use pgfleet::deadpool_postgres::Object;
 use pgfleet::tokio_postgres::Client;
 use pgfleet::tokio_postgres::types::{ToSql, Type};
+use postgres_protocol::escape::escape_identifier;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
@@ -43,7 +44,7 @@ impl Database {
         };
         Ok(Self {
             fleet,
-            schema: format!("\"{}\"", connection.schema.replace('"', "\"\"")),
+            schema: escape_identifier(&connection.schema),
             timeout: connection.timeout,
         })
     }
