@@ -6,6 +6,7 @@
 
 mod error;
 mod keys;
+mod log;
 mod order;
 mod params;
 mod passfile;
@@ -36,6 +37,7 @@ use tokio_postgres::{Client, Config, Socket, config::SslMode as Wire, error::Sql
 pub(crate) use self::error::{ConnStringError, ConnectError, describe, describe_pool};
 use self::{
     error::{Cause, Failure},
+    log::BackgroundLog,
     order::Order,
     params::{Env, Params},
     password::Callback,
@@ -59,6 +61,7 @@ pub(crate) struct Connector {
 struct Shared {
     settings: Settings,
     tls: Tls,
+    log: BackgroundLog,
     /// Of indices into `settings.hosts`.
     host_order: Order<usize>,
     /// One for each host. A socket has no address.
@@ -69,6 +72,7 @@ struct Shared {
 
 impl Connector {
     /// Reads the string, the `PG*` variables and the certificate files. Nothing connects yet.
+    /// Warnings go to this thread's subscriber, whichever thread connects.
     pub(crate) fn new(connection_string: &str) -> Result<Self, ConnStringError> {
         let mut env: Env = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
@@ -87,6 +91,7 @@ impl Connector {
         let mode = if only_sockets { SslMode::Disable } else { settings.ssl_mode };
         let shared = Shared {
             tls: Tls::new(&params, mode)?,
+            log: BackgroundLog::new(),
             host_order: Order::new(),
             address_orders: settings.hosts.iter().map(|_| Order::new()).collect(),
             warned_of_plain_text: settings.hosts.iter().map(|_| false.into()).collect(),
@@ -98,7 +103,7 @@ impl Connector {
     /// `source` is called once at each connect, under `connect_timeout`, and replaces any other
     /// password. While it is slow or fails, the last password that it gave is tried.
     pub(crate) fn password_source(mut self, source: PasswordSource) -> Self {
-        self.password_callback = Some(Callback::new(source));
+        self.password_callback = Some(Callback::new(source, self.shared.log.clone()));
         self
     }
 
@@ -156,9 +161,9 @@ impl Connector {
     async fn read_files(&self, needs_password: bool) -> String {
         let shared = self.shared.clone();
         let read = tokio::task::spawn_blocking(move || {
-            shared.tls.reload();
+            shared.tls.reload(&shared.log);
             let path = shared.settings.passfile.as_deref().filter(|_| needs_password);
-            path.map(passfile::read).unwrap_or_default()
+            path.map(|path| passfile::read(path, &shared.log)).unwrap_or_default()
         });
         within(self.shared.settings.timeout, read)
             .await
@@ -265,7 +270,7 @@ impl Shared {
             return;
         }
         let (host, error) = (self.settings.hosts[index].to_string(), describe(handshake));
-        log_in_background(move || {
+        self.log.write(move || {
             tracing::warn!(
                 host,
                 error,
@@ -274,13 +279,6 @@ impl Shared {
             );
         });
     }
-}
-
-/// Logs from another thread. A lease may be waiting for this connect, and a slow log must not
-/// hold it up.
-fn log_in_background(log: impl FnOnce() + Send + 'static) {
-    let dispatch = tracing::dispatcher::get_default(Clone::clone);
-    tokio::task::spawn_blocking(move || tracing::dispatcher::with_default(&dispatch, log));
 }
 
 async fn resolve(host: &Host, timeout: Option<Duration>) -> std::io::Result<Vec<Option<IpAddr>>> {

@@ -2,7 +2,10 @@
 
 use tokio_postgres::{Client, Config, Error, NoTls, tls::NoTlsStream};
 
-use super::{ConnStringError, Connection, error::refuse, params::Params, settings::SslMode};
+use super::{
+    ConnStringError, Connection, error::refuse, log::BackgroundLog, params::Params,
+    settings::SslMode,
+};
 
 pub(super) type Stream = NoTlsStream;
 
@@ -21,7 +24,7 @@ impl Tls {
         Ok(Self)
     }
 
-    pub fn reload(&self) {}
+    pub fn reload(&self, _: &BackgroundLog) {}
 
     pub async fn connect(&self, config: &Config) -> (Result<(Client, Connection), Error>, bool) {
         (config.connect(NoTls).await, false)

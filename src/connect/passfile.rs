@@ -5,12 +5,12 @@ use std::{fs, io, path::Path};
 use tokio_postgres::Config;
 
 use super::{
-    log_in_background,
+    log::BackgroundLog,
     settings::{Host, default_host},
 };
 
 /// The file's text. As in libpq, a file that is missing or that others can read counts as empty.
-pub(super) fn read(path: &Path) -> String {
+pub(super) fn read(path: &Path, log: &BackgroundLog) -> String {
     let read = || {
         let metadata = fs::metadata(path)?;
         if !metadata.is_file() {
@@ -27,9 +27,7 @@ pub(super) fn read(path: &Path) -> String {
         Err(error) => {
             if error.kind() != io::ErrorKind::NotFound {
                 let path = path.to_owned();
-                log_in_background(
-                    move || tracing::warn!(?path, %error, "ignoring the password file"),
-                );
+                log.write(move || tracing::warn!(?path, %error, "ignoring the password file"));
             }
             String::new()
         }

@@ -14,13 +14,14 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{ConnectError, PasswordSource, log_in_background, within};
+use super::{ConnectError, PasswordSource, log::BackgroundLog, within};
 
 /// How long the callback may stay silent before connects go on with the last password.
 const PATIENCE: Duration = Duration::from_millis(250);
 
 pub(super) struct Callback {
     source: PasswordSource,
+    log: BackgroundLog,
     state: Mutex<State>,
 }
 
@@ -35,8 +36,8 @@ struct State {
 }
 
 impl Callback {
-    pub fn new(source: PasswordSource) -> Arc<Self> {
-        Arc::new(Self { source, state: Mutex::default() })
+    pub fn new(source: PasswordSource, log: BackgroundLog) -> Arc<Self> {
+        Arc::new(Self { source, log, state: Mutex::default() })
     }
 
     /// Runs `connect` with a fresh password if one comes promptly, or else with the last one. If
@@ -86,7 +87,7 @@ impl Callback {
             Err(error) if state.last_password.is_some() && !state.has_warned => {
                 state.has_warned = true;
                 let error = error.to_string();
-                log_in_background(move || {
+                self.log.write(move || {
                     tracing::warn!(
                         error,
                         "the password callback gives no password, so connections use its last one"

@@ -17,7 +17,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 pub(super) use self::advice::advice;
 use self::files::Files;
-use super::{ConnStringError, Connection, log_in_background, params::Params, settings::SslMode};
+use super::{ConnStringError, Connection, log::BackgroundLog, params::Params, settings::SslMode};
 
 pub(super) type Stream = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
 type Handshake = <MakeRustlsConnect as MakeTlsConnect<Socket>>::TlsConnect;
@@ -36,13 +36,13 @@ impl Tls {
 
     /// Picks up renewed certificates. Files caught in mid-replacement leave the last good ones in
     /// use. This blocks.
-    pub fn reload(&self) {
+    pub fn reload(&self, log: &BackgroundLog) {
         match self.files.load() {
             Ok(config) => {
                 *self.current.lock().unwrap_or_else(PoisonError::into_inner) =
                     MakeRustlsConnect::new(config);
             }
-            Err(error) => log_in_background(move || {
+            Err(error) => log.write(move || {
                 tracing::warn!(%error, "keeping the certificates that were read before");
             }),
         }

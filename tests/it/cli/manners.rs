@@ -121,3 +121,23 @@ async fn commands_work_behind_pgbouncer_and_leave_no_setting_there() {
     let timeout = next.query_typed_one("SELECT current_setting('statement_timeout')", &[]).await;
     assert_eq!(timeout.unwrap().get::<_, &str>(0), "0");
 }
+
+#[cfg(feature = "tls")]
+#[tokio::test]
+async fn a_fall_back_to_plain_text_is_warned_of_whether_the_command_fails_or_succeeds() {
+    let made = rcgen::generate_simple_self_signed(["db.test".to_owned()]).unwrap();
+    let server = pgfleet::testing::TempPostgres::builder()
+        .setting("ssl", "on")
+        .setting("ssl_min_protocol_version", "TLSv1.3")
+        .file("server.crt", made.cert.pem())
+        .file("server.key", made.signing_key.serialize_pem());
+    let db = TestDb::private_with(server).await;
+    let url = format!("{}?ssl_max_protocol_version=TLSv1.2", db.url());
+    // The first has no schema to read, so it ends straight after it has connected.
+    for (line, succeeds) in [("status", false), ("migrate", true), ("status", true)] {
+        let ran = run(&url, line).await;
+        assert_eq!(ran.code == 0, succeeds, "{ran:?}");
+        assert!(ran.err.contains("warning: the TLS handshake failed"), "{ran:?}");
+        assert!(!ran.out.contains("TLS"), "{ran:?}");
+    }
+}
