@@ -37,6 +37,15 @@ pub(super) enum Doubt {
     OldOrNew { table: String, xid: String, rows: i64, condition: String },
 
     #[error(
+        "{table} was restored, and the cursor cannot tell whether {rows} of its rows are new or are \
+         delivered ones that were updated. To deliver them all, pause the table's writers and run: \
+         UPDATE {table} SET {xid} = pg_current_xact_id() WHERE {condition}; To deliver only some \
+         or none, update only those. Then suspend the cursor's row, call set_checkpoint with its \
+         checkpoint || '{{\"copies_up_to\": {last_xid}}}', and resume it"
+    )]
+    UpdatedOrNew { table: String, xid: String, rows: i64, condition: String, last_xid: u64 },
+
+    #[error(
         "{table} was restored or replaced, and {rows} of its rows were inserted into it under ids \
          that the cursor has passed. If they are new, {ACCEPT}. If they are copies of delivered \
          rows, set the checkpoint to {{\"after_id\": {highest_id}}} instead"

@@ -44,6 +44,7 @@
 mod backlog;
 mod catalog;
 mod config;
+mod copies;
 mod database;
 mod doubt;
 mod json;

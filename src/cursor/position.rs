@@ -11,6 +11,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::Catalog;
+use super::copies::XidRange;
 use super::snapshot::Snapshot;
 
 /// A row is passed if its id is at most `after_id`; or if its id is at most `highest_id` and
@@ -38,6 +39,11 @@ pub(super) struct Position {
     /// Set when new rows may have low ids. A row that was inserted in this cluster after this
     /// snapshot is new, whatever `after_id` and the snapshots from before a restore say.
     pub(super) new_since: Option<Snapshot>,
+    /// The transaction ids of the restored rows that `new_since` does not see.
+    pub(super) copies: Option<XidRange>,
+    /// An operator's word that the low rows up to this transaction id are not new. It moves
+    /// `new_since`, and is not written back.
+    pub(super) copies_up_to: Option<u64>,
 }
 
 /// The rows that `to` sees and `seen` does not are being delivered, and are done up to `last_id`.
@@ -85,6 +91,8 @@ struct Stored {
     window: Option<Window>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     ids_went_back: bool,
+    #[serde(skip_serializing)]
+    copies_up_to: Option<u64>,
     /// The fields of later versions. They are not written back, as they would be out of date.
     #[serde(flatten, skip_serializing)]
     unknown: BTreeMap<String, IgnoredAny>,
@@ -97,20 +105,36 @@ struct Comment {
     parts: Option<BTreeSet<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     new_since: Option<Snapshot>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    copies: Option<XidRange>,
 }
 
 impl From<Position> for Stored {
     fn from(position: Position) -> Self {
         let Position { identity, after_id, highest_id, seen, window, ids_went_back, .. } = position;
-        let comment = Comment { parts: position.parts, new_since: position.new_since };
+        let comment = Comment {
+            parts: position.parts,
+            new_since: position.new_since,
+            copies: position.copies,
+        };
         let table = match (position.table, serde_json::to_string(&comment)) {
             (Some(name), Ok(json)) if comment != Comment::default() => {
                 Some(format!("{name} /* {json} */"))
             }
             (name, _) => name,
         };
-        let unknown = BTreeMap::new();
-        Self { table, identity, after_id, highest_id, seen, window, ids_went_back, unknown }
+        let (copies_up_to, unknown) = (None, BTreeMap::new());
+        Self {
+            table,
+            identity,
+            after_id,
+            highest_id,
+            seen,
+            window,
+            ids_went_back,
+            copies_up_to,
+            unknown,
+        }
     }
 }
 
@@ -118,18 +142,29 @@ impl TryFrom<Stored> for Position {
     type Error = String;
 
     fn try_from(stored: Stored) -> Result<Self, String> {
-        let Stored { table, identity, after_id, highest_id, seen, window, ids_went_back, unknown } =
-            stored;
+        let Stored {
+            table,
+            identity,
+            after_id,
+            highest_id,
+            seen,
+            window,
+            ids_went_back,
+            copies_up_to,
+            unknown,
+        } = stored;
         // In a checkpoint that no cursor wrote, an unknown field is a typing error. Ignoring it
         // would deliver the whole table again.
         let is_set_by_hand = table.is_none() && identity.is_none() && highest_id.is_none();
-        if let Some(field) = unknown.keys().next().filter(|_| is_set_by_hand) {
+        let stray =
+            unknown.keys().next().map(String::as_str).or(copies_up_to.map(|_| "copies_up_to"));
+        if let Some(field) = stray.filter(|_| is_set_by_hand) {
             return Err(format!("unknown field `{}`, expected `after_id`", field.escape_debug()));
         }
         // A name cannot end like a comment, as it would then be in quotes.
         let commented =
             table.as_deref().and_then(|text| text.strip_suffix(" */")?.rsplit_once(" /* "));
-        let (table, Comment { parts, new_since }) = match commented {
+        let (table, Comment { parts, new_since, copies }) = match commented {
             Some((name, json)) => {
                 let comment = serde_json::from_str(json).map_err(|error| error.to_string())?;
                 (Some(name.to_owned()), comment)
@@ -146,6 +181,8 @@ impl TryFrom<Stored> for Position {
             ids_went_back,
             parts,
             new_since,
+            copies,
+            copies_up_to,
         })
     }
 }

@@ -5,7 +5,6 @@
 //! set back can each make it count rows as passed that were never delivered. A cursor, `lag` and
 //! `passed` all start here, and get either a position that accounts for every row or a [`Doubt`].
 
-use super::Cursor;
 use super::catalog::{Catalog, Part};
 use super::database::Database;
 use super::doubt::Doubt;
@@ -13,6 +12,7 @@ use super::position::Position;
 use super::rule::{is_inserted_here, is_new, is_passed_by};
 use super::snapshot::Snapshot;
 use super::source::Source;
+use super::{Cursor, copies};
 use crate::BoxError;
 use crate::step::Params;
 
@@ -68,13 +68,26 @@ pub(super) async fn resume(
         new_since = new_since.or(Some(catalog.present.clone()));
     }
 
-    let position = Position {
+    if let Some(last_copy) = stored.copies_up_to {
+        new_since = new_since.map(|since| {
+            if since.sees(last_copy) { since } else { catalog.present.up_to(last_copy) }
+        });
+    }
+
+    let mut position = Position {
         table: Some(catalog.name.clone()),
         identity: (!has_old_rows).then(|| catalog.identity.clone()),
         parts: catalog.part_oids(),
         new_since: new_since.filter(|_| passed_by_id.is_some()),
+        copies: stored.copies.filter(|_| snapshots_hold || stored.is_finishing_old_rows()),
+        copies_up_to: None,
         ..stored.clone()
     };
+    let Check { database, source, .. } = check;
+    if has_old_rows || position.new_since != stored.new_since {
+        position.copies = copies::find(database, &source, &position).await?;
+    }
+    copies::check(database, &source, &position).await?;
     Ok(Resumed { position, ceiling, sequence: rising.map(|ids| ids.sequence) })
 }
 

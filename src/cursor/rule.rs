@@ -9,7 +9,8 @@ use crate::step::Params;
 ///
 /// Postgres keeps the low 32 bits of the writing transaction's id in `xmin`. For a row that was
 /// inserted here, that is its `xid`, or a later id if it was inserted in a savepoint or updated.
-/// A copied row looks the same only if its `xid` was already in the past when it was copied.
+/// A copied row looks the same only if its `xid` was already in the past when it was copied, or
+/// when it was last updated. [`copies`](super::copies) guards against the second case.
 pub(super) fn is_inserted_here(xid: &str) -> String {
     format!(
         "({xid} < (SELECT pg_snapshot_xmax(pg_current_snapshot()))

@@ -23,6 +23,13 @@ impl Snapshot {
         Self { xmin: xid, xmax: xid, running: Vec::new() }
     }
 
+    /// Sees what this one sees, up to and including `xid`.
+    pub(super) fn up_to(&self, xid: u64) -> Self {
+        let xmax = self.xmax.min(xid.saturating_add(1));
+        let running = self.running.iter().copied().filter(|&running| running < xmax).collect();
+        Self { xmin: self.xmin.min(xmax), xmax, running }
+    }
+
     pub(super) fn sees(&self, xid: u64) -> bool {
         xid < self.xmax && !self.running.contains(&xid)
     }

@@ -14,7 +14,7 @@ use super::catalog::Catalog;
 use super::layout::Pieces;
 use super::position::Position;
 use super::snapshot::Snapshot;
-use super::{Cursor, json, rule};
+use super::{Cursor, copies, json, rule};
 use crate::step::{Params, Reader, quote};
 use crate::{BoxError, Tick, Transaction};
 
@@ -102,6 +102,15 @@ impl Source {
         sql
     }
 
+    /// Selects whether the table is unchanged, and no row that waits may be an updated copy.
+    fn is_trusted(&self, position: &Position, params: &mut Params) -> String {
+        let is_unchanged = self.is_unchanged(position, params);
+        match copies::last_in_doubt(self, position, params) {
+            Some(last_in_doubt) => format!("{is_unchanged} AND {last_in_doubt} IS NULL"),
+            None => is_unchanged,
+        }
+    }
+
     /// Selects the witness if it still runs, or chooses one.
     fn witness(&self, params: &mut Params) -> String {
         let pid = self.witness.map_or("NULL".into(), |pid| params.add(pid));
@@ -158,7 +167,7 @@ impl Source {
         let (epoch, filter) = (self.epoch(&mut params), self.filter(&mut params));
         let to = snapshot(bounds.to, &mut params);
         let visible = self.visible(bounds.position, &to, &mut params);
-        let is_unchanged = self.is_unchanged(bounds.position, &mut params);
+        let is_trusted = self.is_trusted(bounds.position, &mut params);
         let seen = bounds.position.seen.as_ref();
         let select = format!("SELECT {id} + 0::bigint FROM {table} WHERE {visible}");
         let (after, up_to) = (bounds.after, bounds.up_to.unwrap_or(i64::MAX));
@@ -186,7 +195,7 @@ impl Source {
         let above = after.map(|id| format!("AND id > {}", params.add(id))).unwrap_or_default();
         let sql = format!(
             "SELECT {epoch}, {to}::text, array_agg(low ORDER BY low), array_agg(high ORDER BY low),
-                    max(total)::bigint, max(highest), {is_unchanged}
+                    max(total)::bigint, max(highest), {is_trusted}
              FROM (SELECT min(id) AS low, max(id) AS high, sum(count(*)) OVER () AS total, max(max(id)) OVER () AS highest
                    FROM (SELECT id, id - dense_rank() OVER (ORDER BY id) AS run
                          FROM ({found}) found (id) WHERE id <= {} {above}) numbered
@@ -258,7 +267,9 @@ impl Source {
         // the listing's own check is not enough for a table that has those.
         if found != ids || self.pieces != Pieces::NONE {
             let mut params = Params::default();
-            let sql = format!("SELECT {}", self.is_unchanged(position, &mut params));
+            // A row that was not listed may be a copy that has just been updated.
+            let check = if found == ids { Self::is_unchanged } else { Self::is_trusted };
+            let sql = format!("SELECT {}", check(self, position, &mut params));
             if !reader.query_one(tick, &sql, &params).await?.try_get::<_, bool>(0)? {
                 return Ok(None);
             }

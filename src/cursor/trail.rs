@@ -18,7 +18,7 @@ use super::position::{Position, Window};
 use super::resume::{Resumed, resume};
 use super::snapshot::Snapshot;
 use super::source::{Bounds, Source};
-use super::{Cursor, Start};
+use super::{Cursor, Start, copies};
 use crate::step::Reader;
 use crate::{BoxError, Tick, Transaction};
 
@@ -26,7 +26,7 @@ pub(super) struct Trail {
     source: Source,
     identity: String,
     epoch: String,
-    /// The stored position, moved past any windows that were empty: an idle cursor does not write.
+    /// The stored position, moved past any windows that were empty: an idle cursor seldom writes.
     position: Position,
     /// After a restore, the id up to which rows are the old cluster's.
     ceiling: Option<i64>,
@@ -102,11 +102,13 @@ impl Trail {
 
     /// A part that has left does not count. While the stored checkpoint lists it, it can come back.
     fn knows_more_than(&self, stored: &Position) -> bool {
-        let Position { table, identity, new_since, parts, .. } = &self.position;
+        let Position { table, identity, new_since, copies, parts, .. } = &self.position;
         let has_new_part = parts
             .as_ref()
             .is_some_and(|parts| stored.parts.as_ref().is_none_or(|known| !parts.is_subset(known)));
         has_new_part
+            || stored.copies_up_to.is_some()
+            || *copies != stored.copies
             || (table, identity, new_since) != (&stored.table, &stored.identity, &stored.new_since)
     }
 
@@ -129,10 +131,15 @@ impl Trail {
             }
             let is_first = self.position.seen.is_none() && self.position.after_id.is_some();
             let had_ceiling = self.ceiling.is_some();
+            // Once a snapshot that sees a copy is stored, an update of that copy raises no doubt.
+            let mut database = Database::Pass(reader, tick);
+            let passes_copy =
+                copies::any_before(&mut database, &self.source, &self.position, &backlog.to)
+                    .await?;
             self.close_window();
             // A checkpoint needs its identity to tell of a further restore, and a snapshot to tell
             // new rows below `after_id` from old ones.
-            if is_first || had_ceiling && self.ceiling.is_none() {
+            if is_first || passes_copy || had_ceiling && self.ceiling.is_none() {
                 self.save(tick.transaction().await?).await?;
             }
             return Ok(if is_fresh { Next::Rest } else { Next::Continue });
@@ -222,6 +229,7 @@ impl Trail {
             highest_id: after_id,
             parts: self.position.parts.take(),
             new_since: self.position.new_since.take(),
+            copies: self.position.copies,
             ..Position::default()
         };
     }

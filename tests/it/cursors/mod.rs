@@ -12,6 +12,7 @@ mod passed;
 mod restore;
 mod row_security;
 mod tables;
+mod updated_copies;
 
 use std::time::Duration;
 

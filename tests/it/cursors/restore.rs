@@ -8,7 +8,7 @@ use super::*;
 use crate::support::fleet::holds;
 
 /// Copies `from` into a new database of `to`'s server, and returns its URL.
-async fn restore(from: &TestDb, to: &TestDb, name: &str) -> String {
+pub(super) async fn restore(from: &TestDb, to: &TestDb, name: &str) -> String {
     restore_from(from.url(), to, name).await
 }
 
@@ -123,7 +123,7 @@ async fn a_cursor_whose_ids_went_back_stays_stopped_and_lets_nothing_be_deleted(
 
 /// A stopped cursor that has delivered ids from two writers' blocks of 50, in a cluster whose
 /// transaction ids are far ahead of a new one's.
-async fn delivered_in_blocks(change: &str) -> TestDb {
+pub(super) async fn delivered_in_blocks(change: &str) -> TestDb {
     let (old, sql) = with_tables(TestDb::private().await).await;
     sql.batch_execute(change).await.unwrap();
     use_transaction_ids(&sql, 3000).await;
@@ -137,7 +137,7 @@ async fn delivered_in_blocks(change: &str) -> TestDb {
     old
 }
 
-const BLOCKS: &str =
+pub(super) const BLOCKS: &str =
     "ALTER TABLE event ALTER id SET INCREMENT 50; SELECT setval('event_id_seq', 101)";
 
 #[tokio::test]

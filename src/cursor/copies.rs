@@ -1,0 +1,151 @@
+//! Restored rows whose transaction ids the new cluster has yet to use.
+//!
+//! Such a copy is told from a new row with a low id by its `xmin`, which is below its `xid`. That
+//! fails if the copy is updated once the cluster has reached its `xid`: it then looks like a row
+//! that was inserted in a savepoint. So a position records the range of the copies' transaction
+//! ids, and a low row in that range is delivered only if its own transaction inserted it.
+
+use serde::{Deserialize, Serialize};
+
+use super::database::Database;
+use super::doubt::Doubt;
+use super::position::Position;
+use super::rule::{is_inserted_here, is_passed_by};
+use super::snapshot::Snapshot;
+use super::source::Source;
+use crate::BoxError;
+use crate::step::Params;
+
+/// A range of transaction ids, with both its ends.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct XidRange {
+    first: u64,
+    last: u64,
+}
+
+impl XidRange {
+    /// From the first two columns.
+    fn read(row: &tokio_postgres::Row) -> Result<Option<Self>, BoxError> {
+        let xid =
+            |at: usize| row.try_get::<_, Option<i64>>(at).map(|xid| xid.map(i64::unsigned_abs));
+        Ok(xid(0)?.zip(xid(1)?).map(|(first, last)| Self { first, last }))
+    }
+}
+
+/// The transaction id below which the position takes no low row for new, if it takes any.
+fn first_unseen(position: &Position) -> Option<u64> {
+    let seen = position.seen.as_ref().filter(|_| !position.is_finishing_old_rows());
+    Some(position.new_since.as_ref()?.xmin.max(seen.map_or(0, |seen| seen.xmin)))
+}
+
+/// The position's `after_id`, and the part of its copies' range that it has yet to go past. There
+/// is none while it finishes the old rows, as it delivers no new row then.
+fn ahead(position: &Position) -> Option<(i64, XidRange)> {
+    let XidRange { first, last } = position.copies.filter(|_| !position.is_finishing_old_rows())?;
+    let first = first.max(first_unseen(position)?);
+    (first <= last).then_some((position.after_id?, XidRange { first, last }))
+}
+
+/// Widens the position's range to every copy that it could come to take for new.
+pub(super) async fn find(
+    database: &mut Database<'_>,
+    source: &Source,
+    position: &Position,
+) -> Result<Option<XidRange>, BoxError> {
+    let Some(from) = first_unseen(position) else { return Ok(None) };
+    let (Source { table, xid, .. }, mut params) = (source, Params::default());
+    let (filter, from) = (source.filter(&mut params), params.add(from));
+    let sql = format!(
+        "SELECT min({xid}::text::bigint), max({xid}::text::bigint) FROM {table}
+         WHERE {filter} AND {xid} BETWEEN {from}::xid8 AND '{}' AND NOT {}",
+        Snapshot::EVERYTHING.xmax,
+        is_inserted_here(xid)
+    );
+    let found = XidRange::read(&database.query_one(&sql, &params).await?)?;
+    let ranges = found.into_iter().chain(position.copies);
+    Ok(ranges.reduce(|a, b| XidRange { first: a.first.min(b.first), last: a.last.max(b.last) }))
+}
+
+/// A condition that is true of the low rows that the position would deliver.
+fn is_waiting(source: &Source, position: &Position, after_id: i64, params: &mut Params) -> String {
+    let Source { id, xid, .. } = source;
+    // A running cursor goes by its snapshots above `highest_id` too.
+    let running = Position { highest_id: Some(i64::MAX), ..position.clone() };
+    let (filter, is_passed) = (source.filter(params), is_passed_by(&running, id, xid, params));
+    format!("{filter} AND {id} + 0 <= {}::bigint AND NOT {is_passed}", params.add(after_id))
+}
+
+/// Selects the highest `xid` of the waiting rows that may be updated copies, or null.
+pub(super) fn last_in_doubt(
+    source: &Source,
+    position: &Position,
+    params: &mut Params,
+) -> Option<String> {
+    let (after_id, XidRange { first, last }) = ahead(position)?;
+    let Source { table, xid, .. } = source;
+    let is_waiting = is_waiting(source, position, after_id, params);
+    let (filter, first, last) = (source.filter(params), params.add(first), params.add(last));
+    // An update of many copies may have the very id that one of them names. It then wrote the next
+    // copy too.
+    Some(format!(
+        "(SELECT max({xid}::text::bigint) FROM {table} low
+          WHERE {xid} BETWEEN {first}::xid8 AND least({last}::xid8, (SELECT pg_snapshot_xmax(pg_current_snapshot())))
+            AND CASE WHEN {is_waiting} THEN NOT xmin = {xid}::xid OR xmin = (
+                SELECT later.xmin FROM {table} later
+                WHERE {filter} AND later.{xid} > low.{xid} AND later.{xid} <= {last}::xid8
+                ORDER BY later.{xid} LIMIT 1) END)"
+    ))
+}
+
+/// Refuses a position that would deliver a row that may be an updated copy.
+pub(super) async fn check(
+    database: &mut Database<'_>,
+    source: &Source,
+    position: &Position,
+) -> Result<(), BoxError> {
+    let (Source { table, id, xid, .. }, mut params) = (source, Params::default());
+    let (Some(last), Some(after_id)) =
+        (last_in_doubt(source, position, &mut params), position.after_id)
+    else {
+        return Ok(());
+    };
+    // Passing over these rows passes over any earlier low row too, so the error covers those.
+    let is_waiting = is_waiting(source, position, after_id, &mut params);
+    let sql = format!(
+        "SELECT min({xid}::text::bigint), max({xid}::text::bigint), count(*) FROM {table}
+         WHERE {xid} BETWEEN {}::xid8 AND {last}::text::xid8 AND {is_waiting}",
+        params.add(first_unseen(position).unwrap_or(0))
+    );
+    let row = database.query_one(&sql, &params).await?;
+    let Some(XidRange { first, last }) = XidRange::read(&row)? else { return Ok(()) };
+    let condition = format!(
+        "{id} <= {after_id} AND {xid} BETWEEN '{first}' AND '{last}' AND age(xmin) <= age({xid}::xid)"
+    );
+    let (table, xid, rows) = (table.clone(), xid.clone(), row.try_get(2)?);
+    Err(Doubt::UpdatedOrNew { table, xid, rows, condition, last_xid: last }.into())
+}
+
+/// Whether the position goes past a copy by moving on to the snapshot `to`.
+pub(super) async fn any_before(
+    database: &mut Database<'_>,
+    source: &Source,
+    position: &Position,
+    to: &Snapshot,
+) -> Result<bool, BoxError> {
+    let Some((after_id, XidRange { first, last })) = ahead(position) else { return Ok(false) };
+    let first = first.max(position.seen.as_ref().map_or(0, |seen| seen.xmax));
+    let last = last.min(to.xmax - 1);
+    if first > last {
+        return Ok(false);
+    }
+    let (Source { table, id, xid, .. }, mut params) = (source, Params::default());
+    let filter = source.filter(&mut params);
+    let sql = format!(
+        "SELECT count(*) > 0 FROM {table}
+         WHERE {filter} AND {xid} BETWEEN {}::xid8 AND {}::xid8 AND {id} + 0 <= {}::bigint",
+        params.add(first),
+        params.add(last),
+        params.add(after_id)
+    );
+    Ok(database.query_one(&sql, &params).await?.try_get(0)?)
+}
