@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::Error;
 use crate::row::{
-    MANAGER_KIND, Target, check_key, check_kind, check_period, check_scope, check_target,
+    Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_weight, check_period, check_scope, check_target,
     check_text,
 };
 
@@ -21,6 +21,15 @@ pub enum Command {
     },
     /// Acts on rows that exist.
     Act(Selection, Action),
+    /// Asks a row's holder to give it to another replica.
+    Move {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+        /// The name of that replica. With none, the store picks the one with the lowest load.
+        to: Option<String>,
+    },
 }
 
 /// A row to create or update. A field that is `None` keeps its value, or takes its default.
@@ -36,6 +45,10 @@ pub struct Declaration {
     pub poll_rate: Option<Duration>,
     /// The row's target.
     pub target: Option<Target>,
+    /// The labels that the row's holder must have.
+    pub requires: Option<Labels>,
+    /// The row's weight.
+    pub weight: Option<u32>,
     /// The row's config as JSON, or why it could not be serialized.
     pub config: Result<Option<String>, String>,
     /// Leaves an existing row as it is.
@@ -94,6 +107,10 @@ impl Command {
                 .and_then(|()| key.as_deref().map_or(Ok(()), check_key))
                 .and_then(|()| action.check())
                 .map_err(|why| refusal(kind, key.as_deref(), &why)),
+            Self::Move { kind, key, to } => check_kind(kind)
+                .and_then(|()| check_key(key))
+                .and_then(|()| check_text("the replica's name", to.as_deref().unwrap_or(""), 512))
+                .map_err(|why| refusal(kind, Some(key), &why)),
         }
     }
 }
@@ -108,6 +125,11 @@ impl Declaration {
         self.scope.as_deref().map_or(Ok(()), check_scope)?;
         self.poll_rate.map_or(Ok(()), |rate| check_period("poll_rate", rate))?;
         self.target.map_or(Ok(()), check_target)?;
+        self.requires.as_ref().map_or(Ok(()), |labels| check_labels("requires", labels))?;
+        self.weight.map_or(Ok(()), check_weight)?;
+        if self.kind == MANAGER_KIND && self.requires.as_ref().is_some_and(|all| !all.is_empty()) {
+            return Err("a manager row cannot require labels".into());
+        }
         match &self.config {
             Err(why) => Err(format!("config does not serialize to JSON: {why}")),
             Ok(Some(json)) if json.len() > 1 << 20 => {

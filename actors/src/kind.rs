@@ -19,6 +19,7 @@ pub struct Kind {
     pub(crate) start_window: Duration,
     pub(crate) concurrency: Option<usize>,
     pub(crate) overlong_after: Option<Duration>,
+    pub(crate) max_weight: Option<u64>,
     pub(crate) pinned: bool,
     pub(crate) long_running: bool,
 }
@@ -33,6 +34,7 @@ impl Kind {
             start_window: Duration::from_secs(1),
             concurrency: None,
             overlong_after: None,
+            max_weight: None,
             pinned: false,
             long_running: false,
         }
@@ -76,7 +78,18 @@ impl Kind {
         self
     }
 
-    /// Never moves a running row just to even the spread. Free rows still go where there is room.
+    /// The most weight of this kind that the replica will claim, whatever happens to the others.
+    /// Rows that fit nowhere wait. There is no ceiling by default.
+    ///
+    /// A row weighs 1 unless it is declared with more. Raising the weight of a row that runs here
+    /// can take the replica over its ceiling, and stops nothing.
+    pub fn max_weight(mut self, weight: u64) -> Self {
+        self.max_weight = Some(weight);
+        self
+    }
+
+    /// Never moves a running row to even the spread, nor to try it elsewhere when it fails. Free
+    /// rows still go where there is room.
     pub fn pinned(mut self) -> Self {
         self.pinned = true;
         self
@@ -100,6 +113,9 @@ impl Kind {
         self.timeout.map_or(Ok(()), |timeout| check_period("timeout", timeout))?;
         self.overlong_after.map_or(Ok(()), |after| check_period("overlong_after", after))?;
         self.tick_retry.map_or(Ok(()), |policy| policy.check("tick_retry"))?;
+        if self.max_weight == Some(0) {
+            return Err("max_weight is 0, so no row would ever be claimed".into());
+        }
         match self.concurrency {
             Some(0) => Err("concurrency is 0, so no pass would ever run".into()),
             Some(_) if self.long_running => {

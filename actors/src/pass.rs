@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use futures_util::task::AtomicWaker;
 use tokio::sync::Notify;
 
-use crate::row::{Row, Token};
+use crate::row::Token;
 use crate::store::Claim;
 use crate::{BoxError, Lease};
 
@@ -55,6 +55,12 @@ pub enum StopReason {
     ClaimLost,
     /// A part of the fleet ended unexpectedly.
     FleetDied,
+    /// The row moves to another replica, because a `Move` asked for that.
+    Moved,
+    /// The row keeps failing here, and is tried on another replica.
+    Failing,
+    /// The row has come to require a label that this replica lacks.
+    Ineligible,
 }
 
 /// The words that the history uses.
@@ -64,6 +70,9 @@ impl fmt::Display for StopReason {
             Self::Shutdown => "shutdown",
             Self::Drain => "drain",
             Self::Rebalance => "rebalance",
+            Self::Moved => "moved",
+            Self::Failing => "failing",
+            Self::Ineligible => "ineligible",
             Self::Removed => "removed",
             Self::Suspended => "suspended",
             Self::Surplus => "surplus",
@@ -101,11 +110,11 @@ pub struct Hold {
 }
 
 impl Hold {
-    /// The hold that `claim` gives on `row`.
-    pub fn new(row: &Row, claim: &Claim, lease: Arc<Lease>) -> Self {
+    /// The hold that `claim` gives on the row of this kind and key.
+    pub fn new(kind: Arc<str>, key: Arc<str>, claim: &Claim, lease: Arc<Lease>) -> Self {
         Self {
-            kind: row.kind.clone(),
-            key: row.key.clone(),
+            kind,
+            key,
             slot: claim.slot,
             token: claim.token,
             lease,

@@ -12,11 +12,11 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
-use crate::instance::Dispatcher;
 use crate::metrics::{KindMetrics, ReplicaMetrics};
 use crate::outage::{Lane, Outage};
 use crate::pass::Factory;
 use crate::retry::{around, pick};
+use crate::row::Labels;
 use crate::row_log::RowLog;
 use crate::store::{Candidate, LeaseId, Store};
 use crate::subscribers::Subscribers;
@@ -31,13 +31,12 @@ pub(crate) struct Replica {
     pub(crate) runner: RunnerConfig,
     pub(crate) kinds: BTreeMap<Arc<str>, Arc<Registered>>,
     pub(crate) runtime: Handle,
-    pub(crate) dispatcher: Dispatcher,
     pub(crate) store: Rc<dyn Store>,
     pub(crate) health: HealthProbe,
     pub(crate) metrics: ReplicaMetrics,
     pub(crate) row_log: Rc<RowLog>,
-    /// Set by the pool while it has a surplus, since renewals alone are not news.
-    pub(crate) wants_members: Cell<bool>,
+    pub(crate) labels: Labels,
+    size: u32,
     scope: String,
     rng: RefCell<SmallRng>,
     outage: RefCell<Outage>,
@@ -70,11 +69,11 @@ impl Replica {
             runner: setup.runner,
             kinds: kinds.collect(),
             runtime: setup.runtime,
-            dispatcher: Dispatcher::default(),
             store,
             health: HealthProbe::healthy(),
             metrics: ReplicaMetrics::register(),
-            wants_members: Cell::new(false),
+            labels: setup.labels,
+            size: setup.size,
             scope: setup.scope,
             rng: RefCell::new(SmallRng::seed_from_u64(setup.seed)),
             outage: RefCell::default(),
@@ -90,6 +89,11 @@ impl Replica {
             scope: self.scope.clone(),
             kinds: kinds().map(|kind| kind.name().to_owned()).collect(),
             pinned: kinds().filter(|kind| kind.pinned).map(|kind| kind.name().to_owned()).collect(),
+            labels: self.labels.clone(),
+            size: self.size,
+            ceilings: kinds()
+                .filter_map(|kind| Some((kind.name().to_owned(), kind.max_weight?)))
+                .collect(),
             ttl: self.config.instance_ttl,
             replaces,
         }

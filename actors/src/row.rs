@@ -3,8 +3,11 @@
 //! The table's constraints are the authority on limits. Checking here too names the row, and does
 //! not abort the caller's transaction.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
+
+use crate::store::LeaseId;
 
 /// The kind of the row that a scope's managers run under. Its key is the scope.
 pub const MANAGER_KIND: &str = "pgfleet.manager";
@@ -36,7 +39,10 @@ impl From<u32> for Target {
     }
 }
 
-/// One worker to keep running.
+/// Names with their values: those that a replica has, or those that a row requires.
+pub type Labels = BTreeMap<String, String>;
+
+/// One worker to keep running, as a listing gives it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
     /// Which life of the row this is.
@@ -45,30 +51,43 @@ pub struct Row {
     pub kind: Arc<str>,
     /// Its name within the kind.
     pub key: Arc<str>,
-    /// The time between two ticks.
-    pub poll_rate: Duration,
+    /// The replicas in this scope's chain may run it.
+    pub scope: Arc<str>,
+    /// The labels that its holder must have.
+    pub requires: Labels,
+    /// Its cost against other rows of its kind.
+    pub weight: u32,
     /// How many replicas run it; `None` is no limit.
     pub target: Option<u32>,
     /// Whether it is switched off.
     pub suspended: bool,
-    /// JSON text, for the worker to read. If the store cannot read the row, `!` and the reason.
-    pub config: Arc<str>,
+    /// Present only if the lease that asked holds the row.
+    pub details: Option<Details>,
 }
 
-impl Row {
-    /// Whether any replica should run this row.
-    pub(crate) fn is_wanted(&self) -> bool {
-        !self.suspended && self.target != Some(0)
-    }
+/// What only a row's holder needs to know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Details {
+    /// The time between two ticks.
+    pub poll_rate: Duration,
+    /// JSON text, for the worker to read. If the store cannot read the row, `!` and the reason.
+    pub config: Arc<str>,
+    /// The replica that a `Move` has asked this holder to give the row to.
+    pub move_to: Option<LeaseId>,
+}
 
-    /// Whether a claim on `slot` is within the target. Only rows with no limit have no slots.
-    pub(crate) fn allows(&self, slot: Option<u32>) -> bool {
-        match (self.target, slot) {
-            (Some(target), Some(slot)) => slot < target,
-            (None, None) => true,
-            _ => false,
-        }
-    }
+/// Whether two scopes are the same, or one lies above the other.
+pub(crate) fn in_chain(one: &str, other: &str) -> bool {
+    let is_at_or_above = |upper: &str, lower: &str| {
+        let below = |rest: &str| rest.is_empty() || rest.starts_with('/');
+        upper.is_empty() || lower.strip_prefix(upper).is_some_and(below)
+    };
+    is_at_or_above(one, other) || is_at_or_above(other, one)
+}
+
+/// Whether `labels` has each of `required`, with the same value.
+pub(crate) fn has_labels(labels: &Labels, required: &Labels) -> bool {
+    required.iter().all(|(name, value)| labels.get(name) == Some(value))
 }
 
 pub(crate) fn check_text(name: &str, text: &str, most: usize) -> Result<(), String> {
@@ -108,6 +127,34 @@ pub(crate) fn check_target(target: Target) -> Result<(), String> {
         Target::Replicas(n) if n > 10_000 => Err(format!("target is {n}; the limit is 10000")),
         _ => Ok(()),
     }
+}
+
+pub(crate) fn check_weight(weight: u32) -> Result<(), String> {
+    match weight {
+        1..=1_000_000 => Ok(()),
+        _ => Err(format!("weight is {weight}; it must be from 1 to 1000000")),
+    }
+}
+
+pub(crate) fn check_size(size: u32) -> Result<(), String> {
+    match size {
+        1..=1_000_000 => Ok(()),
+        _ => Err(format!("relative_size is {size}; it must be from 1 to 1000000")),
+    }
+}
+
+/// `what` names the set in an error.
+pub(crate) fn check_labels(what: &str, labels: &Labels) -> Result<(), String> {
+    if labels.len() > 32 {
+        return Err(format!("there are {} labels in {what}; the limit is 32", labels.len()));
+    }
+    labels.iter().try_for_each(|(name, value)| {
+        if name.is_empty() {
+            return Err(format!("a label's name in {what} is empty"));
+        }
+        check_text(&format!("a label's name in {what}"), name, 128)?;
+        check_text(&format!("the value of {name:?} in {what}"), value, 512)
+    })
 }
 
 /// Checks that a duration is from `least` to 366 days, which keeps all deadlines from overflowing.

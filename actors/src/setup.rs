@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use crate::lease::KeeperHandle;
 use crate::pass::Factory;
 use crate::replica::Replica;
-use crate::row::{check_period, check_scope, check_text};
+use crate::row::{Labels, check_labels, check_period, check_scope, check_size, check_text};
 use crate::store::Store;
 use crate::{Error, HealthProbe, Kind, LeaseKeeper, Manager, ManagerConfig, RunnerConfig};
 
@@ -21,6 +21,10 @@ pub struct Setup {
     pub name: String,
     /// The scope whose chain it lists.
     pub scope: String,
+    /// Text that describes it, which rows can require.
+    pub labels: Labels,
+    /// Its size against other replicas.
+    pub size: u32,
     /// Its timings.
     pub config: ManagerConfig,
     /// How it runs under the manager row.
@@ -60,6 +64,8 @@ impl Setup {
         }
         check_text("the replica's name", &self.name, 512)?;
         check_scope(&self.scope)?;
+        check_labels("the replica's labels", &self.labels)?;
+        check_size(self.size)?;
         self.config.check()?;
         check_period("retry_delay", self.runner.retry_delay)?;
         let mut names = BTreeSet::new();

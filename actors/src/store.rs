@@ -11,7 +11,11 @@ use tokio::time::Instant;
 use crate::Error;
 use crate::command::Command;
 use crate::pass::StopReason;
-use crate::row::{Row, RowId, Token};
+pub use crate::member::{KindHealth, Load, Member};
+use crate::row::{Details, Labels, Row, RowId, Token};
+
+/// How long a free slot is left for the replica that it is offered to, or whose part it is.
+pub const OFFER_TIME: Duration = Duration::from_secs(2);
 
 /// The database, as one replica uses it.
 ///
@@ -48,22 +52,54 @@ pub trait Store {
     /// version.
     async fn reconcile(&self, request: &Request) -> Result<Listing, Error>;
 
-    /// Claims the lowest free slot of each row, taking rows with fewer holders first.
+    /// Which of `rows` have a free slot for this lease. It neither locks nor writes.
     ///
-    /// A row is declined if its target is filled, if it is gone or suspended, if the lease holds
-    /// it already, or if an earlier life of the row is still claimed. All are declined if the
-    /// lease is expired or draining, or the epoch is stale. Declining neither locks nor writes.
-    async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error>;
+    /// A row has none if its target is filled, if it is gone or suspended, if the lease is not
+    /// eligible for it or holds it already, or if an earlier life of the row is still claimed. No
+    /// row has one if the lease is expired or draining, or the epoch is stale.
+    async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error>;
 
-    /// Voids the lease's claim attempts of earlier epochs that are still under way, and then
-    /// reads its claims, apart from the one on the manager row.
-    async fn resync(&self, lease: LeaseId, epoch: u32) -> Result<Vec<Claim>, Error>;
+    /// Claims a slot of each picked row that still has one: the slot that was offered to the lease,
+    /// or else the lowest that is free and not offered to another.
+    ///
+    /// Within a kind it stops at the first row that would take the lease over its ceiling. For that
+    /// it first [reweighs](Self::reweigh) the rows that have changed since the attempt's mark.
+    async fn claim(&self, attempt: &Attempt) -> Result<Vec<Claim>, Error>;
 
-    /// The rows that a lease holds.
-    async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error>;
+    /// Voids the lease's claim attempts and offers of earlier epochs that are still under way, and
+    /// then reads its claims, apart from the one on the manager row. Only those with a token above
+    /// `known` come with their [`details`](Claim::details).
+    async fn resync(
+        &self,
+        lease: LeaseId,
+        epoch: u32,
+        known: Option<Token>,
+    ) -> Result<Vec<Claim>, Error>;
+
+    /// Makes the lease's claims on these rows count with the weight and the `requires` that the
+    /// rows have now. Until then a claim counts as it did when it was made.
+    async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error>;
+
+    /// The leases that hold these rows, or have an offer of one.
+    async fn holders(&self, rows: &[RowId]) -> Result<Vec<(RowId, LeaseId)>, Error>;
+
+    /// Records that the lease is about to give rows to other members. From then on each counts in
+    /// its recipient's load instead. Its [release](Self::release) opens the offer: for
+    /// [`OFFER_TIME`], only the recipient can claim that slot. Freeing it in any other way drops it.
+    ///
+    /// An offer is accepted if the lease holds the row on a slot and has not offered it yet, and
+    /// the recipient is an eligible member that has room, and neither holds the row nor has an
+    /// offer of it. Accepted or not, it answers a `Move` of that claim to that recipient.
+    async fn offer(&self, offers: &Offers) -> Result<Offered, Error>;
 
     /// Stores reports. One whose claim is gone is ignored, as is a record that a later one has
     /// overtaken.
+    ///
+    ///
+    /// A success shows who is [sick](KindHealth). If it is the first outcome of a claim that arrived
+    /// as `Failing`, and the last error named no retry time, the other leases that the slot failed
+    /// on become sick in its kind. If the reporting lease is sick, it is healthy again, provided
+    /// that it made the claim while sick, or the slot was failing until now.
     ///
     /// It is called while the pool's other calls are under way, and should not make them wait.
     async fn report(&self, reports: &[Report]) -> Result<(), Error>;
@@ -80,7 +116,7 @@ pub trait Store {
 }
 
 /// Names a lease. A later lease has a higher id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
 pub struct LeaseId(pub i64);
 
 /// A replica that asks for a lease.
@@ -94,6 +130,12 @@ pub struct Candidate {
     pub kinds: Vec<String>,
     /// Those of its kinds that it does not give up for balance.
     pub pinned: Vec<String>,
+    /// Its labels.
+    pub labels: Labels,
+    /// Its size against other replicas.
+    pub size: u32,
+    /// The most weight that it claims, for the kinds that have such a ceiling.
+    pub ceilings: BTreeMap<String, u64>,
     /// How long the lease lasts without a renewal.
     pub ttl: Duration,
     /// The lease that this replica gave up on.
@@ -154,61 +196,95 @@ pub struct Listing {
     pub missed: bool,
     /// `rows` is the whole chain. So it is if that was asked for, or if something was missed.
     pub complete: bool,
-    /// The rows among `changed` that are in the chain and of the lease's kinds.
+    /// The rows among `changed` that are in the chain and of the lease's kinds, whatever they require.
     pub rows: Vec<Row>,
-    /// Rows that were declared, changed or removed.
+    /// Rows that were declared, changed or removed, or that a `Move` named.
     pub changed: Vec<RowId>,
     /// Rows that had a claim freed, or a claim on an earlier life.
     pub freed: Vec<RowId>,
     /// Rows that were woken.
     pub woken: Vec<RowId>,
-    /// The members by ascending lease: if asked for, if the listing is complete, or if they or
-    /// their claims changed.
+    /// The members of every scope, by ascending lease: if asked for, if the listing is complete,
+    /// or if they or their loads changed.
     pub members: Option<Vec<Member>>,
 }
 
-/// A live, managing replica of the same scope that is not draining.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
-pub struct Member {
-    /// Its lease.
-    #[serde(deserialize_with = "lease_id")]
-    pub lease: LeaseId,
-    /// How often it has renewed.
-    pub renewals: u64,
-    /// The kinds that it runs.
-    pub kinds: Vec<String>,
-    /// Those that it does not give up for balance.
-    pub pinned: Vec<String>,
-    /// How many slots it holds, by kind. A claim on a row with no limit is on no slot.
-    pub held: BTreeMap<String, u64>,
+/// What [`Store::find_free`] found.
+#[derive(Clone, Debug, Default)]
+pub struct Free {
+    /// The rows that have a free slot. The others are declined.
+    pub vacancies: Vec<Vacancy>,
+    /// The members as of the same moment. They are not read if no row is free.
+    pub members: Vec<Member>,
 }
 
-fn lease_id<'de, D: serde::Deserializer<'de>>(input: D) -> Result<LeaseId, D::Error> {
-    serde::Deserialize::deserialize(input).map(LeaseId)
+/// A row with a free slot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vacancy {
+    /// The row.
+    pub row: RowId,
+    /// The other leases that hold it or have an offer of it. Empty for a row with no limit.
+    pub holders: Vec<LeaseId>,
+    /// How many of its free slots have no open offer. 1 for a row with no limit.
+    pub open: u32,
+    /// Whether one of its free slots has an open offer to the lease that asked.
+    pub offered: bool,
 }
 
-/// One batch of claim attempts.
+/// One batch of claims to make.
 #[derive(Clone, Debug)]
 pub struct Attempt {
     /// Who claims.
     pub lease: LeaseId,
     /// The epoch of the last [`Store::resync`], or 0.
     pub epoch: u32,
-    /// The rows to try.
-    pub rows: Vec<RowId>,
-    /// Those of `rows` to take even without room. Rows with no limit always are.
-    pub overdue: Vec<RowId>,
-    /// How many more slots to take, by kind. Overdue rows come first and use room up.
-    pub room: BTreeMap<Arc<str>, u64>,
+    /// The lease has reweighed every row that had changed by this mark.
+    pub mark: Mark,
+    /// The rows, in the order in which they use up a ceiling.
+    pub picks: Vec<Pick>,
 }
 
-/// The outcome of an [`Attempt`]. A row in neither list was declined.
-#[derive(Clone, Debug, Default)]
-pub struct Granted {
-    /// The new claims.
-    pub claims: Vec<Claim>,
-    /// Rows with a free slot, left for another replica for lack of room.
-    pub left: Vec<RowId>,
+/// Some of these rows, whichever are still free: those with fewer holders first, and then in order.
+#[derive(Clone, Debug)]
+pub struct Pick {
+    /// The rows to choose from.
+    pub rows: Vec<RowId>,
+    /// How many of them to claim.
+    pub count: usize,
+}
+
+/// One batch of rows that a lease is about to give up.
+#[derive(Clone, Debug)]
+pub struct Offers {
+    /// Who gives.
+    pub lease: LeaseId,
+    /// The epoch of the last [`Store::resync`], or 0.
+    pub epoch: u32,
+    /// The [`changes`](Member::changes) of the members that the plan rests on. If any has had more
+    /// since, no offer is made, so that several givers do not all fill the same gap.
+    pub seen: Vec<(LeaseId, u64)>,
+    /// The offers, in the order in which they use up a ceiling.
+    pub offers: Vec<Offer>,
+}
+
+/// A row that is to go to a named member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// The row.
+    pub row: RowId,
+    /// The recipient.
+    pub to: LeaseId,
+    /// `Rebalance`, `Failing` or `Moved`.
+    pub reason: StopReason,
+}
+
+/// The outcome of some [`Offers`].
+#[derive(Clone, Debug)]
+pub struct Offered {
+    /// The rows whose offers were accepted. `None` if `seen` or the epoch was out of date.
+    pub accepted: Option<Vec<RowId>>,
+    /// The members afterwards.
+    pub members: Vec<Member>,
 }
 
 /// A hold on one slot of a row.
@@ -220,10 +296,34 @@ pub struct Claim {
     pub slot: Option<u32>,
     /// The claim's token.
     pub token: Token,
+    /// The weight that it counts with in its lease's load.
+    pub weight: u32,
+    /// Absent if the row is gone, or they were not asked for.
+    pub details: Option<Details>,
+    /// How the slot came here.
+    pub arrival: Arrival,
+    /// Whether the lease is sick in the row's kind, so that the first success must be reported.
+    pub on_trial: bool,
+    /// The leases that the slot has left for `Failing` since it last succeeded, in order.
+    pub failed_on: Vec<LeaseId>,
+    /// The reason, if the lease has offered the row to another.
+    pub offered: Option<StopReason>,
     /// What was last reported for this slot.
     pub past: Past,
     /// Present if a wake stands.
     pub woken: Option<Mark>,
+}
+
+/// How a slot came to its holder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Arrival {
+    /// It was free, or given for balance.
+    #[default]
+    Ordinary,
+    /// A `Move` sent it to this replica.
+    Moved,
+    /// Its last holder gave it up because it kept failing there. It is tried again at once.
+    Failing,
 }
 
 /// What a slot's earlier holders reported.
@@ -231,6 +331,8 @@ pub struct Claim {
 pub struct Past {
     /// Failures in a row.
     pub failures: u32,
+    /// Whether those were all of builds ahead of a tick, so that no tick is owed.
+    pub only_builds_failed: bool,
     /// The time since it last ran.
     pub since_run: Option<Duration>,
     /// The time left until the retry that an error named.
@@ -256,6 +358,8 @@ pub struct Report {
 pub struct Record {
     /// Failures in a row.
     pub failures: u32,
+    /// Whether those were all of builds ahead of a tick.
+    pub only_builds_failed: bool,
     /// A new last error. `None` keeps the stored one.
     pub error: Option<Arc<str>>,
     /// When the last pass began, or if it failed, when it ended. `None` keeps the stored time.

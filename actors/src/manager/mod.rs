@@ -56,8 +56,8 @@ impl Manager {
         keeper: KeeperHandle,
         ready: oneshot::Sender<()>,
     ) -> Addr<Self> {
-        let manager = Self {
-            pool: PoolActor::new(replica.clone()).start(),
+        Self::create(|ctx| Self {
+            pool: PoolActor::launch(replica.clone(), ctx.address().recipient()),
             replica,
             state: ReplicaState::Joining,
             lease: None,
@@ -69,8 +69,7 @@ impl Manager {
             draining: None,
             shutting_down: false,
             ready: Some(ready),
-        };
-        manager.start()
+        })
     }
 
     fn enter(&mut self, state: ReplicaState) {

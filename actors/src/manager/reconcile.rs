@@ -18,7 +18,7 @@ use crate::lease::renew_once;
 use crate::messages::Reconcile;
 use crate::outage::Lane;
 use crate::pass::StopReason;
-use crate::pool::{Listed, MayHaveClaims, Missed};
+use crate::pool::{Listed, MayHaveClaims, Missed, WantMembers};
 use crate::store::{Listing, Mark, Request, Standing, Store};
 use crate::{Error, Lease, ReplicaState};
 
@@ -46,6 +46,8 @@ pub(super) struct Reconciler {
     next_attempt: Option<Instant>,
     /// Since when a standby has had no claims.
     claimless_since: Option<Instant>,
+    /// Whether the pool has asked for the members with every listing.
+    wants_members: bool,
     pub(super) completed: u64,
 }
 
@@ -138,7 +140,7 @@ impl Manager {
             lease: lease.id,
             since: reconciler.since.clone().filter(|_| plan != Plan::ClaimFirst),
             all_rows: plan != Plan::ListOnly && reconciler.reread_at.is_none_or(|at| at <= now),
-            members: self.replica.wants_members.get(),
+            members: reconciler.wants_members,
             history_retention: self.replica.config.history_retention,
         };
         let answer = reconcile(self.replica.store.clone(), request, plan);
@@ -312,6 +314,14 @@ impl Handler<Reconcile> for Manager {
         self.reconciler.waiters.push(waiter);
         self.step(ctx);
         Box::pin(async { done.await.unwrap_or(Err(Error::Stopped)) })
+    }
+}
+
+impl Handler<WantMembers> for Manager {
+    type Result = ();
+
+    fn handle(&mut self, WantMembers(wanted): WantMembers, _: &mut Context<Self>) {
+        self.reconciler.wants_members = wanted;
     }
 }
 

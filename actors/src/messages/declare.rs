@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::RowMessage;
 use crate::Error;
 use crate::command::{Command, Declaration};
-use crate::row::Target;
+use crate::row::{Labels, Target};
 
 /// Creates a row, or sets the fields that it names on the row that exists.
 ///
@@ -27,6 +27,8 @@ impl Declare {
             scope: None,
             poll_rate: None,
             target: None,
+            requires: None,
+            weight: None,
             config: Ok(None),
             if_absent: false,
         })
@@ -60,6 +62,38 @@ impl Declare {
     /// Sets how many replicas run the row at once. A new row has 1 by default.
     pub fn target(mut self, target: impl Into<Target>) -> Self {
         self.0.target = Some(target.into());
+        self
+    }
+
+    /// Sets the labels that a replica must have to hold the row, in place of any that it required
+    /// before. A new row requires none by default.
+    ///
+    /// If its holder lacks one of them, the row stops there and moves, with its checkpoint.
+    ///
+    /// ```
+    /// # use pgfleet_actors::messages::Declare;
+    /// let row = Declare::new("sync", "acme").requires([("region", "eu")]);
+    /// ```
+    pub fn requires<N, V>(mut self, labels: impl IntoIterator<Item = (N, V)>) -> Self
+    where
+        N: Into<String>,
+        V: Into<String>,
+    {
+        let labels = labels.into_iter().map(|(name, value)| (name.into(), value.into()));
+        self.0.requires = Some(labels.collect());
+        self
+    }
+
+    /// Lets the row run whatever a replica's labels are, as [`requires`](Self::requires) with none.
+    pub fn requires_nothing(mut self) -> Self {
+        self.0.requires = Some(Labels::new());
+        self
+    }
+
+    /// Sets the row's cost against other rows of its kind, from 1 to 1,000,000. A new row has 1 by
+    /// default. Changing it does not restart the worker.
+    pub fn weight(mut self, weight: u32) -> Self {
+        self.0.weight = Some(weight);
         self
     }
 

@@ -6,7 +6,7 @@ mod rows;
 use actix::Message;
 
 pub use declare::{Declare, DeclareMany};
-pub use rows::{Remove, Resume, SetPollRate, SetTarget, Suspend, Wake};
+pub use rows::{Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake};
 
 use crate::command::Command;
 use crate::{Error, Events, Status};

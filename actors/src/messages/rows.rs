@@ -98,3 +98,45 @@ row_message! {
     /// cuts a failure's backoff down to a second, but never a retry time that the error named.
     Wake() => Action::Wake
 }
+
+/// Moves one running row to another replica, with its checkpoint, even if its kind is pinned.
+///
+/// It answers 1 once the holder has been asked, and 0 if the row already runs on the replica that
+/// is named. A pass that is still running after `drain_timeout` is dropped. Balance then makes up
+/// for the move with other rows, and leaves this one until a replica joins or goes.
+///
+/// The answer is [`Error::UnknownRow`] if there is no such row, and [`Error::Invalid`] with the
+/// reason if the row is not running or has nowhere to go.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Move {
+    kind: String,
+    key: String,
+    to: Option<String>,
+}
+
+impl Move {
+    /// To the eligible replica that would then have the lowest load. Of a row with several slots,
+    /// the lowest slot moves.
+    pub fn new(kind: impl Into<String>, key: impl Into<String>) -> Self {
+        Self { kind: kind.into(), key: key.into(), to: None }
+    }
+
+    /// To the replica of this name, which must be active and eligible, and have room.
+    pub fn to(mut self, replica: impl Into<String>) -> Self {
+        self.to = Some(replica.into());
+        self
+    }
+}
+
+impl Message for Move {
+    type Result = Result<u64, Error>;
+}
+
+impl RowMessage for Move {}
+
+impl From<Move> for Command {
+    fn from(Move { kind, key, to }: Move) -> Self {
+        Self::Move { kind, key, to }
+    }
+}

@@ -1,4 +1,4 @@
-//! The rows that this replica could run and does not, and when each is tried next.
+//! When each row that this replica could run, and does not, is tried next.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -6,120 +6,166 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::rows::Rows;
+use super::state::Moment;
 use crate::RetryPolicy;
 use crate::retry::pick;
 use crate::row::RowId;
+use crate::store::OFFER_TIME;
 
-/// How long a free slot is left for the replica whose share it is. Running beats even.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Default)]
-pub(super) struct Backoff {
-    rows: BTreeMap<RowId, Waiting>,
-    due: BTreeSet<RowId>,
-    /// Rows by the time of their next attempt. An entry counts only while the row's `at` agrees.
-    batches: BTreeMap<Instant, Vec<RowId>>,
-    /// Since when a row has been found free, and left to another replica.
-    left: BTreeMap<RowId, Instant>,
+/// A row's part of the backoff, which [`Rows`] keeps with the row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Wait {
+    /// Declines in a row.
+    streak: u32,
+    batch: BatchId,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Waiting {
-    pub(super) streak: u32,
-    pub(super) at: Option<Instant>,
+/// Names the batch of a row's next attempt. That is a quarter of the size of its time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct BatchId(u32);
+
+impl BatchId {
+    /// The row is held, or should not run.
+    const NOT_WAITING: Self = Self(0);
+    /// The row is due, or an attempt on it is under way.
+    const UNSCHEDULED: Self = Self(1);
+
+    fn next(self) -> Self {
+        Self(self.0.wrapping_add(1).max(Self::UNSCHEDULED.0 + 1))
+    }
+}
+
+impl Wait {
+    fn is_waiting(self) -> bool {
+        self.batch != BatchId::NOT_WAITING
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Backoff {
+    due: BTreeSet<RowId>,
+    /// Rows by the time of their next attempt. An entry counts only while the row's own wait agrees.
+    batches: BTreeMap<Instant, (BatchId, Vec<RowId>)>,
+    last_batch: BatchId,
+    /// Since when a row has been found free, and left to another replica.
+    left: BTreeMap<RowId, Instant>,
+    /// Free rows that this replica had no room for.
+    too_heavy: BTreeSet<RowId>,
 }
 
 impl Backoff {
     /// A new row is due at once; one that already waits keeps its time.
-    pub(super) fn add(&mut self, row: RowId) {
-        self.rows.entry(row).or_insert_with(|| {
-            self.due.insert(row);
-            Waiting::default()
-        });
+    pub(super) fn add(&mut self, rows: &mut Rows, id: RowId) {
+        if let Some(wait) = rows.wait_mut(id).filter(|wait| !wait.is_waiting()) {
+            wait.batch = BatchId::UNSCHEDULED;
+            self.due.insert(id);
+        }
     }
 
-    /// Drops a row with its streak and its retry.
-    pub(super) fn forget(&mut self, row: RowId) {
-        self.rows.remove(&row);
-        self.due.remove(&row);
-        self.left.remove(&row);
+    /// Drops a row's streak and its retry.
+    pub(super) fn forget(&mut self, rows: &mut Rows, id: RowId) {
+        if let Some(wait) = rows.wait_mut(id) {
+            *wait = Wait::default();
+        }
+        self.due.remove(&id);
+        self.left.remove(&id);
+        self.too_heavy.remove(&id);
     }
 
-    pub(super) fn contains(&self, row: RowId) -> bool {
-        self.rows.contains_key(&row)
+    pub(super) fn is_waiting(rows: &Rows, id: RowId) -> bool {
+        rows.wait(id).is_some_and(Wait::is_waiting)
     }
 
     /// Makes a waiting row due now, even if an attempt on it is under way: that one may be too early.
-    pub(super) fn hasten(&mut self, row: RowId) {
-        if self.contains(row) {
-            self.due.insert(row);
+    pub(super) fn hasten(&mut self, rows: &Rows, id: RowId) {
+        if Self::is_waiting(rows, id) {
+            self.due.insert(id);
         }
     }
 
-    /// News of a freed slot, which starts the patience anew.
-    pub(super) fn freed(&mut self, row: RowId) {
-        self.left.remove(&row);
-        self.hasten(row);
+    /// News of a freed slot. The member whose part that is gets its whole time to take it.
+    pub(super) fn freed(&mut self, rows: &Rows, id: RowId) {
+        self.left.remove(&id);
+        self.hasten(rows, id);
     }
 
     /// Takes back a row that was due, so that it can be declined without an attempt.
-    pub(super) fn withdraw(&mut self, row: RowId) {
-        self.due.remove(&row);
+    pub(super) fn withdraw(&mut self, id: RowId) {
+        self.due.remove(&id);
     }
 
-    pub(super) fn hasten_all(&mut self) {
-        self.due.extend(self.rows.keys());
+    pub(super) fn hasten_all(&mut self, rows: &Rows) {
+        self.due.extend(rows.iter().filter(|(_, wait)| wait.is_waiting()).map(|(id, _)| id));
     }
 
-    /// Makes due those rows that were left to others, and that there is now room for.
-    pub(super) fn hasten_left(&mut self, has_room: impl Fn(RowId) -> bool) {
-        self.due.extend(self.left.keys().filter(|&&row| has_room(row)));
+    /// The members' loads have changed, so rows that were left to others may be this replica's part.
+    pub(super) fn hasten_left(&mut self, most: usize) {
+        self.due.extend(self.left.keys().take(most));
     }
 
-    /// Adds to the row's streak and schedules its next attempt.
+    /// What this replica holds has changed, so rows that it had no room for may fit.
+    pub(super) fn hasten_too_heavy(&mut self, most: usize) {
+        self.due.extend(self.too_heavy.iter().take(most));
+    }
+
+    /// Adds to the row's streak and schedules its next attempt. Returns the streak and the wait.
     pub(super) fn declined(
         &mut self,
-        row: RowId,
-        now: Instant,
-        policy: &RetryPolicy,
-        jitter: f64,
-        draw: impl FnOnce() -> f64,
-    ) -> Option<(u32, Instant)> {
-        self.left.remove(&row);
-        let waiting = self.rows.get_mut(&row)?;
-        waiting.streak = waiting.streak.saturating_add(1);
-        let streak = waiting.streak;
-        let at = self.batch_within(now, policy.window(streak, jitter), draw);
-        self.schedule(row, at);
-        Some((streak, at))
+        rows: &mut Rows,
+        id: RowId,
+        (policy, jitter): (&RetryPolicy, f64),
+        moment: Moment<'_>,
+    ) -> Option<(u32, Duration)> {
+        self.left.remove(&id);
+        self.too_heavy.remove(&id);
+        let wait = rows.wait_mut(id).filter(|wait| wait.is_waiting())?;
+        wait.streak = wait.streak.saturating_add(1);
+        let at = self.batch_within(policy.window(wait.streak, jitter), moment);
+        self.schedule(id, wait, at);
+        Some((wait.streak, at - moment.now))
     }
 
-    /// The row has a free slot that is another replica's to take.
-    pub(super) fn left(&mut self, row: RowId, now: Instant) {
-        if self.contains(row) {
-            let since = *self.left.entry(row).or_insert(now);
-            self.schedule(row, since + PATIENCE);
-        }
+    /// Notes that a row was declined only for lack of room.
+    pub(super) fn too_heavy(&mut self, id: RowId) {
+        self.too_heavy.insert(id);
+    }
+
+    /// The row has a free slot that is another replica's to take. Returns whether the row waits.
+    pub(super) fn left(&mut self, rows: &mut Rows, id: RowId, now: Instant) -> bool {
+        self.too_heavy.remove(&id);
+        let Some(wait) = rows.wait_mut(id).filter(|wait| wait.is_waiting()) else { return false };
+            let since = self.left.entry(id).or_insert(now);
+            // A slot that is still another's after that time has been offered anew.
+            if *since + OFFER_TIME <= now {
+                *since = now;
+            }
+            let at = *since + OFFER_TIME;
+            self.schedule(id, wait, at);
+            true
+    }
+
+    /// Whether the member that a row was left to has had its time. Running beats even.
+    pub(super) fn is_overdue(&self, id: RowId, now: Instant) -> bool {
+        self.left.get(&id).is_some_and(|&since| since + OFFER_TIME <= now)
     }
 
     /// Joins a batch that the jitter allows if there is one, so that the number of statements
     /// does not grow with the number of rows.
-    fn batch_within(
-        &self,
-        now: Instant,
-        window: RangeInclusive<Duration>,
-        draw: impl FnOnce() -> f64,
-    ) -> Instant {
+    fn batch_within(&self, window: RangeInclusive<Duration>, moment: Moment<'_>) -> Instant {
         // Even with no jitter there must be some room.
-        let soonest = (*window.start()).min(window.end().mul_f64(0.9));
+        let (now, soonest) = (moment.now, (*window.start()).min(window.end().mul_f64(0.9)));
         let existing = self.batches.range(now + soonest..=now + *window.end()).next_back();
-        existing.map_or_else(|| now + pick(&window, draw()), |(&at, _)| at)
+        existing.map_or_else(|| now + pick(&window, (moment.draw)()), |(&at, _)| at)
     }
 
-    fn schedule(&mut self, row: RowId, at: Instant) {
-        if let Some(waiting) = self.rows.get_mut(&row).filter(|waiting| waiting.at != Some(at)) {
-            waiting.at = Some(at);
-            self.batches.entry(at).or_default().push(row);
+    fn schedule(&mut self, id: RowId, wait: &mut Wait, at: Instant) {
+        let (batch, ids) = self.batches.entry(at).or_insert_with(|| {
+            self.last_batch = self.last_batch.next();
+            (self.last_batch, Vec::new())
+        });
+        if std::mem::replace(&mut wait.batch, *batch) != *batch {
+            ids.push(id);
         }
     }
 
@@ -128,17 +174,13 @@ impl Backoff {
     }
 
     /// Makes due the rows whose time has come.
-    pub(super) fn advance(&mut self, now: Instant) {
-        while let Some(batch) = self.batches.first_entry().filter(|batch| *batch.key() <= now) {
-            let (at, rows) = batch.remove_entry();
-            for row in rows {
-                if self
-                    .rows
-                    .get_mut(&row)
-                    .and_then(|row| row.at.take_if(|own| *own == at))
-                    .is_some()
-                {
-                    self.due.insert(row);
+    pub(super) fn advance(&mut self, rows: &mut Rows, now: Instant) {
+        while let Some(first) = self.batches.first_entry().filter(|batch| *batch.key() <= now) {
+            let (batch, ids) = first.remove();
+            for id in ids {
+                if let Some(wait) = rows.wait_mut(id).filter(|wait| wait.batch == batch) {
+                    wait.batch = BatchId::UNSCHEDULED;
+                    self.due.insert(id);
                 }
             }
         }
@@ -151,98 +193,123 @@ impl Backoff {
     /// Takes due rows for one attempt. Each must come back as declined, left, hastened or forgotten.
     ///
     /// Of more than `most` it takes a run at random, or all the replicas would race for the same one.
-    pub(super) fn take(&mut self, most: usize, draw: impl FnOnce() -> f64) -> Vec<RowId> {
+    pub(super) fn take(&mut self, rows: &mut Rows, most: usize, moment: Moment<'_>) -> Vec<RowId> {
         let runs = self.due.len().div_ceil(most);
-        let run = if runs > 1 { (draw() * runs as f64) as usize % runs } else { 0 };
-        let rows: Vec<_> = self.due.iter().skip(run * most).take(most).copied().collect();
-        for row in &rows {
-            self.due.remove(row);
-            self.rows.entry(*row).and_modify(|waiting| waiting.at = None);
+        let run = if runs > 1 { ((moment.draw)() * runs as f64) as usize % runs } else { 0 };
+        let ids: Vec<_> = self.due.iter().skip(run * most).take(most).copied().collect();
+        for &id in &ids {
+            self.due.remove(&id);
+            if let Some(wait) = rows.wait_mut(id) {
+                wait.batch = BatchId::UNSCHEDULED;
+            }
         }
-        rows
+        ids
     }
 
-    pub(super) fn is_overdue(&self, row: RowId, now: Instant) -> bool {
-        self.left.get(&row).is_some_and(|&since| since + PATIENCE <= now)
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = (RowId, Waiting)> {
-        self.rows.iter().map(|(&row, &waiting)| (row, waiting))
+    /// The rows that have been declined, each with its streak and the time of its next attempt.
+    pub(super) fn streaks(&self, rows: &Rows) -> Vec<(RowId, u32, Option<Instant>)> {
+        let times: BTreeMap<_, _> = self.batches.iter().map(|(&at, (id, _))| (*id, at)).collect();
+        let declined = rows.iter().filter(|(_, wait)| wait.streak > 0);
+        declined.map(|(id, wait)| (id, wait.streak, times.get(&wait.batch).copied())).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pool::rows::tests::add;
 
-    const ROW: RowId = RowId(1);
+    const ROW: RowId = RowId(0);
     const POLICY: RetryPolicy = RetryPolicy::new(Duration::from_secs(1), Duration::from_secs(30));
 
-    fn decline(book: &mut Backoff, row: RowId, now: Instant, draw: f64) -> (u32, Instant) {
-        book.declined(row, now, &POLICY, 0.1, || draw).unwrap()
+    struct Bench {
+        backoff: Backoff,
+        rows: Rows,
+        now: Instant,
     }
 
-    fn tried(rows: &[RowId]) -> (Backoff, Instant) {
-        let mut book = Backoff::default();
-        rows.iter().for_each(|&row| book.add(row));
-        assert_eq!(book.take(10, || 0.0), rows);
-        (book, Instant::now())
+    impl Bench {
+        fn with_due(count: i64) -> Self {
+            let (mut backoff, mut rows) = (Backoff::default(), Rows::default());
+            add(&mut rows, 0..count);
+            (0..count).for_each(|id| backoff.add(&mut rows, RowId(id)));
+            Self { backoff, rows, now: Instant::now() }
+        }
+
+        /// So many rows, with an attempt on them under way.
+        fn trying(count: i64) -> Self {
+            let mut bench = Self::with_due(count);
+            assert_eq!(bench.take(10, 0.0).len(), count as usize);
+            bench
+        }
+
+        fn take(&mut self, most: usize, draw: f64) -> Vec<RowId> {
+            self.backoff.take(&mut self.rows, most, Moment { now: self.now, draw: &|| draw })
+        }
+
+        fn decline(&mut self, id: RowId, draw: f64) -> (u32, Instant) {
+            let moment = Moment { now: self.now, draw: &|| draw };
+            let declined = self.backoff.declined(&mut self.rows, id, (&POLICY, 0.1), moment);
+            declined.map(|(streak, wait)| (streak, self.now + wait)).unwrap()
+        }
+
+        fn is_due_at(&mut self, at: Instant) -> bool {
+            self.backoff.advance(&mut self.rows, at);
+            self.backoff.has_due()
+        }
     }
 
     #[test]
     fn a_declined_row_is_skipped_until_its_time() {
-        let (mut book, now) = tried(&[ROW]);
-        let (_, at) = decline(&mut book, ROW, now, 0.5);
-        book.add(ROW);
-        book.advance(at - Duration::from_millis(1));
-        assert!(!book.has_due());
-        book.advance(at);
-        assert_eq!(book.take(10, || 0.0), [ROW]);
+        let mut bench = Bench::trying(1);
+        let (_, at) = bench.decline(ROW, 0.5);
+        bench.backoff.add(&mut bench.rows, ROW);
+        assert!(!bench.is_due_at(at - Duration::from_millis(1)));
+        assert!(bench.is_due_at(at));
+        assert_eq!(bench.take(10, 0.0), [ROW]);
     }
 
     #[test]
     fn a_forgotten_row_takes_its_streak_and_its_retry_with_it() {
-        let (mut book, now) = tried(&[ROW]);
-        let (_, at) = decline(&mut book, ROW, now, 0.5);
-        book.forget(ROW);
-        book.advance(at);
-        assert!(!book.has_due());
-        book.add(ROW);
-        assert_eq!(decline(&mut book, ROW, now, 0.5).0, 1);
+        let mut bench = Bench::trying(1);
+        let (_, at) = bench.decline(ROW, 0.5);
+        bench.backoff.forget(&mut bench.rows, ROW);
+        assert!(!bench.is_due_at(at));
+        bench.backoff.add(&mut bench.rows, ROW);
+        assert_eq!(bench.decline(ROW, 0.5).0, 1);
     }
 
     #[test]
     fn news_during_an_attempt_outlives_its_decline() {
-        let (mut book, now) = tried(&[ROW]);
-        book.freed(ROW);
-        decline(&mut book, ROW, now, 0.5);
-        assert_eq!(book.take(10, || 0.0), [ROW]);
+        let mut bench = Bench::trying(1);
+        bench.backoff.freed(&bench.rows, ROW);
+        bench.decline(ROW, 0.5);
+        assert_eq!(bench.take(10, 0.0), [ROW]);
     }
 
     #[test]
     fn the_draw_picks_a_run_of_the_due_rows_and_leaves_the_rest_due() {
-        let mut book = Backoff::default();
-        (0..5).for_each(|row| book.add(RowId(row)));
-        let runs = [0.5, 0.9, 0.9].map(|draw| book.take(2, || draw));
+        let mut bench = Bench::with_due(5);
+        let runs = [0.5, 0.9, 0.9].map(|draw| bench.take(2, draw));
         assert_eq!(runs, [vec![RowId(2), RowId(3)], vec![RowId(4)], vec![RowId(0), RowId(1)]]);
-        assert!(!book.has_due());
+        assert!(!bench.backoff.has_due());
     }
 
     #[test]
     fn rows_that_fall_due_close_together_share_a_batch() {
-        let (mut book, now) = tried(&[ROW, RowId(2)]);
-        let first = decline(&mut book, ROW, now, 0.5);
-        let second = decline(&mut book, RowId(2), now + Duration::from_millis(50), 0.9);
-        assert_eq!(first, second);
+        let mut bench = Bench::trying(2);
+        let first = bench.decline(ROW, 0.5);
+        bench.now += Duration::from_millis(50);
+        assert_eq!(first, bench.decline(RowId(1), 0.9));
     }
 
     #[test]
     fn a_row_left_to_others_is_overdue_two_seconds_after_it_was_first_found_free() {
-        let (mut book, now) = tried(&[ROW]);
-        book.left(ROW, now);
-        book.left(ROW, now + Duration::from_secs(1));
-        assert!(!book.is_overdue(ROW, now + Duration::from_secs(1)));
-        book.advance(now + PATIENCE);
-        assert!(book.has_due() && book.is_overdue(ROW, now + PATIENCE));
+        let mut bench = Bench::trying(1);
+        let (now, second) = (bench.now, Duration::from_secs(1));
+        bench.backoff.left(&mut bench.rows, ROW, now);
+        bench.backoff.left(&mut bench.rows, ROW, now + second);
+        assert!(!bench.backoff.is_overdue(ROW, now + second));
+        assert!(bench.is_due_at(now + OFFER_TIME) && bench.backoff.is_overdue(ROW, now + OFFER_TIME));
     }
 }

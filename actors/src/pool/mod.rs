@@ -1,178 +1,194 @@
 //! The [`PoolActor`]: diffs the listing against what runs, claims what is missing, and backs off
 //! when a claim is declined.
+//!
+//! The actor only carries messages and keeps the timer. Its decisions are made by [`Pool`], a plain
+//! value that is given the time and its random numbers, and answers with [`Action`]s and [`Call`]s.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | [`state`] | `Pool`, and what starts and stops an instance |
+//! | [`listing`], [`answers`], [`offers`] | What it makes of a listing, of the store's answers, and of the members' loads |
+//! | [`rows`], [`backoff`] | The listed rows, and when each that it does not hold is tried next |
+//! | [`calls`], [`call_order`] | The calls to the store, and which comes next |
+//! | [`outbox`], [`reporter`] | The releases and reports that are still to be stored |
+//! | [`messages`] | What the Manager sends |
 
+mod answers;
 mod backoff;
-mod balance;
+mod call_order;
 mod calls;
-mod diff;
+mod listing;
+mod messages;
+mod offers;
 mod outbox;
-mod pause;
-mod reports;
-mod settle;
-mod shares;
+mod reporter;
+mod rows;
+mod state;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use actix::prelude::*;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use self::backoff::Backoff;
-use self::calls::Line;
-use self::outbox::Outbox;
-pub(crate) use self::pause::{Await, CountClaims, MayHaveClaims, Missed, Pause, Until};
-use self::reports::Reporter;
-use self::settle::Settle;
-use self::shares::{Demand, Part};
+use self::calls::Call;
+pub(crate) use self::messages::{
+    Await, CountClaims, Describe, Listed, MayHaveClaims, Missed, Pause, Until, WantMembers,
+};
+use self::state::{Action, Moment, Pool, Rules};
 use crate::alarm::{Alarm, Alarmed};
-use crate::instance::{InstanceActor, Order};
-use crate::pass::{Hold, StopReason};
-use crate::replica::{Registered, Replica};
-use crate::row::{Row, RowId, Token};
-use crate::store::{Listing, Mark, Member, Record};
-use crate::{BackoffStatus, Event, InstanceStatus, Lease, Status};
+use crate::instance::{InstanceActor, Notice, Order, Shared};
+use crate::outage::Lane;
+use crate::replica::Replica;
+use crate::row::RowId;
+use crate::store::Report;
+use crate::{Event, Health};
 
 pub(crate) struct PoolActor {
     replica: Rc<Replica>,
-    lease: Option<Arc<Lease>>,
-    /// Why it claims nothing, if so.
-    paused: Option<StopReason>,
-    rows: BTreeMap<RowId, Row>,
-    held: BTreeMap<RowId, Held>,
-    kinds: BTreeMap<Arc<str>, Tally>,
-    backoff: Backoff,
-    outbox: Outbox,
-    line: Line,
-    reporter: Reporter,
-    /// The highest token of all the claims that it has started or refused.
-    highest_token: Option<Token>,
-    /// Claims whose reports were stored while a call was under way, whose answer may be older.
-    reported_meanwhile: BTreeSet<Token>,
-    /// Wakes that came while a claim was under way, and that its answer may be too old to know of.
-    early_wakes: BTreeMap<RowId, Mark>,
-    /// Rows whose claim the listing did not allow. Until it changes, the next would go the same way.
-    refused: BTreeSet<RowId>,
-    members: Vec<Member>,
-    settle: Settle,
-    alarm: Alarm,
+    pool: Pool,
+    instances: BTreeMap<RowId, Addr<InstanceActor>>,
+    for_instances: Rc<Shared>,
+    manager: Recipient<WantMembers>,
+    /// Shortens the wait for the call that is under way.
+    hurry: Option<oneshot::Sender<()>>,
     waiters: Vec<(Until, oneshot::Sender<()>)>,
-    claims_won: u64,
-    claims_declined: u64,
-}
-
-/// A claim with its instance.
-struct Held {
-    hold: Arc<Hold>,
-    instance: Addr<InstanceActor>,
-    stopping: bool,
-}
-
-/// The pool's counts for one kind.
-struct Tally {
-    kind: Arc<Registered>,
-    demand: Demand,
-    /// Rows that should run somewhere.
-    wanted: u64,
-    instances: u64,
-    /// Slots held by instances that are not stopping.
-    slots: u64,
-    parts: Vec<Part>,
-    share: u64,
-}
-
-impl Tally {
-    fn room(&self) -> u64 {
-        self.share.saturating_sub(self.slots)
-    }
+    alarm: Alarm,
 }
 
 impl PoolActor {
-    pub(crate) fn new(replica: Rc<Replica>) -> Self {
-        let tally = |kind: &Arc<Registered>| Tally {
-            kind: kind.clone(),
-            demand: Demand::default(),
-            wanted: 0,
-            instances: 0,
-            slots: 0,
-            parts: Vec::new(),
-            share: 0,
+    pub(crate) fn launch(replica: Rc<Replica>, manager: Recipient<WantMembers>) -> Addr<Self> {
+        let kinds = replica.kinds.iter().map(|(name, kind)| (name.clone(), kind.options.clone()));
+        let rules = Rules {
+            config: replica.config.clone(),
+            kinds: kinds.collect(),
+            labels: replica.labels.clone(),
         };
-        Self {
-            kinds: replica.kinds.iter().map(|(name, kind)| (name.clone(), tally(kind))).collect(),
+        Self::create(|ctx| Self {
+            for_instances: Shared::new(replica.clone(), ctx.address().recipient()),
             replica,
-            lease: None,
-            paused: Some(StopReason::Standby),
-            rows: BTreeMap::new(),
-            held: BTreeMap::new(),
-            backoff: Backoff::default(),
-            outbox: Outbox::default(),
-            line: Line::default(),
-            reporter: Reporter::default(),
-            highest_token: None,
-            reported_meanwhile: BTreeSet::new(),
-            early_wakes: BTreeMap::new(),
-            refused: BTreeSet::new(),
-            members: Vec::new(),
-            settle: Settle::default(),
-            alarm: Alarm::default(),
+            pool: Pool::new(rules),
+            instances: BTreeMap::new(),
+            manager,
+            hurry: None,
             waiters: Vec::new(),
-            claims_won: 0,
-            claims_declined: 0,
+            alarm: Alarm::default(),
+        })
+    }
+
+    /// Every message comes through here: it tells the pool, does what that decides, and sets the
+    /// one timer.
+    fn step(&mut self, ctx: &mut Context<Self>, tell: impl FnOnce(&mut Pool, Moment<'_>)) {
+        let replica = self.replica.clone();
+        let moment = Moment { now: Instant::now(), draw: &|| replica.draw() };
+        tell(&mut self.pool, moment);
+        let (call, reports) = (self.pool.next_call(moment), self.pool.next_reports(moment.now));
+        for action in self.pool.take_actions() {
+            self.perform(action);
+        }
+        call.into_iter().for_each(|call| self.call(call, ctx));
+        reports.into_iter().for_each(|reports| self.report(reports, ctx));
+        if let Some(at) = self.pool.next_deadline() {
+            self.alarm.set(at, ctx);
+        }
+        let pool = &self.pool;
+        for (_, waiter) in self.waiters.extract_if(.., |(until, _)| until.is_reached(pool)) {
+            let _ = waiter.send(());
         }
     }
 
-    /// Every handler ends here: it makes the next call, and sets the one timer.
-    fn step(&mut self, ctx: &mut Context<Self>) {
-        // Not only after a listing: the news of a claim can come before the claim's own answer.
-        self.replica.wants_members.set(self.has_surplus());
-        self.call_next(ctx);
-        self.report_next(ctx);
-        if let Some(at) = self.next_call_at() {
-            self.alarm.set(at, ctx);
-        }
-        if self.held.is_empty() {
-            let released = !self.may_have_claims();
-            let done = |(until, _): &mut (Until, _)| *until == Until::Stopped || released;
-            for (_, waiter) in self.waiters.extract_if(.., done) {
-                let _ = waiter.send(());
+    fn perform(&mut self, action: Action) {
+        let replica = &self.replica;
+        let metrics = |kind: &str| replica.kinds.get(kind).map(|kind| &kind.metrics);
+        match action {
+            Action::Start(start) => {
+                let (hold, claim, details) = *start;
+                let Some(kind) = replica.kinds.get(&hold.kind) else { return };
+                kind.metrics.won.increment(1);
+                let (name, key, token) = (&*hold.kind, &*hold.key, claim.token.0);
+                tracing::debug!(kind = name, key, token, "claimed");
+                replica.emit(|| Event::Claimed { kind: name.into(), key: key.into(), token });
+                let (row, shared) = (claim.row, self.for_instances.clone());
+                let instance = InstanceActor::new(shared, kind.clone(), hold, claim, details);
+                self.instances.insert(row, instance.start());
+            }
+            Action::Order(row, order) => self.order(row, order),
+            Action::Stopped(row, hold, reason) => {
+                self.instances.remove(&row);
+                let (kind, key, token) = (&*hold.kind, &*hold.key, hold.token.0);
+                tracing::debug!(kind, key, token, %reason, "stopped");
+                replica.emit(|| Event::Stopped { kind: kind.into(), key: key.into(), token, reason });
+            }
+            Action::Declined { row, streak, retry_in } => {
+                let Some((kind, key)) = self.pool.name_of(row) else { return };
+                metrics(kind).inspect(|metrics| metrics.declined.increment(1));
+                tracing::debug!(kind, key, streak, ?retry_in, "declined");
+                replica.emit(|| Event::Declined {
+                    kind: kind.into(),
+                    key: key.into(),
+                    streak,
+                    retry_in,
+                });
+            }
+            Action::Left(row) => {
+                let metrics = self.pool.name_of(row).and_then(|(kind, _)| metrics(kind));
+                metrics.inspect(|metrics| metrics.left.increment(1));
+            }
+            Action::WantMembers(wanted) => self.manager.do_send(WantMembers(wanted)),
+            Action::Hurry => drop(self.hurry.take().map(|hurry| hurry.send(()))),
+            Action::ReportsFail(error) => tracing::warn!(
+                replica = replica.name,
+                %error,
+                "could not store the rows' errors, run times and answered wakes; retrying. \
+                 Rows still run, but one that changes hands may tick early"
+            ),
+            Action::ReportsRecovered => {
+                tracing::info!(replica = replica.name, "reports are stored again");
             }
         }
     }
 
-    fn may_have_claims(&self) -> bool {
-        !(self.held.is_empty() && self.outbox.unreleased() == 0 && self.line.is_settled())
+    fn order(&self, row: RowId, order: Order) {
+        if let Some(instance) = self.instances.get(&row) {
+            instance.do_send(order);
+        }
+    }
+
+    fn call(&mut self, call: Call, ctx: &mut Context<Self>) {
+        let (hurry, hurried) = oneshot::channel();
+        self.hurry = Some(hurry);
+        let store = self.replica.store.clone();
+        let answered = async move { (call.send(&*store, hurried).await, call) };
+        ctx.spawn(answered.into_actor(self).map(|(answer, call), this, ctx| {
+            let answer = this.replica.observe(Lane::Claims, answer).ok();
+            this.step(ctx, |pool, moment| pool.take_answer(call, answer, moment));
+            this.publish_gauges();
+        }));
+    }
+
+    fn report(&mut self, reports: Vec<Report>, ctx: &mut Context<Self>) {
+        let (store, was_healthy) = (self.replica.store.clone(), self.is_healthy());
+        let answered = async move { store.report(&reports).await.map(|()| reports) };
+        ctx.spawn(answered.into_actor(self).map(move |answer, this, ctx| {
+            if let Err(error) = &answer {
+                tracing::debug!(replica = this.replica.name, %error, "a batch of reports failed");
+            }
+            let in_outage = !(was_healthy && this.is_healthy());
+            this.step(ctx, |pool, moment| pool.take_report_answer(answer, in_outage, moment));
+        }));
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.replica.health.get() == Health::Healthy
     }
 
     fn publish_gauges(&self) {
-        for tally in self.kinds.values() {
-            tally.kind.metrics.instances.set(tally.instances as f64);
-            tally.kind.metrics.backing_off.set(tally.wanted.saturating_sub(tally.instances) as f64);
+        for (name, kind) in &self.replica.kinds {
+            let (instances, wanted) = self.pool.counts(name);
+            kind.metrics.instances.set(instances as f64);
+            kind.metrics.backing_off.set(wanted.saturating_sub(instances) as f64);
         }
-    }
-
-    fn set_lease(&mut self, lease: Option<Arc<Lease>>) {
-        if lease.as_ref().map(|lease| lease.id) != self.lease.as_ref().map(|lease| lease.id) {
-            self.line.change_lease();
-            self.lease = lease;
-        }
-    }
-
-    /// Tells an instance to stop. Its claim is released when it has.
-    fn stop(&mut self, row: RowId, reason: StopReason, deadline: Option<Instant>) {
-        let Some(held) = self.held.get_mut(&row) else { return };
-        held.instance.do_send(Order::Stop(reason, deadline));
-        if !std::mem::replace(&mut held.stopping, true)
-            && let Some(tally) = self.kinds.get_mut(&held.hold.kind)
-        {
-            tally.slots -= u64::from(held.hold.slot.is_some());
-        }
-    }
-
-    fn usual_deadline(&self) -> Option<Instant> {
-        Some(Instant::now() + self.replica.config.drain_timeout)
     }
 }
 
@@ -207,120 +223,19 @@ impl Handler<RetryClaim> for PoolActor {
     type Result = ();
 
     fn handle(&mut self, _: RetryClaim, ctx: &mut Context<Self>) {
-        self.backoff.advance(Instant::now());
-        self.step(ctx);
+        self.step(ctx, |pool, moment| pool.retry_claims(moment.now));
     }
 }
 
-/// A reconcile's result. The first under a lease, or after a [`Pause`], is complete.
-pub(crate) struct Listed(pub(crate) Arc<Lease>, pub(crate) Listing);
-
-impl Message for Listed {
-    type Result = ();
-}
-
-impl Handler<Listed> for PoolActor {
+impl Handler<Notice> for PoolActor {
     type Result = ();
 
-    fn handle(&mut self, Listed(lease, listing): Listed, ctx: &mut Context<Self>) {
-        self.set_lease(Some(lease));
-        self.paused = None;
-        self.take_in(listing);
-        self.publish_gauges();
-        self.step(ctx);
-    }
-}
-
-/// An instance has something to store.
-pub(crate) struct InstanceReport {
-    pub(crate) token: Token,
-    pub(crate) record: Option<Record>,
-    pub(crate) woken: Option<Mark>,
-}
-
-impl Message for InstanceReport {
-    type Result = ();
-}
-
-impl Handler<InstanceReport> for PoolActor {
-    type Result = ();
-
-    fn handle(&mut self, report: InstanceReport, ctx: &mut Context<Self>) {
-        self.outbox.report(report.token, report.record, report.woken);
-        self.step(ctx);
-    }
-}
-
-/// An instance's worker is dropped, so its claim can go.
-pub(crate) struct InstanceStopped {
-    pub(crate) row: RowId,
-    pub(crate) reason: StopReason,
-}
-
-impl Message for InstanceStopped {
-    type Result = ();
-}
-
-impl Handler<InstanceStopped> for PoolActor {
-    type Result = ();
-
-    fn handle(
-        &mut self,
-        InstanceStopped { row, reason }: InstanceStopped,
-        ctx: &mut Context<Self>,
-    ) {
-        let Some(Held { hold, stopping, .. }) = self.held.remove(&row) else { return };
-        if let Some(tally) = self.kinds.get_mut(&hold.kind) {
-            tally.instances -= 1;
-            tally.slots -= u64::from(!stopping && hold.slot.is_some());
-        }
-        let (kind, key, token) = (&*hold.kind, &*hold.key, hold.token.0);
-        tracing::debug!(kind, key, token, %reason, "stopped");
-        self.replica.emit(|| Event::Stopped { kind: kind.into(), key: key.into(), token, reason });
-        hold.given_up.store(true, Relaxed);
-        self.outbox.release(row, hold.token, reason);
-        self.step(ctx);
-    }
-}
-
-/// Asks the pool to fill in its part of a status.
-pub(crate) struct Describe(pub(crate) Status);
-
-impl Message for Describe {
-    type Result = Status;
-}
-
-impl Handler<Describe> for PoolActor {
-    type Result = MessageResult<Describe>;
-
-    fn handle(&mut self, Describe(status): Describe, _: &mut Context<Self>) -> Self::Result {
-        let now = Instant::now();
-        let instances = self.held.values().map(|Held { hold, stopping, .. }| InstanceStatus {
-            kind: hold.kind.to_string(),
-            key: hold.key.to_string(),
-            slot: hold.slot,
-            token: hold.token.0,
-            ticks: hold.ticks.load(Relaxed),
-            failures: hold.failures.load(Relaxed),
-            busy: hold.busy.load(Relaxed),
-            stopping: *stopping,
+    fn handle(&mut self, notice: Notice, ctx: &mut Context<Self>) {
+        self.step(ctx, |pool, _| match notice {
+            Notice::Report { row, token, record, woken } => {
+                pool.instance_reported(row, token, record, woken);
+            }
+            Notice::Stopped { row, reason } => pool.instance_stopped(row, reason),
         });
-        let declined = self.backoff.iter().filter(|(_, waiting)| waiting.streak > 0);
-        let backing_off = declined.filter_map(|(id, waiting)| {
-            self.rows.get(&id).map(|row| BackoffStatus {
-                kind: row.kind.to_string(),
-                key: row.key.to_string(),
-                streak: waiting.streak,
-                retry_in: waiting.at.unwrap_or(now).saturating_duration_since(now),
-            })
-        });
-        MessageResult(Status {
-            rows_listed: self.rows.len(),
-            instances: instances.collect(),
-            backing_off: backing_off.collect(),
-            claims_won: self.claims_won,
-            claims_declined: self.claims_declined,
-            ..status
-        })
     }
 }

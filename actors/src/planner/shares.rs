@@ -1,7 +1,8 @@
-//! How many slots of each kind each member should hold.
+//! How many slots of each kind each member of a scope should hold, as version 0.1.0 works it out.
 //!
-//! Every member works this out alone, so the result must depend only on what they all see: the
-//! members, their counts, and the rows of the kinds that they have in common.
+//! While such a replica is near, every member must come to the same shares as it does, or they would
+//! pass rows to and fro. It sees no row that has `requires`, and does not know that a member with a
+//! ceiling on a kind runs that kind.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -13,12 +14,8 @@ use crate::store::{LeaseId, Member};
 pub(super) struct Demand(BTreeMap<u32, u64>);
 
 impl Demand {
-    pub(super) fn add(&mut self, target: u32) {
-        *self.0.entry(target).or_default() += 1;
-    }
-
-    pub(super) fn remove(&mut self, target: u32) {
-        self.0.entry(target).and_modify(|rows| *rows = rows.saturating_sub(1));
+    pub(super) fn add(&mut self, target: u32, rows: u64) {
+        *self.0.entry(target).or_default() += rows;
     }
 
     /// The slots that so many replicas can fill, since each takes at most one of a row.
@@ -46,16 +43,16 @@ struct Deal<'a> {
 }
 
 /// Each kind's parts, by ascending lease. They add up to the kind's slots exactly.
-pub(super) fn shares<'a>(
-    members: &[Member],
-    demand: impl IntoIterator<Item = (&'a str, &'a Demand)>,
+pub(super) fn shares<'a, 'd>(
+    members: &[&Member],
+    demand: impl IntoIterator<Item = (&'a str, &'d Demand)>,
 ) -> BTreeMap<&'a str, Vec<Part>> {
     // Totals are only evened out among kinds that have the same runners. A replica does not list
     // the kinds that it lacks, and two that disagreed on the totals would pass rows to and fro.
     let mut groups: BTreeMap<Vec<LeaseId>, Vec<Deal>> = BTreeMap::new();
     for (kind, demand) in demand {
-        let runners: Vec<_> =
-            members.iter().filter(|m| m.kinds.iter().any(|k| k == kind)).collect();
+        let runs = |member: &&Member| member.runs(kind) && !member.ceilings.contains_key(kind);
+        let runners: Vec<_> = members.iter().copied().filter(runs).collect();
         if !runners.is_empty() {
             let leases = runners.iter().map(|member| member.lease).collect();
             groups.entry(leases).or_default().push(Deal::new(kind, demand, &runners));
@@ -80,7 +77,7 @@ impl<'a> Deal<'a> {
         let part = |member: &&Member| Part {
             lease: member.lease,
             share: base,
-            held: member.held.get(kind).copied().unwrap_or(0),
+            held: member.load(kind).plain_slots,
         };
         let mut parts: Vec<_> = runners.iter().map(part).collect();
         // By lease rather than by count, so that the choice stands while counts fall.
@@ -128,19 +125,21 @@ mod tests {
     use rand::{RngExt, SeedableRng};
 
     use super::*;
+    use crate::store::Load;
 
     /// `held[member][kind]` in, shares out in the same shape. Every row has a target of 1.
     fn deal(rows: &[u64], held: &[Vec<u64>]) -> Vec<Vec<u64>> {
         let kinds: Vec<_> = (0..rows.len()).map(|kind| format!("{kind:02}")).collect();
         let demand: Vec<_> = rows.iter().map(|&rows| Demand([(1, rows)].into())).collect();
+        let load = |&plain_slots: &u64| Load { plain_slots, ..Load::default() };
         let member = |(lease, held): (i64, &Vec<u64>)| Member {
             lease: LeaseId(lease),
-            renewals: 0,
             kinds: kinds.clone(),
-            pinned: vec![],
-            held: kinds.iter().cloned().zip(held.iter().copied()).collect(),
+            loads: kinds.iter().cloned().zip(held.iter().map(load)).collect(),
+            ..Member::default()
         };
         let members: Vec<_> = (0..).zip(held).map(member).collect();
+        let members: Vec<_> = members.iter().collect();
         let shares = shares(&members, kinds.iter().map(String::as_str).zip(&demand));
         (0..held.len()).map(|i| shares.values().map(|parts| parts[i].share).collect()).collect()
     }

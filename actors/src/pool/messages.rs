@@ -1,4 +1,4 @@
-//! The messages that pause the pool, and those that a paused pool gets.
+//! The messages between the Manager and the pool.
 
 use std::sync::Arc;
 
@@ -7,14 +7,32 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::PoolActor;
-use super::backoff::Backoff;
-use crate::Lease;
+use super::state::Pool;
 use crate::pass::StopReason;
+use crate::store::Listing;
+use crate::{Lease, Status};
 
-impl PoolActor {
-    fn is_draining(&self) -> bool {
-        matches!(self.paused, Some(StopReason::Drain | StopReason::Shutdown))
+/// A reconcile's result. The first under a lease, or after a [`Pause`], is complete.
+pub(crate) struct Listed(pub(crate) Arc<Lease>, pub(crate) Listing);
+
+impl Message for Listed {
+    type Result = ();
+}
+
+impl Handler<Listed> for PoolActor {
+    type Result = ();
+
+    fn handle(&mut self, Listed(lease, listing): Listed, ctx: &mut Context<Self>) {
+        self.step(ctx, |pool, moment| pool.take_listing(lease, listing, moment.now));
+        self.publish_gauges();
     }
+}
+
+/// Tells the Manager whether every listing should bring the members, changed or not.
+pub(crate) struct WantMembers(pub(crate) bool);
+
+impl Message for WantMembers {
+    type Result = ();
 }
 
 /// Stops every instance, and claims nothing until the next listing.
@@ -33,21 +51,8 @@ impl Handler<Pause> for PoolActor {
     type Result = ();
 
     fn handle(&mut self, Pause { lease, reason, deadline }: Pause, ctx: &mut Context<Self>) {
-        self.set_lease(lease);
-        self.paused = Some(reason);
-        for row in self.held.keys().copied().collect::<Vec<_>>() {
-            self.stop(row, reason, Some(deadline));
-        }
-        self.rows.clear();
-        self.backoff = Backoff::default();
-        for tally in self.kinds.values_mut() {
-            (tally.demand, tally.wanted) = Default::default();
-        }
-        if self.lease.is_some() {
-            self.line.pause(self.is_draining());
-        }
+        self.step(ctx, |pool, _| pool.pause(lease, reason, deadline));
         self.publish_gauges();
-        self.step(ctx);
     }
 }
 
@@ -63,11 +68,7 @@ impl Handler<Missed> for PoolActor {
     type Result = ();
 
     fn handle(&mut self, _: Missed, ctx: &mut Context<Self>) {
-        if self.lease.is_some() {
-            self.line.pause(self.is_draining());
-            self.line.resync_at_once();
-        }
-        self.step(ctx);
+        self.step(ctx, |pool, _| pool.missed());
     }
 }
 
@@ -78,6 +79,15 @@ pub(crate) enum Until {
     Stopped,
     /// No claim stands either.
     Released,
+}
+
+impl Until {
+    pub(super) fn is_reached(self, pool: &Pool) -> bool {
+        match self {
+            Self::Stopped => pool.count_claims().0 == 0,
+            Self::Released => !pool.may_have_claims(),
+        }
+    }
 }
 
 /// Asks to be told when a paused pool has got this far.
@@ -93,7 +103,7 @@ impl Handler<Await> for PoolActor {
     fn handle(&mut self, Await(until, waiter): Await, ctx: &mut Context<Self>) {
         self.waiters.retain(|(_, waiter)| !waiter.is_closed());
         self.waiters.push((until, waiter));
-        self.step(ctx);
+        self.step(ctx, |_, _| {});
     }
 }
 
@@ -108,7 +118,7 @@ impl Handler<CountClaims> for PoolActor {
     type Result = MessageResult<CountClaims>;
 
     fn handle(&mut self, _: CountClaims, _: &mut Context<Self>) -> Self::Result {
-        MessageResult((self.held.len(), self.outbox.unreleased()))
+        MessageResult(self.pool.count_claims())
     }
 }
 
@@ -123,6 +133,21 @@ impl Handler<MayHaveClaims> for PoolActor {
     type Result = bool;
 
     fn handle(&mut self, _: MayHaveClaims, _: &mut Context<Self>) -> bool {
-        self.may_have_claims()
+        self.pool.may_have_claims()
+    }
+}
+
+/// Asks the pool to fill in its part of a status.
+pub(crate) struct Describe(pub(crate) Status);
+
+impl Message for Describe {
+    type Result = Status;
+}
+
+impl Handler<Describe> for PoolActor {
+    type Result = MessageResult<Describe>;
+
+    fn handle(&mut self, Describe(status): Describe, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.pool.describe(status, Instant::now()))
     }
 }

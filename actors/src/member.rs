@@ -1,0 +1,85 @@
+//! The replicas that rows are spread over, as each of them sees the others.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::row::Labels;
+use crate::store::LeaseId;
+
+/// A live replica, of any scope, that is neither standing by nor draining.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Member {
+    /// Its lease.
+    pub lease: LeaseId,
+    /// How often it has renewed.
+    pub renewals: u64,
+    /// Its scope.
+    pub scope: String,
+    /// Its labels.
+    pub labels: Labels,
+    /// Its size against other replicas.
+    pub size: u32,
+    /// The kinds that it runs.
+    pub kinds: Vec<String>,
+    /// Those that it does not give up for balance.
+    pub pinned: Vec<String>,
+    /// The most weight that it claims, for the kinds that have such a ceiling.
+    pub ceilings: BTreeMap<String, u64>,
+    /// Whether it is of version 0.1.0, which balances by count within its scope.
+    pub counts_only: bool,
+    /// By kind. A kind that it has never held or been offered may be missing.
+    pub loads: BTreeMap<String, Load>,
+    /// How many of its offers to others have been neither taken nor left to lapse.
+    pub open_offers: u64,
+}
+
+/// What a member has of one kind. A row that is on offer counts for its recipient, not its holder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Load {
+    /// The weight of its claims.
+    pub weight: u64,
+    /// The weight that it has offered and still holds, which counts against its ceiling too.
+    pub leaving: u64,
+    /// How many claims it has on slots. A claim on a row with no limit is on no slot.
+    pub slots: u64,
+    /// Those of `slots` whose rows require no label. Version 0.1.0 sees no others.
+    pub plain_slots: u64,
+    /// Rises with every claim, release and offer that it is part of, but not with a changed weight.
+    pub changes: u64,
+    /// Whether the kind works there.
+    pub health: KindHealth,
+}
+
+/// A member is sick in a kind when rows have failed there and then worked elsewhere.
+///
+/// Its first trial is due a minute after it became sick. Any claim that it makes in the kind while
+/// a trial is due is that trial. The next is due once that claim has ended and twice the last wait
+/// has passed since it was made, up to an hour.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KindHealth {
+    /// Nothing speaks against it.
+    #[default]
+    Healthy,
+    /// It gets only rows that no other member can take.
+    Sick,
+    /// It is sick, may be given one row, and has no offer in the kind yet.
+    DueForTrial,
+}
+
+impl Member {
+    pub(crate) fn runs(&self, kind: &str) -> bool {
+        self.kinds.iter().any(|own| own == kind)
+    }
+
+    /// Its load in a kind.
+    pub fn load(&self, kind: &str) -> Load {
+        self.loads.get(kind).copied().unwrap_or_default()
+    }
+
+    /// The sum of its loads' `changes`.
+    pub fn changes(&self) -> u64 {
+        self.loads.values().map(|load| load.changes).sum()
+    }
+}

@@ -1,0 +1,387 @@
+//! Which of its rows this replica offers to which member.
+//!
+//! A move is worth making if it lowers the higher of the two loads. Making every such move would
+//! move too much when several members give at once, since each would even itself out with the same
+//! newcomer. So there are two steps:
+//!
+//! 1. Any member may give rows while it stays at or above the mean, and the recipient at or below.
+//! 2. Beyond that, only the most loaded member gives. If that one does not, because its rows can go
+//!    nowhere, the others go on without it after a wait.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::board::{Board, Ratio};
+use super::{Profile, View};
+use crate::pass::StopReason;
+use crate::row::RowId;
+use crate::store::{KindHealth, LeaseId, Offer};
+
+/// A row is tried on at most this many other replicas until it next succeeds.
+const MOST_TRIES: usize = 2;
+
+/// A row that this replica holds on a slot, and has not told to stop.
+#[derive(Clone, Copy)]
+pub(crate) struct OwnRow<'a> {
+    pub(crate) id: RowId,
+    pub(crate) profile: &'a Profile,
+    pub(crate) weight: u32,
+    pub(crate) busy: bool,
+    pub(crate) failing: bool,
+    /// The other members that hold the row, or have been offered it.
+    pub(crate) holders: &'a [LeaseId],
+    /// The replicas that it has left because it failed there, since it last succeeded.
+    pub(crate) failed_on: &'a [LeaseId],
+}
+
+/// How far a plan may go in evening the loads.
+pub(crate) struct Terms<'a> {
+    /// Kinds in which only weights have changed since this replica last had nothing to give.
+    pub(crate) only_reweighed: &'a BTreeSet<String>,
+    /// Whether more loaded members have had their time to give first.
+    pub(crate) has_waited: bool,
+}
+
+pub(crate) struct Plan<'a> {
+    board: Board<'a>,
+    most: usize,
+    pub(crate) offers: Vec<Offer>,
+    /// Whether it left a move unmade, because a more loaded member should give first.
+    pub(crate) held_back: bool,
+}
+
+/// Rows that are the same to a plan. Of two stacks, the first is given up first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Stack {
+    column: usize,
+    failing: bool,
+    weight: Reverse<u64>,
+    busy: bool,
+    has_requires: bool,
+    recipients: Vec<usize>,
+    rows: Vec<RowId>,
+}
+
+impl<'a> Plan<'a> {
+    /// A plan of at most `most` offers. `None` if this replica is not among the members.
+    pub(crate) fn new(view: View<'a>, most: usize) -> Option<Self> {
+        Some(Self { board: Board::new(view)?, most, offers: Vec::new(), held_back: false })
+    }
+
+    /// Offers a row to the member that a `Move` named. The store judges whether that may have it.
+    pub(crate) fn move_on_request(&mut self, row: OwnRow<'_>, to: LeaseId) {
+        let place = self.board.view.members.iter().position(|member| member.lease == to);
+        if let (Some(column), Some(place)) = (self.board.column(&row.profile.kind), place) {
+            self.board.hand_over(column, place, row.weight.into());
+        }
+        self.offers.push(Offer { row: row.id, to, reason: StopReason::Moved });
+    }
+
+    /// Offers a failing row to the lightest healthy member that it has not failed on. Returns
+    /// whether there is one.
+    pub(crate) fn try_elsewhere(&mut self, row: OwnRow<'_>) -> bool {
+        let (board, kind) = (&self.board, &row.profile.kind);
+        let Some(column) = board.column(kind) else { return false };
+        if row.failed_on.len() >= MOST_TRIES || board.goes_by_count(kind) {
+            return false;
+        }
+        let untried = |&member: &usize| !row.failed_on.contains(&board.view.members[member].lease);
+        let mut members = self.recipients(row, &board.eligible(row.profile));
+        members.retain(untried);
+        let to = self.lightest_healthy(column, row.weight.into(), &members);
+        to.inspect(|&to| self.offer(row.id, column, to, row.weight.into(), StopReason::Failing))
+            .is_some()
+    }
+
+    /// Offers rows until no move of one of `rows` is worth making, or the plan is full.
+    pub(crate) fn even_out<'r>(&mut self, rows: impl Iterator<Item = OwnRow<'r>>, terms: &Terms) {
+        let mut stacks = self.stack(rows);
+        let shortfalls = self.board.shortfalls();
+        let kinds: BTreeMap<_, _> = self.board.kinds().map(|(kind, place)| (place, kind)).collect();
+        let mut by_load = Vec::new();
+        for of_kind in stacks.chunk_by_mut(|one, other| one.column == other.column) {
+            let kind = kinds[&of_kind[0].column];
+            if self.board.goes_by_count(kind) {
+                self.give_surplus(of_kind, shortfalls.get(kind).cloned().unwrap_or_default());
+                continue;
+            }
+            for stack in of_kind.iter_mut() {
+                stack.recipients.retain(|&member| !self.board.is_near_old_member(kind, member));
+            }
+            self.even_kind(of_kind, terms.only_reweighed.contains(kind), terms.has_waited);
+            by_load.extend(of_kind);
+        }
+        if !self.held_back && terms.only_reweighed.len() < kinds.len() {
+            self.even_totals(&mut by_load, terms.has_waited);
+        }
+    }
+
+    fn recipients(&self, row: OwnRow<'_>, eligible: &[usize]) -> Vec<usize> {
+        let members = self.board.view.members;
+        let may_get = |&member: &usize| {
+            member != self.board.me && !row.holders.contains(&members[member].lease)
+        };
+        eligible.iter().copied().filter(may_get).collect()
+    }
+
+    fn stack<'r>(&self, rows: impl Iterator<Item = OwnRow<'r>>) -> Vec<Stack> {
+        let mut alike = BTreeMap::<_, (OwnRow<'_>, Vec<RowId>)>::new();
+        for row in rows {
+            let likeness = (row.weight, row.failing, row.busy, row.holders, row.profile);
+            alike.entry(likeness).or_insert((row, Vec::new())).1.push(row.id);
+        }
+        let mut eligible = BTreeMap::new();
+        let stacks = alike.into_values().filter_map(|(row, rows)| {
+            let eligible =
+                eligible.entry(row.profile).or_insert_with(|| self.board.eligible(row.profile));
+            Some(Stack {
+                column: self.board.column(&row.profile.kind)?,
+                failing: row.failing,
+                weight: Reverse(row.weight.into()),
+                busy: row.busy,
+                has_requires: !row.profile.requires.is_empty(),
+                recipients: self.recipients(row, eligible),
+                rows,
+            })
+        });
+        let mut stacks: Vec<_> = stacks.collect();
+        stacks.sort();
+        stacks
+    }
+
+    fn is_full(&self) -> bool {
+        self.offers.len() >= self.most
+    }
+
+    fn offer(&mut self, row: RowId, column: usize, to: usize, weight: u64, reason: StopReason) {
+        self.board.hand_over(column, to, weight);
+        self.offers.push(Offer { row, to: self.board.view.members[to].lease, reason });
+    }
+
+    /// Offers one of the stack's rows. Returns `false` if it has none, or the plan is full.
+    fn give(&mut self, stack: &mut Stack, to: usize) -> bool {
+        let row = if self.is_full() { None } else { stack.rows.pop() };
+        let Some(row) = row else { return false };
+        self.offer(row, stack.column, to, stack.weight.0, StopReason::Rebalance);
+        true
+    }
+
+    fn is_healthy(&self, column: usize, member: usize) -> bool {
+        self.board.cell(column, member).health == KindHealth::Healthy
+    }
+
+    fn lightest_healthy(&self, column: usize, weight: u64, members: &[usize]) -> Option<usize> {
+        let healthy = members.iter().copied().filter(|&member| self.is_healthy(column, member));
+        self.board.lightest(column, weight, healthy)
+    }
+
+    /// The members that this replica shares the load with, and their mean by `measure`. Those above
+    /// it are left out once they have had their time.
+    fn company<'s>(
+        &self,
+        stacks: impl Iterator<Item = &'s Stack>,
+        measure: impl Fn(usize) -> Ratio,
+        has_waited: bool,
+    ) -> (Vec<usize>, Ratio) {
+        let me = self.board.me;
+        let mut members = BTreeSet::from([me]);
+        for stack in stacks {
+            members.extend(stack.recipients.iter().filter(|&&to| self.is_healthy(stack.column, to)));
+        }
+        members.retain(|&member| !has_waited || (measure(member), member) <= (measure(me), me));
+        let mean = Ratio::mean(members.iter().map(|&member| measure(member)));
+        (members.into_iter().collect(), mean)
+    }
+
+    fn is_highest(&self, company: &[usize], measure: impl Fn(usize) -> Ratio) -> bool {
+        company.iter().max_by_key(|&&member| (measure(member), member)) == Some(&self.board.me)
+    }
+
+    /// Whether moving one of the stack's rows to `to` lowers the higher of the two loads.
+    fn is_worth_it(&self, stack: &Stack, to: usize, only_reweighed: bool) -> bool {
+        let [own, other] = [self.board.me, to].map(|member| self.board.load(stack.column, member));
+        !stack.rows.is_empty()
+            && self.board.cell(stack.column, to).room >= stack.weight.0
+            && other.plus(stack.weight.0) < own
+            && (!only_reweighed || own.is_well_above(other))
+    }
+
+    fn even_kind(&mut self, stacks: &mut [Stack], only_reweighed: bool, has_waited: bool) {
+        let (column, me) = (stacks[0].column, self.board.me);
+        self.give_trials(stacks, only_reweighed);
+        // Once one move is worth making, the kind is evened out all the way.
+        let worth_it = |stack: &Stack| {
+            let healthy = stack.recipients.iter().filter(|&&to| self.is_healthy(column, to));
+            healthy.copied().any(|to| self.is_worth_it(stack, to, only_reweighed))
+        };
+        if !stacks.iter().any(worth_it) {
+            return;
+        }
+        let (company, mean) =
+            self.company(stacks.iter(), |member| self.board.load(column, member), has_waited);
+        for stack in stacks.iter_mut() {
+            let weight = stack.weight.0;
+            while let Some(to) = self.lightest_healthy(column, weight, &stack.recipients)
+                && self.board.load(column, me).minus(weight) >= mean
+                && self.board.load(column, to).plus(weight) <= mean
+                && self.give(stack, to)
+            {}
+        }
+        while let Some((place, to)) = self.best_move(stacks) {
+            if !self.is_highest(&company, |member| self.board.load(column, member)) {
+                self.held_back = true;
+                break;
+            }
+            if !self.give(&mut stacks[place], to) {
+                break;
+            }
+        }
+    }
+
+    /// The move that leaves the higher of the two loads lowest, by its stack's place and recipient.
+    fn best_move(&self, stacks: &[Stack]) -> Option<(usize, usize)> {
+        let moves = stacks.iter().enumerate().filter_map(|(place, stack)| {
+            let (column, weight) = (stack.column, stack.weight.0);
+            let to = self.lightest_healthy(column, weight, &stack.recipients)?;
+            let higher = (self.board.load(column, self.board.me).minus(weight))
+                .max(self.board.load(column, to).plus(weight));
+            let rank = (stack.failing, higher, weight, place);
+            self.is_worth_it(stack, to, false).then_some((rank, (place, to)))
+        });
+        moves.min().map(|(_, best)| best)
+    }
+
+    /// Gives one light row to each sick member whose trial is due.
+    fn give_trials(&mut self, stacks: &mut [Stack], only_reweighed: bool) {
+        for to in 0..self.board.view.members.len() {
+            if self.board.cell(stacks[0].column, to).health != KindHealth::DueForTrial {
+                continue;
+            }
+            let suitable = stacks.iter_mut().filter(|stack| {
+                !stack.failing
+                    && stack.recipients.contains(&to)
+                    && self.is_worth_it(stack, to, only_reweighed)
+            });
+            if let Some(stack) = suitable.min_by_key(|stack| (stack.weight.0, stack.busy)) {
+                self.give(stack, to);
+            }
+        }
+    }
+
+    /// Makes moves that leave the kind as even as it was, and narrow the gap between two totals.
+    fn even_totals(&mut self, stacks: &mut [&mut Stack], has_waited: bool) {
+        let me = self.board.me;
+        let all = stacks.iter().map(|stack| &**stack);
+        let (company, mean) = self.company(all, |member| self.board.total(member), has_waited);
+        loop {
+            let ties = stacks.iter().enumerate().flat_map(|(place, stack)| {
+                let plan = &*self;
+                let ties = stack.recipients.iter().filter(move |&&to| plan.breaks_tie(stack, to));
+                ties.map(move |&to| (plan.board.total(to), stack.failing, stack.busy, place, to))
+            });
+            let Some((total, _, _, place, to)) = ties.min() else { return };
+            let within_mean = self.board.total(me).minus(1) >= mean && total.plus(1) <= mean;
+            if !within_mean && !self.is_highest(&company, |member| self.board.total(member)) {
+                self.held_back = true;
+                return;
+            }
+            if !self.give(stacks[place], to) {
+                return;
+            }
+        }
+    }
+
+    fn breaks_tie(&self, stack: &Stack, to: usize) -> bool {
+        let (board, weight) = (&self.board, stack.weight.0);
+        let [own, other] = [board.me, to].map(|member| board.cell(stack.column, member));
+        let [own_total, other_total] = [board.me, to].map(|member| board.total(member));
+        !stack.rows.is_empty()
+            && other.health == KindHealth::Healthy
+            && other.room >= weight
+            && other.load.plus(weight) == own.load
+            && own.load.minus(weight) <= other.load
+            && other_total.plus(1) < own_total
+            // Within one kind it is the weights that count, however many rows they make.
+            && other_total.minus(other.slots) < own_total.minus(own.slots)
+    }
+
+    /// Gives what this replica holds beyond its share to those that are short of theirs.
+    fn give_surplus(&mut self, stacks: &mut [Stack], mut shortfalls: BTreeMap<usize, i64>) {
+        let mut surplus = -shortfalls.get(&self.board.me).copied().unwrap_or(0);
+        for stack in stacks.iter_mut().filter(|stack| !stack.has_requires) {
+            for to in stack.recipients.clone() {
+                let Some(shortfall) = shortfalls.get_mut(&to) else { continue };
+                while surplus > 0 && *shortfall > 0 && self.give(stack, to) {
+                    (surplus, *shortfall) = (surplus - 1, *shortfall - 1);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Census;
+    use super::super::fixtures::{KIND, members, profile};
+    use super::*;
+    use crate::store::Member;
+
+    /// The weight that the first member, whose rows have these weights, offers to each.
+    fn given(members: &[Member], weights: &[u32], terms: &Terms) -> (Vec<u32>, bool) {
+        let (profile, census) = (profile(), Census::new());
+        let row = |(id, &weight)| OwnRow {
+            id: RowId(id),
+            profile: &profile,
+            weight,
+            busy: false,
+            failing: false,
+            holders: &[],
+            failed_on: &[],
+        };
+        let mut plan = Plan::new(View { me: LeaseId(0), members, census: &census }, 5000).unwrap();
+        plan.even_out((0..).zip(weights).map(row), terms);
+        let mut given = vec![0; members.len()];
+        for offer in &plan.offers {
+            given[offer.to.0 as usize] += weights[offer.row.0 as usize];
+        }
+        (given, plan.held_back)
+    }
+
+    const NO_KINDS: &BTreeSet<String> = &BTreeSet::new();
+    const AT_FIRST: &Terms = &Terms { only_reweighed: NO_KINDS, has_waited: false };
+
+    #[test]
+    fn one_of_two_givers_goes_down_to_the_mean_and_waits_for_the_other() {
+        assert_eq!(given(&members(&[300, 300, 0]), &[1; 300], AT_FIRST), (vec![0, 0, 100], true));
+    }
+
+    #[test]
+    fn a_member_that_gives_nothing_is_left_out_after_the_wait() {
+        let members = members(&[100, 900, 0]);
+        assert_eq!(given(&members, &[1; 100], AT_FIRST), (vec![0, 0, 0], true));
+        let later = Terms { has_waited: true, ..*AT_FIRST };
+        assert_eq!(given(&members, &[1; 100], &later), (vec![0, 0, 50], false));
+    }
+
+    #[test]
+    fn a_move_must_lower_the_higher_load() {
+        assert_eq!(given(&members(&[20, 10]), &[10, 10], AT_FIRST).0, [0, 0]);
+        assert_eq!(given(&members(&[20, 9]), &[10, 10], AT_FIRST).0, [0, 10]);
+    }
+
+    #[test]
+    fn changed_weights_move_rows_only_from_a_tenth_above_the_mean() {
+        let terms = Terms { only_reweighed: &[KIND.to_owned()].into(), has_waited: false };
+        assert_eq!(given(&members(&[109, 91]), &[1; 109], &terms).0, [0, 0]);
+        assert_eq!(given(&members(&[110, 90]), &[1; 110], &terms).0, [0, 10]);
+    }
+
+    #[test]
+    fn a_sick_member_gets_one_light_row_when_its_trial_is_due() {
+        for (health, weight) in [(KindHealth::Sick, 0), (KindHealth::DueForTrial, 2)] {
+            let mut members = members(&[22, 0]);
+            members[1].loads.get_mut(KIND).unwrap().health = health;
+            assert_eq!(given(&members, &[5, 5, 2, 5, 5], AT_FIRST).0, [0, weight]);
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! Makes the pool's next call, and takes in its answer.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::call_order::Task;
+use super::calls::{Answer, BATCH, Call, Chosen};
+use super::outbox::Releases;
+use super::state::{Action, Meanwhile, Mode, Moment, Pool};
+use crate::Lease;
+use crate::instance::Order;
+use crate::pass::StopReason;
+use crate::planner::View;
+use crate::planner::take::{FreeRow, choose};
+use crate::row::{RowId, Token};
+use crate::store::{Attempt, Claim, Free, LeaseId, Pick, Vacancy};
+
+impl Pool {
+    /// The most urgent call, unless one is under way or there is none to make.
+    pub(super) fn next_call(&mut self, moment: Moment<'_>) -> Option<Call> {
+        let call = self.calls.tasks(moment.now).into_iter().find_map(|task| {
+            let call = self.call_for(task, moment)?;
+            self.calls.begin(task);
+            Some(call)
+        });
+        self.tell_if_members_are_wanted();
+        call
+    }
+
+    fn call_for(&mut self, task: Task, moment: Moment<'_>) -> Option<Call> {
+        let (lease, epoch) = (self.mode.lease().cloned(), self.calls.epoch());
+        let mark = match &self.mode {
+            Mode::Active { lease, mark } => Some(mark).filter(|_| moment.now < lease.deadline()),
+            Mode::Paused { .. } => None,
+        };
+        match task {
+            Task::Release => {
+                let (releases, reports) = self.outbox.releases(moment.now, BATCH);
+                let patience = self.release_patience();
+                (!releases.is_empty()).then_some(Call::Release { releases, reports, patience })
+            }
+            Task::Drain => Some(Call::Drain(lease?.id)),
+            Task::Resync | Task::ResyncAfterMiss => Some(Call::Resync {
+                lease: lease?,
+                epoch: epoch.saturating_add(1),
+                known: self.claims.highest_token,
+                after_miss: task == Task::ResyncAfterMiss,
+            }),
+            Task::Reweigh => {
+                let (lease, owed) = (lease?, &mut self.claims.to_reweigh);
+                let rows: Vec<_> = std::iter::from_fn(|| owed.pop_first()).take(BATCH).collect();
+                (!rows.is_empty()).then_some(Call::Reweigh(lease.id, rows))
+            }
+            Task::Claim => {
+                let (lease, mark) = (lease?, mark?.clone());
+                let Chosen { picks, overdue } = self.claims.chosen.take()?;
+                let attempt = Attempt { lease: lease.id, epoch, mark, picks };
+                Some(Call::Claim { lease, attempt, overdue })
+            }
+            Task::FindFree => {
+                let lease = lease.filter(|_| mark.is_some() && self.backoff.has_due())?.id;
+                let rows = self.backoff.take(&mut self.rows, BATCH, moment);
+                Some(Call::FindFree { lease, epoch, rows })
+            }
+            Task::Offer => self.plan_offers(lease.filter(|_| mark.is_some())?.id, moment.now),
+        }
+    }
+
+    /// `answer` is `None` if the call failed, and so has an unknown outcome.
+    pub(super) fn take_answer(&mut self, call: Call, answer: Option<Answer>, moment: Moment<'_>) {
+        let now = moment.now;
+        match answer {
+            Some(_) => self.calls.succeeded(),
+            None => self.calls.failed(now, |failures| self.rules.database_wait(failures, moment)),
+        }
+        match (call, answer) {
+            (call, None) => self.call_failed(call),
+            (Call::Release { releases, .. }, Some(Answer::Released { reported, locked })) => {
+                match reported {
+                    Some(Ok(())) => self.reports_stored(),
+                    Some(Err(error)) => self.reports_failed(error, Some(Duration::ZERO), moment),
+                    None => {}
+                }
+                self.released(&releases, &locked, moment);
+            }
+            (Call::Resync { lease, after_miss, .. }, Some(Answer::Claims(claims))) => {
+                self.adopt(claims, after_miss, &lease, now);
+            }
+            (Call::Reweigh(..), _) => self.backoff.hasten_too_heavy(BATCH),
+            (Call::FindFree { lease, rows, .. }, Some(Answer::Free(free))) => {
+                self.found(lease, &rows, &free, moment);
+            }
+            (Call::Claim { lease, attempt, overdue }, Some(Answer::Claims(claims))) => {
+                self.claimed(&attempt.picks, &overdue, claims, &lease, moment);
+            }
+            (Call::Holders(_), Some(Answer::Holders(holders))) => self.take_holders(holders),
+            (Call::Offer(offers), Some(Answer::Offered(offered))) => {
+                self.offered(&offers, offered, now);
+            }
+            _ => {}
+        }
+        self.meanwhile = Meanwhile::default();
+    }
+
+    /// Notes what is still to be done.
+    fn call_failed(&mut self, call: Call) {
+        if self.mode.lease().is_none() {
+            return;
+        }
+        self.calls.owe_resync();
+        match call {
+            Call::Drain(lease) if self.mode.has_lease(lease) => self.calls.owe_drain(),
+            Call::Resync { after_miss: true, .. } => self.calls.resync_after_miss_failed(),
+            Call::Reweigh(_, rows) => self.claims.to_reweigh.extend(rows),
+            Call::FindFree { rows, .. } => self.try_again(rows),
+            Call::Claim { attempt, .. } => {
+                self.try_again(attempt.picks.into_iter().flat_map(|pick| pick.rows));
+            }
+            _ => {}
+        }
+    }
+
+    fn try_again(&mut self, rows: impl IntoIterator<Item = RowId>) {
+        rows.into_iter().for_each(|id| self.backoff.hasten(&self.rows, id));
+    }
+
+    fn released(&mut self, releases: &Releases, locked: &[Token], moment: Moment<'_>) {
+        self.outbox.released(releases, locked, moment.now);
+        for &((id, _), reason) in releases {
+            self.wait_for_if_wanted(id);
+            if self.claims.refused.remove(&id) {
+                self.backoff.withdraw(id);
+                self.decline(id, moment);
+            }
+            if reason == StopReason::Rebalance {
+                self.giving.balancer.gave(moment.now);
+            }
+        }
+        self.backoff.hasten_too_heavy(BATCH);
+    }
+
+    /// Chooses among the rows that turned out to be free. The rest of `asked` are declined.
+    fn found(&mut self, me: LeaseId, asked: &[RowId], free: &Free, moment: Moment<'_>) {
+        let free_row = |vacancy| {
+            let &Vacancy { row: id, .. } = vacancy;
+            let row = self.rows.get(id).filter(|row| row.profile.is_wanted())?;
+            let overdue = vacancy.open > 0 && self.backoff.is_overdue(id, moment.now);
+            Some(FreeRow { vacancy, profile: row.profile, weight: row.weight, overdue })
+        };
+        let rows: Vec<_> = free.vacancies.iter().filter_map(free_row).collect();
+        let view = View { me, members: &free.members, census: self.rows.census() };
+        let choice = choose(view, &rows, self.backoff.has_due() && asked.len() == BATCH);
+
+        let overdue = rows.iter().filter(|row| row.overdue).map(|row| row.vacancy.row);
+        let overdue: Vec<_> = overdue.collect();
+        let vacant: BTreeSet<_> = rows.iter().map(|row| row.vacancy.row).collect();
+        let picked: BTreeSet<_> = choice.picks.iter().flat_map(|pick| &pick.rows).collect();
+        let too_heavy: BTreeSet<_> = choice.too_heavy.iter().collect();
+        for id in asked.iter().filter(|id| !picked.contains(id)) {
+            match (vacant.contains(id), too_heavy.contains(id)) {
+                (false, _) => _ = self.decline(*id, moment),
+                (true, true) => self.decline_as_too_heavy(*id, moment),
+                (true, false) => self.leave_to_others(*id, moment.now),
+            }
+        }
+        if !overdue.is_empty() {
+            self.giving.balancer.row_was_not_taken(moment.now);
+        }
+        if !choice.picks.is_empty() {
+            self.claims.chosen = Some(Chosen { picks: choice.picks, overdue });
+        }
+    }
+
+    fn claimed(
+        &mut self,
+        picks: &[Pick],
+        overdue: &[RowId],
+        claims: Vec<Claim>,
+        lease: &Arc<Lease>,
+        moment: Moment<'_>,
+    ) {
+        if !claims.is_empty() {
+            // The room that a heavier row was refused may do for lighter ones behind it.
+            self.backoff.hasten_too_heavy(BATCH);
+        }
+        claims.into_iter().for_each(|claim| self.start(claim, lease));
+        let overdue: BTreeSet<_> = overdue.iter().collect();
+        for id in picks.iter().flat_map(|pick| &pick.rows) {
+            match overdue.contains(id) {
+                true => self.decline_as_too_heavy(*id, moment),
+                false => self.leave_to_others(*id, moment.now),
+            }
+        }
+    }
+
+    /// Returns whether the row waits. One that has just started does not.
+    fn decline(&mut self, id: RowId, moment: Moment<'_>) -> bool {
+        let retry = (&self.rules.config.claim_retry, self.rules.config.jitter_fraction);
+        let Some((streak, retry_in)) = self.backoff.declined(&mut self.rows, id, retry, moment) else {
+            return false;
+        };
+        self.claims.declined += 1;
+        self.actions.push(Action::Declined { row: id, streak, retry_in });
+        true
+    }
+
+    fn decline_as_too_heavy(&mut self, id: RowId, moment: Moment<'_>) {
+        if self.decline(id, moment) {
+            self.backoff.too_heavy(id);
+        }
+    }
+
+    fn leave_to_others(&mut self, id: RowId, now: Instant) {
+        if self.backoff.left(&mut self.rows, id, now) {
+            self.actions.push(Action::Left(id));
+        }
+    }
+
+    /// Believes the database about which claims the lease has, but never takes up a claim for the
+    /// second time: one that was released, and that a restore has revived, is released again.
+    fn adopt(&mut self, claims: Vec<Claim>, after_miss: bool, lease: &Arc<Lease>, now: Instant) {
+        let tokens: BTreeSet<_> = claims.iter().map(|claim| claim.token).collect();
+        let lost = self.claims.running.iter().filter(|(_, running)| {
+            running.hold.lease.id == lease.id && !tokens.contains(&running.hold.token)
+        });
+        for id in lost.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.stop(id, StopReason::ClaimLost, Some(now));
+        }
+        // Tokens rise, and no attempt is made between a failed one and its resync. So a claim
+        // whose answer was lost is above every token that the pool has seen.
+        let highest_seen = self.claims.highest_token;
+        for claim in claims {
+            let (id, token, offered) = (claim.row, claim.token, claim.offered);
+            match self.claims.running.get(&id).filter(|running| running.hold.token == token) {
+                Some(running) => self.confirm(running.hold.busy.load(Relaxed), claim, after_miss),
+                None if Some(token) > highest_seen => self.start(claim, lease),
+                None => {
+                    self.backoff.forget(&mut self.rows, id);
+                    self.outbox.release(id, token, StopReason::ClaimLost);
+                    continue;
+                }
+            }
+            // The answer to its offer was lost.
+            offered.into_iter().for_each(|reason| self.stop_for_offer(id, reason, now));
+        }
+    }
+
+    /// Catches up with what the database says of a claim that runs.
+    fn confirm(&mut self, is_busy: bool, claim: Claim, after_miss: bool) {
+        if self.rows.get(claim.row).is_some_and(|row| row.weight != claim.weight) {
+            self.claims.to_reweigh.insert(claim.row);
+        }
+        // A wake request stays in the database until its tick has been reported. Skip it if that
+        // tick is running or its report was not stored in time, or the row would tick twice.
+        let is_answered = is_busy
+            || self.outbox.has_report(claim.token)
+            || self.meanwhile.reported.contains(&claim.token);
+        if let Some(mark) = claim.woken.filter(|_| after_miss || !is_answered) {
+            self.actions.push(Action::Order(claim.row, Order::Wake(mark)));
+        }
+    }
+}

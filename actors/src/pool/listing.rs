@@ -1,0 +1,107 @@
+//! Brings the rows and the instances in line with a listing.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::backoff::Backoff;
+use super::calls::BATCH;
+use super::state::{Action, Mode, Pool, objection};
+use crate::Lease;
+use crate::instance::Order;
+use crate::pass::StopReason;
+use crate::planner::Profile;
+use crate::row::{Row, RowId, has_labels};
+use crate::store::{Listing, Mark};
+
+impl Pool {
+    /// Touches only the rows that the listing names, so an idle reconcile costs the same at any size.
+    pub(super) fn take_listing(&mut self, lease: Arc<Lease>, listing: Listing, now: Instant) {
+        let Listing { mark, missed, complete, rows, changed, freed, woken, members, .. } = listing;
+        self.set_mode(Mode::Active { lease, mark: mark.clone() });
+
+        let mut listed: Vec<_> = rows.iter().map(|row| row.id).collect();
+        listed.sort_unstable();
+        let mut gone = match complete {
+            true => self.rows.iter().map(|(id, _)| id).collect(),
+            false => changed.clone(),
+        };
+        gone.retain(|id| listed.binary_search(id).is_err());
+        gone.into_iter().for_each(|id| self.drop_row(id, StopReason::Removed, now));
+        let labels = &self.rules.labels;
+        let eligible = rows.iter().filter(|row| has_labels(labels, &row.requires));
+        self.rows.make_room(eligible.map(|row| row.id));
+        rows.into_iter().for_each(|row| self.take_row(row, now));
+
+        changed.into_iter().for_each(|id| self.backoff.hasten(&self.rows, id));
+        freed.into_iter().for_each(|id| self.backoff.freed(&self.rows, id));
+        if missed {
+            self.backoff.hasten_all(&self.rows);
+            self.missed();
+        } else if complete {
+            self.calls.owe_resync();
+        }
+        woken.into_iter().for_each(|id| self.wake(id, &mark));
+        if let Some(members) = members
+            && self.take_members(members, now)
+        {
+            self.backoff.hasten_left(BATCH);
+        }
+    }
+
+    /// Forgets a row that this replica may no longer run.
+    fn drop_row(&mut self, id: RowId, reason: StopReason, now: Instant) {
+        if self.rows.get(id).is_some() {
+            self.backoff.forget(&mut self.rows, id);
+            self.rows.remove(id);
+            self.claims.refused.remove(&id);
+            self.stop(id, reason, Some(now + self.rules.config.drain_timeout));
+        }
+    }
+
+    fn take_row(&mut self, row: Row, now: Instant) {
+        let Row { id, kind, key, scope, requires, weight, target, suspended, details } = row;
+        if !has_labels(&self.rules.labels, &requires) {
+            return self.drop_row(id, StopReason::Ineligible, now);
+        }
+        let Some((kind, _)) = self.rules.kinds.get_key_value(&kind) else { return };
+        let profile = Profile { kind: kind.clone(), scope, requires, target, suspended };
+        let running = self.claims.running.get(&id);
+        let objection = running.map(|running| objection(&profile, running.hold.slot));
+
+        let known = self.rows.get(id);
+        let same_profile = known.is_some_and(|known| **known.profile == profile);
+        if !(same_profile && known.is_some_and(|known| (known.key, known.weight) == (&key, weight))) {
+            if running.is_some() || self.outbox.is_releasing(id) {
+                self.claims.to_reweigh.insert(id);
+                self.giving.balancer.own_row_changed(&profile.kind, same_profile);
+            }
+            self.claims.refused.remove(&id);
+            self.rows.set(id, &key, profile, weight);
+        }
+        match (objection, details) {
+            (Some(Some(reason)), _) => {
+                self.stop(id, reason, Some(now + self.rules.config.drain_timeout));
+            }
+            (Some(None), Some(details)) => {
+                self.giving.note_move_request(id, &details);
+                self.actions.push(Action::Order(id, Order::Update(details)));
+            }
+            (Some(None), None) => {}
+            (None, details) => {
+                self.wait_for_if_wanted(id);
+                if self.calls.is_calling() {
+                    self.meanwhile.details.extend(details.map(|details| (id, details)));
+                }
+            }
+        }
+    }
+
+    fn wake(&mut self, id: RowId, mark: &Mark) {
+        if self.claims.running.contains_key(&id) {
+            self.actions.push(Action::Order(id, Order::Wake(mark.clone())));
+        } else if self.calls.is_calling() && Backoff::is_waiting(&self.rows, id) {
+            self.meanwhile.wakes.insert(id, mark.clone());
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Giving rows up: for balance, because they fail here, or on request.
+//!
+//! Each goes the same way. The pool records an offer to a named member, which counts in that
+//! member's load from then on. Once the store has accepted it the instance is stopped, and the
+//! release opens the offer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::time::Instant;
+
+use super::calls::{BATCH, Call};
+use super::state::{Action, Mode, Pool, Running};
+use crate::pass::StopReason;
+use crate::planner::View;
+use crate::planner::balancer::{Balancer, Outcome};
+use crate::planner::give::{OwnRow, Plan};
+use crate::row::{Details, RowId};
+use crate::store::{KindHealth, LeaseId, Member, Offer, Offered, Offers};
+
+/// A row is tried on another replica after this many failures in a row.
+const FAILURES_TO_LEAVE: u32 = 3;
+
+#[derive(Default)]
+pub(super) struct Giving {
+    pub(super) balancer: Balancer,
+    /// Rows that a `Move` has named, with where to.
+    requested: BTreeMap<RowId, LeaseId>,
+    /// Rows that have failed often enough to be tried elsewhere.
+    failing: BTreeSet<RowId>,
+    /// Who else holds this replica's rows with several slots. It serves for one plan.
+    other_holders: Option<BTreeMap<RowId, Vec<LeaseId>>>,
+    /// Whether there is news since the last plan.
+    should_plan: bool,
+    /// What the Manager was last told.
+    wants_members: bool,
+}
+
+impl Giving {
+    pub(super) fn note_move_request(&mut self, id: RowId, details: &Details) {
+        if let Some(to) = details.move_to {
+            self.requested.insert(id, to);
+            self.should_plan = true;
+        }
+    }
+}
+
+impl Pool {
+    pub(super) fn stop_giving(&mut self) {
+        self.giving = Giving { wants_members: self.giving.wants_members, ..Giving::default() };
+    }
+
+    pub(super) fn tell_if_members_are_wanted(&mut self) {
+        let giving = &mut self.giving;
+        let wanted = giving.balancer.wants_members() || !giving.requested.is_empty();
+        if std::mem::replace(&mut giving.wants_members, wanted) != wanted {
+            self.actions.push(Action::WantMembers(wanted));
+        }
+    }
+
+    /// Takes in members that were just read, and returns whether they or their loads have changed.
+    pub(super) fn take_members(&mut self, members: Vec<Member>, now: Instant) -> bool {
+        let changed = self.giving.balancer.set_members(members);
+        self.giving.should_plan = true;
+        if self.rows.profiles_changed() {
+            self.giving.balancer.profiles_changed();
+        }
+        if let Some(lease) = self.mode.lease()
+            && self.giving.balancer.observe_peers(lease.id, self.rows.census(), now)
+        {
+            self.claims.running.values_mut().for_each(|running| running.stays = false);
+        }
+        changed
+    }
+
+    /// Takes in a row's count of failures in a row. On a sick replica the first is enough to leave.
+    pub(super) fn note_failures(&mut self, id: RowId, failures: u32) {
+        let Some(running) = self.claims.running.get_mut(&id) else { return };
+        let (giving, hold) = (&mut self.giving, &running.hold);
+        if failures == 0 {
+            giving.failing.remove(&id);
+            if !std::mem::take(&mut running.failed_on).is_empty() {
+                giving.balancer.own_row_changed(&hold.kind, false);
+            }
+            return;
+        }
+        let own = giving.balancer.members().iter().find(|member| member.lease == hold.lease.id);
+        let is_sick = own.is_some_and(|own| own.load(&hold.kind).health != KindHealth::Healthy);
+        let is_pinned = self.rules.kinds.get(&hold.kind).is_some_and(|kind| kind.pinned);
+        if (failures >= FAILURES_TO_LEAVE || is_sick) && !is_pinned {
+            giving.failing.insert(id);
+            giving.should_plan = true;
+        }
+    }
+
+    pub(super) fn take_holders(&mut self, holders: Vec<(RowId, LeaseId)>) {
+        let mut by_row = BTreeMap::<_, Vec<_>>::new();
+        holders.into_iter().for_each(|(row, lease)| by_row.entry(row).or_default().push(lease));
+        by_row.values_mut().for_each(|leases| leases.sort_unstable());
+        (self.giving.other_holders, self.giving.should_plan) = (Some(by_row), true);
+    }
+
+    /// The next call towards giving rows up, if there are any to give.
+    pub(super) fn plan_offers(&mut self, me: LeaseId, now: Instant) -> Option<Call> {
+        if !std::mem::take(&mut self.giving.should_plan) {
+            return None;
+        }
+        let (giving, running) = (&mut self.giving, &self.claims.running);
+        let can_go = |id: &RowId| running.get(id).is_some_and(Running::can_be_offered);
+        giving.requested.retain(|id, _| can_go(id));
+        giving.failing.retain(can_go);
+        let (balancer, config) = (&mut giving.balancer, &self.rules.config);
+        let search = balancer.should_search(me, self.rows.census(), config, now);
+        let is_steady = search && balancer.is_steady(config, now);
+        let holders = giving.other_holders.take();
+        if !search && giving.requested.is_empty() && giving.failing.is_empty() {
+            return None;
+        }
+
+        let draft = self.draft(me, search, is_steady, holders.as_ref(), now)?;
+        let has_slots = |&id: &RowId| self.rows.get(id).is_some_and(|row| row.profile.target > Some(1));
+        if holders.is_none() && draft.offers.iter().any(|offer| has_slots(&offer.row)) {
+            return Some(Call::Holders(self.claims.running.keys().copied().filter(has_slots).collect()));
+        }
+        draft.outcome.into_iter().for_each(|outcome| self.giving.balancer.searched(me, outcome, now));
+        // Such a row is looked at again when it next fails.
+        draft.nowhere_to_go.iter().for_each(|id| _ = self.giving.failing.remove(id));
+        if draft.offers.is_empty() {
+            return None;
+        }
+        let involved: BTreeSet<_> = draft.offers.iter().map(|offer| offer.to).chain([me]).collect();
+        let members = self.giving.balancer.members().iter();
+        let seen = members.filter(|member| involved.contains(&member.lease));
+        let offers = Offers {
+            lease: me,
+            epoch: self.calls.epoch(),
+            seen: seen.map(|member| (member.lease, member.changes())).collect(),
+            offers: draft.offers,
+        };
+        Some(Call::Offer(offers))
+    }
+
+    /// Works out a plan, and changes nothing.
+    fn draft(
+        &self,
+        me: LeaseId,
+        search: bool,
+        is_steady: bool,
+        holders: Option<&BTreeMap<RowId, Vec<LeaseId>>>,
+        now: Instant,
+    ) -> Option<Draft> {
+        let Giving { balancer, requested, failing, .. } = &self.giving;
+        let own_row = |id: RowId| {
+            let (row, running) = (self.rows.get(id)?, self.claims.running.get(&id)?);
+            Some(OwnRow {
+                id,
+                profile: row.profile,
+                weight: row.weight,
+                busy: running.hold.busy.load(Relaxed),
+                failing: running.hold.failures.load(Relaxed) > 0,
+                holders: holders.and_then(|all| all.get(&id)).map_or(&[], Vec::as_slice),
+                failed_on: &running.failed_on,
+            })
+        };
+        let members = balancer.members();
+        // Earlier offers count against the batch, so that a slow recipient sets the pace.
+        let open = members.iter().find(|member| member.lease == me)?.open_offers;
+        let most = BATCH.saturating_sub(usize::try_from(open).unwrap_or(BATCH));
+        let mut plan = Plan::new(View { me, members, census: self.rows.census() }, most)?;
+        let mut draft = Draft::default();
+        for (&id, &to) in requested.iter().take(BATCH) {
+            own_row(id).into_iter().for_each(|row| plan.move_on_request(row, to));
+        }
+        for &id in failing.iter().filter(|id| !requested.contains_key(id)).take(BATCH) {
+            if !own_row(id).is_some_and(|row| plan.try_elsewhere(row)) {
+                draft.nowhere_to_go.push(id);
+            }
+        }
+        if search && plan.offers.is_empty() && most > 0 {
+            let movable = self.claims.running.iter().filter(|(_, running)| {
+                let kind = self.rules.kinds.get(&running.hold.kind);
+                running.can_be_offered()
+                    && !running.stays
+                    && running.failed_on.is_empty()
+                    && kind.is_some_and(|kind| !kind.pinned)
+            });
+            let only_reweighed = balancer.only_reweighed();
+            let rows = movable.filter_map(|(&id, _)| own_row(id));
+            plan.even_out(rows, &balancer.terms(&only_reweighed, now));
+            draft.outcome = Some(match (plan.offers.is_empty(), plan.held_back) {
+                (true, false) => Outcome::Nothing,
+                _ if !is_steady => Outcome::TooSoon,
+                (true, true) => Outcome::HeldBack,
+                (false, _) => Outcome::Offers,
+            });
+            if !is_steady {
+                plan.offers.clear();
+            }
+        }
+        Some(Draft { offers: plan.offers, ..draft })
+    }
+
+    /// Stops the instances whose offers the store has accepted.
+    pub(super) fn offered(&mut self, sent: &Offers, answer: Offered, now: Instant) {
+        let Offered { accepted, members } = answer;
+        if matches!(&self.mode, Mode::Active { lease, .. } if lease.id == sent.lease) {
+            // With the same loads the next plan would be the same, so it waits for a listing.
+            self.giving.should_plan = self.take_members(members, now);
+        }
+        // If the loads had changed, the store did not look at the offers, and they are planned again.
+        let Some(accepted) = accepted else { return };
+        let accepted: BTreeSet<_> = accepted.into_iter().collect();
+        for offer in &sent.offers {
+            let id = offer.row;
+            self.giving.failing.remove(&id);
+            if self.giving.requested.get(&id) == Some(&offer.to) {
+                self.giving.requested.remove(&id);
+            }
+            if accepted.contains(&id) {
+                self.stop_for_offer(id, offer.reason, now);
+            }
+        }
+    }
+
+    /// Only a request is reason to cut off a pass that will end by itself.
+    pub(super) fn stop_for_offer(&mut self, id: RowId, reason: StopReason, now: Instant) {
+        let kind = self.claims.running.get(&id).and_then(|own| self.rules.kinds.get(&own.hold.kind));
+        let must_end = reason == StopReason::Moved || kind.is_some_and(|kind| kind.long_running);
+        self.stop(id, reason, must_end.then(|| now + self.rules.config.drain_timeout));
+    }
+}
+
+impl Running {
+    fn can_be_offered(&self) -> bool {
+        !self.stopping && self.hold.slot.is_some()
+    }
+}
+
+/// A plan, with what the pool must note if it goes by it.
+#[derive(Default)]
+struct Draft {
+    offers: Vec<Offer>,
+    /// Failing rows that no other member can be asked to try.
+    nowhere_to_go: Vec<RowId>,
+    /// What the search for balance came to, if there was one.
+    outcome: Option<Outcome>,
+}

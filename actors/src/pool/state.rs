@@ -1,0 +1,347 @@
+//! [`Pool`]: all that the pool knows, and what starts and stops an instance.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::backoff::Backoff;
+use super::call_order::CallOrder;
+use super::calls::Chosen;
+use super::offers::Giving;
+use super::outbox::Outbox;
+use super::reporter::Reporter;
+use super::rows::Rows;
+use crate::alarm::earliest;
+use crate::instance::Order;
+use crate::pass::{Hold, StopReason};
+use crate::planner::Profile;
+use crate::retry::pick;
+use crate::row::{Details, Labels, RowId, Token};
+use crate::store::{Arrival, Claim, LeaseId, Mark, Record};
+use crate::{BackoffStatus, Error, InstanceStatus, Kind, Lease, ManagerConfig, Status};
+
+pub(super) struct Pool {
+    pub(super) rules: Rules,
+    pub(super) mode: Mode,
+    pub(super) rows: Rows,
+    pub(super) backoff: Backoff,
+    pub(super) claims: Claims,
+    pub(super) outbox: Outbox,
+    pub(super) calls: CallOrder,
+    pub(super) meanwhile: Meanwhile,
+    pub(super) reporter: Reporter,
+    pub(super) giving: Giving,
+    /// What the actor has yet to do.
+    pub(super) actions: Vec<Action>,
+}
+
+/// The replica's settings, as far as the pool needs them.
+pub(super) struct Rules {
+    pub(super) config: ManagerConfig,
+    pub(super) kinds: BTreeMap<Arc<str>, Kind>,
+    pub(super) labels: Labels,
+}
+
+impl Rules {
+    /// The wait after so many failed calls in a row.
+    pub(super) fn database_wait(&self, failures: u32, moment: Moment<'_>) -> Duration {
+        let window = self.config.database_retry.window(failures, self.config.jitter_fraction);
+        pick(&window, (moment.draw)())
+    }
+}
+
+/// The time, and a source of random numbers from 0 up to 1.
+#[derive(Clone, Copy)]
+pub(super) struct Moment<'a> {
+    pub(super) now: Instant,
+    pub(super) draw: &'a dyn Fn() -> f64,
+}
+
+pub(super) enum Mode {
+    /// It claims and runs rows. `mark` is that of the last listing.
+    Active { lease: Arc<Lease>, mark: Mark },
+    /// It stops what runs, and claims nothing. It has no lease if that is lost.
+    Paused { lease: Option<Arc<Lease>>, reason: StopReason },
+}
+
+impl Mode {
+    pub(super) fn lease(&self) -> Option<&Arc<Lease>> {
+        match self {
+            Self::Active { lease, .. } => Some(lease),
+            Self::Paused { lease, .. } => lease.as_ref(),
+        }
+    }
+
+    pub(super) fn has_lease(&self, id: LeaseId) -> bool {
+        self.lease().is_some_and(|lease| lease.id == id)
+    }
+}
+
+/// The claims that this replica has, or is about to make.
+#[derive(Default)]
+pub(super) struct Claims {
+    /// Those with an instance.
+    pub(super) running: BTreeMap<RowId, Running>,
+    /// How many of those each kind has.
+    per_kind: BTreeMap<Arc<str>, u64>,
+    pub(super) chosen: Option<Chosen>,
+    /// Rows whose weight is no longer the one that this lease's load has.
+    pub(super) to_reweigh: BTreeSet<RowId>,
+    /// Rows whose claim the listing did not allow. Until it changes, the next would go the same way.
+    pub(super) refused: BTreeSet<RowId>,
+    /// The highest token of all the claims that it has started or refused.
+    pub(super) highest_token: Option<Token>,
+    won: u64,
+    pub(super) declined: u64,
+}
+
+/// A claim with an instance.
+pub(super) struct Running {
+    pub(super) hold: Arc<Hold>,
+    pub(super) stopping: bool,
+    /// A `Move` brought it here, so balance leaves it until the peers change.
+    pub(super) stays: bool,
+    /// The replicas that it has left because it failed there, since it last succeeded.
+    pub(super) failed_on: Box<[LeaseId]>,
+}
+
+/// What happened while a call was under way, and that its answer may be too old to know of.
+#[derive(Default)]
+pub(super) struct Meanwhile {
+    pub(super) wakes: BTreeMap<RowId, Mark>,
+    pub(super) details: BTreeMap<RowId, Details>,
+    /// Claims whose reports were stored.
+    pub(super) reported: BTreeSet<Token>,
+}
+
+pub(super) enum Action {
+    Start(Box<(Arc<Hold>, Claim, Details)>),
+    Order(RowId, Order),
+    Stopped(RowId, Arc<Hold>, StopReason),
+    Declined { row: RowId, streak: u32, retry_in: Duration },
+    /// A free row was left to another replica.
+    Left(RowId),
+    WantMembers(bool),
+    /// Do not wait much longer for the call that is under way.
+    Hurry,
+    ReportsFail(Error),
+    ReportsRecovered,
+}
+
+/// Why an instance on `slot` must not run a row of this profile, if so.
+pub(super) fn objection(profile: &Profile, slot: Option<u32>) -> Option<StopReason> {
+    if profile.suspended {
+        return Some(StopReason::Suspended);
+    }
+    (!profile.allows(slot)).then_some(StopReason::Surplus)
+}
+
+impl Pool {
+    pub(super) fn new(rules: Rules) -> Self {
+        Self {
+            rules,
+            mode: Mode::Paused { lease: None, reason: StopReason::Standby },
+            rows: Rows::default(),
+            backoff: Backoff::default(),
+            claims: Claims::default(),
+            outbox: Outbox::default(),
+            calls: CallOrder::default(),
+            meanwhile: Meanwhile::default(),
+            reporter: Reporter::default(),
+            giving: Giving::default(),
+            actions: Vec::new(),
+        }
+    }
+
+    pub(super) fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    /// When it next has something to do, if no message comes.
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        let call = self.calls.waits_until().or(self.outbox.next_release());
+        earliest([
+            self.backoff.next_batch(),
+            call.filter(|_| !self.calls.is_calling()),
+            self.outbox.next_report().filter(|_| !self.reporter.is_calling),
+        ])
+    }
+
+    pub(super) fn retry_claims(&mut self, now: Instant) {
+        self.backoff.advance(&mut self.rows, now);
+    }
+
+    pub(super) fn set_mode(&mut self, mode: Mode) {
+        if mode.lease().map(|lease| lease.id) != self.mode.lease().map(|lease| lease.id) {
+            self.calls.lease_changed();
+        }
+        self.mode = mode;
+    }
+
+    pub(super) fn pause(&mut self, lease: Option<Arc<Lease>>, reason: StopReason, deadline: Instant) {
+        self.set_mode(Mode::Paused { lease, reason });
+        for id in self.claims.running.keys().copied().collect::<Vec<_>>() {
+            self.stop(id, reason, Some(deadline));
+        }
+        (self.rows, self.backoff, self.claims.chosen) = Default::default();
+        self.claims.to_reweigh.clear();
+        self.stop_giving();
+        if self.mode.lease().is_some() {
+            self.owe_drain_if_draining();
+            // Only a success can tell that an outage is over.
+            if self.calls.has_failures() {
+                self.calls.owe_resync();
+            }
+        }
+    }
+
+    /// A listing missed something, so the database may have gone back in time.
+    pub(super) fn missed(&mut self) {
+        if self.mode.lease().is_some() {
+            self.owe_drain_if_draining();
+            self.calls.missed();
+            self.actions.push(Action::Hurry);
+        }
+    }
+
+    fn owe_drain_if_draining(&mut self) {
+        if let Mode::Paused { reason: StopReason::Drain | StopReason::Shutdown, .. } = self.mode {
+            self.calls.owe_drain();
+        }
+    }
+
+    fn has_claim_on(&self, id: RowId) -> bool {
+        self.claims.running.contains_key(&id) || self.outbox.is_releasing(id)
+    }
+
+    /// Puts a row among those to claim if it should run and this replica has no claim on it, and
+    /// otherwise takes it out.
+    pub(super) fn wait_for_if_wanted(&mut self, id: RowId) {
+        if !self.has_claim_on(id) && self.rows.get(id).is_some_and(|row| row.profile.is_wanted()) {
+            self.backoff.add(&mut self.rows, id);
+        } else {
+            self.backoff.forget(&mut self.rows, id);
+        }
+    }
+
+    /// Starts the instance for a claim, or releases the claim if things have changed meanwhile.
+    pub(super) fn start(&mut self, mut claim: Claim, lease: &Arc<Lease>) {
+        let id = claim.row;
+        self.claims.highest_token = self.claims.highest_token.max(Some(claim.token));
+        self.backoff.forget(&mut self.rows, id);
+        let row = self.rows.get(id);
+        let refusal = match self.mode {
+            Mode::Paused { reason, .. } => Some(reason),
+            _ if !self.mode.has_lease(lease.id) => Some(StopReason::LeaseLost),
+            _ if self.has_claim_on(id) => Some(StopReason::ClaimLost),
+            _ => row.and_then(|row| objection(row.profile, claim.slot)),
+        };
+        // If the listing's are older than the claim's, the next listing brings the newer again.
+        let details = self.meanwhile.details.remove(&id).or(claim.details.take());
+        let (None, Some(row), Some(details)) = (refusal, row, details) else {
+            if refusal == Some(StopReason::Surplus) {
+                self.claims.refused.insert(id);
+            }
+            return self.outbox.release(id, claim.token, refusal.unwrap_or(StopReason::Removed));
+        };
+
+        let kind = row.profile.kind.clone();
+        let hold = Arc::new(Hold::new(kind.clone(), row.key.into(), &claim, lease.clone()));
+        if claim.weight != row.weight {
+            self.claims.to_reweigh.insert(id);
+        }
+        let running = Running {
+            hold: hold.clone(),
+            stopping: false,
+            stays: claim.arrival == Arrival::Moved,
+            failed_on: std::mem::take(&mut claim.failed_on).into(),
+        };
+        self.claims.running.insert(id, running);
+        *self.claims.per_kind.entry(kind).or_default() += 1;
+        self.claims.won += 1;
+        self.giving.note_move_request(id, &details);
+        claim.woken = self.meanwhile.wakes.remove(&id).or(claim.woken);
+        self.actions.push(Action::Start(Box::new((hold, claim, details))));
+    }
+
+    /// Tells an instance to stop. Its claim is released when it has.
+    pub(super) fn stop(&mut self, id: RowId, reason: StopReason, deadline: Option<Instant>) {
+        if let Some(running) = self.claims.running.get_mut(&id) {
+            running.stopping = true;
+            self.actions.push(Action::Order(id, Order::Stop(reason, deadline)));
+        }
+    }
+
+    pub(super) fn instance_reported(
+        &mut self,
+        id: RowId,
+        token: Token,
+        record: Option<Record>,
+        woken: Option<Mark>,
+    ) {
+        if let Some(record) = &record {
+            self.note_failures(id, record.failures);
+        }
+        self.outbox.report(token, record, woken);
+    }
+
+    /// The instance's worker is dropped, so its claim can go.
+    pub(super) fn instance_stopped(&mut self, id: RowId, reason: StopReason) {
+        let Some(Running { hold, .. }) = self.claims.running.remove(&id) else { return };
+        self.claims.per_kind.entry(hold.kind.clone()).and_modify(|count| *count -= 1);
+        hold.given_up.store(true, Relaxed);
+        self.outbox.release(id, hold.token, reason);
+        self.actions.push(Action::Stopped(id, hold, reason));
+    }
+
+    /// How many instances run, and how many more claims wait for their release.
+    pub(super) fn count_claims(&self) -> (usize, usize) {
+        (self.claims.running.len(), self.outbox.unreleased())
+    }
+
+    /// Whether any claim may still stand, counting those that a failed call may have made.
+    pub(super) fn may_have_claims(&self) -> bool {
+        self.count_claims() != (0, 0) || !self.calls.is_in_step()
+    }
+
+    /// How many instances of a kind run here, and how many of its rows should run somewhere.
+    pub(super) fn counts(&self, kind: &str) -> (u64, u64) {
+        (self.claims.per_kind.get(kind).copied().unwrap_or(0), self.rows.wanted(kind))
+    }
+
+    /// A listed row's kind and key.
+    pub(super) fn name_of(&self, id: RowId) -> Option<(&str, &str)> {
+        self.rows.get(id).map(|row| (&*row.profile.kind, row.key))
+    }
+
+    /// Fills in the pool's part of a status.
+    pub(super) fn describe(&self, status: Status, now: Instant) -> Status {
+        let instance = |Running { hold, stopping, .. }: &Running| InstanceStatus {
+            kind: hold.kind.to_string(),
+            key: hold.key.to_string(),
+            slot: hold.slot,
+            token: hold.token.0,
+            ticks: hold.ticks.load(Relaxed),
+            failures: hold.failures.load(Relaxed),
+            busy: hold.busy.load(Relaxed),
+            stopping: *stopping,
+        };
+        let backing_off = |(id, streak, at): (RowId, u32, Option<Instant>)| {
+            let (kind, key) = self.name_of(id)?;
+            let retry_in = at.unwrap_or(now).saturating_duration_since(now);
+            Some(BackoffStatus { kind: kind.into(), key: key.into(), streak, retry_in })
+        };
+        let streaks = self.backoff.streaks(&self.rows);
+        Status {
+            rows_listed: self.rows.len(),
+            instances: self.claims.running.values().map(instance).collect(),
+            backing_off: streaks.into_iter().filter_map(backing_off).collect(),
+            claims_won: self.claims.won,
+            claims_declined: self.claims.declined,
+            ..status
+        }
+    }
+}
