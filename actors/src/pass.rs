@@ -1,4 +1,4 @@
-//! Where the actors meet the app's code.
+//! The traits through which the actors call the app's code, and what that code is given.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
@@ -102,15 +102,17 @@ pub struct Hold {
     pub token: Token,
     /// The lease that keeps the claim.
     pub lease: Arc<Lease>,
-    // The instance writes these and the pool reads them, which spares a message per tick.
+    // The instance writes the next three and the pool reads them, which saves a message per tick.
     pub(crate) ticks: AtomicU64,
     pub(crate) failures: AtomicU32,
+    /// Whether a pass is running, or a worker is being built for a tick that is due.
     pub(crate) busy: AtomicBool,
+    /// The pool sets this when the instance has stopped.
     pub(crate) given_up: AtomicBool,
 }
 
 impl Hold {
-    /// The hold that `claim` gives on the row of this kind and key.
+    /// Creates one for `claim`, which is on the row of this kind and key.
     pub fn new(kind: Arc<str>, key: Arc<str>, claim: &Claim, lease: Arc<Lease>) -> Self {
         Self {
             kind,
@@ -131,35 +133,35 @@ impl Hold {
     }
 }
 
-/// What one worker's passes know: their claim, their config, and whether to stop.
+/// What a worker's constructor and all its passes are given: the claim, the config, and whether to
+/// stop. A rebuilt worker gets a new one.
 #[derive(Clone)]
-pub struct Pass(Arc<Shared>);
+pub struct Pass(Arc<PassState>);
 
-struct Shared {
+struct PassState {
     hold: Arc<Hold>,
     config: Arc<str>,
     reason: OnceLock<StopReason>,
-    told: Notify,
-    halted: AtomicBool,
-    /// Whether a job is yet to finish building the worker.
-    building: AtomicBool,
+    /// Notified when `reason` is set.
+    on_cancel: Notify,
+    aborted: AtomicBool,
     /// How many connections are on loan to the worker.
     loans: AtomicU32,
-    job: AtomicWaker,
+    /// Wakes the running job when `aborted` is set.
+    job_waker: AtomicWaker,
 }
 
 impl Pass {
-    /// For a worker that has not been told to stop.
+    /// Creates one for a worker that has not been told to stop.
     pub fn new(hold: Arc<Hold>, config: Arc<str>) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(PassState {
             hold,
             config,
             reason: OnceLock::new(),
-            told: Notify::new(),
-            halted: AtomicBool::new(false),
-            building: AtomicBool::new(false),
+            on_cancel: Notify::new(),
+            aborted: AtomicBool::new(false),
             loans: AtomicU32::new(0),
-            job: AtomicWaker::new(),
+            job_waker: AtomicWaker::new(),
         }))
     }
 
@@ -181,21 +183,21 @@ impl Pass {
     /// Waits until the pass should stop.
     pub async fn cancelled(&self) -> StopReason {
         loop {
-            let told = self.0.told.notified();
+            let notified = self.0.on_cancel.notified();
             if let Some(reason) = self.stop_reason() {
                 return reason;
             }
-            told.await;
+            notified.await;
         }
     }
 
-    /// Tells the pass to stop. The first reason stands.
+    /// Tells the pass to stop. Only the first reason is kept.
     ///
-    /// A pass that learns first that its claim is lost or its row suspended tells itself so, and
-    /// the instance stops when the pass ends.
+    /// A pass may find out before the actors do that its claim is lost or its row is suspended. It
+    /// then calls this itself, and the instance stops when the pass ends.
     pub fn cancel(&self, reason: StopReason) {
         if self.0.reason.set(reason).is_ok() {
-            self.0.told.notify_waiters();
+            self.0.on_cancel.notify_waiters();
         }
     }
 
@@ -205,38 +207,23 @@ impl Pass {
         Loan(self.clone())
     }
 
-    /// Whether a [`Loan`] stands.
+    /// Whether the worker has borrowed a connection and not yet given it back.
     pub fn has_connection(&self) -> bool {
         self.0.loans.load(Ordering::Relaxed) > 0
     }
 
-    pub(crate) fn begin_build(&self) {
-        self.0.building.store(true, Ordering::SeqCst);
+    /// Makes the running build or pass end without being polled again.
+    pub(crate) fn abort(&self) {
+        self.0.aborted.store(true, Ordering::SeqCst);
+        self.0.job_waker.wake();
     }
 
-    pub(crate) fn is_building(&self) -> bool {
-        self.0.building.load(Ordering::SeqCst)
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.0.aborted.load(Ordering::SeqCst)
     }
 
-    /// Returns whether a build was under way. The job calls this when the worker is built, and the
-    /// instance when the config changes. Only the first gets `true`, so they agree on whether the
-    /// old config still has its tick.
-    pub(crate) fn end_build(&self) -> bool {
-        self.0.building.swap(false, Ordering::SeqCst)
-    }
-
-    /// Has the running pass dropped, without being polled again.
-    pub(crate) fn halt(&self) {
-        self.0.halted.store(true, Ordering::SeqCst);
-        self.0.job.wake();
-    }
-
-    pub(crate) fn is_halted(&self) -> bool {
-        self.0.halted.load(Ordering::SeqCst)
-    }
-
-    pub(crate) fn wake_on_halt(&self, waker: &std::task::Waker) {
-        self.0.job.register(waker);
+    pub(crate) fn wake_on_abort(&self, waker: &std::task::Waker) {
+        self.0.job_waker.register(waker);
     }
 }
 

@@ -6,11 +6,11 @@ use tokio::time::Instant;
 
 use crate::store::Past;
 
-/// From this `poll_rate` up, a row stores when it last ran.
+/// A row with at least this `poll_rate` stores when it last ran, so its next holder keeps its cadence.
 pub(super) const SLOW: Duration = Duration::from_secs(60);
 
-/// How soon after a failure a wake may bring the next tick.
-const WAKE_FLOOR: Duration = Duration::from_secs(1);
+/// After a failure, a wake request brings the next tick no sooner than this.
+const MIN_WAKE_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Cadence {
@@ -18,18 +18,19 @@ pub(super) struct Cadence {
     /// The next regular tick.
     due: Instant,
     /// Whether `due` counts from an earlier tick, rather than from the claim.
-    anchored: bool,
-    /// The wait that the last failure earned; zero after a success.
+    follows_a_tick: bool,
+    /// The backoff after the last failure. It is zero after a success.
     backoff: Duration,
-    /// No wake brings a tick before this.
-    wake_floor: Instant,
-    /// Nothing brings a tick before this, which an error named.
+    /// A wake request does not bring a tick before this time.
+    earliest_wake: Instant,
+    /// The retry time that an error named. No tick comes before it, for any reason.
     retry_at: Option<Instant>,
 }
 
 impl Cadence {
-    /// `spread` is the wait for a row with nothing to carry on from; `backoff` is what
-    /// `past.failures` has earned.
+    /// `spread` is a random wait that keeps the first ticks of many rows apart. `backoff` is the wait
+    /// after `past.failures` failures. The time since the last run counts towards the wait only for
+    /// a slow or a failing row, because other rows do not store it.
     pub(super) fn new(
         now: Instant,
         rate: Duration,
@@ -43,14 +44,15 @@ impl Cadence {
             Some(since) => rate.max(backoff).saturating_sub(since).max(spread),
             None => spread,
         };
-        let floor =
-            since_run.filter(|_| past.failures > 0).map(|since| WAKE_FLOOR.saturating_sub(since));
+        let floor = since_run
+            .filter(|_| past.failures > 0)
+            .map(|since| MIN_WAKE_DELAY.saturating_sub(since));
         Self {
             rate,
             due: now + wait,
-            anchored: since_run.is_some(),
+            follows_a_tick: since_run.is_some(),
             backoff,
-            wake_floor: now + floor.unwrap_or_default(),
+            earliest_wake: now + floor.unwrap_or_default(),
             retry_at: past.retry_in.map(|wait| now + wait),
         }
     }
@@ -63,21 +65,22 @@ impl Cadence {
         self.retry_at
     }
 
-    /// When the next tick is due. `woken` is when a standing wake arrived.
+    /// When the next tick is due. `woken` is when an unanswered wake request arrived.
     pub(super) fn next(&self, woken: Option<Instant>) -> Instant {
-        let next = woken.map_or(self.due, |at| self.due.min(at.max(self.wake_floor)));
+        let next = woken.map_or(self.due, |at| self.due.min(at.max(self.earliest_wake)));
         self.retry_at.map_or(next, |retry_at| next.max(retry_at))
     }
 
     /// Moves on to the first deadline after `now`, so that missed ticks are skipped and the phase
-    /// never drifts. A tick that a wake brought early leaves the deadline where it is; one that a
-    /// named retry put off sets a new phase, or the next could follow it at once.
+    /// never drifts. A tick that a wake request brought early leaves the deadline where it is. A
+    /// tick that was delayed by a named retry time sets a new phase, or the next tick could follow
+    /// it at once.
     pub(super) fn advance(&mut self, now: Instant) {
         self.due = self.next(None);
         if let Some(late) = now.checked_duration_since(self.due) {
             let into_period = late.as_nanos() % self.rate.as_nanos().max(1);
             self.due = now + self.rate - Duration::from_nanos(into_period as u64);
-            self.anchored = true;
+            self.follows_a_tick = true;
         }
     }
 
@@ -95,19 +98,20 @@ impl Cadence {
         retry_after: Option<Duration>,
     ) {
         self.due = now + self.rate.max(backoff);
-        self.anchored = true;
+        self.follows_a_tick = true;
         self.backoff = backoff;
-        self.wake_floor = now + WAKE_FLOOR;
-        self.hold_off(now, retry_after);
+        self.earliest_wake = now + MIN_WAKE_DELAY;
+        self.set_retry_after(now, retry_after);
     }
 
-    pub(super) fn hold_off(&mut self, now: Instant, retry_after: Option<Duration>) {
+    /// Sets or clears the retry time that an error named.
+    pub(super) fn set_retry_after(&mut self, now: Instant, retry_after: Option<Duration>) {
         self.retry_at = retry_after.map(|wait| now + wait);
     }
 
     /// The next tick comes one new period after the last, or now if that has passed.
     pub(super) fn set_rate(&mut self, now: Instant, rate: Duration) {
-        if self.anchored && self.due > now {
+        if self.follows_a_tick && self.due > now {
             let waited = self.rate.max(self.backoff).saturating_sub(self.due - now);
             self.due = now + rate.max(self.backoff).saturating_sub(waited);
         } else {
@@ -116,13 +120,13 @@ impl Cadence {
         self.rate = rate;
     }
 
-    /// No regular tick comes before `at`.
-    pub(super) fn put_off(&mut self, at: Instant) {
+    /// Moves the next regular tick to `at`, if it would come sooner.
+    pub(super) fn postpone_to(&mut self, at: Instant) {
         self.due = self.due.max(at);
     }
 
-    /// Brings the next tick forward to now.
-    pub(super) fn hurry(&mut self, now: Instant) {
+    /// Brings the next tick forward to now. A retry time that an error named still holds.
+    pub(super) fn make_due(&mut self, now: Instant) {
         self.due = self.due.min(now);
     }
 }

@@ -1,7 +1,7 @@
 //! Hands jobs to the app's runtime in batches.
 //!
-//! Spawning from another thread wakes a sleeping worker, which costs more than an empty pass does.
-//! The jobs that fall due together cross over as one task, which spawns each of them from inside.
+//! Spawning a task from another thread wakes one of the runtime's threads, which costs more than an
+//! empty pass does. So jobs that are due together are sent as one task, which spawns each of them.
 
 use std::cell::RefCell;
 use std::panic::AssertUnwindSafe;
@@ -12,39 +12,39 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tracing::{Instrument, Span};
 
-use super::job::{Ended, Job, panicked, work};
+use super::job::{Job, JobResult, panic_failure};
 
-type Batch = Vec<(Job, Span, oneshot::Sender<Ended>)>;
+type Batch = Vec<(Job, Span, oneshot::Sender<JobResult>)>;
 
 #[derive(Default)]
-pub(crate) struct Dispatcher(Rc<RefCell<Batch>>);
+pub(super) struct Dispatcher(Rc<RefCell<Batch>>);
 
 impl Dispatcher {
-    /// The job runs whether or not its end is awaited.
+    /// The job runs whether or not its result is awaited.
     pub(super) fn run(
         &self,
         job: Job,
         span: Span,
         runtime: &Handle,
-    ) -> impl Future<Output = Ended> + use<> {
-        let (report, ended) = oneshot::channel();
+    ) -> impl Future<Output = JobResult> + use<> {
+        let (sender, receiver) = oneshot::channel();
         let mut waiting = self.0.borrow_mut();
         if waiting.is_empty() {
             let (waiting, runtime) = (self.0.clone(), runtime.clone());
-            // It queues behind the instances that are already awake, so it finds their jobs too.
+            // This task runs after the instances that are already awake, so their jobs join the batch.
             tokio::task::spawn_local(async move {
                 let batch = waiting.take();
                 runtime.spawn(async move {
-                    for (job, span, report) in batch {
-                        let job = AssertUnwindSafe(work(job).instrument(span)).catch_unwind();
+                    for (job, span, sender) in batch {
+                        let job = AssertUnwindSafe(job.run().instrument(span)).catch_unwind();
                         tokio::spawn(job.map(|end| {
-                            drop(report.send(end.map_err(|panic| Some(panicked(&*panic)))))
+                            drop(sender.send(end.map_err(|panic| Some(panic_failure(&*panic)))))
                         }));
                     }
                 });
             });
         }
-        waiting.push((job, span, report));
-        ended.map(|ended| ended.unwrap_or(Err(None)))
+        waiting.push((job, span, sender));
+        receiver.map(|result| result.unwrap_or(Err(None)))
     }
 }

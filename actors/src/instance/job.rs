@@ -1,4 +1,4 @@
-//! The app's code, wrapped to run on the app's runtime.
+//! The app's constructor, pass and stop hook, each wrapped as a job for the app's runtime.
 
 use std::any::Any;
 use std::future::poll_fn;
@@ -15,16 +15,17 @@ use crate::failure::Failure;
 use crate::pass::{Pass, Runner, StopReason};
 use crate::replica::Registered;
 
-/// A worker between two jobs. Its `Drop` is the app's code too, so it is sent to the app's runtime.
-pub(super) struct Parked {
-    worker: Option<Box<dyn Runner>>,
+/// A worker between two jobs. A worker's `Drop` is the app's code too, so dropping this wrapper
+/// sends the worker to the app's runtime to be dropped there.
+pub(super) struct IdleWorker {
+    runner: Option<Box<dyn Runner>>,
     runtime: Handle,
 }
 
-impl Drop for Parked {
+impl Drop for IdleWorker {
     fn drop(&mut self) {
-        if let Some(worker) = self.worker.take() {
-            self.runtime.spawn(async move { drop(worker) });
+        if let Some(runner) = self.runner.take() {
+            self.runtime.spawn(async move { drop(runner) });
         }
     }
 }
@@ -32,85 +33,102 @@ impl Drop for Parked {
 pub(super) enum Outcome {
     Succeeded,
     Failed(Failure),
-    /// Dropped before its end, or ended with an error after it was told to stop. An error that
-    /// names a retry is a failure even then, since the next holder must keep to it.
+    /// The job was dropped before its end, or returned an error after it was told to stop. An error
+    /// that names a retry time is a failure even then, because the next holder must keep to it.
     Interrupted,
 }
 
-/// The worker, if it is still there, and how its job went.
-pub(super) type Finished = (Option<Parked>, Outcome);
+/// The worker, if there is one after the job, and how the job went.
+pub(super) type Finished = (Option<IdleWorker>, Outcome);
 
-/// A job that did not finish has the failure of its panic, or none if it was cancelled.
-pub(super) type Ended = Result<Finished, Option<Failure>>;
+/// The error is `Some` if the job panicked, and `None` if its task was cancelled.
+pub(super) type JobResult = Result<Finished, Option<Failure>>;
 
+/// A build or a tick. Each has the kind's whole time-out.
 pub(super) struct Job {
     pub(super) kind: Arc<Registered>,
-    pub(super) parked: Option<Parked>,
     pub(super) pass: Pass,
-    pub(super) due: Option<Instant>,
-    pub(super) permit: Option<OwnedSemaphorePermit>,
+    pub(super) task: Task,
 }
 
-/// Builds the worker if there is none, and then runs a pass if one is `due`.
-pub(super) async fn work(job: Job) -> Finished {
-    let Job { kind, mut parked, pass, due, permit: _permit } = job;
-    // Out of its wrapper, so that a panic drops the worker here, before the actor hears of it.
-    let mut worker = parked.as_mut().and_then(|parked| parked.worker.take());
+pub(super) enum Task {
+    Build,
+    Tick {
+        worker: IdleWorker,
+        /// The tick's lateness is measured from this time.
+        due: Instant,
+        /// It is released as soon as the pass ends, without waiting for the instance.
+        permit: Option<OwnedSemaphorePermit>,
+    },
+}
+
+impl Job {
+    pub(super) async fn run(self) -> Finished {
+        let Self { kind, pass, task } = self;
+        match task {
+            Task::Build => build(&kind, &pass).await,
+            Task::Tick { worker, due, permit: _permit } => tick(&kind, &pass, worker, due).await,
+        }
+    }
+}
+
+async fn build(kind: &Registered, pass: &Pass) -> Finished {
+    let mut runner = None;
+    let body = async {
+        runner = Some(kind.factory.build(pass.clone()).await?);
+        Ok(())
+    };
+    let outcome = run_to_outcome(kind, pass, pin!(body)).await;
+    (runner.is_some().then(|| IdleWorker { runner, runtime: Handle::current() }), outcome)
+}
+
+async fn tick(kind: &Registered, pass: &Pass, mut worker: IdleWorker, due: Instant) -> Finished {
+    // The worker is taken out of its wrapper, so that a panic drops it here and now, before the
+    // instance can build the next one.
+    let mut runner = worker.runner.take();
     let began = Instant::now();
     let body = async {
-        let worker = match &mut worker {
-            Some(worker) => worker,
-            None => {
-                let built = kind.factory.build(pass.clone()).await?;
-                if !pass.end_build() {
-                    pass.cancel(StopReason::ConfigChanged);
-                }
-                worker.insert(built)
-            }
-        };
-        match due {
-            Some(_) if pass.stop_reason().is_some() => Err("told to stop before the pass".into()),
-            Some(_) => worker.tick(pass.clone()).await,
-            None => Ok::<(), BoxError>(()),
+        match &mut runner {
+            Some(runner) if pass.stop_reason().is_none() => runner.tick(pass.clone()).await,
+            _ => Err("told to stop before the pass".into()),
         }
     };
-    let outcome = {
-        let body = pin!(body);
-        let guarded = guarded(&pass, body);
-        let ended = match kind.options.timeout {
-            Some(limit) => Box::pin(timeout(limit, guarded)).await.map_err(|_| limit),
-            None => Ok(guarded.await),
-        };
-        match ended {
-            Ok(Some(Ok(()))) => Outcome::Succeeded,
-            Ok(Some(Err(error))) => match Failure::from_error(&*error) {
-                Failure { retry_after: None, .. } if pass.stop_reason().is_some() => {
-                    Outcome::Interrupted
-                }
-                failure => Outcome::Failed(failure),
-            },
-            Ok(None) => Outcome::Interrupted,
-            Err(limit) => {
-                pass.cancel(StopReason::TimedOut);
-                Outcome::Failed(Failure::new(&format!("timed out after {limit:?}")))
-            }
-        }
-    };
-    if let Some(due) = due {
-        kind.metrics.tick_lateness.record(began.saturating_duration_since(due));
-        kind.metrics.tick_duration.record(began.elapsed());
-    }
-    let parked = worker.map(|worker| {
-        let mut parked =
-            parked.unwrap_or_else(|| Parked { worker: None, runtime: Handle::current() });
-        parked.worker = Some(worker);
-        parked
-    });
-    (parked, outcome)
+    let outcome = run_to_outcome(kind, pass, pin!(body)).await;
+    kind.metrics.tick_lateness.record(began.saturating_duration_since(due));
+    kind.metrics.tick_duration.record(began.elapsed());
+    worker.runner = runner;
+    (Some(worker), outcome)
 }
 
-/// Polls `body` only while the lease can be trusted and the instance has not halted it.
-fn guarded<F: Future>(
+/// Runs the app's code under the kind's time-out.
+async fn run_to_outcome(
+    kind: &Registered,
+    pass: &Pass,
+    body: Pin<&mut impl Future<Output = Result<(), BoxError>>>,
+) -> Outcome {
+    let body = poll_while_allowed(pass, body);
+    let ended = match kind.options.timeout {
+        Some(limit) => Box::pin(timeout(limit, body)).await.map_err(|_| limit),
+        None => Ok(body.await),
+    };
+    match ended {
+        Ok(Some(Ok(()))) => Outcome::Succeeded,
+        Ok(Some(Err(error))) => match Failure::from_error(&*error) {
+            Failure { retry_after: None, .. } if pass.stop_reason().is_some() => {
+                Outcome::Interrupted
+            }
+            failure => Outcome::Failed(failure),
+        },
+        Ok(None) => Outcome::Interrupted,
+        Err(limit) => {
+            pass.cancel(StopReason::TimedOut);
+            Outcome::Failed(Failure::new(&format!("timed out after {limit:?}")))
+        }
+    }
+}
+
+/// Polls `body` only while the lease is live and the job is not aborted. Otherwise gives `None`.
+fn poll_while_allowed<F: Future>(
     pass: &Pass,
     mut body: Pin<&mut F>,
 ) -> impl Future<Output = Option<F::Output>> {
@@ -119,14 +137,14 @@ fn guarded<F: Future>(
             pass.cancel(StopReason::LeaseLost);
             return Poll::Ready(None);
         }
-        if pass.is_halted() {
+        if pass.is_aborted() {
             return Poll::Ready(None);
         }
         let polled = body.as_mut().poll(cx).map(Some);
         if polled.is_pending() {
-            pass.wake_on_halt(cx.waker());
-            // A halt that came before the waker was in place woke nobody.
-            if pass.is_halted() {
+            pass.wake_on_abort(cx.waker());
+            // An abort that came before the waker was registered has not woken this task.
+            if pass.is_aborted() {
                 return Poll::Ready(None);
             }
         }
@@ -134,19 +152,22 @@ fn guarded<F: Future>(
     })
 }
 
-/// Runs the stop hook, and drops the worker. Aborting the job drops it too.
-pub(super) fn retire(mut parked: Parked, reason: StopReason) -> impl Future<Output = Finished> {
-    let worker = parked.worker.take();
+/// Runs the stop hook, and drops the worker. Aborting the job drops the worker too.
+pub(super) fn stop_hook(
+    mut worker: IdleWorker,
+    reason: StopReason,
+) -> impl Future<Output = Finished> {
+    let runner = worker.runner.take();
     async move {
-        if let Some(mut worker) = worker {
-            worker.stop(reason).await;
+        if let Some(mut runner) = runner {
+            runner.stop(reason).await;
         }
         (None, Outcome::Succeeded)
     }
 }
 
-/// What a job's panic said.
-pub(super) fn panicked(payload: &(dyn Any + Send)) -> Failure {
+/// Turns a panic's payload into a failure with the panic's message.
+pub(super) fn panic_failure(payload: &(dyn Any + Send)) -> Failure {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
     Failure::new(&format!("panicked: {text}"))

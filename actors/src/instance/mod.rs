@@ -1,9 +1,19 @@
-//! The [`InstanceActor`]: one for each claim, which ticks its row, idle or not.
+//! The [`InstanceActor`]: one for each claim, which builds its row's worker and ticks it.
+//!
+//! ```text
+//! Idle ──▶ Queued ──▶ Building ──▶ Ticking ──▶ Idle ──▶ InStopHook ──▶ Idle ──▶ Stopped
+//! ```
+//!
+//! `Queued` is skipped if the kind has no concurrency limit, `Building` if there is a worker, and
+//! `Ticking` if no tick is due or the build failed. The stop hook also runs when the worker is
+//! replaced, and the instance then goes on.
 
 mod cadence;
 mod dispatch;
 mod job;
+mod order;
 mod outcome;
+mod shared;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,155 +27,188 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use self::cadence::Cadence;
-pub(crate) use self::dispatch::Dispatcher;
-use self::job::{Ended, Job, Parked, panicked};
+use self::job::{IdleWorker, Job, JobResult, Task, panic_failure};
+pub(crate) use self::order::Order;
+pub(crate) use self::shared::{Notice, Shared};
 use crate::alarm::{Alarm, Alarmed, earliest};
 use crate::pass::{Hold, Pass, StopReason};
-use crate::pool::{InstanceStopped, PoolActor};
-use crate::replica::{Registered, Replica};
-use crate::row::{Row, RowId};
-use crate::store::{Claim, Mark};
+use crate::replica::Registered;
+use crate::row::{Details, RowId};
+use crate::store::{Arrival, Claim, Mark};
 
 /// The time that a stop hook gets even if the pass used up the deadline.
 const HOOK_GRACE: Duration = Duration::from_secs(1);
 
-/// What the pool tells an instance.
-pub(crate) enum Order {
-    /// The row as it is now.
-    Update(Row),
-    /// One extra tick, which answers the wakes up to this mark.
-    Wake(Mark),
-    /// Stop; drop the pass if it still runs at the deadline.
-    Stop(StopReason, Option<Instant>),
-}
-
-impl Message for Order {
-    type Result = ();
-}
-
-/// Decides when the worker is built, ticked and dropped. The work itself runs as one job at a
-/// time on the app's runtime, and the worker travels with it.
+/// Decides when the worker is built, ticked and dropped. Each of those is a job that runs on the
+/// app's runtime, one at a time. The worker is moved into the job, and comes back with its result.
 pub(crate) struct InstanceActor {
-    replica: Rc<Replica>,
+    shared: Rc<Shared>,
     kind: Arc<Registered>,
-    pool: Addr<PoolActor>,
     row: RowId,
     hold: Arc<Hold>,
-    /// The row's config now. The worker's own is in `pass`.
+    /// The row's latest config. The one that the worker was built from is in `pass`.
     config: Arc<str>,
     pass: Pass,
-    worker: Option<Parked>,
+    worker: Option<IdleWorker>,
     state: State,
     cadence: Cadence,
     alarm: Alarm,
-    /// When to build the worker ahead of a far-off tick, so that a bad config shows soon.
+    /// When to build the worker even if no tick is due, so that a bad config is noticed soon.
     build_at: Option<Instant>,
-    /// Whether the failure streak is only of such builds, so that a successful one ends it.
+    /// Whether every failure of the streak was of such a build, so that a successful build ends it.
     only_builds_failed: bool,
-    wake: Option<(Instant, Mark)>,
+    /// Whether the claim is a sick replica's trial whose first success is yet to be reported.
+    on_trial: bool,
+    /// The wake request that the next tick will answer.
+    wake: Option<Wake>,
     /// Why the worker must be replaced before the next tick.
     rebuild: Option<StopReason>,
+    /// Why the instance must stop.
     stop: Option<StopReason>,
-    /// When the running job is cut off.
+    /// When the running job is dropped, if it has not ended by then.
     deadline: Option<Instant>,
 }
 
 enum State {
+    /// No job is running.
     Idle,
-    /// Waiting for its turn under the kind's concurrency limit.
+    /// Waiting for a permit under the kind's concurrency limit.
     Queued(SpawnHandle),
-    /// Building the worker ahead of its tick. It has when that began, until it is reported as overlong.
-    Building(Option<Instant>),
+    /// The worker's constructor is running.
+    Building(Building),
+    /// A pass is running.
     Ticking(Ticking),
-    /// The stop hook runs.
-    Retiring(AbortHandle),
+    /// The worker's stop hook is running.
+    InStopHook(AbortHandle),
+    /// The pool has been told that the instance has stopped.
     Stopped,
+}
+
+struct Building {
+    began: Instant,
+    purpose: BuildPurpose,
+    /// It is passed on to the tick that follows, which would otherwise have to queue again.
+    permit: Option<OwnedSemaphorePermit>,
+    reported_overlong: bool,
+}
+
+enum BuildPurpose {
+    /// No tick was due when the build began.
+    AheadOfTick,
+    /// A tick is due. If the build fails, that is a failed pass, which answers this wake request.
+    ForTick(Option<Wake>),
 }
 
 struct Ticking {
     began: Instant,
-    /// The wake that this pass answers.
-    wake: Option<(Instant, Mark)>,
-    /// When it has run long enough to be reported, or if long-running, to count as healthy.
+    /// The wake request that this pass answers.
+    wake: Option<Wake>,
+    /// When the pass is reported as overlong or, if its kind is long-running, counts as a success.
     long_at: Option<Instant>,
-    /// Whether it has been reported as overlong.
-    reported: bool,
+}
+
+/// One or more wake requests, which a single tick answers.
+struct Wake {
+    /// When the first of them reached the instance.
+    arrived: Instant,
+    /// The mark of the last of them.
+    mark: Mark,
 }
 
 impl InstanceActor {
     pub(crate) fn new(
-        replica: Rc<Replica>,
+        shared: Rc<Shared>,
         kind: Arc<Registered>,
-        pool: Addr<PoolActor>,
-        row: &Row,
-        claim: Claim,
         hold: Arc<Hold>,
+        claim: Claim,
+        details: Details,
     ) -> Self {
         let (now, mut past) = (Instant::now(), claim.past);
-        if kind.options.long_running && past.failures == 0 {
+        let only_builds_failed = past.failures > 0 && past.only_builds_failed;
+        let passes_failed = past.failures > 0 && !only_builds_failed;
+        // A long-running row has no cadence to keep, only the backoff of a failed pass.
+        if kind.options.long_running && !passes_failed {
             past.since_run = None;
         }
-        let spread = kind.options.start_window.min(row.poll_rate).mul_f64(replica.draw());
-        let backoff = outcome::backoff(&replica, &kind, past.failures);
+        let start_window = kind.options.start_window.min(details.poll_rate);
+        let spread = start_window.mul_f64(shared.replica.draw());
+        // A row that was moved here because it kept failing is tried at once.
+        let retry_now = claim.arrival == Arrival::Failing && past.failures > 0;
+        let backoff = match retry_now {
+            true => Duration::ZERO,
+            false => outcome::backoff(&shared.replica, &kind, past.failures),
+        };
+        let mut cadence = Cadence::new(now, details.poll_rate, spread, past, backoff);
+        if retry_now && passes_failed {
+            cadence.make_due(now);
+        }
+        let build_wait = if retry_now { Duration::ZERO } else { spread.max(backoff) };
+        let build_wait = build_wait.max(past.retry_in.unwrap_or_default());
         Self {
-            row: row.id,
-            config: row.config.clone(),
-            pass: Pass::new(hold.clone(), row.config.clone()),
+            row: claim.row,
+            pass: Pass::new(hold.clone(), details.config.clone()),
+            config: details.config,
             worker: None,
             state: State::Idle,
-            cadence: Cadence::new(now, row.poll_rate, spread, past, backoff),
+            cadence,
             alarm: Alarm::default(),
-            build_at: (past.failures == 0).then_some(now + spread),
-            only_builds_failed: false,
-            wake: claim.woken.map(|mark| (now, mark)),
+            build_at: (!passes_failed).then_some(now + build_wait),
+            only_builds_failed,
+            on_trial: claim.on_trial,
+            wake: claim.woken.map(|mark| Wake { arrived: now, mark }),
             rebuild: None,
             stop: None,
             deadline: None,
-            replica,
+            shared,
             kind,
-            pool,
             hold,
         }
     }
 
-    /// The one path: every order, alarm and finished job ends here.
+    /// Does whatever is due, and sets the alarm. It runs after every order, alarm and job.
     fn step(&mut self, ctx: &mut Context<Self>) {
         let now = Instant::now();
-        let leaving = self.stop.or(self.rebuild);
-        if let (State::Queued(turn), Some(_)) = (&self.state, leaving) {
-            ctx.cancel_future(*turn);
+        let drop_reason = self.reason_to_drop_worker();
+        if let (State::Queued(waiting), Some(_)) = (&self.state, drop_reason) {
+            ctx.cancel_future(*waiting);
             self.state = State::Idle;
         }
         if matches!(self.state, State::Idle) {
-            match (leaving, self.worker.take_if(|_| leaving.is_some())) {
-                (Some(reason), Some(worker)) => self.retire(worker, reason, now, ctx),
+            match (drop_reason, self.worker.take_if(|_| drop_reason.is_some())) {
+                (Some(reason), Some(worker)) => self.start_stop_hook(worker, reason, now, ctx),
                 _ => self.start_what_is_due(now, ctx),
             }
         } else {
-            self.watch(now);
+            self.check_deadlines(now);
         }
         if let Some(at) = self.next_alarm(now) {
             self.alarm.set(at, ctx);
         }
     }
 
+    fn reason_to_drop_worker(&self) -> Option<StopReason> {
+        self.stop.or(self.rebuild)
+    }
+
     fn next_tick(&self) -> Instant {
-        self.cadence.next(self.wake.as_ref().map(|(at, _)| *at))
+        self.cadence.next(self.wake.as_ref().map(|wake| wake.arrived))
     }
 
     fn next_alarm(&self, now: Instant) -> Option<Instant> {
         match &self.state {
             State::Idle => earliest([Some(self.next_tick()), self.build_at]),
-            // Arming for the next tick now saves arming twice when the pass is quick.
+            State::Building(building) => {
+                let overlong_at = building.began + self.long_after();
+                earliest([(!building.reported_overlong).then_some(overlong_at), self.deadline])
+            }
+            // Most passes are quick. Setting the alarm for the next tick already saves setting
+            // it a second time when the pass ends.
             State::Ticking(ticking) => {
                 let next = Some(self.cadence.next(None)).filter(|&next| next > now);
                 let next = next.filter(|_| now - ticking.began < self.cadence.rate());
                 earliest([next, ticking.long_at, self.deadline])
             }
-            State::Building(began) => {
-                earliest([began.map(|at| at + self.long_after()), self.deadline])
-            }
-            State::Retiring(_) => self.deadline,
+            State::InStopHook(_) => self.deadline,
             State::Queued(_) | State::Stopped => None,
         }
     }
@@ -173,7 +216,7 @@ impl InstanceActor {
     fn start_what_is_due(&mut self, now: Instant, ctx: &mut Context<Self>) {
         if let Some(reason) = self.stop {
             self.state = State::Stopped;
-            self.pool.do_send(InstanceStopped { row: self.row, reason });
+            self.shared.pool.do_send(Notice::Stopped { row: self.row, reason });
             return ctx.stop();
         }
         if self.rebuild.take().is_some() {
@@ -183,61 +226,93 @@ impl InstanceActor {
         if self.next_tick() > now && self.build_at.is_none_or(|at| at > now) {
             return;
         }
-        let Some(permits) = self.kind.permits.clone() else { return self.begin(None, now, ctx) };
-        let turn = permits.acquire_owned().into_actor(self).map(|permit, this, ctx| {
-            if matches!(this.state, State::Queued(turn) if turn == ctx.handle()) {
-                this.begin(permit.ok(), Instant::now(), ctx);
+        let Some(permits) = self.kind.permits.clone() else {
+            return self.start_build_or_tick(None, now, ctx);
+        };
+        let waiting = permits.acquire_owned().into_actor(self).map(|permit, this, ctx| {
+            if matches!(this.state, State::Queued(waiting) if waiting == ctx.handle()) {
+                this.start_build_or_tick(permit.ok(), Instant::now(), ctx);
                 this.step(ctx);
             }
         });
-        self.state = State::Queued(ctx.spawn(turn));
+        self.state = State::Queued(ctx.spawn(waiting));
     }
 
-    /// Starts a pass if one is due, and otherwise only builds the worker.
-    fn begin(
+    fn start_build_or_tick(
         &mut self,
         permit: Option<OwnedSemaphorePermit>,
         now: Instant,
         ctx: &mut Context<Self>,
     ) {
-        let due = Some(self.next_tick()).filter(|&due| due <= now);
-        self.build_at = None;
-        self.state = State::Building(Some(now));
-        if due.is_some() {
-            self.cadence.advance(now);
-            self.hold.ticks.fetch_add(1, Relaxed);
-            self.hold.busy.store(true, Relaxed);
-            let long_at = Some(now + self.long_after());
-            let wake = self.wake.take();
-            self.state = State::Ticking(Ticking { began: now, wake, long_at, reported: false });
+        let due = self.next_tick();
+        match self.worker.take() {
+            None => self.start_build(permit, now, ctx),
+            Some(worker) if due <= now => {
+                self.start_tick(Task::Tick { worker, due, permit }, now, ctx);
+            }
+            // A longer `poll_rate` has moved the tick while the instance was queued.
+            Some(worker) => {
+                (self.worker, self.state, self.build_at) = (Some(worker), State::Idle, None);
+            }
         }
-        if self.worker.is_none() {
-            self.pass.begin_build();
-        }
-        let (kind, parked, pass) = (self.kind.clone(), self.worker.take(), self.pass.clone());
-        let job = Job { kind, parked, pass, due, permit };
-        self.follow(self.replica.dispatcher.run(job, self.span(), &self.replica.runtime), ctx);
     }
 
-    fn retire(
+    /// The cadence does not move on until the tick starts. So if the build is interrupted by a new
+    /// config, the tick is still due for the next worker.
+    fn start_build(
         &mut self,
-        worker: Parked,
+        permit: Option<OwnedSemaphorePermit>,
+        now: Instant,
+        ctx: &mut Context<Self>,
+    ) {
+        let purpose = if self.next_tick() <= now {
+            self.hold.busy.store(true, Relaxed);
+            BuildPurpose::ForTick(self.wake.take())
+        } else {
+            BuildPurpose::AheadOfTick
+        };
+        self.build_at = None;
+        self.state =
+            State::Building(Building { began: now, purpose, permit, reported_overlong: false });
+        self.dispatch(Task::Build, ctx);
+    }
+
+    fn start_tick(&mut self, tick: Task, now: Instant, ctx: &mut Context<Self>) {
+        self.cadence.advance(now);
+        self.hold.ticks.fetch_add(1, Relaxed);
+        self.hold.busy.store(true, Relaxed);
+        let long_at = Some(now + self.long_after());
+        self.state = State::Ticking(Ticking { began: now, wake: self.wake.take(), long_at });
+        self.dispatch(tick, ctx);
+    }
+
+    fn dispatch(&self, task: Task, ctx: &mut Context<Self>) {
+        let Shared { dispatcher, replica, .. } = &*self.shared;
+        let job = Job { kind: self.kind.clone(), pass: self.pass.clone(), task };
+        self.await_job(dispatcher.run(job, self.span(), &replica.runtime), ctx);
+    }
+
+    fn start_stop_hook(
+        &mut self,
+        worker: IdleWorker,
         reason: StopReason,
         now: Instant,
         ctx: &mut Context<Self>,
     ) {
+        let replica = &self.shared.replica;
         self.pass.cancel(reason);
-        let deadline = self.deadline.unwrap_or(now + self.replica.config.drain_timeout);
+        let deadline = self.deadline.unwrap_or(now + replica.config.drain_timeout);
         self.deadline = Some(deadline.max(now + HOOK_GRACE));
-        let hook = self.replica.runtime.spawn(job::retire(worker, reason).instrument(self.span()));
-        self.state = State::Retiring(hook.abort_handle());
-        let failure = |error: JoinError| error.try_into_panic().ok().map(|panic| panicked(&*panic));
-        self.follow(async move { hook.await.map_err(failure) }, ctx);
+        let hook = replica.runtime.spawn(job::stop_hook(worker, reason).instrument(self.span()));
+        self.state = State::InStopHook(hook.abort_handle());
+        let failure =
+            |error: JoinError| error.try_into_panic().ok().map(|panic| panic_failure(&*panic));
+        self.await_job(async move { hook.await.map_err(failure) }, ctx);
     }
 
-    fn follow(&self, job: impl Future<Output = Ended> + 'static, ctx: &mut Context<Self>) {
-        ctx.spawn(job.into_actor(self).map(|ended, this, ctx| {
-            this.finish(ended);
+    fn await_job(&self, job: impl Future<Output = JobResult> + 'static, ctx: &mut Context<Self>) {
+        ctx.spawn(job.into_actor(self).map(|result, this, ctx| {
+            this.finish_job(result, ctx);
             this.step(ctx);
         }));
     }
@@ -247,65 +322,31 @@ impl InstanceActor {
         tracing::info_span!(parent: None, "pass", kind = &**kind, key = &**key, token = token.0)
     }
 
-    /// Looks at the running job's deadlines.
-    fn watch(&mut self, now: Instant) {
+    /// Drops the running job if it is past its deadline, and notices if it has run for long.
+    fn check_deadlines(&mut self, now: Instant) {
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
             match &self.state {
-                State::Retiring(hook) => hook.abort(),
-                _ => self.pass.halt(),
+                State::InStopHook(hook) => hook.abort(),
+                _ => self.pass.abort(),
             }
-            self.warn_of_cut_off();
+            self.warn_of_dropped_job();
         }
-        if let State::Ticking(ticking) = &mut self.state
-            && ticking.long_at.take_if(|at| *at <= now).is_some()
-        {
-            self.ran_long(now);
+        let long_after = self.long_after();
+        match &mut self.state {
+            State::Building(Building { began, reported_overlong, .. })
+                if !*reported_overlong && *began + long_after <= now =>
+            {
+                *reported_overlong = true;
+                let elapsed = now - *began;
+                self.warn_of_overlong(elapsed);
+            }
+            State::Ticking(ticking) if ticking.long_at.is_some_and(|at| at <= now) => {
+                ticking.long_at = None;
+                let elapsed = now - ticking.began;
+                self.pass_ran_long(elapsed);
+            }
+            _ => {}
         }
-        if let State::Building(Some(began)) = self.state
-            && began + self.long_after() <= now
-        {
-            self.state = State::Building(None);
-            self.warn_of_overlong(now - began);
-        }
-    }
-
-    fn update(&mut self, row: Row, now: Instant) {
-        if row.poll_rate != self.cadence.rate() {
-            self.cadence.set_rate(now, row.poll_rate);
-        }
-        if row.config == self.config {
-            return;
-        }
-        self.config = row.config;
-        self.rebuild = Some(StopReason::ConfigChanged);
-        self.build_at = Some(self.cadence.retry_at().unwrap_or(now));
-        // The new config may be the correction, so it need not wait out the backoff.
-        if self.hold.failures.load(Relaxed) > 0 && !self.only_builds_failed {
-            self.cadence.hurry(now);
-        }
-        // A build may hang on the old config. If it was for a tick, that tick is still owed.
-        let (long_running, was_building) = (self.kind.options.long_running, self.pass.end_build());
-        if long_running || (was_building && matches!(self.state, State::Ticking(_))) {
-            self.cadence.hurry(now);
-        }
-        if long_running || was_building {
-            self.interrupt(
-                StopReason::ConfigChanged,
-                Some(now + self.replica.config.drain_timeout),
-            );
-        }
-    }
-
-    fn interrupt(&mut self, reason: StopReason, deadline: Option<Instant>) {
-        self.pass.cancel(reason);
-        self.deadline = earliest([self.deadline, deadline]);
-    }
-
-    fn order_stop(&mut self, reason: StopReason, deadline: Option<Instant>) {
-        // The hook must learn that the row may run elsewhere, whatever it was first stopped for.
-        let lost = matches!(reason, StopReason::LeaseLost | StopReason::ClaimLost);
-        self.stop = self.stop.filter(|_| !lost).or(Some(reason));
-        self.interrupt(reason, deadline);
     }
 }
 
@@ -327,31 +368,15 @@ impl Alarmed for InstanceActor {
     }
 }
 
-impl Handler<Order> for InstanceActor {
-    type Result = ();
-
-    fn handle(&mut self, order: Order, ctx: &mut Context<Self>) {
-        let now = Instant::now();
-        match order {
-            Order::Update(row) => self.update(row, now),
-            Order::Wake(mark) => {
-                self.wake = Some((self.wake.take().map_or(now, |(at, _)| at), mark))
-            }
-            Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
-        }
-        self.step(ctx);
-    }
-}
-
 impl Drop for InstanceActor {
     fn drop(&mut self) {
         match &self.state {
             State::Stopped => return,
-            State::Retiring(hook) => hook.abort(),
+            State::InStopHook(hook) => hook.abort(),
             _ => {}
         }
         self.pass.cancel(StopReason::FleetDied);
-        self.pass.halt();
-        self.replica.die("an instance's actor ended unexpectedly");
+        self.pass.abort();
+        self.shared.replica.die("an instance's actor ended unexpectedly");
     }
 }

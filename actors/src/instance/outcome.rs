@@ -1,25 +1,25 @@
-//! What an instance makes of a job's outcome: its streak, its next tick, and what to store.
+//! What a job's outcome changes: the failure streak, the time of the next tick, and what is stored.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use actix::Context;
 use tokio::time::Instant;
 
 use super::cadence::SLOW;
-use super::job::{Ended, Outcome};
-use super::{InstanceActor, State, Ticking};
+use super::job::{JobResult, Outcome, Task};
+use super::{BuildPurpose, Building, InstanceActor, Notice, State, Ticking, Wake};
 use crate::Event;
 use crate::failure::Failure;
 use crate::pass::StopReason;
-use crate::pool::InstanceReport;
 use crate::replica::{Registered, Replica};
 use crate::row_log::{Topic, log_row};
-use crate::store::{Mark, Record};
+use crate::store::Record;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// The wait that a streak of failures has earned.
+/// The wait after this many failures in a row.
 pub(super) fn backoff(replica: &Replica, kind: &Registered, failures: u32) -> Duration {
     match failures {
         0 => Duration::ZERO,
@@ -30,44 +30,96 @@ pub(super) fn backoff(replica: &Replica, kind: &Registered, failures: u32) -> Du
 }
 
 impl InstanceActor {
-    pub(super) fn finish(&mut self, ended: Ended) {
+    /// Takes in the result of the running job. If that was a build for a tick, starts the tick.
+    pub(super) fn finish_job(&mut self, result: JobResult, ctx: &mut Context<Self>) {
         let state = std::mem::replace(&mut self.state, State::Idle);
-        // A build that failed or was dropped is over too.
-        self.pass.end_build();
-        let (worker, outcome) = match ended {
+        let (worker, outcome) = match result {
             Ok(finished) => finished,
             Err(Some(panic)) => (None, Outcome::Failed(panic)),
-            Err(None) if matches!(state, State::Retiring(_)) => (None, Outcome::Interrupted),
+            Err(None) if matches!(state, State::InStopHook(_)) => (None, Outcome::Interrupted),
             Err(None) => {
-                self.replica.die("the runtime that runs its passes was shut down");
+                self.shared.replica.die("the runtime that runs its passes was shut down");
                 self.stop = Some(StopReason::FleetDied);
                 (None, Outcome::Interrupted)
             }
         };
         self.worker = worker;
         let now = Instant::now();
+        // A job can find out before the actors do that the row must stop here.
+        let told = self.pass.stop_reason();
+        if let Some(StopReason::LeaseLost | StopReason::ClaimLost | StopReason::Suspended) = told {
+            self.stop = self.stop.or(told);
+        }
         match (state, outcome) {
+            (State::Building(building), outcome) => self.finish_build(building, outcome, now, ctx),
             (State::Ticking(ticking), outcome) => self.finish_pass(ticking, outcome, now),
-            (State::Building(_), outcome) => self.finish_build(outcome, now),
             (_, Outcome::Failed(Failure { message, .. })) => {
                 let (kind, key, error) = (&*self.hold.kind, &*self.hold.key, &*message);
-                log_row!(warn, self.replica, Topic::HookFailed, kind, key, error);
+                log_row!(warn, self.shared.replica, Topic::HookFailed, kind, key, error);
             }
             _ => {}
         }
-        // These are the reasons that the job can find out before the actors do.
-        match self.pass.stop_reason() {
-            Some(reason @ StopReason::TimedOut) => self.rebuild = self.rebuild.or(Some(reason)),
-            Some(
-                reason @ (StopReason::LeaseLost | StopReason::ClaimLost | StopReason::Suspended),
-            ) => {
-                self.stop = self.stop.or(Some(reason));
-            }
-            _ => {}
+        // This comes last, because the calls above take `rebuild` to mean a new config.
+        if told == Some(StopReason::TimedOut) {
+            self.rebuild = self.rebuild.or(told);
         }
-        if self.pass.is_halted() {
+        // An aborted job has used up the deadline, so the stop hook gets only its grace period.
+        if self.pass.is_aborted() {
             self.deadline = Some(now);
         }
+    }
+
+    fn finish_build(
+        &mut self,
+        Building { began, purpose, permit, .. }: Building,
+        outcome: Outcome,
+        now: Instant,
+        ctx: &mut Context<Self>,
+    ) {
+        if matches!(outcome, Outcome::Succeeded) && self.only_builds_failed {
+            self.end_streak();
+            self.cadence.set_retry_after(now, None);
+            // The store takes a record without failures as a success, and only a pass can make a
+            // trial succeed. So on trial, the end of the streak is stored with the next pass.
+            if !self.on_trial {
+                self.report(Some(self.record(None, None)), None);
+            }
+        }
+        match (purpose, outcome) {
+            (BuildPurpose::AheadOfTick, Outcome::Failed(failure)) => {
+                self.build_ahead_failed(failure, now);
+            }
+            (BuildPurpose::AheadOfTick, _) => {}
+            (BuildPurpose::ForTick(wake), Outcome::Failed(failure)) => {
+                self.hold.ticks.fetch_add(1, Relaxed);
+                self.hold.busy.store(false, Relaxed);
+                self.pass_failed(failure, wake, now);
+            }
+            (BuildPurpose::ForTick(wake), Outcome::Succeeded | Outcome::Interrupted) => {
+                // The constructor's time does not count towards the tick's lateness.
+                let arrived = wake.as_ref().map(|wake| wake.arrived);
+                let due = self.cadence.next(arrived).min(began) + (now - began);
+                self.restore_wake(wake);
+                let may_tick = self.reason_to_drop_worker().is_none();
+                match self.worker.take_if(|_| may_tick) {
+                    Some(worker) => self.start_tick(Task::Tick { worker, due, permit }, now, ctx),
+                    None => self.hold.busy.store(false, Relaxed),
+                }
+            }
+        }
+    }
+
+    /// The failure is stored, and the build is tried again after its backoff. The next tick keeps
+    /// its time, unless that is within the backoff.
+    fn build_ahead_failed(&mut self, failure: Failure, now: Instant) {
+        self.only_builds_failed |= self.hold.failures.load(Relaxed) == 0;
+        let wait = self.count_failure(&failure).max(failure.retry_after.unwrap_or_default());
+        self.cadence.set_retry_after(now, failure.retry_after);
+        if self.rebuild.is_none() {
+            self.cadence.postpone_to(now + wait);
+        }
+        self.build_at.get_or_insert(now + wait);
+        self.report(Some(self.record(Some(failure.message), None)), None);
     }
 
     fn finish_pass(
@@ -77,76 +129,73 @@ impl InstanceActor {
         now: Instant,
     ) {
         self.hold.busy.store(false, Relaxed);
-        // A config that changed meanwhile has not had its chance yet.
-        let superseded = self.rebuild.is_some();
+        match outcome {
+            Outcome::Succeeded => self.pass_succeeded(began, wake, now),
+            Outcome::Failed(failure) => self.pass_failed(failure, wake, now),
+            Outcome::Interrupted => self.restore_wake(wake),
+        }
+        // A long-running pass that was stopped for a new config starts again at once.
+        if self.kind.options.long_running && self.rebuild.is_some() {
+            self.cadence.make_due(now);
+        }
+    }
+
+    fn pass_succeeded(&mut self, began: Instant, wake: Option<Wake>, now: Instant) {
+        self.cadence.succeeded(now);
         let long_running = self.kind.options.long_running;
-        match outcome {
-            Outcome::Succeeded => {
-                self.cadence.succeeded(now);
-                let slow = self.cadence.rate() >= SLOW && !long_running;
-                let record = (self.end_streak() || slow).then(|| self.record(None, Some(began)));
-                self.report(record, wake.map(|(_, mark)| mark));
-            }
-            Outcome::Failed(failure) => {
-                self.only_builds_failed = false;
-                let backoff = self.count(&failure);
-                self.cadence.failed(now, backoff, failure.retry_after);
-                self.build_at = None;
-                if superseded {
-                    self.cadence.hurry(now);
-                }
-                let record = self.record(Some(failure.message), Some(now));
-                self.report(Some(record), wake.map(|(_, mark)| mark));
-            }
-            Outcome::Interrupted => self.wake = self.wake.take().or(wake),
+        // A long-running pass that is told to stop within its first minute has not passed a trial.
+        if self.on_trial && long_running && self.pass.stop_reason().is_some() {
+            return self.report(None, wake);
         }
-        if superseded && long_running {
-            self.cadence.hurry(now);
-        }
+        let stores_last_run = self.cadence.rate() >= SLOW && !long_running;
+        let must_store = self.count_success() || stores_last_run;
+        self.report(must_store.then(|| self.record(None, Some(began))), wake);
     }
 
-    /// A build ahead of the tick fails visibly, and delays the tick by no more than its backoff.
-    fn finish_build(&mut self, outcome: Outcome, now: Instant) {
-        match outcome {
-            Outcome::Succeeded if self.only_builds_failed => {
-                self.end_streak();
-                self.cadence.hold_off(now, None);
-                self.report(Some(self.record(None, None)), None);
-            }
-            Outcome::Failed(failure) => {
-                self.only_builds_failed |= self.hold.failures.load(Relaxed) == 0;
-                let wait = self.count(&failure).max(failure.retry_after.unwrap_or_default());
-                self.cadence.hold_off(now, failure.retry_after);
-                if self.rebuild.is_none() {
-                    self.cadence.put_off(now + wait);
-                }
-                self.build_at.get_or_insert(now + wait);
-                self.report(Some(self.record(Some(failure.message), None)), None);
-            }
-            _ => {}
+    fn pass_failed(&mut self, failure: Failure, wake: Option<Wake>, now: Instant) {
+        self.only_builds_failed = false;
+        let backoff = self.count_failure(&failure);
+        self.cadence.failed(now, backoff, failure.retry_after);
+        self.build_at = None;
+        // The config changed meanwhile. The new one has not failed, so it skips the backoff.
+        if self.rebuild.is_some() {
+            self.cadence.make_due(now);
         }
+        self.report(Some(self.record(Some(failure.message), Some(now))), wake);
     }
 
-    /// Adds to the streak, and returns the wait that it has earned.
-    fn count(&self, failure: &Failure) -> Duration {
+    /// Leaves a wake request that was not answered for the next tick. A later one includes it.
+    fn restore_wake(&mut self, wake: Option<Wake>) {
+        self.wake = self.wake.take().or(wake);
+    }
+
+    /// Adds to the streak, logs the failure, and returns the backoff.
+    fn count_failure(&self, failure: &Failure) -> Duration {
+        let replica = &self.shared.replica;
         let failures = self.hold.failures.load(Relaxed).saturating_add(1);
         self.hold.failures.store(failures, Relaxed);
         self.kind.metrics.tick_failures.increment(1);
         let error = &*failure.message;
         let (kind, key) = (&*self.hold.kind, &*self.hold.key);
-        // A row that keeps failing should not bury the rest of the log.
+        // Only failures 1, 2, 4 and so on are warnings, or one row could flood the log.
         if failures.is_power_of_two() {
-            log_row!(warn, self.replica, Topic::PassFailed, kind, key, failures, error);
+            log_row!(warn, replica, Topic::PassFailed, kind, key, failures, error);
         } else {
             tracing::debug!(kind, key, failures, error, "{}", Topic::PassFailed.message());
         }
-        self.replica.emit(|| Event::Failed {
+        replica.emit(|| Event::Failed {
             kind: kind.into(),
             key: key.into(),
             failures,
             error: error.into(),
         });
-        backoff(&self.replica, &self.kind, failures)
+        backoff(replica, &self.kind, failures)
+    }
+
+    /// Ends the streak and the trial. Returns whether there was either, which must then be stored.
+    fn count_success(&mut self) -> bool {
+        let was_on_trial = std::mem::take(&mut self.on_trial);
+        self.end_streak() || was_on_trial
     }
 
     /// Returns whether there was a streak.
@@ -155,7 +204,7 @@ impl InstanceActor {
         let failures = self.hold.failures.swap(0, Relaxed);
         if failures > 0 {
             let (kind, key) = (&*self.hold.kind, &*self.hold.key);
-            log_row!(info, self.replica, Topic::Recovered, kind, key, failures);
+            log_row!(info, self.shared.replica, Topic::Recovered, kind, key, failures);
         }
         failures > 0
     }
@@ -164,18 +213,22 @@ impl InstanceActor {
         let failures = self.hold.failures.load(Relaxed);
         Record {
             failures,
+            only_builds_failed: self.only_builds_failed,
             error,
             last_run,
             retry_at: self.cadence.retry_at().filter(|_| failures > 0),
         }
     }
 
-    fn report(&self, record: Option<Record>, woken: Option<Mark>) {
-        if record.is_some() || woken.is_some() {
-            self.pool.do_send(InstanceReport { token: self.hold.token, record, woken });
+    fn report(&self, record: Option<Record>, answered: Option<Wake>) {
+        if record.is_some() || answered.is_some() {
+            let (row, token, woken) = (self.row, self.hold.token, answered.map(|wake| wake.mark));
+            self.shared.pool.do_send(Notice::Report { row, token, record, woken });
         }
     }
 
+    /// How long a build or a pass runs before it is reported as overlong. A long-running pass
+    /// counts as a success after this time instead.
     pub(super) fn long_after(&self) -> Duration {
         let options = &self.kind.options;
         match options.overlong_after {
@@ -185,37 +238,27 @@ impl InstanceActor {
         }
     }
 
-    pub(super) fn ran_long(&mut self, now: Instant) {
-        let State::Ticking(ticking) = &mut self.state else { return };
-        if self.kind.options.long_running {
-            if !self.pass.is_building() {
-                if self.end_streak() {
-                    self.report(Some(self.record(None, None)), None);
-                }
-                return;
-            }
-            // Time in the constructor is no healthy run, so look again later.
-            ticking.long_at = Some(now + MINUTE);
-        }
-        if !std::mem::replace(&mut ticking.reported, true) {
-            let elapsed = now - ticking.began;
+    pub(super) fn pass_ran_long(&mut self, elapsed: Duration) {
+        if !self.kind.options.long_running {
             self.warn_of_overlong(elapsed);
+        } else if self.count_success() {
+            self.report(Some(self.record(None, None)), None);
         }
     }
 
     pub(super) fn warn_of_overlong(&self, elapsed: Duration) {
-        let (kind, key) = (&*self.hold.kind, &*self.hold.key);
-        log_row!(warn, self.replica, Topic::Overlong, kind, key, ?elapsed);
-        self.replica.emit(|| Event::Overlong { kind: kind.into(), key: key.into(), elapsed });
+        let (replica, kind, key) = (&self.shared.replica, &*self.hold.kind, &*self.hold.key);
+        log_row!(warn, replica, Topic::Overlong, kind, key, ?elapsed);
+        replica.emit(|| Event::Overlong { kind: kind.into(), key: key.into(), elapsed });
     }
 
-    pub(super) fn warn_of_cut_off(&self) {
+    pub(super) fn warn_of_dropped_job(&self) {
         let (kind, key) = (&*self.hold.kind, &*self.hold.key);
-        // A lost lease has a warning of its own, and may cut off thousands at once.
+        // A lost lease has a warning of its own, and may drop thousands of jobs at once.
         if self.stop != Some(StopReason::LeaseLost) {
-            let is_hook = matches!(self.state, State::Retiring(_));
+            let is_hook = matches!(self.state, State::InStopHook(_));
             let topic = if is_hook { Topic::HookDropped } else { Topic::PassDropped };
-            log_row!(warn, self.replica, topic, kind, key);
+            log_row!(warn, self.shared.replica, topic, kind, key);
         }
     }
 }

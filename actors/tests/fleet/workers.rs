@@ -1,7 +1,9 @@
 //! Building and rebuilding workers, and the limit on concurrent passes.
 
-use pgfleet_actors::messages::{Declare, Drain};
-use pgfleet_actors::pass::StopReason::ConfigChanged;
+use std::time::Duration;
+
+use pgfleet_actors::messages::{Declare, Drain, Wake};
+use pgfleet_actors::pass::StopReason::{self, ConfigChanged};
 use pgfleet_actors::{Event, Kind};
 
 use crate::support::What::*;
@@ -227,5 +229,119 @@ fn a_long_running_kind_whose_constructor_hangs_is_reported_and_has_not_recovered
         assert_eq!((overlong.count(), a.status().await.instances[0].failures), (1, 1));
         sleep(secs(120)).await;
         assert_eq!(a.status().await.instances[0].failures, 0);
+    });
+}
+
+fn builds_take(w: &World, duration: Duration) {
+    w.app.on_build(move |_, _| async move {
+        sleep(duration).await;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_build_and_its_tick_each_have_the_whole_time_out() {
+    world(async |w| {
+        builds_take(w, secs(4));
+        w.app.passes_take(secs(4));
+        w.apply(row("x").poll_rate(HOUR));
+        let a = w.start_with("a", Options::kinds([Kind::new(KIND).timeout(secs(5))])).await;
+        sleep(secs(10)).await;
+        assert_eq!(w.app.story("x"), [Built("{}".into()), Began, Ended(None)]);
+        assert_eq!(a.status().await.instances[0].failures, 0);
+    });
+}
+
+#[test]
+fn a_build_past_the_time_out_is_a_failed_pass() {
+    world(async |w| {
+        builds_take(w, secs(6));
+        w.apply(row("x").poll_rate(HOUR));
+        let a = w.start_with("a", Options::kinds([Kind::new(KIND).timeout(secs(5))])).await;
+        sleep(secs(100)).await;
+        let instance = &a.status().await.instances[0];
+        assert_eq!((instance.ticks, instance.failures, instance.busy), (1, 1, false));
+        assert_eq!(w.db.last_error(w.claim("x").row, 0).as_deref(), Some("timed out after 5s"));
+    });
+}
+
+#[test]
+fn a_build_and_its_tick_take_one_turn_under_the_concurrency_limit() {
+    world(async |w| {
+        builds_take(w, secs(2));
+        w.app.passes_take(secs(3));
+        w.apply(Declare::many((0..4).map(|n| row(&n.to_string()).poll_rate(HOUR))));
+        let _a = w.start_with("a", Options::kinds([Kind::new(KIND).concurrency(1)])).await;
+        sleep(secs(30)).await;
+        let times = |what: What| -> Vec<_> {
+            w.app.notes().iter().filter(|note| note.what == what).map(|note| note.at).collect()
+        };
+        assert_gaps(&times(Began), &[5.0; 3], 0.0);
+        assert_eq!(times(Built("{}".into())), times(Began));
+    });
+}
+
+#[test]
+fn a_wake_whose_worker_cannot_be_built_is_answered_by_the_failure() {
+    world(async |w| {
+        refuse_bad_configs(w);
+        w.apply(row("x").poll_rate(HOUR).config("bad"));
+        let a = w.start("a").await;
+        sleep(secs(10)).await;
+        w.apply(Wake::new(KIND, "x"));
+        sleep(secs(100)).await;
+        a.shut_down().await.unwrap();
+        let _b = w.start("b").await;
+        sleep(secs(100)).await;
+        assert_eq!(w.app.story("x"), [BuildFailed, BuildFailed]);
+    });
+}
+
+#[test]
+fn a_wake_that_comes_during_a_build_is_answered_by_the_tick_after_it() {
+    world(async |w| {
+        builds_take(w, secs(10));
+        w.apply(row("x").poll_rate(HOUR));
+        let a = w.start("a").await;
+        sleep(secs(5)).await;
+        w.apply(Wake::new(KIND, "x"));
+        sleep(secs(100)).await;
+        a.shut_down().await.unwrap();
+        let _b = w.start("b").await;
+        sleep(secs(100)).await;
+        assert_eq!(w.app.ticks("x").len(), 1);
+    });
+}
+
+#[test]
+fn a_worker_that_is_told_to_stop_while_it_is_built_gets_its_hook_and_no_tick() {
+    world(async |w| {
+        builds_take(w, secs(10));
+        w.apply(row("x"));
+        let a = w.start("a").await;
+        sleep(secs(5)).await;
+        let instance = &a.status().await.instances[0];
+        assert_eq!((instance.ticks, instance.busy), (0, true));
+        a.shut_down().await.unwrap();
+        assert_eq!(w.app.story("x"), [Built("{}".into()), Hook(StopReason::Shutdown), Dropped]);
+    });
+}
+
+#[test]
+fn a_failed_build_ahead_of_the_tick_is_retried_by_the_next_holder_and_owes_no_tick() {
+    world(async |w| {
+        w.app.on_build(async |_, nth| if nth == 1 { Err("refused".into()) } else { Ok(()) });
+        w.apply(row("x").poll_rate(secs(600)).config(1));
+        let a = w.start("a").await;
+        sleep(secs(10)).await;
+        w.apply(row("x").config(2));
+        sleep(millis(200)).await;
+        assert_eq!(a.status().await.instances[0].failures, 1);
+        a.shut_down().await.unwrap();
+        let b = w.start("b").await;
+        sleep(secs(5)).await;
+        assert_eq!((b.status().await.instances[0].failures, w.app.ticks("x").len()), (0, 1));
+        sleep(secs(600)).await;
+        assert_gaps(&w.app.ticks("x"), &[600.0], 0.001);
     });
 }

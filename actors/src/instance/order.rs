@@ -1,0 +1,83 @@
+//! What the pool tells an instance, and what each order changes.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use actix::{Context, Handler, Message};
+use tokio::time::Instant;
+
+use super::{InstanceActor, State, Wake};
+use crate::alarm::earliest;
+use crate::pass::StopReason;
+use crate::row::Details;
+use crate::store::Mark;
+
+/// What the pool tells an instance.
+pub(crate) enum Order {
+    /// The row's current `poll_rate` and config, which may be the same as before.
+    Update(Details),
+    /// Run one extra tick, which answers the wake requests up to this mark.
+    Wake(Mark),
+    /// Stop. A build or a pass that still runs at the deadline is dropped.
+    Stop(StopReason, Option<Instant>),
+}
+
+impl Message for Order {
+    type Result = ();
+}
+
+impl Handler<Order> for InstanceActor {
+    type Result = ();
+
+    fn handle(&mut self, order: Order, ctx: &mut Context<Self>) {
+        let now = Instant::now();
+        match order {
+            Order::Update(details) => self.update(details, now),
+            Order::Wake(mark) => {
+                let arrived = self.wake.take().map_or(now, |earlier| earlier.arrived);
+                self.wake = Some(Wake { arrived, mark });
+            }
+            Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
+        }
+        self.step(ctx);
+    }
+}
+
+impl InstanceActor {
+    fn update(&mut self, details: Details, now: Instant) {
+        if details.poll_rate != self.cadence.rate() {
+            self.cadence.set_rate(now, details.poll_rate);
+        }
+        if details.config == self.config {
+            return;
+        }
+        self.config = details.config;
+        self.rebuild = Some(StopReason::ConfigChanged);
+        self.build_at = Some(self.cadence.retry_at().unwrap_or(now));
+        // The new config may correct what made the passes fail, so it skips the backoff.
+        let passes_failed = self.hold.failures.load(Relaxed) > 0 && !self.only_builds_failed;
+        let long_running = self.kind.options.long_running;
+        if passes_failed || long_running {
+            self.cadence.make_due(now);
+        }
+        // An ordinary pass is left to finish. A long-running one never would, and a constructor
+        // may be hanging because of the old config.
+        if long_running || matches!(self.state, State::Building(_)) {
+            let deadline = now + self.shared.replica.config.drain_timeout;
+            self.interrupt(StopReason::ConfigChanged, Some(deadline));
+        }
+    }
+
+    fn order_stop(&mut self, reason: StopReason, deadline: Option<Instant>) {
+        // The first reason is kept, unless the lease or the claim is lost: the stop hook must
+        // learn that the row may already run elsewhere.
+        let lost = matches!(reason, StopReason::LeaseLost | StopReason::ClaimLost);
+        self.stop = self.stop.filter(|_| !lost).or(Some(reason));
+        self.interrupt(reason, deadline);
+    }
+
+    /// Tells the running job to stop, and has it dropped if it still runs at the deadline.
+    fn interrupt(&mut self, reason: StopReason, deadline: Option<Instant>) {
+        self.pass.cancel(reason);
+        self.deadline = earliest([self.deadline, deadline]);
+    }
+}
