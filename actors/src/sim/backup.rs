@@ -34,6 +34,7 @@ impl Database {
                 at,
                 step,
                 claim: claim.holding.clone(),
+                terms: None,
             }));
         }
         *tables = Tables {

@@ -1,6 +1,6 @@
 //! Making, reading and freeing claims.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -9,19 +9,38 @@ use super::listing::Change;
 use super::tables::{StoredClaim, Tables};
 use super::{Entry, Holding, Step};
 use crate::pass::StopReason;
-use crate::row::{MANAGER_KIND, Row, RowId, Token};
-use crate::store::{Attempt, Claim, LeaseId, Past, Report, Standing};
+use crate::row::{MANAGER_KIND, RowId, Token};
+use crate::store::{Arrival, Attempt, Claim, Free, LeaseId, Past, Standing, Vacancy};
 
-/// A place on a row that a lease could take.
-struct Vacancy {
-    row: Row,
+/// The places on a row that nobody has claimed, as one lease sees them.
+struct Unclaimed {
+    vacancy: Vacancy,
+    /// The slot that the lease would get. `None` if the row has no limit, or if every free slot is
+    /// offered to another.
     slot: Option<u32>,
-    holders: usize,
+    claims: usize,
+}
+
+impl Unclaimed {
+    fn can_be_claimed(&self) -> bool {
+        self.vacancy.offered || self.vacancy.open > 0
+    }
 }
 
 impl Tables {
     pub(super) fn honours(&self, token: Token) -> bool {
         self.claims.get(&token).is_some_and(|claim| self.rows.contains_key(&claim.holding.row))
+    }
+
+    /// The claims on a row, and on its earlier lives.
+    pub(super) fn claims_by_name(&self, id: RowId) -> impl Iterator<Item = &StoredClaim> {
+        let name = self.rows.get(&id).map(|row| (row.row.kind.clone(), row.row.key.clone()));
+        let tokens = name.and_then(|name| self.claims_on.get(&name));
+        tokens.into_iter().flatten().map(|token| &self.claims[token])
+    }
+
+    pub(super) fn claim_of(&self, lease: LeaseId, row: RowId) -> Option<&StoredClaim> {
+        self.claims_by_name(row).find(|own| (own.holding.lease, own.holding.row) == (lease, row))
     }
 
     pub(super) fn claim_manager(&mut self, id: LeaseId) -> Standing {
@@ -30,134 +49,166 @@ impl Tables {
         };
         let (scope, surplus) = (lease.candidate.scope.clone(), lease.manager);
         let row = self.manager_row(&scope);
-        let claims = self.claims_on.get(&(MANAGER_KIND.into(), scope.into())).into_iter().flatten();
-        let revoked = claims.copied().filter(|&token| !self.honours(token));
+        let claims = self.claims_by_name(row).map(|claim| claim.holding.token);
+        let revoked = claims.filter(|&token| !self.honours(token));
         for token in revoked.chain(surplus).collect::<Vec<_>>() {
             self.free(token, Step::Released(StopReason::Standby));
         }
-        if let Some(vacancy) = self.vacancy(row, id) {
-            self.occupy(vacancy, id);
+        if let Some(unclaimed) = self.unclaimed(row, id) {
+            self.occupy(row, unclaimed.slot, id);
         }
         self.standing(id)
     }
 
-    /// The first statement of an attempt: the rows that are free, and whether any of them is worth
-    /// a second.
-    pub(super) fn find_free(&self, attempt: &Attempt) -> (Vec<RowId>, bool) {
-        let vacancies = self.vacancies(attempt, &attempt.rows).unwrap_or_default();
-        let has_room = |kind: &str| attempt.room.get(kind).is_some_and(|&room| room > 0);
-        let any = vacancies.iter().any(|(urgent, vacancy)| *urgent || has_room(&vacancy.row.kind));
-        (vacancies.iter().map(|(_, vacancy)| vacancy.row.id).collect(), any)
-    }
-
-    /// The second statement: claims those of `free` that still are. `None` if the lease may not.
-    pub(super) fn claim(&mut self, attempt: &Attempt, free: &[RowId]) -> Option<Vec<Token>> {
-        let mut vacancies = self.vacancies(attempt, free)?;
-        vacancies.sort_by_key(|(urgent, vacancy)| (!urgent, vacancy.holders));
-        let (mut room, mut tokens) = (attempt.room.clone(), Vec::new());
-        for (urgent, vacancy) in vacancies {
-            if vacancy.slot.is_some() {
-                let room = room.entry(vacancy.row.kind.clone()).or_default();
-                if *room == 0 && !urgent {
-                    continue;
-                }
-                *room = room.saturating_sub(1);
-            }
-            tokens.push(self.occupy(vacancy, attempt.lease));
-        }
-        Some(tokens)
-    }
-
-    /// Each comes with whether it is taken even without room. `None` if the lease may not claim.
-    fn vacancies(&self, attempt: &Attempt, rows: &[RowId]) -> Option<Vec<(bool, Vacancy)>> {
-        self.live(attempt.lease).filter(|own| !own.draining && own.epoch <= attempt.epoch)?;
-        let overdue: BTreeSet<_> = attempt.overdue.iter().collect();
+    pub(super) fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Free {
         let rows: BTreeSet<_> = rows.iter().collect();
-        let vacancies = rows.into_iter().filter_map(|&row| self.vacancy(row, attempt.lease));
-        let is_urgent =
-            |vacancy: &Vacancy| vacancy.slot.is_none() || overdue.contains(&vacancy.row.id);
-        Some(vacancies.map(|vacancy| (is_urgent(&vacancy), vacancy)).collect())
+        let unclaimed = rows.into_iter().filter_map(|&row| self.unclaimed_for(row, lease, epoch));
+        let vacancies: Vec<_> = unclaimed.map(|unclaimed| unclaimed.vacancy).collect();
+        let members = if vacancies.is_empty() { Vec::new() } else { self.members() };
+        Free { vacancies, members }
     }
 
-    fn vacancy(&self, id: RowId, lease: LeaseId) -> Option<Vacancy> {
+    pub(super) fn claim(&mut self, attempt: &Attempt) -> Vec<Token> {
+        let &Attempt { lease, epoch, .. } = attempt;
+        if !self.may_claim(lease, epoch) {
+            return Vec::new();
+        }
+        if !self.leases[&lease].candidate.ceilings.is_empty() {
+            self.reweigh_since(lease, &attempt.mark);
+        }
+        let (mut rooms, mut full, mut tokens) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
+        for pick in &attempt.picks {
+            let mut seen = BTreeSet::new();
+            let mut free: Vec<_> = (pick.rows.iter().filter(|&&row| seen.insert(row)))
+                .filter_map(|&row| self.unclaimed_for(row, lease, epoch))
+                .filter(Unclaimed::can_be_claimed)
+                .collect();
+            free.sort_by_key(|unclaimed| unclaimed.claims);
+            for Unclaimed { vacancy, slot, .. } in free.into_iter().take(pick.count) {
+                let row = &self.rows[&vacancy.row].row;
+                let room =
+                    rooms.entry(row.kind.clone()).or_insert_with(|| self.room(lease, &row.kind));
+                // An offer counts in the lease's load already.
+                let offer =
+                    slot.filter(|_| vacancy.offered).map(|slot| &self.offers[&(row.id, slot)]);
+                *room += i128::from(offer.map_or(0, |offer| offer.share.weight));
+                *room -= i128::from(row.weight);
+                if *room < 0 {
+                    full.insert(row.kind.clone());
+                }
+                if !full.contains(&row.kind) {
+                    tokens.push(self.occupy(vacancy.row, slot, lease));
+                }
+            }
+        }
+        tokens
+    }
+
+    fn may_claim(&self, lease: LeaseId, epoch: u32) -> bool {
+        self.live(lease).is_some_and(|own| !own.draining && own.epoch <= epoch)
+    }
+
+    fn unclaimed_for(&self, id: RowId, lease: LeaseId, epoch: u32) -> Option<Unclaimed> {
+        let row = &self.rows.get(&id)?.row;
+        let allowed = self.may_claim(lease, epoch) && self.leases[&lease].is_eligible(row);
+        allowed.then(|| self.unclaimed(id, lease))?
+    }
+
+    fn unclaimed(&self, id: RowId, lease: LeaseId) -> Option<Unclaimed> {
         let row = self.rows.get(&id).map(|stored| &stored.row).filter(|row| !row.suspended)?;
-        let tokens = self.claims_on.get(&(row.kind.clone(), row.key.clone()));
-        let claims: Vec<_> =
-            (tokens.into_iter().flatten()).map(|token| &self.claims[token].holding).collect();
+        let claims: Vec<_> = self.claims_by_name(id).map(|claim| &claim.holding).collect();
         if claims.iter().any(|claim| claim.lease == lease || claim.row != id) {
             return None;
         }
-        let is_free = |slot: &u32| claims.iter().all(|claim| claim.slot != Some(*slot));
-        let slot = match row.target {
-            Some(target) if claims.len() >= target as usize => return None,
-            Some(target) => Some((0..target).find(is_free)?),
-            None => None,
+        let Some(target) = row.target else {
+            let vacancy = Vacancy { row: id, holders: Vec::new(), open: 1, offered: false };
+            return Some(Unclaimed { vacancy, slot: None, claims: claims.len() });
         };
-        Some(Vacancy { row: row.clone(), slot, holders: claims.len() })
+        let unfilled = (target as usize).checked_sub(claims.len()).filter(|&slots| slots > 0)?;
+        let free = (0..target).filter(|slot| claims.iter().all(|claim| claim.slot != Some(*slot)));
+        let recipient = |slot: u32| self.open_offer(id, slot).map(|offer| offer.to);
+        let (open, offered): (Vec<_>, Vec<_>) = free.partition(|&slot| recipient(slot).is_none());
+        let own = offered.iter().copied().find(|&slot| recipient(slot) == Some(lease));
+        let vacancy = Vacancy {
+            row: id,
+            holders: self.holders(id).into_iter().filter(|&holder| holder != lease).collect(),
+            open: open.len().min(unfilled) as u32,
+            offered: own.is_some(),
+        };
+        Some(Unclaimed { vacancy, slot: own.or(open.first().copied()), claims: claims.len() })
     }
 
-    fn occupy(&mut self, Vacancy { row, slot, .. }: Vacancy, id: LeaseId) -> Token {
-        let token = Token(self.next_id());
+    fn occupy(&mut self, row: RowId, slot: Option<u32>, id: LeaseId) -> Token {
+        let (token, row) = (Token(self.next_id()), self.rows[&row].row.clone());
+        let arrival = match slot.and_then(|slot| self.offers.remove(&(row.id, slot))) {
+            Some(offer) if offer.reason == StopReason::Failing => Arrival::Failing,
+            Some(offer) if offer.reason == StopReason::Moved && offer.to == id => Arrival::Moved,
+            _ => Arrival::Ordinary,
+        };
         let lease = self.leases.get_mut(&id).expect("only a live lease claims");
-        match &*row.kind {
-            MANAGER_KIND => lease.manager = Some(token),
-            _ => drop(lease.claims.insert(token)),
+        if &*row.kind == MANAGER_KIND {
+            lease.manager = Some(token);
+        } else {
+            lease.claims.insert(token);
+            lease.count_change(&row.kind);
         }
+        let sickness = lease.sick.get_mut(&row.kind);
+        let made_while_sick = sickness.map(|sickness| sickness.claimed(token)).is_some();
         let holder = Arc::from(&*lease.candidate.name);
-        if slot.is_some() || &*row.kind == MANAGER_KIND {
-            self.announce(Change::Members);
-        }
-        self.claims_on.entry((row.kind.clone(), row.key.clone())).or_default().insert(token);
-        let holding =
-            Holding { row: row.id, kind: row.kind, key: row.key, slot, token, lease: id, holder };
-        let step = Step::Claimed(row.target);
-        self.history.push(Entry { at: Instant::now(), step, claim: holding.clone() });
-        self.claims.insert(token, StoredClaim { holding, sequence: i64::MIN, record: None });
+        self.announce(Change::Members);
+        let (kind, key) = (row.kind.clone(), row.key.clone());
+        self.claims_on.entry((kind.clone(), key.clone())).or_default().insert(token);
+        let holding = Holding { row: row.id, kind, key, slot, token, lease: id, holder };
+        let claim = StoredClaim {
+            holding: holding.clone(),
+            share: (&row).into(),
+            arrival,
+            made_while_sick,
+            move_to: None,
+            offer: None,
+            sequence: i64::MIN,
+            record: None,
+        };
+        self.claims.insert(token, claim);
+        let (step, terms) = (Step::Claimed(row.target), self.terms(id, row));
+        self.history.push(Entry { at: Instant::now(), step, claim: holding, terms });
         token
     }
 
-    /// `None` if the claim is gone.
-    pub(super) fn read_claim(&self, token: Token) -> Option<Claim> {
+    /// `None` if the claim is gone. It has details only if its token is above `known`.
+    pub(super) fn read_claim(&self, token: Token, known: Option<Token>) -> Option<Claim> {
         let (claim, now) = (self.claims.get(&token)?, Instant::now());
-        let Holding { row, slot, .. } = &claim.holding;
+        let Holding { row, slot, kind, lease, .. } = &claim.holding;
         let stored = self.rows.get(row);
-        let record = stored.zip(*slot).and_then(|(stored, slot)| stored.slots.get(&slot));
-        let record = record.or(claim.record.as_ref());
-        let past = record.map(|record| Past {
-            failures: record.failures,
-            since_run: record.last_run.map(|at| now - at),
-            retry_in: record.retry_at.filter(|&at| at > now).map(|at| at - now),
-        });
-        let woken = stored.and_then(|stored| stored.woken).map(|_| self.mark());
-        Some(Claim { row: *row, slot: *slot, token, past: past.unwrap_or_default(), woken })
+        let past = stored.zip(*slot).and_then(|(stored, slot)| stored.slots.get(&slot));
+        let record = past.map(|past| &past.record).or(claim.record.as_ref());
+        Some(Claim {
+            row: *row,
+            slot: *slot,
+            token,
+            weight: claim.share.weight,
+            details: stored.filter(|_| Some(token) > known).map(|row| row.details(claim.move_to)),
+            arrival: claim.arrival,
+            on_trial: self.leases.get(lease).is_some_and(|lease| lease.sick.contains_key(kind)),
+            failed_on: past.map_or(Vec::new(), |past| past.failed_on.clone()),
+            offered: claim.offer.map(|offer| offer.reason),
+            past: record.map_or(Past::default(), |record| Past {
+                failures: record.failures,
+                only_builds_failed: record.only_builds_failed,
+                since_run: record.last_run.map(|at| now - at),
+                retry_in: record.retry_at.filter(|&at| at > now).map(|at| at - now),
+            }),
+            woken: stored.and_then(|stored| stored.woken).map(|_| self.mark()),
+        })
     }
 
-    pub(super) fn claims_of(&self, lease: LeaseId) -> Vec<Claim> {
+    pub(super) fn claims_of(&self, lease: LeaseId, known: Option<Token>) -> Vec<Claim> {
         let tokens = self.leases.get(&lease).into_iter().flat_map(|lease| &lease.claims);
-        tokens.filter_map(|&token| self.read_claim(token)).collect()
+        tokens.filter_map(|&token| self.read_claim(token, known)).collect()
     }
 
     pub(super) fn raise_epoch(&mut self, id: LeaseId, epoch: u32) {
         self.leases.entry(id).and_modify(|lease| lease.epoch = lease.epoch.max(epoch));
-    }
-
-    pub(super) fn report(&mut self, report: &Report) {
-        let covered = report.woken.as_ref().and_then(|mark| self.position(mark));
-        let Some(claim) = self.claims.get_mut(&report.token) else { return };
-        let Some(stored) = self.rows.get_mut(&claim.holding.row) else { return };
-        stored.woken.take_if(|at| Some(*at) <= covered);
-        let record = report.record.clone().filter(|_| claim.sequence < report.sequence);
-        let Some(mut record) = record else { return };
-        claim.sequence = report.sequence;
-        let slot = claim.holding.slot;
-        if let Some(earlier) = slot.map_or(claim.record.take(), |slot| stored.slots.remove(&slot)) {
-            record.error = record.error.or(earlier.error);
-            record.last_run = record.last_run.or(earlier.last_run);
-        }
-        match slot {
-            Some(slot) => drop(stored.slots.insert(slot, record)),
-            None => claim.record = Some(record),
-        }
     }
 
     pub(super) fn release(&mut self, claims: &[(Token, StopReason)]) -> Vec<Token> {
@@ -165,23 +216,32 @@ impl Tables {
         for &(token, reason) in claims {
             if self.is_locked(token) && self.claims.contains_key(&token) {
                 locked.push(token);
-            } else {
-                self.free(token, Step::Released(reason));
+            } else if let Some(claim) = self.free(token, Step::Released(reason)) {
+                self.open_offer_of(&claim);
+                if reason == StopReason::Failing {
+                    self.note_failed_on(&claim.holding);
+                }
             }
         }
         self.end_transactions(&locked);
         locked
     }
 
-    pub(super) fn free(&mut self, token: Token, step: Step) {
-        let Some(StoredClaim { holding, .. }) = self.claims.remove(&token) else { return };
+    /// Returns the claim, if it stood.
+    pub(super) fn free(&mut self, token: Token, step: Step) -> Option<StoredClaim> {
+        let claim = self.claims.remove(&token)?;
+        let holding = claim.holding.clone();
         let name = (holding.kind.clone(), holding.key.clone());
         self.announce(Change::Freed(self.names.get(&name).copied()));
         self.claims_on.entry(name).or_default().remove(&token);
         if let Some(lease) = self.leases.get_mut(&holding.lease) {
-            lease.claims.remove(&token);
+            if lease.claims.remove(&token) {
+                lease.count_change(&holding.kind);
+            }
             lease.manager.take_if(|own| *own == token);
+            lease.sick.entry(holding.kind.clone()).and_modify(|sickness| sickness.freed(token));
         }
-        self.history.push(Entry { at: Instant::now(), step, claim: holding });
+        self.history.push(Entry { at: Instant::now(), step, claim: holding, terms: None });
+        Some(claim)
     }
 }

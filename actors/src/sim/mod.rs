@@ -6,6 +6,9 @@ mod claims;
 pub mod contract;
 mod fence;
 mod listing;
+mod loads;
+mod offers;
+mod reports;
 mod rows;
 mod store;
 mod tables;
@@ -26,7 +29,7 @@ use crate::Error;
 use crate::command::Command;
 use crate::pass::StopReason;
 use crate::row::{Row, RowId, Token};
-use crate::store::{LeaseId, Store};
+use crate::store::{Candidate, LeaseId, Member, Store};
 
 /// A database in memory. A call is made of the same statements as on Postgres, each of which is a
 /// transaction that takes no time and never fails.
@@ -61,6 +64,21 @@ pub struct Entry {
     pub step: Step,
     /// The claim that it happened to.
     pub claim: Holding,
+    /// Present if the claim was made in this step.
+    pub terms: Option<Box<Terms>>,
+}
+
+/// How things stood when a claim was made, so that a test can judge whether it was allowed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// The row.
+    pub row: Row,
+    /// What the holder joined as.
+    pub holder: Arc<Candidate>,
+    /// Whether the holder is of version 0.1.0.
+    pub counts_only: bool,
+    /// If the holder has a ceiling on the kind, the weight of all its rows of that kind afterwards.
+    pub weight_held: Option<u64>,
 }
 
 /// A step in the life of a claim.
@@ -99,6 +117,11 @@ impl Database {
         self.tables().ask_to_drain(name);
     }
 
+    /// Makes a lease that has just joined one of version 0.1.0.
+    pub fn make_old(&self, lease: LeaseId) {
+        self.tables().leases.entry(lease).and_modify(|lease| lease.counts_only = true);
+    }
+
     /// Sets how many claims one sweep may free, so that a small fleet can need several.
     pub fn limit_sweeps(&self, claims: Option<usize>) {
         self.tables().sweep_limit = claims;
@@ -120,9 +143,22 @@ impl Database {
         self.tables().free(token, Step::Expired);
     }
 
-    /// Every row, the manager rows included.
+    /// The members of every scope.
+    pub fn members(&self) -> Vec<Member> {
+        self.tables().members()
+    }
+
+    /// The name of the replica that took a live lease.
+    pub fn name_of(&self, lease: LeaseId) -> Option<String> {
+        self.tables().live(lease).map(|lease| lease.candidate.name.clone())
+    }
+
+    /// Every row with its details, the manager rows included.
     pub fn rows(&self) -> Vec<Row> {
-        self.tables().rows.values().map(|stored| stored.row.clone()).collect()
+        let tables = self.tables();
+        let rows = tables.rows.values();
+        rows.map(|stored| Row { details: Some(stored.details(None)), ..stored.row.clone() })
+            .collect()
     }
 
     /// Every claim, those on the manager rows included.
@@ -157,7 +193,7 @@ impl Database {
 
     /// The last error that was stored for a slot.
     pub fn last_error(&self, row: RowId, slot: u32) -> Option<Arc<str>> {
-        self.tables().rows.get(&row)?.slots.get(&slot)?.error.clone()
+        self.tables().rows.get(&row)?.slots.get(&slot)?.record.error.clone()
     }
 
     fn tables(&self) -> MutexGuard<'_, Tables> {

@@ -9,7 +9,7 @@ use super::listing::Change;
 use super::tables::{StoredRow, Tables};
 use crate::Error;
 use crate::command::{Action, Command, Declaration, Selection};
-use crate::row::{MANAGER_KIND, Row, RowId, Target};
+use crate::row::{Labels, MANAGER_KIND, Row, RowId, Target};
 
 fn limit(target: Target) -> Option<u32> {
     match target {
@@ -46,6 +46,11 @@ impl Tables {
                     .filter(|&id| self.act(id, action, named))
                     .count()
             }
+            Command::Move { kind, key, to } => {
+                let unknown = || Error::UnknownRow { kind: kind.clone(), key: key.clone() };
+                let id = self.find(kind, key).ok_or_else(unknown)?;
+                self.request_move(id, to.as_deref())?.into()
+            }
         };
         Ok(changed as u64)
     }
@@ -77,15 +82,17 @@ impl Tables {
             id,
             kind: kind.into(),
             key: key.into(),
-            poll_rate: Duration::from_secs(1),
+            scope: "".into(),
+            requires: Labels::new(),
+            weight: 1,
             target,
             suspended: false,
-            config: "{}".into(),
+            details: None,
         };
         self.names.insert((row.kind.clone(), row.key.clone()), id);
-        let slots = BTreeMap::new();
+        let (poll_rate, config, slots) = (Duration::from_secs(1), "{}".into(), BTreeMap::new());
         self.rows
-            .insert(id, StoredRow { row, scope: String::new(), reason: None, woken: None, slots });
+            .insert(id, StoredRow { row, poll_rate, config, reason: None, woken: None, slots });
         self.announce(Change::Row(id));
         id
     }
@@ -93,6 +100,7 @@ impl Tables {
     fn remove(&mut self, id: RowId) {
         if let Some(StoredRow { row, .. }) = self.rows.remove(&id) {
             self.names.remove(&(row.kind, row.key));
+            self.offers.retain(|&(row, _), _| row != id);
             self.announce(Change::Row(id));
         }
     }
@@ -100,7 +108,7 @@ impl Tables {
     /// Returns whether `edit` changed anything.
     fn update(&mut self, id: RowId, edit: impl FnOnce(&mut StoredRow)) -> bool {
         let Some(stored) = self.rows.get_mut(&id) else { return false };
-        let columns = |s: &StoredRow| (s.row.clone(), s.scope.clone(), s.reason.clone());
+        let columns = |s: &StoredRow| (s.row.clone(), s.details(None), s.reason.clone());
         let before = columns(stored);
         edit(stored);
         let changed = columns(stored) != before;
@@ -116,14 +124,16 @@ impl Tables {
             return false;
         }
         let id = existing.unwrap_or_else(|| self.create(&declared.kind, &declared.key, Some(1)));
-        let changed = self.update(id, |StoredRow { row, scope, .. }| {
-            declared.scope.iter().for_each(|new| scope.clone_from(new));
-            row.poll_rate = declared.poll_rate.map_or(row.poll_rate, as_stored);
+        let changed = self.update(id, |StoredRow { row, poll_rate, config, .. }| {
+            declared.scope.iter().for_each(|scope| row.scope = scope.as_str().into());
+            declared.requires.iter().for_each(|labels| row.requires.clone_from(labels));
+            row.weight = declared.weight.unwrap_or(row.weight);
             row.target = declared.target.map_or(row.target, limit);
-            if let Ok(Some(config)) = &declared.config
-                && !is_same_json(config, &row.config)
+            *poll_rate = declared.poll_rate.map_or(*poll_rate, as_stored);
+            if let Ok(Some(new)) = &declared.config
+                && !is_same_json(new, config)
             {
-                row.config = config.as_str().into();
+                *config = new.as_str().into();
             }
         });
         changed || existing.is_none()
@@ -151,7 +161,7 @@ impl Tables {
                 }
             }),
             Action::SetPollRate(rate) => {
-                self.update(id, |stored| stored.row.poll_rate = as_stored(*rate))
+                self.update(id, |stored| stored.poll_rate = as_stored(*rate))
             }
             Action::SetTarget(to) => self.update(id, |stored| stored.row.target = limit(*to)),
         }

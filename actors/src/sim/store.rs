@@ -1,7 +1,5 @@
 //! The [`Store`] over the tables. Each use of them is one statement.
 
-use std::collections::BTreeSet;
-
 use async_trait::async_trait;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
@@ -13,7 +11,8 @@ use crate::command::Command;
 use crate::pass::StopReason;
 use crate::row::{RowId, Token};
 use crate::store::{
-    Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Report, Request, Standing, Store,
+    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Offered, Offers, Report, Request,
+    Standing, Store,
 };
 
 pub(super) struct MemoryStore {
@@ -60,31 +59,43 @@ impl Store for MemoryStore {
         Ok(listing)
     }
 
-    async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {
-        let (mut left, worth_claiming) = self.db.tables().find_free(attempt);
-        let mut claims = Vec::new();
-        if worth_claiming {
-            (self.between)().await?;
-            let Some(tokens) = self.db.tables().claim(attempt, &left) else {
-                return Ok(Granted::default());
-            };
-            (self.between)().await?;
-            let tables = self.db.tables();
-            claims.extend(tokens.into_iter().filter_map(|token| tables.read_claim(token)));
-        }
-        let won: BTreeSet<_> = claims.iter().map(|claim| claim.row).collect();
-        left.retain(|row| !won.contains(row));
-        Ok(Granted { claims, left })
+    async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error> {
+        Ok(self.db.tables().find_free(lease, epoch, rows))
     }
 
-    async fn resync(&self, lease: LeaseId, epoch: u32) -> Result<Vec<Claim>, Error> {
+    async fn claim(&self, attempt: &Attempt) -> Result<Vec<Claim>, Error> {
+        let tokens = self.db.tables().claim(attempt);
+        if !tokens.is_empty() {
+            (self.between)().await?;
+        }
+        let tables = self.db.tables();
+        Ok(tokens.into_iter().filter_map(|token| tables.read_claim(token, None)).collect())
+    }
+
+    async fn resync(
+        &self,
+        lease: LeaseId,
+        epoch: u32,
+        known: Option<Token>,
+    ) -> Result<Vec<Claim>, Error> {
         self.db.tables().raise_epoch(lease, epoch);
         (self.between)().await?;
-        Ok(self.db.tables().claims_of(lease))
+        Ok(self.db.tables().claims_of(lease, known))
     }
 
-    async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error> {
-        Ok(self.db.tables().claims_of(lease).iter().map(|claim| claim.row).collect())
+    async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {
+        self.db.tables().reweigh(lease, rows);
+        Ok(())
+    }
+
+    async fn holders(&self, rows: &[RowId]) -> Result<Vec<(RowId, LeaseId)>, Error> {
+        let tables = self.db.tables();
+        let holders = |&row| tables.holders(row).into_iter().map(move |lease| (row, lease));
+        Ok(rows.iter().flat_map(holders).collect())
+    }
+
+    async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
+        Ok(self.db.tables().offer(offers))
     }
 
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {

@@ -2,16 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::fence::Lock;
 use super::listing::Change;
+use super::loads::Share;
+use super::offers::OpenedOffer;
+use super::reports::Sickness;
 use super::{Entry, Holding, Step};
 use crate::pass::StopReason;
-use crate::row::{Row, RowId, Token};
-use crate::store::{Candidate, Grant, LeaseId, Record, Standing};
+use crate::row::{Details, Row, RowId, Token, has_labels, in_chain};
+use crate::store::{Arrival, Candidate, Grant, LeaseId, Offer, Record, Standing};
 
 /// A row's kind and key.
 pub(super) type Name = (Arc<str>, Arc<str>);
@@ -24,6 +28,8 @@ pub(super) struct Tables {
     pub(super) claims: BTreeMap<Token, StoredClaim>,
     /// The claims on each name, whichever life of the row they were made on.
     pub(super) claims_on: BTreeMap<Name, BTreeSet<Token>>,
+    /// By row and slot.
+    pub(super) offers: BTreeMap<(RowId, u32), OpenedOffer>,
     /// The open fenced transactions, by id.
     pub(super) locks: BTreeMap<i64, Lock>,
     /// The most claims that one sweep frees.
@@ -43,17 +49,27 @@ pub(super) struct Tables {
 
 #[derive(Clone)]
 pub(super) struct StoredRow {
+    /// Without its details.
     pub(super) row: Row,
-    pub(super) scope: String,
+    pub(super) poll_rate: Duration,
+    pub(super) config: Arc<str>,
     pub(super) reason: Option<String>,
     /// The mark just after the last wake, while it stands.
     pub(super) woken: Option<usize>,
-    pub(super) slots: BTreeMap<u32, Record>,
+    pub(super) slots: BTreeMap<u32, StoredSlot>,
+}
+
+#[derive(Clone)]
+pub(super) struct StoredSlot {
+    pub(super) record: Record,
+    pub(super) failed_on: Vec<LeaseId>,
 }
 
 #[derive(Clone)]
 pub(super) struct StoredLease {
-    pub(super) candidate: Candidate,
+    pub(super) candidate: Arc<Candidate>,
+    /// Whether it is of version 0.1.0.
+    pub(super) counts_only: bool,
     pub(super) expires: Instant,
     pub(super) renewals: u64,
     /// It was given back or swept, and some of its claims are still to be freed.
@@ -64,15 +80,31 @@ pub(super) struct StoredLease {
     pub(super) epoch: u32,
     pub(super) manager: Option<Token>,
     pub(super) claims: BTreeSet<Token>,
+    /// By kind, how many claims, releases and offers it has been part of.
+    pub(super) changes: BTreeMap<Arc<str>, u64>,
+    /// The kinds that it is sick in.
+    pub(super) sick: BTreeMap<Arc<str>, Sickness>,
 }
 
 #[derive(Clone)]
 pub(super) struct StoredClaim {
     pub(super) holding: Holding,
+    pub(super) share: Share,
+    pub(super) arrival: Arrival,
+    pub(super) made_while_sick: bool,
+    /// The member that a `Move` has named.
+    pub(super) move_to: Option<LeaseId>,
+    pub(super) offer: Option<Offer>,
     /// That of the last report with a record.
     pub(super) sequence: i64,
     /// The record of a claim that is on no slot, which nobody inherits.
     pub(super) record: Option<Record>,
+}
+
+impl StoredRow {
+    pub(super) fn details(&self, move_to: Option<LeaseId>) -> Details {
+        Details { poll_rate: self.poll_rate, config: self.config.clone(), move_to }
+    }
 }
 
 impl StoredLease {
@@ -82,6 +114,24 @@ impl StoredLease {
 
     pub(super) fn is_draining(&self) -> bool {
         self.draining || self.asked_to_drain
+    }
+
+    pub(super) fn is_member(&self) -> bool {
+        self.is_live() && !self.is_draining() && self.manager.is_some()
+    }
+
+    pub(super) fn lists(&self, row: &Row) -> bool {
+        self.candidate.kinds.iter().any(|kind| **kind == *row.kind)
+            && in_chain(&self.candidate.scope, &row.scope)
+            && (!self.counts_only || row.requires.is_empty())
+    }
+
+    pub(super) fn is_eligible(&self, row: &Row) -> bool {
+        self.lists(row) && has_labels(&self.candidate.labels, &row.requires)
+    }
+
+    pub(super) fn count_change(&mut self, kind: &Arc<str>) {
+        *self.changes.entry(kind.clone()).or_default() += 1;
     }
 }
 
@@ -105,7 +155,8 @@ impl Tables {
         candidate.replaces.into_iter().for_each(|lost| self.drain(lost));
         let id = LeaseId(self.next_id());
         let lease = StoredLease {
-            candidate: candidate.clone(),
+            candidate: Arc::new(candidate.clone()),
+            counts_only: false,
             expires: Instant::now() + candidate.ttl,
             renewals: 0,
             ended: false,
@@ -114,6 +165,8 @@ impl Tables {
             epoch: 0,
             manager: None,
             claims: BTreeSet::new(),
+            changes: BTreeMap::new(),
+            sick: BTreeMap::new(),
         };
         self.leases.insert(id, lease);
         Grant { id, tag: format!("lease {}", id.0) }
@@ -152,7 +205,7 @@ impl Tables {
         let (tokens, manager) = (Vec::from_iter(lease.claims.iter().copied()), lease.manager);
         let unlocked: Vec<_> =
             tokens.iter().copied().filter(|&token| !self.is_locked(token)).take(most).collect();
-        unlocked.iter().chain(&manager).for_each(|&token| self.free(token, step));
+        unlocked.iter().chain(&manager).for_each(|&token| drop(self.free(token, step)));
         self.end_transactions(&tokens);
         if unlocked.len() == tokens.len() {
             self.leases.remove(&id);
@@ -174,9 +227,10 @@ impl Tables {
     pub(super) fn standing(&self, lease: LeaseId) -> Standing {
         let is_within_target = |token: Token| {
             let Holding { row, slot, .. } = &self.claims[&token].holding;
-            self.rows
-                .get(row)
-                .is_some_and(|stored| !stored.row.suspended && stored.row.allows(*slot))
+            // Only a claim on a row with no limit has no slot.
+            self.rows.get(row).is_some_and(|StoredRow { row, .. }| {
+                !row.suspended && row.target.map_or(slot.is_none(), |n| slot.is_some_and(|s| s < n))
+            })
         };
         match self.live(lease) {
             None => Standing::Expired,

@@ -21,7 +21,7 @@ fn a_row_held_elsewhere_is_tried_on_its_backoff_and_by_no_reconcile_between() {
     world(async |w| {
         let (_a, b) = contested(w).await;
         sleep(secs(600)).await;
-        let attempts = b.link.times(Call::Claim);
+        let attempts = b.link.times(Call::FindFree);
         assert_gaps(&attempts, &[1.0, 2.0, 4.0, 8.0, 16.0], 0.1);
         let at_cap = &gaps(&attempts)[5..];
         assert!(at_cap.len() >= 18 && at_cap.iter().all(|gap| (27.0..=30.005).contains(gap)));
@@ -76,10 +76,10 @@ fn a_removed_row_takes_its_streak_and_its_retry_with_it() {
         sleep(secs(100)).await;
         w.apply(Remove::new(KIND, "x"));
         sleep(millis(100)).await;
-        let attempts = b.link.times(Call::Claim).len();
+        let attempts = b.link.times(Call::FindFree).len();
         assert!(streaks(&b).await.is_empty());
         sleep(secs(100)).await;
-        assert_eq!(b.link.times(Call::Claim).len(), attempts);
+        assert_eq!(b.link.times(Call::FindFree).len(), attempts);
 
         w.apply(row("x"));
         sleep(millis(500)).await;
@@ -94,7 +94,7 @@ fn a_suspended_row_is_not_tried() {
         w.apply(Suspend::new(KIND, "x"));
         let a = w.start("a").await;
         sleep(secs(100)).await;
-        assert_eq!(a.link.times(Call::Claim), []);
+        assert_eq!(a.link.times(Call::FindFree), []);
         w.apply(Resume::new(KIND, "x"));
         until("it runs", millis(100), || w.holders("x") == ["a"]).await;
     });
@@ -106,7 +106,7 @@ fn a_row_of_another_kind_is_left_alone() {
         w.apply(Declare::new("unknown", "x"));
         let a = w.start("a").await;
         sleep(secs(100)).await;
-        assert_eq!((a.status().await.rows_listed, a.link.times(Call::Claim)), (0, vec![]));
+        assert_eq!((a.status().await.rows_listed, a.link.times(Call::FindFree)), (0, vec![]));
     });
 }
 
@@ -120,7 +120,7 @@ fn a_streak_past_64_still_waits_within_the_cap() {
         sleep(secs(400)).await;
         assert!(streaks(&b).await[0] > 128);
         assert!(
-            gaps(&b.link.times(Call::Claim))[2..].iter().all(|gap| (2.7..=3.005).contains(gap))
+            gaps(&b.link.times(Call::FindFree))[2..].iter().all(|gap| (2.7..=3.005).contains(gap))
         );
     });
 }

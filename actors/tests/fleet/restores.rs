@@ -157,7 +157,7 @@ fn a_restore_cuts_the_wait_after_a_failed_call_short() {
     world(async |w| {
         let (a, backup) = holder_of_a_claim_that_the_backup_lacks(w).await;
         a.link.plan(|call| match call {
-            Call::Claim | Call::Resync => Fate::Refused,
+            Call::FindFree | Call::Claim | Call::Resync => Fate::Refused,
             _ => FINE,
         });
         w.apply(row("y"));

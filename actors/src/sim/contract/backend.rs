@@ -3,11 +3,10 @@
 use std::rc::Rc;
 
 use async_trait::async_trait;
-use futures_util::future::{LocalBoxFuture, join, join_all};
 
 use crate::row::Token;
 use crate::sim::{Database, Fence};
-use crate::store::{Granted, Store};
+use crate::store::{LeaseId, Store};
 
 /// A database that the contract can run against.
 #[async_trait(?Send)]
@@ -30,12 +29,8 @@ pub trait Backend: Sized {
     /// Asks the replicas of this name to drain, as an operator does.
     async fn ask_to_drain(&self, name: &str);
 
-    /// Runs `meanwhile` once all the attempts have found their free rows, and before any claims one.
-    async fn interrupt<'a>(
-        &self,
-        attempts: Vec<LocalBoxFuture<'a, Granted>>,
-        meanwhile: LocalBoxFuture<'a, ()>,
-    ) -> Vec<Granted>;
+    /// Makes a lease that has just joined one of version 0.1.0.
+    async fn make_old(&self, lease: LeaseId);
 }
 
 /// Whether a sweep or a release can end a fenced transaction.
@@ -75,12 +70,7 @@ impl Backend for Database {
         Self::ask_to_drain(self, name);
     }
 
-    /// Each attempt yields after its first statement, and a call of one statement never does.
-    async fn interrupt<'a>(
-        &self,
-        attempts: Vec<LocalBoxFuture<'a, Granted>>,
-        meanwhile: LocalBoxFuture<'a, ()>,
-    ) -> Vec<Granted> {
-        join(join_all(attempts), meanwhile).await.0
+    async fn make_old(&self, lease: LeaseId) {
+        Self::make_old(self, lease);
     }
 }

@@ -1,24 +1,11 @@
 //! Claims and releases.
 
-use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use super::{Backend, Client, KIND, OTHER, sorted};
+use super::{Backend, Client, KIND, clients, sorted};
 use crate::messages::{Declare, Remove, SetTarget, Suspend};
-use crate::row::{RowId, Target};
-use crate::store::{Attempt, Granted};
-
-async fn clients<const N: usize>(backend: &impl Backend) -> [Client; N] {
-    let mut clients = Vec::new();
-    for _ in 0..N {
-        clients.push(Client::new(backend).await);
-    }
-    clients.try_into().ok().expect("there are N")
-}
-
-fn won(granted: &Granted) -> Vec<RowId> {
-    sorted(granted.claims.iter().map(|claim| claim.row))
-}
+use crate::row::Target;
+use crate::store::{Attempt, Claim, Pick};
 
 /// A lease takes at most one slot of a row.
 pub async fn the_lowest_free_slot_is_taken_with_a_higher_token(backend: &impl Backend) {
@@ -44,14 +31,14 @@ pub async fn racing_claimants_never_exceed_a_target(backend: &impl Backend) {
     let mut slots = Vec::new();
     for _ in 0..3 {
         let race = clients.iter().map(|client| client.send(client.attempt(&ids, 60)));
-        let claims = join_all(race).await.into_iter().flat_map(|granted| granted.claims);
+        let claims = join_all(race).await.into_iter().flatten();
         slots.extend(claims.map(|claim| (claim.row, claim.slot)));
     }
     let all = rows.iter().flat_map(|row| (0..row.target.unwrap()).map(|slot| (row.id, Some(slot))));
     assert_eq!(sorted(slots), sorted(all));
 }
 
-/// Removed, suspended, or with a target of 0; overdue or not.
+/// Removed, suspended, or with a target of 0.
 pub async fn rows_that_should_not_run_are_declined(backend: &impl Backend) {
     let client = Client::new(backend).await;
     let mut rows = Vec::new();
@@ -60,10 +47,8 @@ pub async fn rows_that_should_not_run_are_declined(backend: &impl Backend) {
     }
     client.apply(Remove::new(KIND, "removed")).await;
     client.apply(Suspend::new(KIND, "suspended")).await;
-    for overdue in [Vec::new(), rows.clone()] {
-        let granted = client.send(Attempt { overdue, ..client.attempt(&rows, 3) }).await;
-        assert_eq!((granted.claims, granted.left), (vec![], vec![]));
-    }
+    assert_eq!(client.find_free(&rows).await.vacancies, []);
+    assert_eq!(client.take(&rows, 3).await, []);
 }
 
 /// The target falls from 3 to 2 while slot 0 changes hands.
@@ -78,13 +63,12 @@ pub async fn surplus_claims_count_against_a_lower_target(backend: &impl Backend)
     assert_eq!(d.claim(row).await.slot, Some(0));
 }
 
-/// It needs no room.
+/// None of them is on a slot.
 pub async fn a_row_with_no_limit_has_a_claim_for_each_lease(backend: &impl Backend) {
     let clients: [_; 3] = clients(backend).await;
     let row = clients[0].declare("a", Target::NoLimit).await;
     for client in &clients {
-        let granted = client.send(client.attempt(&[row], 0)).await;
-        assert_eq!(granted.claims.iter().map(|claim| claim.slot).collect::<Vec<_>>(), [None]);
+        assert_eq!(client.claim(row).await.slot, None);
         assert_eq!(client.try_claim(row).await, None);
     }
 }
@@ -119,36 +103,20 @@ pub async fn an_earlier_life_blocks_a_row_until_it_is_freed(backend: &impl Backe
     }
 }
 
-/// Each kind has its own. A row that is held is declined, not left.
-pub async fn room_limits_the_slots_that_are_taken(backend: &impl Backend) {
+/// Each pick has its own count, and its rows are taken in order. A row that is held does not count.
+pub async fn a_pick_limits_the_rows_that_are_taken(backend: &impl Backend) {
     let [client, peer] = clients(backend).await;
     let mut rows = Vec::new();
-    for key in ["held", "a", "b", "c"] {
+    for key in ["a", "b", "c", "held", "d", "e"] {
         rows.push(client.declare(key, 1).await);
     }
-    peer.claim(rows[0]).await;
-    client.apply(Declare::new(OTHER, "other")).await;
-    let other = client.row("other").await.id;
-    rows.push(other);
-    let granted = client.send(client.attempt(&rows, 2)).await;
-    assert!(granted.claims.len() == 2 && granted.left.contains(&other), "{granted:?}");
-    assert_eq!(sorted(won(&granted).into_iter().chain(granted.left)), rows[1..]);
-}
-
-/// They use room up, but a row with no limit does not.
-pub async fn overdue_rows_come_first_and_need_no_room(backend: &impl Backend) {
-    let client = Client::new(backend).await;
-    let mut rows = vec![client.declare("all", Target::NoLimit).await];
-    for key in ["a", "b", "c"] {
-        rows.push(client.declare(key, 1).await);
-    }
-    let granted =
-        client.send(Attempt { overdue: rows[2..].into(), ..client.attempt(&rows, 1) }).await;
-    assert_eq!((won(&granted), &granted.left), (vec![rows[0], rows[2], rows[3]], &vec![rows[1]]));
-    for claim in &granted.claims {
-        client.release(claim).await;
-    }
-    assert_eq!(won(&client.send(client.attempt(&rows[..2], 1)).await), rows[..2]);
+    peer.claim(rows[3]).await;
+    let picks = vec![
+        Pick { rows: vec![rows[3], rows[2], rows[1], rows[0]], count: 2 },
+        Pick { rows: rows[4..].into(), count: 1 },
+    ];
+    let claims = client.send(Attempt { picks, ..client.attempt(&[], 0) }).await;
+    assert_eq!(sorted(claims.iter().map(|claim| claim.row)), [rows[1], rows[2], rows[4]]);
 }
 
 /// A row that nobody runs matters more than a second instance of another.
@@ -156,8 +124,7 @@ pub async fn rows_with_fewer_holders_come_first(backend: &impl Backend) {
     let [client, peer] = clients(backend).await;
     let rows = [client.declare("a", 2).await, client.declare("b", 2).await];
     peer.claim(rows[0]).await;
-    let granted = client.send(client.attempt(&rows, 1)).await;
-    assert_eq!((won(&granted), granted.left), (vec![rows[1]], vec![rows[0]]));
+    assert_eq!(client.take(&rows, 1).await, [rows[1]]);
 }
 
 /// A claim on a removed row is among them. A resync that comes late lowers no epoch.
@@ -167,19 +134,23 @@ pub async fn a_resync_reads_the_claims_and_voids_earlier_attempts(backend: &impl
     for key in ["held", "removed", "theirs", "free"] {
         rows.push(client.declare(key, 1).await);
     }
-    let claims = [client.claim(rows[0]).await, client.claim(rows[1]).await];
+    let claims =
+        [client.claim(rows[0]).await, Claim { details: None, ..client.claim(rows[1]).await }];
     peer.claim(rows[2]).await;
     assert_eq!(client.held().await, rows[..2]);
     client.apply(Remove::new(KIND, "removed")).await;
     for epoch in [2, 1] {
-        let mut read = client.store.resync(client.lease, epoch).await.unwrap();
+        let mut read = client.store.resync(client.lease, epoch, None).await.unwrap();
         read.sort_by_key(|claim| claim.token);
         assert_eq!(read, claims);
     }
-    let stale = client.send(Attempt { epoch: 1, ..client.attempt(&rows[3..], 1) }).await;
-    assert_eq!((stale.claims, stale.left), (vec![], vec![]));
-    let current = client.send(Attempt { epoch: 2, ..client.attempt(&rows[3..], 1) }).await;
-    assert_eq!(won(&current), rows[3..]);
+    let known = client.store.resync(client.lease, 2, Some(claims[0].token)).await.unwrap();
+    assert!(claims[0].details.is_some() && known.iter().all(|claim| claim.details.is_none()));
+    for (epoch, count) in [(1, 0), (2, 1)] {
+        let free = client.store.find_free(client.lease, epoch, &rows).await.unwrap();
+        let claims = client.send(Attempt { epoch, ..client.attempt(&rows, 4) }).await;
+        assert_eq!((free.vacancies.len(), claims.len()), (count, count));
+    }
 }
 
 /// It arrives again after the slot has changed hands.
@@ -193,34 +164,33 @@ pub async fn a_late_release_changes_nothing(backend: &impl Backend) {
     assert_eq!((old.held().await, new.held().await), (vec![], vec![row]));
 }
 
-/// The loser found the row free, so it counts as left, and its next attempt is declined.
-pub async fn a_row_that_is_taken_during_an_attempt_counts_as_left(backend: &impl Backend) {
+/// Both found both rows free, and pick the same one first.
+pub async fn a_row_that_is_taken_during_an_attempt_gives_way_to_the_next(backend: &impl Backend) {
     let clients: [_; 2] = clients(backend).await;
-    let row = clients[0].declare("a", 1).await;
-    let attempts =
-        clients.iter().map(|client| client.send(client.attempt(&[row], 1)).boxed_local());
-    let granted = backend.interrupt(attempts.collect(), async {}.boxed_local()).await;
-    let outcomes = sorted(granted.iter().map(|granted| (won(granted), granted.left.clone())));
-    assert_eq!(outcomes, [(vec![], vec![row]), (vec![row], vec![])]);
+    let rows = [clients[0].declare("a", 1).await, clients[0].declare("b", 1).await];
+    for client in &clients {
+        assert_eq!(client.find_free(&rows).await.vacancies.len(), 2);
+    }
+    for (client, row) in clients.iter().zip(rows) {
+        assert_eq!(client.take(&rows, 1).await, [row]);
+    }
 }
 
-/// The statement that claims looks at the rows again.
+/// The call that claims looks at the rows again.
 pub async fn a_row_that_is_suspended_during_an_attempt_is_not_claimed(backend: &impl Backend) {
     let client = Client::new(backend).await;
     let rows = [client.declare("a", 1).await, client.declare("b", 1).await];
-    let attempt = client.send(client.attempt(&rows, 2)).boxed_local();
-    let suspend = client.apply(Suspend::new(KIND, "a")).map(drop).boxed_local();
-    let granted = backend.interrupt(vec![attempt], suspend).await.remove(0);
-    assert_eq!((won(&granted), granted.left), (vec![rows[1]], vec![rows[0]]));
+    assert_eq!(client.find_free(&rows).await.vacancies.len(), 2);
+    client.apply(Suspend::new(KIND, "a")).await;
+    assert_eq!(client.take(&rows, 2).await, [rows[1]]);
 }
 
 /// It looks at the lease again too.
 pub async fn a_lease_that_ends_during_an_attempt_gets_nothing(backend: &impl Backend) {
     let [client, peer] = clients(backend).await;
     let row = client.declare("a", 1).await;
-    let attempt = client.send(client.attempt(&[row], 1)).boxed_local();
-    let leave = client.store.leave(client.lease).map(Result::unwrap).boxed_local();
-    let granted = backend.interrupt(vec![attempt], leave).await.remove(0);
-    assert_eq!((granted.claims, granted.left), (vec![], vec![]));
+    assert_eq!(client.find_free(&[row]).await.vacancies.len(), 1);
+    client.store.leave(client.lease).await.unwrap();
+    assert_eq!(client.take(&[row], 1).await, []);
     peer.claim(row).await;
 }

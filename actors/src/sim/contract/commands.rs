@@ -11,7 +11,8 @@ use crate::messages::{Declare, Remove, Resume, SetPollRate, SetTarget, Suspend, 
 use crate::row::{Row, Target};
 
 fn fields(row: &Row) -> (Duration, Option<u32>, bool, Value) {
-    (row.poll_rate, row.target, row.suspended, serde_json::from_str(&row.config).unwrap())
+    let details = row.details.as_ref().expect("the row is held");
+    (details.poll_rate, row.target, row.suspended, serde_json::from_str(&details.config).unwrap())
 }
 
 /// Three rows of one kind, and one of another.
@@ -28,6 +29,8 @@ pub async fn a_declaration_sets_only_the_fields_that_it_names(backend: &impl Bac
     let (client, key) = (Client::new(backend).await, "it's \"é\", {a}\\");
     let (row, rate) = (|| Declare::new(KIND, key), Duration::from_micros(1500));
     assert_eq!(client.apply(row()).await, 1);
+    assert_eq!(client.row(key).await.details, None);
+    client.claim(client.row(key).await.id).await;
     let created = client.row(key).await;
     assert_eq!(fields(&created), (Duration::from_secs(1), Some(1), false, json!({})));
     client.apply(Suspend::new(KIND, key)).await;

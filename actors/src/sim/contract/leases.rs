@@ -139,16 +139,16 @@ pub async fn a_suspended_manager_row_has_no_managers(backend: &impl Backend) {
     assert_eq!(client.claim_manager().await, Standing::Managing);
 }
 
-/// A lease without a manager claim is no member.
-pub async fn each_scope_has_its_own_manager_row_and_members(backend: &impl Backend) {
+/// The members are those of every scope. A lease without a manager claim is none.
+pub async fn each_scope_has_its_own_manager_row(backend: &impl Backend) {
     let root = Client::new(backend).await;
     root.apply(Declare::new(MANAGER_KIND, "eu").target(1)).await;
     let eu = Client::managing(backend, candidate("eu")).await;
     let standby = Client::joined(backend, candidate("eu")).await;
     assert_eq!(standby.claim_manager().await, Standing::Unclaimed);
     assert_eq!(root.look().await.standing, Standing::Managing);
-    assert_eq!(root.member_leases().await, [root.lease]);
-    assert_eq!(eu.member_leases().await, [eu.lease]);
+    assert_eq!(root.member_leases().await, [root.lease, eu.lease]);
+    assert_eq!(eu.member_leases().await, [root.lease, eu.lease]);
 }
 
 /// Its lease is no member, but keeps the manager row and can claim until it has drained itself.

@@ -108,10 +108,10 @@ pub async fn every_row_is_listed_on_request(backend: &impl Backend) {
     assert_eq!((listing.rows.len(), listing.freed, listing.woken), (2, vec![row], vec![row]));
 }
 
-/// Only claims on slots count as held.
+/// A member joins, claims, releases and drains.
 pub async fn members_are_listed_when_they_or_their_claims_change(backend: &impl Backend) {
     let mut watcher = Client::new(backend).await;
-    let rows = [watcher.declare("a", 1).await, watcher.declare("b", Target::NoLimit).await];
+    let row = watcher.declare("a", 1).await;
     watcher.list().await;
     let asked = Request { members: true, ..watcher.request() };
     assert!(watcher.store.reconcile(&asked).await.unwrap().members.is_some());
@@ -120,13 +120,13 @@ pub async fn members_are_listed_when_they_or_their_claims_change(backend: &impl 
     let mut seen =
         async || watcher.list().await.members.expect("the members changed").pop().unwrap();
     let joined = seen().await;
-    assert_eq!((joined.lease, joined.renewals, joined.held), (peer.lease, 0, [].into()));
+    assert_eq!((joined.lease, joined.renewals, joined.changes()), (peer.lease, 0, 0));
     assert_eq!((joined.kinds, joined.pinned), (candidate("").kinds, vec![OTHER.to_owned()]));
 
-    let (claim, _) = (peer.claim(rows[0]).await, peer.claim(rows[1]).await);
-    assert_eq!(seen().await.held, [(KIND.to_owned(), 1)].into());
+    let claim = peer.claim(row).await;
+    assert_eq!(seen().await.load(KIND).slots, 1);
     peer.release(&claim).await;
-    assert_eq!(seen().await.held.values().sum::<u64>(), 0);
+    assert_eq!(seen().await.load(KIND).slots, 0);
     peer.store.drain(peer.lease).await.unwrap();
     assert_ne!(seen().await.lease, peer.lease);
 }
@@ -158,21 +158,28 @@ pub async fn renewals_reports_and_declines_are_no_news(backend: &impl Backend) {
     let mut listener = Listener::new(&watcher).await;
 
     assert!(holder.store.renew(holder.lease).await.unwrap());
-    let record = Record { failures: 1, error: Some("boom".into()), last_run: None, retry_at: None };
+    let record = Record {
+        failures: 1,
+        only_builds_failed: false,
+        error: Some("boom".into()),
+        last_run: None,
+        retry_at: None,
+    };
     let report = Report { token, sequence: 1, record: Some(record), woken: None };
     holder.store.report(&[report]).await.unwrap();
-    holder.store.resync(holder.lease, 1).await.unwrap();
+    holder.store.resync(holder.lease, 1, None).await.unwrap();
     assert_eq!(watcher.try_claim(row).await, None);
     assert_eq!(holder.apply(Declare::new(KIND, "a").target(1)).await, 0);
     assert_no_news(&watcher.list().await);
     assert!(listener.is_silent().await);
 }
 
-/// It changes nobody's count.
-pub async fn a_claim_on_a_row_with_no_limit_is_no_news(backend: &impl Backend) {
+/// The weight is news to the other members.
+pub async fn a_claim_on_a_row_with_no_limit_has_weight_and_no_slot(backend: &impl Backend) {
     let mut client = Client::new(backend).await;
     let row = client.declare("a", Target::NoLimit).await;
     client.list().await;
     client.claim(row).await;
-    assert_no_news(&client.list().await);
+    let load = client.list().await.members.expect("a load changed")[0].load(KIND);
+    assert_eq!((load.weight, load.slots, load.plain_slots), (1, 0, 0));
 }

@@ -10,6 +10,7 @@ pub mod listing;
 pub mod locks;
 pub mod reports;
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -19,9 +20,9 @@ pub use self::backend::{Backend, Reach};
 use crate::command::Command;
 use crate::messages::Declare;
 use crate::pass::StopReason;
-use crate::row::{Row, RowId};
+use crate::row::{Labels, Row, RowId};
 use crate::store::{
-    Attempt, Candidate, Claim, Granted, LeaseId, Listing, Mark, Member, Request, Standing, Store,
+    Attempt, Candidate, Claim, Free, LeaseId, Listing, Mark, Member, Pick, Request, Standing, Store,
 };
 
 /// Defines a test for each rule of the contract, given the test attribute and a [`Backend`].
@@ -39,7 +40,7 @@ macro_rules! store_contract {
             the_manager_row_has_no_limit_until_it_gets_a_target
             a_removed_manager_row_comes_back
             a_suspended_manager_row_has_no_managers
-            each_scope_has_its_own_manager_row_and_members
+            each_scope_has_its_own_manager_row
             a_replica_that_is_asked_to_drain_learns_it_from_its_standing
         );
         $crate::store_contract!(#[$test] $backend, locks:
@@ -57,7 +58,7 @@ macro_rules! store_contract {
             members_are_listed_when_they_or_their_claims_change
             changes_notify
             renewals_reports_and_declines_are_no_news
-            a_claim_on_a_row_with_no_limit_is_no_news
+            a_claim_on_a_row_with_no_limit_has_weight_and_no_slot
         );
         $crate::store_contract!(#[$test] $backend, claims:
             the_lowest_free_slot_is_taken_with_a_higher_token
@@ -67,12 +68,11 @@ macro_rules! store_contract {
             a_row_with_no_limit_has_a_claim_for_each_lease
             slotless_claims_count_against_a_new_target
             an_earlier_life_blocks_a_row_until_it_is_freed
-            room_limits_the_slots_that_are_taken
-            overdue_rows_come_first_and_need_no_room
+            a_pick_limits_the_rows_that_are_taken
             rows_with_fewer_holders_come_first
             a_resync_reads_the_claims_and_voids_earlier_attempts
             a_late_release_changes_nothing
-            a_row_that_is_taken_during_an_attempt_counts_as_left
+            a_row_that_is_taken_during_an_attempt_gives_way_to_the_next
             a_row_that_is_suspended_during_an_attempt_is_not_claimed
             a_lease_that_ends_during_an_attempt_gets_nothing
         );
@@ -121,9 +121,16 @@ fn candidate(scope: &str) -> Candidate {
         scope: scope.into(),
         kinds: vec![OTHER.into(), KIND.into()],
         pinned: vec![OTHER.into()],
+        labels: Labels::new(),
+        size: 1,
+        ceilings: BTreeMap::new(),
         ttl: HOUR,
         replaces: None,
     }
+}
+
+fn request(lease: LeaseId, since: Option<Mark>) -> Request {
+    Request { lease, since, all_rows: false, members: false, history_retention: HOUR }
 }
 
 fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
@@ -136,6 +143,8 @@ fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
 struct Client {
     store: Rc<dyn Store>,
     lease: LeaseId,
+    joined_at: Mark,
+    /// The mark of the last [`list`](Self::list).
     since: Option<Mark>,
 }
 
@@ -159,7 +168,8 @@ impl Client {
     async fn joined(backend: &impl Backend, candidate: Candidate) -> Self {
         let store = backend.connect().await;
         let lease = store.join(&candidate).await.unwrap().id;
-        Self { store, lease, since: None }
+        let joined_at = store.reconcile(&request(lease, None)).await.unwrap().mark;
+        Self { store, lease, joined_at, since: None }
     }
 
     async fn claim_manager(&self) -> Standing {
@@ -171,13 +181,7 @@ impl Client {
     }
 
     fn request(&self) -> Request {
-        Request {
-            lease: self.lease,
-            since: self.since.clone(),
-            all_rows: false,
-            members: false,
-            history_retention: HOUR,
-        }
+        request(self.lease, self.since.clone())
     }
 
     /// What changed since the last time.
@@ -213,20 +217,36 @@ impl Client {
         self.row(key).await.id
     }
 
-    fn attempt(&self, rows: &[RowId], room: u64) -> Attempt {
-        let room = [(KIND.into(), room)].into_iter().filter(|_| room > 0).collect();
-        Attempt { lease: self.lease, epoch: 0, rows: rows.to_vec(), overdue: Vec::new(), room }
+    async fn find_free(&self, rows: &[RowId]) -> Free {
+        self.store.find_free(self.lease, 0, rows).await.unwrap()
     }
 
-    async fn send(&self, attempt: Attempt) -> Granted {
+    /// An attempt on `count` of the rows.
+    fn attempt(&self, rows: &[RowId], count: usize) -> Attempt {
+        let mark = self.since.clone().unwrap_or_else(|| self.joined_at.clone());
+        Attempt {
+            lease: self.lease,
+            epoch: 0,
+            mark,
+            picks: vec![Pick { rows: rows.into(), count }],
+        }
+    }
+
+    async fn send(&self, attempt: Attempt) -> Vec<Claim> {
         self.store.claim(&attempt).await.unwrap()
     }
 
-    /// `None` if the row is declined.
+    /// Claims up to `count` of the rows, and returns which.
+    async fn take(&self, rows: &[RowId], count: usize) -> Vec<RowId> {
+        sorted(self.send(self.attempt(rows, count)).await.iter().map(|claim| claim.row))
+    }
+
+    /// Both halves of an attempt, which must agree. `None` if the row is declined.
     async fn try_claim(&self, row: RowId) -> Option<Claim> {
-        let mut granted = self.send(self.attempt(&[row], 1)).await;
-        assert_eq!(granted.left, []);
-        granted.claims.pop()
+        let free = self.find_free(&[row]).await;
+        let claim = self.send(self.attempt(&[row], 1)).await.pop();
+        assert_eq!(free.vacancies.len(), usize::from(claim.is_some()), "{free:?}");
+        claim
     }
 
     async fn claim(&self, row: RowId) -> Claim {
@@ -237,9 +257,24 @@ impl Client {
         assert_eq!(self.store.release(&[(claim.token, StopReason::Drain)]).await.unwrap(), []);
     }
 
-    async fn held(&self) -> Vec<RowId> {
-        sorted(self.store.rows_held(self.lease).await.unwrap())
+    /// The lease's claims, by ascending token.
+    async fn claims(&self) -> Vec<Claim> {
+        let mut claims = self.store.resync(self.lease, 0, None).await.unwrap();
+        claims.sort_by_key(|claim| claim.token);
+        claims
     }
+
+    async fn held(&self) -> Vec<RowId> {
+        sorted(self.claims().await.iter().map(|claim| claim.row))
+    }
+}
+
+async fn clients<const N: usize>(backend: &impl Backend) -> [Client; N] {
+    let mut clients = Vec::new();
+    for _ in 0..N {
+        clients.push(Client::new(backend).await);
+    }
+    clients.try_into().ok().expect("there are N")
 }
 
 async fn expire() {

@@ -12,12 +12,18 @@ use crate::store::{Claim, Mark, Past, Record, Report};
 /// More than any test takes between two calls.
 const SLACK: Duration = Duration::from_secs(60);
 
-fn failed(failures: u32) -> Record {
-    Record { failures, error: Some("boom".into()), last_run: None, retry_at: None }
+pub(super) fn failed(failures: u32) -> Record {
+    Record {
+        failures,
+        only_builds_failed: false,
+        error: Some("boom".into()),
+        last_run: None,
+        retry_at: None,
+    }
 }
 
 impl Client {
-    async fn record(&self, claim: &Claim, sequence: i64, record: Record) {
+    pub(super) async fn record(&self, claim: &Claim, sequence: i64, record: Record) {
         let report = Report { token: claim.token, sequence, record: Some(record), woken: None };
         self.store.report(&[report]).await.unwrap();
     }
@@ -40,11 +46,11 @@ pub async fn the_next_holder_of_a_slot_inherits_its_past(backend: &impl Backend)
     let row = old.declare("a", 2).await;
     let (claim, now) = (old.claim(row).await, Instant::now());
     assert_eq!(claim.past, Past::default());
-    old.record(&claim, 1, Record { last_run: Some(now), retry_at: Some(now + HOUR), ..failed(3) })
-        .await;
+    let record = Record { last_run: Some(now), retry_at: Some(now + HOUR), ..failed(3) };
+    old.record(&claim, 1, Record { only_builds_failed: true, ..record }).await;
     old.release(&claim).await;
     let past = new.claim(row).await.past;
-    assert_eq!(past.failures, 3);
+    assert_eq!((past.failures, past.only_builds_failed), (3, true));
     assert!(past.since_run.is_some_and(|since| since < SLACK), "{past:?}");
     assert!(past.retry_in.is_some_and(|left| left.abs_diff(HOUR) < SLACK), "{past:?}");
     assert_eq!(old.claim(row).await.past, Past::default());
@@ -100,7 +106,7 @@ pub async fn a_wake_stands_until_a_report_covers_it(backend: &impl Backend) {
     let claim = client.claim_again(&client.claim(row).await).await;
     client.apply(Wake::new(KIND, "a")).await;
     client.answer(&claim, 1, claim.woken.clone()).await;
-    let read = client.store.resync(client.lease, 0).await.unwrap().remove(0);
+    let read = client.claims().await.remove(0);
     client.answer(&claim, 2, read.woken).await;
     assert_eq!(client.claim_again(&claim).await.woken, None);
 }
@@ -139,6 +145,6 @@ pub async fn a_claim_on_a_row_with_no_limit_has_a_record_of_its_own(backend: &im
     let (client, peer) = (Client::new(backend).await, Client::new(backend).await);
     let row = client.declare("a", Target::NoLimit).await;
     client.record(&client.claim(row).await, 1, failed(4)).await;
-    assert_eq!(client.store.resync(client.lease, 0).await.unwrap()[0].past.failures, 4);
+    assert_eq!(client.claims().await[0].past.failures, 4);
     assert_eq!(peer.claim(row).await.past, Past::default());
 }

@@ -139,10 +139,11 @@ impl Fleet<'_> {
             let row = rows.iter().find(|row| row.id == claim.row).expect("all are held");
             let is_endless = &*row.kind == ENDLESS;
             let built = last(&|n| n.token == claim.token && matches!(n.what, What::Built(_)));
-            let current = What::Built(row.config.to_string());
+            let details = row.details.as_ref().expect("the database gives the details");
+let current = What::Built(details.config.to_string());
             let ticked = last(&|note| note.token == claim.token && note.what == What::Began);
             // A slow row that has failed waits for its `poll_rate`, and so does its worker.
-            if row.poll_rate < secs(3600) {
+            if details.poll_rate < secs(3600) {
                 ensure(built.is_some_and(|note| note.what == current), || {
                     format!("{built:?} runs {row:?}")
                 })?;

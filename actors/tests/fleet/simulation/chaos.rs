@@ -243,8 +243,8 @@ impl<'a> Fleet<'a> {
         let odds = self.dice.pick(&[1, 2, 4, 10]);
         self.seats[seat].mends_at = Some(Instant::now() + lasts);
         self.seats[seat].replica.link.plan(move |call| {
-            // Claims are rare beside reconciles, and their faults matter most.
-            if !dice.one_in(if call == Call::Claim { odds.min(2) } else { odds }) {
+            // Claims and offers are rare beside reconciles, and their faults matter most.
+            if !dice.one_in(if matches!(call, Call::Claim | Call::Offer) { odds.min(2) } else { odds }) {
                 return FINE;
             }
             let longest = dice.pick(&[millis(30), millis(500), ttl / 2]);

@@ -1,10 +1,10 @@
-//! Reads the history as it grows, and checks promise 1 without trusting the database's own tables.
+//! Reads the history as it grows, and checks promise 1 and each claim's placement without trusting the database's own tables.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pgfleet_actors::row::Token;
-use pgfleet_actors::sim::{Database, Entry, Holding, Step};
+use pgfleet_actors::row::{Labels, MANAGER_KIND, Row, Token};
+use pgfleet_actors::sim::{Database, Entry, Holding, Step, Terms};
 
 #[derive(Default)]
 pub(super) struct Audit {
@@ -21,7 +21,7 @@ impl Audit {
         })
     }
 
-    fn check(&mut self, Entry { step, claim, .. }: &Entry) -> Result<(), &'static str> {
+    fn check(&mut self, Entry { step, claim, terms, .. }: &Entry) -> Result<(), &'static str> {
         let others = self.claims.entry((claim.kind.clone(), claim.key.clone())).or_default();
         let Step::Claimed(target) = *step else {
             others.retain(|other| other.token != claim.token);
@@ -44,6 +44,27 @@ impl Audit {
             return Err("a slot has two claims, or a lease two slots");
         }
         others.push(claim.clone());
-        Ok(())
+        terms.as_deref().filter(|_| &*claim.kind != MANAGER_KIND).map_or(Ok(()), check_placement)
     }
+}
+
+fn check_placement(Terms { row, holder, counts_only, weight_held }: &Terms) -> Result<(), &'static str> {
+    if !is_eligible(row, &holder.kinds, &holder.scope, &holder.labels) {
+        return Err("a row was claimed by a replica that is not eligible");
+    }
+    if *counts_only && !row.requires.is_empty() {
+        return Err("a replica of version 0.1.0 claimed a row that requires labels");
+    }
+    if weight_held.as_ref() > holder.ceilings.get(&*row.kind) {
+        return Err("a claim took a replica over its ceiling");
+    }
+    Ok(())
+}
+
+/// The rule of eligibility, written apart from the library's own.
+pub fn is_eligible(row: &Row, kinds: &[String], scope: &str, labels: &Labels) -> bool {
+    let parts = |scope| str::split_terminator(scope, '/');
+    kinds.iter().any(|kind| **kind == *row.kind)
+        && parts(&row.scope).zip(parts(scope)).all(|(one, other)| one == other)
+        && row.requires.iter().all(|(name, value)| labels.get(name) == Some(value))
 }

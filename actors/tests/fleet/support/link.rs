@@ -15,7 +15,7 @@ use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::sim::Database;
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Report, Request, Standing, Store,
+    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Offered, Offers, Report, Request, Standing, Store,
 };
 use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -34,9 +34,12 @@ pub enum Call {
     Leave,
     ClaimManager,
     Reconcile,
+    FindFree,
     Claim,
     Resync,
-    RowsHeld,
+    Reweigh,
+    Holders,
+    Offer,
     Report,
     Release,
     Apply,
@@ -271,27 +274,32 @@ impl Store for Link {
         answer
     }
 
-    async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {
+    async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error> {
+        let rows = rows.to_vec();
+        self.send(Call::FindFree, async move |store| store.find_free(lease, epoch, &rows).await).await
+    }
+
+    async fn claim(&self, attempt: &Attempt) -> Result<Vec<Claim>, Error> {
         let (attempt, place) = (attempt.clone(), self.calls.borrow().len());
         let (app, resynced) = (self.app.clone(), self.resynced.clone());
         let restores = app.restores();
         let claim = async move |store: Rc<dyn Store>| {
-            let granted = store.claim(&attempt).await?;
+            let claims = store.claim(&attempt).await?;
             // Its caller gave up on it and has read its claims since, so it will not look again.
             // A restore can undo the resync, and then the caller does look again.
             let read = resynced.get();
             if read.place > place
                 && app.restores() == restores
-                && granted.claims.iter().any(|claim| Some(claim.token) > read.newest)
+                && claims.iter().any(|claim| Some(claim.token) > read.newest)
             {
-                app.violated(format!("a row is held by nobody: {:?}", granted.claims));
+                app.violated(format!("a row is held by nobody: {claims:?}"));
             }
-            Ok(granted)
+            Ok(claims)
         };
         self.send(Call::Claim, claim).await
     }
 
-    async fn resync(&self, lease: LeaseId, epoch: u32) -> Result<Vec<Claim>, Error> {
+    async fn resync(&self, lease: LeaseId, epoch: u32, known: Option<Token>) -> Result<Vec<Claim>, Error> {
         let (place, resynced) = (self.calls.borrow().len(), self.resynced.clone());
         let db = self.db.clone();
         let resync = async move |store: Rc<dyn Store>| {
@@ -299,13 +307,24 @@ impl Store for Link {
                 resynced
                     .set(Resynced { place, newest: db.claims().last().map(|claim| claim.token) });
             }
-            store.resync(lease, epoch).await
+            store.resync(lease, epoch, known).await
         };
         self.send(Call::Resync, resync).await
     }
 
-    async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error> {
-        self.send(Call::RowsHeld, async move |store| store.rows_held(lease).await).await
+    async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {
+        let rows = rows.to_vec();
+        self.send(Call::Reweigh, async move |store| store.reweigh(lease, &rows).await).await
+    }
+
+    async fn holders(&self, rows: &[RowId]) -> Result<Vec<(RowId, LeaseId)>, Error> {
+        let rows = rows.to_vec();
+        self.send(Call::Holders, async move |store| store.holders(&rows).await).await
+    }
+
+    async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
+        let offers = offers.clone();
+        self.send(Call::Offer, async move |store| store.offer(&offers).await).await
     }
 
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use pgfleet_actors::command::Command;
 use pgfleet_actors::messages::Declare;
-use pgfleet_actors::row::MANAGER_KIND;
+use pgfleet_actors::row::{Labels, MANAGER_KIND};
 use pgfleet_actors::sim::{Database, Entry, Holding, Step};
 use pgfleet_actors::{Kind, ManagerConfig, RunnerConfig, Setup};
 use tokio::runtime::{Builder, Handle};
@@ -86,6 +86,8 @@ pub struct World {
 #[derive(Clone)]
 pub struct Options {
     pub scope: &'static str,
+    pub labels: Labels,
+    pub size: u32,
     pub kinds: Vec<Kind>,
     pub config: ManagerConfig,
     pub runner: RunnerConfig,
@@ -98,7 +100,9 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            scope: "",
+scope: "",
+labels: Labels::new(),
+size: 1,
             kinds: vec![KIND.into()],
             config: ManagerConfig::default(),
             runner: RunnerConfig::default(),
@@ -127,13 +131,13 @@ impl Options {
 impl World {
     /// Starts a replica, which makes no call until the test next waits.
     pub fn launch(&self, name: &str, options: Options) -> Replica {
-        let Options { scope, kinds, config, runner, listens, runtime, grace } = options;
+        let Options { scope, labels, size, kinds, config, runner, listens, runtime, grace } = options;
         let seed = self.next_id.replace(self.next_id.get() + 1);
         let process = Arc::new(Process::new(seed, name, grace));
         let kinds =
             kinds.into_iter().map(|kind| (kind, self.app.factory(process.clone()))).collect();
         let (name, scope) = (name.into(), scope.into());
-        let setup = Setup { name, scope, config, runner, kinds, runtime, seed };
+        let setup = Setup { name, scope, labels, size, config, runner, kinds, runtime, seed };
         let link = Rc::new(link::Link::new(
             &self.db,
             Rc::downgrade(&self.tasks),

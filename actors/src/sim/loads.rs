@@ -1,0 +1,147 @@
+//! The members, and what each of them holds.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Terms;
+use super::listing::Change;
+use super::tables::{StoredLease, Tables};
+use crate::row::{Row, RowId};
+use crate::store::{Candidate, KindHealth, LeaseId, Load, Mark, Member};
+
+/// What a claim or an offer adds to a load.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Share {
+    pub(super) weight: u32,
+    requires_labels: bool,
+}
+
+impl From<&Row> for Share {
+    fn from(row: &Row) -> Self {
+        Self { weight: row.weight, requires_labels: !row.requires.is_empty() }
+    }
+}
+
+impl Share {
+    fn add_to(self, load: &mut Load, is_on_slot: bool) {
+        load.weight += u64::from(self.weight);
+        load.slots += u64::from(is_on_slot);
+        load.plain_slots += u64::from(is_on_slot && !self.requires_labels);
+    }
+}
+
+/// The sums of the claims and the offers.
+#[derive(Default)]
+struct Sums<'a> {
+    loads: BTreeMap<(LeaseId, &'a str), Load>,
+    /// The kinds in which each lease has an offer from another.
+    offered_to: BTreeSet<(LeaseId, &'a str)>,
+    offers_from: BTreeMap<LeaseId, u64>,
+}
+
+impl Tables {
+    fn sums(&self) -> Sums<'_> {
+        let mut sums = Sums::default();
+        for claim in self.claims.values() {
+            let own = sums.loads.entry((claim.holding.lease, &claim.holding.kind)).or_default();
+            match claim.offer {
+                Some(_) => own.leaving += u64::from(claim.share.weight),
+                None => claim.share.add_to(own, claim.holding.slot.is_some()),
+            }
+        }
+        let recorded = self.claims.values().filter_map(|claim| {
+            Some((claim.holding.lease, claim.offer?.to, &*claim.holding.kind, claim.share))
+        });
+        let open = self.offers.values().filter(|offer| offer.is_open());
+        let open = open.map(|offer| (offer.from, offer.to, &*offer.kind, offer.share));
+        for (from, to, kind, share) in recorded.chain(open) {
+            share.add_to(sums.loads.entry((to, kind)).or_default(), true);
+            sums.offered_to.insert((to, kind));
+            *sums.offers_from.entry(from).or_default() += 1;
+        }
+        sums
+    }
+
+    pub(super) fn members(&self) -> Vec<Member> {
+        let sums = self.sums();
+        let member = |(&id, lease): (&LeaseId, &StoredLease)| {
+            let load = |(kind, &changes): (&Arc<str>, &u64)| {
+                let health = match lease.sick.get(kind) {
+                    None => KindHealth::Healthy,
+                    Some(sickness)
+                        if sickness.is_due() && !sums.offered_to.contains(&(id, kind)) =>
+                    {
+                        KindHealth::DueForTrial
+                    }
+                    Some(_) => KindHealth::Sick,
+                };
+                let sum = sums.loads.get(&(id, &**kind)).copied().unwrap_or_default();
+                (kind.to_string(), Load { changes, health, ..sum })
+            };
+            let candidate = Candidate::clone(&lease.candidate);
+            Member {
+                lease: id,
+                renewals: lease.renewals,
+                scope: candidate.scope,
+                labels: candidate.labels,
+                size: candidate.size,
+                kinds: candidate.kinds,
+                pinned: candidate.pinned,
+                ceilings: candidate.ceilings,
+                counts_only: lease.counts_only,
+                loads: lease.changes.iter().map(load).collect(),
+                open_offers: sums.offers_from.get(&id).copied().unwrap_or(0),
+            }
+        };
+        self.leases.iter().filter(|(_, lease)| lease.is_member()).map(member).collect()
+    }
+
+    /// How much more weight of a kind the lease's ceiling allows. A raised weight can make it negative.
+    pub(super) fn room(&self, lease: LeaseId, kind: &str) -> i128 {
+        let Some(&ceiling) = self.leases[&lease].candidate.ceilings.get(kind) else {
+            return u64::MAX.into();
+        };
+        let load = self.sums().loads.get(&(lease, kind)).copied().unwrap_or_default();
+        i128::from(ceiling) - i128::from(load.weight + load.leaving)
+    }
+
+    pub(super) fn reweigh(&mut self, lease: LeaseId, rows: &[RowId]) {
+        let mut changed = false;
+        for &row in rows {
+            let token = self.claim_of(lease, row).map(|claim| claim.holding.token);
+            if let Some(claim) = token.and_then(|token| self.claims.get_mut(&token)) {
+                let share = Share::from(&self.rows[&row].row);
+                changed |= std::mem::replace(&mut claim.share, share) != share;
+            }
+        }
+        if changed {
+            self.announce(Change::Members);
+        }
+    }
+
+    /// Reweighs the rows that changed after `mark`, or all if the log cannot tell which did.
+    pub(super) fn reweigh_since(&mut self, lease: LeaseId, mark: &Mark) {
+        let changed = |change: &Change| match *change {
+            Change::Row(row) => Some(row),
+            _ => None,
+        };
+        let rows: Vec<_> = match self.news_since(mark) {
+            Some(news) => news.iter().filter_map(changed).collect(),
+            None => self.rows.keys().copied().collect(),
+        };
+        self.reweigh(lease, &rows);
+    }
+
+    /// What the history keeps of a claim that was just made. It goes by the rows themselves, and not
+    /// by the sums that allowed the claim.
+    pub(super) fn terms(&self, lease: LeaseId, row: Row) -> Option<Box<Terms>> {
+        let lease = self.leases.get(&lease)?;
+        let held =
+            lease.claims.iter().filter_map(|token| self.rows.get(&self.claims[token].holding.row));
+        let weights =
+            held.filter(|held| held.row.kind == row.kind).map(|held| u64::from(held.row.weight));
+        let weight_held = lease.candidate.ceilings.contains_key(&*row.kind).then(|| weights.sum());
+        let (holder, counts_only) = (lease.candidate.clone(), lease.counts_only);
+        Some(Box::new(Terms { row, holder, counts_only, weight_held }))
+    }
+}
