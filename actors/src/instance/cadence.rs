@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::store::Past;
 
-/// A row with at least this `poll_rate` stores when it last ran, so its next holder keeps its cadence.
+/// From this `poll_rate` up, a row stores when it last ran, so its next holder keeps its cadence.
 pub(super) const SLOW: Duration = Duration::from_secs(60);
 
 /// After a failure, a wake request brings the next tick no sooner than this.
@@ -28,9 +28,9 @@ pub(super) struct Cadence {
 }
 
 impl Cadence {
-    /// `spread` is a random wait that keeps the first ticks of many rows apart. `backoff` is the wait
-    /// after `past.failures` failures. The time since the last run counts towards the wait only for
-    /// a slow or a failing row, because other rows do not store it.
+    /// `spread` is a random wait that keeps the first ticks of many rows apart. `backoff` is the
+    /// wait after `past.failures` failures. The time since the last run counts towards the wait
+    /// only for a slow or a failing row, because other rows do not store it.
     pub(super) fn new(
         now: Instant,
         rate: Duration,

@@ -31,7 +31,7 @@ impl Dispatcher {
         let mut waiting = self.0.borrow_mut();
         if waiting.is_empty() {
             let (waiting, runtime) = (self.0.clone(), runtime.clone());
-            // This task runs after the instances that are already awake, so their jobs join the batch.
+            // This task runs after the instances that are awake, so it takes their jobs too.
             tokio::task::spawn_local(async move {
                 let batch = waiting.take();
                 runtime.spawn(async move {

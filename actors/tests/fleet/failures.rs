@@ -124,8 +124,11 @@ fn a_streak_and_its_backoff_survive_a_handoff() {
     world(async |w| {
         fail_while(w, |nth| nth < 7);
         w.apply(row("x"));
-        let (a, b) = (w.start("a").await, w.start("b").await);
+        // The kind is pinned, or the row would move by itself after three failures.
+        let pinned = || Options::kinds([Kind::new(KIND).pinned()]);
+        let (a, b) = (w.start_with("a", pinned()).await, w.start_with("b", pinned()).await);
         until("six failures", secs(40), || w.app.ticks("x").len() == 6).await;
+        assert_eq!(w.holders("x"), ["a"]);
         a.shut_down().await.unwrap();
         sleep(secs(1)).await;
         assert_eq!(failures(&b).await, 6);
