@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use pgfleet_actors::command::{Action, Command, Declaration};
 use pgfleet_actors::row::Target;
+use serde_json::json;
 use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
 
@@ -22,7 +23,7 @@ where
 {
     let (sql, params) = match command {
         Command::Declare { rows, exactly } => (
-            format!("SELECT {schema}._declare($1, $2, $3, $4, $5, $6, $7, $8)"),
+            format!("SELECT {schema}._declare($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"),
             declare(rows, exactly),
         ),
         Command::Act(selection, action) => {
@@ -43,8 +44,14 @@ where
             ]);
             (format!("SELECT {schema}._act($1, $2, $3, $4, $5)"), params)
         }
+        Command::Move { kind, key, to } => {
+            let names = [Some(kind.clone()), Some(key.clone()), to.clone()];
+            let params = Owned(names.map(|name| (Box::new(name) as Value, Type::TEXT)).into());
+            (format!("SELECT {schema}.move($1, $2, $3)::integer::bigint"), params)
+        }
     };
-    let touched: Option<i64> = first(&query(sql, params).await?)?.field(0)?;
+    let answer = query(sql, params).await.map_err(|error| explain_refusal(command, error))?;
+    let touched: Option<i64> = first(&answer)?.field(0)?;
     match (touched, command) {
         (None, Command::Act(selection, _)) if selection.must_exist => Err(Error::UnknownRow {
             kind: selection.kind.clone(),
@@ -54,10 +61,24 @@ where
     }
 }
 
+/// The SQL function `move` raises what the other commands return.
+fn explain_refusal(command: &Command, error: Error) -> Error {
+    let (Command::Move { kind, key, .. }, Error::Database { message, sqlstate }) = (command, &error)
+    else {
+        return error;
+    };
+    match (&**sqlstate, message.strip_prefix("pgfleet: ")) {
+        ("P0002", Some(_)) => Error::UnknownRow { kind: kind.clone(), key: key.clone() },
+        ("55000", Some(why)) => Error::Invalid(why.to_owned()),
+        _ => error,
+    }
+}
+
 pub(super) fn is_for_many_rows(command: &Command) -> bool {
     match command {
         Command::Declare { rows, exactly } => rows.len() > 1 || exactly.is_some(),
         Command::Act(selection, _) => selection.key.is_none(),
+        Command::Move { .. } => false,
     }
 }
 
@@ -66,6 +87,7 @@ pub(super) fn deadline(command: &Command) -> Duration {
     let rows = match command {
         Command::Declare { rows, exactly: None } => rows.len(),
         Command::Act(selection, _) if selection.key.is_some() => 1,
+        Command::Move { .. } => 1,
         Command::Declare { rows, .. } => rows.len().max(100_000),
         Command::Act(..) => 100_000,
     };
@@ -110,5 +132,7 @@ fn declare(rows: &[Declaration], exactly: &Option<String>) -> Owned {
         (column(rows, |row| row.config.clone().unwrap_or_default()), Type::TEXT_ARRAY),
         (column(rows, |row| row.if_absent), Type::BOOL_ARRAY),
         (Box::new(exactly.clone()), Type::TEXT),
+        (column(rows, |row| row.requires.as_ref().map(|all| json!(all).to_string())), Type::TEXT_ARRAY),
+        (column(rows, |row| row.weight.map(u32::cast_signed)), Type::INT4_ARRAY),
     ])
 }

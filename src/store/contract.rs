@@ -3,13 +3,11 @@
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::{LocalBoxFuture, join, join_all};
 use pgfleet_actors::row::Token;
 use pgfleet_actors::sim::contract::{Backend, Reach};
-use pgfleet_actors::store::{Granted, Store};
+use pgfleet_actors::store::{LeaseId, Store};
 use tokio_postgres::{Client, NoTls};
 
 use super::{PgStore, Schema};
@@ -65,26 +63,8 @@ impl Backend for Postgres {
         session("").await.execute(&sql, &[&name]).await.unwrap();
     }
 
-    /// Only the statement that claims needs the lock on the claims.
-    async fn interrupt<'a>(
-        &self,
-        attempts: Vec<LocalBoxFuture<'a, Granted>>,
-        meanwhile: LocalBoxFuture<'a, ()>,
-    ) -> Vec<Granted> {
-        const WAITING: &str = "SELECT FROM pg_locks \
-                               WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
-        let blocker = session(&format!("BEGIN; SELECT {}._lock_claims()", self.0)).await;
-        let count = attempts.len();
-        let interruption = async {
-            while blocker.query(WAITING, &[]).await.unwrap().len() < count {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-            meanwhile.await;
-            blocker.batch_execute("COMMIT").await.unwrap();
-        };
-        let both =
-            tokio::time::timeout(Duration::from_secs(60), join(join_all(attempts), interruption));
-        both.await.expect("the attempts wait for the lock").0
+    async fn make_old(&self, LeaseId(lease): LeaseId) {
+        session(&format!("UPDATE {}.lease SET version = '0.1.0' WHERE id = {lease}", self.0)).await;
     }
 }
 

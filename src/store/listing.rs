@@ -7,7 +7,8 @@ use pgfleet_actors::store::{LeaseId, Listing, Mark, Request, Standing};
 use tokio::time::Instant;
 use tokio_postgres::types::Type;
 
-use super::{Fields, PAGE, PgStore, duration, first, micros};
+use super::page::{PAGE, PAGE_BYTES, details, is_cut_short};
+use super::{Fields, PgStore, first, micros, parse};
 use crate::Error;
 
 /// How long a replica leaves tidying alone after it failed.
@@ -18,14 +19,6 @@ const SWEEP_TIME: Duration = Duration::from_millis(500);
 
 /// How many rows one statement looks through for those that the replica may run.
 const SCAN: i64 = 50_000;
-
-/// A page ends once its configs fill this, so that large ones cannot run it past its deadline.
-const PAGE_BYTES: usize = 8 << 20;
-
-/// Whether the page may have ended for its size. The server counts bytes in its own encoding.
-fn is_cut_short(page: &[Row]) -> bool {
-    page.iter().map(|row| row.config.len()).sum::<usize>() >= PAGE_BYTES / 4
-}
 
 pub(super) fn standing(word: &str) -> Standing {
     match word {
@@ -56,7 +49,7 @@ impl PgStore {
         let row_ids = |ids: Vec<i64>| ids.into_iter().map(RowId).collect();
         let (missed, changed): (bool, _) = (look.field("missed")?, ids("changed")?);
         let complete = missed || request.all_rows;
-        let members = look.field::<Option<&str>>("members")?.map(serde_json::from_str).transpose();
+        let members = look.field::<Option<&str>>("members")?.map(parse).transpose()?;
         let mark = Mark(look.field::<&str>("mark")?.into());
         self.note_server_run(&mark);
         let standing = standing(look.field("standing")?);
@@ -75,8 +68,7 @@ impl PgStore {
             changed: row_ids(changed),
             freed: row_ids(ids("freed")?),
             woken: row_ids(ids("woken")?),
-            members: members
-                .map_err(|error| Error::Schema(format!("unreadable list of members: {error}")))?,
+            members,
         })
     }
 
@@ -144,7 +136,7 @@ impl PgStore {
         while !ids.is_empty() {
             let asked = &ids[..ids.len().min(PAGE)];
             let page = self.rows(lease, asked).await?;
-            let cut_at = page.last().filter(|_| is_cut_short(&page));
+            let cut_at = page.last().filter(|_| is_cut_short(page.iter().map(|row| &row.details)));
             ids =
                 &ids[cut_at.map_or(asked.len(), |row| ids.partition_point(|&id| id <= row.id.0))..];
             rows.extend(page);
@@ -160,14 +152,20 @@ impl PgStore {
         ];
         let found = self.reconciles.query(&self.call("_rows_by_id($1, $2, $3)"), &params).await?;
         let row = |row: &tokio_postgres::Row| {
+            let text = |column| {
+                let bytes = row.field::<Option<&[u8]>>(column)?;
+                Ok::<_, Error>(bytes.map(String::from_utf8_lossy))
+            };
             Ok(Row {
-                id: RowId(row.field(0)?),
-                kind: row.field::<&str>(1)?.into(),
-                key: row.field::<&str>(2)?.into(),
-                poll_rate: duration(row.field(3)?),
-                target: row.field::<Option<i32>>(4)?.map(i32::unsigned_abs),
-                suspended: row.field(5)?,
-                config: row.field::<&str>(6)?.into(),
+                id: RowId(row.field("id")?),
+                kind: row.field::<&str>("kind")?.into(),
+                key: text("key")?.unwrap_or_default().into(),
+                scope: text("scope")?.map(Into::into).unwrap_or_default(),
+                requires: text("requires")?.as_deref().map(parse).transpose()?.unwrap_or_default(),
+                weight: row.field::<i32>("weight")?.unsigned_abs(),
+                target: row.field::<Option<i32>>("target")?.map(i32::unsigned_abs),
+                suspended: row.field("suspended")?,
+                details: details(row)?,
             })
         };
         found.iter().map(row).collect()

@@ -11,6 +11,8 @@ mod lane;
 mod listen;
 mod listing;
 mod migrate;
+mod offers;
+mod page;
 mod schema;
 mod script;
 
@@ -25,13 +27,14 @@ use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Grant, Granted, LeaseId, Listing, Mark, Report, Request, Standing,
+    Attempt, Candidate, Claim, Free, Grant, Offered, Offers, LeaseId, Listing, Mark, Report, Request, Standing,
     Store,
 };
+use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use tokio_postgres::Row;
 use tokio_postgres::row::RowIndex;
-use tokio_postgres::types::{FromSql, Type};
+use tokio_postgres::types::{FromSql, Json, Type};
 
 use self::control::Controls;
 pub(crate) use self::error::translate;
@@ -40,9 +43,6 @@ pub(crate) use self::schema::Schema;
 pub use self::script::{migration_sql, migration_sql_from};
 use crate::Error;
 use crate::connect::Connector;
-
-/// The most rows in one answer.
-const PAGE: usize = 10_000;
 
 pub(crate) struct PgStore {
     schema: Schema,
@@ -127,8 +127,11 @@ impl Store for PgStore {
             (&micros(candidate.ttl) as _, Type::INT8),
             (&candidate.replaces.map(|lease| lease.0) as _, Type::INT8),
             (&env!("CARGO_PKG_VERSION") as _, Type::TEXT),
+            (&Json(&candidate.labels) as _, Type::JSONB),
+            (&candidate.size.cast_signed() as _, Type::INT4),
+            (&Json(&candidate.ceilings) as _, Type::JSONB),
         ];
-        let sql = self.call("_join($1, $2, $3, $4, $5, $6, $7)");
+        let sql = self.call("_join($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)");
         let rows = self.explained(self.leases.query(&sql, &params).await).await?;
         Ok(Grant { id: LeaseId(first(&rows)?.field(0)?), tag: first(&rows)?.field(1)? })
     }
@@ -156,18 +159,36 @@ impl Store for PgStore {
         self.explained(self.list(request).await).await
     }
 
-    async fn claim(&self, attempt: &Attempt) -> Result<Granted, Error> {
-        self.attempt(attempt).await
+    async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error> {
+        self.vacancies(lease, epoch, rows).await
     }
 
-    async fn resync(&self, lease: LeaseId, epoch: u32) -> Result<Vec<Claim>, Error> {
+    async fn claim(&self, attempt: &Attempt) -> Result<Vec<Claim>, Error> {
+        self.make_claims(attempt).await
+    }
+
+    async fn resync(
+        &self,
+        lease: LeaseId,
+        epoch: u32,
+        known: Option<Token>,
+    ) -> Result<Vec<Claim>, Error> {
         let params = [(&lease.0 as _, Type::INT8), (&i64::from(epoch) as _, Type::INT8)];
         self.claims.query(&self.call("_raise_epoch($1, $2)"), &params).await?;
-        self.claims_of(lease, 0..=i64::MAX).await
+        self.claims_of(lease, 0..=i64::MAX, known).await
     }
 
-    async fn rows_held(&self, lease: LeaseId) -> Result<Vec<RowId>, Error> {
-        Ok(self.claims_of(lease, 0..=i64::MAX).await?.iter().map(|claim| claim.row).collect())
+    async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {
+        let params = [(&lease.0 as _, Type::INT8), (&ids(rows) as _, Type::INT8_ARRAY)];
+        self.claims.query(&self.call("_reweigh($1, $2)"), &params).await.map(drop)
+    }
+
+    async fn holders(&self, rows: &[RowId]) -> Result<Vec<(RowId, LeaseId)>, Error> {
+        self.holders_of(rows).await
+    }
+
+    async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
+        self.make_offers(offers).await
     }
 
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {
@@ -214,6 +235,16 @@ impl Fields for Row {
 
 fn first(rows: &[Row]) -> Result<&Row, Error> {
     rows.first().ok_or_else(|| Error::Schema("the schema gave no answer".into()))
+}
+
+/// Reads an answer that came as JSON.
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
+    serde_json::from_str(json)
+        .map_err(|error| Error::Schema(format!("the schema gave an unexpected answer: {error}")))
+}
+
+fn ids(rows: &[RowId]) -> Vec<i64> {
+    rows.iter().map(|row| row.0).collect()
 }
 
 fn micros(duration: Duration) -> i64 {

@@ -13,17 +13,21 @@ pub(super) const LATEST: u32 = 2;
 /// The oldest version whose library still works with the latest schema.
 const COMPATIBLE_FROM: u32 = 1;
 
-/// Comes first, as a column's default calls one of its functions.
-const IDENTITY: &str = include_str!("sql/identity.sql");
+/// The functions that the tables' defaults and constraints call.
+const BEFORE_TABLES: &str =
+    concat!(include_str!("sql/identity.sql"), "\n", include_str!("sql/labels.sql"));
 
 const TABLES: &str = include_str!("sql/tables.sql");
 
 /// The other functions, the triggers and the views. Every migration applies them afresh.
-const DEFINITIONS: [&str; 11] = [
+const DEFINITIONS: [&str; 14] = [
+    include_str!("sql/encoding.sql"),
     include_str!("sql/rows.sql"),
     include_str!("sql/feed.sql"),
     include_str!("sql/leases.sql"),
+    include_str!("sql/placement.sql"),
     include_str!("sql/claims.sql"),
+    include_str!("sql/reports.sql"),
     include_str!("sql/fence.sql"),
     include_str!("sql/checkpoints.sql"),
     include_str!("sql/tidy.sql"),
@@ -83,7 +87,7 @@ pub(super) fn creation(schema: &Schema) -> String {
              END IF;\n\
          END $$;\n\
          SET LOCAL search_path = {schema}, pg_temp;\n\n\
-         {IDENTITY}\n{TABLES}\n{}\n{}\
+         {BEFORE_TABLES}\n{TABLES}\n{}\n{}\
          SET LOCAL search_path TO DEFAULT;\n",
         DEFINITIONS.join("\n"),
         record_versions(),
@@ -94,8 +98,8 @@ pub(super) fn upgrade(schema: &Schema, from: u32) -> String {
     let due = || MIGRATIONS.iter().filter(|migration| migration.version > from);
     let slow: Vec<_> = due().map(|migration| migration.slow).collect();
     let versions = record_versions();
-    let locked: Vec<_> = (due().map(|migration| migration.locked))
-        .chain([IDENTITY])
+    let locked: Vec<_> = std::iter::once(BEFORE_TABLES)
+        .chain(due().map(|migration| migration.locked))
         .chain(DEFINITIONS)
         .chain([&*versions])
         .collect();
@@ -105,7 +109,8 @@ pub(super) fn upgrade(schema: &Schema, from: u32) -> String {
         .replace("{locked}", &locked.join("\n"));
     // The idle time-out frees the locks from a client that does not go on to commit.
     format!(
-        "SET LOCAL search_path = {schema}, pg_temp;\n\
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;\n\
+         SET LOCAL search_path = {schema}, pg_temp;\n\
          SET LOCAL statement_timeout = 0;\n\
          {NO_TRANSACTION_TIMEOUT};\n\
          SET LOCAL idle_in_transaction_session_timeout = '3s';\n\n\

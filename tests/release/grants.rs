@@ -8,18 +8,9 @@ use crate::database::{APP, Database, MONITOR};
 use crate::programs::Version;
 
 /// Functions that the release lacked, that run as their owner, and that every role may call. The
-/// release's replicas need them under the grants that they have. None may change a row, a
-/// checkpoint, a lease or a claim.
-const OPEN_TO_ALL: [&str; 5] = [
-    // Each moves a sequence up to the clock.
-    "_prepare_tokens",
-    "_prepare_lease_id",
-    // These read and set the flag that stops a commit from waiting for a locked row.
-    "_refused_lately",
-    "_note_refusal",
-    // It puts back the default settings if their row is missing.
-    "_restore_setting",
-];
+/// release's replicas need them under the grants that they have. Each checks for itself that the
+/// caller has a replica's grants, which tests/it/recovery/upgrades.rs tests.
+const OPEN_TO_ALL: [&str; 4] = ["_prepare_tokens", "_prepare_lease_id", "_note_refusal", "_restore_setting"];
 
 /// The ways in which the monitor and the app can change something in the schema: by a grant on a
 /// table or a sequence, or through a function that runs as its owner and is able to write.

@@ -7,8 +7,9 @@
 DO $upgrade$
 DECLARE
     -- Any use of these is in the way, but only writing to those.
-    altered CONSTANT text[] := '{lease, horizon, replica, instance, checkpoint, history, worker_state}';
-    written CONSTANT text[] := '{claim, worker, saved_checkpoint}';
+    altered CONSTANT text[] :=
+        '{worker, track_record, lease, holding, horizon, replica, instance, checkpoint, history, worker_state}';
+    written CONSTANT text[] := '{claim, saved_checkpoint}';
     callers_role CONSTANT text := current_setting('role');
     table_owner name := (SELECT rolname FROM pg_class c JOIN pg_roles r ON r.oid = relowner WHERE c.oid = to_regclass('lease'));
     stored integer;
@@ -16,6 +17,7 @@ DECLARE
     blockers text;
     next_notice timestamptz := clock_timestamp() + interval '1 second';
     most_millis integer;
+    restore_views text;
 BEGIN
     IF table_owner IS NULL THEN
         RAISE 'pgfleet: the schema holds no fleet; to create one, apply the SQL from version 0';
@@ -59,25 +61,35 @@ BEGIN
         END LOOP;
 
         BEGIN
+            -- Below the server's deadlock_timeout, so that no transaction of the app is chosen to fail.
             SET LOCAL lock_timeout = '800ms';
             PERFORM pg_advisory_xact_lock(hashtextextended('pgfleet migrate', 0));
             EXIT WHEN (SELECT max(version) FROM migration) >= {latest};
-            -- Below the server's deadlock_timeout too, so that no transaction of the app is chosen to fail.
-            most_millis := least(800, (SELECT extract(epoch FROM min(ttl)) * 1000 / 20 FROM lease));
+            most_millis := least(50, (SELECT extract(epoch FROM min(ttl)) * 1000 / 20 FROM lease));
             EXECUTE $slow$
 {slow}
             $slow$;
 
             FOR try IN 0..5 LOOP
                 BEGIN
-                    PERFORM set_config('lock_timeout', least(25 << try, most_millis)::text, true);
-                    -- `lease` comes first, as it does in a transaction that calls `fence`.
-                    LOCK lease IN ACCESS EXCLUSIVE MODE;
-                    LOCK saved_checkpoint, worker IN SHARE ROW EXCLUSIVE MODE;
-                    PERFORM set_config('lock_timeout', least(25, most_millis)::text, true);
+                    -- Fenced transactions hold `worker`, so this is the long wait. No renewal is behind it.
+                    PERFORM set_config('lock_timeout', (25 << try)::text, true);
+                    LOCK worker IN ACCESS EXCLUSIVE MODE;
+                    PERFORM set_config('lock_timeout', most_millis::text, true);
+                    LOCK saved_checkpoint IN SHARE ROW EXCLUSIVE MODE;
+                    LOCK track_record, lease IN ACCESS EXCLUSIVE MODE;
+                    -- Replacing a view drops its options, such as a `security_invoker` that a team has set.
+                    SELECT string_agg(format('ALTER VIEW %I SET (%s);', relname, array_to_string(reloptions, ', ')), ' ')
+                    INTO restore_views FROM pg_class
+                    WHERE oid IN (SELECT to_regclass(unnest(altered))) AND relkind = 'v' AND reloptions IS NOT NULL;
+                    SET LOCAL pgfleet.upgrading = on;
                     EXECUTE $locked$
 {locked}
                     $locked$;
+                    IF restore_views IS NOT NULL THEN
+                        EXECUTE restore_views;
+                    END IF;
+                    SET LOCAL pgfleet.upgrading = off;
                     EXIT attempts;
                 EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
                     IF try = 5 THEN

@@ -49,16 +49,20 @@ LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     must_wait boolean := NOT pg_try_advisory_xact_lock('saved_checkpoint'::regclass::oid::integer, (token % 2147483647)::integer);
     held claim;
-    probe tid;
 BEGIN
     PERFORM _lock_checkpoint(token);
     IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         IF current_setting('transaction_read_only') = 'off' THEN
             -- This raises 40001 if the snapshot does not see the newest checkpoint, even a first one.
             held := _claim_of(token);
-            INSERT INTO saved_checkpoint (worker_id, slot, value) VALUES (held.worker_id, _slot_of(held), 'null')
-            ON CONFLICT DO NOTHING RETURNING ctid INTO probe;
-            DELETE FROM saved_checkpoint WHERE ctid = probe;
+            BEGIN
+                INSERT INTO saved_checkpoint (worker_id, slot, value) VALUES (held.worker_id, _slot_of(held), 'null')
+                ON CONFLICT DO NOTHING;
+                -- Only a rollback frees the key at once, so that the next holder never waits for it.
+                RAISE SQLSTATE 'PF0UN';
+            EXCEPTION WHEN SQLSTATE 'PF0UN' THEN
+                NULL;
+            END;
         ELSIF must_wait THEN
             RAISE 'pgfleet: another transaction may have saved the checkpoint of token % meanwhile', token
                 USING ERRCODE = 'serialization_failure';
@@ -89,6 +93,8 @@ BEGIN
         DELETE FROM claim c USING lease l
         WHERE c.kind = found_row.kind AND c.key = found_row.key AND l.id = c.lease_id AND NOT _is_live(l)
         RETURNING c.token, c.slot, c.kind, c.key, l.name
+    ), placed AS (
+        DELETE FROM claim_placement WHERE token = ANY (ARRAY(SELECT token FROM gone))
     )
     INSERT INTO claim_log (token, slot, kind, key, replica, event) SELECT gone.*, 'expired' FROM gone;
     IF EXISTS (SELECT FROM claim c WHERE c.kind = found_row.kind AND c.key = found_row.key) THEN
@@ -99,7 +105,8 @@ BEGIN
         PERFORM _put_checkpoint(found_row.id, slot, value);
     END IF;
     -- This may be the repair, which should not wait out the backoff.
-    UPDATE track_record t SET failures = 0, failing_since = NULL WHERE t.worker_id = found_row.id AND t.slot = set_checkpoint.slot;
+    UPDATE track_record t SET failures = 0, failing_since = NULL, only_builds = false, failed_on = NULL
+    WHERE t.worker_id = found_row.id AND t.slot = set_checkpoint.slot;
 END $$;
 COMMENT ON FUNCTION set_checkpoint IS 'Sets the checkpoint of a suspended row that nobody holds. NULL clears it.';
 

@@ -1,52 +1,77 @@
--- Claiming, reporting and releasing.
+-- Claiming.
 
--- Those of `ids` that `holder` could claim, each with its lowest free slot. It locks nothing.
-CREATE OR REPLACE FUNCTION _claimable(holder bigint, ids bigint[], overdue boolean[])
-RETURNS TABLE (id bigint, kind text, key text, slot bigint, holders bigint, urgent boolean) LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT wanted.id, w.kind, w.key,
+-- Those of `ids` that have a free slot and that `holder` may run. It locks nothing.
+--
+-- `slot` is the one that it would claim, and is NULL if every free slot is offered to another lease.
+-- A claim on a row with no limit is on no slot, and has minus its lease's id there to be unique.
+CREATE OR REPLACE FUNCTION _claimable(holder bigint, ids bigint[])
+RETURNS TABLE (
+    id bigint, place bigint, kind text, key text, weight integer, has_requires boolean, slot bigint,
+    holders bigint, other_leases bigint[], open_slots bigint, is_offered boolean
+) LANGUAGE sql STABLE AS $$
+    SELECT wanted.id, wanted.place, w.kind, w.key, w.weight, w.requires <> '{}',
            CASE WHEN w.target IS NULL THEN -holder
-                WHEN c.holders = 0 THEN 0
-                ELSE (SELECT min(s) FROM generate_series(0, c.holders) AS s WHERE NOT EXISTS (
-                    SELECT FROM claim WHERE kind = w.kind AND key = w.key AND slot = s OFFSET 0)) END,
-           c.holders, wanted.overdue OR w.target IS NULL
-    FROM unnest(ids, overdue) AS wanted (id, overdue),
-    -- OFFSET 0 keeps this a look-up for each id, whatever the statistics say.
-    LATERAL (SELECT kind, key, target FROM worker WHERE id = wanted.id AND NOT suspended OFFSET 0) w,
-    LATERAL (SELECT count(*) AS holders, bool_or(lease_id = holder OR worker_id <> wanted.id) AS blocked
-             FROM claim WHERE kind = w.kind AND key = w.key) c
-    WHERE (w.target IS NULL OR c.holders < w.target) AND c.blocked IS NOT TRUE;
-END;
+                WHEN o.own_slot IS NOT NULL THEN o.own_slot
+                WHEN c.holders + o.open = 0 THEN 0
+                WHEN c.holders + o.open < w.target THEN
+                    (SELECT min(s) FROM generate_series(0, c.holders + o.open) AS s WHERE s <> ALL (c.slots || o.slots)) END,
+           c.holders, CASE WHEN w.target IS NOT NULL THEN array_remove(c.leases || o.leases, holder) END,
+           CASE WHEN w.target IS NULL THEN 1 ELSE greatest(w.target - c.holders - o.open, 0) END, o.own_slot IS NOT NULL
+    -- Each OFFSET 0 keeps its subquery a look-up for each id, whatever the statistics say.
+    FROM (SELECT kinds, scope, labels FROM lease WHERE id = holder OFFSET 0) own,
+    unnest(ids) WITH ORDINALITY AS wanted (id, place),
+    LATERAL (SELECT kind, key, scope, requires, weight, target FROM worker WHERE id = wanted.id AND NOT suspended OFFSET 0) w,
+    LATERAL (SELECT count(*) AS holders, array_agg(slot) AS slots, array_agg(lease_id) AS leases,
+                    bool_or(lease_id = holder OR worker_id <> wanted.id) AS is_blocked
+             FROM claim WHERE kind = w.kind AND key = w.key) c,
+    LATERAL (SELECT count(expires_at) AS open, array_agg(slot) AS slots, array_agg(to_lease) AS leases,
+                    min(slot) FILTER (WHERE to_lease = holder AND expires_at IS NOT NULL) AS own_slot
+             FROM offer WHERE worker_id = wanted.id AND slot < w.target AND _offer_counts(expires_at)) o
+    WHERE (w.target IS NULL OR c.holders < w.target) AND c.is_blocked IS NOT TRUE
+      AND (w.kind = 'pgfleet.manager' OR _is_eligible(own.kinds, own.scope, own.labels, w.kind, w.scope, w.requires))
+$$;
 
--- The first half of an attempt, and all of one that is declined: which rows are free, and whether
--- there is room for any of them.
-CREATE OR REPLACE FUNCTION _find_free(
-    holder bigint, of_epoch bigint, ids bigint[], overdue boolean[], room jsonb, OUT free bigint[], OUT worth_locking boolean
-)
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+-- Those of `ids` that may have a free slot, or none if the lease may not claim.
+--
+-- An idle fleet's attempts are for runs of rows that are all held. Two range scans strike those out
+-- for a quarter of what a look-up of each costs. A row that the scans do not reach stays in.
+CREATE OR REPLACE FUNCTION _unfilled(holder bigint, of_epoch bigint, ids bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 DECLARE
     lowest bigint;
     highest bigint;
     most bigint := 3 * cardinality(ids);
 BEGIN
-    -- An idle fleet's attempts are for runs of rows that are all held. Two range scans strike those
-    -- out for a quarter of what a look-up of each costs. A row that the scans do not reach stays in.
     SELECT min(id), max(id) INTO lowest, highest FROM unnest(ids) AS id;
-    SELECT array_agg(id), array_agg(late) INTO ids, overdue FROM (
-        SELECT id, bool_or(late) AS late
-        FROM (SELECT *, NULL::integer, NULL::boolean FROM unnest(ids, overdue)
+    SELECT array_agg(id) INTO ids FROM (
+        SELECT id
+        FROM (SELECT id, true, NULL::integer, NULL::boolean FROM unnest(ids) AS id
               UNION ALL (SELECT id, NULL, target, NULL FROM worker
                          WHERE id BETWEEN lowest AND highest ORDER BY id LIMIT most)
               UNION ALL (SELECT worker_id, NULL, NULL, true FROM claim
                          WHERE worker_id BETWEEN lowest AND highest ORDER BY worker_id LIMIT most)
-             ) AS seen (id, late, target, held)
-        GROUP BY id HAVING bool_or(late) IS NOT NULL AND (count(held) >= max(target)) IS NOT TRUE) unfilled;
+             ) AS seen (id, is_asked, target, is_held)
+        GROUP BY id HAVING bool_or(is_asked) AND (count(is_held) >= max(target)) IS NOT TRUE) unfilled;
+    IF ids IS NULL THEN
+        RETURN NULL;
+    END IF;
+    RETURN (SELECT ids FROM lease l WHERE l.id = holder AND _is_live(l) AND NOT draining AND epoch <= of_epoch);
+END $$;
 
-    SELECT coalesce(array_agg(id), '{}'), coalesce(bool_or(urgent OR (room ->> kind)::bigint > 0), false)
-    INTO free, worth_locking
-    FROM _claimable(holder, ids, overdue)
-    WHERE EXISTS (SELECT FROM lease l WHERE l.id = holder AND _is_live(l) AND NOT draining AND epoch <= of_epoch);
+-- The first half of an attempt, and all of one that is declined: the rows that are free, as JSON,
+-- and if there are any, the members.
+CREATE OR REPLACE FUNCTION _vacancies(holder bigint, of_epoch bigint, ids bigint[], OUT vacancies text, OUT members text)
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    ids := _unfilled(holder, of_epoch, ids);
+    IF ids IS NOT NULL THEN
+        SELECT json_agg(json_build_array(id, coalesce(other_leases, '{}'), open_slots, is_offered) ORDER BY id)
+        INTO vacancies FROM _claimable(holder, ids);
+    END IF;
+    IF vacancies IS NOT NULL THEN
+        members := _members();
+    END IF;
 END $$;
 
 -- Locks the claims and the lease, and returns the replica's name if it may still claim.
@@ -55,60 +80,135 @@ BEGIN
     PERFORM _prepare_tokens(), _commit_durably();
     -- Only a sweep's lock conflicts with this one.
     RETURN (SELECT name FROM lease
-            WHERE id = holder AND NOT ended AND expires_at > clock_timestamp() AND NOT draining
+            WHERE id = holder AND _is_live_at(ended, expires_at, clock_timestamp()) AND NOT draining
               AND epoch <= coalesce(of_epoch, epoch)
             FOR KEY SHARE SKIP LOCKED);
 END $$;
 
--- The second half. Returns the range of the new tokens, or NULLs if the lease may not claim.
-CREATE OR REPLACE FUNCTION _claim(
-    holder bigint, of_epoch bigint, ids bigint[], overdue boolean[], room jsonb, OUT first_token bigint, OUT last_token bigint
+-- Makes the claims of an admitted lease, and returns the range of their tokens.
+--
+-- `picks` has a number for each of `ids`, and `counts` says how many rows to claim of each number.
+-- Within a kind it stops at the first row that the lease's ceiling has no room for.
+CREATE OR REPLACE FUNCTION _make_claims(
+    holder bigint, claimant text, ids bigint[], picks integer[], counts integer[], OUT first_token bigint, OUT last_token bigint
+) LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    own_ceilings jsonb := (SELECT ceilings FROM lease WHERE id = holder);
+BEGIN
+    WITH ranked AS (
+        SELECT *, picks[place] AS pick, row_number() OVER (PARTITION BY picks[place] ORDER BY holders, place) AS rank
+        FROM _claimable(holder, ids) WHERE slot IS NOT NULL
+    ), chosen AS (
+        SELECT *, sum(weight) OVER (PARTITION BY kind ORDER BY pick, rank) AS weight_so_far
+        FROM ranked WHERE rank <= counts[pick]
+    ), won AS MATERIALIZED (
+        SELECT * FROM chosen
+        WHERE CASE WHEN own_ceilings ? kind THEN
+                  weight_so_far + coalesce((SELECT l.weight FROM lease_load l WHERE l.lease_id = holder AND l.kind = chosen.kind), 0)
+                      <= (own_ceilings -> kind)::numeric
+              ELSE true END
+    ), made AS (
+        INSERT INTO claim (worker_id, lease_id, slot, kind, key) SELECT id, holder, slot, kind, key FROM won ORDER BY id
+        RETURNING *
+    ), described AS MATERIALIZED (
+        SELECT made.*, w.weight, w.requires <> '{}' AS has_requires, o.token AS offer_token,
+               CASE WHEN o.reason = 'failing' OR o.reason = 'moved' AND o.to_lease = holder THEN o.reason END AS arrival
+        FROM made
+        CROSS JOIN LATERAL (SELECT weight, requires FROM worker WHERE id = made.worker_id OFFSET 0) w
+        LEFT JOIN LATERAL (SELECT * FROM offer WHERE worker_id = made.worker_id AND slot = made.slot LIMIT 1) o ON true
+    ), placed AS (
+        INSERT INTO claim_placement
+        SELECT token, weight, has_requires, arrival FROM described WHERE weight <> 1 OR has_requires OR arrival IS NOT NULL
+    ), taken AS (
+        DELETE FROM offer WHERE token = ANY (ARRAY(SELECT offer_token FROM described WHERE offer_token IS NOT NULL))
+    ), logged AS (
+        INSERT INTO claim_log (token, slot, event, kind, key, replica) SELECT token, slot, 'claimed', kind, key, claimant FROM made
+    ), by_kind AS MATERIALIZED (
+        SELECT kind, sum(weight) AS weight, count(*) FILTER (WHERE slot >= 0) AS slots,
+               count(*) FILTER (WHERE slot >= 0 AND NOT has_requires) AS plain_slots, count(*) AS claims, min(token) AS token
+        FROM described WHERE kind <> 'pgfleet.manager' GROUP BY kind
+    ), counted AS (
+        INSERT INTO lease_load AS l SELECT holder, kind, weight, slots, plain_slots, claims FROM by_kind ORDER BY kind
+        ON CONFLICT (lease_id, kind) DO UPDATE
+        SET weight = l.weight + excluded.weight, slots = l.slots + excluded.slots,
+            plain_slots = l.plain_slots + excluded.plain_slots, changes = l.changes + excluded.changes
+    ), trial AS (
+        UPDATE sickness s
+        SET trials = trials + 1, trial_token = by_kind.token,
+            next_trial_at = now() + least(interval '2 minutes' * (1 << least(trials, 5)), interval '1 hour')
+        FROM by_kind WHERE s.lease_id = holder AND s.kind = by_kind.kind AND _trial_is_due(s.next_trial_at, s.trial_token)
+    )
+    SELECT coalesce(min(token), 0), coalesce(max(token), 0) INTO first_token, last_token FROM made;
+    INSERT INTO change (what) SELECT 'members' WHERE first_token > 0;
+END $$;
+
+-- The second half of an attempt. Returns the range of the new tokens, or NULLs if the lease may not claim.
+CREATE OR REPLACE FUNCTION _claim_picks(
+    holder bigint, of_epoch bigint, mark text, ids bigint[], picks integer[], counts integer[],
+    OUT first_token bigint, OUT last_token bigint
 )
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     claimant text := _admit(holder, of_epoch);
-    kinds text[];
+    seen pg_snapshot;
+    changed bigint[];
 BEGIN
     IF claimant IS NULL THEN
         RETURN;
     END IF;
-    WITH ranked AS (
-        SELECT *, row_number() OVER (PARTITION BY kind, slot < 0 ORDER BY urgent DESC, holders, id) AS place
-        FROM _claimable(holder, ids, overdue)
-    ), won AS (
-        INSERT INTO claim (worker_id, lease_id, slot, kind, key)
-        SELECT id, holder, slot, kind, key FROM ranked WHERE urgent OR place <= (room ->> kind)::bigint
-        RETURNING *
-    ), logged AS (
-        INSERT INTO claim_log (token, slot, event, kind, key, replica)
-        SELECT token, slot, 'claimed', kind, key, claimant FROM won
-    )
-    SELECT coalesce(min(token), 0), coalesce(max(token), 0), array_agg(kind) FILTER (WHERE slot >= 0)
-    INTO first_token, last_token, kinds FROM won;
-    IF kinds IS NOT NULL THEN
-        PERFORM _count(holder, kinds, 1);
-        INSERT INTO change (what) VALUES ('members');
+    -- A ceiling must count the weights that the replica has not heard of yet.
+    IF (SELECT ceilings <> '{}' FROM lease WHERE id = holder) THEN
+        seen := _snapshot_in(mark, _server_run());
+        changed := ARRAY(SELECT id FROM _news_since(seen) WHERE what = 'row' LIMIT 50001);
+        IF seen IS NULL OR cardinality(changed) > 50000 THEN
+            RETURN;
+        END IF;
+        PERFORM _reweigh(holder, changed);
     END IF;
+    SELECT * INTO first_token, last_token FROM _make_claims(holder, claimant, ids, picks, counts);
 END $$;
 
--- A page of a lease's claims, each with what its slot's earlier holders left.
-CREATE OR REPLACE FUNCTION _claims(holder bigint, first_token bigint, last_token bigint, most bigint)
-RETURNS TABLE (token bigint, worker_id bigint, slot bigint, failures bigint, since_run bigint, retry_in bigint, woken text)
+-- A page of a lease's claims, each with what its slot's earlier holders left. Those above `known` come
+-- with their row's details, and the page ends early once their configs fill `most_bytes`.
+CREATE OR REPLACE FUNCTION _claims_page(
+    holder bigint, first_token bigint, last_token bigint, known bigint, most bigint, most_bytes bigint
+) RETURNS TABLE (
+    token bigint, worker_id bigint, slot bigint, weight integer, arrival text, offered text, on_trial boolean,
+    failures bigint, only_builds boolean, failed_on bigint[], since_run bigint, retry_in bigint, woken text,
+    poll_rate bigint, config text, move_to bigint
+)
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    mark text := pg_current_snapshot() || '@' || _server_run();
+    sick_in text[] := ARRAY(SELECT s.kind FROM sickness s WHERE s.lease_id = holder);
 BEGIN
-    RETURN QUERY
-    SELECT c.token, c.worker_id, c.slot, coalesce(t.failures, 0),
-           _micros(statement_timestamp() - t.last_run_at), _micros(t.retry_at - statement_timestamp()),
-           (SELECT pg_current_snapshot() || '@' || _server_run() FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1)
-    FROM claim c
-    LEFT JOIN LATERAL (SELECT * FROM track_record t WHERE t.worker_id = c.worker_id AND t.slot = c.slot OFFSET 0) t ON true
-    WHERE c.token BETWEEN first_token AND last_token AND c.lease_id = holder AND c.kind <> 'pgfleet.manager'
-    ORDER BY c.token LIMIT most;
+    FOR token, worker_id, slot, weight, arrival, offered, on_trial, failures, only_builds, failed_on, since_run, retry_in,
+        woken, poll_rate, config, move_to
+    IN
+        SELECT c.token, c.worker_id, c.slot, coalesce(p.weight, 1), p.arrival,
+               (SELECT o.reason FROM offer o WHERE o.token = c.token), c.kind = ANY (sick_in),
+               coalesce(t.failures, 0), t.only_builds IS TRUE, coalesce(t.failed_on, '{}'),
+               _micros(statement_timestamp() - t.last_run_at), _micros(t.retry_at - statement_timestamp()),
+               (SELECT mark FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1),
+               _micros(w.poll_rate), _config_text(w.key, w.config),
+               (SELECT m.to_lease FROM move_request m WHERE m.token = c.token AND w.key IS NOT NULL ORDER BY m.asked_at DESC LIMIT 1)
+        FROM (SELECT * FROM claim c
+              WHERE c.token BETWEEN first_token AND last_token AND c.lease_id = holder AND c.kind <> 'pgfleet.manager'
+              ORDER BY c.token LIMIT most) c
+        LEFT JOIN LATERAL (SELECT * FROM claim_placement p WHERE p.token = c.token OFFSET 0) p ON true
+        LEFT JOIN LATERAL (SELECT * FROM track_record t WHERE t.worker_id = c.worker_id AND t.slot = c.slot OFFSET 0) t ON true
+        LEFT JOIN LATERAL (SELECT w.key, w.poll_rate, w.config FROM worker w WHERE c.token > known AND w.id = c.worker_id OFFSET 0) w ON true
+        ORDER BY c.token
+    LOOP
+        RETURN NEXT;
+        most_bytes := most_bytes - coalesce(octet_length(config), 0);
+        EXIT WHEN most_bytes <= 0;
+    END LOOP;
 END $$;
 
--- After this, every attempt of an earlier epoch has either committed or never will.
+-- After this, every attempt and offer of an earlier epoch has either committed or never will.
 CREATE OR REPLACE FUNCTION _raise_epoch(holder bigint, new_epoch bigint) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -117,6 +217,7 @@ BEGIN
     UPDATE lease SET epoch = new_epoch WHERE id = holder AND epoch < new_epoch;
 END $$;
 
+-- Each `+ 0` keeps the planner from using that column's index, which is the slow way here.
 CREATE OR REPLACE FUNCTION _standing(holder bigint) RETURNS text LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN coalesce((
@@ -153,69 +254,13 @@ BEGIN
     -- Nothing runs under a manager claim but other claims, so a revoked one can go at once.
     stale := ARRAY(SELECT token FROM claim
                    WHERE kind = 'pgfleet.manager' AND key = own_scope AND (lease_id = holder OR worker_id <> manager));
-    IF stale = '{}' AND NOT EXISTS (SELECT FROM _claimable(holder, ARRAY[manager], '{true}')) THEN
+    IF stale = '{}' AND NOT EXISTS (SELECT FROM _claimable(holder, ARRAY[manager])) THEN
         RETURN 'unclaimed';
     END IF;
     claimant := _admit(holder, NULL);
     IF claimant IS NOT NULL THEN
-        PERFORM _free(stale, 'released', 'standby');
-        WITH won AS (
-            INSERT INTO claim (worker_id, lease_id, slot, kind, key)
-            SELECT id, holder, slot, kind, key FROM _claimable(holder, ARRAY[manager], '{true}')
-            RETURNING *
-        ), logged AS (
-            INSERT INTO claim_log (token, slot, event, kind, key, replica)
-            SELECT token, slot, 'claimed', kind, key, claimant FROM won
-        )
-        INSERT INTO change (what) SELECT 'members' FROM won;
+        PERFORM _free(stale, 'released', '{standby}', false);
+        PERFORM _make_claims(holder, claimant, ARRAY[manager], '{1}', '{1}');
     END IF;
     RETURN _standing(holder);
-END $$;
-
--- Times are in microseconds from now. A NULL keeps what is stored, except for `retry_in`. It hardly
--- waits for a lock, since a release waits for it.
-CREATE OR REPLACE FUNCTION _report(reports jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '250ms'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    run text := _server_run();
-    -- How many answered wakes to delete for each row. Tidying merges the rest of a backlog into one.
-    most integer := ceil(50000.0 / greatest(jsonb_array_length(reports), 1));
-BEGIN
-    INSERT INTO track_record AS t
-    SELECT c.worker_id, c.slot, r.token, r.sequence, r.failures, CASE WHEN r.failures > 0 THEN now() END,
-           CASE WHEN r.error IS NOT NULL THEN now() END, _from_now(-r.since_run), _from_now(r.retry_in), r.error
-    FROM jsonb_to_recordset(reports)
-             AS r (token bigint, sequence bigint, failures bigint, error text, since_run bigint, retry_in bigint),
-    LATERAL (SELECT worker_id, slot FROM claim WHERE token = r.token FOR KEY SHARE) c
-    WHERE r.failures IS NOT NULL
-    ON CONFLICT (worker_id, slot) DO UPDATE
-    SET token = excluded.token, sequence = excluded.sequence, failures = excluded.failures,
-        failing_since = CASE WHEN excluded.failures > 0 THEN coalesce(t.failing_since, now()) END,
-        last_error = coalesce(excluded.last_error, t.last_error),
-        last_error_at = coalesce(excluded.last_error_at, t.last_error_at),
-        last_run_at = coalesce(excluded.last_run_at, t.last_run_at),
-        retry_at = excluded.retry_at
-    WHERE (excluded.token, excluded.sequence) > (t.token, t.sequence);
-
-    DELETE FROM wake_request WHERE ctid = ANY (ARRAY(
-        SELECT answered.ctid
-        FROM (SELECT token, _snapshot_in(woken, run) AS seen
-              FROM jsonb_to_recordset(reports) AS r (token bigint, woken text) WHERE woken IS NOT NULL OFFSET 0) r,
-        LATERAL (SELECT k.ctid FROM wake_request k
-                 WHERE k.worker_id = (SELECT worker_id FROM claim WHERE token = r.token)
-                   AND k.xid < pg_snapshot_xmax(r.seen) AND pg_visible_in_snapshot(k.xid, r.seen)
-                 LIMIT most FOR UPDATE SKIP LOCKED) answered));
-END $$;
-
--- Returns the claims that still stand. Their workers are dropped, so an app's transaction that has one
--- locked through `fence` is an orphan; it is ended, and the next release goes through.
-CREATE OR REPLACE FUNCTION _release(tokens bigint[], reasons text[]) RETURNS bigint[]
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-BEGIN
-    PERFORM _free(array_agg(token), 'released', reason) FROM unnest(tokens, reasons) AS r (token, reason) GROUP BY reason;
-    PERFORM _terminate((SELECT tag FROM lease WHERE id = lease_id) || ':' || token || ':')
-    FROM claim WHERE token = ANY (tokens);
-    RETURN ARRAY(SELECT token FROM claim WHERE token = ANY (tokens));
 END $$;

@@ -71,3 +71,12 @@ CREATE OR REPLACE FUNCTION _sees_all(later pg_snapshot, earlier pg_snapshot) RET
 RETURN pg_snapshot_xmin(later) >= pg_snapshot_xmax(earlier)
     OR pg_snapshot_xmax(later) >= pg_snapshot_xmax(earlier)
        AND NOT EXISTS (SELECT FROM pg_snapshot_xip(later) AS running WHERE pg_visible_in_snapshot(running, earlier));
+
+-- The entries that `previous` could not see, one for each id that they name.
+CREATE OR REPLACE FUNCTION _news_since(previous pg_snapshot) RETURNS TABLE (what text, id bigint) LANGUAGE sql STABLE AS $$
+    SELECT what, id
+    FROM (SELECT what, ids FROM change WHERE xid >= pg_snapshot_xmax(previous) AND xid < pg_snapshot_xmax(pg_current_snapshot())
+          UNION ALL
+          SELECT what, ids FROM change WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(previous)))) unseen
+    LEFT JOIN LATERAL unnest(unseen.ids) AS id ON true
+$$;

@@ -13,15 +13,16 @@ BEGIN
     RETURN held;
 END $$;
 
--- Whether the fence has refused a commit for a locked row within the last minute.
-CREATE OR REPLACE FUNCTION _refused_lately() RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+-- Whether a commit has waited in vain for a locked row within the last minute.
+CREATE OR REPLACE FUNCTION _refused_lately() RETURNS boolean
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN abs(_clock_micros() / 1000000 - coalesce(pg_sequence_last_value('fence_refused_at'), 0)) < 60;
 END $$;
 
 CREATE OR REPLACE FUNCTION _note_refusal() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    PERFORM setval('fence_refused_at', _clock_micros() / 1000000);
+    PERFORM setval('fence_refused_at', _clock_micros() / 1000000) WHERE _is_replica();
 END $$;
 
 -- The fence itself, which runs just before COMMIT, in the same round trip. Once it has the two
@@ -29,8 +30,8 @@ END $$;
 -- transaction that removes the row may be waiting for this one's writes, and must not deadlock.
 --
 -- It tries for half a second, as most locks are brief. But once such a wait has been in vain, no
--- commit waits until the refusals have stopped for a minute. Otherwise the rows that an open
--- transaction has deleted would keep all of the app's connections asleep here.
+-- commit waits for the next minute. Otherwise the rows that an open transaction has deleted would
+-- keep all of the app's connections asleep here.
 --
 -- `own` is for the library's transactions, which must still be the one that it began.
 CREATE OR REPLACE FUNCTION _hold(of_token bigint, own boolean) RETURNS void
@@ -55,8 +56,8 @@ BEGIN
         PERFORM _claim_of(of_token);
         EXIT WHEN _refused_lately();
         PERFORM pg_sleep(0.02);
+        PERFORM _note_refusal() WHERE attempt = 25;
     END LOOP;
-    PERFORM _note_refusal();
     RAISE 'pgfleet: another transaction is removing the row of token %, or has it locked', of_token
         USING ERRCODE = 'lock_not_available';
 END $$;

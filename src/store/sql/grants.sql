@@ -1,34 +1,56 @@
 -- Who may call what. This does not rest on the migrating role's default privileges, so the grants
 -- that a team has made on the tables go on sufficing when a version adds a function.
 --
--- Most functions run with the caller's rights, and so give it no power. Of those here that run as
--- their owner, none changes a row, a lease or a claim. `wake` does change things, so it is left out,
--- and keeps whatever grants it has.
+-- Most functions run with the caller's rights, and so give it no power. Those here that run as
+-- their owner change nothing for a role that lacks a replica's grants, apart from drawing a row id.
+--
+-- A team may have closed a public function on purpose, so those are opened only in a new schema, and
+-- `wake`, which runs as its owner, not even there.
 
 GRANT EXECUTE ON FUNCTION
     -- identity.sql
-    _clock_micros, _next_row_id, _prepare_tokens, _prepare_lease_id, _server_run, _snapshot_in,
+    _clock_micros, _is_replica, _require_replica, _next_row_id, _prepare_tokens, _prepare_lease_id, _server_run,
+    _snapshot_in,
+    -- labels.sql
+    _measure_labels,
+    -- encoding.sql
+    _converts_to_utf8, _utf8_bytes, _config_text,
     -- rows.sql
-    _in_chain, _interval, _micros, _from_now, _declare, _take_turn, _act,
+    _id_is_taken, _in_chain, _is_eligible, _interval, _micros, _from_now,
+    _declare(text[], text[], text[], bigint[], integer[], text[], boolean[], text, text[], integer[]), _take_turn,
+    _act,
     -- feed.sql
-    _sees_all,
+    _sees_all, _news_since,
     -- leases.sql
-    _is_live, _is_draining, _commit_durably, _lock_claims, _terminate, _count, _free, _drain, drain,
-    _join(text, text, text[], text[], bigint, bigint, text), _renew, _end_lease, _sweep, _give_back,
+    _is_live_at, _is_live, _is_draining, _member_ids, _commit_durably, _lock_claims, _terminate, _free, _drain,
+    _join(text, text, text[], text[], bigint, bigint, text, jsonb, integer, jsonb), _renew, _end_lease, _sweep,
+    _give_back,
+    -- placement.sql
+    _offer_counts, _trial_is_due, _loads, _members, _reweigh, _holders, _recipients, _has_row, _offer,
+    move(text, text, text),
     -- claims.sql
-    _claimable, _find_free, _admit, _claim, _claims, _raise_epoch, _standing, _claim_manager, _report, _release,
+    _claimable, _unfilled, _vacancies, _admit, _make_claims, _claim_picks, _claims_page, _raise_epoch, _standing,
+    _claim_manager,
+    -- reports.sql
+    _judge_health, _report, _release,
     -- fence.sql
-    _claim_of, _refused_lately, _note_refusal, _hold, fence, _settle,
+    _claim_of, _refused_lately, _note_refusal, _hold, _settle,
     -- checkpoints.sql
-    _slot_of, _put_checkpoint, _save_checkpoint, _lock_checkpoint, save_checkpoint, _load_checkpoint,
-    load_checkpoint, set_checkpoint, _suspend,
+    _slot_of, _put_checkpoint, _save_checkpoint, _lock_checkpoint, _load_checkpoint, _suspend,
     -- tidy.sql
-    _round_is_due, _prune_changes, _merge_wakes, _sweep_removals, _restore_setting, _tidy,
+    _round_is_due, _prune_changes, _merge_wakes, _sweep_removals, _sweep_placement, _restore_setting, _tidy,
     -- reconcile.sql
-    _look, _row_ids, _rows_by_id, _converts_to_utf8, _utf8_bytes,
+    _look, _row_ids, _rows_by_id,
     -- for_0_1_0.sql
-    _join(text, text, text[], text[], bigint, bigint), _sweep_leases, _leave, _rows
+    _join(text, text, text[], text[], bigint, bigint), _sweep_leases, _leave, _rows, _members_by_count, _find_free,
+    _claim, _claims, _declare(text[], text[], text[], bigint[], integer[], text[], boolean[], text)
 TO PUBLIC;
+
+DO $$ BEGIN
+    IF current_setting('pgfleet.upgrading', true) IS DISTINCT FROM 'on' THEN
+        GRANT EXECUTE ON FUNCTION drain, fence, save_checkpoint, load_checkpoint, set_checkpoint TO PUBLIC;
+    END IF;
+END $$;
 
 -- A trigger fires without this right, which would only let a role put it on a table of its own.
 REVOKE EXECUTE ON FUNCTION

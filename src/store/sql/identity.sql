@@ -9,6 +9,21 @@
 CREATE OR REPLACE FUNCTION _clock_micros() RETURNS bigint LANGUAGE sql VOLATILE
 RETURN (date_part('epoch', clock_timestamp()) * 1e6)::bigint;
 
+-- Whether the session has a replica's rights, under its login or the role that it switched to. Any
+-- role can call a function that runs as its owner, so those that only replicas need ask this.
+CREATE OR REPLACE FUNCTION _is_replica() RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN has_table_privilege(session_user, 'claim'::regclass, 'INSERT')
+        OR has_table_privilege(nullif(current_setting('role'), 'none'), 'claim'::regclass, 'INSERT') IS TRUE;
+END $$;
+
+CREATE OR REPLACE FUNCTION _require_replica() RETURNS void LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    IF NOT _is_replica() THEN
+        RAISE 'pgfleet: permission denied; this role lacks the grants of a replica' USING ERRCODE = 'insufficient_privilege';
+    END IF;
+END $$;
+
 -- The millisecond, followed by 20 bits of a counter. Rows are declared in the app's transactions,
 -- so this must take no lock.
 CREATE OR REPLACE FUNCTION _next_row_id() RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
@@ -20,14 +35,14 @@ END $$;
 -- claim takes more than a microsecond, so tokens never run ahead of the clock.
 CREATE OR REPLACE FUNCTION _prepare_tokens() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    PERFORM _lock_claims();
+    PERFORM _require_replica(), _lock_claims();
     PERFORM setval('claim_token_seq', greatest(nextval('claim_token_seq'), _clock_micros()));
 END $$;
 
 -- The same for the next lease's id.
 CREATE OR REPLACE FUNCTION _prepare_lease_id() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    PERFORM pg_advisory_xact_lock('lease'::regclass::oid::integer, 0);
+    PERFORM _require_replica(), pg_advisory_xact_lock('lease'::regclass::oid::integer, 0);
     PERFORM setval('lease_id_seq', greatest(nextval('lease_id_seq'), _clock_micros()));
 END $$;
 

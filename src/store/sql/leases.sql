@@ -1,11 +1,23 @@
 -- Leases, and the claims that they keep.
 
+-- The one test of a live lease. Whoever has waited for the lease's lock passes the clock's reading
+-- from after that wait.
+CREATE OR REPLACE FUNCTION _is_live_at(ended boolean, expires_at timestamptz, moment timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN NOT ended AND expires_at > moment;
+
 CREATE OR REPLACE FUNCTION _is_live(lease) RETURNS boolean LANGUAGE sql STABLE
-RETURN NOT $1.ended AND $1.expires_at > statement_timestamp();
+RETURN _is_live_at($1.ended, $1.expires_at, statement_timestamp());
 
 -- It runs as its owner, so that reading the views takes no grant on the table.
 CREATE OR REPLACE FUNCTION _is_draining(lease) RETURNS boolean LANGUAGE sql STABLE SECURITY DEFINER
 RETURN $1.draining OR EXISTS (SELECT FROM drain_request WHERE lease_id = $1.id);
+
+-- The members: the live replicas, of any scope, that neither stand by nor drain.
+CREATE OR REPLACE FUNCTION _member_ids() RETURNS SETOF bigint LANGUAGE sql STABLE AS $$
+    SELECT l.id FROM lease l
+    WHERE l.id = ANY (ARRAY(SELECT lease_id FROM claim WHERE kind = 'pgfleet.manager')) AND _is_live(l) AND NOT _is_draining(l)
+$$;
 
 -- A lease or a claim that a crash could forget would leave two holders, and a forgotten release none.
 CREATE OR REPLACE FUNCTION _commit_durably() RETURNS text LANGUAGE sql
@@ -51,46 +63,58 @@ BEGIN
     RETURN any_found;
 END $$;
 
--- Adds `sign` to the lease's count for each of `kinds`.
-CREATE OR REPLACE FUNCTION _count(holder bigint, kinds text[], sign integer) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-BEGIN
-    UPDATE holding h SET held = (
-        SELECT coalesce(jsonb_object_agg(kind, total) FILTER (WHERE total <> 0), '{}')
-        FROM (SELECT kind, sum(amount) AS total
-              FROM (SELECT key, value::bigint FROM jsonb_each_text(h.held)
-                    UNION ALL SELECT unnest(kinds), sign) AS counts (kind, amount)
-              GROUP BY kind) AS totals)
-    WHERE lease_id = holder AND kinds <> '{}';
-END $$;
-
--- Frees claims. One that a fenced transaction has locked is skipped, so that it stalls no other.
-CREATE OR REPLACE FUNCTION _free(tokens bigint[], how text, why text) RETURNS void
+-- Frees claims, each for its reason, or all for the one that is given. One that a fenced transaction
+-- has locked is skipped, so that it stalls no other. Only a holder's own release opens its offers.
+CREATE OR REPLACE FUNCTION _free(tokens bigint[], how text, reasons text[], by_holder boolean) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    freed record;
+    freed bigint[];
+    rows_freed bigint[];
 BEGIN
     PERFORM _commit_durably();
-    FOR freed IN
-        WITH gone AS (
-            DELETE FROM claim
-            WHERE ctid = ANY (ARRAY(SELECT ctid FROM claim WHERE token = ANY (tokens) FOR UPDATE SKIP LOCKED))
-            RETURNING *
-        ), logged AS (
-            INSERT INTO claim_log (token, slot, event, kind, key, replica, reason)
-            SELECT token, slot, how, kind, key, (SELECT name FROM lease WHERE id = lease_id), why FROM gone
-        )
-        SELECT lease_id,
-               array_agg(kind) FILTER (WHERE slot >= 0 AND kind <> 'pgfleet.manager') AS kinds,
-               array_agg(worker_id) FILTER (WHERE slot < 0) AS slotless,
-               -- The row's present life, which may be a later one than the claim's.
-               array_agg((SELECT w.id FROM worker w WHERE w.kind = gone.kind AND w.key = gone.key)) AS ids
-        FROM gone GROUP BY lease_id ORDER BY lease_id
-    LOOP
-        PERFORM _count(freed.lease_id, freed.kinds, -1);
-        DELETE FROM track_record WHERE worker_id = ANY (freed.slotless) AND slot = -freed.lease_id;
-        INSERT INTO change (what, ids) VALUES ('freed', array_remove(freed.ids, NULL));
-    END LOOP;
+    WITH locked AS MATERIALIZED (
+        SELECT c.*, coalesce(wanted.reason, reasons[1]) AS reason,
+               coalesce(p.weight, 1) AS weight, p.has_requires IS TRUE AS has_requires
+        FROM (SELECT DISTINCT ON (token) * FROM unnest(tokens, reasons) AS given (token, reason)) wanted,
+        LATERAL (SELECT ctid AS place, * FROM claim WHERE token = wanted.token FOR UPDATE SKIP LOCKED) c
+        LEFT JOIN LATERAL (SELECT * FROM claim_placement WHERE token = c.token OFFSET 0) p ON true
+    ), deleted AS (
+        DELETE FROM claim WHERE ctid = ANY (ARRAY(SELECT place FROM locked))
+    ), logged AS (
+        INSERT INTO claim_log (token, slot, event, kind, key, replica, reason)
+        SELECT token, slot, how, kind, key, (SELECT name FROM lease WHERE id = lease_id), reason FROM locked
+    ), counted AS (
+        INSERT INTO lease_load AS l
+        SELECT lease_id, kind, -sum(weight), -count(*) FILTER (WHERE slot >= 0),
+               -count(*) FILTER (WHERE slot >= 0 AND NOT has_requires), count(*)
+        FROM locked WHERE kind <> 'pgfleet.manager' GROUP BY lease_id, kind ORDER BY lease_id, kind
+        ON CONFLICT (lease_id, kind) DO UPDATE
+        SET weight = greatest(l.weight + excluded.weight, 0), slots = greatest(l.slots + excluded.slots, 0),
+            plain_slots = greatest(l.plain_slots + excluded.plain_slots, 0), changes = l.changes + excluded.changes
+    ), records AS MATERIALIZED (
+        SELECT t.ctid AS place, locked.slot, locked.lease_id
+        FROM locked, LATERAL (SELECT ctid, failures FROM track_record WHERE worker_id = locked.worker_id AND slot = locked.slot OFFSET 0) t
+        WHERE locked.slot < 0 OR locked.reason = 'failing' AND t.failures > 0
+    ), forgotten AS (
+        -- Nobody inherits the record of a claim that is on no slot.
+        DELETE FROM track_record WHERE ctid = ANY (ARRAY(SELECT place FROM records WHERE slot < 0))
+    ), tried AS (
+        UPDATE track_record t SET failed_on = t.failed_on || (SELECT lease_id FROM claim c WHERE c.worker_id = t.worker_id AND c.slot = t.slot)
+        WHERE t.ctid = ANY (ARRAY(SELECT place FROM records WHERE slot >= 0))
+    )
+    -- A row's present life may be a later one than the claim's.
+    SELECT array_agg(token), array_agg((SELECT w.id FROM worker w WHERE w.kind = locked.kind AND w.key = locked.key))
+    INTO freed, rows_freed FROM locked;
+    IF freed IS NULL THEN
+        RETURN;
+    END IF;
+
+    DELETE FROM claim_placement WHERE token = ANY (freed);
+    DELETE FROM move_request WHERE token = ANY (freed);
+    UPDATE offer SET expires_at = clock_timestamp() + interval '2 seconds'
+    WHERE by_holder AND token = ANY (freed) AND to_lease = ANY (ARRAY(SELECT _member_ids()));
+    DELETE FROM offer WHERE token = ANY (freed) AND expires_at IS NULL;
+    INSERT INTO change (what, ids) VALUES ('freed', array_remove(rows_freed, NULL));
 END $$;
 
 CREATE OR REPLACE FUNCTION _drain(holder bigint) RETURNS void
@@ -103,7 +127,7 @@ BEGIN
     UPDATE lease SET draining = true WHERE id = holder RETURNING scope INTO own_scope;
     PERFORM _free(ARRAY(
         SELECT token FROM claim WHERE kind = 'pgfleet.manager' AND key = own_scope AND lease_id = holder
-    ), 'released', 'drain');
+    ), 'released', '{drain}', false);
 END $$;
 
 CREATE OR REPLACE FUNCTION drain(replica text) RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
@@ -119,7 +143,7 @@ COMMENT ON FUNCTION drain IS 'Tells the live replicas of this name to hand their
 
 CREATE OR REPLACE FUNCTION _join(
     new_name text, new_scope text, new_kinds text[], new_pinned text[], ttl_micros bigint, replaces bigint,
-    new_version text, OUT new_id bigint, OUT new_tag text
+    new_version text, new_labels jsonb, new_size integer, new_ceilings jsonb, OUT new_id bigint, OUT new_tag text
 )
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -129,10 +153,10 @@ BEGIN
         PERFORM _drain(replaces);
     END IF;
     PERFORM _prepare_lease_id();
-    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, version)
-    VALUES (new_name, new_scope, new_kinds, new_pinned, ttl_micros * interval '1 microsecond', _from_now(ttl_micros), new_version)
+    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, version, labels, size, ceilings)
+    VALUES (new_name, new_scope, new_kinds, new_pinned, ttl_micros * interval '1 microsecond', _from_now(ttl_micros),
+            new_version, new_labels, new_size, new_ceilings)
     RETURNING id, tag INTO new_id, new_tag;
-    INSERT INTO holding (lease_id) VALUES (new_id);
 END $$;
 
 -- Renewal and sweep meet on the row's lock. The clock is read once the lock is held.
@@ -142,7 +166,7 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cach
 BEGIN
     PERFORM _commit_durably() FROM lease WHERE id = holder FOR NO KEY UPDATE;
     UPDATE lease SET expires_at = clock_timestamp() + ttl, renewals = renewals + 1
-    WHERE id = holder AND NOT ended AND expires_at > clock_timestamp();
+    WHERE id = holder AND _is_live_at(ended, expires_at, clock_timestamp());
     RETURN FOUND;
 END $$;
 
@@ -160,13 +184,15 @@ BEGIN
                      LIMIT most FOR UPDATE SKIP LOCKED);
     PERFORM _free(on_rows || ARRAY(
         SELECT token FROM claim WHERE kind = 'pgfleet.manager' AND key = own_scope AND lease_id = holder
-    ), how, why);
+    ), how, ARRAY[why], false);
     IF EXISTS (SELECT FROM claim WHERE lease_id = holder AND kind <> 'pgfleet.manager')
         OR EXISTS (SELECT FROM claim WHERE kind = 'pgfleet.manager' AND key = own_scope AND lease_id = holder) THEN
         UPDATE lease SET ended = true WHERE id = holder AND NOT ended;
     ELSE
         DELETE FROM lease WHERE id = holder;
-        DELETE FROM holding WHERE lease_id = holder;
+        DELETE FROM lease_load WHERE lease_id = holder;
+        DELETE FROM sickness WHERE lease_id = holder;
+        DELETE FROM offer WHERE from_lease = holder AND expires_at IS NULL;
         DELETE FROM drain_request WHERE lease_id = holder;
     END IF;
     RETURN cardinality(on_rows);

@@ -33,17 +33,12 @@ BEGIN
     -- A snapshot from the future was taken before commits that a crash has lost.
     missed := previous IS NULL OR pg_snapshot_xmax(previous) > pg_snapshot_xmax(present);
     IF NOT missed AND mark <> since THEN
-        SELECT array_agg(id) FILTER (WHERE what = 'row'),
+        SELECT array_agg(id) FILTER (WHERE what IN ('row', 'move')),
                array_agg(id) FILTER (WHERE what = 'freed' AND id IS NOT NULL),
                array_agg(id) FILTER (WHERE what = 'wake'),
                bool_or(what IN ('members', 'freed')), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
         INTO changed, freed, woken, members_changed, missed
-        FROM (SELECT what, id
-              FROM (SELECT what, ids FROM change WHERE xid >= pg_snapshot_xmax(previous) AND xid < pg_snapshot_xmax(present)
-                    UNION ALL
-                    SELECT what, ids FROM change WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(previous)))) unseen
-              LEFT JOIN LATERAL unnest(unseen.ids) AS id ON true
-              LIMIT most_news) news;
+        FROM (SELECT * FROM _news_since(previous) LIMIT most_news) news;
         IF NOT missed AND pg_snapshot_xmin(previous) < pg_snapshot_xmax(pruned) THEN
             missed := NOT _sees_all(previous, pruned);
         END IF;
@@ -58,13 +53,8 @@ BEGIN
     standing := _standing(holder);
 
     IF with_members OR missed OR members_changed THEN
-        SELECT coalesce(json_agg(json_build_object(
-                   'lease', l.id, 'renewals', l.renewals, 'kinds', l.kinds, 'pinned', l.pinned,
-                   'held', coalesce((SELECT held FROM holding WHERE lease_id = l.id), '{}')) ORDER BY l.id), '[]')
-        INTO members
-        FROM lease l
-        WHERE _is_live(l) AND NOT _is_draining(l) AND l.id = ANY (ARRAY(
-            SELECT lease_id FROM claim WHERE kind = 'pgfleet.manager' AND key = (SELECT scope FROM lease WHERE id = holder)));
+        members := CASE WHEN (SELECT version = '0.1.0' FROM lease WHERE id = holder) THEN _members_by_count(holder)
+                        ELSE _members() END;
     END IF;
 END $$;
 
@@ -82,53 +72,35 @@ BEGIN
     FROM (SELECT id, kind, scope FROM worker WHERE id > after ORDER BY id LIMIT most) page;
 END $$;
 
--- Those of `ids` that the lease may run, by ascending id. It ends early once their configs fill
--- `most_bytes`. Unlike = ANY, array_position cannot tempt the planner away from the index on id.
+-- Those of `ids` that are of the lease's kinds and in its chain, by ascending id. Only those that it
+-- holds come with their details, and it ends early once their configs fill `most_bytes`.
 --
--- Text that is not UTF-8 would fail the whole answer. Such a row gets `!` and the reason in place of
--- its config, so that it alone fails.
-CREATE OR REPLACE FUNCTION _rows_by_id(holder bigint, ids bigint[], most_bytes bigint)
-RETURNS TABLE (id bigint, kind text, key text, poll_rate bigint, target integer, suspended boolean, config text)
+-- Names travel as bytes, since one that is not UTF-8 would fail the whole answer as text.
+CREATE OR REPLACE FUNCTION _rows_by_id(holder bigint, ids bigint[], most_bytes bigint) RETURNS TABLE (
+    id bigint, kind text, key bytea, scope bytea, requires bytea, weight integer, target integer, suspended boolean,
+    poll_rate bigint, config text, move_to bigint
+)
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     own lease := (SELECT l FROM lease l WHERE l.id = holder);
-    must_check boolean := getdatabaseencoding() <> 'UTF8';
+    is_utf8 boolean := getdatabaseencoding() = 'UTF8';
 BEGIN
-    FOR id, kind, key, poll_rate, target, suspended, config IN
-        SELECT w.id, w.kind, w.key, _micros(w.poll_rate), w.target, w.suspended, w.config::text FROM worker w
-        WHERE w.id = ANY (ids) AND array_position(own.kinds, w.kind) > 0 AND _in_chain(w.scope, own.scope)
+    FOR id, kind, key, scope, requires, weight, target, suspended, poll_rate, config, move_to IN
+        SELECT w.id, w.kind,
+               CASE WHEN is_utf8 THEN convert_to(w.key, 'UTF8') ELSE _utf8_bytes(w.key) END,
+               CASE WHEN w.scope <> '' THEN _utf8_bytes(w.scope) END,
+               CASE WHEN w.requires <> '{}' THEN _utf8_bytes(w.requires::text) END,
+               w.weight, w.target, w.suspended, _micros(w.poll_rate),
+               CASE WHEN c.token IS NOT NULL THEN _config_text(w.key, w.config) END,
+               (SELECT m.to_lease FROM move_request m WHERE m.token = c.token ORDER BY m.asked_at DESC LIMIT 1)
+        FROM worker w
+        LEFT JOIN LATERAL (SELECT token FROM claim WHERE worker_id = w.id AND lease_id = holder LIMIT 1) c ON true
+        WHERE w.id = ANY (ids) AND _is_eligible(own.kinds, own.scope, '{}', w.kind, w.scope, '{}')
         ORDER BY w.id
     LOOP
-        IF must_check AND NOT _converts_to_utf8(key) THEN
-            key := encode(convert_to(key, 'SQL_ASCII'), 'escape');
-            config := format('!the row''s key is not valid UTF-8: %s; change it with UPDATE', key);
-        ELSIF must_check AND NOT _converts_to_utf8(config) THEN
-            config := '!the row''s config is not valid UTF-8; set it again';
-        END IF;
         RETURN NEXT;
-        most_bytes := most_bytes - octet_length(config);
+        most_bytes := most_bytes - coalesce(octet_length(config), 0);
         EXIT WHEN most_bytes <= 0;
     END LOOP;
-END $$;
-
-CREATE OR REPLACE FUNCTION _converts_to_utf8(value text) RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
-BEGIN
-    RETURN convert_to(value, 'UTF8') IS NOT NULL;
-EXCEPTION WHEN character_not_in_repertoire OR untranslatable_character THEN
-    RETURN false;
-END $$;
-
--- Any text as bytes for the CLI to show: UTF-8, but for the bytes that a SQL_ASCII database let in.
-CREATE OR REPLACE FUNCTION _utf8_bytes(value text) RETURNS bytea LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
-BEGIN
-    IF getdatabaseencoding() IN ('UTF8', 'SQL_ASCII') THEN
-        RETURN convert_to(value, 'SQL_ASCII');
-    ELSIF _converts_to_utf8(value) THEN
-        RETURN convert_to(value, 'UTF8');
-    END IF;
-    -- The three bytes are U+FFFD, the replacement character.
-    RETURN (SELECT string_agg(CASE WHEN _converts_to_utf8(letter) THEN convert_to(letter, 'UTF8') ELSE decode('efbfbd', 'hex') END,
-                              '' ORDER BY place)
-            FROM string_to_table(value, NULL) WITH ORDINALITY AS letters (letter, place));
 END $$;

@@ -1,15 +1,24 @@
 -- The rows, and the functions that change them.
 
+-- Whether a row has this id, counting those that the running statement has inserted.
+CREATE OR REPLACE FUNCTION _id_is_taken(of_row bigint) RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM worker WHERE id = of_row);
+END $$;
+
 -- A row that is loaded from a backup keeps its id, since its checkpoints are loaded under that id.
--- Such a row is known by the `switched_at` that it brings. Any other row gets a new id, and so does
--- a copy of a row that still exists or was removed here, which must inherit nothing.
+-- Such a row is known by the `switched_at` that it brings. Any other row gets a new id. So does a
+-- copy of a row that still exists, or that was removed here and has left a claim or a checkpoint.
 --
 -- It is STABLE so that it still sees a row that the same statement has deleted.
 CREATE OR REPLACE FUNCTION _stamp_insert() RETURNS trigger
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 BEGIN
     IF NEW.switched_at <> now() AND NEW.id > 0 THEN
-        IF NOT EXISTS (SELECT FROM worker WHERE id = NEW.id) AND NOT EXISTS (SELECT FROM worker_removal WHERE id = NEW.id) THEN
+        IF NOT (EXISTS (SELECT FROM worker WHERE id = NEW.id) OR _id_is_taken(NEW.id)
+                OR EXISTS (SELECT FROM worker_removal WHERE id = NEW.id)
+                   AND (EXISTS (SELECT FROM claim WHERE worker_id = NEW.id)
+                        OR EXISTS (SELECT FROM saved_checkpoint WHERE worker_id = NEW.id))) THEN
             RETURN NEW;
         END IF;
     END IF;
@@ -27,7 +36,8 @@ BEGIN
         NEW.id := _next_row_id();
         INSERT INTO worker_removal VALUES (OLD.id) ON CONFLICT DO NOTHING;
     END IF;
-    IF (NEW.id, NEW.scope, NEW.target, NEW.suspended) IS DISTINCT FROM (OLD.id, OLD.scope, OLD.target, OLD.suspended) THEN
+    IF (NEW.id, NEW.scope, NEW.requires, NEW.target, NEW.suspended)
+        IS DISTINCT FROM (OLD.id, OLD.scope, OLD.requires, OLD.target, OLD.suspended) THEN
         NEW.switched_at := now();
     END IF;
     IF (NEW.id, NEW.config) IS DISTINCT FROM (OLD.id, OLD.config) THEN
@@ -70,6 +80,12 @@ CREATE OR REPLACE TRIGGER forget_removal AFTER INSERT ON saved_checkpoint
 CREATE OR REPLACE FUNCTION _in_chain(a text, b text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN a = '' OR b = '' OR starts_with(a || '/', b || '/') OR starts_with(b || '/', a || '/');
 
+-- Whether a replica with the first three may run a row with the last three. array_position, unlike
+-- = ANY, cannot tempt the planner to find rows by their kind instead of their id.
+CREATE OR REPLACE FUNCTION _is_eligible(kinds text[], lease_scope text, labels jsonb, kind text, row_scope text, requires jsonb)
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN array_position(kinds, kind) IS NOT NULL AND labels @> requires AND _in_chain(lease_scope, row_scope);
+
 CREATE OR REPLACE FUNCTION _interval(micros bigint) RETURNS interval LANGUAGE sql IMMUTABLE
 RETURN make_interval(days => (micros / 86400000000)::integer) + (micros % 86400000000) * interval '1 microsecond';
 
@@ -80,11 +96,11 @@ RETURN (date_part('epoch', span) * 1e6)::bigint;
 CREATE OR REPLACE FUNCTION _from_now(micros bigint) RETURNS timestamptz LANGUAGE sql VOLATILE
 RETURN clock_timestamp() + micros * interval '1 microsecond';
 
--- A NULL leaves a field alone, and a target of -1 is no limit. Rows are locked in one order, so
+-- A NULL leaves a field alone, so a target with no limit is given as -1. Rows are locked in one order, so
 -- that replicas which declare the same rows do not deadlock.
 CREATE OR REPLACE FUNCTION _declare(
     kinds text[], keys text[], scopes text[], poll_rates bigint[], targets integer[], configs text[],
-    if_absent boolean[], exactly text
+    if_absent boolean[], exactly text, required text[], weights integer[]
 ) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -93,33 +109,38 @@ DECLARE
     changed bigint := 0;
     removed bigint := 0;
 BEGIN
-    INSERT INTO worker (kind, key, scope, poll_rate, target, config)
+    INSERT INTO worker (kind, key, scope, poll_rate, target, config, requires, weight)
     SELECT d.kind, d.key, coalesce(d.scope, ''), coalesce(_interval(d.poll_rate), '1 second'),
-           nullif(coalesce(d.target, 1), -1), coalesce(d.config, '{}')::jsonb
-    FROM unnest(kinds, keys, scopes, poll_rates, targets, configs) AS d (kind, key, scope, poll_rate, target, config)
+           nullif(coalesce(d.target, 1), -1), coalesce(d.config, '{}')::jsonb,
+           coalesce(d.requires, '{}')::jsonb, coalesce(d.weight, 1)
+    FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, required, weights)
+             AS d (kind, key, scope, poll_rate, target, config, requires, weight)
     WHERE (SELECT true FROM worker w WHERE w.kind = d.kind AND w.key = d.key) IS NULL
     ORDER BY d.kind COLLATE "C", d.key COLLATE "C"
     ON CONFLICT (kind, key) DO NOTHING;
     GET DIAGNOSTICS created = ROW_COUNT;
 
     IF created < cardinality(kinds) THEN
-        INSERT INTO worker (kind, key, scope, poll_rate, target, config)
-        SELECT d.kind, d.key, w.scope, w.poll_rate, w.target, w.config
-        FROM (SELECT * FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, if_absent)
-                  AS d (kind, key, scope, poll_rate, target, config, if_absent)
+        INSERT INTO worker (kind, key, scope, poll_rate, target, config, requires, weight)
+        SELECT d.kind, d.key, w.scope, w.poll_rate, w.target, w.config, w.requires, w.weight
+        FROM (SELECT * FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, required, weights, if_absent)
+                  AS d (kind, key, scope, poll_rate, target, config, requires, weight, if_absent)
               WHERE NOT d.if_absent ORDER BY d.kind COLLATE "C", d.key COLLATE "C") d,
         LATERAL (
             SELECT coalesce(d.scope, w.scope) AS scope, coalesce(_interval(d.poll_rate), w.poll_rate) AS poll_rate,
-                   nullif(coalesce(d.target, w.target), -1) AS target, coalesce(d.config::jsonb, w.config) AS config
+                   nullif(coalesce(d.target, w.target), -1) AS target, coalesce(d.config::jsonb, w.config) AS config,
+                   coalesce(d.requires::jsonb, w.requires) AS requires, coalesce(d.weight, w.weight) AS weight
             FROM worker w
             WHERE w.kind = d.kind AND w.key = d.key
               AND (d.scope <> w.scope OR d.poll_rate <> _micros(w.poll_rate)
-                   OR d.target <> coalesce(w.target, -1) OR d.config::jsonb <> w.config)
+                   OR d.target <> coalesce(w.target, -1) OR d.config::jsonb <> w.config
+                   OR d.requires::jsonb <> w.requires OR d.weight <> w.weight)
             FOR NO KEY UPDATE
         ) w
         -- The rows are locked, so this always updates; it spares a join whose plan could go wrong.
         ON CONFLICT (kind, key) DO UPDATE
-        SET scope = excluded.scope, poll_rate = excluded.poll_rate, target = excluded.target, config = excluded.config;
+        SET scope = excluded.scope, poll_rate = excluded.poll_rate, target = excluded.target, config = excluded.config,
+            requires = excluded.requires, weight = excluded.weight;
         GET DIAGNOSTICS changed = ROW_COUNT;
     END IF;
 

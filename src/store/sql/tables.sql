@@ -25,6 +25,8 @@ CREATE TABLE worker (
     id               bigint NOT NULL UNIQUE DEFAULT _next_row_id(),
     switched_at      timestamptz NOT NULL DEFAULT now(),
     configured_at    timestamptz NOT NULL DEFAULT statement_timestamp(),
+    requires         jsonb NOT NULL DEFAULT '{}',
+    weight           integer NOT NULL DEFAULT 1,
     PRIMARY KEY (kind, key),
     CONSTRAINT kind_is_1_to_128_bytes CHECK (octet_length(kind) BETWEEN 1 AND 128),
     CONSTRAINT kind_prefix_pgfleet_is_reserved CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager'),
@@ -35,11 +37,25 @@ CREATE TABLE worker (
     CONSTRAINT target_is_0_to_10000 CHECK (target BETWEEN 0 AND 10000),
     CONSTRAINT config_is_at_most_1_mib CHECK (octet_length(config::text) <= 1048576)
 );
+-- These hold for every row. NOT VALID only spares the migration that adds them a scan of the table.
+ALTER TABLE worker
+    ADD CONSTRAINT weight_is_1_to_1000000 CHECK (weight BETWEEN 1 AND 1000000) NOT VALID,
+    ADD CONSTRAINT requires_is_an_object_of_strings
+        CHECK (jsonb_typeof(requires) = 'object' AND NOT requires @? 'strict $.* ? (@.type() != "string")') NOT VALID,
+    ADD CONSTRAINT requires_has_at_most_32_labels
+        CHECK (requires = '{}' OR (_measure_labels(requires)).how_many <= 32) NOT VALID,
+    ADD CONSTRAINT label_names_are_1_to_128_bytes
+        CHECK (requires = '{}' OR (_measure_labels(requires)).shortest_name > 0 AND (_measure_labels(requires)).longest_name <= 128) NOT VALID,
+    ADD CONSTRAINT label_values_are_at_most_512_bytes
+        CHECK (requires = '{}' OR (_measure_labels(requires)).longest_value <= 512) NOT VALID,
+    ADD CONSTRAINT manager_row_requires_no_labels CHECK (kind <> 'pgfleet.manager' OR requires = '{}') NOT VALID;
 COMMENT ON TABLE worker IS 'One row for each worker that pgfleet keeps running.';
 COMMENT ON COLUMN worker.target IS 'How many replicas run the row at once. NULL is one on every replica.';
 COMMENT ON COLUMN worker.configured_at IS 'When the row was declared, or its config last changed.';
+COMMENT ON COLUMN worker.requires IS 'The labels that its holder must have, as an object of strings.';
+COMMENT ON COLUMN worker.weight IS 'Its cost against other rows of its kind.';
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
-COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, target or suspension last changed.';
+COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
 
 -- The ids of removed rows, until their claims have ended and their checkpoints have been swept.
 CREATE TABLE worker_removal (id bigint PRIMARY KEY);
@@ -47,7 +63,7 @@ CREATE TABLE worker_removal (id bigint PRIMARY KEY);
 -- The change feed; see feed.sql.
 CREATE TABLE change (
     xid  xid8 NOT NULL DEFAULT pg_current_xact_id(),
-    what text NOT NULL, -- row, freed, wake, members, truncate or settled
+    what text NOT NULL, -- row, move, freed, wake, members, truncate or settled
     ids  bigint[]
 );
 ALTER TABLE change ALTER ids SET STORAGE EXTERNAL;
@@ -108,18 +124,16 @@ CREATE TABLE lease (
     ended      boolean NOT NULL DEFAULT false,
     draining   boolean NOT NULL DEFAULT false,
     -- The version of the replica's library. Only 0.1.0 does not give one.
-    version    text NOT NULL DEFAULT '0.1.0'
+    version    text NOT NULL DEFAULT '0.1.0',
+    labels     jsonb NOT NULL DEFAULT '{}',
+    size       integer NOT NULL DEFAULT 1,
+    -- The most weight that it claims, by kind.
+    ceilings   jsonb NOT NULL DEFAULT '{}'
 );
 
 -- Leases that `drain` was called on. Its caller's transaction may stay open, so it locks no lease.
 CREATE TABLE drain_request (lease_id bigint NOT NULL);
 ALTER TABLE drain_request REPLICA IDENTITY FULL;
-
--- How many slots a lease holds, by kind. Apart from the lease, so that no claim delays a renewal.
-CREATE TABLE holding (
-    lease_id bigint PRIMARY KEY,
-    held     jsonb NOT NULL DEFAULT '{}'
-);
 
 -- A claim is inserted and deleted but never updated, so FOR KEY SHARE is enough to hold it in
 -- place. It has no foreign key to its row: removing the row revokes it, as `worker_id` then names
@@ -166,7 +180,70 @@ CREATE TABLE track_record (
     last_run_at   timestamptz,
     retry_at      timestamptz,
     last_error    text,
+    -- Whether the failures were all of builds ahead of a tick.
+    only_builds   boolean NOT NULL DEFAULT false,
+    -- The leases that it has left because it failed there, since it last succeeded.
+    failed_on     bigint[],
     PRIMARY KEY (worker_id, slot)
+);
+
+-- What a lease holds of each kind. Apart from the lease, so that no claim delays a renewal.
+CREATE TABLE lease_load (
+    lease_id    bigint NOT NULL,
+    kind        text COLLATE "C" NOT NULL,
+    weight      bigint NOT NULL,
+    -- Its claims on slots, and those of them whose rows require no label.
+    slots       bigint NOT NULL,
+    plain_slots bigint NOT NULL,
+    -- Rises with each claim, release and offer, but not with a changed weight.
+    changes     bigint NOT NULL,
+    PRIMARY KEY (lease_id, kind)
+);
+
+-- How a claim counts in its lease's load, and how it came there. Most have no entry, and so have the defaults.
+CREATE TABLE claim_placement (
+    token        bigint PRIMARY KEY,
+    weight       integer NOT NULL DEFAULT 1,
+    has_requires boolean NOT NULL DEFAULT false,
+    arrival      text -- moved or failing
+);
+
+-- A slot on its way from one replica to another; see placement.sql.
+CREATE TABLE offer (
+    -- The giver's claim.
+    token        bigint PRIMARY KEY,
+    worker_id    bigint NOT NULL,
+    slot         bigint NOT NULL,
+    from_lease   bigint NOT NULL,
+    to_lease     bigint NOT NULL,
+    -- NULL until the giver has released the claim.
+    expires_at   timestamptz,
+    weight       integer NOT NULL,
+    has_requires boolean NOT NULL,
+    kind         text COLLATE "C" NOT NULL,
+    reason       text NOT NULL -- rebalance, moved or failing
+);
+CREATE INDEX offer_worker_id_idx ON offer (worker_id);
+
+-- Claims that `move` was called on. It has no key, as a replica must never wait for the caller's transaction.
+CREATE TABLE move_request (
+    token    bigint NOT NULL,
+    to_lease bigint NOT NULL,
+    asked_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+ALTER TABLE move_request REPLICA IDENTITY FULL;
+CREATE INDEX move_request_token_idx ON move_request (token);
+
+-- The kinds whose rows have failed on a replica and then worked elsewhere.
+CREATE TABLE sickness (
+    lease_id      bigint NOT NULL,
+    kind          text COLLATE "C" NOT NULL,
+    since         timestamptz NOT NULL DEFAULT now(),
+    trials        integer NOT NULL DEFAULT 0,
+    -- The next trial waits for this time, and for the end of the last trial's claim.
+    next_trial_at timestamptz NOT NULL DEFAULT now() + interval '1 minute',
+    trial_token   bigint,
+    PRIMARY KEY (lease_id, kind)
 );
 
 CREATE TABLE saved_checkpoint (
@@ -180,5 +257,5 @@ CREATE TABLE saved_checkpoint (
 -- Always empty: inserting queues the trigger that fences the COMMIT.
 CREATE UNLOGGED TABLE pending_fence (token bigint NOT NULL);
 
--- When the fence last refused a commit because its row was locked, in seconds since 1970.
+-- When a commit last waited in vain for its row to be unlocked, in seconds since 1970.
 CREATE SEQUENCE fence_refused_at;

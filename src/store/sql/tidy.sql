@@ -66,7 +66,7 @@ CREATE OR REPLACE FUNCTION _sweep_removals(after bigint, most integer) RETURNS b
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     page bigint[] := ARRAY(SELECT id FROM worker_removal WHERE id > after ORDER BY id LIMIT most);
-    -- A row is back if it was loaded from a backup with the triggers off.
+    -- A row is back if it was loaded from a backup.
     back bigint[] := ARRAY(SELECT id FROM worker WHERE id = ANY (page));
     gone bigint[] := ARRAY(SELECT unnest(page) EXCEPT SELECT unnest(back)
                            EXCEPT SELECT worker_id FROM claim WHERE worker_id = ANY (page));
@@ -82,9 +82,22 @@ BEGIN
     RETURN page[most];
 END $$;
 
+-- Deletes offers that nobody took, and what a race left of claims and leases that are gone.
+CREATE OR REPLACE FUNCTION _sweep_placement(most integer) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    DELETE FROM offer WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM offer WHERE expires_at < now() - interval '1 minute' LIMIT most FOR UPDATE SKIP LOCKED));
+    DELETE FROM move_request WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM move_request m WHERE (SELECT true FROM claim WHERE token = m.token) IS NULL
+        LIMIT most FOR UPDATE SKIP LOCKED));
+    DELETE FROM sickness WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM sickness WHERE (SELECT true FROM lease WHERE id = lease_id) IS NULL LIMIT most FOR UPDATE SKIP LOCKED));
+END $$;
+
 -- It runs as its owner, as replicas may not change the settings.
 CREATE OR REPLACE FUNCTION _restore_setting() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
+    PERFORM _require_replica();
     INSERT INTO setting SELECT WHERE NOT EXISTS (SELECT FROM setting) ON CONFLICT (one) DO NOTHING;
 END $$;
 
@@ -110,7 +123,7 @@ BEGIN
         IF NOT _round_is_due(h.marked, h.marked_at) THEN
             RETURN;
         END IF;
-        PERFORM _restore_setting();
+        PERFORM _restore_setting(), _sweep_placement(batch);
         h.pruned := h.marked;
         h.marked := pg_current_snapshot();
         h.marked_at := now();

@@ -81,3 +81,18 @@ async fn a_commit_that_no_synchronous_standby_has_stays_in_doubt() {
     require_standby("").await;
     assert_eq!(tick.checkpoint::<i64>().await.unwrap(), Some(saved));
 }
+
+#[tokio::test]
+async fn a_load_that_stays_open_above_read_committed_keeps_no_first_save_waiting() {
+    let db = TestDb::new().await;
+    let (loader, (_a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
+    let load = format!(
+        "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pgfleet.load_checkpoint({})",
+        tick.token()
+    );
+    loader.batch_execute(&load).await.unwrap();
+    let tx = tick.transaction().await.unwrap();
+    tx.batch_execute("SET LOCAL lock_timeout = '1s'").await.unwrap();
+    tx.save_checkpoint(&1).await.unwrap();
+    tx.commit().await.unwrap();
+}

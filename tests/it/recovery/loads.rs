@@ -90,6 +90,18 @@ async fn each_row_has_its_own_checkpoint_when_the_tables_are_emptied_and_loaded_
 }
 
 #[tokio::test]
+async fn each_row_has_its_own_checkpoint_when_the_rows_are_loaded_before_their_checkpoints() {
+    let db = TestDb::new().await;
+    let (token, sql) = (store_rows(&db).await, db.client().await);
+    let dump = Dump::of(&db, &[]).await;
+    sql.batch_execute("DELETE FROM pgfleet.worker; DELETE FROM pgfleet.saved_checkpoint").await.unwrap();
+    for table in ["--table=worker", "--table=saved_checkpoint"] {
+        dump.restore(&db, &["--data-only", table]).await;
+    }
+    rows_go_on(&db, token, "table by table").await;
+}
+
+#[tokio::test]
 async fn a_copy_of_a_row_that_was_removed_here_or_still_exists_is_a_new_row() {
     let db = TestDb::new().await;
     let sql = db.client().await;
@@ -99,6 +111,8 @@ async fn a_copy_of_a_row_that_was_removed_here_or_still_exists_is_a_new_row() {
         DELETE FROM pgfleet.worker WHERE key = 'a';
         UPDATE copy SET key = 'clone of b' WHERE key = 'b';
         INSERT INTO pgfleet.worker SELECT * FROM copy;
+        INSERT INTO pgfleet.worker (kind, key, id, switched_at)
+        SELECT 'twin', n, 7, '2020-01-01' FROM generate_series(1, 2) n;
         WITH gone AS (DELETE FROM pgfleet.worker WHERE key = 'c' RETURNING *)
         INSERT INTO pgfleet.worker SELECT * FROM gone";
     sql.batch_execute(copies).await.unwrap();

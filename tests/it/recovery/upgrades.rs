@@ -76,6 +76,7 @@ async fn the_printed_upgrade_applies_once_and_only_to_the_version_that_it_is_for
 
     let script = ok("", "migrate --print --from 1").await;
     assert_eq!(script, migration_sql_from("pgfleet", 1).unwrap());
+    sql.batch_execute("SET default_transaction_isolation = serializable").await.unwrap();
     for _ in 0..2 {
         sql.batch_execute(&script).await.unwrap();
         assert_eq!(version(&sql).await, 2);
@@ -191,11 +192,29 @@ async fn grants_from_before_the_upgrade_still_suffice_and_give_no_new_power() {
     for statement in [
         "SELECT pgfleet.wake('job', 'x')",
         "SELECT pgfleet._sweep()",
-        "SELECT pgfleet._join('m', '', '{}', '{}', 1, NULL, '')",
+        "SELECT pgfleet._join('m', '', '{}', '{}', 1, NULL)",
+        "SELECT pgfleet._prepare_tokens()",
+        "SELECT pgfleet._prepare_lease_id()",
+        "SELECT pgfleet._restore_setting()",
         "INSERT INTO pgfleet.worker_removal SELECT id FROM pgfleet.worker",
     ] {
         let refusal = connect(&monitor).await.batch_execute(statement).await.unwrap_err();
         assert_eq!(refusal.code(), Some(&SqlState::INSUFFICIENT_PRIVILEGE), "{statement}");
     }
+    connect(&monitor).await.batch_execute("SELECT pgfleet._note_refusal()").await.unwrap();
+    assert!(!value::<bool>(&admin, "SELECT pgfleet._refused_lately()").await);
     a.fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn an_upgrade_keeps_what_a_team_has_closed() {
+    let (db, sql) = of_the_first_release().await;
+    let closed = "REVOKE EXECUTE ON FUNCTION pgfleet.drain FROM PUBLIC;
+                  ALTER VIEW pgfleet.checkpoint SET (security_barrier = true)";
+    sql.batch_execute(closed).await.unwrap();
+    ok(db.url(), "migrate").await;
+    let is_open = "SELECT has_function_privilege('public', 'pgfleet.drain(text)', 'EXECUTE')";
+    assert!(!value::<bool>(&sql, is_open).await);
+    let options = "SELECT reloptions FROM pg_class WHERE oid = 'pgfleet.checkpoint'::regclass";
+    assert_eq!(value::<Vec<String>>(&sql, options).await, ["security_barrier=true"]);
 }

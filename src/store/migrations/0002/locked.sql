@@ -1,6 +1,24 @@
 -- Migration 2, second part: what needs the locks. Renewals wait for it, so it rewrites no table.
 
-ALTER TABLE lease ADD COLUMN version text NOT NULL DEFAULT '0.1.0';
+ALTER TABLE worker
+    ADD COLUMN requires jsonb NOT NULL DEFAULT '{}', ADD COLUMN weight integer NOT NULL DEFAULT 1,
+    ADD CONSTRAINT weight_is_1_to_1000000 CHECK (weight BETWEEN 1 AND 1000000) NOT VALID,
+    ADD CONSTRAINT requires_is_an_object_of_strings
+        CHECK (jsonb_typeof(requires) = 'object' AND NOT requires @? 'strict $.* ? (@.type() != "string")') NOT VALID,
+    ADD CONSTRAINT requires_has_at_most_32_labels
+        CHECK (requires = '{}' OR (_measure_labels(requires)).how_many <= 32) NOT VALID,
+    ADD CONSTRAINT label_names_are_1_to_128_bytes
+        CHECK (requires = '{}' OR (_measure_labels(requires)).shortest_name > 0 AND (_measure_labels(requires)).longest_name <= 128) NOT VALID,
+    ADD CONSTRAINT label_values_are_at_most_512_bytes
+        CHECK (requires = '{}' OR (_measure_labels(requires)).longest_value <= 512) NOT VALID,
+    ADD CONSTRAINT manager_row_requires_no_labels CHECK (kind <> 'pgfleet.manager' OR requires = '{}') NOT VALID;
+COMMENT ON COLUMN worker.requires IS 'The labels that its holder must have, as an object of strings.';
+COMMENT ON COLUMN worker.weight IS 'Its cost against other rows of its kind.';
+COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
+ALTER TABLE lease
+    ADD COLUMN version text NOT NULL DEFAULT '0.1.0', ADD COLUMN labels jsonb NOT NULL DEFAULT '{}',
+    ADD COLUMN size integer NOT NULL DEFAULT 1, ADD COLUMN ceilings jsonb NOT NULL DEFAULT '{}';
+ALTER TABLE track_record ADD COLUMN only_builds boolean NOT NULL DEFAULT false, ADD COLUMN failed_on bigint[];
 ALTER TABLE horizon
     ADD COLUMN next_change xid8, ADD COLUMN last_wake_id bigint, ADD COLUMN last_wake_xid xid8,
     ADD COLUMN last_removal bigint;
@@ -15,4 +33,7 @@ unnest(unseen.ids) AS changed (id)
 WHERE what = 'row' AND (SELECT true FROM worker w WHERE w.id = changed.id) IS NULL
 ON CONFLICT DO NOTHING;
 
-DROP FUNCTION _prune(pg_snapshot), _end_lease(bigint, text, text);
+-- A claim or a release that began before this migration fails for lack of these, and is tried again.
+DROP TABLE holding;
+DROP FUNCTION _prune(pg_snapshot), _end_lease(bigint, text, text), _count(bigint, text[], integer),
+              _free(bigint[], text, text), _claimable(bigint, bigint[], boolean[]);

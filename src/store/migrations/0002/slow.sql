@@ -6,6 +6,57 @@
 CREATE TABLE IF NOT EXISTS worker_removal (id bigint PRIMARY KEY);
 CREATE SEQUENCE IF NOT EXISTS fence_refused_at;
 
+CREATE TABLE IF NOT EXISTS lease_load (
+    lease_id    bigint NOT NULL,
+    kind        text COLLATE "C" NOT NULL,
+    weight      bigint NOT NULL,
+    slots       bigint NOT NULL,
+    plain_slots bigint NOT NULL,
+    changes     bigint NOT NULL,
+    PRIMARY KEY (lease_id, kind)
+);
+
+CREATE TABLE IF NOT EXISTS claim_placement (
+    token        bigint PRIMARY KEY,
+    weight       integer NOT NULL DEFAULT 1,
+    has_requires boolean NOT NULL DEFAULT false,
+    arrival      text -- moved or failing
+);
+
+CREATE TABLE IF NOT EXISTS offer (
+    token        bigint PRIMARY KEY,
+    worker_id    bigint NOT NULL,
+    slot         bigint NOT NULL,
+    from_lease   bigint NOT NULL,
+    to_lease     bigint NOT NULL,
+    expires_at   timestamptz,
+    weight       integer NOT NULL,
+    has_requires boolean NOT NULL,
+    kind         text COLLATE "C" NOT NULL,
+    reason       text NOT NULL -- rebalance, moved or failing
+);
+CREATE INDEX IF NOT EXISTS offer_worker_id_idx ON offer (worker_id);
+
+CREATE TABLE IF NOT EXISTS move_request (
+    token    bigint NOT NULL,
+    to_lease bigint NOT NULL,
+    asked_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+ALTER TABLE move_request REPLICA IDENTITY FULL;
+CREATE INDEX IF NOT EXISTS move_request_token_idx ON move_request (token);
+
+CREATE TABLE IF NOT EXISTS sickness (
+    lease_id      bigint NOT NULL,
+    kind          text COLLATE "C" NOT NULL,
+    since         timestamptz NOT NULL DEFAULT now(),
+    trials        integer NOT NULL DEFAULT 0,
+    next_trial_at timestamptz NOT NULL DEFAULT now() + interval '1 minute',
+    trial_token   bigint,
+    PRIMARY KEY (lease_id, kind)
+);
+
+TRUNCATE worker_removal, lease_load, claim_placement, offer, move_request, sickness;
+
 -- The new objects get the grants of their nearest kin, so that replicas and backups carry on.
 DO $$
 DECLARE
@@ -14,7 +65,9 @@ BEGIN
     FOR statement IN
         SELECT format('GRANT %s ON %I TO %s', acl.privilege_type, pair.added,
                       CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END)
-        FROM (VALUES ('worker_removal', 'saved_checkpoint'), ('fence_refused_at', 'notified_at')) AS pair (added, model)
+        FROM (VALUES ('worker_removal', 'saved_checkpoint'), ('fence_refused_at', 'notified_at'),
+                     ('lease_load', 'holding'), ('claim_placement', 'holding'), ('offer', 'holding'),
+                     ('sickness', 'holding'), ('move_request', 'drain_request')) AS pair (added, model)
         JOIN pg_class ON oid = pair.model::regclass, aclexplode(relacl) AS acl
         WHERE acl.grantee <> relowner
     LOOP
@@ -33,3 +86,9 @@ ON CONFLICT DO NOTHING;
 -- A claim that waited for the index instead of this lock would have `lease` locked meanwhile.
 SELECT _lock_claims();
 CREATE INDEX IF NOT EXISTS claim_lease_idx ON claim (lease_id, token) WHERE kind <> 'pgfleet.manager';
+
+-- No claim changes from here to the commit, so these counts stay true.
+LOCK claim IN SHARE MODE;
+INSERT INTO lease_load
+SELECT lease_id, kind, count(*), count(*) FILTER (WHERE slot >= 0), count(*) FILTER (WHERE slot >= 0), 0
+FROM claim WHERE kind <> 'pgfleet.manager' GROUP BY lease_id, kind;

@@ -1,0 +1,219 @@
+-- The members' loads, and moving rows between them. The replicas decide what moves; see actors/src/planner.
+--
+-- A replica gives a row up by offering it to a named member. From then on the row counts in that
+-- member's load. The giver stops the row's instance and releases the claim, which opens the offer:
+-- for two seconds, only the recipient can claim the slot.
+
+-- Whether an offer is still to be opened, or is open.
+CREATE OR REPLACE FUNCTION _offer_counts(expires_at timestamptz) RETURNS boolean LANGUAGE sql STABLE
+RETURN expires_at IS NULL OR expires_at > statement_timestamp();
+
+CREATE OR REPLACE FUNCTION _trial_is_due(next_trial_at timestamptz, trial_token bigint) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT next_trial_at <= statement_timestamp() AND NOT EXISTS (SELECT FROM claim WHERE token = trial_token)
+$$;
+
+-- Each lease's load by kind, with a row on offer counted for its recipient. `leaving` is the weight
+-- that it has offered and still holds.
+CREATE OR REPLACE FUNCTION _loads() RETURNS TABLE (
+    lease_id bigint, kind text, weight numeric, leaving numeric, slots numeric, plain_slots numeric, changes numeric,
+    offers_made numeric, offers_received numeric
+) LANGUAGE sql STABLE AS $$
+    WITH offers AS MATERIALIZED (
+        SELECT from_lease, to_lease, kind, (expires_at IS NULL)::integer AS is_held,
+               sum(weight) AS weight, count(*) AS slots, count(*) FILTER (WHERE NOT has_requires) AS plain_slots
+        FROM offer WHERE _offer_counts(expires_at) GROUP BY 1, 2, 3, 4
+    )
+    SELECT lease_id, kind, greatest(sum(weight), 0), sum(leaving), greatest(sum(slots), 0), greatest(sum(plain_slots), 0),
+           sum(changes), sum(made), sum(received)
+    FROM (SELECT lease_id, kind, weight, 0::bigint, slots, plain_slots, changes, 0::bigint, 0::bigint FROM lease_load
+          UNION ALL
+          SELECT to_lease, kind, weight, 0, slots, plain_slots, 0, 0, slots FROM offers
+          UNION ALL
+          SELECT from_lease, kind, -weight * is_held, weight * is_held, -slots * is_held, -plain_slots * is_held, 0, slots, 0
+          FROM offers
+         ) AS parts (lease_id, kind, weight, leaving, slots, plain_slots, changes, made, received)
+    GROUP BY lease_id, kind
+$$;
+
+-- The members, as JSON.
+CREATE OR REPLACE FUNCTION _members() RETURNS text
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (
+        WITH loads AS MATERIALIZED (
+            SELECT lease_id, sum(offers_made) AS open_offers, json_object_agg(kind, json_build_object(
+                       'weight', weight, 'leaving', leaving, 'slots', slots, 'plain_slots', plain_slots, 'changes', changes,
+                       'health', coalesce((
+                           SELECT CASE WHEN offers_received = 0 AND _trial_is_due(next_trial_at, trial_token)
+                                       THEN 'due_for_trial' ELSE 'sick' END
+                           FROM sickness s WHERE s.lease_id = l.lease_id AND s.kind = l.kind), 'healthy'))) AS by_kind
+            FROM _loads() l GROUP BY lease_id
+        )
+        SELECT coalesce(json_agg(json_build_object(
+                   'lease', l.id, 'renewals', l.renewals, 'scope', l.scope, 'labels', l.labels, 'size', l.size,
+                   'kinds', l.kinds, 'pinned', l.pinned, 'ceilings', l.ceilings, 'counts_only', l.version = '0.1.0',
+                   'loads', coalesce(loads.by_kind, '{}'), 'open_offers', coalesce(loads.open_offers, 0)) ORDER BY l.id), '[]')
+        FROM lease l LEFT JOIN loads ON loads.lease_id = l.id WHERE l.id = ANY (ARRAY(SELECT _member_ids())));
+END $$;
+
+-- Makes the lease's claims on these rows count with the weight and the `requires` that the rows have
+-- now. The holder calls this, since a trigger would keep its load locked while the app's transaction is open.
+CREATE OR REPLACE FUNCTION _reweigh(holder bigint, ids bigint[]) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    -- A call that its sender gave up on may still be under way, and must not count the same change.
+    PERFORM _lock_claims();
+    WITH changed AS MATERIALIZED (
+        SELECT c.token, c.kind, w.weight, w.requires <> '{}' AS has_requires, w.weight - coalesce(p.weight, 1) AS gained,
+               CASE WHEN c.slot >= 0 THEN (p.has_requires IS TRUE)::integer - (w.requires <> '{}')::integer ELSE 0 END AS plain_gained
+        FROM (SELECT DISTINCT unnest(ids)) AS given (id),
+        LATERAL (SELECT token, kind, slot FROM claim WHERE worker_id = given.id AND lease_id = holder FOR KEY SHARE SKIP LOCKED) c
+        CROSS JOIN LATERAL (SELECT weight, requires FROM worker WHERE id = given.id OFFSET 0) w
+        LEFT JOIN LATERAL (SELECT * FROM claim_placement WHERE token = c.token OFFSET 0) p ON true
+        WHERE c.kind <> 'pgfleet.manager'
+          AND (w.weight, w.requires <> '{}') <> (coalesce(p.weight, 1), p.has_requires IS TRUE)
+    ), placed AS (
+        INSERT INTO claim_placement SELECT token, weight, has_requires FROM changed
+        ON CONFLICT (token) DO UPDATE SET weight = excluded.weight, has_requires = excluded.has_requires
+    ), on_offer AS (
+        UPDATE offer o SET (weight, has_requires) = (SELECT weight, requires <> '{}' FROM worker WHERE id = o.worker_id)
+        WHERE token = ANY (ARRAY(SELECT token FROM changed))
+    ), counted AS (
+        INSERT INTO lease_load AS l
+        SELECT holder, kind, sum(gained), 0, sum(plain_gained), 0 FROM changed GROUP BY kind ORDER BY kind
+        ON CONFLICT (lease_id, kind) DO UPDATE
+        SET weight = l.weight + excluded.weight, plain_slots = l.plain_slots + excluded.plain_slots
+    )
+    INSERT INTO change (what) SELECT 'members' WHERE EXISTS (SELECT FROM changed);
+END $$;
+
+-- The leases that hold these rows, or have an offer of one.
+CREATE OR REPLACE FUNCTION _holders(ids bigint[]) RETURNS TABLE (worker_id bigint, lease_id bigint)
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
+    SELECT c.worker_id, c.lease_id FROM claim c WHERE c.worker_id = ANY (ids)
+    UNION SELECT o.worker_id, o.to_lease FROM offer o WHERE o.worker_id = ANY (ids) AND _offer_counts(o.expires_at);
+END $$;
+
+-- The members that could be given a row, each with the weight that it has room for and its load.
+CREATE OR REPLACE FUNCTION _recipients(of_kind text) RETURNS TABLE (
+    id bigint, name text, kinds text[], scope text, labels jsonb, size integer, weight numeric, room numeric
+) LANGUAGE sql STABLE AS $$
+    SELECT l.id, l.name, l.kinds, l.scope, l.labels, l.size, coalesce(d.weight, 0),
+           coalesce((l.ceilings -> of_kind)::numeric - coalesce(d.weight + d.leaving, 0), 'infinity')
+    FROM lease l LEFT JOIN (SELECT * FROM _loads() WHERE kind = of_kind OFFSET 0) d ON d.lease_id = l.id
+    WHERE l.id = ANY (ARRAY(SELECT _member_ids()))
+$$;
+
+-- Whether a lease holds a row, or has an offer of it.
+CREATE OR REPLACE FUNCTION _has_row(holder bigint, of_row bigint) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM claim WHERE worker_id = of_row AND lease_id = holder)
+        OR EXISTS (SELECT FROM offer WHERE worker_id = of_row AND to_lease = holder AND _offer_counts(expires_at))
+$$;
+
+-- Records offers, and returns the rows whose offers it refused. It makes none, and returns NULL, if the
+-- lease may not, or if one of `seen_leases` has had other changes than the giver has seen.
+CREATE OR REPLACE FUNCTION _offer(
+    holder bigint, of_epoch bigint, seen_leases bigint[], seen_changes bigint[], ids bigint[], recipients bigint[], reasons text[]
+) RETURNS bigint[]
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    accepted bigint[];
+BEGIN
+    IF _admit(holder, of_epoch) IS NULL OR EXISTS (
+        SELECT FROM unnest(seen_leases, seen_changes) AS seen (id, changes)
+        WHERE seen.changes <> (SELECT coalesce(sum(l.changes), 0) FROM lease_load l WHERE l.lease_id = seen.id)
+    ) THEN
+        RETURN NULL;
+    END IF;
+    -- In the order in which a release locks them, so that the two cannot deadlock.
+    PERFORM FROM lease_load WHERE lease_id = ANY (recipients || holder) ORDER BY lease_id, kind FOR UPDATE;
+    PERFORM _reweigh(holder, ids);
+
+    WITH wanted AS MATERIALIZED (
+        SELECT c.token, c.worker_id, c.slot, given.to_lease, w.weight, w.kind, w.scope, w.requires, given.reason, given.place
+        FROM unnest(ids, recipients, reasons) WITH ORDINALITY AS given (id, to_lease, reason, place),
+        LATERAL (SELECT * FROM claim WHERE worker_id = given.id AND lease_id = holder AND slot >= 0 FOR KEY SHARE SKIP LOCKED) c,
+        LATERAL (SELECT weight, kind, scope, requires FROM worker WHERE id = given.id OFFSET 0) w
+    ), answered AS (
+        DELETE FROM move_request WHERE ctid = ANY (ARRAY(
+            SELECT m.ctid FROM wanted, LATERAL (
+                SELECT ctid FROM move_request
+                WHERE token = wanted.token AND asked_at <= (
+                    SELECT max(asked_at) FROM move_request WHERE token = wanted.token AND to_lease = wanted.to_lease)
+                OFFSET 0) m))
+    ), members AS MATERIALIZED (
+        SELECT kinds.kind, r.* FROM (SELECT DISTINCT kind FROM wanted) kinds, LATERAL _recipients(kinds.kind) r
+        WHERE r.id = ANY (recipients)
+    ), allowed AS (
+        SELECT wanted.*, m.room, sum(wanted.weight) OVER (PARTITION BY to_lease, wanted.kind ORDER BY place) AS weight_so_far
+        FROM wanted JOIN members m ON m.id = wanted.to_lease AND m.kind = wanted.kind
+        WHERE _is_eligible(m.kinds, m.scope, m.labels, wanted.kind, wanted.scope, wanted.requires)
+          AND NOT _has_row(to_lease, worker_id) AND (SELECT true FROM offer o WHERE o.token = wanted.token) IS NULL
+    ), made AS (
+        INSERT INTO offer (token, worker_id, slot, from_lease, to_lease, weight, has_requires, kind, reason)
+        SELECT token, worker_id, slot, holder, to_lease, weight, requires <> '{}', kind, reason
+        FROM allowed WHERE weight_so_far <= room
+        ON CONFLICT DO NOTHING RETURNING *
+    ), counted AS (
+        INSERT INTO lease_load AS l
+        SELECT lease_id, kind, 0, 0, 0, count(*) FROM made, unnest(ARRAY[from_lease, to_lease]) AS lease_id GROUP BY 1, 2
+        ON CONFLICT (lease_id, kind) DO UPDATE SET changes = l.changes + excluded.changes
+    )
+    SELECT array_agg(worker_id) INTO accepted FROM made;
+    INSERT INTO change (what) SELECT 'members' WHERE accepted IS NOT NULL;
+    RETURN ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(accepted));
+END $$;
+
+-- It only leaves a request for the row's holder, so the caller's transaction may stay open.
+CREATE OR REPLACE FUNCTION move(kind text, key text, replica text DEFAULT NULL) RETURNS boolean
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    w worker;
+    held record;
+    best record;
+    problem text;
+BEGIN
+    SELECT * INTO w FROM worker r WHERE r.kind = $1 COLLATE "C" AND r.key = $2 COLLATE "C";
+    IF NOT FOUND THEN
+        RAISE 'pgfleet: there is no row of kind % with key %', to_json($1), to_json($2) USING ERRCODE = 'no_data_found';
+    END IF;
+    SELECT c.token, l.version, bool_or(l.name = $3) OVER () AS is_there INTO held
+    FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.worker_id = w.id AND _is_live(l) ORDER BY c.slot LIMIT 1;
+    IF held.is_there THEN
+        RETURN false;
+    END IF;
+    SELECT * INTO best FROM (
+        SELECT r.id, r.room >= w.weight AS has_room, (r.weight + w.weight) / r.size AS load,
+               _is_eligible(r.kinds, r.scope, r.labels, w.kind, w.scope, w.requires) AS is_eligible,
+               EXISTS (SELECT FROM sickness s WHERE s.lease_id = r.id AND s.kind = w.kind) AS is_sick
+        FROM _recipients(w.kind) r WHERE r.name = coalesce($3, r.name) AND NOT _has_row(r.id, w.id)
+    ) candidates ORDER BY is_eligible DESC, has_room DESC, is_sick, load, id LIMIT 1;
+
+    problem := CASE
+        WHEN w.kind = 'pgfleet.manager' THEN 'it is a manager row'
+        WHEN w.target IS NULL THEN 'its target has no limit, so it runs on every replica that can run it'
+        WHEN w.suspended THEN 'it is suspended'
+        WHEN held.token IS NULL THEN 'no live replica holds it'
+        WHEN held.version = '0.1.0' THEN 'its holder runs pgfleet 0.1.0, which cannot be asked; drain that replica instead'
+        WHEN best.id IS NULL AND $3 IS NULL THEN 'no other replica is active'
+        WHEN best.id IS NULL THEN format('no active replica is named %s, or the row is on its way there', to_json($3))
+        WHEN NOT best.is_eligible AND $3 IS NULL THEN 'no other active replica is eligible: one must run its kind, be in its scope''s chain and have its labels'
+        WHEN NOT best.is_eligible THEN format('replica %s is not eligible: it must run the row''s kind, be in its scope''s chain and have its labels', to_json($3))
+        WHEN NOT best.has_room AND $3 IS NULL THEN 'no other eligible replica has room for its weight'
+        WHEN NOT best.has_room THEN format('replica %s has no room for its weight', to_json($3)) END;
+    IF problem IS NOT NULL THEN
+        RAISE 'pgfleet: the row of kind % with key % cannot move: %', to_json($1), to_json($2), problem
+            USING ERRCODE = 'object_not_in_prerequisite_state';
+    END IF;
+    INSERT INTO move_request (token, to_lease) VALUES (held.token, best.id);
+    INSERT INTO change (what, ids) VALUES ('move', ARRAY[w.id]);
+    RETURN true;
+END $$;
+COMMENT ON FUNCTION move(text, text, text) IS
+    'Asks a row''s holder to give it to the replica of this name, or to the least loaded. Returns false if it runs there already.';
