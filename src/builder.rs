@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use deadpool_postgres::Pool;
 use pgfleet_actors::Setup;
+use pgfleet_actors::row::Labels;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::runtime::Handle;
 
@@ -23,6 +24,8 @@ pub struct Builder {
     name: Option<String>,
     schema: String,
     scope: String,
+    labels: Labels,
+    size: u32,
     config: ManagerConfig,
     runner: RunnerConfig,
     pool: Option<Pool>,
@@ -41,6 +44,8 @@ impl Builder {
             name: None,
             schema: "pgfleet".into(),
             scope: String::new(),
+            labels: Labels::new(),
+            size: 1,
             config: ManagerConfig::default(),
             runner: RunnerConfig::default(),
             pool: None,
@@ -66,8 +71,27 @@ impl Builder {
 
     /// The replica's scope, a path such as `eu/orders`. It runs the rows in that scope, in those
     /// above it and in those below it. The default is the root, which runs them all.
+    ///
+    /// So a scope alone does not keep a row off a replica. For that, use a [`label`](Self::label).
     pub fn scope(mut self, scope: impl Into<String>) -> Self {
         self.scope = scope.into();
+        self
+    }
+
+    /// Gives the replica a label, such as its region or its address. Rows can
+    /// [require](crate::Declare::requires) labels, and [`Fleet::locate`] returns a holder's.
+    ///
+    /// A replica has at most 32, with names of 1 to 128 bytes and values of up to 512. A name that
+    /// is given again takes the later value. Labels show in the views, so keep secrets out of them.
+    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// The replica's size against the others, from 1, the default, to 1,000,000. One of size 2 is
+    /// given twice the weight of one of size 1.
+    pub fn relative_size(mut self, size: u32) -> Self {
+        self.size = size;
         self
     }
 
@@ -188,6 +212,8 @@ impl Builder {
         let setup = Setup {
             name: self.name.unwrap_or_else(default_name),
             scope: self.scope,
+            labels: self.labels,
+            size: self.size,
             config: self.config,
             runner: self.runner,
             kinds: self
@@ -229,6 +255,7 @@ impl std::fmt::Debug for Builder {
         let kinds: Vec<_> = self.kinds.iter().map(|(kind, _)| kind.name()).collect();
         let mut fields = f.debug_struct("Builder");
         fields.field("name", &self.name).field("schema", &self.schema).field("scope", &self.scope);
+        fields.field("labels", &self.labels).field("relative_size", &self.size);
         fields.field("config", &self.config).field("kinds", &kinds).finish_non_exhaustive()
     }
 }

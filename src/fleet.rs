@@ -9,10 +9,11 @@ use pgfleet_actors::shut_down;
 use tokio_postgres::GenericClient;
 
 use crate::host::{Host, Started};
+use crate::locate::locate;
 use crate::signals::StopSignals;
 use crate::store::{command, translate};
 use crate::transaction::Connections;
-use crate::{Builder, Error, Health, Manager, RowMessage};
+use crate::{Builder, Error, Health, Holder, Manager, RowMessage};
 
 /// A cheap, cloneable handle on one running replica.
 ///
@@ -91,6 +92,23 @@ impl Fleet {
             client.query_typed(&sql, &params.borrow()).await.map_err(|error| translate(&error))
         };
         command::apply(&self.0.connections.schema, &command, query).await
+    }
+
+    /// The live replicas that hold a row, in the order of their slots, so that an app can route a
+    /// request to one. It is empty while nobody does, as during a handoff.
+    ///
+    /// It sends one statement on a connection from [`pool`](Self::pool), and works on a fleet with
+    /// no kinds too. The row may move just afterwards, and a crashed replica is listed until its
+    /// lease expires. If there is no such row, the error is [`Error::UnknownRow`].
+    ///
+    /// ```no_run
+    /// # async fn route(fleet: pgfleet::Fleet) -> Result<(), pgfleet::Error> {
+    /// let holders = fleet.locate("room", "lobby").await?;
+    /// let address = holders.first().and_then(|holder| holder.labels.get("address"));
+    /// # Ok(()) }
+    /// ```
+    pub async fn locate(&self, kind: &str, key: &str) -> Result<Vec<Holder>, Error> {
+        locate(&self.0.connections, kind, key).await
     }
 
     /// The Manager's address, for an app's own actors to send control messages to.

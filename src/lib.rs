@@ -35,6 +35,7 @@
 //! | start a replica | [`Builder`], [`ManagerConfig`], [`Kind`] |
 //! | write a worker | [`Worker`], [`Tick`], [`Transaction`], [`RetryAfter`] |
 //! | change rows | [`Declare`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`] |
+//! | place rows | [`Builder::label`], [`Declare::requires`], [`Declare::weight`], [`Kind::max_weight`], [`Move`], [`Fleet::locate`] |
 //! | watch and stop a replica | [`GetStatus`], [`Subscribe`], [`Fleet::health`], [`Drain`], [`Fleet::shutdown`] |
 //!
 //! # Features
@@ -59,6 +60,7 @@ mod connect;
 mod fleet;
 mod host;
 mod lease_thread;
+mod locate;
 mod signals;
 mod step;
 mod store;
@@ -67,8 +69,8 @@ mod transaction;
 mod worker;
 
 pub use pgfleet_actors::messages::{
-    Declare, DeclareMany, Drain, GetStatus, Reconcile, Remove, Resume, RowMessage, SetPollRate,
-    SetTarget, Subscribe, Suspend, Wake,
+    Declare, DeclareMany, Drain, GetStatus, Move, Reconcile, Remove, Resume, RowMessage,
+    SetPollRate, SetTarget, Subscribe, Suspend, Wake,
 };
 pub use pgfleet_actors::pass::StopReason;
 pub use pgfleet_actors::row::{MANAGER_KIND, Target};
@@ -82,6 +84,7 @@ pub use {actix, deadpool_postgres, tokio_postgres};
 pub use crate::borrowed::Connection;
 pub use crate::builder::Builder;
 pub use crate::fleet::Fleet;
+pub use crate::locate::Holder;
 pub use crate::store::{migration_sql, migration_sql_from};
 pub use crate::tick::Tick;
 pub use crate::transaction::{Transaction, TransactionError};
@@ -93,5 +96,6 @@ pub use crate::worker::{Claimed, Worker};
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/cursors.md")]
+#[doc = include_str!("../docs/placement.md")]
 #[doc = include_str!("../docs/testing.md")]
 struct Manual;

@@ -1,9 +1,11 @@
-//! Measures handoff and balance with real processes: 3 replicas, 1,000 rows and the default
-//! settings. It prints each figure beside its limit, and fails if one is over.
+//! Measures handoff and placement with real processes: mostly 3 replicas and 1,000 rows, with the
+//! default settings. It prints each figure beside its limit, and fails if one is over.
 //!
 //! Run it with `--release`, on a quiet machine. It takes about three minutes: the scenarios run
 //! side by side, each on a server of its own, and take turns at the moments that they time.
 
+mod figure;
+mod placement;
 #[path = "../support/process.rs"]
 mod process;
 mod replica;
@@ -18,8 +20,12 @@ use pgfleet::BoxError;
 use pgfleet::testing::TempPostgres;
 use tokio::sync::Mutex;
 
+use self::figure::Figure;
+use self::placement::{
+    failing_everywhere, no_room, sick_replica, two_regions, weights_and_sizes, wobbling_weights,
+};
 use self::scenarios::{
-    Figure, News, crash_loop, join, many_kinds, nothing_changes, rolling_restart, sigkill, sigterm,
+    News, crash_loop, join, many_kinds, nothing_changes, rolling_restart, sigkill, sigterm,
 };
 use self::support::Database;
 
@@ -41,6 +47,12 @@ async fn main() -> Result<(), BoxError> {
         ("Rolling restart", rolling_restart(timed("rolling")?, turn).boxed_local()),
         ("Nothing changes for 150 s", nothing_changes(Database::open("still")?).boxed_local()),
         ("One replica crash-loops", crash_loop(Database::open("crash")?).boxed_local()),
+        ("Two regions", two_regions(Database::open("regions")?).boxed_local()),
+        ("Weights and sizes", weights_and_sizes(Database::open("weights")?).boxed_local()),
+        ("Weights wobble by 5%", wobbling_weights(Database::open("wobble")?).boxed_local()),
+        ("A crash leaves 80% room", no_room(timed("room")?, turn).boxed_local()),
+        ("A kind fails on one", sick_replica(Database::open("sick")?).boxed_local()),
+        ("A row fails everywhere", failing_everywhere(Database::open("fails")?).boxed_local()),
     ];
     eprintln!("Measuring. This takes about three minutes.");
     let runs = scenarios.map(|(event, scenario)| async move {

@@ -1,11 +1,11 @@
-//! The scenarios. Each figure comes from the `history` view and the time of a signal.
+//! The scenarios in which all rows and all replicas are alike.
 
 use std::time::{Duration, SystemTime};
 
 use pgfleet::BoxError;
-use tokio::sync::Mutex;
 use tokio::time::sleep;
 
+use crate::figure::{AFTERMATH, Figures, Turn, WAITS, count, fraction, last_claim, moves};
 use crate::process::Signal;
 use crate::stage::Stage;
 use crate::support::Database;
@@ -15,39 +15,12 @@ const SIZES: [usize; 3] = [500, 301, 199];
 const ROWS: f64 = 1000.0;
 const TTL: f64 = 30.0;
 
-/// Longer than it takes a rebalance to begin, so that none goes uncounted.
-const AFTERMATH: Duration = Duration::from_secs(25);
-
-/// The seconds from `$1` to each claim after it.
-const WAITS: &str = "(SELECT date_part('epoch', at - $1) AS wait FROM history
-                      WHERE event = 'claimed' AND at > $1) AS claims";
-
 const WIDEST_GAP_IN_A_KIND: &str = "
     SELECT max(gap) FROM (
         SELECT max(held) - min(held) AS gap FROM (
             SELECT kind, (SELECT count(*) FROM instance WHERE replica_id = r.id AND kind = k.kind) AS held
             FROM replica r, unnest(r.kinds) AS k (kind)) AS counts
         GROUP BY kind) AS gaps";
-
-pub struct Figure {
-    pub what: &'static str,
-    pub measured: f64,
-    pub limit: f64,
-    pub decimals: usize,
-}
-
-type Figures = Result<Vec<Figure>, BoxError>;
-
-/// Held by the scenario that is being timed.
-type Turn = Mutex<()>;
-
-fn fraction(what: &'static str, measured: f64, limit: f64) -> Figure {
-    Figure { what, measured, limit, decimals: 3 }
-}
-
-fn count(what: &'static str, measured: f64, limit: f64) -> Figure {
-    Figure { what, measured, limit, decimals: 0 }
-}
 
 /// How replicas learn of a freed row.
 #[derive(Clone, Copy, PartialEq)]
@@ -68,14 +41,6 @@ async fn three_at_cap(db: Database, news: News) -> Result<Stage, BoxError> {
     stage.fill(&["a", "b", "c"]).await?;
     stage.until_at_cap().await?;
     Ok(stage)
-}
-
-async fn last_claim(stage: &Stage, since: SystemTime) -> Result<f64, BoxError> {
-    stage.measure(&format!("SELECT max(wait) FROM {WAITS}"), since).await
-}
-
-async fn moves(stage: &Stage, since: SystemTime) -> Result<f64, BoxError> {
-    stage.measure(&format!("SELECT count(*) FROM {WAITS}"), since).await
 }
 
 pub async fn sigterm(db: Database, turn: &Turn, news: News) -> Figures {

@@ -31,7 +31,9 @@ impl Stage {
         let (url, schema) = (db.url.clone(), db.schema.clone());
         let control = Fleet::builder(&url).schema(&schema).start().await?;
         let sql = control.pool().get().await?;
-        let set_up = format!("SET search_path = {schema}; UPDATE setting SET notify = {notify}");
+        let set_up = format!(
+            "SET search_path = {schema}; SET jit = off; UPDATE setting SET notify = {notify}"
+        );
         sql.batch_execute(&set_up).await?;
         let kinds: Vec<_> = (0..sizes.len()).map(|n| format!("kind-{n}")).collect();
         let rows = kinds
@@ -39,7 +41,8 @@ impl Stage {
             .zip(sizes)
             .flat_map(|(kind, &size)| (0..size).map(move |n| Declare::new(kind, n.to_string())));
         let rows = rows.collect();
-        let template = Replica { url, schema, name: String::new(), kinds, listen: notify };
+        let template =
+            Replica { url, schema, kinds, listen: notify, size: 1, ..Replica::default() };
         Ok(Self { replicas: BTreeMap::new(), sql, control, template, rows, _db: db })
     }
 
@@ -48,12 +51,27 @@ impl Stage {
         for name in names {
             self.start(name).await?;
         }
-        self.control.send(Declare::many(self.rows.clone())).await?;
+        self.declare(self.rows.clone()).await?;
         self.until_even().await
     }
 
+    pub async fn declare(&self, rows: Vec<Declare>) -> Result<(), BoxError> {
+        self.control.send(Declare::many(rows)).await?;
+        Ok(())
+    }
+
     pub async fn start(&mut self, name: &str) -> Result<(), BoxError> {
-        let role = Replica { name: name.into(), ..self.template.clone() };
+        self.start_with(name, |_| {}).await
+    }
+
+    /// Starts a replica that differs from the others as `change` says.
+    pub async fn start_with(
+        &mut self,
+        name: &str,
+        change: impl FnOnce(&mut Replica),
+    ) -> Result<(), BoxError> {
+        let mut role = Replica { name: name.into(), ..self.template.clone() };
+        change(&mut role);
         let mut process = Process::spawn(process::again(&role)?)?;
         timeout(PATIENCE, process.hear()).await?.ok_or("a replica did not start")?;
         self.replicas.insert(name.into(), process);
@@ -80,6 +98,21 @@ impl Stage {
         Ok(self.sql.query_one(sql, &[]).await?.try_get(0)?)
     }
 
+    pub async fn execute(&self, sql: &str) -> Result<(), BoxError> {
+        Ok(self.sql.batch_execute(sql).await?)
+    }
+
+    /// Waits until `sql` selects true.
+    pub async fn until(&self, sql: &str) -> Result<(), BoxError> {
+        let waiting = async {
+            while self.value::<Option<bool>>(sql).await? != Some(true) {
+                sleep(Duration::from_millis(500)).await;
+            }
+            Ok(())
+        };
+        timeout(PATIENCE, waiting).await.map_err(|_| format!("this never came true: {sql}"))?
+    }
+
     /// The number that `sql` selects, with `$1` as `since`.
     pub async fn measure(&self, sql: &str, since: SystemTime) -> Result<f64, BoxError> {
         let row = self.sql.query_one(&format!("SELECT ({sql})::float8"), &[&since]).await?;
@@ -104,18 +137,12 @@ impl Stage {
 
     /// Waits until the running replicas hold every row, and their totals differ by 1 at most.
     pub async fn until_even(&self) -> Result<(), BoxError> {
-        let names: Vec<_> = self.replicas.keys().collect();
-        let even = "SELECT sum(instances) = $2::bigint AND max(instances) - min(instances) <= 1
-                    FROM replica WHERE name = ANY ($1)";
-        let rows = self.rows.len() as i64;
-        let waiting = async {
-            while self.sql.query_one(even, &[&names, &rows]).await?.get::<_, Option<bool>>(0)
-                != Some(true)
-            {
-                sleep(Duration::from_millis(500)).await;
-            }
-            Ok(())
-        };
-        timeout(PATIENCE, waiting).await.map_err(|_| "the rows were not spread evenly")?
+        let names: Vec<_> = self.replicas.keys().map(String::as_str).collect();
+        let (names, rows) = (names.join(","), self.rows.len());
+        let even = format!(
+            "SELECT sum(instances) = {rows} AND max(instances) - min(instances) <= 1
+             FROM replica WHERE name = ANY ('{{{names}}}')"
+        );
+        self.until(&even).await
     }
 }

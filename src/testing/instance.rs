@@ -1,5 +1,6 @@
 //! One claimed row, whose ticks a test runs itself.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use pgfleet_actors::Lease;
 use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::{Factory, Hold, Pass, Runner};
 use pgfleet_actors::row::{Row, RowId};
-use pgfleet_actors::store::{Attempt, Candidate, Claim, LeaseId, Request, Store};
+use pgfleet_actors::store::{Attempt, Candidate, LeaseId, Listing, Mark, Pick, Request, Store};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
@@ -69,13 +70,15 @@ impl TestInstance {
     /// Migrates as [`Builder::start`] does, declares the row, and claims its lowest free slot.
     ///
     /// `builder` must have the row's kind registered. The worker is built at the first tick.
+    /// Placement does not apply: the kind's ceiling is ignored, and a builder that lacks a label
+    /// which the row requires is given the row's labels in place of its own.
     pub async fn claim(builder: Builder, row: Declare) -> Result<Self, Error> {
         let (plan, connections) = builder.plan()?;
         let command = Command::from(row);
         command.check()?;
         let (kind, key) = match &command {
             Command::Declare { rows, .. } => rows.first().map(|row| (&row.kind, &row.key)),
-            Command::Act(..) => None,
+            Command::Act(..) | Command::Move { .. } => None,
         }
         .ok_or_else(|| Error::Invalid("no row was declared".into()))?;
         let registered = plan.setup.kinds.iter().find(|(options, _)| options.name() == kind);
@@ -83,24 +86,40 @@ impl TestInstance {
             return Err(Error::Invalid(format!("the builder has no kind {kind:?} registered")));
         };
         let (factory, key) = (factory.clone(), key.clone());
-        let candidate = Candidate {
+        let mut candidate = Candidate {
             name: plan.setup.name,
             scope: plan.setup.scope,
             kinds: vec![kind.clone()],
             pinned: Vec::new(),
+            labels: plan.setup.labels,
+            size: plan.setup.size,
+            ceilings: BTreeMap::new(),
             ttl: TTL,
             replaces: None,
         };
-        let (store, grant) =
-            StoreThread::join(plan.connector, plan.schema, plan.migrate, candidate).await?;
-        let id = grant.id;
-        let claimed = store.run(async move |store| {
+        let join = |migrate, candidate| {
+            StoreThread::join(plan.connector.clone(), plan.schema.clone(), migrate, candidate)
+        };
+        let (mut store, mut grant) = join(plan.migrate, candidate.clone()).await?;
+        let lease = grant.id;
+        let declared = store.run(async move |store| {
             store.apply(&command).await?;
-            claim(store, id, &key).await
+            find(store, lease, &key).await
         });
-        let (row, claim) = claimed.await?;
-        let hold = Hold::new(&row, &claim, Arc::new(Lease::new(grant, TTL, Instant::now())));
-        let pass = Pass::new(Arc::new(hold), row.config);
+        let (row, mark) = declared.await?;
+        // The row may have had its `requires` before this declaration, so only the store knows them.
+        if row.requires.iter().any(|(name, value)| candidate.labels.get(name) != Some(value)) {
+            candidate.labels = row.requires.clone();
+            (store, grant) = join(false, candidate).await?;
+        }
+        let picks = vec![Pick { rows: vec![row.id], count: 1 }];
+        let attempt = Attempt { lease: grant.id, epoch: 0, mark, picks };
+        let claim = store.run(async move |store| store.claim(&attempt).await).await?.pop();
+        let claim = claim.ok_or_else(|| refusal(&row.key, "its target is filled"))?;
+        let details = claim.details.as_ref().ok_or_else(|| refusal(&row.key, "it was removed"))?;
+        let lease = Arc::new(Lease::new(grant, TTL, Instant::now()));
+        let hold = Hold::new(row.kind, row.key, &claim, lease);
+        let pass = Pass::new(Arc::new(hold), details.config.clone());
         Ok(Self { worker: Mutex::default(), factory, pass, row: row.id, connections, store })
     }
 
@@ -154,13 +173,11 @@ impl TestInstance {
     async fn stored_stop_reason(&self, has_failed: bool) -> Result<Option<StopReason>, Error> {
         let (lease, id) = (self.pass.hold().lease.id, self.row);
         let look = async move |store: &PgStore| {
-            Ok(match list_rows(store, lease).await?.iter().find(|row| row.id == id) {
+            Ok(match list_rows(store, lease).await?.rows.iter().find(|row| row.id == id) {
                 None => Some(StopReason::Removed),
                 Some(row) if row.suspended => Some(StopReason::Suspended),
                 // A pass that succeeded has not met the fence, so it does not know of a lost claim.
-                Some(_) if has_failed && !store.rows_held(lease).await?.contains(&id) => {
-                    Some(StopReason::ClaimLost)
-                }
+                Some(row) if has_failed && row.details.is_none() => Some(StopReason::ClaimLost),
                 Some(_) => None,
             })
         };
@@ -214,24 +231,25 @@ impl TestInstance {
     }
 }
 
-/// Every row of the kind that is in the builder's scope.
-async fn list_rows(store: &PgStore, lease: LeaseId) -> Result<Vec<Row>, Error> {
+/// Every row of the kind that is in the builder's scope. Those that the lease holds have details.
+async fn list_rows(store: &PgStore, lease: LeaseId) -> Result<Listing, Error> {
     let request =
         Request { lease, since: None, all_rows: true, members: false, history_retention: TTL };
-    Ok(store.reconcile(&request).await?.rows)
+    store.reconcile(&request).await
 }
 
-async fn claim(store: &PgStore, lease: LeaseId, key: &str) -> Result<(Row, Claim), Error> {
-    let refusal = |why: &str| Error::Invalid(format!("cannot claim the row {key:?}: {why}"));
-    let row = list_rows(store, lease).await?.into_iter().find(|row| &*row.key == key);
-    let row = row.ok_or_else(|| refusal("it is outside the builder's scope"))?;
-    if row.suspended {
-        return Err(refusal("it is suspended"));
+/// The row to claim, and the mark as of which it was read.
+async fn find(store: &PgStore, lease: LeaseId, key: &str) -> Result<(Row, Mark), Error> {
+    let listing = list_rows(store, lease).await?;
+    match listing.rows.into_iter().find(|row| &*row.key == key) {
+        None => Err(refusal(key, "it is outside the builder's scope")),
+        Some(row) if row.suspended => Err(refusal(key, "it is suspended")),
+        Some(row) => Ok((row, listing.mark)),
     }
-    let (rows, overdue) = (vec![row.id], vec![row.id]);
-    let attempt = Attempt { lease, epoch: 0, rows, overdue, room: Default::default() };
-    let claim = store.claim(&attempt).await?.claims.pop();
-    Ok((row, claim.ok_or_else(|| refusal("its target is filled"))?))
+}
+
+fn refusal(key: &str, why: &str) -> Error {
+    Error::Invalid(format!("cannot claim the row {key:?}: {why}"))
 }
 
 impl std::fmt::Debug for TestInstance {

@@ -89,6 +89,10 @@ async fn each_role_does_its_job(migrators_defaults: &str) {
         assert!(!ok(&monitor, line).await.is_empty());
     }
 
+    assert_eq!(sender.locate("sync", "x").await.unwrap()[0].replica, "a");
+    assert!(ok(&runner, "move sync x --to a").await.contains("already there"));
+    fails(&app, "move sync x", 3, "permission denied").await;
+
     let removed = sender.send(Remove::new("sync", "x")).await;
     assert!(matches!(removed, Err(Error::Database { sqlstate, .. }) if sqlstate == "42501"));
     fails(&app, "drain a", 3, "permission denied").await;

@@ -12,6 +12,7 @@ mod fence;
 mod grants;
 mod harness;
 mod observing;
+mod placement;
 mod processes;
 mod recovery;
 mod running;

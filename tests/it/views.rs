@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use pgfleet::testing::TestInstance;
-use pgfleet::{Builder, Declare, Fleet, MANAGER_KIND, RetryAfter, Suspend, Target, Tick, Wake};
+use pgfleet::{
+    Builder, Declare, Fleet, Kind, MANAGER_KIND, RetryAfter, Suspend, Target, Tick, Wake,
+};
 use tokio_postgres::Client;
 
 use crate::support::db::TestDb;
@@ -124,6 +126,8 @@ async fn the_views_are_true_with_no_replica_left_to_sweep() {
     assert_eq!(since(&sql, "x").await, last);
     let replicas = "SELECT string_agg(state || ' ' || instances, ', ') FROM pgfleet.replica";
     assert_eq!(value::<String>(&sql, replicas).await, "expired 0, expired 0");
+    let loads = "SELECT bool_and(weight = '{}' AND load = '{}') FROM pgfleet.replica";
+    assert!(value::<bool>(&sql, loads).await);
     assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM pgfleet.instance").await, 0);
     assert_eq!(value::<i64>(&sql, "SELECT pgfleet.drain('a')").await, 0);
 }
@@ -153,6 +157,73 @@ async fn a_row_with_no_limit_follows_the_live_replicas() {
     assert_eq!(states(&sql).await, "x failing b+a, y short");
     expire(&sql, "b").await;
     assert_eq!(states(&sql).await, "x running a, y short");
+}
+
+#[tokio::test]
+async fn a_waiting_row_has_the_reason_of_the_replica_that_comes_nearest_to_taking_it() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let reason = async || {
+        let row =
+            "SELECT concat_ws(' ', state, wait_reason) FROM pgfleet.worker_state WHERE key = 'x'";
+        value::<String>(&sql, row).await
+    };
+    let change = async |columns: &str| {
+        let update = format!("UPDATE pgfleet.worker SET {columns} WHERE key = 'x'");
+        sql.batch_execute(&update).await.unwrap();
+    };
+    let activate = "SELECT pgfleet._claim_manager(id) FROM pgfleet.lease WHERE name = $1";
+    let in_eu = async |name, row| {
+        TestInstance::claim(idle(&db, name).label("region", "eu"), row).await.unwrap()
+    };
+    let elsewhere = idle(&db, "far").scope("us").label("region", "eu").start().await.unwrap();
+    let row = Declare::new("sync", "x").scope("eu").requires([("region", "eu")]).weight(5);
+    elsewhere.send(row).await.unwrap();
+    assert_eq!(reason().await, "unserved no_replica");
+    let _bare = hold(&db, "bare", Declare::new("sync", "y").scope("eu")).await;
+    sql.execute(activate, &[&"bare"]).await.unwrap();
+    assert_eq!(reason().await, "unserved no_labels");
+    let _idle = in_eu("idle", Declare::new("sync", "z").scope("eu")).await;
+    assert_eq!(reason().await, "short standby");
+
+    let small = replica(db.url(), "small", LONG).label("region", "eu");
+    let small = small.worker_fn(Kind::new("sync").max_weight(4), async |_: Tick| Ok(()));
+    let small = small.start().await.unwrap();
+    assert_eq!(reason().await, "short no_room");
+    sql.execute(activate, &[&"idle"]).await.unwrap();
+    assert_eq!(reason().await, "short handoff");
+    let _holder = in_eu("holder", Declare::new("sync", "x")).await;
+    assert_eq!(reason().await, "running");
+
+    // The holder itself is no candidate for the second slot.
+    change("target = 2").await;
+    expire(&sql, "idle").await;
+    sql.execute(activate, &[&"holder"]).await.unwrap();
+    assert_eq!(reason().await, "short no_room");
+    small.shutdown().await.unwrap();
+    assert_eq!(reason().await, "short no_labels");
+    // With no limit, it is short of no replica that lacks its labels.
+    change("target = NULL").await;
+    assert_eq!(reason().await, "running");
+    change("target = 2").await;
+    expire(&sql, "bare").await;
+    assert_eq!(reason().await, "short no_replica");
+    change("suspended = true").await;
+    assert_eq!(reason().await, "suspended");
+    elsewhere.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_row_is_unserved_since_it_came_to_require_a_label() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let _a = hold(&db, "a", Declare::new("sync", "x")).await;
+    sql.batch_execute("INSERT INTO pgfleet.worker (kind, key) VALUES ('sync', 'y')").await.unwrap();
+    let before = now(&sql).await;
+    let require = r#"UPDATE pgfleet.worker SET requires = '{"gpu": "yes"}' WHERE key = 'y'"#;
+    sql.batch_execute(require).await.unwrap();
+    assert_eq!(states(&sql).await, "x running a, y unserved");
+    assert!(since(&sql, "y").await > before);
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ use pgfleet::Target;
 use serde_json::value::RawValue;
 
 use crate::failure::Failure;
+use crate::placement::WaitReason;
 use crate::records::{ReplicaState, State};
 
 const EPILOGUE: &str = "\
@@ -103,6 +104,8 @@ pub enum Command {
         #[command(flatten)]
         rows: Rows,
     },
+    /// Move one running row to another replica, with its checkpoint
+    Move(Move),
     /// Make a replica hand its rows over, and claim no more until it restarts
     Drain {
         /// Its name, as in `pgfleet replicas`
@@ -184,6 +187,9 @@ pub struct Workers {
     /// Only these states, with commas between them
     #[arg(long, value_delimiter = ',')]
     pub state: Vec<State>,
+    /// Only rows that wait for a holder for these reasons, with commas between them
+    #[arg(long, value_delimiter = ',', value_name = "REASON")]
+    pub wait_reason: Vec<WaitReason>,
     /// Only this scope and those below it
     #[arg(long)]
     pub scope: Option<String>,
@@ -254,12 +260,35 @@ pub struct Declare {
     /// A path such as eu/orders [new row: the root, '']
     #[arg(long)]
     pub scope: Option<String>,
+    /// A label that its holder must have. Repeat it for several; they replace those that it had
+    #[arg(long, value_name = "NAME=VALUE", value_parser = label)]
+    pub requires: Vec<(String, String)>,
+    /// Let it run whatever a replica's labels are, as a new row does
+    #[arg(long, conflicts_with = "requires")]
+    pub requires_nothing: bool,
+    /// Its cost against other rows of its kind, from 1 to 1000000 [new row: 1]
+    #[arg(long)]
+    pub weight: Option<u32>,
     /// The whole config as JSON, or - to read it from standard input [new row: {}]
     #[arg(long, value_name = "JSON")]
     pub config: Option<String>,
     /// Leave a row that exists as it is
     #[arg(long)]
     pub if_absent: bool,
+}
+
+#[derive(Args)]
+pub struct Move {
+    /// The row's kind
+    pub kind: String,
+    /// The row's key
+    pub key: String,
+    /// The replica's name [default: the eligible one that would have the lowest load]
+    #[arg(long, value_name = "REPLICA")]
+    pub to: Option<String>,
+    /// Return only when the other replica holds it
+    #[arg(long)]
+    pub wait: bool,
 }
 
 /// A forgotten key must never select the whole kind, so that takes `--all`.
@@ -340,6 +369,11 @@ fn period(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|period| period.as_millis() > 0)
         .ok_or_else(|| "it must be at least 1ms".into())
+}
+
+fn label(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("write it as in region=eu")?;
+    Ok((name.into(), value.into()))
 }
 
 fn limit(text: &str) -> Result<Limit, String> {

@@ -1,9 +1,11 @@
 //! The commands that change rows and replicas.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use pgfleet::tokio_postgres::types::Type;
 use pgfleet::{Declare, MANAGER_KIND, Remove, Resume, RowMessage, Suspend, Wake};
+use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use crate::args::{self, Rows};
@@ -11,6 +13,9 @@ use crate::database::{Database, Filter};
 use crate::failure::Failure;
 use crate::screen::{note, say};
 use crate::text::{count, exact};
+
+/// The pause between two looks of `--wait`.
+const PAUSE: Duration = Duration::from_millis(200);
 
 pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> {
     let mut message = Declare::new(&args.kind, &args.key);
@@ -22,6 +27,17 @@ pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> 
     }
     if let Some(scope) = args.scope {
         message = message.scope(scope);
+    }
+    let mut names = BTreeSet::new();
+    if let Some((name, _)) = args.requires.iter().find(|(name, _)| !names.insert(name)) {
+        let why = format!("--requires names {name:?} twice, and a label has only one value");
+        return Err(Failure::Usage(why));
+    }
+    if args.requires_nothing || !args.requires.is_empty() {
+        message = message.requires(args.requires);
+    }
+    if let Some(weight) = args.weight {
+        message = message.weight(weight);
     }
     if let Some(config) = args.config {
         message = message.config(args::json("the config", config)?);
@@ -112,6 +128,52 @@ pub async fn wake(db: &Database, rows: Rows) -> Result<(), Failure> {
     report("woke", send(db, message).await?, found)
 }
 
+pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
+    let args::Move { kind, key, to, wait } = &args;
+    let row = format!("kind {kind:?}, key {key:?}");
+    let before = holders(db, kind, key).await?;
+    let sql = format!("SELECT {}.move($1, $2, $3)", db.schema);
+    let params = [(kind as _, Type::TEXT), (key as _, Type::TEXT), (to as _, Type::TEXT)];
+    let asked = db.transaction(async |client| {
+        Ok(client.query_typed_one(&sql, &params).await?.try_get::<_, bool>(0)?)
+    });
+    if !asked.await? {
+        return say(&format!("already there: {row}"));
+    }
+    say(&format!("asked to move: {row}"))?;
+    if !wait {
+        return Ok(());
+    }
+    let has_arrived = |holder: &&Holder| match to {
+        Some(name) => holder.replica == *name,
+        None => before.iter().all(|old| old.replica_id != holder.replica_id),
+    };
+    let deadline = Instant::now() + db.timeout;
+    loop {
+        if let Some(holder) = holders(db, kind, key).await?.iter().find(has_arrived) {
+            return say(&format!("it runs on {:?}", holder.replica));
+        }
+        if Instant::now() >= deadline {
+            let waited = exact(db.timeout);
+            let why = format!("the row had not arrived after {waited}; see `pgfleet history`");
+            return Err(Failure::No(why));
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+#[derive(Deserialize)]
+struct Holder {
+    replica: String,
+    replica_id: i64,
+}
+
+async fn holders(db: &Database, kind: &String, key: &String) -> Result<Vec<Holder>, Failure> {
+    let filter = Filter::row(Some(kind), Some(key));
+    let sql = format!("SELECT replica, replica_id FROM {}.instance WHERE {filter}", db.schema);
+    db.select(&sql, &filter).await?.parse()
+}
+
 pub async fn drain(db: &Database, replica: &str, wait: bool) -> Result<(), Failure> {
     let sql = format!("SELECT {}.drain($1)", db.schema);
     let told = db.transaction(async |client| {
@@ -173,7 +235,7 @@ async fn stopped(db: &Database, filter: &Filter) -> Result<(), Failure> {
                 let (left, waited) = (count(left, "instance"), exact(db.timeout));
                 return Err(Failure::No(format!("{left} had not stopped after {waited}")));
             }
-            _ => sleep(Duration::from_millis(200)).await,
+            _ => sleep(PAUSE).await,
         }
     }
 }

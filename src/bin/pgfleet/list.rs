@@ -12,6 +12,7 @@ const SCREENFUL: u32 = 100;
 
 pub async fn workers(db: &Database, args: Workers) -> Result<(), Failure> {
     let filter = (filter(&args.listing).among("state", &args.state))
+        .among("wait_reason", &args.wait_reason)
         .within(args.scope.as_ref())
         .and("? = ANY (holders)", args.replica);
     list::<Worker>(db, filter, Order::By("kind, key"), args.listing.limit, args.listing.json).await

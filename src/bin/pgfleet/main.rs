@@ -6,6 +6,7 @@ mod checkpoint;
 mod database;
 mod failure;
 mod list;
+mod placement;
 mod records;
 mod screen;
 mod status;
@@ -53,6 +54,7 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::Suspend { rows, reason, wait } => change::suspend(&db, rows, reason, wait).await,
         Command::Resume { rows, reason } => change::resume(&db, rows, reason).await,
         Command::Wake { rows } => change::wake(&db, rows).await,
+        Command::Move(args) => change::move_row(&db, args).await,
         Command::Drain { replica, wait } => change::drain(&db, &replica, wait).await,
         Command::Checkpoint(command) => checkpoint::run(&db, command).await,
         Command::Migrate { .. } => {

@@ -1,5 +1,6 @@
 //! The rows of the views: the columns that `--json` promises, and how each reads in a table.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use crate::args::word;
+use crate::placement::{Loads, WaitReason, pairs};
 use crate::screen::{BAD, DIM, GOOD, Line, PLAIN, Piece, WARN};
 use crate::table::table;
 use crate::text::{between, count, exact};
@@ -60,6 +62,9 @@ pub struct Worker {
     failures: u64,
     last_error: Option<String>,
     retry_at: Option<Timestamp>,
+    requires: BTreeMap<String, String>,
+    weight: u32,
+    wait_reason: Option<WaitReason>,
 }
 
 /// Whoever inserts a row can give it any time that Postgres knows, such as `infinity`.
@@ -76,15 +81,40 @@ impl Worker {
             let error = self.last_error.as_deref().unwrap_or_default();
             format!("{}{}: {error}", count(self.failures, "failure"), retry.unwrap_or_default())
         };
+        let held = self.holders.len();
+        let short = |count: String| match self.why_waiting() {
+            Some(why) => format!("{count}; {why}"),
+            None => count,
+        };
         match (self.state, self.target) {
             (State::Running | State::Disabled, _) => String::new(),
             (State::Suspended, _) => self.suspended_reason.clone().unwrap_or_default(),
             (State::Failing, _) => failure(),
-            (State::Unserved, _) if self.scope.is_empty() => "no live replica runs its kind".into(),
-            (State::Unserved, _) => format!("no live replica runs its kind for {}", self.scope),
-            (State::Short, Some(target)) => format!("held by {} of {target}", self.holders.len()),
-            (State::Short, None) => format!("held by {}, not by every replica", self.holders.len()),
+            (State::Unserved, _) => self.why_waiting().unwrap_or_default(),
+            (State::Short, Some(target)) => short(format!("held by {held} of {target}")),
+            (State::Short, None) => short(format!("held by {held}, not by every replica")),
         }
+    }
+
+    /// What keeps the row from getting another holder, unless one is on its way.
+    fn why_waiting(&self) -> Option<String> {
+        let other = if self.holders.is_empty() { "" } else { "other " };
+        Some(match self.wait_reason? {
+            WaitReason::NoReplica if self.scope.is_empty() => {
+                format!("no {other}live replica runs its kind")
+            }
+            WaitReason::NoReplica => {
+                format!("no {other}live replica runs its kind for {}", self.scope)
+            }
+            WaitReason::NoLabels => {
+                format!("no {other}replica that runs it has {}", pairs(&self.requires))
+            }
+            WaitReason::Standby => format!("every {other}eligible replica stands by"),
+            WaitReason::NoRoom => {
+                format!("no {other}replica has room for its weight of {}", self.weight)
+            }
+            WaitReason::Handoff | WaitReason::Unknown => return None,
+        })
     }
 
     fn holders(&self) -> String {
@@ -114,10 +144,11 @@ impl Record for Worker {
     const VIEW: &str = "worker_state";
     const COLUMNS: &str = "kind, key, scope, date_part('epoch', poll_rate) AS poll_rate, target, \
         suspended, suspended_reason, state, since, holders, failures, last_error, last_error_at, \
-        retry_at, last_run_at";
+        retry_at, last_run_at, requires, weight, wait_reason";
     const JSON_ONLY: &str = ", config, configured_at";
 
     fn table(workers: &[Self], now: Timestamp) -> Vec<Line> {
+        let any_weighted = workers.iter().any(|worker| worker.weight != 1);
         let row = |worker: &Self| {
             [
                 (&worker.kind).into(),
@@ -127,11 +158,16 @@ impl Record for Worker {
                 age(worker.since, now),
                 exact(Duration::from_micros((worker.poll_rate * 1e6).round() as u64)).into(),
                 worker.target.map_or("no-limit".into(), |target| target.to_string().into()),
+                shown_if(any_weighted, worker.weight),
+                pairs(&worker.requires).into(),
                 worker.holders().into(),
                 worker.detail(now).into(),
             ]
         };
-        let headings = ["KIND", "KEY", "SCOPE", "STATE", "FOR", "EVERY", "TARGET", "ON", "DETAIL"];
+        let headings = [
+            "KIND", "KEY", "SCOPE", "STATE", "FOR", "EVERY", "TARGET", "WEIGHT", "REQUIRES", "ON",
+            "DETAIL",
+        ];
         table(headings, workers.iter().map(row))
     }
 }
@@ -156,17 +192,24 @@ pub struct Replica {
     renewed_at: Timestamp,
     expires_at: Timestamp,
     version: String,
+    labels: BTreeMap<String, String>,
+    sick_in: Vec<String>,
+    #[serde(flatten)]
+    loads: Loads,
 }
 
 impl Record for Replica {
     const VIEW: &str = "replica";
-    const COLUMNS: &str =
-        "id, name, scope, kinds, state, instances, started_at, renewed_at, expires_at, version";
+    const COLUMNS: &str = "id, name, scope, kinds, state, instances, started_at, renewed_at, \
+        expires_at, version, labels, relative_size, weight, load, max_weight, sick_in";
 
     fn table(replicas: &[Self], now: Timestamp) -> Vec<Line> {
         const BAR: u64 = 16;
         let total: u64 = replicas.iter().map(|replica| replica.instances).sum();
         let most = replicas.iter().map(|replica| replica.instances).max().unwrap_or(0);
+        let any_sized = replicas.iter().any(|replica| replica.loads.relative_size != 1);
+        let any_weighted =
+            replicas.iter().any(|replica| replica.loads.says_more_than(replica.instances));
         let row = |replica: &Self| {
             let style = match replica.state {
                 ReplicaState::Active => GOOD,
@@ -188,12 +231,18 @@ impl Record for Replica {
                 Piece::new(ago(replica.renewed_at, now), if late { BAD } else { PLAIN }),
                 replica.instances.to_string().into(),
                 format!("{bar} {percent:>3}%").into(),
+                shown_if(any_sized, replica.loads.relative_size),
+                shown_if(any_weighted, &replica.loads),
+                Piece::new(replica.sick_in.join(","), BAD),
                 (&replica.version).into(),
+                pairs(&replica.labels).into(),
                 replica.kinds.join(",").into(),
             ]
         };
-        let headings =
-            ["REPLICA", "SCOPE", "STATE", "UP", "RENEWED", "ROWS", "SHARE", "VERSION", "KINDS"];
+        let headings = [
+            "REPLICA", "SCOPE", "STATE", "UP", "RENEWED", "ROWS", "SHARE", "SIZE", "LOAD",
+            "SICK IN", "VERSION", "LABELS", "KINDS",
+        ];
         table(headings, replicas.iter().map(row))
     }
 }
@@ -214,6 +263,7 @@ impl Record for Instance {
     const VIEW: &str = "instance";
     const COLUMNS: &str = "kind, key, slot, token, replica, replica_id, claimed_at, failures, \
         last_error, last_error_at";
+    const JSON_ONLY: &str = ", labels, removed";
 
     fn table(instances: &[Self], now: Timestamp) -> Vec<Line> {
         let row = |instance: &Self| {
@@ -301,6 +351,11 @@ fn key(key: &str) -> Piece {
         true => format!("\"{key}\"").into(),
         false => key.into(),
     }
+}
+
+/// A table leaves out a column whose cells are all empty.
+fn shown_if(is_shown: bool, value: impl ToString) -> Piece {
+    if is_shown { value.to_string().into() } else { "".into() }
 }
 
 fn slot(slot: Option<u32>) -> Piece {

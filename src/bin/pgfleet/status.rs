@@ -22,6 +22,7 @@ struct Summary {
     at: Timestamp,
     rows: u64,
     problem_rows: u64,
+    rows_without_room: u64,
     problems: Vec<Worker>,
     replicas: Vec<Replica>,
     kinds: Vec<KindCounts>,
@@ -40,7 +41,7 @@ struct KindCounts {
 }
 
 /// One statement, so that its parts agree. The sample takes turns among kinds and states, so that
-/// a flood of one problem does not hide another.
+/// a flood of one problem does not hide another. Rows that fit nowhere have turns of their own.
 async fn summarize(db: &Database, filter: &Filter, grace: Duration) -> Result<Answer, Failure> {
     let (schema, worker, replica) = (&db.schema, Worker::COLUMNS, Replica::COLUMNS);
     let counts = State::value_variants().iter().map(word);
@@ -56,15 +57,18 @@ async fn summarize(db: &Database, filter: &Filter, grace: Duration) -> Result<An
     let sql = format!(
         "WITH seen AS MATERIALIZED (SELECT {worker} FROM {schema}.worker_state WHERE {filter}),
          wrong AS (
-             SELECT seen AS worker, kind, key, state,
-                    row_number() OVER (PARTITION BY state, kind ORDER BY since, key) AS turn
+             SELECT seen AS worker, kind, key, state, wait_reason,
+                    row_number() OVER (
+                        PARTITION BY state, kind, (wait_reason = 'no_room') IS TRUE ORDER BY since, key
+                    ) AS turn
              FROM seen WHERE state IN ('failing', 'short', 'unserved') {old_enough}
          )
          SELECT now() AS at, (SELECT count(*) FROM seen) AS rows,
                 (SELECT count(*) FROM wrong) AS problem_rows,
+                (SELECT count(*) FROM wrong WHERE wait_reason = 'no_room') AS rows_without_room,
                 ARRAY(SELECT row_to_json(worker)
-                      FROM (SELECT * FROM wrong ORDER BY turn, state, kind LIMIT {SAMPLE}) sample
-                      ORDER BY state, kind, turn) AS problems,
+                      FROM (SELECT * FROM wrong ORDER BY turn, state, kind, key LIMIT {SAMPLE}) sample
+                      ORDER BY state, kind, turn, key) AS problems,
                 ARRAY(SELECT row_to_json(r) FROM (SELECT {replica} FROM {schema}.replica) r
                       ORDER BY name, id) AS replicas,
                 ARRAY(SELECT row_to_json(k)
@@ -94,11 +98,18 @@ impl Summary {
                 false => "; no replica is active",
             };
         }
+        if self.rows_without_room > 0 {
+            verdict += &format!("; no room for {}", self.rows_without_room);
+        }
         let mut lines = vec![vec![Piece::new(verdict, BAD)]];
         lines.extend(Worker::problems(&self.problems, self.at));
         if let more @ 1.. = self.problem_rows.saturating_sub(self.problems.len() as u64) {
             let hint = format!("and {more} more: pgfleet workers --state failing,short,unserved");
             lines.push(vec![Piece::new(hint, DIM)]);
+            if self.rows_without_room > 0 {
+                let hint = "all that fit nowhere: pgfleet workers --wait-reason no_room";
+                lines.push(vec![Piece::new(hint, DIM)]);
+            }
         }
         lines
     }

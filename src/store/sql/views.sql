@@ -7,8 +7,16 @@ SELECT l.id, l.name, l.scope, l.kinds,
             WHEN EXISTS (SELECT FROM claim c WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) THEN 'active'
             ELSE 'standby' END AS state,
        CASE WHEN _is_live(l) THEN coalesce(held.instances, 0) ELSE 0 END AS instances,
-       l.started_at, l.expires_at - l.ttl AS renewed_at, l.expires_at, l.version
+       l.started_at, l.expires_at - l.ttl AS renewed_at, l.expires_at, l.version,
+       l.labels, l.size AS relative_size, coalesce(carried.weight, '{}') AS weight, coalesce(carried.load, '{}') AS load,
+       l.ceilings AS max_weight,
+       ARRAY(SELECT s.kind::text FROM sickness s WHERE s.lease_id = l.id AND _is_live(l) ORDER BY s.kind) AS sick_in
 FROM lease l
+LEFT JOIN LATERAL (
+    SELECT jsonb_object_agg(d.kind, d.weight) AS weight,
+           jsonb_object_agg(d.kind, trim_scale(round(d.weight::numeric / l.size, 6))) AS load
+    FROM lease_load d WHERE d.lease_id = l.id AND d.weight > 0 AND d.kind <> 'pgfleet.manager' AND _is_live(l)
+) carried ON true
 LEFT JOIN (SELECT lease_id, count(*) AS instances FROM claim WHERE kind <> 'pgfleet.manager' GROUP BY lease_id) held
     ON held.lease_id = l.id;
 COMMENT ON VIEW replica IS 'The replicas: active, standby, draining, or expired and not yet swept.';
@@ -16,7 +24,8 @@ COMMENT ON VIEW replica IS 'The replicas: active, standby, draining, or expired 
 CREATE OR REPLACE VIEW instance AS
 SELECT c.kind, c.key, CASE WHEN c.slot >= 0 THEN c.slot::integer END AS slot, c.token,
        l.name AS replica, l.id AS replica_id, c.claimed_at,
-       coalesce(t.failures, 0) AS failures, t.last_error, t.last_error_at
+       coalesce(t.failures, 0) AS failures, t.last_error, t.last_error_at,
+       l.labels, NOT EXISTS (SELECT FROM worker w WHERE w.id = c.worker_id) AS removed
 FROM claim c
 JOIN lease l ON l.id = c.lease_id AND _is_live(l)
 LEFT JOIN track_record t ON t.worker_id = c.worker_id AND t.slot = c.slot
@@ -44,7 +53,8 @@ SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_r
                           (SELECT max(h.at + interval '0') FROM claim_log h WHERE h.kind = w.kind AND h.key = w.key))
        END AS since,
        coalesce(c.holders, '{}') AS holders, coalesce(t.failures, 0) AS failures,
-       t.last_error, t.last_error_at, t.retry_at, t.last_run_at
+       t.last_error, t.last_error_at, t.retry_at, t.last_run_at,
+       w.requires, w.weight, s.wait_reason
 FROM worker w,
 LATERAL (
     SELECT array_agg(l.name ORDER BY c.slot) FILTER (WHERE _is_live(l) AND c.worker_id = w.id) AS holders,
@@ -65,25 +75,39 @@ LATERAL (
     -- At the top of the view, this WITH would make a query with a LIMIT work out every row.
     WITH serving AS MATERIALIZED (
         -- A replica that stands by has no claim on its manager row.
-        SELECT l.scope, l.kinds,
+        SELECT l.id, l.scope, l.kinds, l.labels,
                (SELECT max(c.claimed_at) FROM claim c
-                WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) AS active_since
+                WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) AS active_since,
+               -- How much more weight it may claim, for each kind in which it has a ceiling.
+               (SELECT jsonb_object_agg(most.key, most.value::numeric - coalesce(d.weight, 0))
+                FROM jsonb_each(l.ceilings) most LEFT JOIN lease_load d ON d.lease_id = l.id AND d.kind = most.key) AS room
         FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
+    ), eligible AS NOT MATERIALIZED (
+        SELECT * FROM serving r WHERE _is_eligible(r.kinds, r.scope, r.labels, w.kind, w.scope, w.requires)
     )
     SELECT CASE
         WHEN w.suspended THEN 'suspended'
         WHEN w.target = 0 THEN 'disabled'
-        WHEN c.holders IS NULL THEN
-            CASE WHEN EXISTS (SELECT FROM serving r WHERE w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope))
-                 THEN 'short' ELSE 'unserved' END
+        WHEN c.holders IS NULL THEN CASE WHEN EXISTS (SELECT FROM eligible) THEN 'short' ELSE 'unserved' END
         WHEN t.failures > 0 THEN 'failing'
-        WHEN cardinality(c.holders) < coalesce(w.target, (
-            SELECT count(r.active_since) FROM serving r WHERE w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope)
-        )) THEN 'short'
+        WHEN cardinality(c.holders) < coalesce(w.target, (SELECT count(active_since) FROM eligible)) THEN 'short'
         ELSE 'running' END AS state,
         -- A row with no limit falls short whenever a replica joins.
-        (SELECT max(r.active_since) FROM serving r
-         WHERE w.target IS NULL AND w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope)) AS joined_at
+        (SELECT max(active_since) FROM eligible WHERE w.target IS NULL) AS joined_at,
+        CASE WHEN w.suspended OR w.target = 0 THEN NULL
+             WHEN cardinality(c.holders) >= coalesce(w.target, (SELECT count(active_since) FROM eligible)) THEN NULL
+        ELSE coalesce(
+            -- Of the replicas that do not hold the row, the one that comes nearest to taking it gives the reason.
+            (SELECT (ARRAY['no_labels', 'standby', 'no_room', 'handoff'])[max(
+                        CASE WHEN NOT r.labels @> w.requires THEN 1
+                             WHEN r.active_since IS NULL THEN 2
+                             WHEN (r.room -> w.kind)::numeric < w.weight THEN 3
+                             ELSE 4 END)]
+             FROM serving r
+             WHERE w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope) AND (c.holders IS NULL OR NOT EXISTS (
+                 SELECT FROM claim h WHERE h.kind = w.kind AND h.key = w.key AND h.lease_id = r.id AND h.worker_id = w.id))),
+            'no_replica')
+        END AS wait_reason
     OFFSET 0
 ) s
 WHERE w.kind <> 'pgfleet.manager';

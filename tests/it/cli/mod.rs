@@ -2,6 +2,7 @@
 
 mod changing;
 mod manners;
+mod placing;
 mod seeing;
 
 use pgfleet::{Fleet, Tick};

@@ -36,7 +36,7 @@ async fn workers_json_has_the_public_columns_and_the_state() {
         "kind": "sync", "key": "acme", "scope": "eu", "poll_rate": 1.5, "target": null,
         "suspended": false, "suspended_reason": null, "state": "unserved", "holders": [],
         "failures": 0, "last_error": null, "last_error_at": null, "retry_at": null,
-        "last_run_at": null,
+        "last_run_at": null, "requires": {}, "weight": 1, "wait_reason": "no_replica",
     });
     assert_eq!(Some(&*worker), expected.as_object());
 }
