@@ -63,7 +63,8 @@ impl Balancer {
     pub(crate) fn set_members(&mut self, members: Vec<Member>) -> bool {
         let same_leases =
             self.members.iter().map(|old| old.lease).eq(members.iter().map(|new| new.lease));
-        let same = same_leases && self.members.iter().zip(&members).all(|(old, new)| old.loads == new.loads);
+        let same = same_leases
+            && self.members.iter().zip(&members).all(|(old, new)| old.loads == new.loads);
         if !same_leases {
             self.peers = None;
         }
@@ -169,11 +170,15 @@ impl Balancer {
         let (me, only_reweighed, shortfalls) =
             (board.me, self.only_reweighed(), board.shortfalls());
         let ties_count = board.kinds().any(|(kind, _)| !only_reweighed.contains(kind));
-        let mut movable =
-            board.kinds().filter(|(kind, _)| !self.members[me].pinned.iter().any(|own| own == kind));
+        let mut movable = board
+            .kinds()
+            .filter(|(kind, _)| !self.members[me].pinned.iter().any(|own| own == kind));
         movable.any(|(kind, column)| {
             if board.goes_by_count(kind) {
-                return shortfalls.get(kind).and_then(|all| all.get(&me)).is_some_and(|&own| own < 0);
+                return shortfalls
+                    .get(kind)
+                    .and_then(|all| all.get(&me))
+                    .is_some_and(|&own| own < 0);
             }
             let own = board.load(column, me);
             self.peers().filter(|(_, peer)| peer.runs(kind)).any(|(peer, _)| {
@@ -188,8 +193,13 @@ impl Balancer {
         })
     }
 
-    pub(crate) fn terms<'a>(&self, only_reweighed: &'a BTreeSet<String>, now: Instant) -> Terms<'a> {
-        let has_waited = matches!(self.search, Search::HeldBack(since) if since + HEAD_START <= now);
+    pub(crate) fn terms<'a>(
+        &self,
+        only_reweighed: &'a BTreeSet<String>,
+        now: Instant,
+    ) -> Terms<'a> {
+        let has_waited =
+            matches!(self.search, Search::HeldBack(since) if since + HEAD_START <= now);
         Terms { only_reweighed, has_waited }
     }
 
@@ -205,7 +215,8 @@ impl Balancer {
     }
 
     fn found_nothing(&mut self, me: LeaseId, now: Instant) {
-        let kinds = self.members.iter().filter(|member| member.lease == me).flat_map(|me| &me.kinds);
+        let kinds =
+            self.members.iter().filter(|member| member.lease == me).flat_map(|me| &me.kinds);
         self.even_at = kinds.map(|kind| (kind.clone(), self.fingerprint(kind))).collect();
         self.search = Search::Done(now);
         self.settle.rest();

@@ -88,9 +88,8 @@ impl<'a> Board<'a> {
     pub(super) fn new(view: View<'a>) -> Option<Self> {
         let me = view.members.iter().position(|member| member.lease == view.me)?;
         let ratio = |amount, member: &Member| Ratio { amount, size: member.size.max(1).into() };
-        let total = |member: &Member| {
-            ratio(member.loads.values().map(|load| load.slots).sum(), member)
-        };
+        let total =
+            |member: &Member| ratio(member.loads.values().map(|load| load.slots).sum(), member);
         let cell = |member: &Member, kind: &str| {
             let load = member.load(kind);
             let ceiling = member.ceilings.get(kind).copied().unwrap_or(u64::MAX);

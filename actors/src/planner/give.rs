@@ -58,7 +58,10 @@ struct Stack {
     weight: Reverse<u64>,
     busy: bool,
     has_requires: bool,
+    /// The other members that are eligible for the rows, and do not hold them.
     recipients: Vec<usize>,
+    /// The eligible members that hold them too.
+    holders: Vec<usize>,
     rows: Vec<RowId>,
 }
 
@@ -116,11 +119,12 @@ impl<'a> Plan<'a> {
         }
     }
 
+    fn holds(&self, member: usize, row: OwnRow<'_>) -> bool {
+        row.holders.contains(&self.board.view.members[member].lease)
+    }
+
     fn recipients(&self, row: OwnRow<'_>, eligible: &[usize]) -> Vec<usize> {
-        let members = self.board.view.members;
-        let may_get = |&member: &usize| {
-            member != self.board.me && !row.holders.contains(&members[member].lease)
-        };
+        let may_get = |&member: &usize| member != self.board.me && !self.holds(member, row);
         eligible.iter().copied().filter(may_get).collect()
     }
 
@@ -141,6 +145,11 @@ impl<'a> Plan<'a> {
                 busy: row.busy,
                 has_requires: !row.profile.requires.is_empty(),
                 recipients: self.recipients(row, eligible),
+                holders: eligible
+                    .iter()
+                    .copied()
+                    .filter(|&member| self.holds(member, row))
+                    .collect(),
                 rows,
             })
         });
@@ -186,7 +195,8 @@ impl<'a> Plan<'a> {
         let me = self.board.me;
         let mut members = BTreeSet::from([me]);
         for stack in stacks {
-            members.extend(stack.recipients.iter().filter(|&&to| self.is_healthy(stack.column, to)));
+            let sharers = stack.recipients.iter().chain(&stack.holders);
+            members.extend(sharers.filter(|&&member| self.is_healthy(stack.column, member)));
         }
         members.retain(|&member| !has_waited || (measure(member), member) <= (measure(me), me));
         let mean = Ratio::mean(members.iter().map(|&member| measure(member)));

@@ -55,7 +55,8 @@ impl Settle {
             return false;
         }
         let before = self.renewals.get_or_insert_with(|| renewals.to_vec());
-        if renewals.iter().zip(&*before).all(|(&now, &before)| now > before && now >= MIN_RENEWALS) {
+        if renewals.iter().zip(&*before).all(|(&now, &before)| now > before && now >= MIN_RENEWALS)
+        {
             renewals.clone_into(before);
             self.all_alive_at = Some(now);
         }

@@ -161,7 +161,12 @@ mod tests {
         let vacancy = |row| Vacancy { row: RowId(row), holders: vec![], open: 1, offered: false };
         let vacancies: Vec<_> = (0..weights.len() as i64).map(vacancy).collect();
         let rows: Vec<_> = (vacancies.iter().zip(weights))
-            .map(|(vacancy, &weight)| FreeRow { vacancy, profile: &profile, weight, overdue: false })
+            .map(|(vacancy, &weight)| FreeRow {
+                vacancy,
+                profile: &profile,
+                weight,
+                overdue: false,
+            })
             .collect();
         let weight = |pick: &Pick| pick.count as u64 * u64::from(weights[pick.rows[0].0 as usize]);
         let taken_by = |member: &Member| {

@@ -200,7 +200,8 @@ impl Pool {
     /// Returns whether the row waits. One that has just started does not.
     fn decline(&mut self, id: RowId, moment: Moment<'_>) -> bool {
         let retry = (&self.rules.config.claim_retry, self.rules.config.jitter_fraction);
-        let Some((streak, retry_in)) = self.backoff.declined(&mut self.rows, id, retry, moment) else {
+        let Some((streak, retry_in)) = self.backoff.declined(&mut self.rows, id, retry, moment)
+        else {
             return false;
         };
         self.claims.declined += 1;

@@ -135,14 +135,14 @@ impl Backoff {
     pub(super) fn left(&mut self, rows: &mut Rows, id: RowId, now: Instant) -> bool {
         self.too_heavy.remove(&id);
         let Some(wait) = rows.wait_mut(id).filter(|wait| wait.is_waiting()) else { return false };
-            let since = self.left.entry(id).or_insert(now);
-            // A slot that is still another's after that time has been offered anew.
-            if *since + OFFER_TIME <= now {
-                *since = now;
-            }
-            let at = *since + OFFER_TIME;
-            self.schedule(id, wait, at);
-            true
+        let since = self.left.entry(id).or_insert(now);
+        // A slot that is still another's after that time has been offered anew.
+        if *since + OFFER_TIME <= now {
+            *since = now;
+        }
+        let at = *since + OFFER_TIME;
+        self.schedule(id, wait, at);
+        true
     }
 
     /// Whether the member that a row was left to has had its time. Running beats even.
@@ -310,6 +310,8 @@ mod tests {
         bench.backoff.left(&mut bench.rows, ROW, now);
         bench.backoff.left(&mut bench.rows, ROW, now + second);
         assert!(!bench.backoff.is_overdue(ROW, now + second));
-        assert!(bench.is_due_at(now + OFFER_TIME) && bench.backoff.is_overdue(ROW, now + OFFER_TIME));
+        assert!(
+            bench.is_due_at(now + OFFER_TIME) && bench.backoff.is_overdue(ROW, now + OFFER_TIME)
+        );
     }
 }

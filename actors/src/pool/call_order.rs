@@ -123,7 +123,9 @@ impl CallOrder {
         tasks.extend(self.owes_drain.then_some(Task::Drain));
         tasks.push(Task::Release);
         match self.resync {
-            Resync::NotOwed => tasks.extend([Task::Reweigh, Task::Claim, Task::FindFree, Task::Offer]),
+            Resync::NotOwed => {
+                tasks.extend([Task::Reweigh, Task::Claim, Task::FindFree, Task::Offer])
+            }
             Resync::Owed => tasks.push(Task::Resync),
             Resync::AfterMissOnceMore | Resync::AfterMiss => tasks.push(Task::ResyncAfterMiss),
         }

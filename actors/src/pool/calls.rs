@@ -92,7 +92,9 @@ impl Call {
             Self::Resync { lease, epoch, known, .. } => {
                 Answer::Claims(store.resync(lease.id, *epoch, *known).await?)
             }
-            Self::Reweigh(lease, rows) => store.reweigh(*lease, rows).await.map(|()| Answer::Done)?,
+            Self::Reweigh(lease, rows) => {
+                store.reweigh(*lease, rows).await.map(|()| Answer::Done)?
+            }
             Self::FindFree { lease, epoch, rows } => {
                 Answer::Free(store.find_free(*lease, *epoch, rows).await?)
             }

@@ -71,7 +71,8 @@ impl Pool {
 
         let known = self.rows.get(id);
         let same_profile = known.is_some_and(|known| **known.profile == profile);
-        if !(same_profile && known.is_some_and(|known| (known.key, known.weight) == (&key, weight))) {
+        if !(same_profile && known.is_some_and(|known| (known.key, known.weight) == (&key, weight)))
+        {
             if running.is_some() || self.outbox.is_releasing(id) {
                 self.claims.to_reweigh.insert(id);
                 self.giving.balancer.own_row_changed(&profile.kind, same_profile);

@@ -118,7 +118,12 @@ impl PoolActor {
                 self.instances.remove(&row);
                 let (kind, key, token) = (&*hold.kind, &*hold.key, hold.token.0);
                 tracing::debug!(kind, key, token, %reason, "stopped");
-                replica.emit(|| Event::Stopped { kind: kind.into(), key: key.into(), token, reason });
+                replica.emit(|| Event::Stopped {
+                    kind: kind.into(),
+                    key: key.into(),
+                    token,
+                    reason,
+                });
             }
             Action::Declined { row, streak, retry_in } => {
                 let Some((kind, key)) = self.pool.name_of(row) else { return };

@@ -118,11 +118,17 @@ impl Pool {
         }
 
         let draft = self.draft(me, search, is_steady, holders.as_ref(), now)?;
-        let has_slots = |&id: &RowId| self.rows.get(id).is_some_and(|row| row.profile.target > Some(1));
+        let has_slots =
+            |&id: &RowId| self.rows.get(id).is_some_and(|row| row.profile.target > Some(1));
         if holders.is_none() && draft.offers.iter().any(|offer| has_slots(&offer.row)) {
-            return Some(Call::Holders(self.claims.running.keys().copied().filter(has_slots).collect()));
+            return Some(Call::Holders(
+                self.claims.running.keys().copied().filter(has_slots).collect(),
+            ));
         }
-        draft.outcome.into_iter().for_each(|outcome| self.giving.balancer.searched(me, outcome, now));
+        draft
+            .outcome
+            .into_iter()
+            .for_each(|outcome| self.giving.balancer.searched(me, outcome, now));
         // Such a row is looked at again when it next fails.
         draft.nowhere_to_go.iter().for_each(|id| _ = self.giving.failing.remove(id));
         if draft.offers.is_empty() {
@@ -224,7 +230,8 @@ impl Pool {
 
     /// Only a request is reason to cut off a pass that will end by itself.
     pub(super) fn stop_for_offer(&mut self, id: RowId, reason: StopReason, now: Instant) {
-        let kind = self.claims.running.get(&id).and_then(|own| self.rules.kinds.get(&own.hold.kind));
+        let kind =
+            self.claims.running.get(&id).and_then(|own| self.rules.kinds.get(&own.hold.kind));
         let must_end = reason == StopReason::Moved || kind.is_some_and(|kind| kind.long_running);
         self.stop(id, reason, must_end.then(|| now + self.rules.config.drain_timeout));
     }

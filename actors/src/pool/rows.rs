@@ -189,7 +189,9 @@ pub(super) mod tests {
     fn a_row_takes_48_bytes_and_little_is_spare() {
         let mut rows = Rows::default();
         (0..100).for_each(|batch| add(&mut rows, batch * 100..batch * 100 + 100));
-        assert!(rows.entries.iter().flat_map(|(_, row)| row).all(|row| !row.key.is_heap_allocated()));
+        assert!(
+            rows.entries.iter().flat_map(|(_, row)| row).all(|row| !row.key.is_heap_allocated())
+        );
         assert_eq!(size_of::<(RowId, Option<Stored>)>(), 48);
         assert!(rows.entries.capacity() <= 11_250, "{}", rows.entries.capacity());
     }

@@ -121,7 +121,11 @@ pub(super) enum Action {
     Start(Box<(Arc<Hold>, Claim, Details)>),
     Order(RowId, Order),
     Stopped(RowId, Arc<Hold>, StopReason),
-    Declined { row: RowId, streak: u32, retry_in: Duration },
+    Declined {
+        row: RowId,
+        streak: u32,
+        retry_in: Duration,
+    },
     /// A free row was left to another replica.
     Left(RowId),
     WantMembers(bool),
@@ -181,7 +185,12 @@ impl Pool {
         self.mode = mode;
     }
 
-    pub(super) fn pause(&mut self, lease: Option<Arc<Lease>>, reason: StopReason, deadline: Instant) {
+    pub(super) fn pause(
+        &mut self,
+        lease: Option<Arc<Lease>>,
+        reason: StopReason,
+        deadline: Instant,
+    ) {
         self.set_mode(Mode::Paused { lease, reason });
         for id in self.claims.running.keys().copied().collect::<Vec<_>>() {
             self.stop(id, reason, Some(deadline));

@@ -29,7 +29,7 @@ use crate::Error;
 use crate::command::Command;
 use crate::pass::StopReason;
 use crate::row::{Row, RowId, Token};
-use crate::store::{Candidate, LeaseId, Member, Store};
+use crate::store::{Candidate, Claim, LeaseId, Member, Store};
 
 /// A database in memory. A call is made of the same statements as on Postgres, each of which is a
 /// transaction that takes no time and never fails.
@@ -146,6 +146,11 @@ impl Database {
     /// The members of every scope.
     pub fn members(&self) -> Vec<Member> {
         self.tables().members()
+    }
+
+    /// A claim as its holder would read it.
+    pub fn read_claim(&self, token: Token) -> Option<Claim> {
+        self.tables().read_claim(token, None)
     }
 
     /// The name of the replica that took a live lease.

@@ -13,6 +13,7 @@ mod leases;
 mod managers;
 mod messages;
 mod outages;
+mod placement;
 mod reports;
 mod restores;
 mod shutdown;

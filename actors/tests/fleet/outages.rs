@@ -83,14 +83,14 @@ fn a_claim_whose_reply_is_lost_runs() {
 
 #[test]
 fn a_claim_that_fails_between_its_statements_runs() {
-    // The listing has one such gap, and the claim has two.
-    for gap in 1..=2 {
+    // The listing has one such gap, and the claim has the next. Before it comes a call of its own.
+    for (call, nth) in [(Call::FindFree, 0), (Call::NextStatement, 1)] {
         world(async |w| {
             let a = w.start("a").await;
-            let (began, mut gaps) = (Instant::now(), 0..);
-            a.link.plan(move |call| match call {
-                Call::NextStatement if gaps.next() == Some(gap) => Fate::Refused,
-                _ => FINE,
+            let (began, mut count) = (Instant::now(), 0..);
+            a.link.plan(move |made| match made == call && count.next() == Some(nth) {
+                true => Fate::Refused,
+                false => FINE,
             });
             w.apply(row("x"));
             until("it ticks", secs(2), || !w.app.ticks("x").is_empty()).await;
@@ -123,7 +123,9 @@ fn a_claim_that_lands_after_its_caller_gave_up_is_void() {
         w.apply(row("x"));
         let (a, b) = (w.start("a").await, w.start("b").await);
         b.link.once(Call::Claim, Fate::Late(secs(10)));
+        w.apply(row("x").target(2));
         sleep(secs(5)).await;
+        assert!(b.link.times(Call::Claim).len() == 2 && w.holders("x") == ["a", "b"]);
         w.apply(row("x").target(0));
         sleep(secs(1)).await;
         // Nobody is awake to claim the row when the late attempt finds it free.

@@ -7,8 +7,11 @@ pub mod claims;
 pub mod commands;
 pub mod leases;
 pub mod listing;
+pub mod loads;
 pub mod locks;
+pub mod offers;
 pub mod reports;
+pub mod sickness;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -22,7 +25,8 @@ use crate::messages::Declare;
 use crate::pass::StopReason;
 use crate::row::{Labels, Row, RowId};
 use crate::store::{
-    Attempt, Candidate, Claim, Free, LeaseId, Listing, Mark, Member, Pick, Request, Standing, Store,
+    Attempt, Candidate, Claim, Free, LeaseId, Listing, Load, Mark, Member, Pick, Request, Standing,
+    Store,
 };
 
 /// Defines a test for each rule of the contract, given the test attribute and a [`Backend`].
@@ -94,6 +98,37 @@ macro_rules! store_contract {
             an_unknown_row_is_an_error_unless_allowed_for
             resuming_can_go_by_the_reason
         );
+        $crate::store_contract!(#[$test] $backend, loads:
+            a_member_is_listed_as_it_joined
+            a_row_is_claimed_only_with_every_label_that_it_requires
+            a_row_that_stops_suiting_during_an_attempt_is_not_claimed
+            an_old_replica_never_sees_a_row_that_requires_labels
+            a_vacancy_names_the_holders_and_counts_the_open_slots
+            a_load_is_the_sum_of_the_claims
+            a_claim_counts_as_it_was_made_until_it_is_reweighed
+            an_attempt_stops_at_the_first_row_over_the_ceiling
+            a_ceiling_goes_by_the_weights_as_they_are
+        );
+        $crate::store_contract!(#[$test] $backend, offers:
+            an_offer_counts_for_its_recipient_at_once
+            only_the_recipient_can_claim_an_offered_slot
+            an_offer_is_of_one_slot
+            an_offer_lapses_after_two_seconds
+            an_offer_is_dropped_if_its_giver_or_its_recipient_goes
+            an_offer_is_accepted_only_for_a_member_that_can_take_the_row
+            offers_count_against_a_ceiling
+            offers_that_rest_on_old_news_are_not_made
+            a_move_is_a_request_to_the_holder_of_the_lowest_slot
+            a_move_without_a_name_picks_the_lowest_load_afterwards
+            a_move_that_cannot_be_made_is_refused
+        );
+        $crate::store_contract!(#[$test] $backend, sickness:
+            a_success_elsewhere_shows_who_is_sick
+            a_success_that_may_have_another_cause_blames_nobody
+            a_slot_that_is_not_failing_when_it_leaves_has_failed_nowhere
+            a_sick_member_recovers_by_a_new_claim_or_a_failing_row
+            a_move_without_a_name_prefers_a_healthy_member
+        );
     };
     (#[$test:meta] $backend:ty, $topic:ident: $($rule:ident)+) => {
         $(
@@ -133,6 +168,10 @@ fn request(lease: LeaseId, since: Option<Mark>) -> Request {
     Request { lease, since, all_rows: false, members: false, history_retention: HOUR }
 }
 
+fn labels(pairs: &[(&str, &str)]) -> Labels {
+    pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect()
+}
+
 fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     let mut items: Vec<_> = items.into_iter().collect();
     items.sort();
@@ -157,6 +196,26 @@ impl Client {
     /// A manager of the root scope whose lease [`expire`] waits out.
     async fn mortal(backend: &impl Backend) -> Self {
         Self::managing(backend, Candidate { ttl: SHORT, ..candidate("") }).await
+    }
+
+    async fn labelled(backend: &impl Backend, pairs: &[(&str, &str)]) -> Self {
+        Self::managing(backend, Candidate { labels: labels(pairs), ..candidate("") }).await
+    }
+
+    async fn with_ceiling(backend: &impl Backend, weight: u64) -> Self {
+        Self::managing(
+            backend,
+            Candidate { ceilings: [(KIND.into(), weight)].into(), ..candidate("") },
+        )
+        .await
+    }
+
+    /// A manager of version 0.1.0.
+    async fn old(backend: &impl Backend) -> Self {
+        let client = Self::joined(backend, candidate("")).await;
+        backend.make_old(client.lease).await;
+        assert_eq!(client.claim_manager().await, Standing::Managing);
+        client
     }
 
     async fn managing(backend: &impl Backend, candidate: Candidate) -> Self {
@@ -204,6 +263,16 @@ impl Client {
         self.members().await.iter().map(|member| member.lease).collect()
     }
 
+    /// Its own load in [`KIND`].
+    async fn load(&self) -> Load {
+        let own = self.members().await.into_iter().find(|member| member.lease == self.lease);
+        own.expect("it is a member").load(KIND)
+    }
+
+    async fn holders(&self, row: RowId) -> Vec<LeaseId> {
+        sorted(self.store.holders(&[row]).await.unwrap().into_iter().map(|(_, lease)| lease))
+    }
+
     async fn keys(&self) -> Vec<String> {
         sorted(self.look().await.rows.iter().map(|row| row.key.to_string()))
     }
@@ -213,7 +282,12 @@ impl Client {
     }
 
     async fn declare(&self, key: &str, target: impl Into<crate::row::Target>) -> RowId {
-        self.apply(Declare::new(KIND, key).target(target)).await;
+        self.put(key, |row| row.target(target)).await
+    }
+
+    /// Declares a row of [`KIND`], or changes it.
+    async fn put(&self, key: &str, shape: impl FnOnce(Declare) -> Declare) -> RowId {
+        self.apply(shape(Declare::new(KIND, key))).await;
         self.row(key).await.id
     }
 

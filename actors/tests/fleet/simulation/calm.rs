@@ -4,20 +4,22 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use pgfleet_actors::messages::Declare;
-use pgfleet_actors::row::{MANAGER_KIND, Row, Target};
+use pgfleet_actors::row::{MANAGER_KIND, Target};
 use pgfleet_actors::{Health, ReplicaState};
 use tokio::time::{Instant, sleep_until};
 
 use super::chaos::{Fleet, PINNED, Seat};
 use super::passes::ENDLESS;
-use crate::support::{Call, Fate, Note, What, millis, secs, sleep};
+use super::placement::Variety;
+use crate::support::{Call, Fate, HOUR, Note, What, millis, secs, sleep};
 
-fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
+pub fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise()) }
 }
 
 impl Fleet<'_> {
-    pub async fn recover(&mut self) {
+    /// A long rest lasts an hour.
+    pub async fn recover(&mut self, long_rest: bool) {
         self.note("calms", ());
         self.passes.behave();
         self.w.db.limit_sweeps(None);
@@ -51,10 +53,13 @@ impl Fleet<'_> {
         self.within(self.ttl * 6 + secs(20), settled).await;
         assert!(self.leaving.iter().all(|replica| replica.outcome().is_some()), "a shutdown hangs");
         self.stays_still().await;
+        if self.variety == Variety::Unlike {
+            self.stays_settled(if long_rest { HOUR } else { secs(30) + self.ttl }).await;
+        }
         self.lose_one().await;
     }
 
-    async fn within(&self, limit: Duration, check: impl AsyncFn(&Self) -> Result<(), String>) {
+    pub async fn within(&self, limit: Duration, check: impl AsyncFn(&Self) -> Result<(), String>) {
         let began = Instant::now();
         while let Err(why) = check(self).await {
             self.assert_sound();
@@ -67,26 +72,26 @@ impl Fleet<'_> {
         self.seats.iter().filter(move |seat| seat.kinds.contains(&kind))
     }
 
-    fn demand(&self, row: &Row) -> usize {
-        let target = if row.suspended { 0 } else { row.target.unwrap_or(u32::MAX) };
-        self.runners(&row.kind).count().min(target as usize)
-    }
-
     /// Every row has the claims that it should, and no more.
     fn all_held(&self) -> Result<(), String> {
         let (claims, rows) = (self.w.claims(), self.w.db.rows());
-        let is_seated = |name: &str| self.seats.iter().any(|seat| seat.replica.name() == name);
         for claim in &claims {
             let row = rows.iter().find(|row| row.id == claim.row);
             let fits = row.is_some_and(|row| match (claim.slot, row.target) {
                 (Some(slot), Some(target)) => slot < target,
                 (slot, target) => slot == target,
             });
-            ensure(fits && is_seated(&claim.holder), || format!("{claim:?} still stands"))?;
+            let seat = self.seats.iter().find(|seat| *seat.replica.name() == *claim.holder);
+            let suits = seat.zip(row).is_some_and(|(seat, row)| seat.is_eligible(row));
+            ensure(fits && suits, || format!("{claim:?} still stands"))?;
         }
         rows.iter().try_for_each(|row| {
             let held = claims.iter().filter(|claim| claim.row == row.id).count();
-            ensure(held == self.demand(row), || format!("{row:?} has {held} holders"))
+            let target = if row.suspended { 0 } else { row.target.unwrap_or(u32::MAX) } as usize;
+            let could_take = |seat: &Seat| seat.could_take(row, &claims, &rows);
+            ensure(held == target || (held < target && !self.seats.iter().any(could_take)), || {
+                format!("{row:?} has {held} holders")
+            })
         })
     }
 
@@ -108,6 +113,9 @@ impl Fleet<'_> {
 
     /// For each kind, and for the totals if every replica runs every kind and none is pinned.
     fn is_even(&self) -> Result<(), String> {
+        if self.variety == Variety::Unlike {
+            return self.is_settled();
+        }
         let claims: Vec<_> = self.w.claims().into_iter().filter(|c| c.slot.is_some()).collect();
         let is_even = |kind: &str, counted: &dyn Fn(&str) -> bool| {
             let held = |seat: &Seat| {
@@ -140,7 +148,7 @@ impl Fleet<'_> {
             let is_endless = &*row.kind == ENDLESS;
             let built = last(&|n| n.token == claim.token && matches!(n.what, What::Built(_)));
             let details = row.details.as_ref().expect("the database gives the details");
-let current = What::Built(details.config.to_string());
+            let current = What::Built(details.config.to_string());
             let ticked = last(&|note| note.token == claim.token && note.what == What::Began);
             // A slow row that has failed waits for its `poll_rate`, and so does its worker.
             if details.poll_rate < secs(3600) {

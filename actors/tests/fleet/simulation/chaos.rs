@@ -14,18 +14,22 @@ use pgfleet_actors::{Error, Kind, ManagerConfig, RetryPolicy, RunnerConfig};
 use tokio::time::Instant;
 
 use super::passes::{ENDLESS, Passes};
+use super::placement::{Place, Variety};
 use super::restores::Snapshot;
 use super::{Dice, Totals};
 use crate::support::{Call, FINE, Fate, Options, Replica, World, millis, secs, sleep};
 
 pub const PINNED: &str = "pinned";
-const KINDS: [&str; 4] = ["plain", "limited", PINNED, ENDLESS];
+pub const KINDS: [&str; 4] = ["plain", "limited", PINNED, ENDLESS];
 
 pub struct Fleet<'a> {
     pub w: &'a World,
     pub dice: Dice,
     pub ttl: Duration,
     pub listens: bool,
+    pub variety: Variety,
+    /// Whether the weights of rows change.
+    pub reweighs: bool,
     pub seats: Vec<Seat>,
     /// Processes that were told to shut down, and whose seats have new ones.
     pub leaving: Vec<Replica>,
@@ -34,7 +38,7 @@ pub struct Fleet<'a> {
     pub wakes: BTreeMap<RowId, Instant>,
     pub snapshots: Vec<Snapshot>,
     pub diary: Vec<(Instant, String)>,
-    rows: usize,
+    pub rows: usize,
     started: usize,
     totals: Rc<RefCell<Totals>>,
 }
@@ -43,6 +47,7 @@ pub struct Fleet<'a> {
 pub struct Seat {
     pub replica: Replica,
     pub kinds: Vec<&'static str>,
+    pub place: Place,
     /// It crashed or drained, so only a restart brings it back.
     pub spent: bool,
     /// When its freeze, or the fault on its link, ends.
@@ -64,12 +69,14 @@ impl Seat {
 
 impl<'a> Fleet<'a> {
     /// Most seeds shrink the timings, so that their faults span more TTLs for the same work.
-    pub fn new(w: &'a World, mut dice: Dice) -> Self {
+    pub fn new(w: &'a World, mut dice: Dice, variety: Variety) -> Self {
         let ttl = secs(dice.pick(&[3, 3, 3, 3, 3, 6, 6, 6, 6, 30]));
         let mut fleet = Self {
             passes: Passes::install(w, dice.fork(), ttl),
             listens: !dice.one_in(3),
-            rows: 2 + dice.below(14),
+            rows: 2 + dice.below(if variety == Variety::Alike { 14 } else { 40 }),
+            reweighs: variety == Variety::Unlike && dice.one_in(2),
+            variety,
             w,
             dice,
             ttl,
@@ -88,8 +95,16 @@ impl<'a> Fleet<'a> {
         for _ in 0..2 + fleet.dice.below(6) {
             let lacks = mixed.then(|| fleet.dice.below(2 * KINDS.len())).and_then(|n| KINDS.get(n));
             let kinds: Vec<_> = KINDS.into_iter().filter(|kind| Some(kind) != lacks).collect();
-            let replica = fleet.launch(&kinds);
-            fleet.seats.push(Seat { replica, kinds, spent: false, mends_at: None, crashed: false });
+            let place = fleet.random_place();
+            let replica = fleet.launch(&kinds, &place);
+            fleet.seats.push(Seat {
+                replica,
+                kinds,
+                place,
+                spent: false,
+                mends_at: None,
+                crashed: false,
+            });
         }
         fleet
     }
@@ -104,7 +119,7 @@ impl<'a> Fleet<'a> {
     }
 
     /// With a TTL of 30 s, these are the shipped timings, apart from the cap on `tick_retry`.
-    fn launch(&mut self, kinds: &[&str]) -> Replica {
+    fn launch(&mut self, kinds: &[&str], place: &Place) -> Replica {
         let ttl = self.ttl;
         let config = ManagerConfig::default()
             .instance_ttl(ttl)
@@ -122,18 +137,19 @@ impl<'a> Fleet<'a> {
         // The longest `database_retry` or the wait for a call that hangs, and a few round trips.
         let grace = (ttl / 6).max(secs(2)) + millis(20);
         let options =
-            Options { config, runner, listens, grace, ..Options::kinds(kinds.iter().map(kind)) };
+            Options { config, runner, listens, grace, ..place.options(kinds.iter().map(kind)) };
         self.started += 1;
         let name = format!("r{}", self.started);
-        self.note("starts", (&name, kinds, ttl, listens));
+        self.note("starts", (&name, kinds, place, ttl, listens));
         self.w.launch(&name, options)
     }
 
     /// Puts a new process in a seat, and returns the old one.
     pub fn restart(&mut self, seat: usize) -> Replica {
-        let kinds = self.seats[seat].kinds.clone();
+        let (kinds, place) = (self.seats[seat].kinds.clone(), self.seats[seat].place.clone());
         let new = Seat {
-            replica: self.launch(&kinds),
+            replica: self.launch(&kinds, &place),
+            place,
             kinds,
             spent: false,
             mends_at: None,
@@ -164,6 +180,9 @@ impl<'a> Fleet<'a> {
                 self.harm()
             } else {
                 self.steer()
+            }
+            if self.variety == Variety::Unlike {
+                self.displace();
             }
             self.assert_sound();
         }
@@ -244,7 +263,11 @@ impl<'a> Fleet<'a> {
         self.seats[seat].mends_at = Some(Instant::now() + lasts);
         self.seats[seat].replica.link.plan(move |call| {
             // Claims and offers are rare beside reconciles, and their faults matter most.
-            if !dice.one_in(if matches!(call, Call::Claim | Call::Offer) { odds.min(2) } else { odds }) {
+            if !dice.one_in(if matches!(call, Call::Claim | Call::Offer) {
+                odds.min(2)
+            } else {
+                odds
+            }) {
                 return FINE;
             }
             let longest = dice.pick(&[millis(30), millis(500), ttl / 2]);
@@ -274,7 +297,10 @@ impl<'a> Fleet<'a> {
 
     fn declaration(&mut self, n: usize) -> Declare {
         let row = Declare::new(KINDS[n % KINDS.len()], n.to_string());
-        row.target(self.target()).poll_rate(self.poll_rate()).config(self.dice.below(3))
+        self.placed(row, n)
+            .target(self.target())
+            .poll_rate(self.poll_rate())
+            .config(self.dice.below(3))
     }
 
     fn steer(&mut self) {

@@ -6,6 +6,7 @@
 mod calm;
 mod chaos;
 mod passes;
+mod placement;
 mod restores;
 
 use std::cell::RefCell;
@@ -19,6 +20,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
 
 use self::chaos::Fleet;
+use self::placement::Variety;
 use crate::support::{chosen_seeds, seeded_world};
 
 /// How often each thing happened, by name.
@@ -54,14 +56,14 @@ impl Dice {
 }
 
 /// Runs one seed. If there is a `trace`, it is filled even when the run fails.
-fn run(seed: u64, trace: Option<&RefCell<Vec<String>>>) -> Option<Totals> {
+fn run(seed: u64, variety: Variety, trace: Option<&RefCell<Vec<String>>>) -> Option<Totals> {
     let run = AssertUnwindSafe(|| {
         seeded_world(seed, async |w| {
             let began = Instant::now();
-            let mut fleet = Fleet::new(w, Dice::new(seed));
+            let mut fleet = Fleet::new(w, Dice::new(seed), variety);
             let outcome = futures_util::FutureExt::catch_unwind(AssertUnwindSafe(async {
                 fleet.suffer().await;
-                fleet.recover().await;
+                fleet.recover(seed % 50 == 49).await;
             }))
             .await;
             if let Some(trace) = trace {
@@ -96,11 +98,19 @@ fn run(seed: u64, trace: Option<&RefCell<Vec<String>>>) -> Option<Totals> {
 
 #[test]
 fn the_promises_hold_under_faults_and_every_row_runs_once_they_end() {
-    let seeds = chosen_seeds().unwrap_or(0..200);
+    run_all(chosen_seeds().unwrap_or(0..200), Variety::Alike);
+}
+
+#[test]
+fn rows_are_placed_by_the_rules_under_faults_and_settle_once_they_end() {
+    run_all(chosen_seeds().unwrap_or(0..100), Variety::Unlike);
+}
+
+fn run_all(seeds: std::ops::Range<u64>, variety: Variety) {
     let trace = (seeds.end - seeds.start == 1).then(RefCell::default);
     let (mut totals, mut failed) = (Totals::new(), Vec::new());
     for seed in seeds.clone() {
-        match run(seed, trace.as_ref()) {
+        match run(seed, variety, trace.as_ref()) {
             Some(own) => {
                 own.into_iter().for_each(|(name, n)| *totals.entry(name).or_default() += n)
             }
@@ -119,7 +129,8 @@ fn the_promises_hold_under_faults_and_every_row_runs_once_they_end() {
 fn a_seed_replays_exactly() {
     let trace = |seed| {
         let trace = RefCell::default();
-        (run(seed, Some(&trace)), trace.into_inner())
+        let variety = if seed % 2 == 0 { Variety::Alike } else { Variety::Unlike };
+        (run(seed, variety, Some(&trace)), trace.into_inner())
     };
     let first: Vec<_> = (0..8).map(trace).collect();
     assert!(first.windows(2).all(|pair| pair[0].1 != pair[1].1));

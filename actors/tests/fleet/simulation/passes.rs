@@ -1,6 +1,6 @@
 //! The app's passes in the simulation: quick, slow, deaf or failing, with fenced writes to a ledger.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -30,6 +30,8 @@ pub struct Passes {
 struct State {
     dice: Dice,
     misbehave: bool,
+    /// Every pass of these kinds fails on the replicas of these names.
+    broken: BTreeSet<(String, String)>,
     ledger: Ledger,
     /// The retry time that a claim's last error named.
     named: BTreeMap<Token, Instant>,
@@ -38,8 +40,9 @@ struct State {
 
 impl Passes {
     pub fn install(w: &World, dice: Dice, ttl: Duration) -> Self {
-        let (ledger, named, totals) = Default::default();
-        let state = Arc::new(Mutex::new(State { dice, misbehave: true, ledger, named, totals }));
+        let (broken, ledger, named, totals) = Default::default();
+        let state =
+            Arc::new(Mutex::new(State { dice, misbehave: true, broken, ledger, named, totals }));
         let passes = Self { db: w.db.clone(), app: w.app.clone(), ttl, state };
         let (ticks, builds) = (passes.clone(), passes.clone());
         w.app.on_tick(move |pass, _| ticks.clone().tick(pass));
@@ -56,6 +59,11 @@ impl Passes {
 
     pub fn behave(&self) {
         self.state().misbehave = false;
+        self.state().broken.clear();
+    }
+
+    pub fn break_kind(&self, replica: &str, kind: &str) {
+        self.state().broken.insert((replica.into(), kind.into()));
     }
 
     pub fn ledger(&self) -> Ledger {
@@ -98,6 +106,10 @@ impl Passes {
         let token = pass.hold().token;
         if self.state().named.remove(&token).is_some_and(|at| Instant::now() < at) {
             self.app.violated(format!("a pass came before its named retry: {:?}", pass.hold()));
+        }
+        let replica = self.db.name_of(pass.hold().lease.id).unwrap_or_default();
+        if self.state().broken.contains(&(replica, pass.hold().kind.to_string())) {
+            return Err("it always fails here".into());
         }
         match self.roll() {
             (0, _) => return Err("it failed".into()),

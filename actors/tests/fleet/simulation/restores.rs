@@ -95,7 +95,11 @@ impl Fleet<'_> {
         let (app, restores) = (self.w.app.clone(), self.w.app.restores());
         let fate = self.dice.pick(&[Fate::Refused, Fate::Swallowed]);
         self.seats[seat].replica.link.plan(move |call| match call {
-            Call::FindFree | Call::Claim | Call::Resync | Call::Release if app.restores() == restores => fate,
+            Call::FindFree | Call::Claim | Call::Resync | Call::Release
+                if app.restores() == restores =>
+            {
+                fate
+            }
             _ => FINE,
         });
     }

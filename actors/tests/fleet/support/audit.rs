@@ -48,7 +48,9 @@ impl Audit {
     }
 }
 
-fn check_placement(Terms { row, holder, counts_only, weight_held }: &Terms) -> Result<(), &'static str> {
+fn check_placement(
+    Terms { row, holder, counts_only, weight_held }: &Terms,
+) -> Result<(), &'static str> {
     if !is_eligible(row, &holder.kinds, &holder.scope, &holder.labels) {
         return Err("a row was claimed by a replica that is not eligible");
     }

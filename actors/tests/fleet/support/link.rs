@@ -15,7 +15,8 @@ use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::sim::Database;
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Offered, Offers, Report, Request, Standing, Store,
+    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Offered, Offers, Report, Request,
+    Standing, Store,
 };
 use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -276,7 +277,8 @@ impl Store for Link {
 
     async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error> {
         let rows = rows.to_vec();
-        self.send(Call::FindFree, async move |store| store.find_free(lease, epoch, &rows).await).await
+        self.send(Call::FindFree, async move |store| store.find_free(lease, epoch, &rows).await)
+            .await
     }
 
     async fn claim(&self, attempt: &Attempt) -> Result<Vec<Claim>, Error> {
@@ -299,7 +301,12 @@ impl Store for Link {
         self.send(Call::Claim, claim).await
     }
 
-    async fn resync(&self, lease: LeaseId, epoch: u32, known: Option<Token>) -> Result<Vec<Claim>, Error> {
+    async fn resync(
+        &self,
+        lease: LeaseId,
+        epoch: u32,
+        known: Option<Token>,
+    ) -> Result<Vec<Claim>, Error> {
         let (place, resynced) = (self.calls.borrow().len(), self.resynced.clone());
         let db = self.db.clone();
         let resync = async move |store: Rc<dyn Store>| {

@@ -5,7 +5,9 @@ mod audit;
 mod grace;
 mod link;
 pub mod logs;
+mod old_replica;
 mod process;
+mod settled;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -26,9 +28,11 @@ pub use tokio::time::sleep;
 
 pub use self::app::{App, Note, Outcome, What};
 use self::audit::Audit;
+pub use self::audit::is_eligible;
 pub use self::link::{Call, FINE, Fate};
 use self::process::Process;
 pub use self::process::Replica;
+pub use self::settled::Slack;
 
 /// The kind that a replica runs unless a test says otherwise.
 pub const KIND: &str = "sync";
@@ -100,9 +104,9 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-scope: "",
-labels: Labels::new(),
-size: 1,
+            scope: "",
+            labels: Labels::new(),
+            size: 1,
             kinds: vec![KIND.into()],
             config: ManagerConfig::default(),
             runner: RunnerConfig::default(),
@@ -123,6 +127,11 @@ impl Options {
         Self { scope, ..Self::default() }
     }
 
+    pub fn label(mut self, name: &str, value: &str) -> Self {
+        self.labels.insert(name.into(), value.into());
+        self
+    }
+
     pub fn listening(listens: bool) -> Self {
         Self { listens, ..Self::default() }
     }
@@ -131,7 +140,8 @@ impl Options {
 impl World {
     /// Starts a replica, which makes no call until the test next waits.
     pub fn launch(&self, name: &str, options: Options) -> Replica {
-        let Options { scope, labels, size, kinds, config, runner, listens, runtime, grace } = options;
+        let Options { scope, labels, size, kinds, config, runner, listens, runtime, grace } =
+            options;
         let seed = self.next_id.replace(self.next_id.get() + 1);
         let process = Arc::new(Process::new(seed, name, grace));
         let kinds =

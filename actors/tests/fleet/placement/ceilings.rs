@@ -1,0 +1,77 @@
+//! Rule 3. Every test also has each claim checked against its holder's ceiling.
+
+use pgfleet_actors::messages::Remove;
+
+use super::*;
+
+#[test]
+fn survivors_stop_at_their_ceilings_and_a_newcomer_takes_the_rest_within_2_seconds() {
+    for listens in [true, false] {
+        world(async |w| {
+            let options = Options { listens, ..with_ceiling(120) };
+            let fleet = steady(w, ["a", "b", "c"], options.clone()).await;
+            declare(w, 0..150, |row, n| row.weight(1 + n % 3));
+            settles_within(w, secs(60)).await;
+            fleet[2].crash();
+            sleep(secs(35)).await;
+            assert_eq!(Vec::from_iter(w.weights(KIND).into_values()), [120, 120]);
+            assert_still_for(w, secs(300)).await;
+            let idle = Instant::now();
+            sleep(secs(60)).await;
+            assert!(fleet[0].link.calls_since(idle).len() <= 5 * 60);
+
+            let _new = w.launch("new", options);
+            let took = until("every row runs", secs(2), || w.claims().len() == 150).await;
+            println!("a newcomer takes the rows that fit nowhere in {took:?}");
+            settles_within(w, secs(30)).await;
+        });
+    }
+}
+
+#[test]
+fn a_raised_weight_evicts_nothing_and_blocks_new_claims() {
+    world(async |w| {
+        declare(w, 0..5, |row, _| row);
+        let _a = steady(w, ["a"], with_ceiling(10)).await;
+        w.apply(row("0").weight(50));
+        w.apply(row("new"));
+        assert_still_for(w, secs(120)).await;
+        w.apply(row("0").weight(5));
+        until("the new row fits", secs(1), || w.holders("new") == ["a"]).await;
+    });
+}
+
+#[test]
+fn a_waiting_row_is_taken_as_soon_as_there_is_room() {
+    world(async |w| {
+        declare(w, 0..2, |row, _| row.weight(5));
+        let _a = steady(w, ["a"], with_ceiling(10)).await;
+        w.apply(row("waits").weight(5));
+        assert_still_for(w, secs(120)).await;
+        w.apply(Remove::new(KIND, "0"));
+        until("it runs", secs(1), || w.holders("waits") == ["a"]).await;
+    });
+}
+
+#[test]
+fn a_row_that_fits_nowhere_keeps_no_other_waiting() {
+    world(async |w| {
+        declare(w, 0..12, |row, n| row.weight([99, 7, 6].get(n as usize).copied().unwrap_or(1)));
+        let _a = w.launch("a", with_ceiling(10));
+        sleep(secs(1)).await;
+        assert_eq!((w.weights(KIND)["a"], w.holders("1")), (10, vec!["a".into()]));
+    });
+}
+
+#[test]
+fn balance_fills_a_small_replica_only_to_its_ceiling() {
+    world(async |w| {
+        declare(w, 0..100, |row, _| row);
+        let _a = steady(w, ["a"], Options::default()).await;
+        let _new = (w.launch("small", with_ceiling(10)), w.launch("b", Options::default()));
+        let joined = Instant::now();
+        settles_within(w, secs(30)).await;
+        assert_eq!((counts(w, ["a", "b", "small"]), w.moves(joined).len()), ([45, 45, 10], 55));
+        assert_still_for(w, secs(200)).await;
+    });
+}
