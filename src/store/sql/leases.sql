@@ -99,7 +99,8 @@ BEGIN
         -- Nobody inherits the record of a claim that is on no slot.
         DELETE FROM track_record WHERE ctid = ANY (ARRAY(SELECT place FROM records WHERE slot < 0))
     ), tried AS (
-        UPDATE track_record t SET failed_on = t.failed_on || (SELECT lease_id FROM claim c WHERE c.worker_id = t.worker_id AND c.slot = t.slot)
+        UPDATE track_record t SET failed_on = t.failed_on || (
+            SELECT lease_id FROM (SELECT * FROM claim WHERE worker_id = t.worker_id OFFSET 0) c WHERE c.slot = t.slot)
         WHERE t.ctid = ANY (ARRAY(SELECT place FROM records WHERE slot >= 0))
     )
     -- A row's present life may be a later one than the claim's.

@@ -69,7 +69,8 @@ BEGIN
         SELECT c.token, c.kind, w.weight, w.requires <> '{}' AS has_requires, w.weight - coalesce(p.weight, 1) AS gained,
                CASE WHEN c.slot >= 0 THEN (p.has_requires IS TRUE)::integer - (w.requires <> '{}')::integer ELSE 0 END AS plain_gained
         FROM (SELECT DISTINCT unnest(ids)) AS given (id),
-        LATERAL (SELECT token, kind, slot FROM claim WHERE worker_id = given.id AND lease_id = holder FOR KEY SHARE SKIP LOCKED) c
+        -- The `+ 0` keeps the planner from going through all of the lease's claims for each row.
+        LATERAL (SELECT token, kind, slot FROM claim WHERE worker_id = given.id AND lease_id + 0 = holder FOR KEY SHARE SKIP LOCKED) c
         CROSS JOIN LATERAL (SELECT weight, requires FROM worker WHERE id = given.id OFFSET 0) w
         LEFT JOIN LATERAL (SELECT * FROM claim_placement WHERE token = c.token OFFSET 0) p ON true
         WHERE c.kind <> 'pgfleet.manager'
@@ -138,8 +139,9 @@ BEGIN
     WITH wanted AS MATERIALIZED (
         SELECT c.token, c.worker_id, c.slot, given.to_lease, w.weight, w.kind, w.scope, w.requires, given.reason, given.place
         FROM unnest(ids, recipients, reasons) WITH ORDINALITY AS given (id, to_lease, reason, place),
-        LATERAL (SELECT * FROM claim WHERE worker_id = given.id AND lease_id = holder AND slot >= 0 FOR KEY SHARE SKIP LOCKED) c,
+        LATERAL (SELECT * FROM claim WHERE worker_id = given.id AND lease_id = holder FOR KEY SHARE SKIP LOCKED) c,
         LATERAL (SELECT weight, kind, scope, requires FROM worker WHERE id = given.id OFFSET 0) w
+        WHERE c.slot + 0 >= 0
     ), answered AS (
         DELETE FROM move_request WHERE ctid = ANY (ARRAY(
             SELECT m.ctid FROM wanted, LATERAL (

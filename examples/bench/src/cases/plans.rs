@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pgfleet::{
-    BoxError, Declare, Fleet, ManagerConfig, Reconcile, Remove, Resume, RetryPolicy, SetPollRate,
+    BoxError, Declare, Fleet, ManagerConfig, Move, Reconcile, Remove, Resume, RetryPolicy, SetPollRate,
     Suspend, Tick, Wake,
 };
 
@@ -23,14 +23,16 @@ const HOUR: Duration = Duration::from_secs(3600);
 const PROBE: &str = "probe";
 
 /// The functions that the rounds must reach.
-const HOT: [&str; 12] = [
+const HOT: [&str; 14] = [
     "_declare",
     "_act",
     "_look",
     "_rows_by_id",
-    "_find_free",
-    "_claim",
-    "_claims",
+    "_vacancies",
+    "_claim_picks",
+    "_claims_page",
+    "_reweigh",
+    "_offer",
     "_report",
     "_release",
     "_hold",
@@ -101,6 +103,16 @@ impl Subject {
             .await
     }
 
+    async fn move_probe(&self) -> Result<()> {
+        let token = async || {
+            let holders = self.fleets[0].locate(KIND, PROBE).await?;
+            Ok::<_, pgfleet::Error>(holders.first().map(|holder| holder.token))
+        };
+        let before = token().await?;
+        self.fleets[0].send(Move::new(KIND, PROBE)).await?;
+        until("the probe moves", async || Ok(token().await? > before)).await
+    }
+
     /// Takes one row through its life, again and again.
     async fn rounds(&self, rounds: usize) -> Result<Vec<Statement>> {
         let fleet = &self.fleets[0];
@@ -120,6 +132,8 @@ impl Subject {
             ticked(before + 1).await?;
             fleet.send(Declare::new(KIND, PROBE).config(1)).await?;
             fleet.send(SetPollRate::new(KIND, PROBE, HOUR * 2)).await?;
+            fleet.send(Declare::new(KIND, PROBE).weight(2)).await?;
+            self.move_probe().await?;
             fleet.send(Suspend::new(KIND, PROBE)).await?;
             self.until_count(&probe, 0).await?;
             fleet.send(Resume::new(KIND, PROBE)).await?;
