@@ -114,7 +114,11 @@ impl Balancer {
         let peers = self.peers.get_or_insert_with(|| {
             members.iter().filter(is_peer).map(|member| member.lease).collect()
         });
-        self.settle.observe(peers, now)
+        let changed = self.settle.observe(peers, now);
+        if changed {
+            self.search_again();
+        }
+        changed
     }
 
     fn peers(&self) -> impl Iterator<Item = (usize, &Member)> {

@@ -116,6 +116,7 @@ impl Pool {
             Call::Drain(lease) if self.mode.has_lease(lease) => self.calls.owe_drain(),
             Call::Resync { after_miss: true, .. } => self.calls.resync_after_miss_failed(),
             Call::Reweigh(_, rows) => self.claims.to_reweigh.extend(rows),
+            Call::Holders(_) | Call::Offer(_) => self.giving.plan_again(),
             Call::FindFree { rows, .. } => self.try_again(rows),
             Call::Claim { attempt, .. } => {
                 self.try_again(attempt.picks.into_iter().flat_map(|pick| pick.rows));

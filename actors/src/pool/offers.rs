@@ -28,6 +28,8 @@ pub(super) struct Giving {
     requested: BTreeMap<RowId, LeaseId>,
     /// Rows that have failed often enough to be tried elsewhere.
     failing: BTreeSet<RowId>,
+    /// Such rows that no member could be asked to try. They wait for their next failure, or other peers.
+    stranded: BTreeSet<RowId>,
     /// Who else holds this replica's rows with several slots. It serves for one plan.
     other_holders: Option<BTreeMap<RowId, Vec<LeaseId>>>,
     /// Whether there is news since the last plan.
@@ -37,6 +39,17 @@ pub(super) struct Giving {
 }
 
 impl Giving {
+    /// Forgets a row whose instance has stopped.
+    pub(super) fn forget(&mut self, id: RowId) {
+        self.requested.remove(&id);
+        self.failing.remove(&id);
+        self.stranded.remove(&id);
+    }
+
+    pub(super) fn plan_again(&mut self) {
+        self.should_plan = true;
+    }
+
     pub(super) fn note_move_request(&mut self, id: RowId, details: &Details) {
         if let Some(to) = details.move_to {
             self.requested.insert(id, to);
@@ -69,6 +82,7 @@ impl Pool {
             && self.giving.balancer.observe_peers(lease.id, self.rows.census(), now)
         {
             self.claims.running.values_mut().for_each(|running| running.stays = false);
+            self.giving.failing.append(&mut self.giving.stranded);
         }
         changed
     }
@@ -79,6 +93,7 @@ impl Pool {
         let (giving, hold) = (&mut self.giving, &running.hold);
         if failures == 0 {
             giving.failing.remove(&id);
+            giving.stranded.remove(&id);
             if !std::mem::take(&mut running.failed_on).is_empty() {
                 giving.balancer.own_row_changed(&hold.kind, false);
             }
@@ -129,8 +144,10 @@ impl Pool {
             .outcome
             .into_iter()
             .for_each(|outcome| self.giving.balancer.searched(me, outcome, now));
-        // Such a row is looked at again when it next fails.
-        draft.nowhere_to_go.iter().for_each(|id| _ = self.giving.failing.remove(id));
+        for id in draft.nowhere_to_go {
+            self.giving.failing.remove(&id);
+            self.giving.stranded.insert(id);
+        }
         if draft.offers.is_empty() {
             return None;
         }

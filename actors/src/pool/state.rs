@@ -301,6 +301,7 @@ impl Pool {
     pub(super) fn instance_stopped(&mut self, id: RowId, reason: StopReason) {
         let Some(Running { hold, .. }) = self.claims.running.remove(&id) else { return };
         self.claims.per_kind.entry(hold.kind.clone()).and_modify(|count| *count -= 1);
+        self.giving.forget(id);
         hold.given_up.store(true, Relaxed);
         self.outbox.release(id, hold.token, reason);
         self.actions.push(Action::Stopped(id, hold, reason));

@@ -188,3 +188,15 @@ fn a_row_that_has_long_failed_on_the_only_replica_is_tried_on_a_newcomer() {
         until("it moves", secs(30), || w.holders("x") == ["b"]).await;
     });
 }
+
+#[test]
+fn a_failing_row_whose_offer_is_refused_does_not_wait_for_its_next_failure() {
+    world(async |w| {
+        break_on(w, "a", false);
+        w.apply(row("x").poll_rate(secs(60)));
+        let (a, _b) = (w.start("a").await, w.start("b").await);
+        a.link.once(Call::Offer, Fate::Refused);
+        until("three failures", secs(300), || w.app.ticks("x").len() == 3).await;
+        until("it moves", secs(2), || w.holders("x") == ["b"]).await;
+    });
+}

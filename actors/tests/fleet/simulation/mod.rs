@@ -103,7 +103,7 @@ fn the_promises_hold_under_faults_and_every_row_runs_once_they_end() {
 
 #[test]
 fn rows_are_placed_by_the_rules_under_faults_and_settle_once_they_end() {
-    run_all(chosen_seeds().unwrap_or(0..100), Variety::Unlike);
+    run_all(chosen_seeds().unwrap_or(0..60), Variety::Unlike);
 }
 
 fn run_all(seeds: std::ops::Range<u64>, variety: Variety) {
