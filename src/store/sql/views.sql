@@ -58,6 +58,8 @@ SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_r
 FROM worker w,
 LATERAL (
     SELECT array_agg(l.name ORDER BY c.slot) FILTER (WHERE _is_live(l) AND c.worker_id = w.id) AS holders,
+           -- Only for a row that can have a holder and still lack one, since most rows cannot.
+           array_agg(l.id) FILTER (WHERE w.target IS DISTINCT FROM 1 AND c.worker_id = w.id) AS holder_ids,
            max(c.claimed_at) FILTER (WHERE _is_live(l)) AS claimed_at,
            max(l.expires_at) FILTER (WHERE NOT _is_live(l)) AS expired_at
     FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.kind = w.kind AND c.key = w.key
@@ -104,8 +106,7 @@ LATERAL (
                              WHEN (r.room -> w.kind)::numeric < w.weight THEN 3
                              ELSE 4 END)]
              FROM serving r
-             WHERE w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope) AND (c.holders IS NULL OR NOT EXISTS (
-                 SELECT FROM claim h WHERE h.kind = w.kind AND h.key = w.key AND h.lease_id = r.id AND h.worker_id = w.id))),
+             WHERE w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope) AND array_position(c.holder_ids, r.id) IS NULL),
             'no_replica')
         END AS wait_reason
     OFFSET 0
