@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::call_order::Task;
+use super::call_order::CallKind;
 use super::calls::{Answer, BATCH, Call, Chosen};
 use super::outbox::Releases;
 use super::state::{Action, Meanwhile, Mode, Moment, Pool};
@@ -31,42 +31,42 @@ impl Pool {
         call
     }
 
-    fn call_for(&mut self, task: Task, moment: Moment<'_>) -> Option<Call> {
+    fn call_for(&mut self, task: CallKind, moment: Moment<'_>) -> Option<Call> {
         let (lease, epoch) = (self.mode.lease().cloned(), self.calls.epoch());
         let mark = match &self.mode {
             Mode::Active { lease, mark } => Some(mark).filter(|_| moment.now < lease.deadline()),
             Mode::Paused { .. } => None,
         };
         match task {
-            Task::Release => {
+            CallKind::Release => {
                 let (releases, reports) = self.outbox.releases(moment.now, BATCH);
                 let patience = self.release_patience();
                 (!releases.is_empty()).then_some(Call::Release { releases, reports, patience })
             }
-            Task::Drain => Some(Call::Drain(lease?.id)),
-            Task::Resync | Task::ResyncAfterMiss => Some(Call::Resync {
+            CallKind::Drain => Some(Call::Drain(lease?.id)),
+            CallKind::Resync | CallKind::ResyncAfterMiss => Some(Call::Resync {
                 lease: lease?,
                 epoch: epoch.saturating_add(1),
                 known: self.claims.highest_token,
-                after_miss: task == Task::ResyncAfterMiss,
+                after_miss: task == CallKind::ResyncAfterMiss,
             }),
-            Task::Reweigh => {
+            CallKind::Reweigh => {
                 let (lease, owed) = (lease?, &mut self.claims.to_reweigh);
                 let rows: Vec<_> = std::iter::from_fn(|| owed.pop_first()).take(BATCH).collect();
                 (!rows.is_empty()).then_some(Call::Reweigh(lease.id, rows))
             }
-            Task::Claim => {
+            CallKind::Claim => {
                 let (lease, mark) = (lease?, mark?.clone());
                 let Chosen { picks, overdue } = self.claims.chosen.take()?;
                 let attempt = Attempt { lease: lease.id, epoch, mark, picks };
                 Some(Call::Claim { lease, attempt, overdue })
             }
-            Task::FindFree => {
+            CallKind::FindFree => {
                 let lease = lease.filter(|_| mark.is_some() && self.backoff.has_due())?.id;
                 let rows = self.backoff.take(&mut self.rows, BATCH, moment);
                 Some(Call::FindFree { lease, epoch, rows })
             }
-            Task::Offer => self.plan_offers(lease.filter(|_| mark.is_some())?.id, moment.now),
+            CallKind::Offer => self.plan_offers(lease.filter(|_| mark.is_some())?.id, moment.now),
         }
     }
 
@@ -90,7 +90,6 @@ impl Pool {
             (Call::Resync { lease, after_miss, .. }, Some(Answer::Claims(claims))) => {
                 self.adopt(claims, after_miss, &lease, now);
             }
-            (Call::Reweigh(..), _) => self.backoff.hasten_too_heavy(BATCH),
             (Call::FindFree { lease, rows, .. }, Some(Answer::Free(free))) => {
                 self.found(lease, &rows, &free, moment);
             }
@@ -141,7 +140,6 @@ impl Pool {
                 self.giving.balancer.gave(moment.now);
             }
         }
-        self.backoff.hasten_too_heavy(BATCH);
     }
 
     /// Chooses among the rows that turned out to be free. The rest of `asked` are declined.
@@ -184,10 +182,7 @@ impl Pool {
         lease: &Arc<Lease>,
         moment: Moment<'_>,
     ) {
-        if !claims.is_empty() {
-            // The room that a heavier row was refused may do for lighter ones behind it.
-            self.backoff.hasten_too_heavy(BATCH);
-        }
+        let won_any = !claims.is_empty();
         claims.into_iter().for_each(|claim| self.start(claim, lease));
         let overdue: BTreeSet<_> = overdue.iter().collect();
         for id in picks.iter().flat_map(|pick| &pick.rows) {
@@ -196,6 +191,8 @@ impl Pool {
                 false => self.leave_to_others(*id, moment.now),
             }
         }
+        // The room that a heavier row was refused may do for lighter ones behind it.
+        self.try_again(overdue.into_iter().copied().filter(|_| won_any));
     }
 
     /// Returns whether the row waits. One that has just started does not.

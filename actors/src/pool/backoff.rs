@@ -104,9 +104,9 @@ impl Backoff {
         self.due.extend(self.left.keys().take(most));
     }
 
-    /// What this replica holds has changed, so rows that it had no room for may fit.
-    pub(super) fn hasten_too_heavy(&mut self, most: usize) {
-        self.due.extend(self.too_heavy.iter().take(most));
+    /// Makes due those rows that this replica had no room for, and that now fit.
+    pub(super) fn hasten_too_heavy(&mut self, fits: impl Fn(RowId) -> bool, most: usize) {
+        self.due.extend(self.too_heavy.iter().filter(|&&id| fits(id)).take(most));
     }
 
     /// Adds to the row's streak and schedules its next attempt. Returns the streak and the wait.

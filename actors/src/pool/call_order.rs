@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The things that the pool may have to do, most urgent first.
+/// The calls that the pool may have to make, most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Task {
+pub(super) enum CallKind {
     /// A lost claim may already run elsewhere.
     ResyncAfterMiss,
     /// Peers must know of a drain before they see its releases, or they would leave the rows to it.
@@ -111,7 +111,7 @@ impl CallOrder {
     }
 
     /// The tasks that may be done now, most urgent first. The pool does the first that it has work for.
-    pub(super) fn tasks(&mut self, now: Instant) -> Vec<Task> {
+    pub(super) fn tasks(&mut self, now: Instant) -> Vec<CallKind> {
         if self.waits_until().is_some_and(|until| until <= now) {
             self.state = State::Idle;
         }
@@ -119,26 +119,29 @@ impl CallOrder {
             return Vec::new();
         }
         let mut tasks = Vec::new();
-        tasks.extend((self.resync == Resync::AfterMiss).then_some(Task::ResyncAfterMiss));
-        tasks.extend(self.owes_drain.then_some(Task::Drain));
-        tasks.push(Task::Release);
+        tasks.extend((self.resync == Resync::AfterMiss).then_some(CallKind::ResyncAfterMiss));
+        tasks.extend(self.owes_drain.then_some(CallKind::Drain));
+        tasks.push(CallKind::Release);
         match self.resync {
-            Resync::NotOwed => {
-                tasks.extend([Task::Reweigh, Task::Claim, Task::FindFree, Task::Offer])
-            }
-            Resync::Owed => tasks.push(Task::Resync),
-            Resync::AfterMissOnceMore | Resync::AfterMiss => tasks.push(Task::ResyncAfterMiss),
+            Resync::NotOwed => tasks.extend([
+                CallKind::Reweigh,
+                CallKind::Claim,
+                CallKind::FindFree,
+                CallKind::Offer,
+            ]),
+            Resync::Owed => tasks.push(CallKind::Resync),
+            Resync::AfterMissOnceMore | Resync::AfterMiss => tasks.push(CallKind::ResyncAfterMiss),
         }
         tasks
     }
 
-    pub(super) fn begin(&mut self, task: Task) {
+    pub(super) fn begin(&mut self, task: CallKind) {
         self.state = State::Calling;
         match task {
-            Task::Resync | Task::ResyncAfterMiss => {
+            CallKind::Resync | CallKind::ResyncAfterMiss => {
                 (self.resync, self.epoch) = (Resync::NotOwed, self.epoch.saturating_add(1));
             }
-            Task::Drain => self.owes_drain = false,
+            CallKind::Drain => self.owes_drain = false,
             _ => {}
         }
         if self.resync == Resync::AfterMissOnceMore {
@@ -173,15 +176,15 @@ mod tests {
     #[test]
     fn after_a_failure_nothing_is_claimed_until_the_wait_and_a_resync_are_over() {
         let (mut order, now) = (CallOrder::default(), Instant::now());
-        order.begin(Task::Claim);
+        order.begin(CallKind::Claim);
         assert_eq!(order.tasks(now), []);
         order.failed(now, |_| SECOND);
         order.owe_resync();
         assert_eq!(order.tasks(now), []);
-        assert_eq!(order.tasks(now + SECOND), [Task::Release, Task::Resync]);
-        order.begin(Task::Resync);
+        assert_eq!(order.tasks(now + SECOND), [CallKind::Release, CallKind::Resync]);
+        order.begin(CallKind::Resync);
         order.succeeded();
-        assert!(order.tasks(now + SECOND).contains(&Task::Claim) && order.epoch() == 1);
+        assert!(order.tasks(now + SECOND).contains(&CallKind::Claim) && order.epoch() == 1);
     }
 
     #[test]
@@ -194,11 +197,11 @@ mod tests {
             let task = order.tasks(now)[0];
             order.begin(task);
             order.failed(now, |_| Duration::ZERO);
-            if task == Task::ResyncAfterMiss {
+            if task == CallKind::ResyncAfterMiss {
                 order.resync_after_miss_failed();
             }
             made.push(task);
         }
-        assert_eq!(made, [Task::ResyncAfterMiss, Task::Release].repeat(2));
+        assert_eq!(made, [CallKind::ResyncAfterMiss, CallKind::Release].repeat(2));
     }
 }

@@ -91,9 +91,11 @@ impl Pool {
             (Some(None), None) => {}
             (None, details) => {
                 self.wait_for_if_wanted(id);
-                if self.calls.is_calling() {
-                    self.meanwhile.details.extend(details.map(|details| (id, details)));
-                }
+                match details.filter(|_| self.calls.is_calling()) {
+                    Some(details) => self.meanwhile.details.insert(id, details),
+                    // Any that an earlier listing brought are older than this change.
+                    None => self.meanwhile.details.remove(&id),
+                };
             }
         }
     }

@@ -13,7 +13,7 @@ use super::calls::{BATCH, Call};
 use super::state::{Action, Mode, Pool, Running};
 use crate::pass::StopReason;
 use crate::planner::View;
-use crate::planner::balancer::{Balancer, Outcome};
+use crate::planner::balancer::{Balancer, Finding};
 use crate::planner::give::{OwnRow, Plan};
 use crate::row::{Details, RowId};
 use crate::store::{KindHealth, LeaseId, Member, Offer, Offered, Offers};
@@ -73,7 +73,17 @@ impl Pool {
 
     /// Takes in members that were just read, and returns whether they or their loads have changed.
     pub(super) fn take_members(&mut self, members: Vec<Member>, now: Instant) -> bool {
+        let rooms_before = self.rooms();
         let changed = self.giving.balancer.set_members(members);
+        let mut rooms = self.rooms();
+        rooms.retain(|kind, room| *room > 0 && rooms_before.get(kind) != Some(room));
+        if !rooms.is_empty() {
+            let fits = |id| {
+                let row = self.rows.get(id);
+                row.is_some_and(|row| rooms.get(&*row.profile.kind) >= Some(&row.weight.into()))
+            };
+            self.backoff.hasten_too_heavy(fits, BATCH);
+        }
         self.giving.should_plan = true;
         if self.rows.profiles_changed() {
             self.giving.balancer.profiles_changed();
@@ -85,6 +95,13 @@ impl Pool {
             self.giving.failing.append(&mut self.giving.stranded);
         }
         changed
+    }
+
+    /// This replica's room in each kind that it has a ceiling on, by the latest members.
+    fn rooms(&self) -> BTreeMap<String, u64> {
+        let members = self.giving.balancer.members().iter();
+        let own = members.filter(|member| self.mode.has_lease(member.lease));
+        own.flat_map(|own| own.ceilings.keys().map(|kind| (kind.clone(), own.room(kind)))).collect()
     }
 
     /// Takes in a row's count of failures in a row. On a sick replica the first is enough to leave.
@@ -136,14 +153,18 @@ impl Pool {
         let has_slots =
             |&id: &RowId| self.rows.get(id).is_some_and(|row| row.profile.target > Some(1));
         if holders.is_none() && draft.offers.iter().any(|offer| has_slots(&offer.row)) {
-            return Some(Call::Holders(
-                self.claims.running.keys().copied().filter(has_slots).collect(),
-            ));
+            // Only a search for balance could choose any other rows once their holders are known.
+            let Giving { requested, failing, .. } = &self.giving;
+            let rows: Vec<_> = match draft.finding {
+                Some(_) => self.claims.running.keys().collect(),
+                None => requested.keys().chain(failing).collect(),
+            };
+            return Some(Call::Holders(rows.into_iter().copied().filter(has_slots).collect()));
         }
         draft
-            .outcome
+            .finding
             .into_iter()
-            .for_each(|outcome| self.giving.balancer.searched(me, outcome, now));
+            .for_each(|finding| self.giving.balancer.searched(me, finding, now));
         for id in draft.nowhere_to_go {
             self.giving.failing.remove(&id);
             self.giving.stranded.insert(id);
@@ -210,11 +231,11 @@ impl Pool {
             let only_reweighed = balancer.only_reweighed();
             let rows = movable.filter_map(|(&id, _)| own_row(id));
             plan.even_out(rows, &balancer.terms(&only_reweighed, now));
-            draft.outcome = Some(match (plan.offers.is_empty(), plan.held_back) {
-                (true, false) => Outcome::Nothing,
-                _ if !is_steady => Outcome::TooSoon,
-                (true, true) => Outcome::HeldBack,
-                (false, _) => Outcome::Offers,
+            draft.finding = Some(match (plan.offers.is_empty(), plan.held_back) {
+                (true, false) => Finding::Nothing,
+                _ if !is_steady => Finding::TooSoon,
+                (true, true) => Finding::HeldBack,
+                (false, _) => Finding::Offers,
             });
             if !is_steady {
                 plan.offers.clear();
@@ -267,5 +288,5 @@ struct Draft {
     /// Failing rows that no other member can be asked to try.
     nowhere_to_go: Vec<RowId>,
     /// What the search for balance came to, if there was one.
-    outcome: Option<Outcome>,
+    finding: Option<Finding>,
 }

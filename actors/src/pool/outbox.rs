@@ -145,7 +145,8 @@ mod tests {
     use super::*;
 
     fn record(failures: u32, error: Option<&str>) -> Option<Record> {
-        Some(Record { failures, error: error.map(Into::into), last_run: None, retry_at: None })
+        let error = error.map(Into::into);
+        Some(Record { failures, only_builds_failed: false, error, last_run: None, retry_at: None })
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::row::RowId;
 
 /// One row, as [`Rows`] lends it out.
 #[derive(Clone, Copy)]
-pub(super) struct Listed<'a> {
+pub(super) struct RowRef<'a> {
     pub(super) key: &'a str,
     pub(super) profile: &'a Arc<Profile>,
     pub(super) weight: u32,
@@ -112,10 +112,10 @@ impl Rows {
         self.entries.binary_search_by_key(&id, |(id, _)| *id).ok()
     }
 
-    pub(super) fn get(&self, id: RowId) -> Option<Listed<'_>> {
+    pub(super) fn get(&self, id: RowId) -> Option<RowRef<'_>> {
         let row = self.entries[self.place(id)?].1.as_ref()?;
         let profile = self.profiles.by_place[row.profile as usize].as_ref()?;
-        Some(Listed { key: &row.key, profile, weight: row.weight })
+        Some(RowRef { key: &row.key, profile, weight: row.weight })
     }
 
     pub(super) fn wait(&self, id: RowId) -> Option<Wait> {

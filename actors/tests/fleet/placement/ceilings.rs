@@ -75,3 +75,32 @@ fn balance_fills_a_small_replica_only_to_its_ceiling() {
         assert_still_for(w, secs(200)).await;
     });
 }
+
+#[test]
+fn a_claim_on_its_way_is_judged_by_a_weight_that_was_raised_meanwhile() {
+    for raised in ["held", "new"] {
+        world(async |w| {
+            w.apply(row("held"));
+            let a = w.start_with("a", with_ceiling(10)).await;
+            a.link.always(Call::Claim, Fate::Answered(secs(1), millis(1)));
+            w.apply(row("new"));
+            sleep(millis(500)).await;
+            w.apply(row(raised).weight(10));
+            assert_still_for(w, secs(60)).await;
+            assert_eq!(a.link.times(Call::Claim).len(), 2);
+        });
+    }
+}
+
+#[test]
+fn an_offer_whose_pass_never_ends_keeps_no_free_row_waiting() {
+    world(async |w| {
+        w.app.passes_take(HOUR);
+        declare(w, 0..2, |row, _| row);
+        let _a = steady(w, ["a"], with_ceiling(2)).await;
+        let _b = steady(w, ["b"], with_ceiling(1)).await;
+        assert_eq!(w.db.members()[1].load(KIND).arriving, 1);
+        declare(w, 2..3, |row, _| row);
+        until("the new row runs", secs(3), || w.holders("2") == ["b"]).await;
+    });
+}

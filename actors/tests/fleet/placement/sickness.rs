@@ -200,3 +200,22 @@ fn a_failing_row_whose_offer_is_refused_does_not_wait_for_its_next_failure() {
         until("it moves", secs(2), || w.holders("x") == ["b"]).await;
     });
 }
+
+#[test]
+fn a_row_that_fails_is_the_trial_of_a_sick_replica_and_comes_back_if_that_fails_too() {
+    for a_is_mended in [true, false] {
+        world(async |w| {
+            break_on(w, "a", false);
+            let _fleet = steady(w, ["a", "b"], Options::default()).await;
+            declare(w, 0..1, |row, _| row.poll_rate(secs(1)));
+            sleep(secs(120)).await;
+            assert_eq!((w.holders("0"), sick(w)), (vec!["b".into()], vec!["a".into()]));
+
+            let began = Instant::now();
+            break_on(w, if a_is_mended { "b" } else { "" }, false);
+            sleep(HOUR).await;
+            let expected = if a_is_mended { ("a", 1) } else { ("b", 2) };
+            assert_eq!((&*w.holders("0")[0], w.moves(began).len()), expected);
+        });
+    }
+}

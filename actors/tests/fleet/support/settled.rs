@@ -43,6 +43,12 @@ impl World {
         for (claim, row) in &claims {
             *weights.entry((claim.lease, &*row.kind)).or_default() += u64::from(row.weight);
         }
+        for member in &members {
+            let held = |kind: &str| weights.get(&(member.lease, kind)).copied().unwrap_or(0);
+            if member.loads.iter().any(|(kind, load)| load.weight != held(kind)) {
+                return Err(format!("the loads are not those of the claims: {member:?}"));
+            }
+        }
         for (claim, row) in claims.iter().filter(|(own, _)| own.slot.is_some() && counts(own)) {
             let (kind, weight) = (&*row.kind, u64::from(row.weight));
             let giver = members.iter().find(|member| member.lease == claim.lease);
