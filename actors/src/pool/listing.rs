@@ -32,6 +32,7 @@ impl Pool {
         let eligible = rows.iter().filter(|row| has_labels(labels, &row.requires));
         self.rows.make_room(eligible.map(|row| row.id));
         rows.into_iter().for_each(|row| self.take_row(row, now));
+        self.reweigh_dropped_rows(&changed, complete);
 
         changed.into_iter().for_each(|id| self.backoff.hasten(&self.rows, id));
         freed.into_iter().for_each(|id| self.backoff.freed(&self.rows, id));
@@ -57,6 +58,18 @@ impl Pool {
             self.claims.refused.remove(&id);
             self.stop(id, reason, Some(now + self.rules.config.drain_timeout));
         }
+    }
+
+    /// A row that this replica may no longer run counts against its ceiling until it has stopped,
+    /// and the pool cannot see whether its weight has changed.
+    fn reweigh_dropped_rows(&mut self, changed: &[RowId], complete: bool) {
+        if self.rules.kinds.values().all(|kind| kind.max_weight.is_none()) {
+            return;
+        }
+        let running = self.claims.running.keys().take_while(|_| complete);
+        let is_dropped = |&id: &RowId| self.has_claim_on(id) && self.rows.get(id).is_none();
+        let dropped: Vec<_> = changed.iter().chain(running).copied().filter(is_dropped).collect();
+        self.claims.to_reweigh.extend(dropped);
     }
 
     fn take_row(&mut self, row: Row, now: Instant) {

@@ -222,7 +222,7 @@ impl Pool {
         }
     }
 
-    fn has_claim_on(&self, id: RowId) -> bool {
+    pub(super) fn has_claim_on(&self, id: RowId) -> bool {
         self.claims.running.contains_key(&id) || self.outbox.is_releasing(id)
     }
 

@@ -104,3 +104,19 @@ fn an_offer_whose_pass_never_ends_keeps_no_free_row_waiting() {
         until("the new row runs", secs(3), || w.holders("2") == ["b"]).await;
     });
 }
+
+#[test]
+fn a_row_that_gets_heavier_as_it_leaves_counts_with_its_new_weight_until_it_has_stopped() {
+    for leaving in [row("old").scope("us"), row("old").requires([("gpu", "yes")])] {
+        world(async |w| {
+            w.app.passes_take(secs(20));
+            w.apply(row("old"));
+            let _a = w.start_with("a", Options { scope: "eu", ..with_ceiling(10) }).await;
+            sleep(secs(2)).await;
+            w.apply(leaving.weight(10));
+            w.apply(row("new"));
+            assert_still_for(w, secs(10)).await;
+            until("the new row runs", secs(12), || w.holders("new") == ["a"]).await;
+        });
+    }
+}

@@ -175,7 +175,8 @@ impl Fleet<'_> {
     /// yet, so the fleet has a few tries at being still.
     async fn stays_still(&mut self) {
         self.note("rests", ());
-        let window = self.ttl + secs(2);
+        // Among unlike replicas, a giver may also wait for a more loaded one that cannot give.
+        let window = self.ttl + secs(if self.variety == Variety::Alike { 2 } else { 8 });
         let still = async |fleet: &Self| {
             let began = Instant::now();
             sleep(window).await;
