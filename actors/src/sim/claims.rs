@@ -86,8 +86,9 @@ impl Tables {
             free.sort_by_key(|unclaimed| unclaimed.claims);
             for Unclaimed { vacancy, slot, .. } in free.into_iter().take(pick.count) {
                 let row = &self.rows[&vacancy.row].row;
-                let room =
-                    rooms.entry(row.kind.clone()).or_insert_with(|| self.room(lease, &row.kind));
+                let room = rooms
+                    .entry(row.kind.clone())
+                    .or_insert_with(|| self.room_to_claim(lease, &row.kind));
                 // An offer counts in the lease's load already.
                 let offer =
                     slot.filter(|_| vacancy.offered).map(|slot| &self.offers[&(row.id, slot)]);

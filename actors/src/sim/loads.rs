@@ -48,6 +48,10 @@ impl Tables {
                 Some(_) => own.leaving += u64::from(claim.share.weight),
                 None => claim.share.add_to(own, claim.holding.slot.is_some()),
             }
+            if let Some(offer) = claim.offer {
+                let recipient = sums.loads.entry((offer.to, &claim.holding.kind)).or_default();
+                recipient.arriving += u64::from(claim.share.weight);
+            }
         }
         let recorded = self.claims.values().filter_map(|claim| {
             Some((claim.holding.lease, claim.offer?.to, &*claim.holding.kind, claim.share))
@@ -103,6 +107,13 @@ impl Tables {
         };
         let load = self.sums().loads.get(&(lease, kind)).copied().unwrap_or_default();
         i128::from(ceiling) - i128::from(load.weight + load.leaving)
+    }
+
+    /// The same, but without the rows that others still hold for the lease.
+    pub(super) fn room_to_claim(&self, lease: LeaseId, kind: &str) -> i128 {
+        let has_ceiling = self.leases[&lease].candidate.ceilings.contains_key(kind);
+        let load = has_ceiling.then(|| self.sums().loads.get(&(lease, kind)).copied()).flatten();
+        self.room(lease, kind) + i128::from(load.map_or(0, |load| load.arriving))
     }
 
     pub(super) fn reweigh(&mut self, lease: LeaseId, rows: &[RowId]) {

@@ -76,6 +76,7 @@ impl Tables {
         let recipient = self.leases.get(&offer.to).filter(|lease| lease.is_member());
         let accepted = claim.holding.slot.is_some()
             && claim.offer.is_none()
+            && (offer.reason == StopReason::Moved || claim.move_to.is_none())
             && recipient.is_some_and(|lease| lease.is_eligible(&row))
             && !self.holders(row.id).contains(&offer.to)
             && {
@@ -127,28 +128,42 @@ impl Tables {
         let claims = self.claims_by_name(id).map(|claim| &claim.holding);
         let claims: Vec<_> =
             claims.filter(|claim| claim.row == id && self.live(claim.lease).is_some()).collect();
+        let lowest = claims.iter().min_by_key(|claim| claim.slot);
+        let bound_for = lowest
+            .map(|lowest| &self.claims[&lowest.token])
+            .and_then(|claim| claim.offer.map(|offer| offer.to).or(claim.move_to));
+        if let Some(recipient) = bound_for {
+            let is_named = |lease: &StoredLease| to.is_none_or(|name| lease.candidate.name == name);
+            return match self.leases.get(&recipient).is_some_and(is_named) {
+                true => Ok(true),
+                false => Err(refusal("it is already on its way to another replica")),
+            };
+        }
         if claims.iter().any(|claim| Some(&*claim.holder) == to) {
             return Ok(false);
         }
         if row.target.is_none() {
             return Err(refusal("it has no limit, so it runs everywhere"));
         }
-        let lowest =
-            claims.iter().filter(|claim| claim.slot.is_some()).min_by_key(|claim| claim.slot);
         let lowest = lowest.ok_or_else(|| refusal("no live replica holds it"))?;
         if self.leases[&lowest.lease].counts_only {
             return Err(refusal("its holder is of version 0.1.0"));
         }
+        let asked_of = |lease: LeaseId| {
+            let asked = self.claims.values().filter(|claim| claim.move_to == Some(lease));
+            let of_kind = asked.filter(|claim| claim.holding.kind == row.kind);
+            of_kind.map(|claim| u64::from(claim.share.weight)).sum::<u64>() + u64::from(row.weight)
+        };
         let may_get = |member: &Member| {
             let lease = &self.leases[&member.lease];
             to.is_none_or(|name| lease.candidate.name == name)
                 && lease.is_eligible(row)
-                && self.room(member.lease, &row.kind) >= row.weight.into()
+                && self.room(member.lease, &row.kind) >= asked_of(member.lease).into()
                 && claims.iter().all(|claim| claim.lease != member.lease)
         };
         let rank = |member: &Member| {
             let load = member.load(&row.kind);
-            let after = (load.weight + u64::from(row.weight)) as f64 / f64::from(member.size);
+            let after = (load.weight + asked_of(member.lease)) as f64 / f64::from(member.size);
             // The bits of a positive float are in the same order as its values.
             (load.health != KindHealth::Healthy, after.to_bits())
         };

@@ -49,7 +49,7 @@ pub async fn an_offer_counts_for_its_recipient_at_once(backend: &impl Backend) {
     assert_eq!(offered.accepted, Some(vec![row]));
     let [from, to] = [0, 1].map(|place| offered.members[place].load(KIND));
     assert_eq!((from.weight, from.leaving, from.slots, from.plain_slots), (0, 5, 0, 0));
-    assert_eq!((to.weight, to.leaving, to.slots, to.plain_slots), (5, 0, 1, 1));
+    assert_eq!((to.weight, to.leaving, to.arriving, to.slots, to.plain_slots), (5, 0, 5, 1, 1));
     assert!(from.changes > before[0].changes() && to.changes > before[1].changes());
     assert_eq!((offered.members[0].open_offers, offered.members[1].open_offers), (1, 0));
     assert_eq!(recipient.list().await.members, Some(offered.members));
@@ -147,7 +147,8 @@ pub async fn an_offer_is_accepted_only_for_a_member_that_can_take_the_row(backen
     assert!(!holder.offer(row, &recipient, Rebalance).await, "that one has an offer");
 }
 
-/// So does a row that the lease has offered and still holds.
+/// They keep further offers out, but no free row while the giver still holds them. A row that the
+/// lease has offered and still holds keeps out both.
 pub async fn offers_count_against_a_ceiling(backend: &impl Backend) {
     let (giver, small) = (Client::new(backend).await, Client::with_ceiling(backend, 10).await);
     let mut claims = Vec::new();
@@ -158,7 +159,7 @@ pub async fn offers_count_against_a_ceiling(backend: &impl Backend) {
         (Vec::from_iter(claims.iter().map(|own| own.row)), giver.declare("d", 1).await);
     let offered = giver.store.offer(&giver.batch(&rows, &small, Rebalance)).await.unwrap();
     assert_eq!(offered.accepted.map(super::sorted), Some(rows[..2].into()));
-    assert_eq!(small.take(&[free], 1).await, []);
+    small.release(&small.claim(free).await).await;
     for claim in &claims[..2] {
         giver.release(claim).await;
     }
@@ -186,16 +187,20 @@ pub async fn offers_that_rest_on_old_news_are_not_made(backend: &impl Backend) {
     }
 }
 
-/// The latest request wins, and it ends with an offer to that member or with the claim.
+/// A request stands against any other, and ends with an offer to that member or with the claim.
 pub async fn a_move_is_a_request_to_the_holder_of_the_lowest_slot(backend: &impl Backend) {
     let [mut holder, second] = clients(backend).await;
     let (b, c) = (Client::named(backend, "b", 1).await, Client::named(backend, "c", 1).await);
     let row = holder.declare("a", 2).await;
     let (claim, _) = (holder.claim(row).await, second.claim(row).await);
     holder.list().await;
-    for name in ["b", "c"] {
-        assert_eq!(holder.apply(Move::new(KIND, "a").to(name)).await, 1);
+    for again in [Move::new(KIND, "a").to("c"), Move::new(KIND, "a").to("c"), Move::new(KIND, "a")]
+    {
+        assert_eq!(holder.apply(again).await, 1);
     }
+    let elsewhere = holder.store.apply(&Move::new(KIND, "a").to("b").into()).await;
+    assert!(matches!(&elsewhere, Err(Error::Invalid(why)) if why.contains("on its way")));
+    assert!(!holder.offer(row, &b, Rebalance).await);
     assert_eq!(holder.list().await.changed, [row]);
     assert_eq!(second.move_request("a").await, None);
     assert_eq!(holder.claims().await[0].details.as_ref().unwrap().move_to, Some(c.lease));
@@ -219,6 +224,16 @@ pub async fn a_move_without_a_name_picks_the_lowest_load_afterwards(backend: &im
     large.claim(holder.put("b", |row| row.weight(4)).await).await;
     assert_eq!(holder.apply(Move::new(KIND, "a")).await, 1);
     assert_eq!(holder.move_request("a").await, Some(large.lease));
+
+    // Requests that have not been answered yet use up room too.
+    let tight =
+        Candidate { name: "tight".into(), ceilings: [(KIND.into(), 1)].into(), ..candidate("") };
+    Client::managing(backend, tight).await;
+    for (key, fits) in [("c", true), ("d", false)] {
+        holder.claim(holder.declare(key, 1).await).await;
+        let answer = holder.store.apply(&Move::new(KIND, key).to("tight").into()).await;
+        assert_eq!(answer.is_ok(), fits, "{answer:?}");
+    }
 }
 
 /// A row that is where it should be is no error.
