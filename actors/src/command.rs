@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::Error;
 use crate::row::{
-    Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_weight, check_period, check_scope, check_target,
-    check_text,
+    Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_period, check_scope,
+    check_target, check_text, check_weight,
 };
 
 /// One change to the table of rows, made in one transaction.

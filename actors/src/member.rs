@@ -41,6 +41,8 @@ pub struct Load {
     pub weight: u64,
     /// The weight that it has offered and still holds, which counts against its ceiling too.
     pub leaving: u64,
+    /// The part of `weight` that is offered to it, and that another still holds.
+    pub arriving: u64,
     /// How many claims it has on slots. A claim on a row with no limit is on no slot.
     pub slots: u64,
     /// Those of `slots` whose rows require no label. Version 0.1.0 sees no others.
@@ -76,6 +78,14 @@ impl Member {
     /// Its load in a kind.
     pub fn load(&self, kind: &str) -> Load {
         self.loads.get(kind).copied().unwrap_or_default()
+    }
+
+    /// How much more weight of a kind it can claim now. Rows that others still hold for it do not
+    /// count, as their passes may take any time to end.
+    pub(crate) fn room(&self, kind: &str) -> u64 {
+        let Load { weight, leaving, arriving, .. } = self.load(kind);
+        let held = (weight + leaving).saturating_sub(arriving);
+        self.ceilings.get(kind).map_or(u64::MAX, |ceiling| ceiling.saturating_sub(held))
     }
 
     /// The sum of its loads' `changes`.

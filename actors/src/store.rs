@@ -10,8 +10,8 @@ use tokio::time::Instant;
 
 use crate::Error;
 use crate::command::Command;
-use crate::pass::StopReason;
 pub use crate::member::{KindHealth, Load, Member};
+use crate::pass::StopReason;
 use crate::row::{Details, Labels, Row, RowId, Token};
 
 /// How long a free slot is left for the replica that it is offered to, or whose part it is.
@@ -89,7 +89,8 @@ pub trait Store {
     ///
     /// An offer is accepted if the lease holds the row on a slot and has not offered it yet, and
     /// the recipient is an eligible member that has room, and neither holds the row nor has an
-    /// offer of it. Accepted or not, it answers a `Move` of that claim to that recipient.
+    /// offer of it. While a `Move` of the claim stands, only an offer for that reason is accepted.
+    /// Accepted or not, an offer answers a `Move` of that claim to that recipient.
     async fn offer(&self, offers: &Offers) -> Result<Offered, Error>;
 
     /// Stores reports. One whose claim is gone is ignored, as is a record that a later one has
@@ -120,7 +121,7 @@ pub trait Store {
 pub struct LeaseId(pub i64);
 
 /// A replica that asks for a lease.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Candidate {
     /// A label for people. It need not be unique.
     pub name: String,

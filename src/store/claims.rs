@@ -28,7 +28,9 @@ impl PgStore {
             (&ids(rows) as _, Type::INT8_ARRAY),
         ];
         let found = self.claims.query(&self.call("_vacancies($1, $2, $3)"), &params).await?;
-        let Some(vacancies) = first(&found)?.field("vacancies")? else { return Ok(Free::default()) };
+        let Some(vacancies) = first(&found)?.field("vacancies")? else {
+            return Ok(Free::default());
+        };
         let vacancy =
             |(row, holders, open, offered)| Vacancy { row: RowId(row), holders, open, offered };
         Ok(Free {
@@ -77,7 +79,8 @@ impl PgStore {
             let params = params.each_ref().map(|number| (number as _, Type::INT8));
             let page = self.claims.query(&sql, &params).await?;
             let page = page.iter().map(claim).collect::<Result<Vec<_>, _>>()?;
-            let is_last = page.len() < PAGE && !is_cut_short(page.iter().map(|claim| &claim.details));
+            let is_last =
+                page.len() < PAGE && !is_cut_short(page.iter().map(|claim| &claim.details));
             claims.extend(page);
             if is_last {
                 return Ok(claims);
@@ -109,7 +112,10 @@ fn claim(row: &Row) -> Result<Claim, Error> {
             failures: u32::try_from(row.field::<i64>("failures")?).unwrap_or(u32::MAX),
             only_builds_failed: row.field("only_builds")?,
             since_run: row.field::<Option<i64>>("since_run")?.map(duration),
-            retry_in: row.field::<Option<i64>>("retry_in")?.filter(|&micros| micros > 0).map(duration),
+            retry_in: row
+                .field::<Option<i64>>("retry_in")?
+                .filter(|&micros| micros > 0)
+                .map(duration),
         },
         woken: row.field::<Option<&str>>("woken")?.map(|mark| Mark(mark.into())),
     })

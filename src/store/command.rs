@@ -63,7 +63,8 @@ where
 
 /// The SQL function `move` raises what the other commands return.
 fn explain_refusal(command: &Command, error: Error) -> Error {
-    let (Command::Move { kind, key, .. }, Error::Database { message, sqlstate }) = (command, &error)
+    let (Command::Move { kind, key, .. }, Error::Database { message, sqlstate }) =
+        (command, &error)
     else {
         return error;
     };
@@ -132,7 +133,10 @@ fn declare(rows: &[Declaration], exactly: &Option<String>) -> Owned {
         (column(rows, |row| row.config.clone().unwrap_or_default()), Type::TEXT_ARRAY),
         (column(rows, |row| row.if_absent), Type::BOOL_ARRAY),
         (Box::new(exactly.clone()), Type::TEXT),
-        (column(rows, |row| row.requires.as_ref().map(|all| json!(all).to_string())), Type::TEXT_ARRAY),
+        (
+            column(rows, |row| row.requires.as_ref().map(|all| json!(all).to_string())),
+            Type::TEXT_ARRAY,
+        ),
         (column(rows, |row| row.weight.map(u32::cast_signed)), Type::INT4_ARRAY),
     ])
 }

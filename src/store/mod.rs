@@ -27,8 +27,8 @@ use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Free, Grant, Offered, Offers, LeaseId, Listing, Mark, Report, Request, Standing,
-    Store,
+    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Mark, Offered, Offers, Report,
+    Request, Standing, Store,
 };
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;

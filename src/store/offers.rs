@@ -39,7 +39,8 @@ impl PgStore {
             (&reasons as _, Type::TEXT_ARRAY),
         ];
         let sql = self.call("_offer($1, $2, $3, $4, $5, $6, $7)");
-        let refused: Option<Vec<i64>> = first(&self.claims.query(&sql, &params).await?)?.field(0)?;
+        let refused: Option<Vec<i64>> =
+            first(&self.claims.query(&sql, &params).await?)?.field(0)?;
         let accepted = refused.map(HashSet::<i64>::from_iter).map(|refused| {
             rows.into_iter().filter(|row| !refused.contains(row)).map(RowId).collect()
         });

@@ -10,7 +10,8 @@ use crate::programs::Version;
 /// Functions that the release lacked, that run as their owner, and that every role may call. The
 /// release's replicas need them under the grants that they have. Each checks for itself that the
 /// caller has a replica's grants, which tests/it/recovery/upgrades.rs tests.
-const OPEN_TO_ALL: [&str; 4] = ["_prepare_tokens", "_prepare_lease_id", "_note_refusal", "_restore_setting"];
+const OPEN_TO_ALL: [&str; 4] =
+    ["_prepare_tokens", "_prepare_lease_id", "_note_refusal", "_restore_setting"];
 
 /// The ways in which the monitor and the app can change something in the schema: by a grant on a
 /// table or a sequence, or through a function that runs as its owner and is able to write.

@@ -62,7 +62,7 @@ impl Reconciler {
 
 /// What one reconcile sets out to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Plan {
+enum Steps {
     /// List, and claim the manager row if that claim turns out to be gone.
     ListFirst,
     /// Claim the manager row, and list everything if that succeeds.
@@ -71,16 +71,16 @@ enum Plan {
     ListOnly,
 }
 
-/// There is no listing if the plan is to claim first, and that claim is declined.
+/// There is no listing if the first step is to claim, and that claim is declined.
 async fn reconcile(
     store: Rc<dyn Store>,
     request: Request,
-    plan: Plan,
+    steps: Steps,
 ) -> Result<(Standing, Option<Listing>), Error> {
     let mut first_listing = None;
-    if plan != Plan::ClaimFirst {
+    if steps != Steps::ClaimFirst {
         let listing = store.reconcile(&request).await?;
-        if plan == Plan::ListOnly || listing.standing != Standing::Unclaimed {
+        if steps == Steps::ListOnly || listing.standing != Standing::Unclaimed {
             return Ok((listing.standing, Some(listing)));
         }
         first_listing = Some(listing);
@@ -116,37 +116,37 @@ impl Manager {
             && reconciler.next_attempt.is_some_and(|at| now < at);
         match reconciler.pacer.not_before().map_or(due, |not_before| due.max(not_before)) {
             at if at > now => self.alarm.set(at, ctx),
-            _ if asked => self.begin(self.plan(), lease, now, ctx),
-            _ if waits => self.begin(Plan::ListOnly, lease, now, ctx),
+            _ if asked => self.begin(self.steps(), lease, now, ctx),
+            _ if waits => self.begin(Steps::ListOnly, lease, now, ctx),
             _ => ctx.notify(Reconcile),
         }
     }
 
-    fn plan(&self) -> Plan {
+    fn steps(&self) -> Steps {
         match self.state {
-            ReplicaState::Draining => Plan::ListOnly,
-            ReplicaState::Joining | ReplicaState::Standby => Plan::ClaimFirst,
-            _ => Plan::ListFirst,
+            ReplicaState::Draining => Steps::ListOnly,
+            ReplicaState::Joining | ReplicaState::Standby => Steps::ClaimFirst,
+            _ => Steps::ListFirst,
         }
     }
 
-    fn begin(&mut self, plan: Plan, lease: Arc<Lease>, now: Instant, ctx: &mut Context<Self>) {
+    fn begin(&mut self, steps: Steps, lease: Arc<Lease>, now: Instant, ctx: &mut Context<Self>) {
         let reconciler = &mut self.reconciler;
         reconciler.running = true;
         reconciler.pacer.begin(now);
-        reconciler.next_attempt.take_if(|_| plan != Plan::ListOnly);
+        reconciler.next_attempt.take_if(|_| steps != Steps::ListOnly);
         let waiters = std::mem::take(&mut reconciler.waiters);
         let request = Request {
             lease: lease.id,
-            since: reconciler.since.clone().filter(|_| plan != Plan::ClaimFirst),
-            all_rows: plan != Plan::ListOnly && reconciler.reread_at.is_none_or(|at| at <= now),
+            since: reconciler.since.clone().filter(|_| steps != Steps::ClaimFirst),
+            all_rows: steps != Steps::ListOnly && reconciler.reread_at.is_none_or(|at| at <= now),
             members: reconciler.wants_members,
             history_retention: self.replica.config.history_retention,
         };
-        let answer = reconcile(self.replica.store.clone(), request, plan);
+        let answer = reconcile(self.replica.store.clone(), request, steps);
         ctx.spawn(answer.into_actor(self).map(move |answer, this, ctx| {
             this.reconciler.running = false;
-            let outcome = this.finish(answer, plan, lease, now, ctx);
+            let outcome = this.finish(answer, steps, lease, now, ctx);
             waiters.into_iter().for_each(|waiter| drop(waiter.send(outcome.clone())));
             this.step(ctx);
         }));
@@ -155,7 +155,7 @@ impl Manager {
     fn finish(
         &mut self,
         answer: Result<(Standing, Option<Listing>), Error>,
-        plan: Plan,
+        steps: Steps,
         lease: Arc<Lease>,
         began: Instant,
         ctx: &mut Context<Self>,
@@ -192,7 +192,7 @@ impl Manager {
             }
             _ if self.draining.is_some() => {}
             (Standing::Draining, _) => self.drain(StopReason::Drain),
-            _ if plan == Plan::ListOnly => self.go_on_listing(missed, began, ctx),
+            _ if steps == Steps::ListOnly => self.go_on_listing(missed, began, ctx),
             (Standing::Managing, Some(listing)) => {
                 self.enter(ReplicaState::Active);
                 self.pool.do_send(Listed(lease, listing));

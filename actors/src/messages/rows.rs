@@ -106,7 +106,7 @@ row_message! {
 /// for the move with other rows, and leaves this one until a replica joins or goes.
 ///
 /// The answer is [`Error::UnknownRow`] if there is no such row, and [`Error::Invalid`] with the
-/// reason if the row is not running or has nowhere to go.
+/// reason if the row is not running, has nowhere to go, or is on its way to another replica.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Move {

@@ -208,13 +208,13 @@ impl Balancer {
     }
 
     /// Notes what a search came to.
-    pub(crate) fn searched(&mut self, me: LeaseId, outcome: Outcome, now: Instant) {
-        match (outcome, self.search) {
-            (Outcome::Nothing, _) => self.found_nothing(me, now),
-            (Outcome::TooSoon, _) => self.search = Search::TooSoon,
-            (Outcome::HeldBack, Search::HeldBack(_)) => {}
-            (Outcome::HeldBack, _) => self.search = Search::HeldBack(now),
-            (Outcome::Offers, _) => self.search = Search::Due(None),
+    pub(crate) fn searched(&mut self, me: LeaseId, finding: Finding, now: Instant) {
+        match (finding, self.search) {
+            (Finding::Nothing, _) => self.found_nothing(me, now),
+            (Finding::TooSoon, _) => self.search = Search::TooSoon,
+            (Finding::HeldBack, Search::HeldBack(_)) => {}
+            (Finding::HeldBack, _) => self.search = Search::HeldBack(now),
+            (Finding::Offers, _) => self.search = Search::Due(None),
         }
     }
 
@@ -239,7 +239,7 @@ impl Balancer {
 
 /// What a search came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
+pub(crate) enum Finding {
     /// No move is worth making.
     Nothing,
     /// A move is, but the fleet has not been steady for long enough.

@@ -65,6 +65,12 @@ struct Stack {
     rows: Vec<RowId>,
 }
 
+impl Stack {
+    fn likeness(&self) -> (usize, bool, u64, bool, bool, &[usize]) {
+        (self.column, self.failing, self.weight.0, self.busy, self.has_requires, &self.recipients)
+    }
+}
+
 impl<'a> Plan<'a> {
     /// A plan of at most `most` offers. `None` if this replica is not among the members.
     pub(crate) fn new(view: View<'a>, most: usize) -> Option<Self> {
@@ -80,20 +86,28 @@ impl<'a> Plan<'a> {
         self.offers.push(Offer { row: row.id, to, reason: StopReason::Moved });
     }
 
-    /// Offers a failing row to the lightest healthy member that it has not failed on. Returns
-    /// whether there is one.
+    /// Offers a failing row to another member, and returns whether it found one.
+    ///
+    /// That is the lightest healthy member that it has not failed on, or else a sick one whose trial
+    /// is due. From a sick replica it may also go back to a healthy member that it has left.
     pub(crate) fn try_elsewhere(&mut self, row: OwnRow<'_>) -> bool {
-        let (board, kind) = (&self.board, &row.profile.kind);
-        let Some(column) = board.column(kind) else { return false };
-        if row.failed_on.len() >= MOST_TRIES || board.goes_by_count(kind) {
+        let (board, kind, weight) = (&self.board, &row.profile.kind, u64::from(row.weight));
+        let Some(column) = board.column(kind).filter(|_| !board.goes_by_count(kind)) else {
             return false;
-        }
-        let untried = |&member: &usize| !row.failed_on.contains(&board.view.members[member].lease);
-        let mut members = self.recipients(row, &board.eligible(row.profile));
-        members.retain(untried);
-        let to = self.lightest_healthy(column, row.weight.into(), &members);
-        to.inspect(|&to| self.offer(row.id, column, to, row.weight.into(), StopReason::Failing))
-            .is_some()
+        };
+        let recipients = self.recipients(row, &board.eligible(row.profile));
+        let is_new = |&member: &usize| {
+            row.failed_on.len() < MOST_TRIES
+                && !row.failed_on.contains(&board.view.members[member].lease)
+        };
+        let untried: Vec<_> = recipients.iter().copied().filter(is_new).collect();
+        let is_due = |&member: &usize| board.cell(column, member).health == KindHealth::DueForTrial;
+        let fallback = || match self.is_healthy(column, board.me) {
+            true => board.lightest(column, weight, untried.iter().copied().filter(is_due)),
+            false => self.lightest_healthy(column, weight, &recipients),
+        };
+        let to = self.lightest_healthy(column, weight, &untried).or_else(fallback);
+        to.inspect(|&to| self.offer(row.id, column, to, weight, StopReason::Failing)).is_some()
     }
 
     /// Offers rows until no move of one of `rows` is worth making, or the plan is full.
@@ -155,6 +169,14 @@ impl<'a> Plan<'a> {
         });
         let mut stacks: Vec<_> = stacks.collect();
         stacks.sort();
+        // Rows of different profiles often have the same recipients.
+        stacks.dedup_by(|later, earlier| {
+            let alike = later.likeness() == earlier.likeness();
+            if alike {
+                earlier.rows.append(&mut later.rows);
+            }
+            alike
+        });
         stacks
     }
 

@@ -61,7 +61,7 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
         if vacancy.offered {
             // The offer already counts in this replica's load.
             at_once.push(vacancy.row);
-        } else if weight > board.cell(column, me).room {
+        } else if weight > view.members[me].room(&profile.kind) {
             choice.too_heavy.push(vacancy.row);
         } else if vacancy.open == 0 {
             continue;

@@ -195,7 +195,7 @@ BEGIN
                _micros(w.poll_rate), _config_text(w.key, w.config),
                (SELECT m.to_lease FROM move_request m WHERE m.token = c.token AND w.key IS NOT NULL ORDER BY m.asked_at DESC LIMIT 1)
         FROM (SELECT * FROM claim c
-              WHERE c.token BETWEEN first_token AND last_token AND c.lease_id = holder AND c.kind <> 'pgfleet.manager'
+              WHERE c.token BETWEEN first_token AND last_token AND c.lease_id = holder AND NOT starts_with(c.kind, 'pgfleet.')
               ORDER BY c.token LIMIT most) c
         LEFT JOIN LATERAL (SELECT * FROM claim_placement p WHERE p.token = c.token OFFSET 0) p ON true
         LEFT JOIN LATERAL (SELECT * FROM track_record t WHERE t.worker_id = c.worker_id AND t.slot = c.slot OFFSET 0) t ON true

@@ -116,7 +116,7 @@ BEGIN
            (SELECT pg_current_snapshot() || '@' || _server_run() FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1)
     FROM claim c
     LEFT JOIN LATERAL (SELECT * FROM track_record t WHERE t.worker_id = c.worker_id AND t.slot = c.slot OFFSET 0) t ON true
-    WHERE c.token BETWEEN first_token AND last_token AND c.lease_id = holder AND c.kind <> 'pgfleet.manager'
+    WHERE c.token BETWEEN first_token AND last_token AND c.lease_id = holder AND NOT starts_with(c.kind, 'pgfleet.')
     ORDER BY c.token LIMIT most;
 END $$;
 

@@ -181,12 +181,14 @@ DECLARE
     on_rows bigint[];
 BEGIN
     PERFORM _terminate(tag || ':') FROM lease WHERE id = holder;
-    on_rows := ARRAY(SELECT token FROM claim WHERE lease_id = holder AND kind <> 'pgfleet.manager'
+    -- In the order in which an offer to this lease locks them, so that the two cannot deadlock.
+    PERFORM FROM lease_load WHERE lease_id = holder ORDER BY kind FOR UPDATE;
+    on_rows := ARRAY(SELECT token FROM claim WHERE lease_id = holder AND NOT starts_with(kind, 'pgfleet.')
                      LIMIT most FOR UPDATE SKIP LOCKED);
     PERFORM _free(on_rows || ARRAY(
         SELECT token FROM claim WHERE kind = 'pgfleet.manager' AND key = own_scope AND lease_id = holder
     ), how, ARRAY[why], false);
-    IF EXISTS (SELECT FROM claim WHERE lease_id = holder AND kind <> 'pgfleet.manager')
+    IF EXISTS (SELECT FROM claim WHERE lease_id = holder AND NOT starts_with(kind, 'pgfleet.'))
         OR EXISTS (SELECT FROM claim WHERE kind = 'pgfleet.manager' AND key = own_scope AND lease_id = holder) THEN
         UPDATE lease SET ended = true WHERE id = holder AND NOT ended;
     ELSE

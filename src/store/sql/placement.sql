@@ -13,25 +13,25 @@ CREATE OR REPLACE FUNCTION _trial_is_due(next_trial_at timestamptz, trial_token 
 $$;
 
 -- Each lease's load by kind, with a row on offer counted for its recipient. `leaving` is the weight
--- that it has offered and still holds.
+-- that it has offered and still holds, and `arriving` the weight that others still hold for it.
 CREATE OR REPLACE FUNCTION _loads() RETURNS TABLE (
-    lease_id bigint, kind text, weight numeric, leaving numeric, slots numeric, plain_slots numeric, changes numeric,
-    offers_made numeric, offers_received numeric
+    lease_id bigint, kind text, weight numeric, leaving numeric, arriving numeric, slots numeric, plain_slots numeric,
+    changes numeric, offers_made numeric, offers_received numeric
 ) LANGUAGE sql STABLE AS $$
     WITH offers AS MATERIALIZED (
         SELECT from_lease, to_lease, kind, (expires_at IS NULL)::integer AS is_held,
                sum(weight) AS weight, count(*) AS slots, count(*) FILTER (WHERE NOT has_requires) AS plain_slots
         FROM offer WHERE _offer_counts(expires_at) GROUP BY 1, 2, 3, 4
     )
-    SELECT lease_id, kind, greatest(sum(weight), 0), sum(leaving), greatest(sum(slots), 0), greatest(sum(plain_slots), 0),
-           sum(changes), sum(made), sum(received)
-    FROM (SELECT lease_id, kind, weight, 0::bigint, slots, plain_slots, changes, 0::bigint, 0::bigint FROM lease_load
+    SELECT lease_id, kind, greatest(sum(weight), 0), sum(leaving), sum(arriving), greatest(sum(slots), 0),
+           greatest(sum(plain_slots), 0), sum(changes), sum(made), sum(received)
+    FROM (SELECT lease_id, kind, weight, 0::bigint, 0::bigint, slots, plain_slots, changes, 0::bigint, 0::bigint FROM lease_load
           UNION ALL
-          SELECT to_lease, kind, weight, 0, slots, plain_slots, 0, 0, slots FROM offers
+          SELECT to_lease, kind, weight, 0, weight * is_held, slots, plain_slots, 0, 0, slots FROM offers
           UNION ALL
-          SELECT from_lease, kind, -weight * is_held, weight * is_held, -slots * is_held, -plain_slots * is_held, 0, slots, 0
+          SELECT from_lease, kind, -weight * is_held, weight * is_held, 0, -slots * is_held, -plain_slots * is_held, 0, slots, 0
           FROM offers
-         ) AS parts (lease_id, kind, weight, leaving, slots, plain_slots, changes, made, received)
+         ) AS parts (lease_id, kind, weight, leaving, arriving, slots, plain_slots, changes, made, received)
     GROUP BY lease_id, kind
 $$;
 
@@ -43,7 +43,8 @@ BEGIN
     RETURN (
         WITH loads AS MATERIALIZED (
             SELECT lease_id, sum(offers_made) AS open_offers, json_object_agg(kind, json_build_object(
-                       'weight', weight, 'leaving', leaving, 'slots', slots, 'plain_slots', plain_slots, 'changes', changes,
+                       'weight', weight, 'leaving', leaving, 'arriving', arriving,
+                       'slots', slots, 'plain_slots', plain_slots, 'changes', changes,
                        'health', coalesce((
                            SELECT CASE WHEN offers_received = 0 AND _trial_is_due(next_trial_at, trial_token)
                                        THEN 'due_for_trial' ELSE 'sick' END
@@ -69,8 +70,7 @@ BEGIN
         SELECT c.token, c.kind, w.weight, w.requires <> '{}' AS has_requires, w.weight - coalesce(p.weight, 1) AS gained,
                CASE WHEN c.slot >= 0 THEN (p.has_requires IS TRUE)::integer - (w.requires <> '{}')::integer ELSE 0 END AS plain_gained
         FROM (SELECT DISTINCT unnest(ids)) AS given (id),
-        -- The `+ 0` keeps the planner from going through all of the lease's claims for each row.
-        LATERAL (SELECT token, kind, slot FROM claim WHERE worker_id = given.id AND lease_id + 0 = holder FOR KEY SHARE SKIP LOCKED) c
+        LATERAL (SELECT token, kind, slot FROM claim WHERE worker_id = given.id AND lease_id = holder OFFSET 0 FOR KEY SHARE SKIP LOCKED) c
         CROSS JOIN LATERAL (SELECT weight, requires FROM worker WHERE id = given.id OFFSET 0) w
         LEFT JOIN LATERAL (SELECT * FROM claim_placement WHERE token = c.token OFFSET 0) p ON true
         WHERE c.kind <> 'pgfleet.manager'
@@ -139,9 +139,9 @@ BEGIN
     WITH wanted AS MATERIALIZED (
         SELECT c.token, c.worker_id, c.slot, given.to_lease, w.weight, w.kind, w.scope, w.requires, given.reason, given.place
         FROM unnest(ids, recipients, reasons) WITH ORDINALITY AS given (id, to_lease, reason, place),
-        LATERAL (SELECT * FROM claim WHERE worker_id = given.id AND lease_id = holder FOR KEY SHARE SKIP LOCKED) c,
+        LATERAL (SELECT * FROM claim WHERE worker_id = given.id AND lease_id = holder OFFSET 0 FOR KEY SHARE SKIP LOCKED) c,
         LATERAL (SELECT weight, kind, scope, requires FROM worker WHERE id = given.id OFFSET 0) w
-        WHERE c.slot + 0 >= 0
+        WHERE c.slot >= 0
     ), answered AS (
         DELETE FROM move_request WHERE ctid = ANY (ARRAY(
             SELECT m.ctid FROM wanted, LATERAL (
@@ -157,6 +157,8 @@ BEGIN
         FROM wanted JOIN members m ON m.id = wanted.to_lease AND m.kind = wanted.kind
         WHERE _is_eligible(m.kinds, m.scope, m.labels, wanted.kind, wanted.scope, wanted.requires)
           AND NOT _has_row(to_lease, worker_id) AND (SELECT true FROM offer o WHERE o.token = wanted.token) IS NULL
+          -- A `move` that the giver has not heard of yet goes first.
+          AND (reason = 'moved' OR (SELECT true FROM move_request q WHERE q.token = wanted.token LIMIT 1) IS NULL)
     ), made AS (
         INSERT INTO offer (token, worker_id, slot, from_lease, to_lease, weight, has_requires, kind, reason)
         SELECT token, worker_id, slot, holder, to_lease, weight, requires <> '{}', kind, reason
@@ -179,6 +181,7 @@ DECLARE
     w worker;
     held record;
     best record;
+    bound_for bigint;
     problem text;
 BEGIN
     SELECT * INTO w FROM worker r WHERE r.kind = $1 COLLATE "C" AND r.key = $2 COLLATE "C";
@@ -187,14 +190,20 @@ BEGIN
     END IF;
     SELECT c.token, l.version, bool_or(l.name = $3) OVER () AS is_there INTO held
     FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.worker_id = w.id AND _is_live(l) ORDER BY c.slot LIMIT 1;
-    IF held.is_there THEN
+    bound_for := coalesce((SELECT to_lease FROM offer WHERE token = held.token),
+                          (SELECT to_lease FROM move_request WHERE token = held.token ORDER BY asked_at DESC LIMIT 1));
+    IF bound_for IS NULL AND held.is_there THEN
         RETURN false;
+    ELSIF EXISTS (SELECT FROM lease l WHERE l.id = bound_for AND l.name = coalesce($3, l.name)) THEN
+        RETURN true;
     END IF;
     SELECT * INTO best FROM (
-        SELECT r.id, r.room >= w.weight AS has_room, (r.weight + w.weight) / r.size AS load,
+        SELECT r.id, r.room >= asked.weight + w.weight AS has_room, (r.weight + asked.weight + w.weight) / r.size AS load,
                _is_eligible(r.kinds, r.scope, r.labels, w.kind, w.scope, w.requires) AS is_eligible,
                EXISTS (SELECT FROM sickness s WHERE s.lease_id = r.id AND s.kind = w.kind) AS is_sick
-        FROM _recipients(w.kind) r WHERE r.name = coalesce($3, r.name) AND NOT _has_row(r.id, w.id)
+        FROM _recipients(w.kind) r,
+        LATERAL (SELECT coalesce(sum(q.weight), 0) AS weight FROM move_request q WHERE q.to_lease = r.id AND q.kind = w.kind) asked
+        WHERE r.name = coalesce($3, r.name) AND NOT _has_row(r.id, w.id)
     ) candidates ORDER BY is_eligible DESC, has_room DESC, is_sick, load, id LIMIT 1;
 
     problem := CASE
@@ -202,6 +211,7 @@ BEGIN
         WHEN w.target IS NULL THEN 'its target has no limit, so it runs on every replica that can run it'
         WHEN w.suspended THEN 'it is suspended'
         WHEN held.token IS NULL THEN 'no live replica holds it'
+        WHEN bound_for IS NOT NULL THEN 'it is already on its way to another replica; try again when it has arrived'
         WHEN held.version = '0.1.0' THEN 'its holder runs pgfleet 0.1.0, which cannot be asked; drain that replica instead'
         WHEN best.id IS NULL AND $3 IS NULL THEN 'no other replica is active'
         WHEN best.id IS NULL THEN format('no active replica is named %s, or the row is on its way there', to_json($3))
@@ -213,7 +223,7 @@ BEGIN
         RAISE 'pgfleet: the row of kind % with key % cannot move: %', to_json($1), to_json($2), problem
             USING ERRCODE = 'object_not_in_prerequisite_state';
     END IF;
-    INSERT INTO move_request (token, to_lease) VALUES (held.token, best.id);
+    INSERT INTO move_request (token, to_lease, weight, kind) VALUES (held.token, best.id, w.weight, w.kind);
     INSERT INTO change (what, ids) VALUES ('move', ARRAY[w.id]);
     RETURN true;
 END $$;

@@ -150,8 +150,9 @@ CREATE TABLE claim (
     PRIMARY KEY (kind, key, slot)
 );
 CREATE INDEX ON claim (worker_id);
--- Manager claims are left out, so that no look-up of one can be planned as a scan of its lease's claims.
-CREATE INDEX claim_lease_idx ON claim (lease_id, token) WHERE kind <> 'pgfleet.manager';
+-- A lease's claims on the app's rows. Only a statement that spells out this condition can use it, so
+-- a look-up of one claim is never planned as a scan of all that its lease has.
+CREATE INDEX claim_lease_idx ON claim (lease_id, token) WHERE NOT starts_with(kind, 'pgfleet.');
 
 CREATE TABLE claim_log (
     at      timestamptz NOT NULL DEFAULT clock_timestamp(),
@@ -229,7 +230,9 @@ CREATE INDEX offer_worker_id_idx ON offer (worker_id);
 CREATE TABLE move_request (
     token    bigint NOT NULL,
     to_lease bigint NOT NULL,
-    asked_at timestamptz NOT NULL DEFAULT clock_timestamp()
+    weight   integer NOT NULL,
+    asked_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    kind     text COLLATE "C" NOT NULL
 );
 ALTER TABLE move_request REPLICA IDENTITY FULL;
 CREATE INDEX move_request_token_idx ON move_request (token);

@@ -94,7 +94,9 @@ async fn each_row_has_its_own_checkpoint_when_the_rows_are_loaded_before_their_c
     let db = TestDb::new().await;
     let (token, sql) = (store_rows(&db).await, db.client().await);
     let dump = Dump::of(&db, &[]).await;
-    sql.batch_execute("DELETE FROM pgfleet.worker; DELETE FROM pgfleet.saved_checkpoint").await.unwrap();
+    sql.batch_execute("DELETE FROM pgfleet.worker; DELETE FROM pgfleet.saved_checkpoint")
+        .await
+        .unwrap();
     for table in ["--table=worker", "--table=saved_checkpoint"] {
         dump.restore(&db, &["--data-only", table]).await;
     }

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pgfleet::{
-    BoxError, Declare, Fleet, ManagerConfig, Move, Reconcile, Remove, Resume, RetryPolicy, SetPollRate,
-    Suspend, Tick, Wake,
+    BoxError, Declare, Fleet, ManagerConfig, Move, Reconcile, Remove, Resume, RetryPolicy,
+    SetPollRate, Suspend, Tick, Wake,
 };
 
 use crate::process::until;

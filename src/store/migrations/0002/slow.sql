@@ -40,7 +40,9 @@ CREATE INDEX IF NOT EXISTS offer_worker_id_idx ON offer (worker_id);
 CREATE TABLE IF NOT EXISTS move_request (
     token    bigint NOT NULL,
     to_lease bigint NOT NULL,
-    asked_at timestamptz NOT NULL DEFAULT clock_timestamp()
+    weight   integer NOT NULL,
+    asked_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    kind     text COLLATE "C" NOT NULL
 );
 ALTER TABLE move_request REPLICA IDENTITY FULL;
 CREATE INDEX IF NOT EXISTS move_request_token_idx ON move_request (token);
@@ -85,7 +87,7 @@ ON CONFLICT DO NOTHING;
 
 -- A claim that waited for the index instead of this lock would have `lease` locked meanwhile.
 SELECT _lock_claims();
-CREATE INDEX IF NOT EXISTS claim_lease_idx ON claim (lease_id, token) WHERE kind <> 'pgfleet.manager';
+CREATE INDEX IF NOT EXISTS claim_lease_idx ON claim (lease_id, token) WHERE NOT starts_with(kind, 'pgfleet.');
 
 -- No claim changes from here to the commit, so these counts stay true.
 LOCK claim IN SHARE MODE;
