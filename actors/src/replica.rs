@@ -132,8 +132,12 @@ impl Replica {
                 }
             }
             Err(error) if outage.failed(lane, now) => {
+                outage.note_cause(error);
                 tracing::warn!(replica = self.name, %error, "lost the database; retrying");
                 self.set_health(Health::Reconnecting);
+            }
+            Err(error) if outage.note_cause(error) => {
+                tracing::warn!(replica = self.name, %error, "the database refuses; retrying");
             }
             Err(error) => tracing::debug!(replica = self.name, ?lane, %error, "still retrying"),
         }

@@ -113,7 +113,7 @@ impl PgStore {
             (&(request.members || request.all_rows) as _, Type::BOOL),
             (&micros(request.history_retention) as _, Type::INT8),
         ];
-        self.reconciles.query(&self.call("_look($1, $2, $3, $4, $5)"), &params).await
+        self.reconciles.query(&self.call("_listing($1, $2, $3, $4, $5)"), &params).await
     }
 
     async fn all_rows(&self, lease: LeaseId) -> Result<Vec<Row>, Error> {

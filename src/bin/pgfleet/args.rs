@@ -373,6 +373,9 @@ fn period(text: &str) -> Result<Duration, String> {
 
 fn label(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("write it as in region=eu")?;
+    if value.split(',').skip(1).any(|part| part.contains('=')) {
+        return Err("give each label its own --requires".into());
+    }
     Ok((name.into(), value.into()))
 }
 

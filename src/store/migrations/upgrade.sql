@@ -20,7 +20,8 @@ DECLARE
     restore_views text;
 BEGIN
     IF table_owner IS NULL THEN
-        RAISE 'pgfleet: the schema holds no fleet; to create one, apply the SQL from version 0';
+        RAISE 'pgfleet: the search path (%) holds no fleet', current_setting('search_path')
+        USING HINT = 'Check the schema''s name, and apply the SQL in one transaction. To create a fleet, apply the SQL from version 0.';
     END IF;
     -- What is added must belong to the role that owns the rest.
     PERFORM set_config('role', table_owner, true) WHERE table_owner <> current_user;

@@ -63,6 +63,22 @@ BEGIN
         FROM lease l WHERE l.id = ANY (ARRAY(SELECT _member_ids())) AND l.scope = (SELECT scope FROM lease WHERE id = holder));
 END $$;
 
+-- `_listing`, with the members in the form above.
+CREATE OR REPLACE FUNCTION _look(
+    holder bigint, since text, was_managing boolean, with_members boolean, retention bigint,
+    OUT mark text, OUT standing text, OUT missed boolean, OUT changed bigint[], OUT freed bigint[], OUT woken bigint[],
+    OUT members text, OUT leases_due boolean, OUT tidying_due boolean
+)
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    SELECT * INTO mark, standing, missed, changed, freed, woken, members, leases_due, tidying_due
+    FROM _listing(holder, since, was_managing, with_members, retention);
+    IF members IS NOT NULL THEN
+        members := _members_by_count(holder);
+    END IF;
+END $$;
+
 -- The first half of an attempt: which rows are free, and whether any of them would be claimed. `room`
 -- says how many to claim of each kind, and those that are `overdue` are claimed beyond that.
 CREATE OR REPLACE FUNCTION _find_free(

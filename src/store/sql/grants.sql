@@ -40,10 +40,10 @@ GRANT EXECUTE ON FUNCTION
     -- tidy.sql
     _round_is_due, _prune_changes, _merge_wakes, _sweep_removals, _sweep_placement, _restore_setting, _tidy,
     -- reconcile.sql
-    _look, _row_ids, _rows_by_id,
+    _listing, _row_ids, _rows_by_id,
     -- for_0_1_0.sql
-    _join(text, text, text[], text[], bigint, bigint), _sweep_leases, _leave, _rows, _members_by_count, _find_free,
-    _claim, _claims, _declare(text[], text[], text[], bigint[], integer[], text[], boolean[], text)
+    _join(text, text, text[], text[], bigint, bigint), _sweep_leases, _leave, _rows, _members_by_count, _look,
+    _find_free, _claim, _claims, _declare(text[], text[], text[], bigint[], integer[], text[], boolean[], text)
 TO PUBLIC;
 
 DO $$ BEGIN

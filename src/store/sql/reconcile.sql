@@ -2,7 +2,7 @@
 
 -- All of an idle reconcile. It is STABLE, so everything in it is read under the snapshot that it
 -- returns. It writes nothing: it only says when a sweep is due.
-CREATE OR REPLACE FUNCTION _look(
+CREATE OR REPLACE FUNCTION _listing(
     holder bigint, since text, was_managing boolean, with_members boolean, retention bigint,
     OUT mark text, OUT standing text, OUT missed boolean, OUT changed bigint[], OUT freed bigint[], OUT woken bigint[],
     OUT members text, OUT leases_due boolean, OUT tidying_due boolean
@@ -53,8 +53,7 @@ BEGIN
     standing := _standing(holder);
 
     IF with_members OR missed OR members_changed THEN
-        members := CASE WHEN (SELECT version = '0.1.0' FROM lease WHERE id = holder) THEN _members_by_count(holder)
-                        ELSE _members() END;
+        members := _members();
     END IF;
 END $$;
 

@@ -36,6 +36,7 @@ async fn declare_sets_keeps_replaces_and_clears_labels_and_refuses_bad_ones() {
     }
     for (flags, why) in [
         ("--requires eu", "region=eu"),
+        ("--requires region=eu,gpu=yes", "its own --requires"),
         ("--requires =eu", "is empty"),
         ("--requires region=eu --requires region=us", "twice"),
         ("--requires region=eu --requires-nothing", "cannot be used with"),

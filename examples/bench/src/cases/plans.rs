@@ -26,7 +26,7 @@ const PROBE: &str = "probe";
 const HOT: [&str; 14] = [
     "_declare",
     "_act",
-    "_look",
+    "_listing",
     "_rows_by_id",
     "_vacancies",
     "_claim_picks",
