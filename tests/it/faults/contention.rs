@@ -143,9 +143,11 @@ async fn reconciles_and_renewals_stay_quick_under_an_old_snapshot() {
     let mark: String = value(&sql, "SELECT pg_current_snapshot()::text").await;
     let lease: i64 = value(&sql, "SELECT id FROM pgfleet.replica").await;
     let renewal = pages(&sql, &format!("SELECT pgfleet._renew({lease})")).await;
-    let reconcile =
-        pages(&sql, &format!("SELECT pgfleet._listing({lease}, '{mark}', false, false, 86400000000)"))
-            .await;
+    let reconcile = pages(
+        &sql,
+        &format!("SELECT pgfleet._listing({lease}, '{mark}', false, false, 86400000000)"),
+    )
+    .await;
     assert!(renewal < 150 && reconcile < 150, "{renewal} and {reconcile} pages");
     assert_eq!(a.run("y").await.key(), "y");
 }
