@@ -47,14 +47,10 @@ pub async fn a_row_that_stops_suiting_during_an_attempt_is_not_claimed(backend: 
     assert_eq!(client.take(&rows, 3).await, []);
 }
 
-/// To such a replica, a row that comes to require a label looks removed.
-pub async fn an_old_replica_never_sees_a_row_that_requires_labels(backend: &impl Backend) {
-    let (new, mut old) = (Client::new(backend).await, Client::old(backend).await);
-    let row = new.declare("a", 1).await;
-    assert_eq!(old.list().await.rows.len(), 1);
-    new.put("a", |row| row.requires([("gpu", "yes")])).await;
-    let listing = old.list().await;
-    assert_eq!((listing.changed, listing.rows), (vec![row], vec![]));
+/// It lists rows through a function of its own, which the tests on Postgres cover.
+pub async fn an_old_replica_never_claims_a_row_that_requires_labels(backend: &impl Backend) {
+    let (new, old) = (Client::new(backend).await, Client::old(backend).await);
+    let row = new.put("a", |row| row.requires([("gpu", "yes")])).await;
     assert_eq!(old.try_claim(row).await, None);
     let members = new.members().await;
     assert_eq!(members.iter().map(|member| member.counts_only).collect::<Vec<_>>(), [false, true]);
