@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::database::Database;
 use super::layout::{MAY_HIDE_ROWS, Pieces, WITH_PARTS};
+use super::shard::{self, HASHED_TYPES};
 use super::snapshot::Snapshot;
 use super::{Cursor, Table};
 use crate::step::{Params, quote};
@@ -26,6 +27,8 @@ pub(super) struct Catalog {
     pub(super) created_by: u32,
     /// The current role, quoted, if row security may hide rows from it.
     hides_rows_from: Option<String>,
+    /// The encoding in which a shard hashes text.
+    text_encoding: String,
     pub(super) layout: String,
     pub(super) pieces: Pieces,
     pub(super) parts: Vec<Part>,
@@ -48,6 +51,10 @@ pub(super) struct Part {
 #[derive(Deserialize)]
 pub(super) struct Column {
     pub(super) type_name: String,
+    /// The built-in type that it is, or is a domain over.
+    base_type: Option<String>,
+    /// Whether its collation, if it has one, takes only identical texts for equal.
+    is_deterministic: bool,
     not_null: bool,
     rising_sequence: Option<RisingSequence>,
 }
@@ -151,6 +158,24 @@ impl Catalog {
     pub(super) fn column(&self, name: &str) -> Result<&Column, Error> {
         self.columns.get(name).ok_or_else(|| {
             Error::Invalid(format!("the table {} has no column {}", self.name, quote(name)))
+        })
+    }
+
+    /// SQL for the hash by which this column's values are sharded.
+    pub(super) fn hash(&self, name: &str) -> Result<String, Error> {
+        let Column { type_name, base_type, is_deterministic, .. } = self.column(name)?;
+        let refuse = |why: String| {
+            Error::Invalid(format!("cannot shard {} by {}: {why}", self.name, quote(name)))
+        };
+        if !is_deterministic {
+            return Err(refuse(
+                "its collation is not deterministic, so equal values could go to different shards"
+                    .to_owned(),
+            ));
+        }
+        let hash = base_type.as_ref().and_then(|base| shard::hash(name, base, &self.text_encoding));
+        hash.ok_or_else(|| {
+            refuse(format!("the type {type_name} has no hash that is sure to stay the same; use {HASHED_TYPES}"))
         })
     }
 

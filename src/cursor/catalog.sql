@@ -10,6 +10,8 @@ SELECT json_build_object(
     -- Nothing but CREATE TABLE writes the entry of a system column. A view has none.
     'created_by', (SELECT coalesce(max(xmin::text::bigint), 0) FROM pg_attribute WHERE attrelid = c.oid AND attname = 'ctid'),
     'hides_rows_from', CASE WHEN {{may_hide_rows}} THEN quote_ident(current_user) END,
+    -- SQL_ASCII has no conversions, and its text need not be valid UTF-8.
+    'text_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END,
     'layout', {{layout}},
     'pieces', json_build_object('row_security', row_security_active(c.oid), 'parts', c.relhassubclass),
     'parts', ({{with_parts}}
@@ -21,6 +23,14 @@ SELECT json_build_object(
     'columns', (
         SELECT coalesce(json_object_agg(a.attname, json_build_object(
                    'type_name', format_type(a.atttypid, -1),
+                   'base_type', (
+                       WITH RECURSIVE under (oid) AS (
+                           SELECT a.atttypid
+                           UNION ALL SELECT typbasetype FROM under JOIN pg_type USING (oid) WHERE typtype = 'd')
+                       SELECT typname FROM under JOIN pg_type USING (oid)
+                       WHERE typtype = 'b' AND typnamespace = 'pg_catalog'::regnamespace),
+                   'is_deterministic', NOT EXISTS (
+                       SELECT FROM pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic),
                    'not_null', a.attnotnull,
                    'rising_sequence', (
                        SELECT json_build_object(

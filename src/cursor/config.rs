@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Error;
+use super::shard::Shard;
 use crate::step::quote;
+use crate::{Declare, Error};
 
 /// The config of a cursor's row. Names are taken exactly as given, as if quoted.
 ///
@@ -14,7 +15,8 @@ use crate::step::quote;
 ///
 /// ```json
 /// {"follow": "outbox", "schema": "app", "id_column": "id", "xid_column": "xid",
-///  "filter": {"tenant": "acme"}, "start": "present", "batch_size": 500}
+///  "filter": {"tenant": "acme"}, "shard": {"by": "account", "index": 0, "of": 4},
+///  "start": "present", "batch_size": 500}
 /// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +31,8 @@ pub struct Cursor {
     pub(super) xid_column: String,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     filter: BTreeMap<String, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) shard: Option<Shard>,
     #[serde(default)]
     pub(super) start: Start,
     #[serde(default = "batch_size")]
@@ -99,6 +103,7 @@ impl Cursor {
             id_column: id_column(),
             xid_column: xid_column(),
             filter: BTreeMap::new(),
+            shard: None,
             start: Start::default(),
             batch_size: batch_size(),
         }
@@ -121,6 +126,39 @@ impl Cursor {
     pub fn filter(mut self, column: impl Into<String>, value: impl ToString) -> Self {
         self.filter.insert(column.into(), value.to_string().into());
         self
+    }
+
+    /// Delivers only shard `index`, counted from 0, of the `of` that the hash of the column `by`
+    /// splits the rows into. Rows with equal values are in the same shard, and a NULL is in shard 0.
+    ///
+    /// There can be 1 to 1,024 shards. [`shards`](Self::shards) declares them all.
+    pub fn shard(mut self, by: impl Into<String>, index: u32, of: u32) -> Self {
+        self.shard = Some(Shard { by: by.into(), index, of });
+        self
+    }
+
+    /// Makes a row of `kind` for each [`shard`](Self::shard), with the keys `name/0`, `name/1` and
+    /// so on. If `of` is not allowed, it makes only the first, which fails with the reason.
+    ///
+    /// ```no_run
+    /// # use pgfleet::{Declare, cursor::Cursor};
+    /// # async fn run(fleet: pgfleet::Fleet) -> Result<(), pgfleet::Error> {
+    /// let shards = Cursor::new("event").shards("project", "balances", "account", 4);
+    /// fleet.send(Declare::many(shards)).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn shards(
+        self,
+        kind: &str,
+        name: &str,
+        by: &str,
+        of: u32,
+    ) -> impl Iterator<Item = Declare> + use<> {
+        let is_allowed = Shard { by: by.to_owned(), index: 0, of }.check().is_ok();
+        let row = |index| {
+            Declare::new(kind, format!("{name}/{index}")).config(self.clone().shard(by, index, of))
+        };
+        (0..if is_allowed { of } else { 1 }).map(row).collect::<Vec<_>>().into_iter()
     }
 
     /// Sets where the cursor begins. [`Start::Beginning`] by default.
@@ -153,6 +191,7 @@ impl Cursor {
                 "batch_size is {size}; it must be from 1 to 100000"
             )));
         }
+        self.shard.as_ref().map_or(Ok(()), Shard::check)?;
         let is_scalar =
             |value: &Value| value.is_string() || value.is_number() || value.is_boolean();
         match self.filter.iter().find(|(_, value)| !is_scalar(value)) {

@@ -53,6 +53,7 @@ mod passed;
 mod position;
 mod resume;
 mod rule;
+mod shard;
 mod snapshot;
 mod source;
 mod trail;

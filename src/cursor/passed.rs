@@ -32,7 +32,7 @@ pub async fn lag(client: &Client, schema: &str, kind: &str, key: &str) -> Result
         return Ok(0);
     }
     let position = row.resume(client, &catalog).await?;
-    let (source, mut params) = (Source::new(&catalog, &row.cursor), Params::default());
+    let (source, mut params) = (Source::new(&catalog, &row.cursor)?, Params::default());
     let Source { table, id, xid, .. } = &source;
     let filter = source.filter(&mut params);
     let passed = rule::is_passed_by(&position, id, xid, &mut params);

@@ -48,7 +48,7 @@ pub(super) async fn resume(
         return Err(Doubt::IdsWentBack { table: catalog.name.clone() }.into());
     }
 
-    let source = Source::new(catalog, cursor);
+    let source = Source::new(catalog, cursor)?;
     let mut check = Check { database, catalog, source, stored };
     let mut new_since = if stored.identity.is_some() && !snapshots_hold {
         check.replaced_table(rising.is_some()).await?

@@ -16,7 +16,7 @@ use super::position::Position;
 use super::snapshot::Snapshot;
 use super::{Cursor, copies, json, rule};
 use crate::step::{Params, Reader, quote};
-use crate::{BoxError, Tick, Transaction};
+use crate::{BoxError, Error, Tick, Transaction};
 
 /// One cursor's view of its table.
 pub(super) struct Source {
@@ -24,6 +24,8 @@ pub(super) struct Source {
     pub(super) id: String,
     pub(super) xid: String,
     filter: Vec<(String, String)>,
+    /// The condition that a row is in the cursor's shard.
+    in_shard: String,
     /// One of the server's background processes, which a crash replaces.
     witness: Option<i32>,
     /// The layout under which the table was checked, and the pieces that it has.
@@ -52,21 +54,26 @@ pub(super) struct Bounds<'a> {
 }
 
 impl Source {
-    pub(super) fn new(catalog: &Catalog, cursor: &Cursor) -> Self {
-        Self {
+    pub(super) fn new(catalog: &Catalog, cursor: &Cursor) -> Result<Self, Error> {
+        let in_shard = match &cursor.shard {
+            Some(shard) => format!("{} % {} = {}", catalog.hash(&shard.by)?, shard.of, shard.index),
+            None => "true".to_owned(),
+        };
+        Ok(Self {
             table: catalog.name.clone(),
             id: quote(&cursor.id_column),
             xid: quote(&cursor.xid_column),
             filter: cursor.filters().map(|(column, value)| (quote(column), value)).collect(),
+            in_shard,
             witness: None,
             layout: catalog.layout.clone(),
             pieces: catalog.pieces,
             sequence: None,
-        }
+        })
     }
 
     pub(super) fn filter(&self, params: &mut Params) -> String {
-        self.filter.iter().fold("true".to_owned(), |sql, (column, value)| {
+        self.filter.iter().fold(self.in_shard.clone(), |sql, (column, value)| {
             format!("{sql} AND {column} = {}", params.add(value))
         })
     }

@@ -56,7 +56,7 @@ impl Trail {
     ) -> Result<Self, BoxError> {
         let mut catalog = Catalog::read(&mut Database::Pass(reader, tick), &cursor.table()).await?;
         catalog.check(cursor)?;
-        let mut source = Source::new(&catalog, cursor);
+        let mut source = Source::new(&catalog, cursor)?;
         // The epoch is read first, so that a checkpoint from an earlier one cannot pass for current.
         let opening = source.open(reader, tick).await?;
         catalog.present = opening.present;
