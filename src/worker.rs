@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use pgfleet_actors::pass::{Factory, Pass, Runner};
 use serde::de::DeserializeOwned;
 
+use crate::connect::describe;
 use crate::transaction::Connections;
 use crate::{BoxError, StopReason, Tick};
 
@@ -78,9 +79,13 @@ pub(crate) fn parse_config<C: DeserializeOwned>(json: &str) -> Result<C, BoxErro
     }
     serde_json::from_str(json).or_else(|error| {
         let nothing = (json == "{}").then(|| serde_json::from_str("null").ok()).flatten();
-        nothing.ok_or_else(|| format!("the row's config is not valid: {error}").into())
+        nothing.ok_or_else(|| InvalidConfig(error).into())
     })
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("the row's config is not valid: {0}")]
+struct InvalidConfig(#[source] serde_json::Error);
 
 /// A kind's code, before there are connections to give it.
 pub(crate) type Unbound = Box<dyn FnOnce(Arc<Connections>) -> Arc<dyn Factory> + Send + Sync>;
@@ -121,6 +126,10 @@ where
             let built = Built { worker: building.await?, connections: self.connections.clone() };
             Ok(Box::new(built) as _)
         })
+    }
+
+    fn describe(&self, cause: &(dyn std::error::Error + 'static)) -> Option<String> {
+        cause.downcast_ref().map(describe)
     }
 }
 

@@ -4,6 +4,9 @@
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why starting, steering or stopping a fleet failed.
+///
+/// It can be cloned and compared, so it holds its cause as text and has no
+/// [`source`](std::error::Error::source).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -50,4 +53,59 @@ pub enum Error {
     /// reach or a pass blocked its thread.
     #[error("{0} claims were not released; they are freed when the lease expires")]
     Unreleased(usize),
+}
+
+impl Error {
+    /// Whether the same call may succeed later, with nothing mended meanwhile: the database was
+    /// unavailable, or refused for a passing reason such as a deadlock or a lock time-out.
+    ///
+    /// If the call ran inside a transaction of the app's, try that whole transaction again.
+    pub fn is_retryable(&self) -> bool {
+        match self {
+            Self::Unavailable(_) => true,
+            Self::Database { sqlstate, .. } => is_retryable_sqlstate(sqlstate),
+            Self::Invalid(_)
+            | Self::UnknownRow { .. }
+            | Self::Schema(_)
+            | Self::Stopped
+            | Self::Died(_)
+            | Self::Unreleased(_) => false,
+        }
+    }
+}
+
+/// Whether a transaction that Postgres refused with this code may succeed if it is run again.
+pub fn is_retryable_sqlstate(sqlstate: &str) -> bool {
+    match sqlstate {
+        // A conflict with another transaction: serialization, a deadlock, a lock, an object in use.
+        "40000" | "40001" | "40P01" | "55P03" | "55006" => true,
+        // A time-out or a cancel: of a statement, an idle transaction, a transaction, a session.
+        "57014" | "25P03" | "25P04" | "57P05" => true,
+        // The server is stopping, has crashed, is starting, or is read-only after a failover.
+        "57P01" | "57P02" | "57P03" | "25006" => true,
+        // The server is short of disk, memory or connections.
+        "53000" | "53100" | "53200" | "53300" => true,
+        // The connection failed. A pooler reports a lost server in this class too.
+        _ => sqlstate.starts_with("08"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_outage_or_a_passing_refusal_is_worth_retrying() {
+        let refusal = |code: &str| Error::Database { message: "no".into(), sqlstate: code.into() };
+        for code in ["40001", "40P01", "55P03", "57014", "57P01", "53300", "08006", "25006"] {
+            assert!(refusal(code).is_retryable(), "{code}");
+        }
+        for code in ["23505", "42501", "42703", "25P02", "40002", "57P04", "PF001", "", "é"] {
+            assert!(!refusal(code).is_retryable(), "{code}");
+        }
+        assert!(Error::Unavailable("no answer".into()).is_retryable());
+        for error in [Error::Invalid("no".into()), Error::Schema("old".into()), Error::Stopped] {
+            assert!(!error.is_retryable(), "{error}");
+        }
+    }
 }

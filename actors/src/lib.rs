@@ -38,7 +38,7 @@ pub mod store;
 mod subscribers;
 
 pub use config::{ManagerConfig, RunnerConfig};
-pub use error::{BoxError, Error};
+pub use error::{BoxError, Error, is_retryable_sqlstate};
 pub use event::{Event, Events};
 pub use failure::RetryAfter;
 pub use kind::Kind;

@@ -1,5 +1,6 @@
 //! How a fenced transaction can fail.
 
+pub(crate) use pgfleet_actors::is_retryable_sqlstate;
 use tokio_postgres::error::Severity;
 
 use crate::connect::describe;
@@ -9,6 +10,9 @@ use crate::{StopReason, Tick};
 const CLAIM_LOST: &str = "PF001";
 
 /// Why a fenced transaction did not commit, or is not known to have.
+///
+/// Its text includes the cause. For `Aborted` and `Checkpoint`, that cause is also its
+/// [`source`](std::error::Error::source).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum TransactionError {
@@ -20,7 +24,7 @@ pub enum TransactionError {
     /// The transaction was rolled back: a statement in it failed, it could not be serialized, or
     /// its connection broke before the commit. Nothing was committed, and it can be tried again.
     #[error("the transaction was aborted: {}", describe(.0))]
-    Aborted(tokio_postgres::Error),
+    Aborted(#[source] tokio_postgres::Error),
 
     /// The commit was sent, and no answer came. It may have taken effect. A checkpoint that was
     /// saved in it tells which.
@@ -34,10 +38,27 @@ pub enum TransactionError {
 
     /// The checkpoint does not convert to or from its type. The stored one stays as it is.
     #[error("the checkpoint is not valid: {0}")]
-    Checkpoint(serde_json::Error),
+    Checkpoint(#[source] serde_json::Error),
 }
 
 impl TransactionError {
+    /// Whether nothing was committed, and the same work may succeed in a new transaction: as after
+    /// a failure to serialize, a deadlock, a time-out or a broken connection.
+    ///
+    /// It is false for `OutcomeUnknown`, because doing the work again could apply it twice. Read
+    /// the checkpoint first, as the next tick does. It is also false for a commit after a statement
+    /// that failed, because only that statement's own error says why.
+    pub fn is_retryable(&self) -> bool {
+        match self {
+            Self::Aborted(error) => match error.code() {
+                Some(code) => is_retryable_sqlstate(code.code()),
+                None => error.is_closed(),
+            },
+            Self::Unavailable(_) => true,
+            Self::ClaimLost | Self::OutcomeUnknown(_) | Self::Checkpoint(_) => false,
+        }
+    }
+
     /// For a statement that commits nothing, or that the server refused.
     pub(super) fn refused(error: tokio_postgres::Error, tick: &Tick) -> Self {
         if error.code().is_some_and(|code| code.code() == CLAIM_LOST) {

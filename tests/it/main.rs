@@ -7,6 +7,7 @@ mod claiming;
 mod cli;
 mod control;
 mod cursors;
+mod errors;
 mod faults;
 mod fence;
 mod grants;

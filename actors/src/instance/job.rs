@@ -113,12 +113,13 @@ async fn run_to_outcome(
     };
     match ended {
         Ok(Some(Ok(()))) => Outcome::Succeeded,
-        Ok(Some(Err(error))) => match Failure::from_error(&*error) {
-            Failure { retry_after: None, .. } if pass.stop_reason().is_some() => {
-                Outcome::Interrupted
+        Ok(Some(Err(error))) => {
+            let failure = Failure::from_error(&*error, |cause| kind.factory.describe(cause));
+            match failure.retry_after {
+                None if pass.stop_reason().is_some() => Outcome::Interrupted,
+                _ => Outcome::Failed(failure),
             }
-            failure => Outcome::Failed(failure),
-        },
+        }
         Ok(None) => Outcome::Interrupted,
         Err(limit) => {
             pass.cancel(StopReason::TimedOut);
