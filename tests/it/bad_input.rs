@@ -138,9 +138,9 @@ async fn a_config_that_does_not_deserialize_fails_alone_and_recovers() {
     let fleet = replica(db.url(), "a", LONG)
         .worker("k", |row: Claimed<Config>| async move {
             assert_eq!(row.config.port, 80);
-            Ok(Recorder::deaf())
+            Ok(Recorder::unobserved())
         })
-        .worker("plain", |_: Claimed<()>| async { Ok(Recorder::deaf()) })
+        .worker("plain", |_: Claimed<()>| async { Ok(Recorder::unobserved()) })
         .start()
         .await
         .unwrap();

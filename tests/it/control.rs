@@ -194,7 +194,7 @@ async fn users_text_stays_text() {
     let fleet = (replica(db.url(), "o'name", LONG).schema("we\"ird $$ 'schema'").scope("a%/_b"))
         .worker(kind, move |row: Claimed<String>| {
             seen.send((row.kind, row.key, row.config)).unwrap();
-            async { Ok(Recorder::deaf()) }
+            async { Ok(Recorder::unobserved()) }
         })
         .start()
         .await

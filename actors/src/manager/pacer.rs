@@ -20,7 +20,7 @@ pub(super) struct Pacer {
     second_look: Option<Instant>,
     last_began: Option<Instant>,
     /// News is ignored on standby, and while failed reconciles back off.
-    deaf: bool,
+    ignores_news: bool,
 }
 
 impl Pacer {
@@ -31,7 +31,10 @@ impl Pacer {
 
     /// When to send the next `Reconcile`.
     pub(super) fn due(&self) -> Option<Instant> {
-        earliest([self.regular, earliest([self.news, self.second_look]).filter(|_| !self.deaf)])
+        earliest([
+            self.regular,
+            earliest([self.news, self.second_look]).filter(|_| !self.ignores_news),
+        ])
     }
 
     /// No reconcile begins before this.
@@ -49,13 +52,13 @@ impl Pacer {
     /// The next comes `interval` after this one began, or sooner on news.
     pub(super) fn carry_on(&mut self, interval: Duration) {
         self.regular = self.last_began.map(|began| began + interval);
-        self.deaf = false;
+        self.ignores_news = false;
     }
 
     /// The next comes at `at`, whatever the news.
     pub(super) fn wait_until(&mut self, at: Instant) {
         self.regular = Some(at);
-        self.deaf = true;
+        self.ignores_news = true;
     }
 }
 

@@ -40,7 +40,7 @@ impl Recorder {
     }
 
     /// A worker that nobody listens to.
-    pub fn deaf() -> Recorded {
+    pub fn unobserved() -> Recorded {
         Recorded(unbounded_channel().0)
     }
 

@@ -1,4 +1,5 @@
-//! The app's passes in the simulation: quick, slow, deaf or failing, with fenced writes to a ledger.
+//! The app's passes in the simulation, with fenced writes to a ledger. Some are quick, some are slow,
+//! some fail, and some ignore the signal to stop.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
