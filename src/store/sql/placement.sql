@@ -182,6 +182,7 @@ DECLARE
     held record;
     best record;
     bound_for bigint;
+    why_not_eligible text;
     problem text;
 BEGIN
     SELECT * INTO w FROM worker r WHERE r.kind = $1 COLLATE "C" AND r.key = $2 COLLATE "C";
@@ -198,13 +199,24 @@ BEGIN
         RETURN true;
     END IF;
     SELECT * INTO best FROM (
-        SELECT r.id, r.room >= asked.weight + w.weight AS has_room, (r.weight + asked.weight + w.weight) / r.size AS load,
+        SELECT r.id, r.name, r.scope, r.room >= asked.weight + w.weight AS has_room, (r.weight + asked.weight + w.weight) / r.size AS load,
                _is_eligible(r.kinds, r.scope, r.labels, w.kind, w.scope, w.requires) AS is_eligible,
+               w.kind = ANY (r.kinds) AS runs_kind, _in_chain(r.scope, w.scope) AS is_in_chain,
+               ARRAY(SELECT to_json(needed.key || '=' || needed.value)::text FROM jsonb_each_text(w.requires) needed
+                     WHERE r.labels ->> needed.key IS DISTINCT FROM needed.value ORDER BY needed.key) AS missing_labels,
                EXISTS (SELECT FROM sickness s WHERE s.lease_id = r.id AND s.kind = w.kind) AS is_sick
         FROM _recipients(w.kind) r,
         LATERAL (SELECT coalesce(sum(q.weight), 0) AS weight FROM move_request q WHERE q.to_lease = r.id AND q.kind = w.kind) asked
         WHERE r.name = coalesce($3, r.name) AND NOT _has_row(r.id, w.id)
-    ) candidates ORDER BY is_eligible DESC, has_room DESC, is_sick, load, id LIMIT 1;
+    ) candidates
+    -- If none is eligible, the one that comes nearest gives the reason.
+    ORDER BY is_eligible DESC, runs_kind DESC, is_in_chain DESC, cardinality(missing_labels), has_room DESC, is_sick, load, id
+    LIMIT 1;
+    why_not_eligible := CASE
+        WHEN NOT best.runs_kind THEN 'does not run the row''s kind'
+        WHEN NOT best.is_in_chain THEN format('is in scope %s, outside the chain of the row''s scope %s', to_json(best.scope), to_json(w.scope))
+        WHEN cardinality(best.missing_labels) = 1 THEN 'lacks the label ' || best.missing_labels[1]
+        ELSE 'lacks the labels ' || array_to_string(best.missing_labels, ', ') END;
 
     problem := CASE
         WHEN w.kind = 'pgfleet.manager' THEN 'it is a manager row'
@@ -215,8 +227,8 @@ BEGIN
         WHEN held.version = '0.1.0' THEN 'its holder runs pgfleet 0.1.0, which cannot be asked; drain that replica instead'
         WHEN best.id IS NULL AND $3 IS NULL THEN 'no other replica is active'
         WHEN best.id IS NULL THEN format('no active replica is named %s, or the row is on its way there', to_json($3))
-        WHEN NOT best.is_eligible AND $3 IS NULL THEN 'no other active replica is eligible: one must run its kind, be in its scope''s chain and have its labels'
-        WHEN NOT best.is_eligible THEN format('replica %s is not eligible: it must run the row''s kind, be in its scope''s chain and have its labels', to_json($3))
+        WHEN NOT best.is_eligible AND $3 IS NULL THEN format('no other active replica is eligible: the nearest, %s, %s', to_json(best.name), why_not_eligible)
+        WHEN NOT best.is_eligible THEN format('replica %s is not eligible: it %s', to_json($3), why_not_eligible)
         WHEN NOT best.has_room AND $3 IS NULL THEN 'no other eligible replica has room for its weight'
         WHEN NOT best.has_room THEN format('replica %s has no room for its weight', to_json($3)) END;
     IF problem IS NOT NULL THEN

@@ -113,3 +113,29 @@ async fn a_move_that_cannot_be_made_is_refused_alike_in_rust_and_sql() {
     assert_eq!(lines(&sql, PLACES).await, places);
     shut_down([a, small, mail, drained]).await;
 }
+
+#[tokio::test]
+async fn a_move_to_a_replica_that_is_not_eligible_says_what_it_lacks() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let a = idling(steady(&db, "a").label("region", "eu").label("gpu", "yes"), "sync").await;
+    let row = Declare::new("sync", "x").scope("shop").requires([("region", "eu"), ("gpu", "yes")]);
+    a.send(row).await.unwrap();
+    until(&sql, PLACES, "x a").await;
+    let mail = idling(steady(&db, "mail"), "mail").await;
+    let far = idling(steady(&db, "far").scope("bank"), "sync").await;
+    let bare = idling(steady(&db, "bare"), "sync").await;
+    let us = idling(steady(&db, "us").label("region", "us").label("gpu", "yes"), "sync").await;
+    for (to, expected) in [
+        (Some("mail"), r#"replica "mail" is not eligible: it does not run the row's kind"#),
+        (Some("far"), r#"it is in scope "bank", outside the chain of the row's scope "shop""#),
+        (Some("bare"), r#"it lacks the labels "gpu=yes", "region=eu""#),
+        (Some("us"), r#"it lacks the label "region=eu""#),
+        (None, r#"is eligible: the nearest, "us", lacks the label "region=eu""#),
+    ] {
+        let refusal = a.send(to.into_iter().fold(Move::new("sync", "x"), Move::to)).await;
+        let says_so = matches!(&refusal, Err(Error::Invalid(why)) if why.ends_with(expected));
+        assert!(says_so, "{refusal:?}");
+    }
+    shut_down([a, mail, far, bare, us]).await;
+}
