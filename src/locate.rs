@@ -9,7 +9,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 use crate::connect::describe_pool;
-use crate::store::translate;
+use crate::store::{explain_on, translate};
 use crate::transaction::Connections;
 use crate::{BoxError, Error, MANAGER_KIND};
 
@@ -79,8 +79,13 @@ async fn query(
             Ok(answer) => answer.map_err(|error| translate(&error)),
             Err(_) => Err(Error::Unavailable(format!("no answer in {DEADLINE:?}"))),
         };
-        if !matches!(answer, Err(Error::Unavailable(_))) {
-            return answer;
+        match answer {
+            Err(Error::Unavailable(_)) => {}
+            // A restore may have taken the schema back to a version that lacks these columns.
+            Err(refusal @ Error::Database { .. }) => {
+                return Err(explain_on(&client, &connections.schema, refusal).await);
+            }
+            answer => return answer,
         }
         // What broke this connection has most likely broken the idle ones too.
         drop(Object::take(client));

@@ -52,6 +52,15 @@ pub(super) async fn explain(source: &Source, schema: &Schema, error: Error) -> E
     }
 }
 
+/// As [`explain`], on the connection on which the statement was refused.
+pub(crate) async fn explain_on(client: &Client, schema: &Schema, error: Error) -> Error {
+    match version(client, schema).await {
+        Ok(found) if found < LATEST => behind(schema, found, ""),
+        Err(cause @ Error::Schema(_)) => cause,
+        _ => error,
+    }
+}
+
 fn behind(schema: &Schema, found: u32, why: &str) -> Error {
     let (state, from) = match found {
         0 => ("holds no fleet; if the name and the database are right, it".into(), String::new()),

@@ -39,6 +39,7 @@ use tokio_postgres::types::{FromSql, Json, Type};
 use self::control::Controls;
 pub(crate) use self::error::translate;
 use self::lane::{Lane, Source};
+pub(crate) use self::migrate::explain_on;
 pub(crate) use self::schema::Schema;
 pub use self::script::{migration_sql, migration_sql_from};
 use crate::Error;

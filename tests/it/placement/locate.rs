@@ -4,6 +4,7 @@ use pgfleet::testing::TestInstance;
 use pgfleet::{Error, MANAGER_KIND, Remove, Target};
 
 use super::*;
+use crate::support::backup::FORMAT_1;
 use crate::support::pgbouncer::PgBouncer;
 use crate::support::proxy::Proxy;
 
@@ -99,4 +100,20 @@ async fn it_reads_only_its_own_row_and_claim_in_a_large_fleet() {
     let read: i64 = value(&*connection().await, read).await;
     assert!((2..20).contains(&read), "{read} rows were read");
     shut_down([router, a]).await;
+}
+
+#[tokio::test]
+async fn a_schema_that_is_gone_or_back_at_the_first_version_is_named_as_the_cause() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let router = Fleet::builder(db.url()).start().await.unwrap();
+    for (change, advice) in [
+        ("DROP SCHEMA pgfleet CASCADE", "holds no fleet"),
+        (FORMAT_1, "is at version 1 and needs migration 2"),
+    ] {
+        sql.batch_execute(change).await.unwrap();
+        let answer = router.locate("sync", "x").await;
+        assert!(matches!(&answer, Err(Error::Schema(why)) if why.contains(advice)), "{answer:?}");
+    }
+    shut_down([router]).await;
 }
