@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use crate::args::{self, Rows};
 use crate::database::{Database, Filter};
 use crate::failure::Failure;
+use crate::not_running;
 use crate::screen::{note, say};
 use crate::text::{count, exact};
 
@@ -52,7 +53,9 @@ pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> 
         _ if existed => "updated",
         _ => "created",
     };
-    say(&format!("{done}: kind {:?}, key {:?}", args.kind, args.key))
+    say(&format!("{done}: kind {:?}, key {:?}", args.kind, args.key))?;
+    not_running::explain(db, &args.kind, Some(&args.key)).await;
+    Ok(())
 }
 
 pub async fn remove(db: &Database, rows: Rows, confirm: Option<u64>) -> Result<(), Failure> {
@@ -125,7 +128,9 @@ pub async fn wake(db: &Database, rows: Rows) -> Result<(), Failure> {
         Some(key) => Wake::new(&rows.kind, key).if_exists(),
         None => Wake::kind(&rows.kind),
     };
-    report("woke", send(db, message).await?, found)
+    report("woke", send(db, message).await?, found)?;
+    not_running::explain(db, &rows.kind, rows.key.as_ref()).await;
+    Ok(())
 }
 
 pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
@@ -148,10 +153,24 @@ pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
         Some(name) => holder.replica == *name,
         None => before.iter().all(|old| old.replica_id != holder.replica_id),
     };
+    // The lowest slot is the one that moves. Any new claim on it is the end of this move.
+    let moved = before.iter().min_by_key(|old| old.slot);
+    let is_new_claim = |holder: &&Holder| {
+        moved.is_some_and(|old| holder.slot == old.slot && holder.token > old.token)
+    };
     let deadline = Instant::now() + db.timeout;
     loop {
-        if let Some(holder) = holders(db, kind, key).await?.iter().find(has_arrived) {
+        let holders = holders(db, kind, key).await?;
+        if let Some(holder) = holders.iter().find(has_arrived) {
             return say(&format!("it runs on {:?}", holder.replica));
+        }
+        if let Some(Holder { replica, .. }) = holders.iter().find(is_new_claim) {
+            let is_back = moved.is_some_and(|old| old.replica == *replica);
+            let place = if is_back { "is back on" } else { "went to" };
+            return Err(Failure::No(format!(
+                "the row {place} {replica:?}: its receiver did not take it, or gave it up again; \
+                 see `pgfleet history`"
+            )));
         }
         if Instant::now() >= deadline {
             let waited = exact(db.timeout);
@@ -166,11 +185,16 @@ pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
 struct Holder {
     replica: String,
     replica_id: i64,
+    slot: Option<u32>,
+    token: i64,
 }
 
 async fn holders(db: &Database, kind: &String, key: &String) -> Result<Vec<Holder>, Failure> {
     let filter = Filter::row(Some(kind), Some(key));
-    let sql = format!("SELECT replica, replica_id FROM {}.instance WHERE {filter}", db.schema);
+    let sql = format!(
+        "SELECT replica, replica_id, slot, token FROM {}.instance WHERE {filter}",
+        db.schema
+    );
     db.select(&sql, &filter).await?.parse()
 }
 

@@ -141,7 +141,7 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Failure> {
 }
 
 /// Conditions that must all hold, with their values as parameters. It displays as SQL.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Filter {
     conditions: Vec<String>,
     values: Vec<String>,
@@ -154,6 +154,12 @@ impl Filter {
             self.values.push(value.into());
             self.conditions.push(condition.replace('?', &format!("${}", self.values.len())));
         }
+        self
+    }
+
+    /// Adds a condition that has no value.
+    pub fn and_always(mut self, condition: &str) -> Self {
+        self.conditions.push(condition.into());
         self
     }
 

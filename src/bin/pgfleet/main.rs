@@ -6,6 +6,7 @@ mod checkpoint;
 mod database;
 mod failure;
 mod list;
+mod not_running;
 mod placement;
 mod records;
 mod screen;

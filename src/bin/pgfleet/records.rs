@@ -96,8 +96,12 @@ impl Worker {
         }
     }
 
+    pub fn is_unserved(&self) -> bool {
+        self.state == State::Unserved
+    }
+
     /// What keeps the row from getting another holder, unless one is on its way.
-    fn why_waiting(&self) -> Option<String> {
+    pub fn why_waiting(&self) -> Option<String> {
         let other = if self.holders.is_empty() { "" } else { "other " };
         Some(match self.wait_reason? {
             WaitReason::NoReplica if self.scope.is_empty() => {

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::sync::{mpsc, watch};
 
 use super::{migrated, syncing};
-use crate::support::cli::{command, fails, finish, json, ok};
+use crate::support::cli::{command, fails, finish, json, ok, run};
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, holds, replica, value};
 use crate::support::wait::within;
@@ -143,4 +143,77 @@ async fn drain_moves_a_replicas_rows_to_another() {
     for fleet in [a, b] {
         fleet.shutdown().await.unwrap();
     }
+}
+
+/// What a command that succeeds writes on standard error, given that it prints `out`.
+async fn notes(url: &str, line: &str, out: &str) -> String {
+    let ran = run(url, line).await;
+    assert_eq!((ran.code, &*ran.out), (0, out), "{line}: {ran:?}");
+    ran.err
+}
+
+#[tokio::test]
+async fn wake_and_declare_say_on_standard_error_when_nothing_will_run_the_row() {
+    let db = migrated().await;
+    let url = db.url();
+    let done = |verb: &str, key: &str| format!("{verb}: kind \"sync\", key \"{key}\"\n");
+    let unserved = "the row is unserved: no live replica runs its kind\n";
+    assert_eq!(notes(url, "declare sync x", &done("created", "x")).await, unserved);
+    assert_eq!(notes(url, "wake sync x", "woke 1 row\n").await, unserved);
+
+    let kind = pgfleet::Kind::new("sync").max_weight(5);
+    let fleet = replica(url, "a", LONG).worker_fn(kind, async |_: Tick| Ok(()));
+    let fleet = fleet.start().await.unwrap();
+    holds(&fleet, &["x"]).await;
+    assert_eq!(notes(url, "wake sync --all", "woke 1 row\n").await, "");
+    assert_eq!(notes(url, "wake sync absent --if-exists", "woke 0 rows\n").await, "");
+    for (key, flags, expected) in [
+        ("fine", "--weight 2", ""),
+        (
+            "off",
+            "--target 0",
+            "the row is disabled, and will not run until its target is above 0\n",
+        ),
+        ("eu", "--requires at=eu", "the row is unserved: no replica that runs it has at=eu\n"),
+        (
+            "big",
+            "--weight 6",
+            "the row waits for a replica: no replica has room for its weight of 6\n",
+        ),
+    ] {
+        let line = format!("declare sync {key} {flags}");
+        assert_eq!(notes(url, &line, &done("created", key)).await, expected);
+    }
+
+    ok(url, "suspend sync x --reason un\x1bpaid").await;
+    let suspended =
+        "the row is suspended (un\\u{1b}paid), and will not run until `pgfleet resume`\n";
+    assert_eq!(notes(url, "declare sync x", &done("unchanged", "x")).await, suspended);
+    assert_eq!(notes(url, "wake sync x", "woke 1 row\n").await, suspended);
+    assert_eq!(
+        notes(url, "wake sync --all", "woke 5 rows\n").await,
+        "1 row will not run for now: suspended\n\
+         1 row will not run for now: disabled\n\
+         2 rows will not run for now: unserved, or waiting for an active replica with room\n"
+    );
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_read_the_states_still_wakes_and_hears_of_a_suspension() {
+    let db = migrated().await;
+    let grants = "CREATE ROLE only_wakes;
+        GRANT USAGE ON SCHEMA pgfleet TO only_wakes;
+        GRANT SELECT ON pgfleet.migration, pgfleet.worker TO only_wakes;
+        GRANT EXECUTE ON FUNCTION pgfleet.wake TO only_wakes;
+        INSERT INTO pgfleet.worker (kind, key, suspended) VALUES ('sync', 'x', true), ('sync', 'y', false)";
+    db.client().await.batch_execute(grants).await.unwrap();
+    let wake = async |key| {
+        let mut wake = command(db.url(), &["wake", "sync", key]);
+        let ran = finish(wake.env("PGOPTIONS", "-c role=only_wakes")).await;
+        assert_eq!((ran.code, &*ran.out), (0, "woke 1 row\n"), "{ran:?}");
+        ran.err
+    };
+    assert!(wake("x").await.starts_with("the row is suspended, and"));
+    assert_eq!(wake("y").await, "");
 }

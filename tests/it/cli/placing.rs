@@ -6,6 +6,7 @@ use serde_json::json;
 use super::{migrated, syncing};
 use crate::support::cli::{fails, json, ok, run};
 use crate::support::fleet::{LONG, holds, replica};
+use crate::support::proxy::Proxy;
 use crate::support::wait::eventually_eq;
 
 async fn with_ceiling(builder: Builder, weight: u64) -> Fleet {
@@ -133,5 +134,29 @@ async fn move_gives_up_waiting_for_a_holder_that_does_not_let_go() {
     let _held = pgfleet::testing::TestInstance::claim(frozen, row).await.unwrap();
     let b = syncing(&db, "b").await;
     fails(db.url(), "move sync x --wait --timeout 3s", 1, "had not arrived after 3s").await;
+    b.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn move_stops_waiting_when_the_row_is_back_where_it_was() {
+    let db = migrated().await;
+    let url = db.url();
+    let a = syncing(&db, "a").await;
+    ok(url, "declare sync x").await;
+    holds(&a, &["x"]).await;
+    // Its lease stands, but it never hears of the offer.
+    let proxy = Proxy::start(db.port());
+    let cut_off = replica(&db.url_via(proxy.port()), "b", LONG);
+    let b = cut_off.worker_fn("sync", async |_: Tick| Ok(())).start().await.unwrap();
+    let active = async || json(url, "replicas --state active").await.as_array().unwrap().len();
+    eventually_eq("the active replicas", active, 2).await;
+    proxy.all().refuse();
+    proxy.all().cut_open();
+
+    for flags in ["--to b --wait", "--wait"] {
+        fails(url, &format!("move sync x {flags} --timeout 50s"), 1, "is back on \"a\"").await;
+    }
+    proxy.heal();
+    a.shutdown().await.unwrap();
     b.shutdown().await.unwrap();
 }
