@@ -68,6 +68,21 @@ impl Tick {
         self.pass.cancelled().await
     }
 
+    /// Says that this pass works, without waiting for its end. It is for a
+    /// [long-running](crate::Kind::long_running) pass whose socket has reconnected, which would
+    /// otherwise count as failing for a minute more.
+    ///
+    /// It ends the row's failure streak as a success does. The row reads `running` again, a sick
+    /// replica passes its trial, and the next failure is a first one, with the shortest backoff. So
+    /// call it once real work has gone through: a pass that calls it and then always fails never
+    /// backs off further, and is not tried on another replica.
+    ///
+    /// Call it as often as you like, such as for each message. With no streak or trial to end, it
+    /// only reads a flag. It has no effect between passes, or under a `TestInstance`.
+    pub fn healthy(&self) {
+        self.pass.healthy();
+    }
+
     /// Begins a transaction that commits only while this claim stands, at the database's default
     /// isolation level.
     pub async fn transaction(&self) -> Result<Transaction, TransactionError> {

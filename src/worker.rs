@@ -62,6 +62,21 @@ pub struct Claimed<C = serde_json::Value> {
     pub token: i64,
 }
 
+impl<C> Claimed<C> {
+    /// Makes one for a unit test of a worker's constructor, on slot 0 with token 1. No row is
+    /// claimed. Set the fields for another slot or token.
+    ///
+    /// ```
+    /// let mut row = pgfleet::Claimed::new("sync", "acme", 50);
+    /// assert_eq!((&*row.kind, &*row.key, row.config), ("sync", "acme", 50));
+    /// assert_eq!((row.slot, row.token), (Some(0), 1));
+    /// row.slot = None;
+    /// ```
+    pub fn new(kind: impl Into<String>, key: impl Into<String>, config: C) -> Self {
+        Self { kind: kind.into(), key: key.into(), config, slot: Some(0), token: 1 }
+    }
+}
+
 // A config may hold credentials.
 impl<C> std::fmt::Debug for Claimed<C> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -6,13 +6,20 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
+use serde::Serialize;
 
 use crate::pass::StopReason;
 use crate::subscribers::Subscriber;
-use crate::{Health, ReplicaState};
+use crate::{Health, ReplicaState, json};
 
 /// Something that happened on this replica. A successful tick is not an event.
-#[derive(Clone, Debug, PartialEq, Eq)]
+///
+/// It serializes as one flat object, whose field `event` names the variant, such as
+/// `{"event": "claimed", "kind": "sync", "key": "acme", "token": 7}`. The values of the last three
+/// variants are in `state`, `health` and `missed`. Durations are numbers of seconds. Later versions
+/// may add events, fields and words.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
     /// A row was claimed, and its instance starts.
@@ -35,6 +42,7 @@ pub enum Event {
         /// Declines in a row.
         streak: u32,
         /// The time until the next attempt.
+        #[serde(serialize_with = "json::seconds")]
         retry_in: Duration,
     },
     /// An instance has stopped and its worker is dropped. Its claim is released next.
@@ -69,13 +77,17 @@ pub enum Event {
         /// The row's key.
         key: String,
         /// How long it has run.
+        #[serde(serialize_with = "json::seconds")]
         elapsed: Duration,
     },
     /// The replica's state changed.
+    #[serde(serialize_with = "json::state")]
     State(ReplicaState),
     /// The replica's health changed.
+    #[serde(serialize_with = "json::health")]
     Health(Health),
     /// The subscriber fell behind, and missed this many events.
+    #[serde(serialize_with = "json::missed")]
     Lagged(u64),
 }
 

@@ -98,7 +98,7 @@ impl Kind {
     /// Says that a pass ends only on an error or when told to, as one that holds a websocket.
     ///
     /// Such a pass is told to stop when its row's config changes, too. It is never reported as
-    /// overlong, and a minute of running resets its failure streak.
+    /// overlong. A minute of running resets its failure streak, and `Tick::healthy` does so at once.
     pub fn long_running(mut self) -> Self {
         self.long_running = true;
         self

@@ -16,6 +16,7 @@ mod error;
 mod event;
 mod failure;
 mod instance;
+mod json;
 mod kind;
 mod lease;
 mod manager;

@@ -92,6 +92,13 @@ impl fmt::Display for StopReason {
     }
 }
 
+/// The same words as it displays, so that an event can be matched with the history.
+impl serde::Serialize for StopReason {
+    fn serialize<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(self)
+    }
+}
+
 /// Lets a pass that gives up early return the reason with `?`.
 impl std::error::Error for StopReason {}
 
@@ -148,8 +155,10 @@ struct PassState {
     hold: Arc<Hold>,
     config: Arc<str>,
     reason: OnceLock<StopReason>,
-    /// Notified when `reason` is set.
-    on_cancel: Notify,
+    /// Whether the instance is waiting for the running pass to say that it is healthy.
+    awaits_health: AtomicBool,
+    /// Notified when `reason` is set, or `awaits_health` is cleared.
+    on_change: Notify,
     aborted: AtomicBool,
     /// How many connections are on loan to the worker.
     loans: AtomicU32,
@@ -164,7 +173,8 @@ impl Pass {
             hold,
             config,
             reason: OnceLock::new(),
-            on_cancel: Notify::new(),
+            awaits_health: AtomicBool::new(false),
+            on_change: Notify::new(),
             aborted: AtomicBool::new(false),
             loans: AtomicU32::new(0),
             job_waker: AtomicWaker::new(),
@@ -189,7 +199,7 @@ impl Pass {
     /// Waits until the pass should stop.
     pub async fn cancelled(&self) -> StopReason {
         loop {
-            let notified = self.0.on_cancel.notified();
+            let notified = self.0.on_change.notified();
             if let Some(reason) = self.stop_reason() {
                 return reason;
             }
@@ -203,8 +213,36 @@ impl Pass {
     /// then calls this itself, and the instance stops when the pass ends.
     pub fn cancel(&self, reason: StopReason) {
         if self.0.reason.set(reason).is_ok() {
-            self.0.on_cancel.notify_waiters();
+            self.0.on_change.notify_waiters();
         }
+    }
+
+    /// Says that the running pass works. Unless the instance is waiting for that, it only reads a flag.
+    pub fn healthy(&self) {
+        let awaited = &self.0.awaits_health;
+        if awaited.load(Ordering::SeqCst) && awaited.swap(false, Ordering::SeqCst) {
+            self.0.on_change.notify_waiters();
+        }
+    }
+
+    /// Forgets earlier calls of [`healthy`](Self::healthy), and gives a future that waits for the next.
+    pub(crate) fn await_health(&self) -> impl Future<Output = ()> + use<> {
+        self.0.awaits_health.store(true, Ordering::SeqCst);
+        let pass = self.clone();
+        async move {
+            loop {
+                let notified = pass.0.on_change.notified();
+                if pass.has_said_healthy() {
+                    return;
+                }
+                notified.await;
+            }
+        }
+    }
+
+    /// Whether `healthy` was called since [`await_health`](Self::await_health).
+    pub(crate) fn has_said_healthy(&self) -> bool {
+        !self.0.awaits_health.load(Ordering::SeqCst)
     }
 
     /// Notes that the worker has borrowed a connection, until the [`Loan`] is dropped.

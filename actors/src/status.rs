@@ -3,8 +3,15 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use serde::Serialize;
+
+use crate::json;
+
 /// A snapshot of one replica. The views in the schema cover the whole fleet.
-#[derive(Clone, Debug)]
+///
+/// It serializes with the names of its fields. States are words in snake case, and durations are
+/// numbers of seconds. Later versions may add fields and words.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Status {
     /// The replica's name.
@@ -28,7 +35,8 @@ pub struct Status {
 }
 
 /// What a replica is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ReplicaState {
     /// It has no kinds registered, so it only sends control messages.
@@ -44,7 +52,7 @@ pub enum ReplicaState {
 }
 
 /// One row that a replica holds.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct InstanceStatus {
     /// The row's kind.
@@ -66,7 +74,7 @@ pub struct InstanceStatus {
 }
 
 /// One row that a replica could run, but found held.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct BackoffStatus {
     /// The row's kind.
@@ -76,11 +84,13 @@ pub struct BackoffStatus {
     /// Declines in a row.
     pub streak: u32,
     /// The time until the next attempt.
+    #[serde(serialize_with = "json::seconds")]
     pub retry_in: Duration,
 }
 
 /// The answer for a liveness or readiness probe.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Health {
     /// It runs, and its last statements went through.

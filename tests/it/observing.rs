@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use metrics_exporter_prometheus::PrometheusBuilder;
-use pgfleet::{Declare, Error, Event, GetStatus, Health, Subscribe, Tick};
+use pgfleet::testing::TestInstance;
+use pgfleet::{Declare, Error, Event, GetStatus, Health, Kind, StopReason, Subscribe, Tick};
+use tokio::sync::watch;
 use tracing::Level;
 
 use crate::support::db::TestDb;
-use crate::support::fleet::{LONG, holds, replica, status};
+use crate::support::fleet::{LONG, holds, replica, status, value};
 use crate::support::logs::Logs;
 use crate::support::proxy::Proxy;
 use crate::support::wait::{eventually, eventually_eq, within};
@@ -106,4 +108,37 @@ async fn metrics_are_labelled_by_kind_and_never_by_key() {
         eventually(series, level, |level| level.is_some_and(|level| level >= 1.0)).await;
     }
     assert!(!prometheus.render().contains("secret-key"));
+}
+
+#[tokio::test]
+async fn a_reconnected_socket_reads_running_once_its_pass_says_that_it_is_healthy() {
+    let db = TestDb::new().await;
+    let (reconnect, is_connected) = watch::channel(false);
+    let socket = move |tick: Tick| {
+        let is_connected = *is_connected.borrow();
+        async move {
+            if !is_connected {
+                return Err("connection refused".into());
+            }
+            tick.healthy();
+            Err(tick.cancelled().await.into())
+        }
+    };
+    // The pass is dropped well before the minute after which it would count as a success anyway.
+    let kind = Kind::new("device").long_running().timeout(Duration::from_secs(45));
+    let builder = || replica(db.url(), "a", LONG).worker_fn(kind.clone(), socket.clone());
+    let fleet = builder().start().await.unwrap();
+    fleet.send(Declare::new("device", "x")).await.unwrap();
+    let sql = db.client().await;
+    let state = "SELECT concat_ws(', ', state, failures > 0, last_error) FROM pgfleet.worker_state";
+    let state = async || value::<String>(&sql, state).await;
+    eventually_eq("the state", state, "failing, t, connection refused").await;
+    reconnect.send_replace(true);
+    eventually_eq("the state", state, "running, f, connection refused").await;
+    assert!(status(&fleet).await.instances[0].busy);
+    fleet.shutdown().await.unwrap();
+
+    let mut instance = TestInstance::claim(builder(), Declare::new("device", "x")).await.unwrap();
+    let ended = instance.tick_until(async { StopReason::Drain }).await.unwrap_err();
+    assert_eq!(ended.downcast_ref(), Some(&StopReason::Drain));
 }

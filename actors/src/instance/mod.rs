@@ -10,6 +10,7 @@
 
 mod cadence;
 mod dispatch;
+mod health;
 mod job;
 mod order;
 mod outcome;
@@ -274,7 +275,7 @@ impl InstanceActor {
         self.build_at = None;
         self.state =
             State::Building(Building { began: now, purpose, permit, reported_overlong: false });
-        self.dispatch(Task::Build, ctx);
+        self.await_job(self.dispatch(Task::Build), ctx);
     }
 
     fn start_tick(&mut self, tick: Task, now: Instant, ctx: &mut Context<Self>) {
@@ -283,13 +284,13 @@ impl InstanceActor {
         self.hold.busy.store(true, Relaxed);
         let long_at = Some(now + self.long_after());
         self.state = State::Ticking(Ticking { began: now, wake: self.wake.take(), long_at });
-        self.dispatch(tick, ctx);
+        self.await_pass(self.dispatch(tick), ctx);
     }
 
-    fn dispatch(&self, task: Task, ctx: &mut Context<Self>) {
+    fn dispatch(&self, task: Task) -> impl Future<Output = JobResult> + use<> {
         let Shared { dispatcher, replica, .. } = &*self.shared;
         let job = Job { kind: self.kind.clone(), pass: self.pass.clone(), task };
-        self.await_job(dispatcher.run(job, self.span(), &replica.runtime), ctx);
+        dispatcher.run(job, self.span(), &replica.runtime)
     }
 
     fn start_stop_hook(

@@ -239,9 +239,16 @@ impl InstanceActor {
     }
 
     pub(super) fn pass_ran_long(&mut self, elapsed: Duration) {
-        if !self.kind.options.long_running {
+        if self.kind.options.long_running {
+            self.count_running_pass_as_success();
+        } else {
             self.warn_of_overlong(elapsed);
-        } else if self.count_success() {
+        }
+    }
+
+    /// Ends the streak and the trial. The last run and a wake request wait for the end of the pass.
+    pub(super) fn count_running_pass_as_success(&mut self) {
+        if self.count_success() {
             self.report(Some(self.record(None, None)), None);
         }
     }

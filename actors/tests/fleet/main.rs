@@ -9,6 +9,7 @@ mod death;
 mod failures;
 mod floods;
 mod handoff;
+mod healthy;
 mod leases;
 mod managers;
 mod messages;

@@ -219,3 +219,28 @@ fn a_row_that_fails_is_the_trial_of_a_sick_replica_and_comes_back_if_that_fails_
         });
     }
 }
+
+#[test]
+fn a_long_running_pass_that_says_it_is_healthy_shows_who_is_sick_and_passes_a_trial() {
+    world(async |w| {
+        let (db, mended) = (w.db.clone(), Arc::new(AtomicBool::new(false)));
+        let is_mended = mended.clone();
+        w.app.on_tick(move |pass, _| {
+            let is_on_a = db.name_of(pass.hold().lease.id).is_some_and(|name| name == "a");
+            let fails = is_on_a && !is_mended.load(Relaxed);
+            async move {
+                if fails {
+                    return Err("no route".into());
+                }
+                pass.healthy();
+                Err(pass.cancelled().await.into())
+            }
+        });
+        let _fleet = steady(w, ["a", "b"], Options::kinds([Kind::new(KIND).long_running()])).await;
+        declare(w, 0..4, |row, _| row.poll_rate(secs(1)));
+        until("it is sick", secs(15), || sick(w) == ["a"] && counts(w, ["b"]) == [4]).await;
+        mended.store(true, Relaxed);
+        until("its trial", secs(120), || counts(w, ["a"]) == [1]).await;
+        until("it is healthy", secs(3), || sick(w).is_empty()).await;
+    });
+}
