@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use actix::{Addr, Handler, Message};
 use deadpool_postgres::Pool;
-use pgfleet_actors::command::Command;
 use pgfleet_actors::shut_down;
 use tokio_postgres::GenericClient;
 
@@ -70,7 +69,7 @@ impl Fleet {
     /// Runs a message that changes rows on the app's own connection, so that it commits or rolls
     /// back with the app's transaction.
     ///
-    /// For a deadpool transaction pass `&*tx`, and for a fenced one `tx.client()`.
+    /// For a deadpool transaction pass `&*tx`. A fenced one has [`send`](crate::Transaction::send).
     ///
     /// ```no_run
     /// # use pgfleet::{BoxError, Declare, Fleet, tokio_postgres::Client};
@@ -86,12 +85,32 @@ impl Fleet {
         client: &(impl GenericClient + Sync),
         message: impl RowMessage,
     ) -> Result<u64, Error> {
-        let command: Command = message.into();
-        command.check()?;
-        let query = |sql: String, params: command::Owned| async move {
-            client.query_typed(&sql, &params.borrow()).await.map_err(|error| translate(&error))
+        let query = |sql: String, params: command::Values| async move {
+            let answer = client.query_typed_one(&sql, &params.borrow()).await;
+            command::count(&answer.map_err(|error| translate(&error))?)
         };
-        command::apply(&self.0.connections.schema, &command, query).await
+        command::check_and_apply(&self.0.connections.schema, message, query).await
+    }
+
+    /// As [`send_in`](Self::send_in), on a transaction or a connection of sqlx. Needs the feature
+    /// `sqlx-0_9` or `sqlx-0_8`.
+    ///
+    /// ```no_run
+    /// # use pgfleet::{BoxError, Declare, Fleet};
+    /// # async fn create(fleet: Fleet, pool: sqlx::PgPool) -> Result<(), BoxError> {
+    /// let mut tx = pool.begin().await?;
+    /// sqlx::query("INSERT INTO tenant (name) VALUES ('acme')").execute(&mut *tx).await?;
+    /// fleet.send_in_sqlx(&mut tx, Declare::new("sync", "acme")).await?;
+    /// tx.commit().await?;
+    /// # Ok(()) }
+    /// ```
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    pub async fn send_in_sqlx(
+        &self,
+        connection: &mut impl crate::SqlxConnection,
+        message: impl RowMessage,
+    ) -> Result<u64, Error> {
+        crate::transaction::sqlx::send_in(&self.0.connections.schema, connection, message).await
     }
 
     /// The live replicas that hold a row, in the order of their slots, so that an app can route a

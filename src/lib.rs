@@ -44,6 +44,7 @@
 //! | --- | --- | --- |
 //! | `tls` | yes | TLS connections, through rustls |
 //! | `schedule` | yes | The `schedule` module: workers that fire on a cron expression |
+//! | `sqlx-0_9`, `sqlx-0_8` | no | Fenced transactions and row messages on the app's own `PgPool` of that version |
 //! | `metrics` | no | Metrics through the `metrics` facade |
 //! | `testing` | no | The `testing` module: a throwaway Postgres, and single ticks |
 //! | `cli` | no | The `pgfleet` command |
@@ -85,8 +86,12 @@ pub use crate::borrowed::Connection;
 pub use crate::builder::Builder;
 pub use crate::fleet::Fleet;
 pub use crate::locate::Holder;
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+pub use crate::step::SqlxTransactionRef;
 pub use crate::store::{migration_sql, migration_sql_from};
 pub use crate::tick::Tick;
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+pub use crate::transaction::sqlx::{SqlxConnection, SqlxPool, SqlxTransaction, SqlxTransactionError};
 pub use crate::transaction::{Transaction, TransactionError};
 pub use crate::worker::{Claimed, Worker};
 

@@ -8,7 +8,7 @@ use tokio_postgres::IsolationLevel;
 
 use crate::transaction::{Connections, parse_checkpoint};
 use crate::worker::parse_config;
-use crate::{BoxError, Connection, StopReason, Transaction, TransactionError};
+use crate::{BoxError, Connection, Error, RowMessage, StopReason, Transaction, TransactionError};
 
 /// One tick of a claimed row: who it is, the way to the database, and the signal to stop.
 ///
@@ -95,6 +95,27 @@ impl Tick {
         isolation: IsolationLevel,
     ) -> Result<Transaction, TransactionError> {
         Transaction::begin(self, Some(isolation)).await
+    }
+
+    /// As [`transaction`](Self::transaction), on a connection from the app's own sqlx pool. Needs the
+    /// feature `sqlx-0_9` or `sqlx-0_8`.
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    pub async fn sqlx_transaction<P: crate::SqlxPool>(
+        &self,
+        pool: &P,
+    ) -> Result<crate::SqlxTransaction<P>, crate::SqlxTransactionError<P::Error>> {
+        crate::SqlxTransaction::begin(self, pool).await
+    }
+
+    /// Sends a message that changes rows, in a fenced transaction of its own. The answer is as from
+    /// [`Fleet::send`](crate::Fleet::send), or [`Error::ClaimLost`].
+    ///
+    /// It borrows a connection, so while a transaction is open use [`Transaction::send`].
+    pub async fn send(&self, message: impl RowMessage) -> Result<u64, Error> {
+        let tx = self.transaction_with(IsolationLevel::ReadCommitted).await?;
+        let touched = tx.send(message).await?;
+        tx.commit().await?;
+        Ok(touched)
     }
 
     /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on

@@ -70,7 +70,7 @@ use tokio::time::Instant;
 pub use self::config::{Cursor, Start, Table};
 pub use self::passed::{Passed, lag, passed};
 use self::trail::{Next, Trail};
-use crate::step::{Reader, Step, check_first_slot, tick_again};
+use crate::step::{Reader, Step, StepError, check_first_slot, tick_again};
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};
 
 /// After this long a pass begins no further batch, and leaves the rest to the next.
@@ -130,6 +130,27 @@ impl<T> Batch<T> {
     pub async fn transaction(&self) -> Result<&Transaction, TransactionError> {
         self.step.transaction().await
     }
+
+    /// As [`transaction`](Self::transaction), on a connection from the app's own sqlx pool. Needs the
+    /// feature `sqlx-0_9` or `sqlx-0_8`.
+    ///
+    /// Dropping the result does not end the transaction. Once it is dropped, the next call gives the
+    /// same transaction again.
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    pub async fn sqlx_transaction<P: crate::SqlxPool>(
+        &self,
+        pool: &P,
+    ) -> Result<crate::SqlxTransactionRef<'_, P>, crate::SqlxTransactionError<P::Error>> {
+        self.step.sqlx_transaction(pool).await
+    }
+
+    /// For any other driver: the text to pass to the SQL function `record_progress`, as the first
+    /// statement of the handler's own transaction. What that writes then happens exactly once.
+    ///
+    /// A handler that takes the receipt must commit such a transaction before it returns `Ok`.
+    pub fn receipt(&self) -> Result<String, TransactionError> {
+        self.step.receipt()
+    }
 }
 
 // The rows may hold anything.
@@ -174,23 +195,22 @@ where
                 return Ok(matches!(next, Next::Rest));
             }
         };
-        let handled = if rows.is_empty() {
-            // They were deleted after they were listed.
-            tick.transaction().await.map_err(BoxError::from)
-        } else {
-            Step::run(tick, |step| (self.handler)(Batch { step, rows })).await
+        let (caught_up, handler) = (trail.catches_up_at(last), &self.handler);
+        let handle = |step| async move {
+            // The rows may have been deleted after they were listed.
+            if rows.is_empty() { Ok(()) } else { handler(Batch { step, rows }).await }
         };
-        match handled {
-            Ok(tx) => {
-                let caught_up = trail.catches_up_at(last);
-                self.trail = Some(trail.commit(tx, last).await?);
+        match trail.deliver(tick, last, handle).await {
+            Ok(()) => {
+                self.trail = Some(trail);
                 Ok(caught_up)
             }
-            // No commit was sent, so the retry need not list the window again.
-            Err(error) => {
+            // The retry need not list the window again.
+            Err(StepError::NotRecorded(error)) => {
                 self.trail = Some(trail.put_off());
                 Err(error)
             }
+            Err(StepError::Unsure(error)) => Err(error),
         }
     }
 }

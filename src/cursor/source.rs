@@ -4,10 +4,7 @@
 //! batch, and statistics are at their worst just after a huge insert. So conditions that must not
 //! use an index are written so that they cannot: `id + 0`, `(...) IS TRUE`, a snapshot function.
 
-use std::time::Duration;
-
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
 
 use super::backlog::{Listing, MOST_RUNS, Path};
 use super::catalog::Catalog;
@@ -16,7 +13,7 @@ use super::position::Position;
 use super::snapshot::Snapshot;
 use super::{Cursor, copies, json, rule};
 use crate::step::{Params, Reader, quote};
-use crate::{BoxError, Error, Tick, Transaction};
+use crate::{BoxError, Error, Tick};
 
 /// One cursor's view of its table.
 pub(super) struct Source {
@@ -27,7 +24,7 @@ pub(super) struct Source {
     /// The condition that a row is in the cursor's shard.
     in_shard: String,
     /// One of the server's background processes, which a crash replaces.
-    witness: Option<i32>,
+    pub(super) witness: Option<i32>,
     /// The layout under which the table was checked, and the pieces that it has.
     layout: String,
     pieces: Pieces,
@@ -81,13 +78,10 @@ impl Source {
     /// Changes when the server fails over, restarts or recovers from a crash, or the table is
     /// replaced. Commits may then be lost and transaction ids used again, so only a snapshot that
     /// was stored still holds.
-    fn epoch(&self, params: &mut Params) -> String {
-        format!(
-            "concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), {},
-                 (SELECT oid || '/' || relfilenode FROM pg_class WHERE oid = {}::regclass))",
-            self.witness(params),
-            params.add(&self.table)
-        )
+    fn epoch(&self, tick: &Tick, params: &mut Params) -> String {
+        let (schema, table) = (quote(tick.schema()), params.add(&self.table));
+        let witness = self.witness.map_or("NULL".into(), |pid| params.add(pid));
+        format!("{schema}._table_epoch({table}::regclass, {witness}::integer)")
     }
 
     /// Selects whether what was checked when the cursor opened still holds: the layout is the same,
@@ -126,15 +120,6 @@ impl Source {
         )
     }
 
-    /// The epoch that `tx` would commit in.
-    pub(super) async fn epoch_in(&self, tx: &Transaction) -> Result<String, BoxError> {
-        let mut params = Params::default();
-        let sql = format!("SELECT {}", self.epoch(&mut params));
-        let rows = timeout(Duration::from_secs(30), params.query(tx, &sql)).await;
-        let rows = rows.map_err(|_| "the database gave no answer in 30s")??;
-        Ok(rows.first().ok_or("the statement selected no row")?.try_get(0)?)
-    }
-
     pub(super) async fn open(
         &mut self,
         reader: &mut Reader,
@@ -142,7 +127,7 @@ impl Source {
     ) -> Result<Opening, BoxError> {
         let (Self { table, id, xid, .. }, mut params) = (&*self, Params::default());
         let witness = self.witness(&mut params);
-        let (epoch, filter) = (self.epoch(&mut params), self.filter(&mut params));
+        let (epoch, filter) = (self.epoch(tick, &mut params), self.filter(&mut params));
         let sql = format!(
             "SELECT {epoch}, pg_current_snapshot()::text, (SELECT max({id})::bigint FROM {table}),
                     (SELECT max({id} + 0)::bigint FROM {table} WHERE {filter}
@@ -171,7 +156,7 @@ impl Source {
         opened_in: &str,
     ) -> Result<Option<Listing>, BoxError> {
         let (Self { table, id, xid, .. }, mut params) = (self, Params::default());
-        let (epoch, filter) = (self.epoch(&mut params), self.filter(&mut params));
+        let (epoch, filter) = (self.epoch(tick, &mut params), self.filter(&mut params));
         let to = snapshot(bounds.to, &mut params);
         let visible = self.visible(bounds.position, &to, &mut params);
         let is_trusted = self.is_trusted(bounds.position, &mut params);

@@ -8,6 +8,8 @@
 //! highest id that was delivered, or that has a transaction id from the future. It then follows the
 //! rows above that ceiling as if from the beginning, along with any new rows below it.
 
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 
 use super::backlog::{Backlog, Path};
@@ -19,13 +21,14 @@ use super::resume::{Resumed, resume};
 use super::snapshot::Snapshot;
 use super::source::{Bounds, Source};
 use super::{Cursor, Start, copies};
-use crate::step::Reader;
-use crate::{BoxError, Tick, Transaction};
+use crate::step::{Checkpoint, Reader, Step, StepError, TableEpoch};
+use crate::{BoxError, Tick};
 
 pub(super) struct Trail {
     source: Source,
     identity: String,
     epoch: String,
+    checkpoint: Checkpoint,
     /// The stored position, moved past any windows that were empty: an idle cursor seldom writes.
     position: Position,
     /// After a restore, the id up to which rows are the old cluster's.
@@ -60,7 +63,7 @@ impl Trail {
         // The epoch is read first, so that a checkpoint from an earlier one cannot pass for current.
         let opening = source.open(reader, tick).await?;
         catalog.present = opening.present;
-        let stored = tick.checkpoint::<Position>().await?;
+        let (mut checkpoint, stored) = Checkpoint::load::<Position>(tick).await?;
         let starts_here = stored.is_none() && cursor.start == Start::Present;
         let start = match &stored {
             Some(stored) => stored.clone(),
@@ -80,22 +83,30 @@ impl Trail {
             && matches!(error.downcast_ref(), Some(Doubt::IdsWentBack { .. }))
             && !start.ids_went_back
         {
-            let tx = tick.transaction().await?;
-            tx.save_checkpoint(&Position { ids_went_back: true, ..start.clone() }).await?;
-            tx.commit().await?;
+            checkpoint.save(tick, &Position { ids_went_back: true, ..start.clone() }).await?;
         }
         let Resumed { position, ceiling, sequence } = resumed?;
         source.sequence = sequence;
 
         let (identity, epoch) = (catalog.identity, opening.epoch);
-        let mut trail =
-            Self { source, identity, epoch, position, ceiling, backlog: None, stale: false };
+        let (name, witness) = (source.table.clone(), source.witness);
+        checkpoint.table = Some(TableEpoch { name, witness, epoch: epoch.clone() });
+        let mut trail = Self {
+            source,
+            identity,
+            epoch,
+            checkpoint,
+            position,
+            ceiling,
+            backlog: None,
+            stale: false,
+        };
         if trail.position.is_finishing_old_rows() && ceiling.is_none() {
-            trail.start_above_ceiling();
+            trail.position = trail.above_ceiling(trail.position.clone());
         }
         // What was just established holds for this moment, and the next batch may be weeks away.
         if starts_here || stored.is_some_and(|stored| trail.knows_more_than(&stored)) {
-            trail.save(tick.transaction().await?).await?;
+            trail.checkpoint.save(tick, &trail.position).await?;
         }
         Ok(trail)
     }
@@ -112,7 +123,7 @@ impl Trail {
             || (table, identity, new_since) != (&stored.table, &stored.identity, &stored.new_since)
     }
 
-    /// Until [`commit`](Self::commit), it gives the same rows again.
+    /// Until [`deliver`](Self::deliver) succeeds, it gives the same rows again.
     pub(super) async fn next<T: DeserializeOwned>(
         &mut self,
         reader: &mut Reader,
@@ -136,11 +147,12 @@ impl Trail {
             let passes_copy =
                 copies::any_before(&mut database, &self.source, &self.position, &backlog.to)
                     .await?;
-            self.close_window();
+            self.position = self.with_window_closed(self.position.clone());
+            self.drop_backlog();
             // A checkpoint needs its identity to tell of a further restore, and a snapshot to tell
             // new rows below `after_id` from old ones.
             if is_first || passes_copy || had_ceiling && self.ceiling.is_none() {
-                self.save(tick.transaction().await?).await?;
+                self.checkpoint.save(tick, &self.position).await?;
             }
             return Ok(if is_fresh { Next::Rest } else { Next::Continue });
         };
@@ -187,50 +199,63 @@ impl Trail {
         self
     }
 
-    /// Records in `tx` that the window is delivered up to `last`. It takes the trail, since after
-    /// an error only the stored checkpoint tells where the cursor is.
-    pub(super) async fn commit(mut self, tx: Transaction, last: i64) -> Result<Self, BoxError> {
+    /// Runs the handler, and records with its writes that the window is delivered up to `last`.
+    pub(super) async fn deliver<Fut>(
+        &mut self,
+        tick: &Tick,
+        last: i64,
+        handler: impl FnOnce(Arc<Step>) -> Fut,
+    ) -> Result<(), StepError>
+    where
+        Fut: Future<Output = Result<(), BoxError>>,
+    {
+        let position = self.delivered_to(last);
+        self.checkpoint.advance(tick, &position, handler).await?;
+        self.position = position;
         if let Some(backlog) = &mut self.backlog {
             backlog.advance(last);
-            self.position.highest_id = self.position.highest_id.max(Some(last));
-            self.position.window = Some(Window { to: backlog.to.clone(), last_id: last });
             if backlog.is_done() {
-                self.close_window();
+                self.drop_backlog();
             }
         }
-        self.save(tx).await?;
-        Ok(self)
+        Ok(())
     }
 
-    async fn save(&self, tx: Transaction) -> Result<(), BoxError> {
-        tx.save_checkpoint(&self.position).await?;
-        if self.source.epoch_in(&tx).await? != self.epoch {
-            return Err("the server restarted or the table was rewritten during the batch".into());
+    fn delivered_to(&self, last: i64) -> Position {
+        let mut position = self.position.clone();
+        let Some(backlog) = &self.backlog else { return position };
+        position.highest_id = position.highest_id.max(Some(last));
+        position.window = Some(Window { to: backlog.to.clone(), last_id: last });
+        if backlog.ends_at(last) { self.with_window_closed(position) } else { position }
+    }
+
+    fn with_window_closed(&self, position: Position) -> Position {
+        match &self.backlog {
+            Some(backlog) if backlog.to == Snapshot::EVERYTHING => self.above_ceiling(position),
+            Some(backlog) => Position { window: None, seen: Some(backlog.to.clone()), ..position },
+            None => Position { window: None, ..position },
         }
-        Ok(tx.commit().await?)
     }
 
-    fn close_window(&mut self) {
+    /// For when the position has passed the backlog's window.
+    fn drop_backlog(&mut self) {
         self.stale = false;
-        self.position.window = None;
-        match self.backlog.take() {
-            Some(backlog) if backlog.to == Snapshot::EVERYTHING => self.start_above_ceiling(),
-            Some(backlog) => self.position.seen = Some(backlog.to),
-            None => {}
+        if self.backlog.take().is_some_and(|backlog| backlog.to == Snapshot::EVERYTHING) {
+            self.ceiling = None;
         }
     }
 
-    fn start_above_ceiling(&mut self) {
-        let after_id = self.position.after_id.max(self.ceiling.take());
-        self.position = Position {
-            table: self.position.table.take(),
+    fn above_ceiling(&self, position: Position) -> Position {
+        let after_id = position.after_id.max(self.ceiling);
+        Position {
+            table: position.table,
             identity: Some(self.identity.clone()),
             after_id,
             highest_id: after_id,
-            parts: self.position.parts.take(),
-            new_since: self.position.new_since.take(),
-            copies: self.position.copies,
+            parts: position.parts,
+            new_since: position.new_since,
+            copies: position.copies,
             ..Position::default()
-        };
+        }
     }
 }

@@ -47,7 +47,7 @@ use self::clock::{Clock, Local};
 pub use self::config::{Missed, Schedule};
 use self::progress::Progress;
 use self::warnings::Warnings;
-use crate::step::{Params, Reader, Step, check_first_slot, quote, tick_again};
+use crate::step::{Checkpoint, Params, Reader, Step, StepError, check_first_slot, quote, tick_again};
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};
 
 /// The most firings in one pass.
@@ -110,6 +110,27 @@ impl Firing {
     /// A statement that fails aborts it, so put one that may fail in a savepoint.
     pub async fn transaction(&self) -> Result<&Transaction, TransactionError> {
         self.step.transaction().await
+    }
+
+    /// As [`transaction`](Self::transaction), on a connection from the app's own sqlx pool. Needs the
+    /// feature `sqlx-0_9` or `sqlx-0_8`.
+    ///
+    /// Dropping the result does not end the transaction. Once it is dropped, the next call gives the
+    /// same transaction again.
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    pub async fn sqlx_transaction<P: crate::SqlxPool>(
+        &self,
+        pool: &P,
+    ) -> Result<crate::SqlxTransactionRef<'_, P>, crate::SqlxTransactionError<P::Error>> {
+        self.step.sqlx_transaction(pool).await
+    }
+
+    /// For any other driver: the text to pass to the SQL function `record_progress`, as the first
+    /// statement of the handler's own transaction. What that writes then happens exactly once.
+    ///
+    /// A handler that takes the receipt must commit such a transaction before it returns `Ok`.
+    pub fn receipt(&self) -> Result<String, TransactionError> {
+        self.step.receipt()
     }
 }
 
@@ -178,12 +199,12 @@ where
             return Ok(());
         }
         self.idle_until = None;
-        let stored = tick.checkpoint::<Progress>().await?;
+        let (mut checkpoint, stored) = Checkpoint::load::<Progress>(&tick).await?;
         let Reading { now, configured_at, poll_rate } = self.read(&tick).await?;
         let mut progress = Progress::resume(stored.clone(), &self.schedule, configured_at);
         progress.choose(&self.schedule, now, poll_rate);
         if stored.as_ref() != Some(&progress) {
-            commit(tick.transaction().await?, &progress).await?;
+            checkpoint.save(&tick, &progress).await?;
         }
         let mut fired = 0;
         while let Some(time) = progress.pending.take() {
@@ -195,13 +216,12 @@ where
             }
             let system_time = time.try_into()?;
             let time = time.to_zoned_datetime(self.schedule.zone.clone());
-            let tx =
-                Step::run(&tick, |step| (self.handler)(Firing { step, time, system_time })).await?;
             // The other policies go by how late it is, and `now` may be long past.
             if self.schedule.missed == Missed::All {
                 progress.choose(&self.schedule, now, poll_rate);
             }
-            commit(tx, &progress).await?;
+            let fire = |step| (self.handler)(Firing { step, time, system_time });
+            checkpoint.advance(&tick, &progress, fire).await.map_err(StepError::into_cause)?;
             fired += 1;
         }
         let due = progress.due_at(&self.schedule);
@@ -212,11 +232,6 @@ where
         self.idle_until = Some(due);
         Ok(())
     }
-}
-
-async fn commit(tx: Transaction, progress: &Progress) -> Result<(), TransactionError> {
-    tx.save_checkpoint(progress).await?;
-    tx.commit().await
 }
 
 impl<F> std::fmt::Debug for Producer<F> {

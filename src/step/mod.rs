@@ -1,47 +1,86 @@
 //! What schedules and cursors share: a handler's run that ends in a checkpoint.
-//!
-//! Like them, it uses only what an app could: [`Tick`], [`Transaction`] and the public SQL.
 
+mod checkpoint;
 mod sql;
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+mod sqlx;
 
-use std::sync::Arc;
+use std::sync::OnceLock;
 
 pub(crate) use postgres_protocol::escape::escape_identifier as quote;
 use tokio::sync::OnceCell;
 
+pub(crate) use self::checkpoint::{Checkpoint, StepError, TableEpoch};
 pub(crate) use self::sql::{Params, Reader};
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+pub use self::sqlx::SqlxTransactionRef;
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError};
 
 /// One run of a handler, with a fenced transaction that opens only when asked for.
 pub(crate) struct Step {
     pub(crate) tick: Tick,
+    /// The argument of the SQL function that records the step.
+    receipt: String,
+    driver: OnceLock<Driver>,
     transaction: OnceCell<Transaction>,
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    sqlx: self::sqlx::Slot,
+}
+
+/// What the handler writes through. Only one transaction can record the step, so it chooses once.
+#[derive(Clone, Copy, PartialEq)]
+enum Driver {
+    TokioPostgres,
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    Sqlx,
+    /// The handler has the receipt, and commits a transaction of its own.
+    Other,
 }
 
 impl Step {
-    /// Runs the handler, and returns the transaction to record its progress in: the one that it
-    /// opened, or else a new one. If the handler fails, what it wrote is rolled back.
-    pub(crate) async fn run<Fut>(
-        tick: &Tick,
-        handler: impl FnOnce(Arc<Self>) -> Fut,
-    ) -> Result<Transaction, BoxError>
-    where
-        Fut: Future<Output = Result<(), BoxError>>,
-    {
-        let step = Arc::new(Self { tick: tick.clone(), transaction: OnceCell::new() });
-        handler(step.clone()).await?;
-        // Whoever still had it could write on the connection after the commit, unfenced.
-        let step = Arc::into_inner(step).ok_or(
-            "the handler kept its firing or batch after it returned, so nothing was committed",
-        )?;
-        match step.transaction.into_inner() {
-            Some(transaction) => Ok(transaction),
-            None => Ok(tick.transaction().await?),
+    fn new(tick: &Tick, receipt: String) -> Self {
+        Self {
+            tick: tick.clone(),
+            receipt,
+            driver: OnceLock::new(),
+            transaction: OnceCell::new(),
+            #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+            sqlx: Default::default(),
         }
     }
 
+    /// Returns false if the handler has chosen another.
+    fn choose(&self, driver: Driver) -> bool {
+        *self.driver.get_or_init(|| driver) == driver
+    }
+
+    fn gave_receipt(&self) -> bool {
+        self.driver.get() == Some(&Driver::Other)
+    }
+
     pub(crate) async fn transaction(&self) -> Result<&Transaction, TransactionError> {
+        if !self.choose(Driver::TokioPostgres) {
+            return Err(TransactionError::SecondTransaction);
+        }
         self.transaction.get_or_try_init(|| self.tick.transaction()).await
+    }
+
+    pub(crate) fn receipt(&self) -> Result<String, TransactionError> {
+        let receipt = self.choose(Driver::Other).then(|| self.receipt.clone());
+        receipt.ok_or(TransactionError::SecondTransaction)
+    }
+
+    /// Records the step in the transaction that the handler opened, or else in a new one, and commits.
+    async fn commit(self) -> Result<(), StepError> {
+        #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+        if let Some(tx) = self.sqlx.into_open() {
+            return tx.record_and_commit(self.receipt).await.map_err(StepError::Unsure);
+        }
+        let tx = match self.transaction.into_inner() {
+            Some(tx) => tx,
+            None => self.tick.transaction().await.map_err(|e| StepError::NotRecorded(e.into()))?,
+        };
+        tx.record_and_commit(&self.receipt).await.map_err(|error| StepError::Unsure(error.into()))
     }
 }
 

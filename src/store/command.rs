@@ -9,17 +9,32 @@ use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
 
 use super::lane::Params;
-use super::{Fields, Schema, first, micros};
-use crate::Error;
+use super::{Fields, Schema, micros};
+use crate::{Error, RowMessage};
 
-/// Sends `command` as one statement through `query`, and returns how many rows it touched.
-pub(crate) async fn apply<F>(
+/// As [`apply`], for a message that goes straight to a connection of the app.
+pub(crate) async fn check_and_apply<F>(
     schema: &Schema,
-    command: &Command,
-    query: impl FnOnce(String, Owned) -> F,
+    message: impl RowMessage,
+    query: impl FnOnce(String, Values) -> F,
 ) -> Result<u64, Error>
 where
-    F: Future<Output = Result<Vec<Row>, Error>>,
+    F: Future<Output = Result<Option<i64>, Error>>,
+{
+    let command: Command = message.into();
+    command.check()?;
+    apply(schema, &command, query).await
+}
+
+/// Sends `command` as one statement through `query`, which returns the `bigint` that it selects.
+/// The answer is how many rows it touched.
+pub(super) async fn apply<F>(
+    schema: &Schema,
+    command: &Command,
+    query: impl FnOnce(String, Values) -> F,
+) -> Result<u64, Error>
+where
+    F: Future<Output = Result<Option<i64>, Error>>,
 {
     let (sql, params) = match command {
         Command::Declare { rows, exactly } => (
@@ -35,23 +50,22 @@ where
                 Action::SetTarget(target) => ("target", None, limit(*target).map(i64::from)),
                 Action::Wake => ("wake", None, None),
             };
-            let params = Owned(vec![
-                (Box::new(name), Type::TEXT),
-                (Box::new(selection.kind.clone()), Type::TEXT),
-                (Box::new(selection.key.clone()), Type::TEXT),
-                (Box::new(reason), Type::TEXT),
-                (Box::new(amount), Type::INT8),
+            let params = Values(vec![
+                Value::Text(Some(name.to_owned())),
+                Value::Text(Some(selection.kind.clone())),
+                Value::Text(selection.key.clone()),
+                Value::Text(reason),
+                Value::BigInt(amount),
             ]);
             (format!("SELECT {schema}._act($1, $2, $3, $4, $5)"), params)
         }
         Command::Move { kind, key, to } => {
             let names = [Some(kind.clone()), Some(key.clone()), to.clone()];
-            let params = Owned(names.map(|name| (Box::new(name) as Value, Type::TEXT)).into());
+            let params = Values(names.map(Value::Text).into());
             (format!("SELECT {schema}.move($1, $2, $3)::integer::bigint"), params)
         }
     };
-    let answer = query(sql, params).await.map_err(|error| explain_refusal(command, error))?;
-    let touched: Option<i64> = first(&answer)?.field(0)?;
+    let touched = query(sql, params).await.map_err(|error| explain_refusal(command, error))?;
     match (touched, command) {
         (None, Command::Act(selection, _)) if selection.must_exist => Err(Error::UnknownRow {
             kind: selection.kind.clone(),
@@ -59,6 +73,11 @@ where
         }),
         (touched, _) => Ok(touched.unwrap_or(0).unsigned_abs()),
     }
+}
+
+/// Reads the answer to a command's statement.
+pub(crate) fn count(answer: &Row) -> Result<Option<i64>, Error> {
+    answer.field(0)
 }
 
 /// The SQL function `move` raises what the other commands return.
@@ -96,14 +115,35 @@ pub(super) fn deadline(command: &Command) -> Duration {
         + Duration::from_micros(500).saturating_mul(rows.try_into().unwrap_or(u32::MAX))
 }
 
-/// A statement's parameters.
-pub(crate) struct Owned(Vec<(Value, Type)>);
+/// A statement's parameters, in a form that any driver can bind.
+pub struct Values(pub(crate) Vec<Value>);
 
-type Value = Box<dyn ToSql + Send + Sync>;
+pub(crate) enum Value {
+    Text(Option<String>),
+    BigInt(Option<i64>),
+    Texts(Vec<Option<String>>),
+    BigInts(Vec<Option<i64>>),
+    Integers(Vec<Option<i32>>),
+    Booleans(Vec<bool>),
+}
 
-impl Owned {
+impl Values {
+    /// For tokio-postgres.
     pub(crate) fn borrow(&self) -> Box<Params<'_>> {
-        self.0.iter().map(|(value, ty)| (&**value as _, ty.clone())).collect()
+        self.0.iter().map(Value::typed).collect()
+    }
+}
+
+impl Value {
+    fn typed(&self) -> (&(dyn ToSql + Sync), Type) {
+        match self {
+            Self::Text(value) => (value, Type::TEXT),
+            Self::BigInt(value) => (value, Type::INT8),
+            Self::Texts(values) => (values, Type::TEXT_ARRAY),
+            Self::BigInts(values) => (values, Type::INT8_ARRAY),
+            Self::Integers(values) => (values, Type::INT4_ARRAY),
+            Self::Booleans(values) => (values, Type::BOOL_ARRAY),
+        }
     }
 }
 
@@ -114,29 +154,20 @@ fn limit(target: Target) -> Option<i32> {
     }
 }
 
-fn declare(rows: &[Declaration], exactly: &Option<String>) -> Owned {
-    fn column<T: ToSql + Send + Sync + 'static>(
-        rows: &[Declaration],
-        field: fn(&Declaration) -> T,
-    ) -> Value {
-        Box::new(rows.iter().map(field).collect::<Vec<_>>())
+fn declare(rows: &[Declaration], exactly: &Option<String>) -> Values {
+    fn column<T>(rows: &[Declaration], field: fn(&Declaration) -> T) -> Vec<T> {
+        rows.iter().map(field).collect()
     }
-    Owned(vec![
-        (column(rows, |row| row.kind.clone()), Type::TEXT_ARRAY),
-        (column(rows, |row| row.key.clone()), Type::TEXT_ARRAY),
-        (column(rows, |row| row.scope.clone()), Type::TEXT_ARRAY),
-        (column(rows, |row| row.poll_rate.map(micros)), Type::INT8_ARRAY),
-        (
-            column(rows, |row| row.target.map(|target| limit(target).unwrap_or(-1))),
-            Type::INT4_ARRAY,
-        ),
-        (column(rows, |row| row.config.clone().unwrap_or_default()), Type::TEXT_ARRAY),
-        (column(rows, |row| row.if_absent), Type::BOOL_ARRAY),
-        (Box::new(exactly.clone()), Type::TEXT),
-        (
-            column(rows, |row| row.requires.as_ref().map(|all| json!(all).to_string())),
-            Type::TEXT_ARRAY,
-        ),
-        (column(rows, |row| row.weight.map(u32::cast_signed)), Type::INT4_ARRAY),
+    Values(vec![
+        Value::Texts(column(rows, |row| Some(row.kind.clone()))),
+        Value::Texts(column(rows, |row| Some(row.key.clone()))),
+        Value::Texts(column(rows, |row| row.scope.clone())),
+        Value::BigInts(column(rows, |row| row.poll_rate.map(micros))),
+        Value::Integers(column(rows, |row| row.target.map(|target| limit(target).unwrap_or(-1)))),
+        Value::Texts(column(rows, |row| row.config.clone().unwrap_or_default())),
+        Value::Booleans(column(rows, |row| row.if_absent)),
+        Value::Text(exactly.clone()),
+        Value::Texts(column(rows, |row| row.requires.as_ref().map(|all| json!(all).to_string()))),
+        Value::Integers(column(rows, |row| row.weight.map(u32::cast_signed))),
     ])
 }

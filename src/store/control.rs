@@ -12,7 +12,7 @@ use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
 use super::lane::{Lane, Source};
-use super::{Schema, command};
+use super::{Schema, command, first};
 use crate::Error;
 
 const CONNECTIONS: usize = 4;
@@ -33,7 +33,10 @@ impl Controls {
     }
 
     pub(super) async fn apply(&self, schema: &Schema, command: &Command) -> Result<u64, Error> {
-        command::apply(schema, command, |sql, params| self.send(schema, command, sql, params)).await
+        let query = |sql, params| async move {
+            command::count(first(&self.send(schema, command, sql, params).await?)?)
+        };
+        command::apply(schema, command, query).await
     }
 
     async fn send(
@@ -41,7 +44,7 @@ impl Controls {
         schema: &Schema,
         command: &Command,
         mut sql: String,
-        params: command::Owned,
+        params: command::Values,
     ) -> Result<Vec<Row>, Error> {
         let (deadline, params) = (command::deadline(command), params.borrow());
         let is_for_many_rows = command::is_for_many_rows(command);

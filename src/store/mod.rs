@@ -38,6 +38,8 @@ use tokio_postgres::types::{FromSql, Json, Type};
 
 use self::control::Controls;
 pub(crate) use self::error::translate;
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+pub(crate) use self::error::translate_refusal;
 use self::lane::{Lane, Source};
 pub(crate) use self::migrate::explain_on;
 pub(crate) use self::schema::Schema;

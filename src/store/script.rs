@@ -30,6 +30,7 @@ const DEFINITIONS: [&str; 14] = [
     include_str!("sql/reports.sql"),
     include_str!("sql/fence.sql"),
     include_str!("sql/checkpoints.sql"),
+    include_str!("sql/progress.sql"),
     include_str!("sql/tidy.sql"),
     include_str!("sql/reconcile.sql"),
     include_str!("sql/for_0_1_0.sql"),

@@ -30,8 +30,8 @@ const SETTLE_RETRY: RetryPolicy =
 pub(crate) struct Connections {
     pub(crate) pool: Pool,
     pub(crate) schema: Schema,
-    runtime: Handle,
-    turns: Turns,
+    pub(super) runtime: Handle,
+    pub(super) turns: Turns,
     numbers_made: AtomicU64,
     /// Numbers whose transactions have ended for certain, and that nobody will try to end.
     spare_numbers: Mutex<Vec<u64>>,
@@ -78,9 +78,8 @@ impl Connections {
         Name { number, text: format!("{}:tx{number}:", tick.pass.hold().lease.tag) }
     }
 
-    /// Takes back the connection and the name of a transaction that has ended.
-    pub(super) fn recycle(&self, lent: Lent, name: &Name) {
-        lent.give_back();
+    /// Takes back the name of a transaction that has ended.
+    pub(super) fn recycle(&self, name: &Name) {
         lock(&self.spare_numbers).push(name.number);
     }
 
@@ -94,11 +93,7 @@ impl Connections {
         tick: &Tick,
         sql: &str,
     ) -> Result<(Lent, Option<String>), TransactionError> {
-        let doubts: Vec<_> =
-            self.doubts().iter().filter(|(token, _)| *token == tick.token()).cloned().collect();
-        for (_, name) in doubts {
-            self.settle(&name).await?;
-        }
+        self.settle_doubts(tick).await?;
         let sql = format!("{sql}; SHOW transaction_read_only");
         let mut why = String::new();
         for _ in 0..3 {
@@ -126,6 +121,16 @@ impl Connections {
         Err(TransactionError::Unavailable(why))
     }
 
+    /// Returns once no earlier COMMIT under this claim can still take effect.
+    pub(super) async fn settle_doubts(&self, tick: &Tick) -> Result<(), TransactionError> {
+        let doubts: Vec<_> =
+            self.doubts().iter().filter(|(token, _)| *token == tick.token()).cloned().collect();
+        for (_, name) in doubts {
+            self.settle(&name).await?;
+        }
+        Ok(())
+    }
+
     /// What broke one connection has most likely broken the idle ones too.
     fn close_idle(&self) {
         self.pool.retain(|_, _| false);
@@ -135,21 +140,22 @@ impl Connections {
         lock(&self.in_doubt)
     }
 
-    /// Ends an abandoned transaction in the background. `committing` is its token, if its COMMIT
-    /// was sent and not answered.
-    pub(super) fn abandon(self: &Arc<Self>, lent: Lent, name: Name, committing: Option<i64>) {
+    /// Ends an abandoned transaction in the background. `rollback` says whether the server
+    /// confirmed it. `committing` is its token, if its COMMIT was sent and not answered.
+    pub(super) fn abandon(
+        self: &Arc<Self>,
+        rollback: impl Future<Output = bool> + Send + 'static,
+        name: Name,
+        committing: Option<i64>,
+    ) {
         self.doubts().extend(committing.map(|token| (token, name.text.clone())));
         let this = self.clone();
         self.runtime.spawn(async move {
-            let sent = lent.client().batch_execute("ROLLBACK");
-            match timeout(Duration::from_secs(1), sent).await {
-                Ok(Ok(())) if committing.is_none() => return this.recycle(lent, &name),
+            match timeout(Duration::from_secs(1), rollback).await {
+                Ok(true) if committing.is_none() => return this.recycle(&name),
                 // The next pass may be ending it by name just now, so the name is not used again.
-                Ok(Ok(())) => {
-                    this.doubts().retain(|(_, doubted)| *doubted != name.text);
-                    return lent.give_back();
-                }
-                _ => drop(lent),
+                Ok(true) => return this.doubts().retain(|(_, doubted)| *doubted != name.text),
+                _ => {}
             }
             // Closing our end does not stop a running statement, and may never reach the server.
             for failures in 1..=12 {

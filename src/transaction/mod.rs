@@ -1,36 +1,32 @@
-//! The fenced transaction.
-//!
-//! BEGIN names the transaction after its lease, so that a sweep can end it if this process
-//! freezes. The fence and COMMIT travel in one message, so that a frozen process cannot sit on the
-//! fence's locks. Neither costs a round trip.
-//!
-//! A pass may switch to a role that has no rights on our schema. So each of our statements runs
-//! under the role that the transaction began with, and leaves the pass its own.
+//! The fenced transaction, on tokio-postgres. The fence costs it no round trip.
 
 mod connections;
 mod error;
+mod fence;
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+pub(crate) mod sqlx;
 mod turns;
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use deadpool_postgres::Object;
 use futures_util::future::join;
-use postgres_protocol::escape::escape_literal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::Type;
+use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, IsolationLevel, Row};
 
 pub(crate) use self::connections::Connections;
-use self::connections::{Name, QUICK, SLOW};
+use self::connections::{QUICK, SLOW};
 pub use self::error::TransactionError;
 use self::error::is_refusal;
+use self::fence::{Fence, LOAD_CHECKPOINT, RECORD_PROGRESS, SAVE_CHECKPOINT, SUSPEND, storable};
 use crate::borrowed::Lent;
 use crate::connect::describe;
-use crate::{StopReason, Tick};
+use crate::store::command;
+use crate::{Error, RowMessage, Tick};
 
 /// A transaction that cannot commit after the next claim on its slot, nor after its row's removal.
 ///
@@ -43,13 +39,8 @@ use crate::{StopReason, Tick};
 /// Dropping it rolls it back, at any point, and the pool never gets a dirty connection.
 #[must_use = "a transaction rolls back unless it is committed"]
 pub struct Transaction {
-    tick: Tick,
+    fence: Fence,
     lent: Option<Lent>,
-    name: Name,
-    /// The role that it began with, as a string literal.
-    first_role: String,
-    committing: bool,
-    suspends: AtomicBool,
 }
 
 impl Transaction {
@@ -57,11 +48,7 @@ impl Transaction {
         tick: &Tick,
         isolation: Option<IsolationLevel>,
     ) -> Result<Self, TransactionError> {
-        // A task that outlives its pass could otherwise keep the claim locked, commit after commit,
-        // and so keep it from being released.
-        if tick.pass.hold().is_given_up() {
-            return Err(TransactionError::ClaimLost);
-        }
+        let mut fence = Fence::new(tick).ok_or(TransactionError::ClaimLost)?;
         let level = match isolation {
             None => "",
             Some(IsolationLevel::ReadUncommitted | IsolationLevel::ReadCommitted) => {
@@ -70,17 +57,10 @@ impl Transaction {
             Some(IsolationLevel::RepeatableRead) => " ISOLATION LEVEL REPEATABLE READ",
             Some(_) => " ISOLATION LEVEL SERIALIZABLE",
         };
-        let name = tick.connections.name(tick);
-        let sql = format!("BEGIN{level}; SET LOCAL application_name = '{}'; SHOW role", name.text);
+        let sql = format!("BEGIN{level}; {}", fence.opening_sql());
         let (lent, role) = tick.connections.open(tick, &sql).await?;
-        Ok(Self {
-            tick: tick.clone(),
-            lent: Some(lent),
-            name,
-            first_role: escape_literal(role.as_deref().unwrap_or("none")),
-            committing: false,
-            suspends: false.into(),
-        })
+        fence.began_as(role.as_deref());
+        Ok(Self { fence, lent: Some(lent) })
     }
 
     /// The connection that the transaction runs on.
@@ -90,7 +70,7 @@ impl Transaction {
 
     /// Reads this slot's checkpoint as [`Tick::checkpoint`] does, but inside the transaction.
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
-        let row = self.call("_load_checkpoint($1)::text", None).await?;
+        let row = self.call(LOAD_CHECKPOINT, None).await?;
         parse_checkpoint(row.try_get(0).map_err(TransactionError::Aborted)?)
     }
 
@@ -101,33 +81,47 @@ impl Transaction {
         value: &T,
     ) -> Result<(), TransactionError> {
         let json = serde_json::to_string(value).map_err(TransactionError::Checkpoint)?;
-        self.call("_save_checkpoint($1, $2::jsonb)", Some(&json)).await.map(drop)
+        self.call(SAVE_CHECKPOINT, Some(&json)).await.map(drop)
     }
 
     /// Suspends this row, if the transaction commits. The instance stops when the pass ends.
     pub async fn suspend(&self, reason: &str) -> Result<(), TransactionError> {
-        self.call("_suspend($1, $2)", Some(&reason.replace('\0', "\u{fffd}"))).await?;
-        self.suspends.store(true, Ordering::Relaxed);
+        self.call(SUSPEND, Some(&storable(reason))).await?;
+        self.fence.note_suspension();
         Ok(())
     }
 
+    /// Sends a message that changes rows, which takes effect if the transaction commits. The answer
+    /// is as from [`Fleet::send`](crate::Fleet::send).
+    pub async fn send(&self, message: impl RowMessage) -> Result<u64, Error> {
+        let query = |sql: String, params: command::Values| async move {
+            command::count(&self.select(&sql, &params.borrow()).await?)
+        };
+        command::check_and_apply(self.fence.schema(), message, query).await
+    }
+
+    /// Records a firing or a batch, and commits.
+    pub(crate) async fn record_and_commit(self, receipt: &str) -> Result<(), TransactionError> {
+        self.call(RECORD_PROGRESS, Some(receipt)).await?;
+        self.commit().await
+    }
+
     async fn call(&self, function: &str, text: Option<&str>) -> Result<Row, TransactionError> {
-        let switch = format!(
-            "SELECT pg_catalog.set_config('pgfleet.role', pg_catalog.current_setting('role'), true); \
-             SET LOCAL role = {}",
-            self.first_role
-        );
-        let sql = format!(
-            "SELECT {}.{function}, \
-             pg_catalog.set_config('role', pg_catalog.current_setting('pgfleet.role'), true)",
-            self.tick.connections.schema
-        );
-        let params = [(&self.tick.token() as _, Type::INT8), (&text as _, Type::TEXT)];
+        let params = [(&self.fence.tick.token() as _, Type::INT8), (&text as _, Type::TEXT)];
+        self.select(&format!("SELECT {}.{function}", self.fence.schema()), &params).await
+    }
+
+    async fn select(
+        &self,
+        sql: &str,
+        params: &[(&(dyn ToSql + Sync), Type)],
+    ) -> Result<Row, TransactionError> {
+        let (switch, sql) = self.fence.under_first_role(sql);
         // Both are sent at the first poll, so a call that is dropped still switches back.
-        let both = join(self.batch_execute(&switch), self.query_typed_one(&sql, &params));
+        let both = join(self.batch_execute(&switch), self.query_typed_one(&sql, params));
         match timeout(SLOW, both).await {
             Ok((switched, done)) => {
-                switched.and(done).map_err(|error| TransactionError::refused(error, &self.tick))
+                switched.and(done).map_err(|error| TransactionError::refused(error, &self.fence.tick))
             }
             Err(_) => Err(TransactionError::Unavailable(format!("no answer in {SLOW:?}"))),
         }
@@ -135,61 +129,49 @@ impl Transaction {
 
     /// Commits, if the claim still stands. `Ok` means that it did.
     pub async fn commit(mut self) -> Result<(), TransactionError> {
-        // The deferred triggers fire first, under the pass's own role.
-        let sql = format!(
-            "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL role = {}; SELECT {}._hold({}, true); COMMIT",
-            self.first_role,
-            self.tick.connections.schema,
-            self.tick.token()
-        );
+        let sql = self.fence.commit_sql();
         // On a connection that is already closed, nothing is sent.
-        self.committing = !self.is_closed();
+        self.fence.committing = !self.is_closed();
         let error = match timeout(SLOW, self.batch_execute(&sql)).await {
             Ok(Ok(())) => {
-                self.ended();
-                if *self.suspends.get_mut() {
-                    self.tick.pass.cancel(StopReason::Suspended);
-                }
+                self.give_back();
+                self.fence.committed();
                 return Ok(());
             }
-            Ok(Err(error)) if is_refusal(&error) || !self.committing => error,
+            Ok(Err(error)) if is_refusal(&error) || !self.fence.committing => error,
             Ok(Err(error)) => return Err(TransactionError::OutcomeUnknown(describe(&error))),
             Err(_) => {
                 return Err(TransactionError::OutcomeUnknown(format!("no answer in {SLOW:?}")));
             }
         };
-        self.committing = false;
+        self.fence.committing = false;
         Err(self.explain(error).await)
     }
 
-    fn ended(&mut self) {
+    fn give_back(&mut self) {
         if let Some(lent) = self.lent.take() {
-            self.tick.connections.recycle(lent, &self.name);
+            lent.give_back();
         }
     }
 
-    /// Above READ COMMITTED, a lost claim shows as a failure to serialize. A fresh look tells.
     async fn explain(&self, error: tokio_postgres::Error) -> TransactionError {
         if error.code() == Some(&SqlState::T_R_SERIALIZATION_FAILURE) {
-            let sql = format!(
-                "ROLLBACK; SELECT {}._claim_of({})",
-                self.tick.connections.schema,
-                self.tick.token()
-            );
+            let sql = format!("ROLLBACK; {}", self.fence.fresh_look_sql());
             if let Ok(Err(second)) = timeout(QUICK, self.batch_execute(&sql)).await
                 && let lost @ TransactionError::ClaimLost =
-                    TransactionError::refused(second, &self.tick)
+                    TransactionError::refused(second, &self.fence.tick)
             {
                 return lost;
             }
         }
-        TransactionError::refused(error, &self.tick)
+        TransactionError::refused(error, &self.fence.tick)
     }
 
     /// Rolls back, and waits for the server to say so. Dropping does the same in the background.
     pub async fn rollback(mut self) {
         if let Ok(Ok(())) = timeout(QUICK, self.batch_execute("ROLLBACK")).await {
-            self.ended();
+            self.give_back();
+            self.fence.ended();
         }
     }
 }
@@ -211,14 +193,19 @@ impl Deref for Transaction {
 impl Drop for Transaction {
     fn drop(&mut self) {
         if let Some(lent) = self.lent.take() {
-            let committing = self.committing.then(|| self.tick.token());
-            self.tick.connections.abandon(lent, std::mem::take(&mut self.name), committing);
+            self.fence.abandon(async move {
+                let has_ended = lent.client().batch_execute("ROLLBACK").await.is_ok();
+                if has_ended {
+                    lent.give_back();
+                }
+                has_ended
+            });
         }
     }
 }
 
 impl std::fmt::Debug for Transaction {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Transaction").field("tick", &self.tick).finish_non_exhaustive()
+        f.debug_struct("Transaction").field("tick", &self.fence.tick).finish_non_exhaustive()
     }
 }

@@ -1,4 +1,4 @@
-//! Makes the kinds take turns at the pool that passes borrow from.
+//! Makes the kinds take turns at a pool that passes borrow from.
 //!
 //! The pool serves its queue in order. Each kind may have as many borrowers in that queue as the
 //! pool has connections, and the rest wait in a queue of the kind's own. So a kind alone can use the
@@ -9,32 +9,38 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use deadpool_postgres::{Object, Pool, PoolError, TimeoutType};
 use pgfleet_actors::pass::Pass;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-/// For each kind, its places in the pool's queue.
+/// For each kind and size of pool, the kind's places in the pool's queue.
 #[derive(Default)]
-pub(super) struct Turns(Mutex<BTreeMap<Arc<str>, Arc<Semaphore>>>);
+pub(super) struct Turns(Mutex<BTreeMap<(Arc<str>, usize), Arc<Semaphore>>>);
 
 impl Turns {
     pub(super) async fn get(&self, pool: &Pool, pass: &Pass) -> Result<Object, PoolError> {
-        // Behind its kind's backlog, this pass would keep the connection that it has from them all.
-        if pass.has_connection() {
-            return pool.get().await;
-        }
-        let places = self.places(pool, &pass.hold().kind);
+        let turn = self.wait(pass, pool.status().max_size);
         let _place = match pool.timeouts().wait {
-            Some(limit) => timeout(limit, places.acquire())
-                .await
-                .map_err(|_| PoolError::Timeout(TimeoutType::Wait))?,
-            None => places.acquire().await,
+            Some(limit) => {
+                timeout(limit, turn).await.map_err(|_| PoolError::Timeout(TimeoutType::Wait))?
+            }
+            None => turn.await,
         };
         pool.get().await
     }
 
-    fn places(&self, pool: &Pool, kind: &Arc<str>) -> Arc<Semaphore> {
+    /// Waits until the pass may join the queue of a pool of this size. It keeps its place there
+    /// until the result is dropped.
+    pub(super) async fn wait(&self, pass: &Pass, size: usize) -> Option<OwnedSemaphorePermit> {
+        // Behind its kind's backlog, this pass would keep the connection that it has from them all.
+        if pass.has_connection() {
+            return None;
+        }
+        self.places(&pass.hold().kind, size).acquire_owned().await.ok()
+    }
+
+    fn places(&self, kind: &Arc<str>, size: usize) -> Arc<Semaphore> {
         let mut kinds = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let places = || Arc::new(Semaphore::new(pool.status().max_size.max(1)));
-        kinds.entry(kind.clone()).or_insert_with(places).clone()
+        let places = || Arc::new(Semaphore::new(size.max(1)));
+        kinds.entry((kind.clone(), size)).or_insert_with(places).clone()
     }
 }

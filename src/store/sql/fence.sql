@@ -13,6 +13,10 @@ BEGIN
     RETURN held;
 END $$;
 
+-- Whether this transaction has changed or removed the row.
+CREATE OR REPLACE FUNCTION _changed_here(row_id bigint) RETURNS boolean LANGUAGE sql
+RETURN EXISTS (SELECT FROM change WHERE xid = pg_current_xact_id_if_assigned() AND what = 'row' AND row_id = ANY (ids));
+
 -- Whether a commit has waited in vain for a locked row within the last minute.
 CREATE OR REPLACE FUNCTION _refused_lately() RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path FROM CURRENT AS $$
@@ -50,7 +54,7 @@ BEGIN
             RETURN;
         END IF;
         -- A pass may remove its own row. It then has the row's lock, so nobody removed it earlier.
-        IF EXISTS (SELECT FROM change WHERE xid = pg_current_xact_id_if_assigned() AND what = 'row' AND held = ANY (ids)) THEN
+        IF _changed_here(held) THEN
             RETURN;
         END IF;
         PERFORM _claim_of(of_token);

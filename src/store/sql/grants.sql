@@ -34,9 +34,11 @@ GRANT EXECUTE ON FUNCTION
     -- reports.sql
     _judge_health, _report, _release,
     -- fence.sql
-    _claim_of, _refused_lately, _note_refusal, _hold, _settle,
+    _claim_of, _changed_here, _refused_lately, _note_refusal, _hold, _settle,
     -- checkpoints.sql
     _slot_of, _put_checkpoint, _save_checkpoint, _lock_checkpoint, _load_checkpoint, _suspend,
+    -- progress.sql
+    _table_epoch, _record_progress, record_progress,
     -- tidy.sql
     _round_is_due, _prune_changes, _merge_wakes, _sweep_removals, _sweep_placement, _restore_setting, _tidy,
     -- reconcile.sql

@@ -1,0 +1,53 @@
+-- How schedules and cursors record their progress, through any driver.
+
+-- Changes when the server fails over, restarts or recovers from a crash, or the table is replaced.
+-- `witness` is one of the server's background processes, which a crash replaces.
+CREATE OR REPLACE FUNCTION _table_epoch(of_table regclass, witness integer) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN concat_ws('/', extract(epoch FROM pg_postmaster_start_time()),
+        (SELECT min(pid) FROM pg_stat_get_activity(witness) WHERE datid IS NULL AND usesysid IS NULL),
+        (SELECT oid || '/' || relfilenode FROM pg_class WHERE oid = of_table));
+END $$;
+
+-- Replaces the checkpoint with the receipt's `to`, but only if it is still the receipt's `from`, which is
+-- left out if there was none. So of all the attempts at one firing or batch only one can commit, even if an
+-- abandoned attempt is still running on another thread.
+CREATE OR REPLACE FUNCTION _record_progress(of_token bigint, receipt jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    held claim;
+    followed jsonb := receipt -> 'table';
+BEGIN
+    SELECT * INTO held FROM claim c WHERE c.token = of_token AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
+    IF NOT FOUND THEN
+        -- A handler may remove its own row, which leaves nothing to record.
+        IF _changed_here((SELECT worker_id FROM claim WHERE token = of_token)) THEN
+            RETURN;
+        END IF;
+        held := _claim_of(of_token);
+    END IF;
+    IF followed IS NOT NULL
+        AND followed ->> 'epoch' <> _table_epoch((followed ->> 'name')::regclass, (followed ->> 'witness')::integer) THEN
+        RAISE 'pgfleet: the server restarted or the table was rewritten during the batch' USING ERRCODE = 'PF002';
+    END IF;
+    INSERT INTO saved_checkpoint AS s (worker_id, slot, value) VALUES (held.worker_id, _slot_of(held), receipt -> 'to')
+    ON CONFLICT (worker_id, slot) DO UPDATE SET value = excluded.value, saved_at = now()
+    WHERE s.value = receipt -> 'from' OR s.xmin = pg_current_xact_id()::xid;
+    IF NOT FOUND THEN
+        RAISE 'pgfleet: another transaction has recorded this firing or batch, or changed its checkpoint' USING ERRCODE = 'PF002';
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION record_progress(receipt text) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    token bigint := substring(receipt FROM '^\{"token":(\d{1,19}),');
+BEGIN
+    IF token IS NULL THEN
+        RAISE 'pgfleet: that is not a receipt; pass the text of firing.receipt() or batch.receipt() unchanged'
+            USING ERRCODE = 'invalid_parameter_value';
+    END IF;
+    PERFORM fence(token);
+    PERFORM _record_progress(token, receipt::jsonb);
+END $$;
+COMMENT ON FUNCTION record_progress IS 'Fences this transaction, and records in it the firing or batch of this receipt.';

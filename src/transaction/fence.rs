@@ -1,0 +1,126 @@
+//! The statements and the bookkeeping of a fenced transaction, whichever driver carries it.
+//!
+//! Its first statement names the transaction after its lease, so that a sweep can end it if this
+//! process freezes. The fence and COMMIT travel in one message, so that a frozen process cannot sit
+//! on the fence's locks.
+//!
+//! A pass may switch to a role that has no rights on our schema. So each of our statements runs
+//! under the role that the transaction began with, and leaves the pass its own.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use postgres_protocol::escape::escape_literal;
+
+use super::connections::Name;
+use crate::store::Schema;
+use crate::{StopReason, Tick};
+
+/// The SQLSTATE that the fence raises.
+const CLAIM_LOST: &str = "PF001";
+
+/// The functions that take the token and one text.
+pub(super) const LOAD_CHECKPOINT: &str = "_load_checkpoint($1)::text";
+pub(super) const SAVE_CHECKPOINT: &str = "_save_checkpoint($1, $2::jsonb)";
+pub(super) const RECORD_PROGRESS: &str = "_record_progress($1, $2::jsonb)";
+pub(super) const SUSPEND: &str = "_suspend($1, $2)";
+
+pub(super) struct Fence {
+    pub(super) tick: Tick,
+    name: Name,
+    /// The role that the transaction began with, as a string literal.
+    first_role: String,
+    /// Whether COMMIT was sent and has not been answered.
+    pub(super) committing: bool,
+    suspends: AtomicBool,
+}
+
+impl Fence {
+    /// Gives `None` if the claim has been given up. A task that outlives its pass could otherwise
+    /// keep the claim locked, commit after commit, and so keep it from being released.
+    pub(super) fn new(tick: &Tick) -> Option<Self> {
+        (!tick.pass.hold().is_given_up()).then(|| Self {
+            tick: tick.clone(),
+            name: tick.connections.name(tick),
+            first_role: String::new(),
+            committing: false,
+            suspends: false.into(),
+        })
+    }
+
+    pub(super) fn schema(&self) -> &Schema {
+        &self.tick.connections.schema
+    }
+
+    /// Follows BEGIN, and selects the role for [`began_as`](Self::began_as). It takes no snapshot.
+    pub(super) fn opening_sql(&self) -> String {
+        format!("SET LOCAL application_name = '{}'; SHOW role", self.name.text)
+    }
+
+    pub(super) fn began_as(&mut self, role: Option<&str>) {
+        self.first_role = escape_literal(role.unwrap_or("none"));
+    }
+
+    /// The statements that run `select` under the first role: one without parameters that switches
+    /// to it, and one that selects the same as `select` and switches back.
+    pub(super) fn under_first_role(&self, select: &str) -> (String, String) {
+        let switch = format!(
+            "SELECT pg_catalog.set_config('pgfleet.role', pg_catalog.current_setting('role'), true); \
+             SET LOCAL role = {}",
+            self.first_role
+        );
+        let back = "pg_catalog.set_config('role', pg_catalog.current_setting('pgfleet.role'), true)";
+        (switch, format!("{select}, {back}"))
+    }
+
+    /// The deferred triggers fire first, under the pass's own role.
+    pub(super) fn commit_sql(&self) -> String {
+        format!(
+            "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL role = {}; SELECT {}._hold({}, true); COMMIT",
+            self.first_role,
+            self.schema(),
+            self.tick.token()
+        )
+    }
+
+    /// Above READ COMMITTED, a lost claim shows as a failure to serialize. This statement, sent
+    /// after the transaction has ended, tells the two apart.
+    pub(super) fn fresh_look_sql(&self) -> String {
+        format!("SELECT {}._claim_of({})", self.schema(), self.tick.token())
+    }
+
+    pub(super) fn note_suspension(&self) {
+        self.suspends.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn committed(&mut self) {
+        self.ended();
+        if *self.suspends.get_mut() {
+            self.tick.pass.cancel(StopReason::Suspended);
+        }
+    }
+
+    /// The transaction has ended for certain.
+    pub(super) fn ended(&self) {
+        self.tick.connections.recycle(&self.name);
+    }
+
+    /// Ends the transaction in the background. `rollback` says whether the server confirmed it.
+    pub(super) fn abandon(&mut self, rollback: impl Future<Output = bool> + Send + 'static) {
+        let committing = self.committing.then(|| self.tick.token());
+        self.tick.connections.abandon(rollback, std::mem::take(&mut self.name), committing);
+    }
+}
+
+/// Whether the SQLSTATE is the fence's. If it is, the instance is told to stop.
+pub(super) fn notice_lost_claim(sqlstate: Option<&str>, tick: &Tick) -> bool {
+    let is_lost = sqlstate == Some(CLAIM_LOST);
+    if is_lost {
+        tick.pass.cancel(StopReason::ClaimLost);
+    }
+    is_lost
+}
+
+/// Postgres stores no NUL.
+pub(super) fn storable(reason: &str) -> String {
+    reason.replace('\0', "\u{fffd}")
+}
