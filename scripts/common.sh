@@ -104,4 +104,21 @@ need_faketime() {
     fi
 }
 
+# diesel, which one test uses, links to it.
+need_libpq() {
+    if echo 'int main(void) { return 0; }' | cc -x c - -lpq -o /dev/null 2>/dev/null; then return; fi
+    say "Found no libpq, which one test needs, so installing it."
+    if have apt-get; then
+        apt_update
+        apt_install libpq-dev
+    elif have dnf; then
+        as_root dnf install --assumeyes libpq-devel >&2
+    elif have brew; then
+        brew install libpq >&2
+        export PQ_LIB_DIR=${PQ_LIB_DIR:-$(brew --prefix libpq)/lib}
+    else
+        fail "found no apt-get, dnf or brew. Install libpq with its development files."
+    fi
+}
+
 have cargo || fail "found no cargo. Install Rust 1.89 or later."

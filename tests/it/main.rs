@@ -8,6 +8,7 @@ mod cli;
 mod control;
 mod cursors;
 mod errors;
+mod drivers;
 mod faults;
 mod fence;
 mod grants;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use deadpool_postgres::{Manager, Pool};
-use pgfleet::{Drain, Kind, Remove, SetPollRate, StopReason, Tick, TransactionError};
+use pgfleet::{Declare, Drain, Error, Kind, Remove, SetPollRate, StopReason, Tick, TransactionError};
 use tokio_postgres::IsolationLevel::{self, ReadCommitted, RepeatableRead, Serializable};
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
@@ -284,4 +284,24 @@ async fn a_pass_may_remove_its_own_row_at_every_level() {
         assert_eq!(within("the stop", tick.cancelled()).await, StopReason::Removed);
     }
     assert_eq!(entries(&sql).await, [1, 2, 3]);
+}
+
+#[tokio::test]
+async fn a_pass_sends_row_messages_while_its_claim_stands() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let (_a, tick) = Holder::of_x(db.url()).await;
+    assert_eq!(tick.send(Declare::new("sync", "alone")).await, Ok(1));
+    assert!(matches!(tick.send(Remove::new("sync", "absent")).await, Err(Error::UnknownRow { .. })));
+    assert!(matches!(tick.send(Declare::new("", "x")).await, Err(Error::Invalid(_))));
+    for (key, commits) in [("rolled back", false), ("committed", true)] {
+        let tx = tick.transaction().await.unwrap();
+        assert_eq!(tx.send(Declare::new("sync", key)).await, Ok(1));
+        if commits { tx.commit().await.unwrap() } else { tx.rollback().await }
+    }
+
+    sql.batch_execute("DELETE FROM pgfleet.claim WHERE kind = 'job'").await.unwrap();
+    assert_eq!(tick.send(Declare::new("sync", "late")).await, Err(Error::ClaimLost));
+    let keys = "SELECT array_agg(key ORDER BY key) FROM pgfleet.worker WHERE kind = 'sync'";
+    assert_eq!(value::<Vec<String>>(&sql, keys).await, ["alone", "committed"]);
 }
