@@ -112,9 +112,10 @@ impl Tick {
     ///
     /// It borrows a connection, so while a transaction is open use [`Transaction::send`].
     pub async fn send(&self, message: impl RowMessage) -> Result<u64, Error> {
-        let tx = self.transaction_with(IsolationLevel::ReadCommitted).await?;
+        let tx = self.transaction_with(IsolationLevel::ReadCommitted).await;
+        let tx = tx.map_err(TransactionError::into_answer)?;
         let touched = tx.send(message).await?;
-        tx.commit().await?;
+        tx.commit().await.map_err(TransactionError::into_answer)?;
         Ok(touched)
     }
 

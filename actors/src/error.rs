@@ -53,6 +53,10 @@ pub enum Error {
     /// reach or a pass blocked its thread.
     #[error("{0} claims were not released; they are freed when the lease expires")]
     Unreleased(usize),
+
+    /// A pass sent a message after its claim was lost. Nothing was changed.
+    #[error("the claim is lost; nothing was changed")]
+    ClaimLost,
 }
 
 impl Error {
@@ -69,7 +73,8 @@ impl Error {
             | Self::Schema(_)
             | Self::Stopped
             | Self::Died(_)
-            | Self::Unreleased(_) => false,
+            | Self::Unreleased(_)
+            | Self::ClaimLost => false,
         }
     }
 }

@@ -175,7 +175,9 @@ impl Catalog {
         }
         let hash = base_type.as_ref().and_then(|base| shard::hash(name, base, &self.text_encoding));
         hash.ok_or_else(|| {
-            refuse(format!("the type {type_name} has no hash that is sure to stay the same; use {HASHED_TYPES}"))
+            refuse(format!(
+                "the type {type_name} has no hash that is sure to stay the same; use {HASHED_TYPES}"
+            ))
         })
     }
 

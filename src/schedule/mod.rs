@@ -47,7 +47,9 @@ use self::clock::{Clock, Local};
 pub use self::config::{Missed, Schedule};
 use self::progress::Progress;
 use self::warnings::Warnings;
-use crate::step::{Checkpoint, Params, Reader, Step, StepError, check_first_slot, quote, tick_again};
+use crate::step::{
+    Checkpoint, Params, Reader, Step, StepError, check_first_slot, quote, tick_again,
+};
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};
 
 /// The most firings in one pass.

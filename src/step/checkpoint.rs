@@ -61,7 +61,11 @@ impl Checkpoint {
     }
 
     /// Stores `value` in a transaction of its own.
-    pub(crate) async fn save(&mut self, tick: &Tick, value: &impl Serialize) -> Result<(), BoxError> {
+    pub(crate) async fn save(
+        &mut self,
+        tick: &Tick,
+        value: &impl Serialize,
+    ) -> Result<(), BoxError> {
         self.advance(tick, value, |_| async { Ok(()) }).await.map_err(StepError::into_cause)
     }
 
@@ -87,8 +91,12 @@ impl Checkpoint {
         } else {
             handled.map_err(StepError::NotRecorded)?;
             // Whoever still had it could write on the connection after the commit, unfenced.
-            let kept = "the handler kept its firing or batch after it returned, so nothing was committed";
-            Arc::into_inner(step).ok_or_else(|| StepError::NotRecorded(kept.into()))?.commit().await?;
+            let kept =
+                "the handler kept its firing or batch after it returned, so nothing was committed";
+            Arc::into_inner(step)
+                .ok_or_else(|| StepError::NotRecorded(kept.into()))?
+                .commit()
+                .await?;
         }
         self.stored = Some(to);
         Ok(())

@@ -21,11 +21,17 @@ impl Slot {
 }
 
 pub(super) trait Open: Any + Send {
-    fn record_and_commit(self: Box<Self>, receipt: String) -> BoxFuture<'static, Result<(), BoxError>>;
+    fn record_and_commit(
+        self: Box<Self>,
+        receipt: String,
+    ) -> BoxFuture<'static, Result<(), BoxError>>;
 }
 
 impl<P: SqlxPool> Open for SqlxTransaction<P> {
-    fn record_and_commit(self: Box<Self>, receipt: String) -> BoxFuture<'static, Result<(), BoxError>> {
+    fn record_and_commit(
+        self: Box<Self>,
+        receipt: String,
+    ) -> BoxFuture<'static, Result<(), BoxError>> {
         Box::pin(async move { Ok(SqlxTransaction::record_and_commit(*self, receipt).await?) })
     }
 }

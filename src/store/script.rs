@@ -20,7 +20,7 @@ const BEFORE_TABLES: &str =
 const TABLES: &str = include_str!("sql/tables.sql");
 
 /// The other functions, the triggers and the views. Every migration applies them afresh.
-const DEFINITIONS: [&str; 14] = [
+const DEFINITIONS: [&str; 15] = [
     include_str!("sql/encoding.sql"),
     include_str!("sql/rows.sql"),
     include_str!("sql/feed.sql"),

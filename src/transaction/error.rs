@@ -1,13 +1,12 @@
 //! How a fenced transaction can fail.
 
-pub(crate) use pgfleet_actors::is_retryable_sqlstate;
+use pgfleet_actors::is_retryable_sqlstate;
 use tokio_postgres::error::Severity;
 
+use super::fence::notice_lost_claim;
 use crate::connect::describe;
-use crate::{StopReason, Tick};
-
-/// The SQLSTATE that the fence raises.
-const CLAIM_LOST: &str = "PF001";
+use crate::store::translate;
+use crate::{Error, Tick};
 
 /// Why a fenced transaction did not commit, or is not known to have.
 ///
@@ -39,6 +38,12 @@ pub enum TransactionError {
     /// The checkpoint does not convert to or from its type. The stored one stays as it is.
     #[error("the checkpoint is not valid: {0}")]
     Checkpoint(#[source] serde_json::Error),
+
+    /// The handler of a firing or a batch asked for a transaction or a receipt when it had another.
+    #[error(
+        "a firing or a batch is recorded in one transaction, and this one is already using another"
+    )]
+    SecondTransaction,
 }
 
 impl TransactionError {
@@ -55,17 +60,27 @@ impl TransactionError {
                 None => error.is_closed(),
             },
             Self::Unavailable(_) => true,
-            Self::ClaimLost | Self::OutcomeUnknown(_) | Self::Checkpoint(_) => false,
+            Self::ClaimLost
+            | Self::OutcomeUnknown(_)
+            | Self::Checkpoint(_)
+            | Self::SecondTransaction => false,
         }
     }
 
     /// For a statement that commits nothing, or that the server refused.
     pub(super) fn refused(error: tokio_postgres::Error, tick: &Tick) -> Self {
-        if error.code().is_some_and(|code| code.code() == CLAIM_LOST) {
-            tick.pass.cancel(StopReason::ClaimLost);
-            return Self::ClaimLost;
+        let sqlstate = error.code().map(|code| code.code());
+        if notice_lost_claim(sqlstate, tick) { Self::ClaimLost } else { Self::Aborted(error) }
+    }
+
+    /// The answer to a row message.
+    pub(crate) fn into_answer(self) -> Error {
+        match self {
+            Self::ClaimLost => Error::ClaimLost,
+            Self::Aborted(error) => translate(&error),
+            Self::Unavailable(why) => Error::Unavailable(why),
+            other => Error::Unavailable(other.to_string()),
         }
-        Self::Aborted(error)
     }
 }
 

@@ -68,7 +68,8 @@ impl Fence {
              SET LOCAL role = {}",
             self.first_role
         );
-        let back = "pg_catalog.set_config('role', pg_catalog.current_setting('pgfleet.role'), true)";
+        let back =
+            "pg_catalog.set_config('role', pg_catalog.current_setting('pgfleet.role'), true)";
         (switch, format!("{select}, {back}"))
     }
 

@@ -95,7 +95,8 @@ impl Transaction {
     /// is as from [`Fleet::send`](crate::Fleet::send).
     pub async fn send(&self, message: impl RowMessage) -> Result<u64, Error> {
         let query = |sql: String, params: command::Values| async move {
-            command::count(&self.select(&sql, &params.borrow()).await?)
+            let answer = self.select(&sql, &params.borrow()).await;
+            command::count(&answer.map_err(TransactionError::into_answer)?)
         };
         command::check_and_apply(self.fence.schema(), message, query).await
     }
@@ -120,9 +121,9 @@ impl Transaction {
         // Both are sent at the first poll, so a call that is dropped still switches back.
         let both = join(self.batch_execute(&switch), self.query_typed_one(&sql, params));
         match timeout(SLOW, both).await {
-            Ok((switched, done)) => {
-                switched.and(done).map_err(|error| TransactionError::refused(error, &self.fence.tick))
-            }
+            Ok((switched, done)) => switched
+                .and(done)
+                .map_err(|error| TransactionError::refused(error, &self.fence.tick)),
             Err(_) => Err(TransactionError::Unavailable(format!("no answer in {SLOW:?}"))),
         }
     }

@@ -38,7 +38,11 @@ pub trait Connection: Send {
     fn batch(&mut self, sql: String) -> BoxFuture<'_, Result<Vec<String>, Self::Error>>;
 
     /// Returns the first column of the statement's one row, which is text, a `bigint` or `void`.
-    fn select(&mut self, sql: String, params: Values) -> BoxFuture<'_, Result<Selected, Self::Error>>;
+    fn select(
+        &mut self,
+        sql: String,
+        params: Values,
+    ) -> BoxFuture<'_, Result<Selected, Self::Error>>;
 }
 
 /// A selected value, as each type that it has.
@@ -100,7 +104,11 @@ macro_rules! support {
                     })
                 }
 
-                fn select(&mut self, sql: String, params: Values) -> BoxFuture<'_, Result<Selected, Error>> {
+                fn select(
+                    &mut self,
+                    sql: String,
+                    params: Values,
+                ) -> BoxFuture<'_, Result<Selected, Error>> {
                     Box::pin(async move {
                         let mut query = ::$sqlx::query($sql(&sql)).persistent(false);
                         for value in params.0 {
@@ -136,9 +144,9 @@ macro_rules! support {
                 }
 
                 fn is_from_pool(&self) -> bool {
-                    matches!(self, Error::PoolTimedOut | Error::PoolClosed)
-                }
-            }
+            matches!(self, Error::PoolTimedOut | Error::PoolClosed)
+        }
+    }
 
             support!(@connection PgConnection);
             support!(@connection ::$sqlx::pool::PoolConnection<Postgres>);

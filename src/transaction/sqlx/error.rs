@@ -1,5 +1,7 @@
 //! How a fenced transaction on sqlx can fail.
 
+use pgfleet_actors::is_retryable_sqlstate;
+
 use super::driver::DriverError;
 use crate::store::translate_refusal;
 use crate::transaction::fence::notice_lost_claim;
@@ -43,9 +45,14 @@ impl<E: DriverError> SqlxTransactionError<E> {
     /// As [`TransactionError::is_retryable`].
     pub fn is_retryable(&self) -> bool {
         match self {
-            Self::Aborted(error) => error.server_error().is_none_or(|(sqlstate, _)| RETRYABLE(sqlstate)),
-            Self::Unavailable(_) | Self::OutcomeUnknown(_) => true,
-            Self::ClaimLost | Self::Checkpoint(_) | Self::SecondTransaction => false,
+            Self::Aborted(error) => {
+                error.server_error().is_none_or(|(sqlstate, _)| is_retryable_sqlstate(sqlstate))
+            }
+            Self::Unavailable(_) => true,
+            Self::ClaimLost
+            | Self::OutcomeUnknown(_)
+            | Self::Checkpoint(_)
+            | Self::SecondTransaction => false,
         }
     }
 

@@ -15,13 +15,9 @@ use tokio::time::timeout;
 use self::driver::{Connection, DriverError, Selected};
 pub use self::driver::{SqlxConnection, SqlxPool};
 pub use self::error::SqlxTransactionError;
-use self::error::SqlxTransactionError::{
-    Checkpoint, ClaimLost, OutcomeUnknown, Unavailable,
-};
+use self::error::SqlxTransactionError::{Checkpoint, ClaimLost, OutcomeUnknown, Unavailable};
 use super::connections::{QUICK, SLOW};
-use super::fence::{
-    Fence, LOAD_CHECKPOINT, RECORD_PROGRESS, SAVE_CHECKPOINT, SUSPEND, storable,
-};
+use super::fence::{Fence, LOAD_CHECKPOINT, RECORD_PROGRESS, SAVE_CHECKPOINT, SUSPEND, storable};
 use crate::store::Schema;
 use crate::store::command::{self, Value, Values};
 use crate::{Error, RowMessage, Tick, TransactionError};
@@ -55,7 +51,10 @@ pub struct SqlxTransaction<P: SqlxPool> {
 }
 
 impl<P: SqlxPool> SqlxTransaction<P> {
-    pub(crate) async fn begin(tick: &Tick, pool: &P) -> Result<Self, SqlxTransactionError<P::Error>> {
+    pub(crate) async fn begin(
+        tick: &Tick,
+        pool: &P,
+    ) -> Result<Self, SqlxTransactionError<P::Error>> {
         tick.connections.settle_doubts(tick).await.map_err(|error| match error {
             TransactionError::Unavailable(why) => Unavailable(why),
             other => Unavailable(other.to_string()),

@@ -17,10 +17,17 @@ use crate::support::holder::{entries, ledger, until_blocked};
 use crate::support::wait::within;
 
 /// Begins a transaction, records the receipt, and writes the numbers to the ledger.
-async fn apply(client: &Client, receipt: &str, numbers: &[i64]) -> Result<(), tokio_postgres::Error> {
+async fn apply(
+    client: &Client,
+    receipt: &str,
+    numbers: &[i64],
+) -> Result<(), tokio_postgres::Error> {
     client.batch_execute("ROLLBACK; BEGIN").await?;
     client.execute("SELECT pgfleet.record_progress($1)", &[&receipt]).await?;
-    client.execute("INSERT INTO ledger (n) SELECT unnest($1::bigint[])", &[&numbers]).await.map(drop)
+    client
+        .execute("INSERT INTO ledger (n) SELECT unnest($1::bigint[])", &[&numbers])
+        .await
+        .map(drop)
 }
 
 #[track_caller]
@@ -194,7 +201,8 @@ async fn each_firing_takes_effect_once_though_every_handler_fails_after_its_comm
             Err("the reply was lost".into())
         }
     });
-    let mut yearly = schedule_three_years_behind(Fleet::builder(db.url()).worker("job", worker)).await;
+    let mut yearly =
+        schedule_three_years_behind(Fleet::builder(db.url()).worker("job", worker)).await;
     for _ in 0..3 {
         yearly.tick().await.unwrap_err();
     }

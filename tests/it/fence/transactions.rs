@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use deadpool_postgres::{Manager, Pool};
-use pgfleet::{Declare, Drain, Error, Kind, Remove, SetPollRate, StopReason, Tick, TransactionError};
+use pgfleet::{
+    Declare, Drain, Error, Kind, Remove, SetPollRate, StopReason, Tick, TransactionError,
+};
 use tokio_postgres::IsolationLevel::{self, ReadCommitted, RepeatableRead, Serializable};
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
@@ -292,7 +294,10 @@ async fn a_pass_sends_row_messages_while_its_claim_stands() {
     let sql = db.client().await;
     let (_a, tick) = Holder::of_x(db.url()).await;
     assert_eq!(tick.send(Declare::new("sync", "alone")).await, Ok(1));
-    assert!(matches!(tick.send(Remove::new("sync", "absent")).await, Err(Error::UnknownRow { .. })));
+    assert!(matches!(
+        tick.send(Remove::new("sync", "absent")).await,
+        Err(Error::UnknownRow { .. })
+    ));
     assert!(matches!(tick.send(Declare::new("", "x")).await, Err(Error::Invalid(_))));
     for (key, commits) in [("rolled back", false), ("committed", true)] {
         let tx = tick.transaction().await.unwrap();

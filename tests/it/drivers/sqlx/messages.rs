@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use pgfleet::{
-    Declare, Drain, Error, Fleet, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Target, Wake,
+    Declare, Drain, Error, Fleet, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Target,
+    Wake,
 };
 
 use super::pool::pool;

@@ -77,7 +77,8 @@ async fn commits_and_rollbacks_keep_the_connection_and_draw_no_warning() {
     let db = TestDb::private().await;
     let (_sql, pool) = (ledger(&db).await, pool(db.url(), 1));
     let (_a, tick) = Holder::of_x(db.url()).await;
-    let backend = async || pool.fetch_one("SELECT pg_backend_pid()").await.unwrap().get::<i32, _>(0);
+    let backend =
+        async || pool.fetch_one("SELECT pg_backend_pid()").await.unwrap().get::<i32, _>(0);
     let first = backend().await;
     writing(&tick, &pool, 1).await.commit().await.unwrap();
     writing(&tick, &pool, 2).await.rollback().await;

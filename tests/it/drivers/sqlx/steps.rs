@@ -61,7 +61,8 @@ async fn a_firing_is_recorded_with_its_writes_or_not_at_all() {
             if attempt == 1 { Err("failed after writing".into()) } else { Ok(()) }
         }
     });
-    let mut yearly = schedule_three_years_behind(Fleet::builder(db.url()).worker("job", worker)).await;
+    let mut yearly =
+        schedule_three_years_behind(Fleet::builder(db.url()).worker("job", worker)).await;
     yearly.tick().await.unwrap_err();
     assert_eq!(entries(&sql).await, [2001]);
     for _ in 0..2 {
@@ -81,7 +82,11 @@ async fn a_handler_gets_only_one_transaction() {
             let again = batch.sqlx_transaction(&pool).await;
             assert!(matches!(again, Err(SqlxTransactionError::SecondTransaction)));
         } else {
-            batch.transaction().await?.execute("INSERT INTO ledger (n) VALUES ($1)", &[&first]).await?;
+            batch
+                .transaction()
+                .await?
+                .execute("INSERT INTO ledger (n) VALUES ($1)", &[&first])
+                .await?;
             let other = batch.sqlx_transaction(&pool).await;
             assert!(matches!(other, Err(SqlxTransactionError::SecondTransaction)));
         }

@@ -69,7 +69,9 @@ async fn a_takeover_ends_a_frozen_holders_transaction_and_the_holder_learns_of_i
     let old = a.run("x").await;
     let frozen = writing(&old, &pool, 1).await;
     let mut b = Holder::start(replica(db.url(), "b", LONG)).await;
-    sql.batch_execute("UPDATE pgfleet.lease SET expires_at = now() WHERE name = 'a'").await.unwrap();
+    sql.batch_execute("UPDATE pgfleet.lease SET expires_at = now() WHERE name = 'a'")
+        .await
+        .unwrap();
     let new = b.tick().await;
     within("the successor's write", writing(&new, &pool, 1)).await.commit().await.unwrap();
 
@@ -179,7 +181,8 @@ async fn checkpoints_and_a_suspension_take_effect_only_with_the_commit() {
     }
     assert_eq!(tick.stop_reason(), Some(StopReason::Suspended));
     holds(&a.fleet, &[]).await;
-    let stored = "SELECT suspended_reason || value::text FROM pgfleet.worker_state, pgfleet.checkpoint";
+    let stored =
+        "SELECT suspended_reason || value::text FROM pgfleet.worker_state, pgfleet.checkpoint";
     assert_eq!(value::<String>(&sql, stored).await, "it's \\ revoked\u{fffd}\"it's \\\\ here\"");
 }
 
