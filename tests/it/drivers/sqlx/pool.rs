@@ -10,7 +10,8 @@ use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, replica};
 use crate::support::holder::{Holder, entries, job, ledger, until};
 use crate::support::pgbouncer::PgBouncer;
-use crate::support::wait::{DEADLINE, within};
+use crate::support::proxy::Proxy;
+use crate::support::wait::{DEADLINE, eventually_eq, within};
 
 fn options(size: u32) -> PgPoolOptions {
     PgPoolOptions::new().max_connections(size).acquire_timeout(DEADLINE)
@@ -50,7 +51,10 @@ async fn is_clean(pool: &PgPool) -> bool {
 #[tokio::test]
 async fn a_pass_dropped_at_any_await_leaves_a_clean_connection() {
     let db = TestDb::new().await;
-    let (sql, pool) = (ledger(&db).await, pool(db.url(), 1));
+    // sqlx does not wait for an answer that has already come.
+    let proxy = Proxy::start(db.port());
+    proxy.all().delay_replies(Duration::from_millis(10));
+    let (sql, pool) = (ledger(&db).await, pool(&db.url_via(proxy.port()), 1));
     let (_a, tick) = Holder::of_x(db.url()).await;
     let mut finished = false;
     for awaits in 1.. {
@@ -116,7 +120,7 @@ async fn a_dead_connection_is_replaced_and_a_useless_pool_is_unavailable() {
     let (sql, (_a, tick)) = (ledger(&db).await, Holder::of_x(db.url()).await);
     let pool = options(1).test_before_acquire(false).connect(db.url()).await.unwrap();
     let backend: i32 = pool.fetch_one("SELECT pg_backend_pid()").await.unwrap().get(0);
-    crate::support::wait::eventually_eq("idle connections", async || pool.num_idle(), 1).await;
+    eventually_eq("idle connections", async || pool.num_idle(), 1).await;
     sql.execute("SELECT pg_terminate_backend($1, 60000)", &[&backend]).await.unwrap();
     writing(&tick, &pool, 1).await.commit().await.unwrap();
 
