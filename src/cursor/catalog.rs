@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
+use super::Table;
 use super::database::Database;
 use super::layout::{MAY_HIDE_ROWS, Pieces, WITH_PARTS};
 use super::shard::{self, HASHED_TYPES};
 use super::snapshot::Snapshot;
-use super::{Cursor, Table};
 use crate::step::{Params, quote};
 use crate::{BoxError, Error};
 
@@ -55,7 +55,9 @@ pub(super) struct Column {
     base_type: Option<String>,
     /// Whether its collation, if it has one, takes only identical texts for equal.
     is_deterministic: bool,
-    not_null: bool,
+    pub(super) not_null: bool,
+    /// The quoted name of the sequence that is numbering the table's old rows, until that is done.
+    pub(super) backfill_sequence: Option<String>,
     rising_sequence: Option<RisingSequence>,
 }
 
@@ -125,7 +127,7 @@ impl Catalog {
 
     /// The oids of the parts. A table that is not partitioned and has no children has no list.
     pub(super) fn part_oids(&self) -> Option<BTreeSet<u32>> {
-        let has_list = self.kind == 'p' || !self.parts.is_empty();
+        let has_list = self.is_partitioned() || !self.parts.is_empty();
         has_list.then(|| self.parts.iter().map(|part| part.oid).collect())
     }
 
@@ -181,47 +183,18 @@ impl Catalog {
         })
     }
 
-    /// Refuses a table that this cursor could not follow safely and quickly, with the DDL to run.
-    pub(super) fn check(&self, cursor: &Cursor) -> Result<(), Error> {
-        let table = &self.name;
-        let (id, xid) = (quote(&cursor.id_column), quote(&cursor.xid_column));
-        let filtered: Vec<_> = cursor.filters().map(|(column, _)| column).collect();
-        filtered.iter().try_for_each(|column| self.column(column).map(drop))?;
-        let needs = [
-            (&cursor.id_column, &id, "id_column", &["bigint", "integer", "smallint"][..], &[][..]),
-            (&cursor.xid_column, &xid, "xid_column", &["xid8"][..], &filtered[..]),
-        ];
-        let mut ddl = Vec::new();
-        for (name, quoted, setting, types, may_precede) in needs {
-            match self.columns.get(name) {
-                None if *name == cursor.xid_column => ddl.push(format!(
-                    "ALTER TABLE {table} ADD COLUMN {xid} xid8 NOT NULL DEFAULT pg_current_xact_id();"
-                )),
-                None => ddl.push(format!(
-                    "ALTER TABLE {table} ADD COLUMN {id} bigint GENERATED ALWAYS AS IDENTITY;"
-                )),
-                Some(column) if !types.contains(&&*column.type_name) => {
-                    return Err(Error::Invalid(format!(
-                        "the column {quoted} of {table} is of type {}, not {}; name another as {setting}",
-                        column.type_name, types[0]
-                    )));
-                }
-                Some(column) if !column.not_null => {
-                    ddl.push(format!("ALTER TABLE {table} ALTER COLUMN {quoted} SET NOT NULL;"));
-                }
-                Some(_) => {}
-            }
-            if !self.is_indexed(name, may_precede) {
-                ddl.push(format!("CREATE INDEX ON {table} ({quoted});"));
-            }
-        }
-        if ddl.is_empty() {
-            return Ok(());
-        }
-        Err(Error::Invalid(format!("a cursor cannot follow {table} yet; run: {}", ddl.join(" "))))
+    /// The [`hash`](Self::hash) of each column that has one.
+    pub(super) fn hashes(&self) -> BTreeMap<String, String> {
+        let hash = |name: &String| Some((name.clone(), self.hash(name).ok()?));
+        self.columns.keys().filter_map(hash).collect()
     }
 
-    fn is_indexed(&self, column: &str, may_precede: &[&str]) -> bool {
+    pub(super) fn is_partitioned(&self) -> bool {
+        self.kind == 'p'
+    }
+
+    /// Whether an index begins with this column, after any of those that `may_precede` it.
+    pub(super) fn is_indexed(&self, column: &str, may_precede: &[&str]) -> bool {
         self.indexes.iter().any(|keys| {
             let mut keys = keys.iter().map(Option::as_deref);
             keys.find(|key| key.is_none_or(|key| !may_precede.contains(&key))) == Some(Some(column))

@@ -32,6 +32,13 @@ SELECT json_build_object(
                    'is_deterministic', NOT EXISTS (
                        SELECT FROM pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic),
                    'not_null', a.attnotnull,
+                   'backfill_sequence', (
+                       SELECT format('%I.%I', n.nspname, b.relname)
+                       FROM pg_depend d JOIN pg_class s ON s.oid = d.objid AND s.relkind = 'S'
+                       JOIN pg_class b ON b.relnamespace = s.relnamespace AND b.relkind = 'S' AND b.oid <> s.oid
+                                      AND b.relname = (s.relname || '_backfill')::name
+                       WHERE d.classid = 'pg_class'::regclass AND d.refclassid = 'pg_class'::regclass
+                         AND d.refobjid = c.oid AND d.refobjsubid = a.attnum LIMIT 1),
                    'rising_sequence', (
                        SELECT json_build_object(
                            'oid', s.seqrelid::bigint,

@@ -131,7 +131,8 @@ impl Cursor {
     /// Delivers only shard `index`, counted from 0, of the `of` that the hash of the column `by`
     /// splits the rows into. Rows with equal values are in the same shard, and a NULL is in shard 0.
     ///
-    /// There can be 1 to 1,024 shards. [`shards`](Self::shards) declares them all.
+    /// There can be 1 to 1,024 shards. [`shards`](Self::shards) declares them all. Once they have
+    /// run, only [`reshard`](super::reshard) can change them.
     pub fn shard(mut self, by: impl Into<String>, index: u32, of: u32) -> Self {
         self.shard = Some(Shard { by: by.into(), index, of });
         self
@@ -175,6 +176,13 @@ impl Cursor {
 
     pub(super) fn table(&self) -> Table {
         Table { schema: self.schema.clone(), name: self.follow.clone() }
+    }
+
+    /// Whether the two read the same rows in the same way, apart from their shards.
+    pub(super) fn has_same_rows_as(&self, other: &Self) -> bool {
+        (&self.follow, &self.schema) == (&other.follow, &other.schema)
+            && (&self.id_column, &self.xid_column) == (&other.id_column, &other.xid_column)
+            && self.filters().eq(other.filters())
     }
 
     /// The filter's columns, and their values as text.

@@ -24,6 +24,10 @@ pub(super) struct XidRange {
 }
 
 impl XidRange {
+    pub(super) fn union(self, other: Self) -> Self {
+        Self { first: self.first.min(other.first), last: self.last.max(other.last) }
+    }
+
     /// From the first two columns.
     fn read(row: &tokio_postgres::Row) -> Result<Option<Self>, BoxError> {
         let xid =
@@ -62,16 +66,15 @@ pub(super) async fn find(
         is_inserted_here(xid)
     );
     let found = XidRange::read(&database.query_one(&sql, &params).await?)?;
-    let ranges = found.into_iter().chain(position.copies);
-    Ok(ranges.reduce(|a, b| XidRange { first: a.first.min(b.first), last: a.last.max(b.last) }))
+    Ok(found.into_iter().chain(position.copies).reduce(XidRange::union))
 }
 
 /// A condition that is true of the low rows that the position would deliver.
 fn is_waiting(source: &Source, position: &Position, after_id: i64, params: &mut Params) -> String {
-    let Source { id, xid, .. } = source;
+    let id = &source.id;
     // A running cursor goes by its snapshots above `highest_id` too.
     let running = Position { highest_id: Some(i64::MAX), ..position.clone() };
-    let (filter, is_passed) = (source.filter(params), is_passed_by(&running, id, xid, params));
+    let (filter, is_passed) = (source.filter(params), is_passed_by(&running, source, params));
     format!("{filter} AND {id} + 0 <= {}::bigint AND NOT {is_passed}", params.add(after_id))
 }
 

@@ -14,6 +14,12 @@ pub(super) enum Doubt {
     OtherTable { old: String, new: String },
 
     #[error(
+        "the checkpoint is of {old}, but the config is of {new}, so rows would be lost or delivered \
+         twice; put the config back, or change the shards with `pgfleet reshard`"
+    )]
+    OtherShard { old: String, new: String },
+
+    #[error(
         "the ids of {table} have gone back, and the cursor would skip new rows; suspend its row, \
          call set_checkpoint with NULL to start over or with {{\"after_id\": N}} to go on above N, \
          and resume it. The sequence must stand at N or above. If no id was used twice, you can \

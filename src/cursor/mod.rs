@@ -39,6 +39,8 @@
 //! was inserted comes first. What the handler writes in [`Batch::transaction`] happens exactly once
 //! for each row, across crashes and handoffs. Anything else that it does happens at least once.
 //!
+//! To share one table among several replicas, split its cursor with [`Cursor::shards`].
+//!
 //! A cursor that cannot be sure of this stops, and its row's error says why and how to go on.
 
 mod backlog;
@@ -46,14 +48,22 @@ mod catalog;
 mod config;
 mod copies;
 mod database;
+mod ddl;
+mod declared;
 mod doubt;
+mod handover;
+mod inherited;
 mod json;
+mod lag;
 mod layout;
+mod needs;
 mod passed;
 mod position;
+mod reshard;
 mod resume;
 mod rule;
 mod shard;
+mod siblings;
 mod snapshot;
 mod source;
 mod trail;
@@ -68,7 +78,9 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 pub use self::config::{Cursor, Start, Table};
-pub use self::passed::{Passed, lag, passed};
+pub use self::lag::{lag, lag_up_to};
+pub use self::passed::{Passed, passed};
+pub use self::reshard::reshard;
 use self::trail::{Next, Trail};
 use crate::step::{Reader, Step, StepError, check_first_slot, tick_again};
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};

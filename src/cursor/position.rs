@@ -4,6 +4,8 @@
 //! `table`, though, as long as `identity` matches. So the facts that it lacks are stored as a
 //! comment after the table's name: `app.outbox /* {"parts":[16391]} */`. If `identity` does not
 //! match, that version stops at such a name, rather than go on without those facts.
+//!
+//! A shard's checkpoint does have fields of its own, since that version must not go on from it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,10 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use super::catalog::Catalog;
 use super::copies::XidRange;
+use super::inherited::Inherited;
+use super::shard::Shard;
 use super::snapshot::Snapshot;
 
 /// A row is passed if its id is at most `after_id`; or if its id is at most `highest_id` and
-/// either `seen` sees its transaction, or `window` covers it. `new_since` makes one exception.
+/// `seen` sees its transaction, or `window` or `inherited` covers it. `new_since` makes one exception.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Stored", into = "Stored")]
 pub(super) struct Position {
@@ -44,6 +48,10 @@ pub(super) struct Position {
     /// An operator's word that the low rows up to this transaction id are not new. It moves
     /// `new_since`, and is not written back.
     pub(super) copies_up_to: Option<u64>,
+    /// The shard whose rows all this speaks of.
+    pub(super) shard: Option<Shard>,
+    /// How far the shards before a `reshard` had come, until the first window after it closes.
+    pub(super) inherited: Vec<Inherited>,
 }
 
 /// The rows that `to` sees and `seen` does not are being delivered, and are done up to `last_id`.
@@ -61,6 +69,13 @@ impl Position {
         self.table.as_deref().filter(|&name| name != catalog.name && !is_same_table)
     }
 
+    /// Whether a cursor with this shard may go on from here. One that was set by hand suits any.
+    pub(super) fn suits(&self, shard: Option<&Shard>) -> bool {
+        let is_set_by_hand =
+            self.table.is_none() && self.identity.is_none() && self.highest_id.is_none();
+        self.shard.as_ref() == shard || self.shard.is_none() && is_set_by_hand
+    }
+
     /// Whether the snapshots are from before a restore, and the rows that they left are not done.
     pub(super) fn is_finishing_old_rows(&self) -> bool {
         self.identity.is_none()
@@ -68,7 +83,9 @@ impl Position {
 
     /// The latest snapshot under which any row was passed.
     pub(super) fn newest(&self) -> Option<&Snapshot> {
-        self.window.as_ref().map(|window| &window.to).or(self.seen.as_ref())
+        let earlier = self.inherited.iter().filter_map(Inherited::newest).chain(&self.seen);
+        let open = self.window.as_ref().map(|window| &window.to);
+        open.or_else(|| earlier.max_by_key(|snapshot| snapshot.age_order()))
     }
 
     /// The id up to which the open window, or the next one, has nothing to deliver.
@@ -79,7 +96,7 @@ impl Position {
     }
 }
 
-/// The JSON form. Adding a field here would stop the replicas of version 0.1.0.
+/// The JSON form. A new field in an unsharded checkpoint would stop the replicas of version 0.1.0.
 #[derive(Serialize, Deserialize)]
 #[serde(expecting = "a cursor's checkpoint")]
 struct Stored {
@@ -93,6 +110,10 @@ struct Stored {
     ids_went_back: bool,
     #[serde(skip_serializing)]
     copies_up_to: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shard: Option<Shard>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inherited: Vec<Inherited>,
     /// The fields of later versions. They are not written back, as they would be out of date.
     #[serde(flatten, skip_serializing)]
     unknown: BTreeMap<String, IgnoredAny>,
@@ -133,6 +154,8 @@ impl From<Position> for Stored {
             window,
             ids_went_back,
             copies_up_to,
+            shard: position.shard,
+            inherited: position.inherited,
             unknown,
         }
     }
@@ -151,8 +174,15 @@ impl TryFrom<Stored> for Position {
             window,
             ids_went_back,
             copies_up_to,
+            shard,
+            inherited,
             unknown,
         } = stored;
+        let earlier = inherited.iter().filter_map(|old| old.shard.as_ref());
+        earlier.chain(&shard).try_for_each(Shard::check).map_err(|error| error.to_string())?;
+        if shard.is_none() && !inherited.is_empty() {
+            return Err("only a shard's checkpoint can have `inherited`".to_owned());
+        }
         // In a checkpoint that no cursor wrote, an unknown field is a typing error. Ignoring it
         // would deliver the whole table again.
         let is_set_by_hand = table.is_none() && identity.is_none() && highest_id.is_none();
@@ -183,6 +213,8 @@ impl TryFrom<Stored> for Position {
             new_since,
             copies,
             copies_up_to,
+            shard,
+            inherited,
         })
     }
 }

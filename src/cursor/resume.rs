@@ -10,6 +10,7 @@ use super::database::Database;
 use super::doubt::Doubt;
 use super::position::Position;
 use super::rule::{is_inserted_here, is_new, is_passed_by};
+use super::shard::describe;
 use super::snapshot::Snapshot;
 use super::source::Source;
 use super::{Cursor, copies};
@@ -35,6 +36,13 @@ pub(super) async fn resume(
 ) -> Result<Resumed, BoxError> {
     if let Some(old) = stored.other_table(catalog) {
         return Err(Doubt::OtherTable { old: old.to_owned(), new: catalog.name.clone() }.into());
+    }
+    if !stored.suits(cursor.shard.as_ref()) {
+        let [old, new] = [&stored.shard, &cursor.shard].map(|shard| describe(shard.as_ref()));
+        return Err(Doubt::OtherShard { old, new }.into());
+    }
+    for shard in stored.inherited.iter().filter_map(|old| old.shard.as_ref()) {
+        catalog.hash(&shard.by)?;
     }
     // Copies of one server share an identity, so a dump may have moved between two of them.
     let snapshots_hold = stored.identity.as_ref() == Some(&catalog.identity)
@@ -81,6 +89,7 @@ pub(super) async fn resume(
         new_since: new_since.filter(|_| passed_by_id.is_some()),
         copies: stored.copies.filter(|_| snapshots_hold || stored.is_finishing_old_rows()),
         copies_up_to: None,
+        shard: cursor.shard.clone(),
         ..stored.clone()
     };
     let Check { database, source, .. } = check;
@@ -168,7 +177,7 @@ impl Check<'_, '_> {
         };
         let (Source { table, id, xid, .. }, mut params) = (&self.source, Params::default());
         let by_snapshot = Position { after_id: None, new_since: None, ..self.stored.clone() };
-        let is_passed = is_passed_by(&by_snapshot, id, xid, &mut params);
+        let is_passed = is_passed_by(&by_snapshot, &self.source, &mut params);
         let filter = self.source.filter(&mut params);
         let sql = format!(
             "SELECT count(*), min({xid}::text::bigint), max({xid}::text::bigint) FROM {table}
@@ -186,7 +195,7 @@ impl Check<'_, '_> {
     async fn low_rows(&mut self, created_at: u64, highest_id: i64) -> Result<LowRows, BoxError> {
         let (Source { table, id, xid, .. }, mut params) = (&self.source, Params::default());
         let old = Position { new_since: None, ..self.stored.clone() };
-        let is_passed = is_passed_by(&old, id, xid, &mut params);
+        let is_passed = is_passed_by(&old, &self.source, &mut params);
         let (filter, inserted_here) = (self.source.filter(&mut params), is_inserted_here(xid));
         // A restore writes many rows in one transaction, and one of them may have that very `xid`.
         // So a match is certain only if that transaction wrote no row with another. The table is
@@ -246,7 +255,7 @@ impl Check<'_, '_> {
         let mut new_since = stored.new_since.clone();
         for (part, bounds) in self.filled(&joined).await? {
             let (Source { table, id, xid, .. }, mut params) = (&self.source, Params::default());
-            let is_passed = is_passed_by(&running, id, xid, &mut params);
+            let is_passed = is_passed_by(&running, &self.source, &mut params);
             let is_new = is_new(xid, &format!("{}::pg_snapshot", params.add(&since)));
             let is_old =
                 format!("{xid} < {}::xid8", params.add(stored.newest().map_or(0, |s| s.xmax)));

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::inherited;
 use super::position::Position;
+use super::source::Source;
 use crate::step::Params;
 
 /// Whether the row was inserted in this cluster, rather than copied with its `xid` from another.
@@ -45,17 +47,20 @@ pub(super) const FIELDS: [(&str, &str); 7] = [
     ("finishing", "boolean"),
 ];
 
-/// Whether the row is passed. `field` gives the expression for a field of this name and type.
+/// Whether the row is passed. `field` gives the expression for a field of this name and type, and
+/// `inherited` the condition that an earlier shard has passed the row.
 pub(super) fn is_passed(
     id: &str,
     xid: &str,
     has_new_since: bool,
+    inherited: Option<&str>,
     field: impl Fn(&str, &str) -> String,
 ) -> String {
     let [after, highest, last, seen, to, since, finishing] =
         FIELDS.map(|(name, of_type)| field(name, of_type));
+    let inherited = inherited.map(|inherited| format!(" OR {inherited}")).unwrap_or_default();
     let by_snapshot = format!(
-        "{id} <= {highest} AND (pg_visible_in_snapshot({xid}, {seen})
+        "{id} <= {highest} AND (pg_visible_in_snapshot({xid}, {seen}){inherited}
              OR {id} <= {last} AND pg_visible_in_snapshot({xid}, {to}))"
     );
     let by_either = format!("{id} <= {after} OR {by_snapshot}");
@@ -69,14 +74,10 @@ pub(super) fn is_passed(
 }
 
 /// Whether this one position has passed the row.
-pub(super) fn is_passed_by(
-    position: &Position,
-    id: &str,
-    xid: &str,
-    params: &mut Params,
-) -> String {
+pub(super) fn is_passed_by(position: &Position, source: &Source, params: &mut Params) -> String {
+    let (Source { id, xid, .. }, inherited) = (source, inherited::is_passed(source, position));
     let fields = params.add(fields(position));
-    is_passed(id, xid, position.new_since.is_some(), |name, of_type| {
+    is_passed(id, xid, position.new_since.is_some(), inherited.as_deref(), |name, of_type| {
         format!("(SELECT ({fields}::jsonb ->> '{name}')::{of_type})")
     })
 }

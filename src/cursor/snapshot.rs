@@ -30,6 +30,21 @@ impl Snapshot {
         Self { xmin: self.xmin.min(xmax), xmax, running }
     }
 
+    /// Sees the transactions that both see.
+    pub(super) fn intersection(self, other: Self) -> Self {
+        let xmax = self.xmax.min(other.xmax);
+        let mut running = [self.running, other.running].concat();
+        running.retain(|&xid| xid < xmax);
+        running.sort_unstable();
+        running.dedup();
+        Self { xmin: self.xmin.min(other.xmin), xmax, running }
+    }
+
+    /// Orders the snapshots of one cluster by when they were taken.
+    pub(super) fn age_order(&self) -> impl Ord + use<> {
+        (self.xmax, std::cmp::Reverse(self.running.len()))
+    }
+
     pub(super) fn sees(&self, xid: u64) -> bool {
         xid < self.xmax && !self.running.contains(&xid)
     }
@@ -102,6 +117,21 @@ mod tests {
         for _ in 0..5_000 {
             let snapshot = any_snapshot(&mut random);
             assert_eq!(Snapshot::try_from(snapshot.to_string()), Ok(snapshot));
+        }
+    }
+
+    #[test]
+    fn an_intersection_is_a_valid_snapshot_that_sees_what_both_see() {
+        let mut random = StdRng::seed_from_u64(3);
+        for _ in 0..2_000 {
+            let [a, b] = [(); 2].map(|()| {
+                let xmin = random.random_range(1..20);
+                let xmax = xmin + random.random_range(0..10);
+                Snapshot { xmin, xmax, running: (xmin..xmax).filter(|_| random.random()).collect() }
+            });
+            let both = a.clone().intersection(b.clone());
+            assert!(both.is_valid(), "{a} {b}");
+            assert!((1..40).all(|xid| both.sees(xid) == (a.sees(xid) && b.sees(xid))), "{a} {b}");
         }
     }
 

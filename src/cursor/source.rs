@@ -4,14 +4,17 @@
 //! batch, and statistics are at their worst just after a huge insert. So conditions that must not
 //! use an index are written so that they cannot: `id + 0`, `(...) IS TRUE`, a snapshot function.
 
+use std::collections::BTreeMap;
+
 use serde::de::DeserializeOwned;
 
 use super::backlog::{Listing, MOST_RUNS, Path};
 use super::catalog::Catalog;
 use super::layout::Pieces;
 use super::position::Position;
+use super::shard::Shard;
 use super::snapshot::Snapshot;
-use super::{Cursor, copies, json, rule};
+use super::{Cursor, copies, inherited, json, rule};
 use crate::step::{Params, Reader, quote};
 use crate::{BoxError, Error, Tick};
 
@@ -21,8 +24,9 @@ pub(super) struct Source {
     pub(super) id: String,
     pub(super) xid: String,
     filter: Vec<(String, String)>,
-    /// The condition that a row is in the cursor's shard.
-    in_shard: String,
+    shard: Option<Shard>,
+    /// For a shard, SQL for the hash of each column that has one.
+    hashes: BTreeMap<String, String>,
     /// One of the server's background processes, which a crash replaces.
     pub(super) witness: Option<i32>,
     /// The layout under which the table was checked, and the pieces that it has.
@@ -52,16 +56,17 @@ pub(super) struct Bounds<'a> {
 
 impl Source {
     pub(super) fn new(catalog: &Catalog, cursor: &Cursor) -> Result<Self, Error> {
-        let in_shard = match &cursor.shard {
-            Some(shard) => format!("{} % {} = {}", catalog.hash(&shard.by)?, shard.of, shard.index),
-            None => "true".to_owned(),
+        let hashes = match &cursor.shard {
+            Some(shard) => catalog.hash(&shard.by).map(|_| catalog.hashes())?,
+            None => BTreeMap::new(),
         };
         Ok(Self {
             table: catalog.name.clone(),
             id: quote(&cursor.id_column),
             xid: quote(&cursor.xid_column),
             filter: cursor.filters().map(|(column, value)| (quote(column), value)).collect(),
-            in_shard,
+            shard: cursor.shard.clone(),
+            hashes,
             witness: None,
             layout: catalog.layout.clone(),
             pieces: catalog.pieces,
@@ -69,8 +74,17 @@ impl Source {
         })
     }
 
+    /// Selects the index of the shard that a row is in. `resume` refuses a column with no hash.
+    pub(super) fn shard_index(&self, (by, of): (&str, u32)) -> String {
+        format!("{} % {of}", self.hashes.get(by).map_or("NULL", String::as_str))
+    }
+
+    /// The condition that a row is this cursor's.
     pub(super) fn filter(&self, params: &mut Params) -> String {
-        self.filter.iter().fold(self.in_shard.clone(), |sql, (column, value)| {
+        let in_shard = self.shard.as_ref().map_or("true".to_owned(), |shard| {
+            format!("{} = {}", self.shard_index(shard.split()), shard.index)
+        });
+        self.filter.iter().fold(in_shard, |sql, (column, value)| {
             format!("{sql} AND {column} = {}", params.add(value))
         })
     }
@@ -143,6 +157,16 @@ impl Source {
             highest_id: row.try_get(2)?,
             foreign_id: row.try_get(3)?,
         })
+    }
+
+    /// The highest id in the whole table.
+    pub(super) async fn highest_id(
+        &self,
+        reader: &mut Reader,
+        tick: &Tick,
+    ) -> Result<Option<i64>, BoxError> {
+        let sql = format!("SELECT max({})::bigint FROM {}", self.id, self.table);
+        Ok(reader.query_one(tick, &sql, &Params::default()).await?.try_get(0)?)
     }
 
     /// Lists the ids within the bounds, or gives `None` if the epoch or the table has changed. This
@@ -277,6 +301,9 @@ impl Source {
                 " AND NOT pg_visible_in_snapshot({xid}, {})",
                 snapshot(Some(seen), params)
             );
+        }
+        if let Some(is_passed) = inherited::is_passed(self, position) {
+            sql += &format!(" AND NOT {is_passed}");
         }
         // New rows with low ids wait until the old rows are done, and then come with the other new ones.
         if let Some(since) = &position.new_since {

@@ -9,8 +9,10 @@
 //! rows above that ceiling as if from the beginning, along with any new rows below it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
 use super::backlog::{Backlog, Path};
 use super::catalog::Catalog;
@@ -20,9 +22,12 @@ use super::position::{Position, Window};
 use super::resume::{Resumed, resume};
 use super::snapshot::Snapshot;
 use super::source::{Bounds, Source};
-use super::{Cursor, Start, copies};
+use super::{Cursor, Start, copies, needs, siblings};
 use crate::step::{Checkpoint, Reader, Step, StepError, TableEpoch};
 use crate::{BoxError, Tick};
+
+/// How often a shard that has no rows to deliver stores how far the table has grown.
+const IDLE_SAVE: Duration = Duration::from_secs(60);
 
 pub(super) struct Trail {
     source: Source,
@@ -36,6 +41,8 @@ pub(super) struct Trail {
     backlog: Option<Backlog>,
     /// The backlog was listed in an earlier pass, so rows may have been committed and woken since.
     stale: bool,
+    /// When a shard next looks whether the table has grown, if it finds no row of its own.
+    idle_save_at: Instant,
 }
 
 /// What a cursor should do next.
@@ -58,7 +65,7 @@ impl Trail {
         cursor: &Cursor,
     ) -> Result<Self, BoxError> {
         let mut catalog = Catalog::read(&mut Database::Pass(reader, tick), &cursor.table()).await?;
-        catalog.check(cursor)?;
+        needs::check(&mut Database::Pass(reader, tick), &catalog, cursor).await?;
         let mut source = Source::new(&catalog, cursor)?;
         // The epoch is read first, so that a checkpoint from an earlier one cannot pass for current.
         let opening = source.open(reader, tick).await?;
@@ -72,6 +79,7 @@ impl Trail {
                 seen: Some(catalog.present.clone()),
                 after_id: opening.foreign_id,
                 highest_id: opening.highest_id,
+                shard: cursor.shard.clone(),
                 ..Position::default()
             },
             None => Position::default(),
@@ -100,9 +108,22 @@ impl Trail {
             ceiling,
             backlog: None,
             stale: false,
+            idle_save_at: Instant::now(),
         };
         if trail.position.is_finishing_old_rows() && ceiling.is_none() {
             trail.position = trail.above_ceiling(trail.position.clone());
+        }
+        match (&stored, &cursor.shard) {
+            (None, Some(shard)) => {
+                // Its checkpoint tells the other shards which one it is, before it delivers a row.
+                let check = |step: Arc<Step>| async move {
+                    siblings::check_shard(step.transaction().await?, &step.tick, shard).await
+                };
+                let saved = trail.checkpoint.advance(tick, &trail.position, check).await;
+                return saved.map(|()| trail).map_err(StepError::into_cause);
+            }
+            (None, None) => siblings::check_unsharded(reader, tick).await?,
+            (Some(_), _) => {}
         }
         // What was just established holds for this moment, and the next batch may be weeks away.
         if starts_here || stored.is_some_and(|stored| trail.knows_more_than(&stored)) {
@@ -147,17 +168,33 @@ impl Trail {
             let passes_copy =
                 copies::any_before(&mut database, &self.source, &self.position, &backlog.to)
                     .await?;
+            let had_inherited = !self.position.inherited.is_empty();
             self.position = self.with_window_closed(self.position.clone());
             self.drop_backlog();
+            let has_grown = self.note_growth(reader, tick).await?;
             // A checkpoint needs its identity to tell of a further restore, and a snapshot to tell
             // new rows below `after_id` from old ones.
-            if is_first || passes_copy || had_ceiling && self.ceiling.is_none() {
+            let needs_save = is_first || passes_copy || had_ceiling && self.ceiling.is_none();
+            if needs_save || had_inherited || has_grown {
                 self.checkpoint.save(tick, &self.position).await?;
             }
             return Ok(if is_fresh { Next::Rest } else { Next::Continue });
         };
         let rows = self.source.fetch(reader, tick, (&self.position, &backlog.to), &ids).await?;
         Ok(rows.map_or(Next::Reopen, |rows| Next::Deliver(rows, last)))
+    }
+
+    /// No index finds a shard's rows. If one that gets none never stored its place, its next start
+    /// and its `lag` would have to hash ever more of the other shards' rows.
+    async fn note_growth(&mut self, reader: &mut Reader, tick: &Tick) -> Result<bool, BoxError> {
+        if self.position.shard.is_none() || Instant::now() < self.idle_save_at {
+            return Ok(false);
+        }
+        self.idle_save_at = Instant::now() + IDLE_SAVE;
+        let highest_id = self.source.highest_id(reader, tick).await?;
+        let has_grown = highest_id > self.position.highest_id;
+        self.position.highest_id = self.position.highest_id.max(highest_id);
+        Ok(has_grown)
     }
 
     /// Lists ids if none are at hand. Returns whether the epoch and the table are unchanged.
@@ -232,7 +269,10 @@ impl Trail {
     fn with_window_closed(&self, position: Position) -> Position {
         match &self.backlog {
             Some(backlog) if backlog.to == Snapshot::EVERYTHING => self.above_ceiling(position),
-            Some(backlog) => Position { window: None, seen: Some(backlog.to.clone()), ..position },
+            Some(backlog) => {
+                let seen = Some(backlog.to.clone());
+                Position { window: None, seen, inherited: Vec::new(), ..position }
+            }
             None => Position { window: None, ..position },
         }
     }
@@ -255,6 +295,7 @@ impl Trail {
             parts: position.parts,
             new_since: position.new_since,
             copies: position.copies,
+            shard: position.shard,
             ..Position::default()
         }
     }

@@ -66,6 +66,8 @@ pub enum Command {
     History(History),
     /// List the checkpoints
     Checkpoints(Listing),
+    /// List the cursors, and how many rows each has yet to deliver
+    Cursors(Listing),
     /// Create a row, or set the given fields of one that exists
     Declare(Declare),
     /// Delete rows and their checkpoints
@@ -106,6 +108,8 @@ pub enum Command {
     },
     /// Move one running row to another replica, with its checkpoint
     Move(Move),
+    /// Change the number of a cursor's shards, with no row lost or delivered twice
+    Reshard(Reshard),
     /// Make a replica hand its rows over, and claim no more until it restarts
     Drain {
         /// Its name, as in `pgfleet replicas`
@@ -289,6 +293,20 @@ pub struct Move {
     /// Return only when the other replica holds it
     #[arg(long)]
     pub wait: bool,
+}
+
+#[derive(Args)]
+pub struct Reshard {
+    /// The cursor's kind
+    pub kind: String,
+    /// Its name, if its shards' keys are NAME/0, NAME/1 and so on, or the key of an unsharded one
+    pub name: String,
+    /// How many shards it is to have
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub of: u32,
+    /// The column whose hash picks a row's shard [default: the one that it has]
+    #[arg(long, value_name = "COLUMN")]
+    pub by: Option<String>,
 }
 
 /// A forgotten key must never select the whole kind, so that takes `--all`.

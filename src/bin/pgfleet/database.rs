@@ -119,7 +119,7 @@ impl Database {
     }
 }
 
-fn silence(waited: Duration) -> Failure {
+pub fn silence(waited: Duration) -> Failure {
     Failure::CouldNot(format!("the database gave no answer in {}", text::exact(waited)))
 }
 

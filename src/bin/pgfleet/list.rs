@@ -4,7 +4,7 @@ use crate::args::{History, Instances, Limit, Listing, Replicas, Workers};
 use crate::database::{Database, Filter};
 use crate::failure::Failure;
 use crate::records::{Checkpoint, Event, Instance, Record, Replica, Worker};
-use crate::screen::{self, Screen};
+use crate::screen::{self, Line, Screen};
 use crate::text::escape_json;
 
 /// How many lines a table on a terminal has, unless `--limit` says otherwise.
@@ -43,7 +43,7 @@ pub async fn checkpoints(db: &Database, args: Listing) -> Result<(), Failure> {
     list::<Checkpoint>(db, filter(&args), Order::By("kind, key, slot"), args.limit, args.json).await
 }
 
-fn filter(listing: &Listing) -> Filter {
+pub fn filter(listing: &Listing) -> Filter {
     Filter::row(listing.kind.as_ref(), listing.key.as_ref())
         .and("starts_with(key, ?)", listing.key_prefix.as_ref())
 }
@@ -62,12 +62,7 @@ async fn list<R: Record>(
     json: bool,
 ) -> Result<(), Failure> {
     let screen = Screen::detect();
-    // A script must never get less than it asked for.
-    let most = match limit {
-        Some(Limit::AtMost(most)) => Some(most),
-        None if screen.is_terminal && !json => Some(SCREENFUL),
-        _ => None,
-    };
+    let most = most(limit, json, screen);
     let sql = format!(
         "SELECT {}{} FROM {}.{} WHERE {filter} ORDER BY {} LIMIT {}",
         R::COLUMNS,
@@ -91,12 +86,30 @@ async fn list<R: Record>(
         let objects: Vec<_> = answer.objects.iter().map(|object| escape_json(object)).collect();
         return screen::print(&format!("[{}]\n", objects.join(",\n ")));
     }
-    match answer.objects.len() {
+    print_table(screen, R::table(&answer.parse()?, answer.now), answer.objects.len(), found)
+}
+
+/// How many entries to show. A script must never get less than it asked for.
+pub fn most(limit: Option<Limit>, json: bool, screen: Screen) -> Option<u32> {
+    match limit {
+        Some(Limit::AtMost(most)) => Some(most),
+        None if screen.is_terminal && !json => Some(SCREENFUL),
+        _ => None,
+    }
+}
+
+pub fn print_table(
+    screen: Screen,
+    table: Vec<Line>,
+    shown: usize,
+    found: usize,
+) -> Result<(), Failure> {
+    match shown {
         0 => screen::note("nothing matches"),
-        shown => {
+        _ => {
             // Asking for one row is the way to read all of its error.
             let screen = if shown == 1 { screen.uncut() } else { screen };
-            screen::print(&screen.render(R::table(&answer.parse()?, answer.now)))?;
+            screen::print(&screen.render(table))?;
             if shown < found {
                 screen::note(&format!("there are more than these {shown}; see --limit"));
             }

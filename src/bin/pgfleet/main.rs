@@ -3,6 +3,7 @@
 mod args;
 mod change;
 mod checkpoint;
+mod cursors;
 mod database;
 mod failure;
 mod list;
@@ -50,12 +51,14 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::Instances(args) => list::instances(&db, args).await,
         Command::History(args) => list::history(&db, args).await,
         Command::Checkpoints(args) => list::checkpoints(&db, args).await,
+        Command::Cursors(args) => cursors::list(&db, args).await,
         Command::Declare(args) => change::declare(&db, args).await,
         Command::Remove { rows, confirm } => change::remove(&db, rows, confirm).await,
         Command::Suspend { rows, reason, wait } => change::suspend(&db, rows, reason, wait).await,
         Command::Resume { rows, reason } => change::resume(&db, rows, reason).await,
         Command::Wake { rows } => change::wake(&db, rows).await,
         Command::Move(args) => change::move_row(&db, args).await,
+        Command::Reshard(args) => cursors::reshard(&db, args).await,
         Command::Drain { replica, wait } => change::drain(&db, &replica, wait).await,
         Command::Checkpoint(command) => checkpoint::run(&db, command).await,
         Command::Migrate { .. } => {

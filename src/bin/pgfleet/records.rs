@@ -350,7 +350,7 @@ impl Record for Checkpoint {
 }
 
 /// Quotes a key that could not otherwise be told from the gap around it.
-fn key(key: &str) -> Piece {
+pub fn key(key: &str) -> Piece {
     match key.is_empty() || key.trim() != key {
         true => format!("\"{key}\"").into(),
         false => key.into(),
@@ -370,6 +370,6 @@ fn age(since: Option<Timestamp>, now: Timestamp) -> Piece {
     since.map_or("-".into(), |since| between(since, now).into())
 }
 
-fn ago(at: Timestamp, now: Timestamp) -> String {
+pub fn ago(at: Timestamp, now: Timestamp) -> String {
     between(at, now) + " ago"
 }

@@ -1,6 +1,7 @@
 //! The `pgfleet` command, through the built binary.
 
 mod changing;
+mod cursors;
 mod manners;
 mod placing;
 mod seeing;

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod cost;
+mod existing_tables;
 mod faults;
 mod ids;
 mod moves;
@@ -9,8 +10,10 @@ mod numbers;
 mod order;
 mod partitions;
 mod passed;
+mod reshard;
 mod restore;
 mod row_security;
+mod shards;
 mod tables;
 mod updated_copies;
 

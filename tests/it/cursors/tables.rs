@@ -6,19 +6,6 @@ use super::*;
 use crate::support::pgbouncer::PgBouncer;
 
 #[tokio::test]
-async fn a_table_without_a_transaction_id_gets_the_ddl_that_makes_it_work() {
-    let (db, sql) = database().await;
-    let create = "CREATE TABLE plain (id serial); INSERT INTO plain DEFAULT VALUES";
-    sql.batch_execute(create).await.unwrap();
-    let fleet = start(replica(db.url(), "a", LONG)).await;
-    declare(&fleet, "x", Cursor::new("plain")).await;
-    let error = fails_with(&sql, "x", "ADD COLUMN \"xid\" xid8").await;
-    sql.batch_execute(error.split_once("run: ").unwrap().1).await.unwrap();
-    delivers(&sql, "x", [1]).await;
-    fleet.shutdown().await.unwrap();
-}
-
-#[tokio::test]
 async fn a_bad_config_fails_that_row_alone_and_names_the_cause() {
     let (db, sql) = database().await;
     insert(&sql, 1).await;

@@ -1,0 +1,178 @@
+//! Works out the checkpoints of a cursor's new shards from those of its old ones, or refuses to.
+
+use tokio_postgres::Client;
+
+use super::database::{Database, into_error};
+use super::declared::{Declared, describe, value};
+use super::position::Position;
+use super::rule::is_passed_by;
+use super::shard::{self, Shard};
+use super::source::Source;
+use super::{Start, copies, inherited, needs};
+use crate::Error;
+use crate::step::Params;
+
+pub(super) struct Handover {
+    /// The old row whose settings a shard with a new key gets.
+    pub(super) model_key: String,
+    /// There is none if no old row has run.
+    merged: Option<Position>,
+    /// If the old shards differ in `after_id`, the oldest transaction that was open at the check.
+    checked_below: Option<u64>,
+}
+
+impl Handover {
+    /// It goes by the shards that the checkpoints name, so it also mends configs that were edited.
+    /// `prefix` is what comes before the index in a shard's key.
+    pub(super) async fn plan(
+        client: &Client,
+        prefix: &str,
+        rows: &[Declared],
+        new: &[Shard],
+    ) -> Result<Self, Error> {
+        let started: Vec<_> = rows.iter().filter_map(as_stored).collect();
+        let (Some(model), Some(new)) = (started.first().or(rows.first()), new.first()) else {
+            return Err(Error::Invalid("there are no shards to change".to_owned()));
+        };
+        if let Some(row) = rows.iter().find(|row| !row.cursor.has_same_rows_as(&model.cursor)) {
+            let key = &model.key;
+            return Err(
+                row.refusal(&format!("its table, columns or filter differ from those of {key:?}"))
+            );
+        }
+        let catalog = describe(client, &model.cursor.table()).await?;
+        let mut whole = model.cursor.clone();
+        whole.shard = Some(new.clone());
+        let mut database = Database::Client(client);
+        needs::check(&mut database, &catalog, &whole).await.map_err(into_error)?;
+        let model_key = model.key.clone();
+        if started.is_empty() {
+            return Ok(Self { model_key, merged: None, checked_below: None });
+        }
+
+        let old = one_for_each_shard(prefix, rows, &started, model)?;
+        let mut positions = Vec::new();
+        for row in &old {
+            let position = row.resume(client, &catalog).await?;
+            if row.position.is_some() && position.is_finishing_old_rows() {
+                return Err(row.refusal(NOT_CAUGHT_UP));
+            }
+            positions.push(position);
+        }
+        let mut merged = Position {
+            table: Some(catalog.name.clone()),
+            identity: Some(catalog.identity.clone()),
+            parts: catalog.part_oids(),
+            ..inherited::merge(&positions)
+        };
+        let mut checked_below = None;
+        for (row, own) in old.iter().zip(&positions) {
+            if (own.after_id, &own.new_since) != (merged.after_id, &merged.new_since) {
+                let source = Source::new(&catalog, &row.cursor)?;
+                if differ(client, &source, own, &merged).await? {
+                    return Err(row.refusal(NOT_CAUGHT_UP));
+                }
+                checked_below = Some(catalog.present.xmin);
+            }
+        }
+        whole.shard = None;
+        let source = Source::new(&catalog, &whole)?;
+        merged.copies = copies::find(&mut database, &source, &merged).await.map_err(into_error)?;
+        Ok(Self { model_key, merged: Some(merged), checked_below })
+    }
+
+    /// Whether the plan accounts for every row that can still commit. A transaction that began
+    /// before `xid` may hold an id between two old shards' `after_id`, which the check did not see.
+    pub(super) fn is_settled(&self, xid: u64) -> bool {
+        self.checked_below.is_none_or(|oldest_open| oldest_open > xid)
+    }
+
+    pub(super) fn checkpoint(&self, shard: &Shard) -> Option<Position> {
+        self.merged.as_ref().map(|merged| inherited::for_shard(merged, shard))
+    }
+}
+
+const NOT_CAUGHT_UP: &str = "it has yet to catch up after a restore, or with a checkpoint that was \
+                             set by hand; let the shards run until it has, and try again";
+
+/// The row with the shard that its checkpoint is of. There is none if it has no checkpoint.
+fn as_stored(row: &Declared) -> Option<Declared> {
+    let (stored, mut row) = (row.position.as_ref()?, row.clone());
+    if !stored.suits(row.cursor.shard.as_ref()) {
+        row.cursor.shard.clone_from(&stored.shard);
+    }
+    Some(row)
+}
+
+/// Refuses old shards that leave some rows out, or have some twice.
+fn one_for_each_shard(
+    prefix: &str,
+    rows: &[Declared],
+    started: &[Declared],
+    model: &Declared,
+) -> Result<Vec<Declared>, Error> {
+    let split = model.cursor.shard.as_ref().map(Shard::split);
+    for (at, row) in started.iter().enumerate() {
+        let shard = row.cursor.shard.as_ref();
+        let twin = started[..at].iter().find(|earlier| earlier.cursor.shard.as_ref() == shard);
+        if let Some(other) = twin.or((shard.map(Shard::split) != split).then_some(model)) {
+            return Err(row.refusal(&format!(
+                "it has run as {}, which overlaps the row {:?}; remove one of the two",
+                shard::describe(shard),
+                other.key
+            )));
+        }
+    }
+    let Some((by, of)) = split else { return Ok(started.to_vec()) };
+    let find = |index| {
+        let shard = Some(Shard { by: by.to_owned(), index, of });
+        if let Some(row) = started.iter().find(|row| row.cursor.shard == shard) {
+            return Ok(row.clone());
+        }
+        let key = format!("{prefix}{index}");
+        let Some(row) = rows.iter().find(|row| row.key == key && row.position.is_none()) else {
+            return Err(Error::Invalid(format!(
+                "{} has no row {key:?}, so what it delivered is unknown; declare it again, with a \
+                 checkpoint if it had run",
+                shard::describe(shard.as_ref())
+            )));
+        };
+        if row.cursor.start == Start::Present {
+            return Err(row.refusal("it starts at the present but has never run; let it run first"));
+        }
+        let mut row = row.clone();
+        row.cursor.shard = shard;
+        Ok(row)
+    };
+    (0..of).map(find).collect()
+}
+
+/// Whether the merged position judges any row of this old shard otherwise than its own does.
+async fn differ(
+    client: &Client,
+    source: &Source,
+    own: &Position,
+    merged: &Position,
+) -> Result<bool, Error> {
+    let Some(after_id) = merged.after_id else { return Ok(false) };
+    let (Source { table, id, xid, .. }, mut params) = (source, Params::default());
+    let mut suspects = match own.after_id {
+        Some(own) => format!("{id} > {}::bigint", params.add(own)),
+        None => "true".to_owned(),
+    };
+    if let Some(since) = &merged.new_since {
+        suspects += &format!(" OR {xid} >= {}::xid8", params.add(since.xmin));
+    }
+    // A running cursor goes by its snapshots above `highest_id` too.
+    let [by_own, by_merged] = [own, merged].map(|position| {
+        let running = Position { highest_id: Some(i64::MAX), ..position.clone() };
+        is_passed_by(&running, source, &mut params)
+    });
+    let filter = source.filter(&mut params);
+    let sql = format!(
+        "SELECT count(*) > 0 FROM {table}
+         WHERE {filter} AND {id} <= {}::bigint AND ({suspects}) AND {by_own} <> {by_merged}",
+        params.add(after_id)
+    );
+    value(client, &sql, &params).await
+}
