@@ -3,6 +3,8 @@
 //! The worker is declared in the transaction that creates the tenant, so neither can exist without
 //! the other. The example tries its own routes and ends; with `--serve` it stays up for yours.
 
+#[path = "support/client.rs"]
+mod client;
 mod support;
 
 use std::net::{SocketAddr, TcpListener};
@@ -13,7 +15,8 @@ use actix_web::web::{Data, Path};
 use actix_web::{App, HttpResponse, HttpServer, delete, get, post};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use pgfleet::{BoxError, Declare, Fleet, Health, Remove, Tick};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use self::client::{expect, request};
 
 const MOST_TENANTS: i64 = 2;
 
@@ -139,7 +142,7 @@ async fn main() -> Result<(), BoxError> {
     if std::env::args().any(|argument| argument == "--serve") {
         fleet.shutdown_on_signal().await?;
     } else {
-        tokio::time::timeout(Duration::from_secs(25), tour(address)).await??;
+        tour(address).await?;
         fleet.shutdown().await?;
     }
     stop.stop(true).await;
@@ -163,29 +166,6 @@ async fn tour(app: SocketAddr) -> Result<(), BoxError> {
         .filter(|line| line.starts_with("pgfleet_claims"))
         .for_each(|line| println!("    {line}"));
     if all.contains(won) { Ok(()) } else { Err(format!("the metrics lack {won}").into()) }
-}
-
-/// Checks an answer. A GET is asked again until it is right, as workers take a moment to start.
-async fn expect(app: SocketAddr, line: &str, expected: &str) -> Result<(), BoxError> {
-    loop {
-        let body = request(app, line).await?;
-        if body == expected {
-            println!("{line}\n    {}", body.replace('\n', "\n    "));
-            return Ok(());
-        }
-        if !line.starts_with("GET") {
-            return Err(format!("{line} answered {body:?}, not {expected:?}").into());
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-}
-
-async fn request(app: SocketAddr, line: &str) -> Result<String, BoxError> {
-    let mut stream = tokio::net::TcpStream::connect(app).await?;
-    stream.write_all(format!("{line} HTTP/1.0\r\nContent-Length: 0\r\n\r\n").as_bytes()).await?;
-    let mut response = String::new();
-    stream.read_to_string(&mut response).await?;
-    Ok(response.split_once("\r\n\r\n").ok_or("the response has no body")?.1.to_owned())
 }
 
 #[cfg(all(test, target_os = "linux"))]

@@ -144,13 +144,13 @@ macro_rules! support {
                 }
 
                 fn is_from_pool(&self) -> bool {
-            matches!(self, Error::PoolTimedOut | Error::PoolClosed)
-        }
-    }
+                    matches!(self, Error::PoolTimedOut | Error::PoolClosed)
+                }
+            }
 
-            support!(@connection PgConnection);
-            support!(@connection ::$sqlx::pool::PoolConnection<Postgres>);
-            support!(@connection ::$sqlx::Transaction<'_, Postgres>);
+    support!(@connection PgConnection);
+    support!(@connection ::$sqlx::pool::PoolConnection<Postgres>);
+    support!(@connection ::$sqlx::Transaction<'_, Postgres>);
         };
     };
     (@connection $type:ty) => {

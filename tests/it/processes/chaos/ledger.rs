@@ -34,9 +34,11 @@ const GAPS: &str = "
     SELECT coalesce(sum(missing), 0)::bigint
     FROM (SELECT max(n) - count(DISTINCT n) AS missing FROM ledger GROUP BY key) AS rows";
 
+/// Only plain passes, which have no config, save their last number.
 const WRONG_CHECKPOINTS: &str = "
     SELECT count(*) FROM (SELECT key, max(n) AS n FROM ledger GROUP BY key) AS last
-    FULL JOIN pgfleet.checkpoint USING (key) WHERE value::bigint IS DISTINCT FROM n";
+    FULL JOIN pgfleet.checkpoint USING (key) JOIN pgfleet.worker USING (key)
+    WHERE config = '{}' AND value IS DISTINCT FROM to_jsonb(n)";
 
 pub struct Audit {
     pub entries: i64,
@@ -102,10 +104,9 @@ impl fmt::Display for Audit {
 
 /// How often each guard stopped a transaction, from the server's log.
 pub struct Guards {
-    /// Commits of `Tick::transaction` that got as far as the fence, and were refused there.
-    pub refused_library_commits: usize,
-    /// The same for commits after the SQL function `fence`.
-    pub refused_sql_commits: usize,
+    /// Commits that got as far as the fence and were refused there: those through tokio-postgres,
+    /// through sqlx, and after the SQL function `fence`.
+    pub refused_commits: [usize; 3],
     pub terminated_backends: usize,
 }
 
@@ -113,24 +114,27 @@ impl Guards {
     pub fn of(db: &TestDb) -> Self {
         let log = db.server().log().unwrap();
         let refusals = log.split("ERROR:  pgfleet: the claim with token").skip(1);
-        let contexts = refusals.filter_map(|entry| Some(entry.split_once("STATEMENT:")?.0));
-        let (by_sql, by_library): (Vec<_>, Vec<_>) = contexts
-            .filter(|context| context.contains("_hold("))
-            .partition(|context| context.contains("_hold_at_commit("));
-        Self {
-            refused_library_commits: by_library.len(),
-            refused_sql_commits: by_sql.len(),
-            terminated_backends: log.matches("due to administrator command").count(),
+        let mut refused_commits = [0; 3];
+        for (context, rest) in refusals.filter_map(|entry| entry.split_once("STATEMENT:")) {
+            if context.contains("_hold_at_commit(") {
+                refused_commits[2] += 1;
+            } else if context.contains("_hold(") {
+                let is_sqlx = rest.lines().next().is_some_and(|sql| sql.ends_with("AND CHAIN"));
+                refused_commits[usize::from(is_sqlx)] += 1;
+            }
         }
+        let terminated_backends = log.matches("due to administrator command").count();
+        Self { refused_commits, terminated_backends }
     }
 }
 
 impl fmt::Display for Guards {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { refused_commits: [native, sqlx, sql], terminated_backends } = self;
         write!(
             f,
-            "refused at the commit: {} by the library, {} by SQL; {} backends terminated",
-            self.refused_library_commits, self.refused_sql_commits, self.terminated_backends
+            "refused at the commit: {native} through tokio-postgres, {sqlx} through sqlx, {sql} by SQL; \
+             {terminated_backends} backends terminated"
         )
     }
 }

@@ -6,6 +6,7 @@
 mod faults;
 mod ledger;
 mod replica;
+mod steps;
 
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,7 @@ use pgfleet::testing::TempPostgres;
 use pgfleet::{Declare, Fleet};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
+use serde_json::json;
 
 use self::faults::{Storm, Victim};
 use self::ledger::{Audit, Guards};
@@ -24,7 +26,6 @@ use crate::support::wait::eventually_eq;
 
 const TTL: Duration = Duration::from_secs(2);
 const REPLICAS: usize = 6;
-const ROWS_PER_KIND: usize = 4;
 
 /// A sweep can end only its own role's transactions. With two roles, about half of the stale ones
 /// live on to meet the fence.
@@ -41,19 +42,25 @@ fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} is {text:?}, not a whole number")))
 }
 
+fn rows() -> Vec<Declare> {
+    let passes = replica::KINDS.map(|kind| (kind, json!({}), 3));
+    let steps = steps::configs().map(|(kind, config)| (kind, config, 2));
+    let rows = passes.into_iter().chain(steps).flat_map(|(kind, config, count)| {
+        (0..count).map(move |n| Declare::new(kind, format!("{kind}-{n}")).config(&config))
+    });
+    rows.map(|row| row.poll_rate(Duration::from_millis(100))).collect()
+}
+
 async fn prepare(sabotage: &str) -> TestDb {
     let server = TempPostgres::builder().durable().setting("track_commit_timestamp", "on");
     let db = TestDb::private_with(server).await;
     let fleet = Fleet::builder(db.url()).start().await.unwrap();
-    let rows = replica::KINDS.iter().flat_map(|kind| {
-        (0..ROWS_PER_KIND).map(move |n| Declare::new(*kind, format!("{kind}-{n}")))
-    });
-    let rows = rows.map(|row| row.poll_rate(Duration::from_millis(100)));
-    fleet.send(Declare::many(rows)).await.unwrap();
+    fleet.send(Declare::many(rows())).await.unwrap();
     fleet.shutdown().await.unwrap();
 
     let sql = db.client().await;
     sql.batch_execute(ledger::TABLES).await.unwrap();
+    sql.batch_execute(steps::EVENTS).await.unwrap();
     sql.batch_execute(sabotage).await.unwrap();
     for role in ROLES {
         let create = format!(
@@ -77,6 +84,7 @@ async fn run(
     println!("PGFLEET_CHAOS_SEED={seed} PGFLEET_CHAOS_FAULTS={faults}");
     let mut seeds = SmallRng::seed_from_u64(seed.into());
     let db = prepare(sabotage).await;
+    let writer = tokio::spawn(steps::write_events(db.url().to_owned()));
     let starting = (0..REPLICAS).map(|n| Victim::start(&db, n, ROLES[n % ROLES.len()]));
     let mut victims = join_all(starting).await;
 
@@ -95,8 +103,10 @@ async fn run(
     let calm: String = value(&sql, "SELECT now()::text").await;
     let moving = format!("SELECT count(DISTINCT key) FROM ledger WHERE at > '{calm}'");
     let moving = async || value::<i64>(&sql, &moving).await as usize;
-    let rows = replica::KINDS.len() * ROWS_PER_KIND;
-    eventually_eq("the rows that run after the faults", moving, rows).await;
+    eventually_eq("the rows that run after the faults", moving, rows().len()).await;
+    writer.abort();
+    let behind = async || value::<Vec<String>>(&sql, steps::BEHIND).await;
+    eventually_eq("the schedules and cursors that have not caught up", behind, [""; 0]).await;
 
     let told = join_all(victims.into_iter().map(Victim::finish)).await;
     let audit = Audit::of(&sql, &told.concat()).await;
@@ -107,8 +117,7 @@ async fn run(
 
 #[tokio::test]
 async fn no_fault_leaves_a_late_commit_a_gap_or_a_duplicate() {
-    let tested =
-        |guards: &Guards| guards.refused_library_commits > 0 && guards.refused_sql_commits > 0;
+    let tested = |guards: &Guards| guards.refused_commits.iter().all(|&count| count > 0);
     let (audit, guards) = run("", 30, async |db| tested(&Guards::of(db))).await;
 
     assert_eq!((audit.late, audit.gaps, audit.duplicates), (0, 0, 0));

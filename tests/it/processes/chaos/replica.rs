@@ -2,17 +2,21 @@
 
 use std::time::Duration;
 
-use pgfleet::{BoxError, Claimed, Fleet, RetryPolicy, Tick, TransactionError, Worker};
+use pgfleet::{
+    BoxError, Claimed, Fleet, RetryPolicy, SqlxTransactionError, Tick, TransactionError, Worker,
+};
 use serde::{Deserialize, Serialize};
+use sqlx::PgPool;
+use sqlx::postgres::PgPoolOptions;
 use tokio::time::sleep;
 use tokio_postgres::{Client, NoTls};
 
-use super::TTL;
+use super::{TTL, steps};
 use crate::processes::{say, serve};
 use crate::support::fleet::quick;
 
-/// The last two write from a spawned task, which the lease's local deadline does not stop.
-pub const KINDS: [&str; 3] = ["inline", "spawned", "sql"];
+/// All but the first write from a spawned task, which the lease's local deadline does not stop.
+pub const KINDS: [&str; 4] = ["inline", "spawned", "sqlx", "sql"];
 
 /// Each attempt has a random id. A sequence would not do: after a crash it may give out again the
 /// number of a transaction that never committed.
@@ -56,11 +60,16 @@ impl Replica {
         let retry = RetryPolicy::new(Duration::from_millis(50), Duration::from_millis(500));
         let config = quick(TTL).tick_retry(retry).database_retry(retry).drain_timeout(TTL);
         let url = self.url.clone();
-        Fleet::builder(&self.url)
+        let pool = PgPoolOptions::new().acquire_timeout(TTL).connect_lazy(&url).unwrap();
+        steps::register(Fleet::builder(&url), &url, &pool)
             .name(&self.name)
             .config(config.rebalance_delay(Duration::from_millis(500)))
             .worker_fn("inline", add)
             .worker_fn("spawned", async |tick| tokio::spawn(add(tick)).await?)
+            .worker_fn("sqlx", move |tick| {
+                let adding = tokio::spawn(add_by_sqlx(tick, pool.clone()));
+                async { adding.await? }
+            })
             .worker("sql", move |_: Claimed| {
                 std::future::ready(Ok(PlainConnection { url: url.clone(), client: None }))
             })
@@ -70,7 +79,7 @@ impl Replica {
 }
 
 /// Comes last in a transaction, so that a fault most often leaves only the commit to be sent.
-async fn work() {
+pub async fn work() {
     sleep(Duration::from_millis(rand::random_range(40..100))).await;
 }
 
@@ -85,6 +94,22 @@ async fn add(tick: Tick) -> Result<(), BoxError> {
     match outcome {
         Ok(()) => say(&Told::Confirmed(id)),
         Err(TransactionError::OutcomeUnknown(_)) => {}
+        Err(_) => say(&Told::Denied(id)),
+    }
+    Ok(outcome?)
+}
+
+async fn add_by_sqlx(tick: Tick, pool: PgPool) -> Result<(), BoxError> {
+    let n = tick.checkpoint::<i64>().await?.unwrap_or(0) + 1;
+    let mut tx = tick.sqlx_transaction(&pool).await?;
+    let id: i64 = rand::random();
+    sqlx::query(ADD).bind(id).bind(tick.key()).bind(n).bind(tick.token()).execute(&mut *tx).await?;
+    tx.save_checkpoint(&n).await?;
+    work().await;
+    let outcome = tx.commit().await;
+    match outcome {
+        Ok(()) => say(&Told::Confirmed(id)),
+        Err(SqlxTransactionError::OutcomeUnknown(_)) => {}
         Err(_) => say(&Told::Denied(id)),
     }
     Ok(outcome?)

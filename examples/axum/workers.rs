@@ -1,0 +1,94 @@
+//! The app's background work. Each of the three takes effect exactly once.
+
+use std::time::Duration;
+
+use pgfleet::cursor::{self, Batch, Cursor};
+use pgfleet::schedule::{self, Firing, Schedule};
+use pgfleet::{BoxError, Builder, Declare, Fleet, Tick};
+use serde::{Deserialize, Serialize};
+use sqlx::PgPool;
+
+pub fn register(builder: Builder, pool: &PgPool) -> Builder {
+    let (for_poll, for_project, for_report) = (pool.clone(), pool.clone(), pool.clone());
+    builder
+        .worker_fn("poll", move |tick| poll(tick, for_poll.clone()))
+        .worker("project", cursor::worker(move |batch| project(batch, for_project.clone())))
+        .worker("report", schedule::worker(move |firing| report(firing, for_report.clone())))
+}
+
+/// Declares the rows that do not depend on a tenant. Every replica may do so at its start.
+pub async fn declare(fleet: &Fleet, payments: Cursor) -> Result<(), BoxError> {
+    let shards = payments.shards("project", "balances", "account", 4);
+    fleet.send(Declare::many(shards.map(|row| row.poll_rate(Duration::from_millis(200))))).await?;
+
+    let nightly = Schedule::new("0 2 * * *")?.time_zone("Europe/Oslo")?;
+    let nightly = nightly.data(ReportSettings { least_cents: 1_000 })?;
+    fleet.send(Declare::new("report", "nightly").config(nightly)).await?;
+    Ok(())
+}
+
+#[derive(Deserialize)]
+struct Payment {
+    account: String,
+    cents: i64,
+}
+
+/// Stands in for a shop's API, which has three pages of payments for each tenant.
+async fn fetch_page(tenant: &str, page: i64) -> Vec<Payment> {
+    let payment = |n| Payment { account: format!("{tenant}/{n}"), cents: 100 * n };
+    if page <= 3 { (1..=5).map(payment).collect() } else { Vec::new() }
+}
+
+/// One for each tenant. Its checkpoint is the last page that it has stored.
+async fn poll(tick: Tick, pool: PgPool) -> Result<(), BoxError> {
+    let page = tick.checkpoint::<i64>().await?.unwrap_or(0) + 1;
+    let payments = fetch_page(tick.key(), page).await;
+    if payments.is_empty() {
+        return Ok(());
+    }
+    let mut tx = tick.sqlx_transaction(&pool).await?;
+    for payment in payments {
+        sqlx::query("INSERT INTO payment (account, cents) VALUES ($1, $2)")
+            .bind(payment.account)
+            .bind(payment.cents)
+            .execute(&mut *tx)
+            .await?;
+    }
+    tx.save_checkpoint(&page).await?;
+    Ok(tx.commit().await?)
+}
+
+/// One for each shard. An account's payments all reach the same one, in order.
+async fn project(batch: Batch<Payment>, pool: PgPool) -> Result<(), BoxError> {
+    let mut tx = batch.sqlx_transaction(&pool).await?;
+    for payment in batch.rows() {
+        sqlx::query(
+            "INSERT INTO balance VALUES ($1, $2, $3)
+             ON CONFLICT (account) DO UPDATE SET cents = balance.cents + excluded.cents",
+        )
+        .bind(&payment.account)
+        .bind(payment.cents)
+        .bind(batch.key())
+        .execute(&mut *tx)
+        .await?;
+    }
+    Ok(())
+}
+
+#[derive(Serialize, Deserialize)]
+struct ReportSettings {
+    least_cents: i64,
+}
+
+/// Counts the large accounts, each night and whenever someone asks.
+async fn report(firing: Firing, pool: PgPool) -> Result<(), BoxError> {
+    let settings: ReportSettings = firing.data()?;
+    let mut tx = firing.sqlx_transaction(&pool).await?;
+    sqlx::query("INSERT INTO report SELECT $1::date, $2, count(*) FROM balance WHERE cents >= $3")
+        .bind(firing.time().date().to_string())
+        .bind(firing.is_requested())
+        .bind(settings.least_cents)
+        .execute(&mut *tx)
+        .await?;
+    Ok(())
+}
