@@ -103,6 +103,7 @@ pub use crate::worker::{Claimed, Worker};
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/cursors.md")]
+#[doc = include_str!("../docs/drivers.md")]
 #[doc = include_str!("../docs/placement.md")]
 #[doc = include_str!("../docs/testing.md")]
 struct Manual;

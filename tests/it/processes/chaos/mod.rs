@@ -118,7 +118,11 @@ async fn run(
 #[tokio::test]
 async fn no_fault_leaves_a_late_commit_a_gap_or_a_duplicate() {
     let tested = |guards: &Guards| guards.refused_commits.iter().all(|&count| count > 0);
-    let (audit, guards) = run("", 30, async |db| tested(&Guards::of(db))).await;
+    let enough = async |db: &TestDb| {
+        let told = "SELECT count(*) FROM ledger WHERE id IS NOT NULL";
+        tested(&Guards::of(db)) && value::<i64>(&db.client().await, told).await >= 200
+    };
+    let (audit, guards) = run("", 30, enough).await;
 
     assert_eq!((audit.late, audit.gaps, audit.duplicates), (0, 0, 0));
     assert_eq!((audit.confirmed_but_missing, audit.denied_but_present), (0, 0));
