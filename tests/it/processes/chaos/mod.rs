@@ -101,9 +101,12 @@ async fn run(
 
     let sql = db.client().await;
     let calm: String = value(&sql, "SELECT now()::text").await;
-    let moving = format!("SELECT count(DISTINCT key) FROM ledger WHERE at > '{calm}'");
-    let moving = async || value::<i64>(&sql, &moving).await as usize;
-    eventually_eq("the rows that run after the faults", moving, rows().len()).await;
+    let stuck = format!(
+        "SELECT ARRAY(SELECT concat_ws(': ', key, last_error) FROM pgfleet.worker_state
+                      WHERE key NOT IN (SELECT key FROM ledger WHERE at > '{calm}'))"
+    );
+    let stuck = async || value::<Vec<String>>(&sql, &stuck).await;
+    eventually_eq("the rows that do not run after the faults", stuck, [""; 0]).await;
     writer.abort();
     let behind = async || value::<Vec<String>>(&sql, steps::BEHIND).await;
     eventually_eq("the schedules and cursors that have not caught up", behind, [""; 0]).await;

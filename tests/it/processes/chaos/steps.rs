@@ -37,7 +37,7 @@ struct Event {
 }
 
 pub fn configs() -> [(&'static str, Value); 3] {
-    let cursor = json!({"table": "event", "batch_size": 10});
+    let cursor = json!({"follow": "event", "batch_size": 10});
     let schedule = json!({"cron": "* * * * * *", "missed": "all"});
     [("sqlx-schedule", schedule), ("sqlx-cursor", cursor.clone()), ("receipt-cursor", cursor)]
 }
