@@ -97,7 +97,7 @@ pub use crate::transaction::sqlx::{
 pub use crate::transaction::{Transaction, TransactionError};
 pub use crate::worker::{Claimed, Worker};
 
-/// Compiles the code in the README and the manual.
+/// Compiles the code in the README and the manual. A test fails if a page with Rust is missing here.
 #[cfg(all(doctest, unix, feature = "schedule"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]

@@ -13,6 +13,7 @@ mod faults;
 mod fence;
 mod grants;
 mod harness;
+mod manual;
 mod observing;
 mod placement;
 mod processes;
