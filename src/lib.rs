@@ -34,7 +34,7 @@
 //! | --- | --- |
 //! | start a replica | [`Builder`], [`ManagerConfig`], [`Kind`] |
 //! | write a worker | [`Worker`], [`Tick`], [`Transaction`], [`RetryAfter`] |
-//! | change rows | [`Declare`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`] |
+//! | change rows | [`Declare`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`], [`Fire`] |
 //! | place rows | [`Builder::label`], [`Declare::requires`], [`Declare::weight`], [`Kind::max_weight`], [`Move`], [`Fleet::locate`] |
 //! | watch and stop a replica | [`GetStatus`], [`Subscribe`], [`Fleet::health`], [`Drain`], [`Fleet::shutdown`] |
 //!
@@ -70,7 +70,7 @@ mod transaction;
 mod worker;
 
 pub use pgfleet_actors::messages::{
-    Declare, DeclareMany, Drain, GetStatus, Move, Reconcile, Remove, Resume, RowMessage,
+    Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove, Resume, RowMessage,
     SetPollRate, SetTarget, Subscribe, Suspend, Wake,
 };
 pub use pgfleet_actors::pass::StopReason;

@@ -81,6 +81,9 @@ pub enum Action {
     SetTarget(Target),
     /// Give each an extra tick.
     Wake,
+    /// Give each an extra firing, and wake it. A named row must be a schedule with room for the
+    /// request. Of a whole kind, other rows are passed over, unless none is a schedule.
+    Fire,
 }
 
 impl Command {

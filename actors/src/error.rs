@@ -24,7 +24,8 @@ pub enum Error {
     },
 
     /// The database could not be reached, or did not answer in time. A change that was already
-    /// sent may have taken effect; every control message is safe to send again.
+    /// sent may have taken effect; every control message is safe to send again, though a
+    /// `Fire` may then fire twice.
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
 

@@ -120,6 +120,8 @@ pub struct Hold {
     pub(crate) failures: AtomicU32,
     /// Whether a pass is running, or a worker is being built for a tick that is due.
     pub(crate) busy: AtomicBool,
+    /// The instance sets this as each tick begins.
+    pub(crate) is_regular_tick: AtomicBool,
     /// The pool sets this when the instance has stopped.
     pub(crate) given_up: AtomicBool,
 }
@@ -136,8 +138,15 @@ impl Hold {
             ticks: AtomicU64::new(0),
             failures: AtomicU32::new(claim.past.failures),
             busy: AtomicBool::new(false),
+            is_regular_tick: AtomicBool::new(false),
             given_up: AtomicBool::new(false),
         }
+    }
+
+    /// Whether the running tick came from the `poll_rate` alone, and so answers no wake. A tick
+    /// that a test runs by hand is never such a one.
+    pub fn is_regular_tick(&self) -> bool {
+        self.is_regular_tick.load(Ordering::Relaxed)
     }
 
     /// Whether its instance has stopped, so that the claim is released or about to be.

@@ -311,7 +311,7 @@ pub struct Claim {
     pub offered: Option<StopReason>,
     /// What was last reported for this slot.
     pub past: Past,
-    /// Present if a wake stands.
+    /// Present if a wake stands, or a requested firing waits.
     pub woken: Option<Mark>,
 }
 
@@ -367,4 +367,6 @@ pub struct Record {
     pub last_run: Option<Instant>,
     /// The retry time that the error named.
     pub retry_at: Option<Instant>,
+    /// When the next tick is due, unless a wake brings it sooner. A healthy long-running row has none.
+    pub next_tick: Option<Instant>,
 }

@@ -53,7 +53,7 @@ mod declared;
 mod doubt;
 mod handover;
 mod inherited;
-mod json;
+pub(crate) mod json;
 mod lag;
 mod layout;
 mod needs;

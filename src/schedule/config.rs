@@ -1,11 +1,13 @@
 //! A schedule row's config, and the times that it names.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use croner::Cron;
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
 
 use super::expression;
 use crate::Error;
@@ -17,9 +19,10 @@ const GRACE: SignedDuration = SignedDuration::from_mins(1);
 /// As JSON, where only `cron` is required:
 ///
 /// ```json
-/// {"cron": "30 2 * * *", "time_zone": "America/New_York", "missed": "skip", "grace": "10m"}
+/// {"cron": "30 2 * * *", "time_zone": "America/New_York", "missed": "skip", "grace": "10m",
+///  "data": {"to": "ops@example.com"}}
 /// ```
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "Written", into = "Written")]
 #[must_use]
 pub struct Schedule {
@@ -31,6 +34,17 @@ pub struct Schedule {
     zone_is_from_expression: bool,
     pub(super) missed: Missed,
     pub(super) grace: SignedDuration,
+    /// Kept as text, so that no number is rounded.
+    pub(super) data: Option<Arc<RawValue>>,
+}
+
+// The data may hold credentials.
+impl std::fmt::Debug for Schedule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Schedule");
+        fields.field("cron", &self.expression).field("time_zone", &self.zone_name);
+        fields.field("missed", &self.missed).field("grace", &self.grace).finish_non_exhaustive()
+    }
 }
 
 /// What to do when firings were not run in time: no replica was up, the row was suspended, or an
@@ -67,6 +81,7 @@ impl Schedule {
             zone_is_from_expression: zone_name.is_some(),
             missed: Missed::default(),
             grace: GRACE,
+            data: None,
         };
         // A schedule whose years are over is still valid, so the search starts long ago.
         match schedule.next_after(Timestamp::UNIX_EPOCH) {
@@ -100,6 +115,16 @@ impl Schedule {
     pub fn grace(mut self, grace: Duration) -> Self {
         self.grace = grace.try_into().unwrap_or(SignedDuration::MAX);
         self
+    }
+
+    /// Sets the app's own settings, which the handler reads with
+    /// [`Firing::data`](super::Firing::data). It is an error if they do not serialize to JSON.
+    pub fn data(mut self, data: impl Serialize) -> Result<Self, Error> {
+        let json = serde_json::value::to_raw_value(&data).map_err(|error| {
+            Error::Invalid(format!("the schedule's data does not serialize to JSON: {error}"))
+        })?;
+        self.data = (json.get() != "null").then(|| json.into());
+        Ok(self)
     }
 
     /// The first firing after `time`, if there is one before the year 5000.
@@ -142,6 +167,9 @@ struct Written {
     missed: Missed,
     #[serde(default, deserialize_with = "read_grace", skip_serializing_if = "Option::is_none")]
     grace: Option<SignedDuration>,
+    /// Version 0.1.0 refuses this field, so a schedule without data leaves it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    data: Option<Box<RawValue>>,
 }
 
 fn read_cron<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
@@ -179,14 +207,15 @@ impl TryFrom<Written> for Schedule {
         if let Some(name) = &written.time_zone {
             schedule = schedule.time_zone(name)?;
         }
-        Ok(Self { grace, missed: written.missed, ..schedule })
+        Ok(Self { grace, missed: written.missed, data: written.data.map(Arc::from), ..schedule })
     }
 }
 
 impl From<Schedule> for Written {
-    fn from(Schedule { expression, zone_name, missed, grace, .. }: Schedule) -> Self {
+    fn from(Schedule { expression, zone_name, missed, grace, data, .. }: Schedule) -> Self {
         let grace = Some(grace).filter(|&grace| grace != GRACE);
-        Self { cron: expression, time_zone: Some(zone_name), missed, grace }
+        let data = data.map(|data| (*data).to_owned());
+        Self { cron: expression, time_zone: Some(zone_name), missed, grace, data }
     }
 }
 
@@ -231,6 +260,26 @@ mod tests {
         let refusal = |config| read(config).unwrap_err().to_string();
         assert!(refusal(json!({"cron": "@daily", "timezone": "UTC"})).contains("`timezone`"));
         assert!(refusal(json!({"cron": "@daily", "grace": "-1s"})).contains("negative"));
+    }
+
+    #[test]
+    fn data_is_kept_as_written_left_out_when_absent_and_not_shown() {
+        let text = |schedule: &Schedule| serde_json::to_string(schedule).unwrap();
+        let daily = || Schedule::new("@daily").unwrap();
+        let plain = r#"{"cron":"@daily","time_zone":"UTC","missed":"latest"}"#;
+        assert_eq!(text(&daily()), plain);
+        assert_eq!(text(&daily().data(1).unwrap().data(None::<u8>).unwrap()), plain);
+
+        let full = plain.replace('}', r#","data":["secret",0.12345678901234567890123]}"#);
+        let read: Schedule = serde_json::from_str(&full).unwrap();
+        assert_eq!(text(&read), full);
+        assert!(!format!("{read:?}").contains("secret"));
+        let from_value: Schedule =
+            serde_json::from_value(json!({"cron": "@daily", "data": [1]})).unwrap();
+        assert_eq!(text(&from_value), text(&daily().data([1]).unwrap()));
+
+        let not_json = std::collections::BTreeMap::from([((1, 2), 3)]);
+        assert!(daily().data(not_json).unwrap_err().to_string().contains("does not serialize"));
     }
 
     #[test]

@@ -134,6 +134,7 @@ pub(super) fn encode(reports: &[Report], text: fn(&str) -> String) -> Value {
             "error": record.and_then(|record| record.error.as_deref()).map(text),
             "since_run": record.and_then(|record| record.last_run).map(|at| micros(now - at)),
             "retry_in": record.and_then(|record| record.retry_at).map(|at| micros(at - now)),
+            "next_tick_in": record.and_then(|record| record.next_tick).map(|at| micros(at - now)),
             "woken": report.woken.as_ref().map(|mark| &*mark.0),
         })
     };

@@ -49,6 +49,7 @@ where
                 Action::SetPollRate(rate) => ("poll_rate", None, Some(micros(*rate))),
                 Action::SetTarget(target) => ("target", None, limit(*target).map(i64::from)),
                 Action::Wake => ("wake", None, None),
+                Action::Fire => ("fire", None, None),
             };
             let params = Values(vec![
                 Value::Text(Some(name.to_owned())),
@@ -80,16 +81,17 @@ pub(crate) fn count(answer: &Row) -> Result<Option<i64>, Error> {
     answer.field(0)
 }
 
-/// The SQL function `move` raises what the other commands return.
+/// The SQL functions `move` and `fire` raise what the other commands return.
 fn explain_refusal(command: &Command, error: Error) -> Error {
-    let (Command::Move { kind, key, .. }, Error::Database { message, sqlstate }) =
-        (command, &error)
-    else {
-        return error;
+    let (kind, key) = match command {
+        Command::Move { kind, key, .. } => (kind, Some(key)),
+        Command::Act(selection, Action::Fire) => (&selection.kind, selection.key.as_ref()),
+        _ => return error,
     };
-    match (&**sqlstate, message.strip_prefix("pgfleet: ")) {
-        ("P0002", Some(_)) => Error::UnknownRow { kind: kind.clone(), key: key.clone() },
-        ("55000", Some(why)) => Error::Invalid(why.to_owned()),
+    let Error::Database { message, sqlstate } = &error else { return error };
+    match (&**sqlstate, message.strip_prefix("pgfleet: "), key) {
+        ("P0002", Some(_), Some(key)) => Error::UnknownRow { kind: kind.clone(), key: key.clone() },
+        ("55000", Some(why), _) => Error::Invalid(why.to_owned()),
         _ => error,
     }
 }

@@ -20,10 +20,11 @@ const BEFORE_TABLES: &str =
 const TABLES: &str = include_str!("sql/tables.sql");
 
 /// The other functions, the triggers and the views. Every migration applies them afresh.
-const DEFINITIONS: [&str; 15] = [
+const DEFINITIONS: [&str; 16] = [
     include_str!("sql/encoding.sql"),
     include_str!("sql/rows.sql"),
     include_str!("sql/feed.sql"),
+    include_str!("sql/schedules.sql"),
     include_str!("sql/leases.sql"),
     include_str!("sql/placement.sql"),
     include_str!("sql/claims.sql"),

@@ -93,11 +93,19 @@ async fn each_role_does_its_job(migrators_defaults: &str) {
     assert!(ok(&runner, "move sync x --to a").await.contains("already there"));
     fails(&app, "move sync x", 3, "permission denied").await;
 
+    ok(&app, r#"declare report x --config {"cron":"@daily"}"#).await;
+    for url in [&app, &runner] {
+        ok(url, "fire report x").await;
+        ok(url, "fire report --all").await;
+    }
+    only_a_role_that_may_wake_and_change_any_row_may_fire(&db).await;
+
     let removed = sender.send(Remove::new("sync", "x")).await;
     assert!(matches!(removed, Err(Error::Database { sqlstate, .. }) if sqlstate == "42501"));
     fails(&app, "drain a", 3, "permission denied").await;
     for (url, statement) in [
         (&monitor, "SELECT pgfleet.wake('sync', 'x')"),
+        (&monitor, "SELECT pgfleet.fire('report', 'x')"),
         (&monitor, "SELECT pgfleet.drain('a')"),
         (&monitor, "UPDATE pgfleet.worker SET suspended = true"),
         (&runner, "DELETE FROM pgfleet.migration"),
@@ -117,4 +125,16 @@ async fn each_role_does_its_job(migrators_defaults: &str) {
     }
     fleet.shutdown().await.unwrap();
     sender.shutdown().await.unwrap();
+}
+
+async fn only_a_role_that_may_wake_and_change_any_row_may_fire(db: &TestDb) {
+    for (change, role) in [
+        ("GRANT EXECUTE ON FUNCTION pgfleet.wake TO PUBLIC", "fleet_monitor"),
+        ("REVOKE EXECUTE ON FUNCTION pgfleet.wake FROM fleet_app", "fleet_app"),
+        ("ALTER TABLE pgfleet.worker ENABLE ROW LEVEL SECURITY", "fleet_app"),
+    ] {
+        let fire = format!("{change}; SET LOCAL ROLE {role}; SELECT pgfleet.fire('report', 'x')");
+        let refusal = db.client().await.batch_execute(&fire).await.expect_err(change);
+        assert_eq!(refusal.code(), Some(&SqlState::INSUFFICIENT_PRIVILEGE), "{change}");
+    }
 }

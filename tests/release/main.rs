@@ -8,6 +8,7 @@ mod json;
 mod ledger;
 mod programs;
 mod rolling;
+mod schedules;
 mod stored;
 #[expect(dead_code, reason = "these tests use only some of the ways to wait")]
 #[path = "../it/support/wait.rs"]

@@ -282,6 +282,7 @@ impl InstanceActor {
         self.cadence.advance(now);
         self.hold.ticks.fetch_add(1, Relaxed);
         self.hold.busy.store(true, Relaxed);
+        self.hold.is_regular_tick.store(self.wake.is_none(), Relaxed);
         let long_at = Some(now + self.long_after());
         self.state = State::Ticking(Ticking { began: now, wake: self.wake.take(), long_at });
         self.await_pass(self.dispatch(tick), ctx);

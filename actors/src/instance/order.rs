@@ -46,6 +46,7 @@ impl InstanceActor {
     fn update(&mut self, details: Details, now: Instant) {
         if details.poll_rate != self.cadence.rate() {
             self.cadence.set_rate(now, details.poll_rate);
+            self.report_new_rate();
         }
         if details.config == self.config {
             return;

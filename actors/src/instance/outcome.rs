@@ -217,6 +217,17 @@ impl InstanceActor {
             error,
             last_run,
             retry_at: self.cadence.retry_at().filter(|_| failures > 0),
+            next_tick: Some(self.cadence.next(None))
+                .filter(|_| failures > 0 || !self.kind.options.long_running),
+        }
+    }
+
+    /// Stores the time of the next tick after a new `poll_rate`, if the views show it for this row.
+    pub(super) fn report_new_rate(&self) {
+        let is_slow = self.cadence.rate() >= SLOW && !self.kind.options.long_running;
+        // The store would take a record without failures as the success of a trial.
+        if self.hold.failures.load(Relaxed) > 0 || is_slow && !self.on_trial {
+            self.report(Some(self.record(None, None)), None);
         }
     }
 

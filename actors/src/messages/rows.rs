@@ -99,6 +99,18 @@ row_message! {
     Wake() => Action::Wake
 }
 
+row_message! {
+    /// Asks a schedule for one extra firing now. Requests never merge: each is one firing, so one
+    /// that is sent again after [`Error::Unavailable`] may fire twice.
+    ///
+    /// A request waits until its firing has committed, through handoffs, crashes and suspensions.
+    /// That firing overlaps no other, and the regular ones keep their times.
+    ///
+    /// The answer is [`Error::Invalid`] if the row is not a schedule, or already has 100 requests
+    /// waiting. For a whole kind such rows are passed over, unless none is a schedule.
+    Fire() => Action::Fire
+}
+
 /// Moves one running row to another replica, with its checkpoint, even if its kind is pinned.
 ///
 /// It answers 1 once the holder has been asked, and 0 if the row already runs on the replica that

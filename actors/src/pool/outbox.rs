@@ -146,7 +146,8 @@ mod tests {
 
     fn record(failures: u32, error: Option<&str>) -> Option<Record> {
         let error = error.map(Into::into);
-        Some(Record { failures, only_builds_failed: false, error, last_run: None, retry_at: None })
+        let (last_run, retry_at, next_tick) = (None, None, None);
+        Some(Record { failures, only_builds_failed: false, error, last_run, retry_at, next_tick })
     }
 
     #[test]

@@ -199,7 +199,8 @@ impl Tables {
                 since_run: record.last_run.map(|at| now - at),
                 retry_in: record.retry_at.filter(|&at| at > now).map(|at| at - now),
             }),
-            woken: stored.and_then(|stored| stored.woken).map(|_| self.mark()),
+            woken: (stored.filter(|stored| stored.woken.is_some() || stored.fire_requests > 0))
+                .map(|_| self.mark()),
         })
     }
 

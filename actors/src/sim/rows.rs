@@ -27,6 +27,17 @@ fn is_same_json(one: &str, other: &str) -> bool {
     serde_json::from_str::<Value>(one).ok() == serde_json::from_str(other).ok()
 }
 
+const MOST_FIRE_REQUESTS: u32 = 100;
+
+/// As the SQL function `_schedule_of` decides it.
+fn is_schedule(config: &str) -> bool {
+    let Ok(Value::Object(fields)) = serde_json::from_str(config) else { return false };
+    fields.get("cron").is_some_and(Value::is_string)
+        && fields
+            .keys()
+            .all(|name| ["cron", "time_zone", "missed", "grace", "data"].contains(&&**name))
+}
+
 impl Tables {
     pub(super) fn apply(&mut self, command: &Command) -> Result<u64, Error> {
         command.check()?;
@@ -41,10 +52,11 @@ impl Tables {
             }
             Command::Act(selection, action) => {
                 let named = selection.key.is_some();
-                self.select(selection)?
-                    .into_iter()
-                    .filter(|&id| self.act(id, action, named))
-                    .count()
+                let mut ids = self.select(selection)?;
+                if let Action::Fire = action {
+                    ids = self.rows_to_fire(ids, named)?;
+                }
+                ids.into_iter().filter(|&id| self.act(id, action, named)).count()
             }
             Command::Move { kind, key, to } => {
                 let unknown = || Error::UnknownRow { kind: kind.clone(), key: key.clone() };
@@ -76,6 +88,27 @@ impl Tables {
         }
     }
 
+    fn rows_to_fire(&self, mut ids: Vec<RowId>, named: bool) -> Result<Vec<RowId>, Error> {
+        if ids.is_empty() {
+            return Ok(ids);
+        }
+        ids.retain(|id| is_schedule(&self.rows[id].config));
+        if ids.is_empty() {
+            let why = if named {
+                "the row is not a schedule"
+            } else {
+                "no row of the kind is a schedule"
+            };
+            return Err(Error::Invalid(why.into()));
+        }
+        ids.retain(|id| self.rows[id].fire_requests < MOST_FIRE_REQUESTS);
+        if ids.is_empty() && named {
+            let why = format!("the row already has {MOST_FIRE_REQUESTS} requested firings waiting");
+            return Err(Error::Invalid(why));
+        }
+        Ok(ids)
+    }
+
     fn create(&mut self, kind: &str, key: &str, target: Option<u32>) -> RowId {
         let id = self.next_row_id();
         let row = Row {
@@ -91,8 +124,18 @@ impl Tables {
         };
         self.names.insert((row.kind.clone(), row.key.clone()), id);
         let (poll_rate, config, slots) = (Duration::from_secs(1), "{}".into(), BTreeMap::new());
-        self.rows
-            .insert(id, StoredRow { row, poll_rate, config, reason: None, woken: None, slots });
+        self.rows.insert(
+            id,
+            StoredRow {
+                row,
+                poll_rate,
+                config,
+                reason: None,
+                woken: None,
+                fire_requests: 0,
+                slots,
+            },
+        );
         self.announce(Change::Row(id));
         id
     }
@@ -149,6 +192,10 @@ impl Tables {
                 self.announce(Change::Woken(id));
                 self.rows.entry(id).and_modify(|stored| stored.woken = Some(self.log.len()));
                 true
+            }
+            Action::Fire => {
+                self.rows.entry(id).and_modify(|stored| stored.fire_requests += 1);
+                self.act(id, &Action::Wake, named)
             }
             Action::Suspend(reason) => self.update(id, |stored| {
                 if !stored.row.suspended || (named && reason.is_some()) {

@@ -56,6 +56,8 @@ pub(super) struct StoredRow {
     pub(super) reason: Option<String>,
     /// The mark just after the last wake, while it stands.
     pub(super) woken: Option<usize>,
+    /// How many requested firings wait. No schedule runs on this store, so none is ever recorded.
+    pub(super) fire_requests: u32,
     pub(super) slots: BTreeMap<u32, StoredSlot>,
 }
 

@@ -106,6 +106,12 @@ pub enum Command {
         #[command(flatten)]
         rows: Rows,
     },
+    /// Give schedules one extra firing now
+    #[command(override_usage = "pgfleet fire [OPTIONS] <KIND> <KEY | --all>")]
+    Fire {
+        #[command(flatten)]
+        rows: Rows,
+    },
     /// Move one running row to another replica, with its checkpoint
     Move(Move),
     /// Change the number of a cursor's shards, with no row lost or delivered twice

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use pgfleet::tokio_postgres::types::Type;
-use pgfleet::{Declare, MANAGER_KIND, Remove, Resume, RowMessage, Suspend, Wake};
+use pgfleet::{Declare, Fire, MANAGER_KIND, Remove, Resume, RowMessage, Suspend, Wake};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
@@ -54,6 +54,8 @@ pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> 
         _ => "created",
     };
     say(&format!("{done}: kind {:?}, key {:?}", args.kind, args.key))?;
+    #[cfg(feature = "schedule")]
+    crate::schedule::show_next_firings(db, &Filter::row(Some(&args.kind), Some(&args.key))).await?;
     not_running::explain(db, &args.kind, Some(&args.key)).await;
     Ok(())
 }
@@ -129,6 +131,22 @@ pub async fn wake(db: &Database, rows: Rows) -> Result<(), Failure> {
         None => Wake::kind(&rows.kind),
     };
     report("woke", send(db, message).await?, found)?;
+    not_running::explain(db, &rows.kind, rows.key.as_ref()).await;
+    Ok(())
+}
+
+pub async fn fire(db: &Database, rows: Rows) -> Result<(), Failure> {
+    let found = find(db, &rows).await?;
+    let message = match &rows.key {
+        Some(key) => Fire::new(&rows.kind, key).if_exists(),
+        None => Fire::kind(&rows.kind),
+    };
+    let fired = db.transaction(async |client| match db.fleet.send_in(client, message).await {
+        // The arguments are sound, and it is the row that cannot be fired.
+        Err(pgfleet::Error::Invalid(why)) if found > 0 => Err(Failure::No(why)),
+        answer => Ok(answer?),
+    });
+    report("asked to fire", fired.await?, found)?;
     not_running::explain(db, &rows.kind, rows.key.as_ref()).await;
     Ok(())
 }

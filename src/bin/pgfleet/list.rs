@@ -64,9 +64,10 @@ async fn list<R: Record>(
     let screen = Screen::detect();
     let most = most(limit, json, screen);
     let sql = format!(
-        "SELECT {}{} FROM {}.{} WHERE {filter} ORDER BY {} LIMIT {}",
+        "SELECT {}{}{} FROM {}.{} WHERE {filter} ORDER BY {} LIMIT {}",
         R::COLUMNS,
-        if json { R::JSON_ONLY } else { "" },
+        R::LISTING_ONLY,
+        if json { R::JSON_ONLY.to_owned() } else { R::table_only(&db.schema) },
         db.schema,
         R::VIEW,
         match order {

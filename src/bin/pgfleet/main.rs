@@ -10,6 +10,8 @@ mod list;
 mod not_running;
 mod placement;
 mod records;
+#[cfg(feature = "schedule")]
+mod schedule;
 mod screen;
 mod status;
 mod table;
@@ -57,6 +59,7 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::Suspend { rows, reason, wait } => change::suspend(&db, rows, reason, wait).await,
         Command::Resume { rows, reason } => change::resume(&db, rows, reason).await,
         Command::Wake { rows } => change::wake(&db, rows).await,
+        Command::Fire { rows } => change::fire(&db, rows).await,
         Command::Move(args) => change::move_row(&db, args).await,
         Command::Reshard(args) => cursors::reshard(&db, args).await,
         Command::Drain { replica, wait } => change::drain(&db, &replica, wait).await,

@@ -1,4 +1,4 @@
-//! Tells whoever has woken or declared a row that nothing will run it.
+//! Tells whoever has woken, fired or declared a row that nothing will run it.
 
 use serde::Deserialize;
 

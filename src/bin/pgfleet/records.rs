@@ -19,8 +19,15 @@ use crate::text::{between, count, exact};
 pub trait Record: serde::de::DeserializeOwned {
     const VIEW: &str;
     const COLUMNS: &str;
+    /// Columns that `status` leaves out, because it reads every row and they cost more.
+    const LISTING_ONLY: &str = "";
     /// Columns that only `--json` reads.
     const JSON_ONLY: &str = "";
+
+    /// Columns that only a listing's table reads.
+    fn table_only(_schema: &str) -> String {
+        String::new()
+    }
 
     fn table(records: &[Self], now: Timestamp) -> Vec<Line>;
 }
@@ -65,6 +72,10 @@ pub struct Worker {
     requires: BTreeMap<String, String>,
     weight: u32,
     wait_reason: Option<WaitReason>,
+    #[serde(default, deserialize_with = "ordinary_time")]
+    next_run_at: Option<Timestamp>,
+    /// A schedule's expression and zone.
+    schedule: Option<(String, String)>,
 }
 
 /// Whoever inserts a row can give it any time that Postgres knows, such as `infinity`.
@@ -121,6 +132,24 @@ impl Worker {
         })
     }
 
+    /// A schedule's expression, or any other row's `poll_rate`.
+    fn every(&self) -> String {
+        match &self.schedule {
+            Some((expression, zone)) if zone == "UTC" => expression.clone(),
+            Some((expression, zone)) => format!("{expression} ({zone})"),
+            None => exact(Duration::from_micros((self.poll_rate * 1e6).round() as u64)),
+        }
+    }
+
+    fn next_run(&self, now: Timestamp) -> String {
+        match self.next_run_at {
+            Some(at) if at > now => format!("in {}", between(now, at)),
+            Some(at) => format!("due {}", ago(at, now)),
+            None if self.schedule.is_some() => "-".into(),
+            None => String::new(),
+        }
+    }
+
     fn holders(&self) -> String {
         match self.holders.as_slice() {
             [first, rest @ ..] if rest.len() > 2 => format!("{first} +{}", rest.len()),
@@ -149,7 +178,12 @@ impl Record for Worker {
     const COLUMNS: &str = "kind, key, scope, date_part('epoch', poll_rate) AS poll_rate, target, \
         suspended, suspended_reason, state, since, holders, failures, last_error, last_error_at, \
         retry_at, last_run_at, requires, weight, wait_reason";
+    const LISTING_ONLY: &str = ", next_run_at";
     const JSON_ONLY: &str = ", config, configured_at";
+
+    fn table_only(schema: &str) -> String {
+        format!(", {schema}._schedule_of(config) AS schedule")
+    }
 
     fn table(workers: &[Self], now: Timestamp) -> Vec<Line> {
         let any_weighted = workers.iter().any(|worker| worker.weight != 1);
@@ -160,7 +194,8 @@ impl Record for Worker {
                 (&worker.scope).into(),
                 Piece::new(word(&worker.state), worker.state.style()),
                 age(worker.since, now),
-                exact(Duration::from_micros((worker.poll_rate * 1e6).round() as u64)).into(),
+                worker.every().into(),
+                worker.next_run(now).into(),
                 worker.target.map_or("no-limit".into(), |target| target.to_string().into()),
                 shown_if(any_weighted, worker.weight),
                 pairs(&worker.requires).into(),
@@ -169,8 +204,8 @@ impl Record for Worker {
             ]
         };
         let headings = [
-            "KIND", "KEY", "SCOPE", "STATE", "FOR", "EVERY", "TARGET", "WEIGHT", "REQUIRES", "ON",
-            "DETAIL",
+            "KIND", "KEY", "SCOPE", "STATE", "FOR", "EVERY", "NEXT RUN", "TARGET", "WEIGHT",
+            "REQUIRES", "ON", "DETAIL",
         ];
         table(headings, workers.iter().map(row))
     }

@@ -18,7 +18,7 @@ use serde_json::{Error, Number};
 const MOST_LEVELS: u8 = 128;
 
 /// Reads one valid JSON value, with no space around it.
-pub(super) fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+pub(crate) fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     T::deserialize(Exact { text, levels_left: MOST_LEVELS })
 }
 

@@ -8,8 +8,8 @@ DO $upgrade$
 DECLARE
     -- Any use of these is in the way, but only writing to those.
     altered CONSTANT text[] :=
-        '{worker, track_record, lease, holding, horizon, replica, instance, checkpoint, history, worker_state}';
-    written CONSTANT text[] := '{claim, saved_checkpoint}';
+        '{worker, saved_checkpoint, track_record, lease, holding, horizon, replica, instance, checkpoint, history, worker_state}';
+    written CONSTANT text[] := '{claim}';
     callers_role CONSTANT text := current_setting('role');
     table_owner name := (SELECT rolname FROM pg_class c JOIN pg_roles r ON r.oid = relowner WHERE c.oid = to_regclass('lease'));
     stored integer;
@@ -77,8 +77,7 @@ BEGIN
                     PERFORM set_config('lock_timeout', (25 << try)::text, true);
                     LOCK worker IN ACCESS EXCLUSIVE MODE;
                     PERFORM set_config('lock_timeout', most_millis::text, true);
-                    LOCK saved_checkpoint IN SHARE ROW EXCLUSIVE MODE;
-                    LOCK track_record, lease IN ACCESS EXCLUSIVE MODE;
+                    LOCK saved_checkpoint, track_record, lease IN ACCESS EXCLUSIVE MODE;
                     -- Replacing a view drops its options, such as a `security_invoker` that a team has set.
                     SELECT string_agg(format('ALTER VIEW %I SET (%s);', relname, array_to_string(reloptions, ', ')), ' ')
                     INTO restore_views FROM pg_class

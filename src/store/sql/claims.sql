@@ -191,7 +191,9 @@ BEGIN
                (SELECT o.reason FROM offer o WHERE o.token = c.token), c.kind = ANY (sick_in),
                coalesce(t.failures, 0), t.only_builds IS TRUE, coalesce(t.failed_on, '{}'),
                _micros(statement_timestamp() - t.last_run_at), _micros(t.retry_at - statement_timestamp()),
-               (SELECT mark FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1),
+               -- A requested firing counts as a wake, since an earlier holder may have answered only the wake.
+               coalesce((SELECT mark FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1),
+                        (SELECT mark FROM fire_request f WHERE f.worker_id = c.worker_id LIMIT 1)),
                _micros(w.poll_rate), _config_text(w.key, w.config),
                (SELECT m.to_lease FROM move_request m WHERE m.token = c.token AND w.key IS NOT NULL ORDER BY m.asked_at DESC LIMIT 1)
         FROM (SELECT * FROM claim c

@@ -3,6 +3,7 @@
 --
 -- Most functions run with the caller's rights, and so give it no power. Those here that run as
 -- their owner change nothing for a role that lacks a replica's grants, apart from drawing a row id.
+-- `fire` is the exception, and says whom it serves.
 --
 -- A team may have closed a public function on purpose, so those are opened only in a new schema, and
 -- `wake`, which runs as its owner, not even there.
@@ -21,6 +22,8 @@ GRANT EXECUTE ON FUNCTION
     _act,
     -- feed.sql
     _sees_all, _news_since,
+    -- schedules.sql
+    _schedule_of, _has_room_to_fire, fire, _fire_rows,
     -- leases.sql
     _is_live_at, _is_live, _is_draining, _member_ids, _commit_durably, _lock_claims, _terminate, _free, _drain,
     _join(text, text, text[], text[], bigint, bigint, text, jsonb, integer, jsonb), _renew, _end_lease, _sweep,

@@ -12,12 +12,14 @@ END $$;
 
 -- Replaces the checkpoint with the receipt's `to`, but only if it is still the receipt's `from`, which is
 -- left out if there was none. So of all the attempts at one firing or batch only one can commit, even if an
--- abandoned attempt is still running on another thread.
+-- abandoned attempt is still running on another thread. A requested firing leaves the checkpoint as it is,
+-- and takes its request instead.
 CREATE OR REPLACE FUNCTION _record_progress(of_token bigint, receipt jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     held claim;
     followed jsonb := receipt -> 'table';
+    request text := receipt #>> '{schedule,request}';
 BEGIN
     SELECT * INTO held FROM claim c WHERE c.token = of_token AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
     IF NOT FOUND THEN
@@ -31,11 +33,20 @@ BEGIN
         AND followed ->> 'epoch' <> _table_epoch((followed ->> 'name')::regclass, (followed ->> 'witness')::integer) THEN
         RAISE 'pgfleet: the server restarted or the table was rewritten during the batch' USING ERRCODE = 'PF002';
     END IF;
-    INSERT INTO saved_checkpoint AS s (worker_id, slot, value) VALUES (held.worker_id, _slot_of(held), receipt -> 'to')
-    ON CONFLICT (worker_id, slot) DO UPDATE SET value = excluded.value, saved_at = now()
+    INSERT INTO saved_checkpoint AS s (worker_id, slot, value, due_at)
+    VALUES (held.worker_id, _slot_of(held), receipt -> 'to', (receipt #>> '{schedule,due_at}')::timestamptz)
+    ON CONFLICT (worker_id, slot) DO UPDATE SET value = excluded.value, saved_at = now(), due_at = excluded.due_at
     WHERE s.value = receipt -> 'from' OR s.xmin = pg_current_xact_id()::xid;
     IF NOT FOUND THEN
         RAISE 'pgfleet: another transaction has recorded this firing or batch, or changed its checkpoint' USING ERRCODE = 'PF002';
+    END IF;
+    -- The setting lets one transaction record the same receipt twice, as it may any other.
+    IF request IS NOT NULL AND current_setting('pgfleet.request_taken', true) IS DISTINCT FROM of_token || request THEN
+        DELETE FROM fire_request WHERE worker_id = held.worker_id AND asked_at = request::timestamptz;
+        IF NOT FOUND THEN
+            RAISE 'pgfleet: another transaction has recorded this firing, or dropped its request' USING ERRCODE = 'PF002';
+        END IF;
+        PERFORM set_config('pgfleet.request_taken', of_token || request, true);
     END IF;
 END $$;
 

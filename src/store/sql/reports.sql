@@ -35,8 +35,8 @@ BEGIN
     INSERT INTO change (what) SELECT 'members' WHERE any_changed;
 END $$;
 
--- Times are in microseconds from now. A NULL keeps what is stored, except for `retry_in`. It hardly
--- waits for a lock, since a release waits for it.
+-- Times are in microseconds from now. A NULL keeps what is stored, except for `retry_in` and
+-- `next_tick_in`. It hardly waits for a lock, since a release waits for it.
 CREATE OR REPLACE FUNCTION _report(reports jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '250ms'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -49,9 +49,12 @@ BEGIN
     INSERT INTO track_record AS t
     SELECT c.worker_id, c.slot, r.token, r.sequence, r.failures, CASE WHEN r.failures > 0 THEN now() END,
            CASE WHEN r.error IS NOT NULL THEN now() END, _from_now(-r.since_run), _from_now(r.retry_in), r.error,
-           r.only_builds IS TRUE
+           r.only_builds IS TRUE, NULL,
+           -- Only version 0.1.0 leaves `only_builds` out, and it does not say when it will tick next.
+           CASE WHEN r.only_builds IS NOT NULL THEN coalesce(_from_now(r.next_tick_in), 'infinity') END
     FROM jsonb_to_recordset(reports) AS r (
-        token bigint, sequence bigint, failures bigint, only_builds boolean, error text, since_run bigint, retry_in bigint),
+        token bigint, sequence bigint, failures bigint, only_builds boolean, error text, since_run bigint, retry_in bigint,
+        next_tick_in bigint),
     LATERAL (SELECT worker_id, slot FROM claim WHERE token = r.token FOR KEY SHARE) c
     WHERE r.failures IS NOT NULL
     ON CONFLICT (worker_id, slot) DO UPDATE
@@ -60,7 +63,7 @@ BEGIN
         last_error = coalesce(excluded.last_error, t.last_error),
         last_error_at = coalesce(excluded.last_error_at, t.last_error_at),
         last_run_at = coalesce(excluded.last_run_at, t.last_run_at),
-        retry_at = excluded.retry_at, only_builds = excluded.only_builds,
+        retry_at = excluded.retry_at, only_builds = excluded.only_builds, next_tick_at = excluded.next_tick_at,
         failed_on = CASE WHEN excluded.failures > 0 THEN t.failed_on END
     WHERE (excluded.token, excluded.sequence) > (t.token, t.sequence);
 

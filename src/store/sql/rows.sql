@@ -42,6 +42,11 @@ BEGIN
     END IF;
     IF (NEW.id, NEW.config) IS DISTINCT FROM (OLD.id, OLD.config) THEN
         NEW.configured_at := statement_timestamp();
+        -- A schedule whose other fields change still owes the firings since its expression was set.
+        NEW.expression_set_at := CASE WHEN NEW.id = OLD.id AND _schedule_of(NEW.config) = _schedule_of(OLD.config)
+                                      THEN coalesce(OLD.expression_set_at, OLD.configured_at) END;
+    ELSIF NEW.configured_at <> OLD.configured_at THEN
+        NEW.expression_set_at := NULL;
     END IF;
     IF OLD.suspended AND NOT NEW.suspended THEN
         NEW.suspended_reason := NULL;
@@ -57,6 +62,7 @@ BEGIN
     ELSE
         INSERT INTO worker_removal
         SELECT worker_id FROM saved_checkpoint UNION SELECT worker_id FROM track_record UNION SELECT worker_id FROM claim
+        UNION SELECT worker_id FROM fire_request
         ON CONFLICT DO NOTHING;
     END IF;
     RETURN NULL;
@@ -191,6 +197,8 @@ BEGIN
         UPDATE worker SET target = amount WHERE id = ANY (ids) AND target IS DISTINCT FROM amount;
     WHEN 'wake' THEN
         PERFORM wake(kind, key) FROM worker WHERE id = ANY (ids);
+    WHEN 'fire' THEN
+        RETURN _fire_rows(of_kind, of_key, ids);
     END CASE;
     GET DIAGNOSTICS touched = ROW_COUNT;
     RETURN touched;

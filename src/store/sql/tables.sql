@@ -27,6 +27,7 @@ CREATE TABLE worker (
     configured_at    timestamptz NOT NULL DEFAULT statement_timestamp(),
     requires         jsonb NOT NULL DEFAULT '{}',
     weight           integer NOT NULL DEFAULT 1,
+    expression_set_at timestamptz,
     PRIMARY KEY (kind, key),
     CONSTRAINT kind_is_1_to_128_bytes CHECK (octet_length(kind) BETWEEN 1 AND 128),
     CONSTRAINT kind_prefix_pgfleet_is_reserved CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager'),
@@ -54,6 +55,7 @@ COMMENT ON COLUMN worker.target IS 'How many replicas run the row at once. NULL 
 COMMENT ON COLUMN worker.configured_at IS 'When the row was declared, or its config last changed.';
 COMMENT ON COLUMN worker.requires IS 'The labels that its holder must have, as an object of strings.';
 COMMENT ON COLUMN worker.weight IS 'Its cost against other rows of its kind.';
+COMMENT ON COLUMN worker.expression_set_at IS 'Internal. When a schedule''s expression or zone was set, if that was before configured_at.';
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
 
@@ -104,6 +106,13 @@ CREATE TABLE wake_request (
     worker_id bigint NOT NULL,
     xid       xid8 NOT NULL DEFAULT pg_current_xact_id(),
     PRIMARY KEY (worker_id, xid)
+);
+
+-- The extra firings that were asked for. Each is deleted by the transaction that records its firing.
+CREATE TABLE fire_request (
+    worker_id bigint NOT NULL,
+    asked_at  timestamptz NOT NULL,
+    PRIMARY KEY (worker_id, asked_at)
 );
 
 CREATE TABLE lease (
@@ -185,6 +194,8 @@ CREATE TABLE track_record (
     only_builds   boolean NOT NULL DEFAULT false,
     -- The leases that it has left because it failed there, since it last succeeded.
     failed_on     bigint[],
+    -- When the reporter meant to tick next. It is infinity for a long-running pass, and NULL from version 0.1.0.
+    next_tick_at  timestamptz,
     PRIMARY KEY (worker_id, slot)
 );
 
@@ -254,6 +265,8 @@ CREATE TABLE saved_checkpoint (
     slot      bigint NOT NULL,
     saved_at  timestamptz NOT NULL DEFAULT now(),
     value     jsonb NOT NULL CONSTRAINT checkpoint_is_at_most_1_mib CHECK (octet_length(value::text) <= 1048576),
+    -- A schedule's first unfinished firing, or infinity after its last. NULL if the writer did not say.
+    due_at    timestamptz,
     PRIMARY KEY (worker_id, slot)
 );
 

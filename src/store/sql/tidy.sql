@@ -56,12 +56,20 @@ BEGIN
         SELECT worker_id FROM (SELECT DISTINCT worker_id FROM gone OFFSET 0) woken
         WHERE (SELECT true FROM worker WHERE id = woken.worker_id)
         ON CONFLICT DO NOTHING
+    ), orphaned AS (
+        -- A request to fire comes with a wake, and may commit after its removed row has been swept.
+        INSERT INTO worker_removal
+        SELECT worker_id FROM (SELECT DISTINCT worker_id FROM gone OFFSET 0) woken
+        WHERE (SELECT true FROM worker WHERE id = woken.worker_id) IS NULL
+          AND (SELECT true FROM fire_request WHERE worker_id = woken.worker_id LIMIT 1)
+          AND (SELECT true FROM worker_removal WHERE id = woken.worker_id) IS NULL
+        ON CONFLICT DO NOTHING
     )
     SELECT worker_id, xid INTO last_id, last_xid FROM page ORDER BY worker_id, xid OFFSET most - 1;
 END $$;
 
--- Deletes the checkpoints and track records of removed rows that no longer have a claim. Returns
--- the last id that it looked at, or NULL at the end of the table.
+-- Deletes the checkpoints, track records and requested firings of removed rows that no longer have a
+-- claim. Returns the last id that it looked at, or NULL at the end of the table.
 CREATE OR REPLACE FUNCTION _sweep_removals(after bigint, most integer) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
@@ -75,8 +83,10 @@ BEGIN
         SELECT ctid FROM track_record WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
     DELETE FROM saved_checkpoint WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM saved_checkpoint WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
+    DELETE FROM fire_request WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM fire_request WHERE worker_id = ANY (gone) LIMIT most FOR UPDATE SKIP LOCKED));
     DELETE FROM worker_removal WHERE id = ANY (back || ARRAY(
-        SELECT unnest(gone)
+        SELECT id FROM unnest(gone) AS id WHERE (SELECT true FROM fire_request WHERE worker_id = id LIMIT 1) IS NULL
         EXCEPT SELECT worker_id FROM track_record WHERE worker_id = ANY (gone)
         EXCEPT SELECT worker_id FROM saved_checkpoint WHERE worker_id = ANY (gone)));
     RETURN page[most];

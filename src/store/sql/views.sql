@@ -54,7 +54,25 @@ SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_r
        END AS since,
        coalesce(c.holders, '{}') AS holders, coalesce(t.failures, 0) AS failures,
        t.last_error, t.last_error_at, t.retry_at, t.last_run_at,
-       w.requires, w.weight, s.wait_reason
+       w.requires, w.weight, s.wait_reason,
+       -- It is all one subquery, so that a reader who does not ask for it pays nothing.
+       (SELECT nullif(CASE WHEN t.failures > 0 OR this.schedule IS NULL THEN (
+                   SELECT min(greatest(r.retry_at, coalesce(
+                              -- A later holder of a healthy row counts from the last run instead.
+                              CASE WHEN r.failures > 0 OR r.next_tick_at = 'infinity'
+                                        OR (SELECT true FROM claim WHERE token = r.token) THEN r.next_tick_at END,
+                              r.last_run_at + _micros(w.poll_rate) * interval '1 microsecond')))
+                   FROM track_record r
+                   WHERE r.worker_id = w.id AND (r.failures > 0 OR this.schedule IS NULL)
+                     AND CASE WHEN w.target IS NULL THEN -r.slot IN (SELECT l.id FROM lease l WHERE _is_live(l))
+                              ELSE r.slot BETWEEN 0 AND w.target - 1 END)
+               -- A time that was worked out for an earlier expression says nothing.
+               ELSE (SELECT k.due_at FROM saved_checkpoint k
+                     WHERE k.worker_id = w.id AND k.slot = 0 AND k.value -> 'schedule' = this.schedule)
+               END, 'infinity')
+        FROM (SELECT _schedule_of(w.config) AS schedule OFFSET 0) this
+        WHERE NOT w.suspended AND w.target IS DISTINCT FROM 0
+          AND (this.schedule IS NOT NULL OR w.poll_rate >= interval '1 minute')) AS next_run_at
 FROM worker w,
 LATERAL (
     SELECT array_agg(l.name ORDER BY c.slot) FILTER (WHERE _is_live(l) AND c.worker_id = w.id) AS holders,

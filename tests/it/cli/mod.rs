@@ -4,6 +4,8 @@ mod changing;
 mod cursors;
 mod manners;
 mod placing;
+#[cfg(feature = "schedule")]
+mod schedules;
 mod seeing;
 
 use pgfleet::{Fleet, Tick};

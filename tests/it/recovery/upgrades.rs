@@ -191,6 +191,7 @@ async fn grants_from_before_the_upgrade_still_suffice_and_give_no_new_power() {
     ok(&monitor, "status").await;
     for statement in [
         "SELECT pgfleet.wake('job', 'x')",
+        "SELECT pgfleet.fire('job', 'x')",
         "SELECT pgfleet._sweep()",
         "SELECT pgfleet._join('m', '', '{}', '{}', 1, NULL)",
         "SELECT pgfleet._prepare_tokens()",

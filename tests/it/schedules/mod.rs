@@ -1,7 +1,10 @@
 //! Schedules on real Postgres. Clock changes are tested on plain values, in the library.
 
+mod data;
 mod faults;
+mod next_run;
 mod odd_rows;
+mod requests;
 
 use std::time::Duration;
 
@@ -11,6 +14,7 @@ use tokio_postgres::Client;
 
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, replica, value};
+use crate::support::holder::until;
 use crate::support::passes::{FAST, eager, fails_with, set_checkpoint, ticks_pass};
 use crate::support::pgbouncer::PgBouncer;
 use crate::support::proxy::Proxy;
@@ -18,25 +22,34 @@ use crate::support::wait::{eventually, eventually_eq};
 
 const EVERY_SECOND: &str = "* * * * * *";
 
+/// An expression whose only time no test lives to see.
+const NEVER: &str = "0 0 0 1 1 * 2999";
+
 async fn database() -> (TestDb, Client) {
     let db = TestDb::new().await;
     let sql = db.client().await;
     let create = "CREATE TABLE fired (
-        n serial, key text, due timestamptz, token bigint, at timestamptz DEFAULT clock_timestamp())";
+        n serial, key text, due timestamptz, token bigint, requested boolean, data integer,
+        at timestamptz DEFAULT clock_timestamp())";
     sql.batch_execute(create).await.unwrap();
     (db, sql)
 }
 
 async fn record(firing: &Firing) -> Result<(), BoxError> {
-    let insert = "INSERT INTO fired (key, due, token) VALUES ($1, $2, $3)";
+    let insert = "INSERT INTO fired (key, due, token, requested, data) VALUES ($1, $2, $3, $4, $5)";
     let (key, due, token) = (firing.key(), firing.system_time(), firing.tick().token());
-    firing.transaction().await?.execute(insert, &[&key, &due, &token]).await?;
+    let (requested, data) = (firing.is_requested(), firing.data::<Option<i32>>()?);
+    firing.transaction().await?.execute(insert, &[&key, &due, &token, &requested, &data]).await?;
     Ok(())
 }
 
-async fn start(builder: Builder) -> Fleet {
+fn recording(builder: Builder) -> Builder {
     let worker = schedule::worker(|firing| async move { record(&firing).await });
-    builder.worker(eager("job"), worker).start().await.unwrap()
+    builder.worker(eager("job"), worker)
+}
+
+async fn start(builder: Builder) -> Fleet {
+    recording(builder).start().await.unwrap()
 }
 
 fn row(key: &str, cron: &str, missed: Missed) -> Declare {
@@ -72,7 +85,7 @@ async fn fires(sql: &Client, times: i64) {
 
 /// Every second from the first firing on has fired once, in order, and none early.
 async fn assert_each_second_once(sql: &Client) {
-    let wrong = "SELECT count(*) FROM (SELECT *, lag(due) OVER (ORDER BY n) FROM fired) f
+    let wrong = "SELECT count(*) FROM (SELECT *, lag(due) OVER (ORDER BY n) FROM fired WHERE requested IS NOT TRUE) f
                  WHERE at < due OR due - lag <> interval '1 second'";
     assert_eq!(value::<i64>(sql, wrong).await, 0);
 }
@@ -184,6 +197,13 @@ async fn a_tick_with_nothing_due_sends_no_statement() {
     assert_eq!(clock_reads, 1);
     ticks_pass(&fleet, 25).await;
     assert_eq!(sent(), before);
+
+    fleet.send(pgfleet::Fire::new("job", "x")).await.unwrap();
+    fires(&sql, 1).await;
+    until(&sql, "NOT EXISTS (SELECT FROM pgfleet.wake_request)").await;
+    let after_a_request = sent();
+    ticks_pass(&fleet, 25).await;
+    assert_eq!(sent(), after_a_request);
     fleet.shutdown().await.unwrap();
     through.shutdown().await.unwrap();
 }

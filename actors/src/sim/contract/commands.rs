@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use super::{Backend, Client, HOUR, KIND, OTHER};
 use crate::Error;
 use crate::command::Command;
-use crate::messages::{Declare, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake};
+use crate::messages::{Declare, Fire, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake};
 use crate::row::{Row, Target};
+use crate::store::Report;
 
 fn fields(row: &Row) -> (Duration, Option<u32>, bool, Value) {
     let details = row.details.as_ref().expect("the row is held");
@@ -90,7 +91,8 @@ pub async fn an_action_counts_the_rows_that_it_changed(backend: &impl Backend) {
 /// The error names the row.
 pub async fn an_unknown_row_is_an_error_unless_allowed_for(backend: &impl Backend) {
     let client = populated(backend).await;
-    let commands: [Command; 6] = [
+    let commands: [Command; 7] = [
+        Fire::new(KIND, "other").into(),
         Remove::new(KIND, "other").into(),
         Suspend::new(KIND, "other").into(),
         Resume::new(KIND, "other").into(),
@@ -116,4 +118,48 @@ pub async fn resuming_can_go_by_the_reason(backend: &impl Backend) {
     assert_eq!(client.apply(Resume::kind(KIND).reason("deploy")).await, 1);
     assert!(!client.row("c").await.suspended);
     assert_eq!(client.apply(Resume::kind(KIND)).await, 2);
+}
+
+/// A whole kind passes the other rows over.
+pub async fn only_a_schedule_with_room_can_be_fired(backend: &impl Backend) {
+    let client = populated(backend).await;
+    let refusal = async |fire: Fire| match client.store.apply(&fire.into()).await {
+        Err(Error::Invalid(why)) => why,
+        other => panic!("{other:?}"),
+    };
+    let others = [json!({}), json!("cron"), json!(["cron"]), json!({"cron": 1})];
+    for config in others.into_iter().chain([json!({"cron": "@daily", "url": "x"})]) {
+        client.apply(Declare::new(KIND, "a").config(config)).await;
+        assert!(refusal(Fire::new(KIND, "a").if_exists()).await.contains("not a schedule"));
+    }
+    assert!(refusal(Fire::kind(KIND)).await.contains("is a schedule"));
+    assert_eq!(client.apply(Fire::kind("unknown")).await, 0);
+    assert_eq!(client.apply(Fire::new(KIND, "unknown").if_exists()).await, 0);
+
+    for key in ["b", "c"] {
+        client.apply(Declare::new(KIND, key).config(json!({"cron": "@daily", "data": 1}))).await;
+    }
+    assert_eq!(client.apply(Fire::kind(KIND)).await, 2);
+    for _ in 1..100 {
+        assert_eq!(client.apply(Fire::new(KIND, "b")).await, 1);
+    }
+    assert!(refusal(Fire::new(KIND, "b")).await.contains("100 requested firings"));
+    assert_eq!(client.apply(Fire::kind(KIND)).await, 1);
+}
+
+/// A holder of version 0.1.0 answers the wake, and leaves the request.
+pub async fn a_requested_firing_wakes_each_new_holder(backend: &impl Backend) {
+    let mut client = Client::new(backend).await;
+    let row = client.put("a", |row| row.config(json!({"cron": "@daily"}))).await;
+    let claim = client.claim(row).await;
+    assert_eq!(claim.woken, None);
+    client.list().await;
+    client.apply(Fire::new(KIND, "a")).await;
+    let listing = client.list().await;
+    assert_eq!(listing.woken, [row]);
+    let report =
+        Report { token: claim.token, sequence: 1, record: None, woken: Some(listing.mark) };
+    client.store.report(&[report]).await.unwrap();
+    client.release(&claim).await;
+    assert!(client.claim(row).await.woken.is_some());
 }

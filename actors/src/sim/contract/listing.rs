@@ -164,6 +164,7 @@ pub async fn renewals_reports_and_declines_are_no_news(backend: &impl Backend) {
         error: Some("boom".into()),
         last_run: None,
         retry_at: None,
+        next_tick: None,
     };
     let report = Report { token, sequence: 1, record: Some(record), woken: None };
     holder.store.report(&[report]).await.unwrap();

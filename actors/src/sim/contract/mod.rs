@@ -97,6 +97,8 @@ macro_rules! store_contract {
             an_action_counts_the_rows_that_it_changed
             an_unknown_row_is_an_error_unless_allowed_for
             resuming_can_go_by_the_reason
+            only_a_schedule_with_room_can_be_fired
+            a_requested_firing_wakes_each_new_holder
         );
         $crate::store_contract!(#[$test] $backend, loads:
             a_member_is_listed_as_it_joined

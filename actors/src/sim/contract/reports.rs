@@ -19,6 +19,7 @@ pub(super) fn failed(failures: u32) -> Record {
         error: Some("boom".into()),
         last_run: None,
         retry_at: None,
+        next_tick: None,
     }
 }
 

@@ -2,6 +2,7 @@
 
 ALTER TABLE worker
     ADD COLUMN requires jsonb NOT NULL DEFAULT '{}', ADD COLUMN weight integer NOT NULL DEFAULT 1,
+    ADD COLUMN expression_set_at timestamptz,
     ADD CONSTRAINT weight_is_1_to_1000000 CHECK (weight BETWEEN 1 AND 1000000) NOT VALID,
     ADD CONSTRAINT requires_is_an_object_of_strings
         CHECK (jsonb_typeof(requires) = 'object' AND NOT requires @? 'strict $.* ? (@.type() != "string")') NOT VALID,
@@ -14,11 +15,14 @@ ALTER TABLE worker
     ADD CONSTRAINT manager_row_requires_no_labels CHECK (kind <> 'pgfleet.manager' OR requires = '{}') NOT VALID;
 COMMENT ON COLUMN worker.requires IS 'The labels that its holder must have, as an object of strings.';
 COMMENT ON COLUMN worker.weight IS 'Its cost against other rows of its kind.';
+COMMENT ON COLUMN worker.expression_set_at IS 'Internal. When a schedule''s expression or zone was set, if that was before configured_at.';
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
 ALTER TABLE lease
     ADD COLUMN version text NOT NULL DEFAULT '0.1.0', ADD COLUMN labels jsonb NOT NULL DEFAULT '{}',
     ADD COLUMN size integer NOT NULL DEFAULT 1, ADD COLUMN ceilings jsonb NOT NULL DEFAULT '{}';
-ALTER TABLE track_record ADD COLUMN only_builds boolean NOT NULL DEFAULT false, ADD COLUMN failed_on bigint[];
+ALTER TABLE track_record
+    ADD COLUMN only_builds boolean NOT NULL DEFAULT false, ADD COLUMN failed_on bigint[], ADD COLUMN next_tick_at timestamptz;
+ALTER TABLE saved_checkpoint ADD COLUMN due_at timestamptz;
 ALTER TABLE horizon
     ADD COLUMN next_change xid8, ADD COLUMN last_wake_id bigint, ADD COLUMN last_wake_xid xid8,
     ADD COLUMN last_removal bigint;

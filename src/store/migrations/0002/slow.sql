@@ -57,7 +57,13 @@ CREATE TABLE IF NOT EXISTS sickness (
     PRIMARY KEY (lease_id, kind)
 );
 
-TRUNCATE worker_removal, lease_load, claim_placement, offer, move_request, sickness;
+CREATE TABLE IF NOT EXISTS fire_request (
+    worker_id bigint NOT NULL,
+    asked_at  timestamptz NOT NULL,
+    PRIMARY KEY (worker_id, asked_at)
+);
+
+TRUNCATE worker_removal, fire_request, lease_load, claim_placement, offer, move_request, sickness;
 
 -- The new objects get the grants of their nearest kin, so that replicas and backups carry on.
 DO $$
@@ -69,7 +75,8 @@ BEGIN
                       CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END)
         FROM (VALUES ('worker_removal', 'saved_checkpoint'), ('fence_refused_at', 'notified_at'),
                      ('lease_load', 'holding'), ('claim_placement', 'holding'), ('offer', 'holding'),
-                     ('sickness', 'holding'), ('move_request', 'drain_request')) AS pair (added, model)
+                     ('sickness', 'holding'), ('move_request', 'drain_request'),
+                     ('fire_request', 'saved_checkpoint')) AS pair (added, model)
         JOIN pg_class ON oid = pair.model::regclass, aclexplode(relacl) AS acl
         WHERE acl.grantee <> relowner
     LOOP

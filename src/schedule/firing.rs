@@ -1,0 +1,130 @@
+//! What a schedule's handler is given.
+
+use std::any::type_name;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use jiff::{Timestamp, ZonedDateTime};
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+
+use super::Schedule;
+use crate::cursor::json;
+use crate::step::Step;
+use crate::{BoxError, Tick, Transaction, TransactionError};
+
+/// One firing of one row, as the handler gets it.
+pub struct Firing {
+    step: Arc<Step>,
+    time: ZonedDateTime,
+    system_time: SystemTime,
+    is_requested: bool,
+    data: Option<Arc<RawValue>>,
+}
+
+impl Firing {
+    pub(super) fn new(
+        step: Arc<Step>,
+        schedule: &Schedule,
+        time: Timestamp,
+        is_requested: bool,
+    ) -> Result<Self, BoxError> {
+        Ok(Self {
+            step,
+            time: time.to_zoned_datetime(schedule.zone.clone()),
+            system_time: time.try_into()?,
+            is_requested,
+            data: schedule.data.clone(),
+        })
+    }
+
+    /// The row's key.
+    pub fn key(&self) -> &str {
+        self.step.tick.key()
+    }
+
+    /// The scheduled time, in the schedule's zone, or for a requested firing, when it was asked
+    /// for. It is the same at every retry.
+    pub fn time(&self) -> &ZonedDateTime {
+        &self.time
+    }
+
+    /// The same time, in the type that tokio-postgres takes for a `timestamptz`.
+    pub fn system_time(&self) -> SystemTime {
+        self.system_time
+    }
+
+    /// Whether this is an extra firing that [`Fire`](crate::Fire) asked for.
+    pub fn is_requested(&self) -> bool {
+        self.is_requested
+    }
+
+    /// Parses the schedule's [`data`](Schedule::data). If it has none, that reads as `None`, or as a
+    /// struct whose fields all have defaults.
+    ///
+    /// No number is rounded: one that a [`serde_json::Value`] cannot hold arrives as a string.
+    pub fn data<T: DeserializeOwned>(&self) -> Result<T, BoxError> {
+        match &self.data {
+            Some(data) => json::from_str(data.get()).map_err(|error| {
+                format!("the schedule's data is not valid: {}", without_value(&error)).into()
+            }),
+            None => json::from_str("null").or_else(|_| json::from_str("{}")).map_err(|_| {
+                format!("the schedule has no `data`, and the handler needs a {}", type_name::<T>())
+                    .into()
+            }),
+        }
+    }
+
+    /// The tick that this firing runs in, for its token and its signal to stop.
+    pub fn tick(&self) -> &Tick {
+        &self.step.tick
+    }
+
+    /// The fenced transaction that records this firing. It opens at the first call, and commits
+    /// when the handler returns `Ok`. The row's checkpoint is the schedule's own: do not save one.
+    /// A statement that fails aborts it, so put one that may fail in a savepoint.
+    pub async fn transaction(&self) -> Result<&Transaction, TransactionError> {
+        self.step.transaction().await
+    }
+
+    /// As [`transaction`](Self::transaction), on a connection from the app's own sqlx pool. Needs the
+    /// feature `sqlx-0_9` or `sqlx-0_8`.
+    ///
+    /// Dropping the result does not end the transaction. Once it is dropped, the next call gives the
+    /// same transaction again.
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    pub async fn sqlx_transaction<P: crate::SqlxPool>(
+        &self,
+        pool: &P,
+    ) -> Result<crate::SqlxTransactionRef<'_, P>, crate::SqlxTransactionError<P::Error>> {
+        self.step.sqlx_transaction(pool).await
+    }
+
+    /// For any other driver: the text to pass to the SQL function `record_progress`, as the first
+    /// statement of the handler's own transaction. What that writes then happens exactly once.
+    ///
+    /// A handler that takes the receipt must commit such a transaction before it returns `Ok`.
+    pub fn receipt(&self) -> Result<String, TransactionError> {
+        self.step.receipt()
+    }
+}
+
+impl std::fmt::Debug for Firing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Firing");
+        fields.field("tick", self.tick()).field("time", &self.time);
+        fields.field("is_requested", &self.is_requested).finish_non_exhaustive()
+    }
+}
+
+/// serde quotes the value that it could not read, which may be a credential.
+fn without_value(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    let quotes_value = ["invalid type", "invalid value", "unknown variant"]
+        .iter()
+        .any(|start| text.starts_with(start));
+    match text.rsplit_once(", expected ").filter(|_| quotes_value) {
+        Some((_, wanted)) => format!("expected {wanted}"),
+        None => text,
+    }
+}
