@@ -187,7 +187,9 @@ impl Trail {
     /// No index finds a shard's rows. If one that gets none never stored its place, its next start
     /// and its `lag` would have to hash ever more of the other shards' rows.
     async fn note_growth(&mut self, reader: &mut Reader, tick: &Tick) -> Result<bool, BoxError> {
-        if self.position.shard.is_none() || Instant::now() < self.idle_save_at {
+        // While old rows are being finished, `highest_id` is what tells the new ones from them.
+        let may_raise = self.position.shard.is_some() && !self.position.is_finishing_old_rows();
+        if !may_raise || Instant::now() < self.idle_save_at {
             return Ok(false);
         }
         self.idle_save_at = Instant::now() + IDLE_SAVE;

@@ -105,10 +105,13 @@ async fn every_row_goes_to_one_shard_and_equal_values_to_the_same() {
 async fn a_bad_shard_or_a_column_with_no_steady_hash_fails_that_row_and_says_why() {
     let (db, sql) = database().await;
     let columns = "CREATE TYPE mood AS ENUM ('glad'); CREATE DOMAIN public.uuid AS float8;
-        CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+        CREATE COLLATION loose FROM \"C\";
         ALTER TABLE event ADD at timestamptz, ADD ratio float8, ADD doc jsonb, ADD mood mood,
             ADD tags text[], ADD fake public.uuid, ADD email text COLLATE loose";
     sql.batch_execute(columns).await.unwrap();
+    // Only ICU offers such collations, and not every build of Postgres has it.
+    let loosen = "UPDATE pg_collation SET collisdeterministic = false WHERE collname = 'loose'";
+    sql.batch_execute(loosen).await.unwrap();
     let fleet = start(replica(db.url(), "a", LONG)).await;
     let by = |column| json!({"by": column, "index": 0, "of": 2});
     let mut cases = vec![
@@ -239,6 +242,36 @@ async fn a_shard_that_gets_no_rows_still_stores_how_far_the_table_has_grown() {
     let stored = "SELECT max(value ->> 'highest_id') FROM pgfleet.checkpoint WHERE value ->> 'seen' IS NOT NULL";
     let highest = async || value::<Option<String>>(&sql, stored).await;
     eventually_eq("the checkpoint", highest, Some("50".to_owned())).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_shard_that_is_finishing_restored_rows_does_not_count_new_ones_among_them() {
+    let (old, new) = tokio::join!(TestDb::private(), TestDb::private());
+    let (old, sql) = with_tables(old).await;
+    use_transaction_ids(&sql, 1500).await;
+    insert(&sql, 2).await;
+    let stuck_after_one = async |url: &str, error: &'static str| {
+        let worker = cursor::worker(move |batch: Batch<Event>| async move {
+            if batch.rows()[0].id > 1 { Err(error.into()) } else { project(&batch).await }
+        });
+        let fleet = replica(url, "a", LONG).worker(eager("follow"), worker).start().await.unwrap();
+        declare(&fleet, "x", Cursor::new("event").shard("tenant", 0, 1).batch_size(1)).await;
+        fails_with(&connect(url).await, "x", error).await;
+        fleet.shutdown().await.unwrap();
+    };
+    stuck_after_one(old.url(), "stuck here").await;
+    // The open window has nothing left, and row 3 waits behind it.
+    sql.batch_execute("DELETE FROM event WHERE id = 2; INSERT INTO event DEFAULT VALUES")
+        .await
+        .unwrap();
+    let url = super::restore::restore(&old, &new, "copy").await;
+    let sql = connect(&url).await;
+    insert(&sql, 1).await;
+    stuck_after_one(&url, "stuck there").await;
+    let fleet = start(replica(&url, "b", LONG)).await;
+    eventually_eq("the lag", async || lag(&sql, "x").await, 0).await;
+    assert_eq!(delivered(&sql, "x").await, [1, 3, 4]);
     fleet.shutdown().await.unwrap();
 }
 
