@@ -92,8 +92,8 @@ impl Fleet {
         command::check_and_apply(&self.0.connections.schema, message, query).await
     }
 
-    /// As [`send_in`](Self::send_in), on a transaction or a connection of sqlx. Needs the feature
-    /// `sqlx-0_9` or `sqlx-0_8`.
+    /// As [`send_in`](Self::send_in), on a transaction or a connection of sqlx. Behind a pooler in
+    /// transaction mode it must be a transaction. Needs the feature `sqlx-0_9` or `sqlx-0_8`.
     ///
     /// ```no_run
     /// # use pgfleet::{BoxError, Declare, Fleet};

@@ -131,7 +131,8 @@ impl<T> Batch<T> {
         &self.rows
     }
 
-    /// The tick that this batch runs in, for its token and its signal to stop.
+    /// The tick that this batch runs in, for its token and its signal to stop. A transaction from it
+    /// does not record the batch, so what that writes happens only at least once.
     pub fn tick(&self) -> &Tick {
         &self.step.tick
     }

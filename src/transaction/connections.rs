@@ -30,8 +30,10 @@ const SETTLE_RETRY: RetryPolicy =
 pub(crate) struct Connections {
     pub(crate) pool: Pool,
     pub(crate) schema: Schema,
-    pub(super) runtime: Handle,
-    pub(super) turns: Turns,
+    runtime: Handle,
+    turns: Turns,
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    pub(super) sqlx_turns: Turns,
     numbers_made: AtomicU64,
     /// Numbers whose transactions have ended for certain, and that nobody will try to end.
     spare_numbers: Mutex<Vec<u64>>,
@@ -54,6 +56,8 @@ impl Connections {
             schema,
             runtime,
             turns: Turns::default(),
+            #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+            sqlx_turns: Turns::default(),
             numbers_made: 0.into(),
             spare_numbers: Mutex::default(),
             in_doubt: Mutex::default(),

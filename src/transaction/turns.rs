@@ -14,7 +14,9 @@ use tokio::time::timeout;
 
 /// For each kind and size of pool, the kind's places in the pool's queue.
 #[derive(Default)]
-pub(super) struct Turns(Mutex<BTreeMap<(Arc<str>, usize), Arc<Semaphore>>>);
+pub(super) struct Turns(Mutex<BTreeMap<KindAndSize, Arc<Semaphore>>>);
+
+type KindAndSize = (Arc<str>, usize);
 
 impl Turns {
     pub(super) async fn get(&self, pool: &Pool, pass: &Pass) -> Result<Object, PoolError> {

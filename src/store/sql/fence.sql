@@ -17,6 +17,16 @@ END $$;
 CREATE OR REPLACE FUNCTION _changed_here(row_id bigint) RETURNS boolean LANGUAGE sql
 RETURN EXISTS (SELECT FROM change WHERE xid = pg_current_xact_id_if_assigned() AND what = 'row' AND row_id = ANY (ids));
 
+-- Whether this is still the transaction that was named after its lease.
+CREATE OR REPLACE FUNCTION _is_named() RETURNS boolean LANGUAGE sql STABLE
+RETURN starts_with(current_setting('application_name'), 'pgfleet:');
+
+CREATE OR REPLACE FUNCTION _refuse_unnamed() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'pgfleet: the pass ended its fenced transaction, or changed its application_name'
+        USING ERRCODE = 'invalid_transaction_state';
+END $$;
+
 -- Whether a commit has waited in vain for a locked row within the last minute.
 CREATE OR REPLACE FUNCTION _refused_lately() RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path FROM CURRENT AS $$
@@ -43,9 +53,8 @@ LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET lock_
 DECLARE
     held bigint;
 BEGIN
-    IF own AND NOT starts_with(current_setting('application_name'), 'pgfleet:') THEN
-        RAISE 'pgfleet: the pass ended its fenced transaction, or changed its application_name'
-            USING ERRCODE = 'invalid_transaction_state';
+    IF own AND NOT _is_named() THEN
+        PERFORM _refuse_unnamed();
     END IF;
     FOR attempt IN 1..25 LOOP
         SELECT worker_id INTO held FROM claim WHERE token = of_token FOR KEY SHARE SKIP LOCKED;

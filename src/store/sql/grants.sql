@@ -37,7 +37,7 @@ GRANT EXECUTE ON FUNCTION
     -- reports.sql
     _judge_health, _report, _release,
     -- fence.sql
-    _claim_of, _changed_here, _refused_lately, _note_refusal, _hold, _settle,
+    _claim_of, _changed_here, _is_named, _refuse_unnamed, _refused_lately, _note_refusal, _hold, _settle,
     -- checkpoints.sql
     _slot_of, _put_checkpoint, _save_checkpoint, _lock_checkpoint, _load_checkpoint, _suspend,
     -- progress.sql

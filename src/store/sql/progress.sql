@@ -21,6 +21,10 @@ DECLARE
     followed jsonb := receipt -> 'table';
     request text := receipt #>> '{schedule,request}';
 BEGIN
+    -- Outside the handler's transaction, this would commit without the handler's writes.
+    IF NOT _is_named() THEN
+        PERFORM _refuse_unnamed();
+    END IF;
     SELECT * INTO held FROM claim c WHERE c.token = of_token AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
     IF NOT FOUND THEN
         -- A handler may remove its own row, which leaves nothing to record.

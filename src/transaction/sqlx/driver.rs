@@ -1,11 +1,13 @@
 //! The few things that we ask of sqlx, for each version of it that is supported.
 //!
 //! The traits `Pool`, `Connection` and `DriverError` cannot be named outside the crate, so they are
-//! no promise. Statements with parameters are sent unnamed, which works behind any pooler.
+//! no promise. Statements with parameters are sent unnamed, which inside a transaction works behind
+//! any pooler.
 
-use std::ops::DerefMut;
+use std::ops::{Deref, DerefMut};
 
 use futures_util::future::BoxFuture;
+use self_cell::{MutBorrow, self_cell};
 
 use crate::store::command::{Value, Values};
 
@@ -15,15 +17,17 @@ pub trait SqlxPool: Pool {}
 /// sqlx's `PgConnection`, `PoolConnection` and `Transaction`, in each version whose feature is on.
 pub trait SqlxConnection: AsConnection {}
 
-pub trait Pool: Clone + Send + Sync + 'static {
+pub trait Pool: Send + Sync + 'static {
     type Error: DriverError;
     type Connection: Connection<Error = Self::Error>;
+    /// Dropping it closes its connection, which may be silent or in the middle of a statement.
     type Transaction: DerefMut<Target = Self::Connection> + Send + 'static;
 
     fn size(&self) -> usize;
-    fn begin(self) -> BoxFuture<'static, Result<Self::Transaction, Self::Error>>;
-    /// Returns whether the server confirmed it.
-    fn rollback(tx: Self::Transaction) -> BoxFuture<'static, bool>;
+    fn begin(&self) -> BoxFuture<'_, Result<Self::Transaction, Self::Error>>;
+
+    /// Returns the connection to the pool, and leaves it to sqlx to roll the transaction back.
+    fn give_back(tx: Self::Transaction);
 }
 
 pub trait AsConnection: Send {
@@ -32,6 +36,12 @@ pub trait AsConnection: Send {
 
 pub trait Connection: Send {
     type Error: DriverError;
+
+    /// Whether sqlx believes that a transaction is open.
+    fn has_transaction(&self) -> bool;
+
+    /// Reads the answers to statements that were dropped, up to the first error.
+    fn drain(&mut self) -> BoxFuture<'_, ()>;
 
     /// Sends statements without parameters in one message, and returns the first column of each row
     /// that has text there.
@@ -59,6 +69,9 @@ pub trait DriverError: std::error::Error + Send + Sync + Sized + 'static {
     /// the commit is on disk, and a pooler reports a lost server under class 08.
     fn is_refusal(&self) -> bool;
 
+    /// Whether the connection broke.
+    fn is_io(&self) -> bool;
+
     /// Whether the pool had no connection to give.
     fn is_from_pool(&self) -> bool;
 }
@@ -67,35 +80,81 @@ pub trait DriverError: std::error::Error + Send + Sync + Sized + 'static {
 macro_rules! support {
     ($sqlx:ident, $sql:expr) => {
         const _: () = {
+            use ::$sqlx::pool::PoolConnection;
             use ::$sqlx::postgres::{PgDatabaseError, PgSeverity};
             use ::$sqlx::{Connection as _, Error, Executor, PgConnection, PgPool, Postgres, Row};
+
+            /// sqlx's own guard would wait for the server without a time limit, and meanwhile keep
+            /// its place in the pool. In 0.8 it also gives back a connection that is halfway through BEGIN.
+            pub struct CloseOnDrop(Option<PoolConnection<Postgres>>);
+
+            impl Drop for CloseOnDrop {
+                fn drop(&mut self) {
+                    drop(self.0.take().map(PoolConnection::detach));
+                }
+            }
+
+            type Borrowing<'a> = ::$sqlx::Transaction<'a, Postgres>;
+
+            self_cell!(
+                pub struct Begun {
+                    owner: MutBorrow<CloseOnDrop>,
+                    #[covariant, async_builder]
+                    dependent: Borrowing,
+                }
+            );
+
+            impl Deref for Begun {
+                type Target = PgConnection;
+
+                fn deref(&self) -> &PgConnection {
+                    self.borrow_dependent()
+                }
+            }
+
+            impl DerefMut for Begun {
+                fn deref_mut(&mut self) -> &mut PgConnection {
+                    self.with_dependent_mut(|_, tx| &mut **tx)
+                }
+            }
 
             impl SqlxPool for PgPool {}
 
             impl Pool for PgPool {
                 type Error = Error;
                 type Connection = PgConnection;
-                type Transaction = ::$sqlx::Transaction<'static, Postgres>;
+                type Transaction = Begun;
 
                 fn size(&self) -> usize {
                     self.options().get_max_connections() as usize
                 }
 
-                fn begin(self) -> BoxFuture<'static, Result<Self::Transaction, Error>> {
-                    Box::pin(async move { PgPool::begin(&self).await })
+                fn begin(&self) -> BoxFuture<'_, Result<Begun, Error>> {
+                    Box::pin(async move {
+                        let lent = MutBorrow::new(CloseOnDrop(Some(self.acquire().await?)));
+                        Begun::try_new(lent, async |lent| {
+                            lent.borrow_mut().0.as_mut().ok_or(Error::PoolClosed)?.begin().await
+                        })
+                        .await
+                    })
                 }
 
-                fn rollback(mut tx: Self::Transaction) -> BoxFuture<'static, bool> {
-                    Box::pin(async move {
-                        // The error of a statement that was dropped would pass for the rollback's.
-                        let _ = tx.ping().await;
-                        tx.rollback().await.is_ok()
-                    })
+                fn give_back(tx: Begun) {
+                    let mut lent = tx.into_owner().into_inner();
+                    drop(lent.0.take_if(|connection| !connection.is_in_transaction()));
                 }
             }
 
             impl Connection for PgConnection {
                 type Error = Error;
+
+                fn has_transaction(&self) -> bool {
+                    self.is_in_transaction()
+                }
+
+                fn drain(&mut self) -> BoxFuture<'_, ()> {
+                    Box::pin(async move { drop(self.ping().await) })
+                }
 
                 fn batch(&mut self, sql: String) -> BoxFuture<'_, Result<Vec<String>, Error>> {
                     Box::pin(async move {
@@ -143,13 +202,17 @@ macro_rules! support {
                     })
                 }
 
+                fn is_io(&self) -> bool {
+                    matches!(self, Error::Io(_))
+                }
+
                 fn is_from_pool(&self) -> bool {
                     matches!(self, Error::PoolTimedOut | Error::PoolClosed)
                 }
             }
 
     support!(@connection PgConnection);
-    support!(@connection ::$sqlx::pool::PoolConnection<Postgres>);
+    support!(@connection PoolConnection<Postgres>);
     support!(@connection ::$sqlx::Transaction<'_, Postgres>);
         };
     };

@@ -45,9 +45,10 @@ impl<E: DriverError> SqlxTransactionError<E> {
     /// As [`TransactionError::is_retryable`].
     pub fn is_retryable(&self) -> bool {
         match self {
-            Self::Aborted(error) => {
-                error.server_error().is_none_or(|(sqlstate, _)| is_retryable_sqlstate(sqlstate))
-            }
+            Self::Aborted(error) => match error.server_error() {
+                Some((sqlstate, _)) => is_retryable_sqlstate(sqlstate),
+                None => error.is_io(),
+            },
             Self::Unavailable(_) => true,
             Self::ClaimLost
             | Self::OutcomeUnknown(_)

@@ -22,6 +22,9 @@ use crate::store::Schema;
 use crate::store::command::{self, Value, Values};
 use crate::{Error, RowMessage, Tick, TransactionError};
 
+const ENDED_BY_SQLX: &str =
+    "sqlx rolled the fenced transaction back, because a nested begin() failed or was dropped";
+
 /// As [`Transaction`](crate::Transaction), on a connection from the app's own sqlx pool. `P` is
 /// `sqlx::PgPool`. Needs the feature `sqlx-0_9` or `sqlx-0_8`.
 ///
@@ -41,6 +44,11 @@ use crate::{Error, RowMessage, Tick, TransactionError};
 /// `tx.begin()` makes a savepoint, and `SET TRANSACTION ISOLATION LEVEL` works as the first statement.
 /// `SET LOCAL ROLE` is fine too. Do not send `COMMIT` yourself or set `application_name`: that goes
 /// around the fence. Dropping it rolls it back.
+///
+/// # Panics
+///
+/// If a nested `begin()` fails or is dropped before it returns, sqlx rolls the whole transaction back.
+/// Further statements would each commit on their own, unfenced, so `&mut *tx` panics from then on.
 #[must_use = "a transaction rolls back unless it is committed"]
 pub struct SqlxTransaction<P: SqlxPool> {
     fence: Fence,
@@ -60,42 +68,45 @@ impl<P: SqlxPool> SqlxTransaction<P> {
             other => Unavailable(other.to_string()),
         })?;
         let mut why = String::new();
-        // A pool that does not test its connections hands out dead ones.
         for _ in 0..3 {
-            let Ok(begun) = timeout(SLOW, begin_in_turn(tick, pool)).await else {
-                return Err(Unavailable(format!("the pool gave no connection in {SLOW:?}")));
+            why = match timeout(SLOW, begin_in_turn(tick, pool)).await {
+                Ok(Ok(inner)) => {
+                    let Some(fence) = Fence::new(tick) else {
+                        P::give_back(inner);
+                        return Err(ClaimLost);
+                    };
+                    let _loan = tick.pass.note_loan();
+                    let mut tx = Self { fence, inner: Some(inner), is_mid_call: false, _loan };
+                    let Err(why) = tx.open().await else { return Ok(tx) };
+                    // That closes the connection, so that the pool opens another.
+                    tx.inner = None;
+                    why
+                }
+                Ok(Err(error)) if error.is_from_pool() => {
+                    return Err(Unavailable(error.to_string()));
+                }
+                // A pool that does not test its connections hands out dead ones.
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => {
+                    return Err(Unavailable(format!("the pool gave no connection in {SLOW:?}")));
+                }
             };
-            let opened = match begun? {
-                Ok(inner) => Self::open(tick, inner).await?,
-                Err(error) => Err(error),
-            };
-            match opened {
-                Ok(tx) => return Ok(tx),
-                Err(error) if error.is_from_pool() => return Err(Unavailable(error.to_string())),
-                Err(error) => why = error.to_string(),
-            }
         }
         Err(Unavailable(why))
     }
 
-    /// The inner error is one that another connection may not have.
-    async fn open(
-        tick: &Tick,
-        inner: P::Transaction,
-    ) -> Result<Result<Self, P::Error>, SqlxTransactionError<P::Error>> {
-        let fence = Fence::new(tick).ok_or(ClaimLost)?;
-        let sql = format!("{}; SHOW transaction_read_only", fence.opening_sql());
-        let _loan = tick.pass.note_loan();
-        let mut tx = Self { fence, inner: Some(inner), is_mid_call: false, _loan };
-        let answer = timeout(QUICK, tx.batch(sql)).await;
-        match answer.map_err(|_| Unavailable(format!("no answer in {QUICK:?}")))? {
-            Ok(shown) if shown.last().is_some_and(|is_read_only| is_read_only == "off") => {
-                tx.fence.began_as(shown.first().map(String::as_str));
-                Ok(Ok(tx))
+    /// Names the transaction, or says why its connection is of no use.
+    async fn open(&mut self) -> Result<(), String> {
+        let sql = format!("{}; SHOW transaction_read_only", self.fence.opening_sql());
+        let answer = timeout(QUICK, self.connection().batch(sql)).await;
+        match answer.map_err(|_| format!("no answer in {QUICK:?}"))?.as_deref() {
+            Ok([role, is_read_only]) if is_read_only == "off" => {
+                self.fence.began_as(Some(role));
+                Ok(())
             }
             // After a failover it leads to the old server, whose checkpoints are stale.
-            Ok(_) => Err(Unavailable("the sqlx pool leads to a read-only server".into())),
-            Err(error) => Ok(Err(error)),
+            Ok(_) => Err("the server is read-only".into()),
+            Err(error) => Err(error.to_string()),
         }
     }
 
@@ -157,12 +168,12 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         sql: &str,
         params: Values,
     ) -> Result<Selected, SqlxTransactionError<P::Error>> {
-        self.check_not_mid_call()?;
+        self.check_usable()?;
         let (switch, sql) = self.fence.under_first_role(sql);
         self.is_mid_call = true;
         let both = async {
-            self.batch(switch).await?;
-            self.select(sql, params).await
+            self.connection().batch(switch).await?;
+            self.connection().select(sql, params).await
         };
         let answer = timeout(SLOW, both).await;
         let answer = answer.map_err(|_| Unavailable(format!("no answer in {SLOW:?}")))?;
@@ -170,23 +181,33 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         answer.map_err(|error| SqlxTransactionError::refused(error, &self.fence.tick))
     }
 
-    fn check_not_mid_call(&self) -> Result<(), SqlxTransactionError<P::Error>> {
-        match self.is_mid_call {
-            true => Err(Unavailable("an earlier call in this transaction was cut short".into())),
-            false => Ok(()),
+    fn connection(&mut self) -> &mut P::Connection {
+        self.inner.as_mut().expect("only taken when the transaction is consumed")
+    }
+
+    fn check_usable(&mut self) -> Result<(), SqlxTransactionError<P::Error>> {
+        if !self.connection().has_transaction() {
+            // A helper that kept its `&mut PgConnection` may have gone on writing.
+            return Err(OutcomeUnknown(format!(
+                "{ENDED_BY_SQLX}; any statement since then has committed on its own"
+            )));
         }
+        if self.is_mid_call {
+            return Err(Unavailable("an earlier call in this transaction was cut short".into()));
+        }
+        Ok(())
     }
 
     /// Commits, if the claim still stands. `Ok` means that it did.
     pub async fn commit(mut self) -> Result<(), SqlxTransactionError<P::Error>> {
-        self.check_not_mid_call()?;
+        self.check_usable()?;
         // sqlx believes that its transaction is still open. The chained one is empty, and is there
         // for sqlx to roll back as it returns the connection to the pool.
         let sql = format!("{} AND CHAIN", self.fence.commit_sql());
         self.fence.committing = true;
-        let error = match timeout(SLOW, self.batch(sql)).await {
+        let error = match timeout(SLOW, self.connection().batch(sql)).await {
             Ok(Ok(_)) => {
-                self.inner = None;
+                self.inner.take().into_iter().for_each(P::give_back);
                 self.fence.committed();
                 return Ok(());
             }
@@ -201,7 +222,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
     async fn explain(&mut self, error: P::Error) -> SqlxTransactionError<P::Error> {
         if error.server_error().is_some_and(|(sqlstate, _)| sqlstate == "40001") {
             let sql = format!("ROLLBACK; BEGIN; {}", self.fence.fresh_look_sql());
-            if let Ok(Err(second)) = timeout(QUICK, self.batch(sql)).await
+            if let Ok(Err(second)) = timeout(QUICK, self.connection().batch(sql)).await
                 && let ClaimLost = SqlxTransactionError::refused(second, &self.fence.tick)
             {
                 return ClaimLost;
@@ -212,24 +233,24 @@ impl<P: SqlxPool> SqlxTransaction<P> {
 
     /// Rolls back, and waits for the server to say so. Dropping does the same in the background.
     pub async fn rollback(mut self) {
-        // As in `commit`, sqlx is left an empty transaction to end.
-        if let Ok(Ok(_)) = timeout(QUICK, self.batch("ROLLBACK AND CHAIN".into())).await {
-            self.inner = None;
+        if let Ok(true) = timeout(QUICK, roll_back(self.connection())).await {
+            self.inner.take().into_iter().for_each(P::give_back);
             self.fence.ended();
         }
     }
 }
 
-/// The inner error is the pool's own.
-async fn begin_in_turn<P: SqlxPool>(
-    tick: &Tick,
-    pool: &P,
-) -> Result<Result<P::Transaction, P::Error>, SqlxTransactionError<P::Error>> {
-    let _place = tick.connections.turns.wait(&tick.pass, pool.size()).await;
-    // It is never dropped halfway, as sqlx 0.8 would then put a connection back into the pool with
-    // its transaction open.
-    let begun = tick.connections.runtime.spawn(pool.clone().begin()).await;
-    begun.map_err(|error| Unavailable(error.to_string()))
+async fn begin_in_turn<P: SqlxPool>(tick: &Tick, pool: &P) -> Result<P::Transaction, P::Error> {
+    let _place = tick.connections.sqlx_turns.wait(&tick.pass, pool.size()).await;
+    pool.begin().await
+}
+
+/// Returns whether the server confirmed it.
+async fn roll_back(connection: &mut impl Connection) -> bool {
+    // The error of a statement that was dropped would pass for the rollback's.
+    connection.drain().await;
+    // As in `commit`, sqlx is left an empty transaction to end.
+    connection.has_transaction() && connection.batch("ROLLBACK; BEGIN".into()).await.is_ok()
 }
 
 /// Runs a row message on a connection of the app.
@@ -255,14 +276,25 @@ impl<P: SqlxPool> Deref for SqlxTransaction<P> {
 
 impl<P: SqlxPool> DerefMut for SqlxTransaction<P> {
     fn deref_mut(&mut self) -> &mut P::Connection {
-        self.inner.as_mut().expect("only taken when the transaction is consumed")
+        let connection = self.connection();
+        assert!(
+            connection.has_transaction(),
+            "{ENDED_BY_SQLX}, so no further statement may run in it"
+        );
+        connection
     }
 }
 
 impl<P: SqlxPool> Drop for SqlxTransaction<P> {
     fn drop(&mut self) {
-        if let Some(inner) = self.inner.take() {
-            self.fence.abandon(P::rollback(inner));
+        if let Some(mut inner) = self.inner.take() {
+            self.fence.abandon(async move {
+                let has_ended = roll_back(&mut *inner).await;
+                if has_ended {
+                    P::give_back(inner);
+                }
+                has_ended
+            });
         }
     }
 }

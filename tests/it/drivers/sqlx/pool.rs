@@ -115,7 +115,7 @@ async fn a_pass_that_times_out_has_its_statement_ended() {
 }
 
 #[tokio::test]
-async fn a_dead_connection_is_replaced_and_a_useless_pool_is_unavailable() {
+async fn a_dead_or_read_only_connection_is_replaced_and_a_useless_pool_is_unavailable() {
     let db = TestDb::new().await;
     let (sql, (_a, tick)) = (ledger(&db).await, Holder::of_x(db.url()).await);
     let pool = options(1).test_before_acquire(false).connect(db.url()).await.unwrap();
@@ -124,21 +124,40 @@ async fn a_dead_connection_is_replaced_and_a_useless_pool_is_unavailable() {
     sql.execute("SELECT pg_terminate_backend($1, 60000)", &[&backend]).await.unwrap();
     writing(&tick, &pool, 1).await.commit().await.unwrap();
 
-    let why_not = async || match tick.sqlx_transaction(&pool).await {
+    pool.execute("SET default_transaction_read_only = on").await.unwrap();
+    writing(&tick, &pool, 2).await.commit().await.unwrap();
+
+    let why_not = async |pool: &PgPool| match tick.sqlx_transaction(pool).await {
         Err(SqlxTransactionError::Unavailable(why)) => why,
         other => panic!("{other:?}"),
     };
-    pool.execute("SET default_transaction_read_only = on").await.unwrap();
-    assert_eq!(why_not().await, "the sqlx pool leads to a read-only server");
+    let standby = db.url().parse::<PgConnectOptions>().unwrap();
+    let standby = standby.options([("default_transaction_read_only", "on")]);
+    assert_eq!(why_not(&options(1).connect_lazy_with(standby)).await, "the server is read-only");
     pool.close().await;
-    assert!(why_not().await.contains("closed pool"));
+    assert!(why_not(&pool).await.contains("closed pool"));
+}
+
+#[tokio::test]
+async fn a_silent_connection_gives_up_its_place_in_the_pool() {
+    let db = TestDb::new().await;
+    let (sql, proxy) = (ledger(&db).await, Proxy::start(db.port()));
+    sql.batch_execute("CREATE UNIQUE INDEX ON ledger (n)").await.unwrap();
+    let pool = pool(&db.url_via(proxy.port()), 1);
+    let (_a, tick) = Holder::of_x(db.url()).await;
+    let tx = writing(&tick, &pool, 1).await;
+    proxy.all().silence_open();
+    drop(tx);
+    within("the next transaction", writing(&tick, &pool, 1)).await.commit().await.unwrap();
+    assert_eq!(entries(&sql).await, [1]);
 }
 
 #[tokio::test]
 async fn a_kinds_backlog_leaves_the_app_its_turn() {
     let db = TestDb::new().await;
     let (sql, pool) = (ledger(&db).await, pool(db.url(), 1));
-    let (_a, tick) = Holder::of_x(db.url()).await;
+    let mut a = Holder::start(replica(db.url(), "a", LONG).pool_size(1)).await;
+    let tick = a.run("x").await;
     let busy = pool.acquire().await.unwrap();
     let backlog: Vec<_> = (0..20)
         .map(|_| {
@@ -148,6 +167,8 @@ async fn a_kinds_backlog_leaves_the_app_its_turn() {
         .collect();
     // This runtime has one thread, so by the end of a round trip they all wait.
     sql.batch_execute("SELECT pg_sleep(0.1)").await.unwrap();
+    let queue_of_its_own = within("a read on the fleet's pool", tick.checkpoint::<i64>());
+    assert_eq!(queue_of_its_own.await.unwrap(), None);
     let count = pool.fetch_one("SELECT count(*) FROM ledger");
     let (ahead, ()) = tokio::join!(count, async { drop(busy) });
     assert_eq!(ahead.unwrap().get::<i64, _>(0), 1);

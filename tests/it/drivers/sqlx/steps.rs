@@ -28,6 +28,7 @@ async fn a_batch_is_recorded_with_its_writes_or_not_at_all() {
                 tx.execute("SELECT 1 / 0").await.unwrap_err();
                 Ok(())
             }
+            3 => Ok(batch.sqlx_transaction(&pool).await?.execute("ROLLBACK").await.map(drop)?),
             _ => Ok(()),
         }
     }
@@ -37,7 +38,7 @@ async fn a_batch_is_recorded_with_its_writes_or_not_at_all() {
         handle(batch, pool.clone(), attempts.fetch_add(1, Ordering::Relaxed))
     });
     let mut cursor = cursor_on_events(Fleet::builder(db.url()).worker("job", worker)).await;
-    for error in ["failed after writing", "the transaction was aborted"] {
+    for error in ["failed after writing", "the transaction was aborted", "ended its fenced"] {
         let failure = cursor.tick().await.unwrap_err().to_string();
         assert!(failure.contains(error), "{failure}");
         assert_eq!(entries(&sql).await, [1, 2]);

@@ -1,6 +1,7 @@
 //! `tick.sqlx_transaction()`: its outcomes, and what it works with.
 
 use std::error::Error;
+use std::panic::AssertUnwindSafe;
 
 use futures_util::FutureExt;
 use pgfleet::SqlxTransactionError::{self, Aborted, ClaimLost, OutcomeUnknown, Unavailable};
@@ -161,6 +162,23 @@ async fn a_nested_transaction_is_a_savepoint() {
     drop(failed);
     tx.commit().await.unwrap();
     assert_eq!(entries(&sql).await, [1]);
+}
+
+#[tokio::test]
+async fn no_statement_runs_once_sqlx_has_ended_the_transaction() {
+    let db = TestDb::new().await;
+    let (sql, pool) = (ledger(&db).await, pool(db.url(), 1));
+    let (_a, tick) = Holder::of_x(db.url()).await;
+    let mut tx = writing(&tick, &pool, 1).await;
+    tx.execute("SELECT 1 / 0").await.unwrap_err();
+    tx.begin().await.unwrap_err();
+
+    let further = AssertUnwindSafe(async { write(&mut tx, 2).await }).catch_unwind().await;
+    assert!(further.unwrap_err().downcast::<String>().unwrap().contains("a nested begin() failed"));
+    assert!(matches!(tx.save_checkpoint(&2).await, Err(OutcomeUnknown(_))));
+    assert!(matches!(tx.commit().await, Err(OutcomeUnknown(_))));
+    writing(&tick, &pool, 3).await.commit().await.unwrap();
+    assert_eq!((entries(&sql).await, tick.checkpoint::<i64>().await.unwrap()), (vec![3], None));
 }
 
 #[tokio::test]

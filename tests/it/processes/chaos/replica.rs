@@ -83,13 +83,25 @@ pub async fn work() {
     sleep(Duration::from_millis(rand::random_range(40..100))).await;
 }
 
+/// Now and then a task takes so long that it outlives its pass, and its claim too.
+async fn work_in_task() {
+    if rand::random_ratio(1, 30) {
+        sleep(TTL * 3 / 2).await;
+    }
+    work().await;
+}
+
 async fn add(tick: Tick) -> Result<(), BoxError> {
     let n = tick.checkpoint::<i64>().await?.unwrap_or(0) + 1;
     let tx = tick.transaction().await?;
     let id: i64 = rand::random();
     tx.execute(&tx.prepare_cached(ADD).await?, &[&id, &tick.key(), &n, &tick.token()]).await?;
     tx.save_checkpoint(&n).await?;
-    work().await;
+    if tick.kind() == "inline" {
+        work().await
+    } else {
+        work_in_task().await
+    }
     let outcome = tx.commit().await;
     match outcome {
         Ok(()) => say(&Told::Confirmed(id)),
@@ -105,7 +117,7 @@ async fn add_by_sqlx(tick: Tick, pool: PgPool) -> Result<(), BoxError> {
     let id: i64 = rand::random();
     sqlx::query(ADD).bind(id).bind(tick.key()).bind(n).bind(tick.token()).execute(&mut *tx).await?;
     tx.save_checkpoint(&n).await?;
-    work().await;
+    work_in_task().await;
     let outcome = tx.commit().await;
     match outcome {
         Ok(()) => say(&Told::Confirmed(id)),
@@ -148,7 +160,7 @@ async fn add_by_sql(client: Client, tick: Tick) -> Result<Client, BoxError> {
     let (id, n): (i64, i64) = (rand::random(), next.get(0));
     client.execute(ADD, &[&id, &tick.key(), &n, &token]).await?;
     client.batch_execute(&format!("SELECT pgfleet.save_checkpoint({token}, '{n}')")).await?;
-    work().await;
+    work_in_task().await;
     let outcome = client.batch_execute("COMMIT").await;
     match &outcome {
         Ok(()) => say(&Told::Confirmed(id)),
