@@ -75,7 +75,8 @@ impl Firing {
         }
     }
 
-    /// The tick that this firing runs in, for its token and its signal to stop.
+    /// The tick that this firing runs in, for its token and its signal to stop. A transaction from it
+    /// does not record the firing, so what that writes happens only at least once.
     pub fn tick(&self) -> &Tick {
         &self.step.tick
     }

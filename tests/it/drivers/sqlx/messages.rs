@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use pgfleet::{
-    Declare, Drain, Error, Fleet, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Target,
-    Wake,
+    Declare, Drain, Error, Fire, Fleet, Move, Remove, Resume, SetPollRate, SetTarget, Suspend,
+    Target, Wake,
 };
 
 use super::pool::pool;
@@ -60,6 +60,7 @@ async fn a_refusal_is_the_same_as_from_send() {
     }
     same!(Wake::new("job", "absent"), Error::UnknownRow { .. });
     same!(Move::new("job", "absent"), Error::UnknownRow { .. });
+    same!(Fire::new("job", "x"), Error::Invalid(_));
     same!(Move::new("job", "x"), Error::Invalid(_));
     same!(Declare::new("job", "nul\0"), Error::Invalid(_));
     same!(Declare::new("job", "y").config("nul\0"), Error::Invalid(_));
