@@ -35,7 +35,7 @@ struct Payment {
 
 /// Stands in for a shop's API, which has three pages of payments for each tenant.
 async fn fetch_page(tenant: &str, page: i64) -> Vec<Payment> {
-    let payment = |n| Payment { account: format!("{tenant}/{n}"), cents: 100 * n };
+    let payment = |n: i64| Payment { account: format!("{tenant}/{n}"), cents: 100 * n };
     if page <= 3 { (1..=5).map(payment).collect() } else { Vec::new() }
 }
 
