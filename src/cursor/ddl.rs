@@ -86,14 +86,17 @@ impl<'a> Ddl<'a> {
 
     pub(super) fn fill_xid(&mut self, column: &str) {
         let (table, xid) = (&self.catalog.name, quote(column));
-        self.briefly(&format!(
-            "ALTER TABLE {table} ALTER COLUMN {xid} SET DEFAULT pg_current_xact_id();"
-        ));
+        let default =
+            format!("ALTER TABLE {table} ALTER COLUMN {xid} SET DEFAULT pg_current_xact_id();");
+        self.briefly(&default);
         self.fill(column, "IS NULL", "pg_current_xact_id()", "");
+        // If psql has carried on after the first step failed, the constraint alone would refuse every insert.
+        self.set_not_null(column, &default);
     }
 
     /// Updates 100 pages in each transaction, which needs no index. It skips locked rows, so it
     /// cannot deadlock with the app, and goes round again for those and for rows that have moved.
+    /// It gives up after eight rounds, since a trigger may turn every update down.
     fn fill(&mut self, column: &str, is_empty: &str, value: &str, then: &str) {
         let (table, column) = (&self.catalog.name, quote(column));
         let name = escape_literal(table);
@@ -122,9 +125,14 @@ impl<'a> Ddl<'a> {
             ("DECLARE _part regclass; ", each_part)
         };
         let body = format!(
-            "{declare}BEGIN WHILE EXISTS (SELECT FROM {table} t WHERE t.{column} {is_empty}) LOOP {round} \
-             PERFORM pg_sleep(0.1); END LOOP; {then}END"
+            "{declare}BEGIN FOR _try IN 1..9 LOOP EXIT WHEN NOT EXISTS (SELECT FROM {table} t WHERE t.{column} {is_empty}); \
+             IF _try = 9 THEN RAISE 'a trigger, rule or lock keeps rows from being updated'; END IF; {round} \
+             PERFORM pg_sleep(0.1 * _try); END LOOP; {then}END"
         );
+        self.run_block(&body);
+    }
+
+    fn run_block(&mut self, body: &str) {
         let mut tag = "$$".to_owned();
         while body.contains(&tag) {
             tag.insert(1, 'x');
@@ -133,15 +141,21 @@ impl<'a> Ddl<'a> {
     }
 
     /// A valid constraint spares `SET NOT NULL` its scan, and validating one blocks no writer.
-    pub(super) fn set_not_null(&mut self, column: &str) {
+    /// `along_with` runs in the transaction that adds the constraint.
+    pub(super) fn set_not_null(&mut self, column: &str, along_with: &str) {
         let (table, column) = (&self.catalog.name, quote(column));
         let alter = format!("ALTER TABLE {table}");
         let first = self.steps.len();
         self.briefly(&format!(
-            "{alter} DROP CONSTRAINT IF EXISTS cursor_not_null; \
+            "{along_with}{alter} DROP CONSTRAINT IF EXISTS cursor_not_null; \
              {alter} ADD CONSTRAINT cursor_not_null CHECK ({column} IS NOT NULL) NOT VALID;"
         ));
-        self.steps.push(format!("{alter} VALIDATE CONSTRAINT cursor_not_null;"));
+        // Left in place, it would refuse every update of a row that has a NULL.
+        self.run_block(&format!(
+            "BEGIN BEGIN {alter} VALIDATE CONSTRAINT cursor_not_null; RETURN; EXCEPTION WHEN check_violation THEN NULL; END; \
+             SET LOCAL lock_timeout = '2s'; {alter} DROP CONSTRAINT cursor_not_null; COMMIT; \
+             RAISE 'some rows still have a NULL'; END"
+        ));
         self.briefly(&format!(
             "{alter} ALTER COLUMN {column} SET NOT NULL; {alter} DROP CONSTRAINT cursor_not_null;"
         ));

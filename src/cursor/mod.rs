@@ -215,6 +215,8 @@ where
         };
         match trail.deliver(tick, last, handle).await {
             Ok(()) => {
+                // A backlog may keep the pass going for seconds, and the row has recovered already.
+                tick.healthy();
                 self.trail = Some(trail);
                 Ok(caught_up)
             }

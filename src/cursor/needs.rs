@@ -41,7 +41,7 @@ pub(super) async fn check(
                 notes.push(numbering.to_owned());
             }
             if !column.not_null {
-                ddl.set_not_null(&id);
+                ddl.set_not_null(&id, "");
                 notes.push(format!(
                     "First see that every row, old or new, has a value in {}.",
                     quote(&id)
@@ -53,7 +53,6 @@ pub(super) async fn check(
         Err(_) => ddl.add_xid(&xid),
         Ok(column) if !column.not_null => {
             ddl.fill_xid(&xid);
-            ddl.set_not_null(&xid);
             notes.push(format!("Rows with no {} get one by small UPDATEs.", quote(&xid)));
         }
         Ok(_) => {}
@@ -107,13 +106,12 @@ fn with_steps(notes: String, steps: &[String], room: usize) -> String {
     }
     let text = |count: usize| {
         let rest = match count < steps.len() {
-            true => " These are the first steps; `pgfleet cursors` prints them all.",
+            true => " These are the first steps; `pgfleet cursors --key KEY` prints them all.",
             false => "",
         };
         format!(
-            "{notes} Existing rows are delivered unless start is \"present\". No step rewrites the \
-             table or blocks writers for over 3 s; if one fails, go on from the next error.{rest} \
-             In psql, outside a transaction, run: SET statement_timeout = 0; {}",
+            "{notes} No step rewrites the table or blocks writers for over 3 s; if one fails, go on \
+             from the next error.{rest} From a file, with `psql -v ON_ERROR_STOP=1 -f`, run: SET statement_timeout = 0; {}",
             steps[..count].join(" ")
         )
     };
@@ -122,6 +120,8 @@ fn with_steps(notes: String, steps: &[String], room: usize) -> String {
         return whole;
     }
     (1..steps.len()).map(text).take_while(|text| text.len() <= room).last().unwrap_or_else(|| {
-        format!("{notes} The steps are too long to show here; `pgfleet cursors` prints them")
+        format!(
+            "{notes} The steps are too long to show here; `pgfleet cursors --key KEY` prints them"
+        )
     })
 }

@@ -191,6 +191,15 @@ impl Reshard<'_> {
                  AND substr(w.key, length({name}::text) + 1) ~ '^/?[0-9]+$' AND (w.config ? 'shard' OR c.value ? 'shard'))"
         );
         let mut rows = Declared::read(client, (self.schema, "worker"), &which, &params).await?;
+        let own_prefix =
+            |row: &Declared| row.cursor.shard.as_ref()?.prefix_in(&row.key).map(str::to_owned);
+        if let Some(prefix) = rows.iter().find(|row| row.key == self.name).and_then(own_prefix) {
+            let name = prefix.strip_suffix('/').unwrap_or(&prefix);
+            return Err(Error::Invalid(format!(
+                "{:?} is the key of one shard; give the cursor's name, {name:?}",
+                self.name
+            )));
+        }
         let usual = format!("{}/", self.name);
         let is_usual = |row: &Declared| row.key == self.name || row.key.starts_with(&usual);
         if !rows.iter().any(is_usual) {

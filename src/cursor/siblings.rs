@@ -59,6 +59,7 @@ pub(super) async fn check_shard(
 }
 
 /// An app that still declares a cursor which has since been split into shards must not run it.
+/// The database suspends such a row as it is declared, but someone may resume it.
 pub(super) async fn check_unsharded(reader: &mut Reader, tick: &Tick) -> Result<(), BoxError> {
     let (schema, mut params) = (quote(tick.schema()), Params::default());
     let first_shard = format!("{}/0", tick.key());

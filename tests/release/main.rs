@@ -9,6 +9,7 @@ mod ledger;
 mod programs;
 mod rolling;
 mod schedules;
+mod shards;
 mod stored;
 #[expect(dead_code, reason = "these tests use only some of the ways to wait")]
 #[path = "../it/support/wait.rs"]

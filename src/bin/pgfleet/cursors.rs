@@ -39,6 +39,7 @@ struct Cursor {
     follow: String,
     shard: Option<Box<RawValue>>,
     state: String,
+    last_error: Option<String>,
     saved_at: Option<String>,
     lag: Option<u64>,
     #[serde(default)]
@@ -50,7 +51,7 @@ pub async fn list(db: &Database, args: Listing) -> Result<(), Failure> {
     let (screen, filter) = (Screen::detect(), list::filter(&args));
     let most = list::most(args.limit, args.json, screen);
     let sql = format!(
-        "SELECT kind, key, config ->> 'schema' AS schema, config ->> 'follow' AS follow, config -> 'shard' AS shard, state,
+        "SELECT kind, key, config ->> 'schema' AS schema, config ->> 'follow' AS follow, config -> 'shard' AS shard, state, last_error,
                 (SELECT saved_at FROM {schema}.checkpoint c WHERE (c.kind, c.key, c.slot) = (w.kind, w.key, 0))
          FROM {schema}.worker_state w WHERE {filter} AND config ->> 'follow' IS NOT NULL ORDER BY kind, key LIMIT {}",
         most.map_or("ALL".into(), |most| (u64::from(most) + 1).to_string()),
@@ -121,6 +122,7 @@ fn lines(cursors: &[Cursor], now: Timestamp) -> Vec<Line> {
             shard["by"].as_str().map(|by| format!("{} of {} by {by}", shard["index"], shard["of"]));
         let style = State::from_str(state, false).map_or(PLAIN, State::style);
         let saved_at = saved_at.as_ref().and_then(|at| at.parse().ok());
+        let failure = cursor.last_error.as_deref().filter(|_| state == "failing");
         let or_more = if *lag_is_capped { "+" } else { "" };
         [
             (&cursor.kind).into(),
@@ -130,7 +132,7 @@ fn lines(cursors: &[Cursor], now: Timestamp) -> Vec<Line> {
             Piece::new(state, style),
             lag.map_or("?".into(), |lag| format!("{lag}{or_more}").into()),
             saved_at.map_or("-".into(), |at| ago(at, now).into()),
-            cursor.lag_error.as_deref().unwrap_or_default().into(),
+            cursor.lag_error.as_deref().or(failure).unwrap_or_default().into(),
         ]
     };
     let headings = ["KIND", "KEY", "TABLE", "SHARD", "STATE", "LAG", "SAVED", "DETAIL"];

@@ -23,6 +23,17 @@ BEGIN
         END IF;
     END IF;
     NEW.id := _next_row_id();
+    -- An older version of the app may still declare a cursor that has been split into shards. A replica of
+    -- 0.1.0 would run it from the start, so it is stopped here. Refusing it would fail that app's start.
+    IF NEW.config ? 'follow' AND NOT NEW.config ? 'shard' THEN
+        IF EXISTS (SELECT FROM worker WHERE kind = NEW.kind AND key = NEW.key || '/0' AND config ? 'shard'
+                     AND config -> 'follow' = NEW.config -> 'follow'
+                     AND (config ->> 'schema' = NEW.config ->> 'schema') IS NOT FALSE
+                     AND coalesce(config -> 'filter', '{}') = coalesce(NEW.config -> 'filter', '{}')) THEN
+            NEW.suspended := true;
+            NEW.suspended_reason := 'this cursor has been split into shards, and would deliver their rows again; remove it';
+        END IF;
+    END IF;
     RETURN NEW;
 END $$;
 CREATE OR REPLACE TRIGGER stamp_insert BEFORE INSERT ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_insert();

@@ -1,12 +1,17 @@
 //! The commands on cursors.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use pgfleet::Declare;
-use pgfleet::cursor::Cursor;
+use pgfleet::cursor::{self, Batch, Cursor};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::support::cli::{self, fails};
+use crate::support::holder::{impatient, job};
 use crate::support::pgbouncer::PgBouncer;
+use crate::support::wait::eventually;
 
 async fn create_table(db: &TestDb, name: &str, rows: u32) {
     let create = format!(
@@ -65,6 +70,7 @@ async fn a_monitor_sees_each_lag_and_a_cursor_that_cannot_be_counted_harms_no_ot
     assert_eq!(counted, json!([["e-huge", 100_000, true], ["x/0", 3, false], ["x/1", 0, false]]));
     let whole = json!({
         "kind": "k", "key": "x/0", "schema": null, "follow": "event", "state": "unserved", "saved_at": null,
+        "last_error": null,
         "shard": {"by": "tenant", "index": 0, "of": 2}, "lag": 3, "lag_is_capped": false, "lag_error": null,
     });
     assert_eq!(listed[9], whole);
@@ -85,6 +91,33 @@ async fn a_monitor_sees_each_lag_and_a_cursor_that_cannot_be_counted_harms_no_ot
 }
 
 #[tokio::test]
+async fn a_failing_cursors_line_has_its_error_until_a_batch_commits() {
+    let db = TestDb::new().await;
+    create_table(&db, "event", 2).await;
+    let is_mended = Arc::new(AtomicBool::new(false));
+    let mended = is_mended.clone();
+    // The second batch never ends, and so neither does the pass in which the first one commits.
+    let worker = cursor::worker(move |batch: Batch| {
+        let is_mended = mended.load(Ordering::Relaxed);
+        async move {
+            match (is_mended, batch.rows()[0]["id"] == 1) {
+                (false, _) => Err("the shop said 500".into()),
+                (true, true) => Ok(()),
+                (true, false) => Err(batch.tick().cancelled().await.into()),
+            }
+        }
+    });
+    let fleet = Fleet::builder(db.url()).worker(impatient(), worker).start().await.unwrap();
+    fleet.send(job("x").config(Cursor::new("event").batch_size(1))).await.unwrap();
+    let listing = async || ok(db.url(), "cursors").await;
+    eventually("the error", listing, |table| table.contains("the shop said 500")).await;
+    is_mended.store(true, Ordering::Relaxed);
+    let table = eventually("the recovery", listing, |table| table.contains("running")).await;
+    assert!(!table.contains("the shop said"), "{table}");
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn reshard_splits_a_cursor_behind_pgbouncer_and_says_what_it_did() {
     let db = migrated().await;
     create_table(&db, "event", 3).await;
@@ -98,6 +131,7 @@ async fn reshard_splits_a_cursor_behind_pgbouncer_and_says_what_it_did() {
     let said = ok(url, "reshard k x --of 2 --by tenant").await;
     assert_eq!(said, "resharded: \"x\" of kind \"k\" has 2 shards by \"tenant\"\n");
     assert!(ok(url, "reshard k x --of 2").await.starts_with("unchanged"));
+    fails(url, "reshard k x/0 --of 3", 1, "give the cursor's name, \"x\"").await;
     ok(url, "reshard k x --of 3").await;
 
     ok(

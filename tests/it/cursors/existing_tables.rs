@@ -193,6 +193,37 @@ async fn after_a_step_has_failed_the_next_error_goes_on_from_there() {
 }
 
 #[tokio::test]
+async fn a_step_that_cannot_succeed_ends_and_leaves_the_table_writable() {
+    let (db, sql) = with_tables(TestDb::private().await).await;
+    let tables = "CREATE TABLE orders (id bigint UNIQUE, xid xid8 NOT NULL DEFAULT pg_current_xact_id(), note text);
+        INSERT INTO orders (id) VALUES (1), (NULL);
+        CREATE TABLE frozen AS SELECT 1 AS n;
+        CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN OLD; END';
+        CREATE TRIGGER keep BEFORE UPDATE ON frozen FOR EACH ROW EXECUTE FUNCTION keep();
+        CREATE TABLE read (id serial PRIMARY KEY, xid xid8)";
+    sql.batch_execute(tables).await.unwrap();
+    let fleet = Fleet::builder(db.url()).start().await.unwrap();
+    let steps_for = async |table| {
+        declare(&fleet, "x", Cursor::new(table)).await;
+        steps_left(&sql).await.unwrap()
+    };
+    assert!(psql(&db, &steps_for("orders").await).await.unwrap_err().contains("still have a NULL"));
+    sql.batch_execute("UPDATE orders SET note = 'writable'").await.unwrap();
+    assert!(
+        psql(&db, &steps_for("frozen").await)
+            .await
+            .unwrap_err()
+            .contains("a trigger, rule or lock")
+    );
+
+    // psql carries on by default, here after the step that sets the default has timed out.
+    let steps = steps_for("read").await;
+    psql(&db, steps.split_once("COMMIT;").unwrap().1).await.unwrap();
+    sql.batch_execute("INSERT INTO read DEFAULT VALUES").await.unwrap();
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn odd_names_and_many_partitions_get_whole_statements_in_several_errors() {
     let (db, sql) = with_tables(TestDb::private().await).await;
     let table = r#""My 'App"."a$$%s\""b""#;

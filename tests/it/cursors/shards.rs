@@ -222,6 +222,10 @@ async fn shards_that_an_edit_adds_do_not_start_over_on_delivered_rows() {
             declare(&fleet, "x/2", Cursor::new("event").shard("tenant", 2, 4)).await;
             fails_with(&sql, "x/2", "would be delivered twice").await;
             declare(&fleet, "x", Cursor::new("event")).await;
+            let reason =
+                "SELECT suspended_reason FROM pgfleet.worker WHERE key = 'x' AND suspended";
+            assert!(value::<String>(&sql, reason).await.contains("split into shards"));
+            fleet.send(pgfleet::Resume::new("follow", "x")).await.unwrap();
             fails_with(&sql, "x", "would be delivered twice").await;
         }
         fleet.send(shards(4)).await.unwrap();
