@@ -126,7 +126,7 @@ impl<'a> Ddl<'a> {
         };
         let body = format!(
             "{declare}BEGIN FOR _try IN 1..9 LOOP EXIT WHEN NOT EXISTS (SELECT FROM {table} t WHERE t.{column} {is_empty}); \
-             IF _try = 9 THEN RAISE 'a trigger, rule or lock keeps rows from being updated'; END IF; {round} \
+             IF _try = 9 THEN RAISE 'a trigger, rule or lock blocks the update'; END IF; {round} \
              PERFORM pg_sleep(0.1 * _try); END LOOP; {then}END"
         );
         self.run_block(&body);

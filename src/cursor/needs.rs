@@ -28,8 +28,7 @@ pub(super) async fn check(
     let id = usable_name(catalog, &cursor.id_column, "id", ID_TYPES, &mut notes);
     let xid = usable_name(catalog, &cursor.xid_column, "xid", &["xid8"], &mut notes);
     let mut ddl = Ddl::new(catalog);
-    let numbering = "Existing rows are numbered in storage order by small UPDATEs, which fire the \
-                     table's triggers.";
+    let numbering = "Small UPDATEs number the existing rows, and fire triggers.";
     match catalog.column(&id) {
         Err(_) => {
             ddl.add_id(database, &id).await?;
@@ -111,7 +110,7 @@ fn with_steps(notes: String, steps: &[String], room: usize) -> String {
         };
         format!(
             "{notes} No step rewrites the table or blocks writers for over 3 s; if one fails, go on \
-             from the next error.{rest} From a file, with `psql -v ON_ERROR_STOP=1 -f`, run: SET statement_timeout = 0; {}",
+             from the next error.{rest} From a file, with psql -v ON_ERROR_STOP=1 -f, run: SET statement_timeout = 0; {}",
             steps[..count].join(" ")
         )
     };
