@@ -126,7 +126,11 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cach
 DECLARE
     accepted bigint[];
 BEGIN
-    IF _admit(holder, of_epoch) IS NULL OR EXISTS (
+    IF _admit(holder, of_epoch) IS NULL THEN
+        RETURN NULL;
+    END IF;
+    -- This is a statement of its own, so that it sees the offers that `_admit` has waited for.
+    IF EXISTS (
         SELECT FROM unnest(seen_leases, seen_changes) AS seen (id, changes)
         WHERE seen.changes <> (SELECT coalesce(sum(l.changes), 0) FROM lease_load l WHERE l.lease_id = seen.id)
     ) THEN

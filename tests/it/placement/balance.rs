@@ -1,6 +1,7 @@
 //! A fleet settles by load, across scopes too, and then stays still.
 
 use super::*;
+use crate::support::holder::{Holder, until_blocked};
 
 #[tokio::test]
 async fn replicas_in_two_scopes_even_out_the_rows_that_both_may_run() {
@@ -54,4 +55,30 @@ async fn changed_weights_move_rows_only_when_the_gap_is_wide() {
     sql.execute(reweigh, &[&300]).await.unwrap();
     until(&sql, WEIGHTS, "a 6000, b 6000").await;
     shut_down([a, b]).await;
+}
+
+/// Otherwise two givers would both fill the same gap, or both give a sick replica its one trial.
+#[tokio::test]
+async fn an_offer_that_waited_for_its_turn_sees_the_one_before_it() {
+    let db = TestDb::new().await;
+    let (sql, first, second) = (db.client().await, db.client().await, db.client().await);
+    let (_a, _tick) = Holder::of_x(db.url()).await;
+    let changes = "SELECT sum(changes)::bigint FROM pgfleet.lease_load";
+    let offer = async || {
+        let seen: i64 = value(&sql, changes).await;
+        format!(
+            "SELECT pgfleet._offer(id, epoch, ARRAY[id], '{{{seen}}}', '{{}}', '{{}}', '{{}}') IS NOT NULL
+             FROM pgfleet.lease"
+        )
+    };
+    let stale = offer().await;
+    let earlier_offer =
+        "BEGIN; SELECT pgfleet._lock_claims(); UPDATE pgfleet.lease_load SET changes = changes + 1";
+    first.batch_execute(earlier_offer).await.unwrap();
+    let (is_current, ()) = tokio::join!(value::<bool>(&second, &stale), async {
+        until_blocked(&sql).await;
+        first.batch_execute("COMMIT").await.unwrap();
+    });
+    assert!(!is_current);
+    assert!(value::<bool>(&second, &offer().await).await);
 }
