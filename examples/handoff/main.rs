@@ -3,6 +3,7 @@
 //!
 //! Run it with `--release`, on a quiet machine. It takes about three minutes: the scenarios run
 //! side by side, each on a server of its own, and take turns at the moments that they time.
+//! With the argument `placement` it runs the scenarios of placement instead.
 
 mod figure;
 mod placement;
@@ -15,7 +16,7 @@ mod stage;
 mod support;
 
 use futures_util::FutureExt;
-use futures_util::future::try_join_all;
+use futures_util::future::{LocalBoxFuture, try_join_all};
 use pgfleet::BoxError;
 use pgfleet::testing::TempPostgres;
 use tokio::sync::Mutex;
@@ -29,6 +30,8 @@ use self::scenarios::{
 };
 use self::support::Database;
 
+type Scenario<'a> = (&'static str, LocalBoxFuture<'a, figure::Figures>);
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), BoxError> {
     if let Some(replica) = process::role::<replica::Replica>()? {
@@ -37,25 +40,39 @@ async fn main() -> Result<(), BoxError> {
     let turn = &Mutex::new(());
     // The scenarios that only count can do without flushing to disk.
     let timed = |name| Database::open_with(name, TempPostgres::builder().durable());
-    let scenarios = [
-        ("SIGTERM", sigterm(timed("term")?, turn, News::Notified).boxed_local()),
-        ("SIGKILL", sigkill(timed("kill")?, turn, News::Notified).boxed_local()),
-        ("SIGTERM, no NOTIFY", sigterm(timed("term_poll")?, turn, News::Polled).boxed_local()),
-        ("SIGKILL, no NOTIFY", sigkill(timed("kill_poll")?, turn, News::Polled).boxed_local()),
-        ("Two replicas join one", join(timed("join")?, turn).boxed_local()),
-        ("30 kinds of one row each", many_kinds(Database::open("kinds")?).boxed_local()),
-        ("Rolling restart", rolling_restart(timed("rolling")?, turn).boxed_local()),
-        ("Nothing changes for 150 s", nothing_changes(Database::open("still")?).boxed_local()),
-        ("One replica crash-loops", crash_loop(Database::open("crash")?).boxed_local()),
-        ("Two regions", two_regions(Database::open("regions")?).boxed_local()),
-        ("Weights and sizes", weights_and_sizes(Database::open("weights")?).boxed_local()),
-        ("Weights wobble by 5%", wobbling_weights(Database::open("wobble")?).boxed_local()),
-        ("A crash leaves 80% room", no_room(timed("room")?, turn).boxed_local()),
-        ("A kind fails on one", sick_replica(Database::open("sick")?).boxed_local()),
-        ("A row fails everywhere", failing_everywhere(Database::open("fails")?).boxed_local()),
-    ];
+    let handoffs = || -> Result<Vec<Scenario>, BoxError> {
+        Ok(vec![
+            ("SIGTERM", sigterm(timed("term")?, turn, News::Notified).boxed_local()),
+            ("SIGKILL", sigkill(timed("kill")?, turn, News::Notified).boxed_local()),
+            ("SIGTERM, no NOTIFY", sigterm(timed("term_poll")?, turn, News::Polled).boxed_local()),
+            ("SIGKILL, no NOTIFY", sigkill(timed("kill_poll")?, turn, News::Polled).boxed_local()),
+            ("Two replicas join one", join(timed("join")?, turn).boxed_local()),
+            ("30 kinds of one row each", many_kinds(Database::open("kinds")?).boxed_local()),
+            ("Rolling restart", rolling_restart(timed("rolling")?, turn).boxed_local()),
+            ("Nothing changes for 150 s", nothing_changes(Database::open("still")?).boxed_local()),
+            ("One replica crash-loops", crash_loop(Database::open("crash")?).boxed_local()),
+        ])
+    };
+    let placement = || -> Result<Vec<Scenario>, BoxError> {
+        Ok(vec![
+            ("Two regions", two_regions(Database::open("regions")?).boxed_local()),
+            ("Weights and sizes", weights_and_sizes(Database::open("weights")?).boxed_local()),
+            ("Weights wobble by 5%", wobbling_weights(Database::open("wobble")?).boxed_local()),
+            ("A crash leaves 80% room", no_room(timed("room")?, turn).boxed_local()),
+            ("A kind fails on one", sick_replica(Database::open("sick")?).boxed_local()),
+            ("A row fails everywhere", failing_everywhere(Database::open("fails")?).boxed_local()),
+        ])
+    };
+    // Together the two groups would be more fleets than two cores can time.
+    let scenarios = match std::env::args().nth(1).as_deref() {
+        None => handoffs()?,
+        Some("placement") => placement()?,
+        Some(other) => {
+            return Err(format!("{other:?} is unknown; give `placement` or nothing").into());
+        }
+    };
     eprintln!("Measuring. This takes about three minutes.");
-    let runs = scenarios.map(|(event, scenario)| async move {
+    let runs = scenarios.into_iter().map(|(event, scenario)| async move {
         let figures = scenario.await.map_err(|error| format!("{event}: {error}"))?;
         eprintln!("done: {event}");
         Ok::<_, BoxError>((event, figures))
