@@ -104,6 +104,23 @@ need_faketime() {
     fi
 }
 
+# Looks where tests/it/support/browser.rs does.
+need_chromium() {
+    if have chromedriver; then return; fi
+    say "Found no ChromeDriver, which the dashboard's tests need, so installing it with Chromium."
+    if have apt-get; then
+        apt_update
+        # Ubuntu has another name for it.
+        apt_install chromium chromium-driver || apt_install chromium-chromedriver
+    elif have dnf; then
+        as_root dnf install --assumeyes chromium chromedriver >&2
+    elif have brew; then
+        brew install --cask google-chrome chromedriver >&2
+    else
+        fail "found no apt-get, dnf or brew. Install Chromium and ChromeDriver, and put them on PATH."
+    fi
+}
+
 # diesel, which one test uses, links to it.
 need_libpq() {
     if echo 'int main(void) { return 0; }' | cc -x c - -lpq -o /dev/null 2>/dev/null; then return; fi

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use actix::{Addr, Handler, Message};
 use deadpool_postgres::Pool;
 use pgfleet_actors::shut_down;
+use serde::de::DeserializeOwned;
 use tokio_postgres::GenericClient;
 
 use crate::host::{Host, Started};
@@ -12,7 +13,7 @@ use crate::locate::locate;
 use crate::signals::StopSignals;
 use crate::store::{command, translate};
 use crate::transaction::Connections;
-use crate::{Builder, Error, Health, Holder, Manager, RowMessage};
+use crate::{Ask, Builder, Error, Health, Holder, Manager, RowMessage};
 
 /// A cheap, cloneable handle on one running replica.
 ///
@@ -58,6 +59,18 @@ impl Fleet {
         }
     }
 
+    /// Sends mail to a row's worker, wherever it runs, and waits for its reply. It works on a fleet
+    /// with no kinds too. [`Ask`] lists the errors.
+    ///
+    /// ```no_run
+    /// # async fn read(fleet: pgfleet::Fleet) -> Result<(), pgfleet::Error> {
+    /// let celsius: f64 = fleet.ask(pgfleet::Ask::new("device", "17", "read temperature")).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn ask<R: DeserializeOwned + Send + 'static>(&self, ask: Ask<R>) -> Result<R, Error> {
+        self.send(ask).await
+    }
+
     async fn why_gone(&self) -> Error {
         self.stopped()
             .await
@@ -66,7 +79,7 @@ impl Fleet {
             .unwrap_or(Error::Stopped)
     }
 
-    /// Runs a message that changes rows on the app's own connection, so that it commits or rolls
+    /// Runs a message that changes rows, or a [`Tell`](crate::Tell), on the app's own connection, so that it commits or rolls
     /// back with the app's transaction.
     ///
     /// For a deadpool transaction pass `&*tx`. A fenced one has [`send`](crate::Transaction::send).
@@ -128,6 +141,17 @@ impl Fleet {
     /// ```
     pub async fn locate(&self, kind: &str, key: &str) -> Result<Vec<Holder>, Error> {
         locate(&self.0.connections, kind, key).await
+    }
+
+    /// Typed reads of the whole fleet, for an admin page. Needs the feature `inspect`.
+    #[cfg(feature = "inspect")]
+    pub fn inspect(&self) -> crate::inspect::Inspector {
+        crate::inspect::Inspector::new(self)
+    }
+
+    #[cfg(feature = "inspect")]
+    pub(crate) fn checked_schema(&self) -> &crate::store::Schema {
+        &self.0.connections.schema
     }
 
     /// The Manager's address, for an app's own actors to send control messages to.

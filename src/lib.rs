@@ -35,6 +35,7 @@
 //! | start a replica | [`Builder`], [`ManagerConfig`], [`Kind`] |
 //! | write a worker | [`Worker`], [`Tick`], [`Transaction`], [`RetryAfter`] |
 //! | change rows | [`Declare`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`], [`Fire`] |
+//! | reach a worker | [`Tell`], [`Ask`], [`Tick::receive`], [`Mail`] |
 //! | place rows | [`Builder::label`], [`Declare::requires`], [`Declare::weight`], [`Kind::max_weight`], [`Move`], [`Fleet::locate`] |
 //! | watch and stop a replica | [`GetStatus`], [`Subscribe`], [`Fleet::health`], [`Drain`], [`Fleet::shutdown`] |
 //!
@@ -45,15 +46,22 @@
 //! | `tls` | yes | TLS connections, through rustls |
 //! | `schedule` | yes | The `schedule` module: workers that fire on a cron expression |
 //! | `sqlx-0_9`, `sqlx-0_8` | no | Fenced transactions and row messages on the app's own `PgPool` of that version |
+//! | `inspect` | no | The `inspect` module: typed reads of the whole fleet, for an admin page |
+//! | `ui` | no | The `ui` module: the dashboard, to mount in axum or actix-web |
+//! | `ui-axum`, `ui-actix-web` | no | The same for one of the two, without the other's dependencies |
 //! | `metrics` | no | Metrics through the `metrics` facade |
 //! | `testing` | no | The `testing` module: a throwaway Postgres, and single ticks |
 //! | `cli` | no | The `pgfleet` command |
 
 pub mod cursor;
+#[cfg(feature = "inspect")]
+pub mod inspect;
 #[cfg(feature = "schedule")]
 pub mod schedule;
 #[cfg(all(feature = "testing", unix))]
 pub mod testing;
+#[cfg(any(feature = "ui-axum", feature = "ui-actix-web"))]
+pub mod ui;
 
 mod borrowed;
 mod builder;
@@ -62,6 +70,7 @@ mod fleet;
 mod host;
 mod lease_thread;
 mod locate;
+mod mail;
 mod signals;
 mod step;
 mod store;
@@ -70,8 +79,8 @@ mod transaction;
 mod worker;
 
 pub use pgfleet_actors::messages::{
-    Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove, Resume, RowMessage,
-    SetPollRate, SetTarget, Subscribe, Suspend, Wake,
+    Ask, Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove, Resume, RowMessage,
+    SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake,
 };
 pub use pgfleet_actors::pass::StopReason;
 pub use pgfleet_actors::row::{MANAGER_KIND, Target};
@@ -86,6 +95,7 @@ pub use crate::borrowed::Connection;
 pub use crate::builder::Builder;
 pub use crate::fleet::Fleet;
 pub use crate::locate::Holder;
+pub use crate::mail::{FencedTransaction, Mail};
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
 pub use crate::step::SqlxTransactionRef;
 pub use crate::store::{migration_sql, migration_sql_from};
@@ -103,7 +113,10 @@ pub use crate::worker::{Claimed, Worker};
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/cursors.md")]
+#[doc = include_str!("../docs/mail.md")]
 #[doc = include_str!("../docs/drivers.md")]
 #[doc = include_str!("../docs/placement.md")]
 #[doc = include_str!("../docs/testing.md")]
+#[doc = include_str!("../docs/deploying.md")]
+#[doc = include_str!("../docs/dashboard.md")]
 struct Manual;

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
+use pgfleet_actors::mail;
 use pgfleet_actors::pass::Pass;
 use serde::de::DeserializeOwned;
 use tokio_postgres::IsolationLevel;
 
 use crate::transaction::{Connections, parse_checkpoint};
 use crate::worker::parse_config;
-use crate::{BoxError, Connection, Error, RowMessage, StopReason, Transaction, TransactionError};
+use crate::{
+    Ask, BoxError, Connection, Error, Mail, RowMessage, StopReason, Transaction, TransactionError,
+};
 
 /// One tick of a claimed row: who it is, the way to the database, and the signal to stop.
 ///
@@ -117,6 +120,32 @@ impl Tick {
         let touched = tx.send(message).await?;
         tx.commit().await.map_err(TransactionError::into_answer)?;
         Ok(touched)
+    }
+
+    /// Waits for the row's next mail. It is safe in `select!`: dropping the future loses no mail.
+    ///
+    /// It waits through an outage of the database. Once the pass is told to stop, it returns
+    /// [`Error::Cancelled`]. Mail whose body is not a `T` is refused and passed over, so use one
+    /// type, such as an enum, for all of a row's mail. Only slot 0 gets any.
+    pub async fn receive<T: DeserializeOwned>(&self) -> Result<Mail<T>, Error> {
+        mail::receive(&self.pass).await.map(Mail::new)
+    }
+
+    /// As [`receive`](Self::receive), but gives `None` if no mail is waiting or the pass was told to
+    /// stop, and an error if the database is unavailable.
+    ///
+    /// On an empty mailbox it sends no statement. So it may miss mail that has only just arrived,
+    /// which then brings another tick.
+    pub async fn try_receive<T: DeserializeOwned>(&self) -> Result<Option<Mail<T>>, Error> {
+        Ok(mail::try_receive(&self.pass).await?.map(Mail::new))
+    }
+
+    /// Asks another row's worker, as [`Fleet::ask`](crate::Fleet::ask) does. It is not fenced, and
+    /// borrows no connection.
+    ///
+    /// This row's own mail waits meanwhile, so two rows that ask each other both time out.
+    pub async fn ask<R: DeserializeOwned>(&self, ask: Ask<R>) -> Result<R, Error> {
+        self.pass.hold().mailbox.client().ask(ask).await?.await
     }
 
     /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on

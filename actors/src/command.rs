@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::Error;
+use crate::mail::Outgoing;
 use crate::row::{
     Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_period, check_scope,
     check_target, check_text, check_weight,
@@ -30,6 +31,8 @@ pub enum Command {
         /// The name of that replica. With none, the store picks the one with the lowest load.
         to: Option<String>,
     },
+    /// Puts mail in a row's mailbox.
+    Tell(Outgoing),
 }
 
 /// A row to create or update. A field that is `None` keeps its value, or takes its default.
@@ -114,6 +117,10 @@ impl Command {
                 .and_then(|()| check_key(key))
                 .and_then(|()| check_text("the replica's name", to.as_deref().unwrap_or(""), 512))
                 .map_err(|why| refusal(kind, Some(key), &why)),
+            Self::Tell(mail) => match mail.checked_body() {
+                Ok(_) => Ok(()),
+                Err(why) => Err(refusal(&mail.kind, Some(&mail.key), &why)),
+            },
         }
     }
 }
@@ -156,7 +163,7 @@ impl Action {
     }
 }
 
-fn refusal(kind: &str, key: Option<&str>, why: &str) -> Error {
+pub(crate) fn refusal(kind: &str, key: Option<&str>, why: &str) -> Error {
     // The name may itself be what is too long.
     let short = |text: &str| text.chars().take(80).collect::<String>();
     Error::Invalid(match key {

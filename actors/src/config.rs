@@ -11,6 +11,7 @@ use crate::row::{check_duration, check_period};
 #[must_use]
 pub struct ManagerConfig {
     pub(crate) instance_ttl: Duration,
+    pub(crate) crash_grace: Option<Duration>,
     pub(crate) reconcile_interval: Duration,
     pub(crate) claim_retry: RetryPolicy,
     pub(crate) tick_retry: RetryPolicy,
@@ -26,6 +27,7 @@ impl Default for ManagerConfig {
         let secs = Duration::from_secs;
         Self {
             instance_ttl: secs(30),
+            crash_grace: None,
             reconcile_interval: secs(1),
             claim_retry: RetryPolicy::new(secs(1), secs(30)),
             tick_retry: RetryPolicy::new(secs(1), secs(300)),
@@ -40,9 +42,22 @@ impl Default for ManagerConfig {
 
 impl ManagerConfig {
     /// How long the replica's lease lasts without a renewal, and so how long its rows wait after
-    /// a crash. 30 s by default, and at least 100 ms.
+    /// a crash, unless it has a [`crash_grace`](Self::crash_grace). 30 s by default, and at least 100 ms.
     pub fn instance_ttl(mut self, ttl: Duration) -> Self {
         self.instance_ttl = ttl;
+        self
+    }
+
+    /// Lets other replicas end this one's lease once its session with Postgres has been gone for
+    /// `grace`, so that after a crash its rows do not wait for the TTL. Off by default. It must be
+    /// at least 100 ms, and shorter than `instance_ttl`.
+    ///
+    /// Only replicas that set it end leases in this way. While this replica has no session, its
+    /// passes are paused. If it does not learn within the grace that its session has closed, they
+    /// may run beside the next holder's, although their fenced writes cannot commit. Behind a
+    /// pooler it has no effect, apart from one warning.
+    pub fn crash_grace(mut self, grace: Duration) -> Self {
+        self.crash_grace = Some(grace);
         self
     }
 
@@ -102,6 +117,15 @@ impl ManagerConfig {
 
     pub(crate) fn check(&self) -> Result<(), String> {
         check_duration("instance_ttl", self.instance_ttl, Duration::from_millis(100))?;
+        if let Some(grace) = self.crash_grace {
+            check_duration("crash_grace", grace, Duration::from_millis(100))?;
+            let ttl = self.instance_ttl;
+            if grace >= ttl {
+                return Err(format!(
+                    "crash_grace is {grace:?}; it must be shorter than instance_ttl, which is {ttl:?}"
+                ));
+            }
+        }
         check_period("reconcile_interval", self.reconcile_interval)?;
         self.claim_retry.check("claim_retry")?;
         self.tick_retry.check("tick_retry")?;

@@ -1,9 +1,12 @@
 //! The errors of starting, steering and stopping a fleet.
 
+use crate::mail::MAILBOX_LIMIT;
+use crate::pass::StopReason;
+
 /// Any error that a pass or a worker's constructor returns.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why starting, steering or stopping a fleet failed.
+/// Why starting, steering or stopping a fleet failed, or sending or answering mail.
 ///
 /// It can be cloned and compared, so it holds its cause as text and has no
 /// [`source`](std::error::Error::source).
@@ -25,7 +28,7 @@ pub enum Error {
 
     /// The database could not be reached, or did not answer in time. A change that was already
     /// sent may have taken effect; every control message is safe to send again, though a
-    /// `Fire` may then fire twice.
+    /// `Fire` may then fire twice, and a `Tell` or an `Ask` arrive twice.
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
 
@@ -55,9 +58,71 @@ pub enum Error {
     #[error("{0} claims were not released; they are freed when the lease expires")]
     Unreleased(usize),
 
-    /// A pass sent a message after its claim was lost. Nothing was changed.
+    /// A pass sent a message, or read or answered mail, after its claim was lost. Nothing was changed.
     #[error("the claim is lost; nothing was changed")]
     ClaimLost,
+
+    /// Mail was not stored, because 10,000 messages already wait for the row.
+    #[error(
+        "the mailbox of kind {kind:?} with key {key:?} is full, at {MAILBOX_LIMIT} messages; \
+         see whether the row is suspended, unserved or failing"
+    )]
+    MailboxFull {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+    },
+
+    /// An ask was not stored, because its row is suspended.
+    #[error("the row of kind {kind:?} with key {key:?} is suspended")]
+    Suspended {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+    },
+
+    /// An ask was not stored, because no live replica can run its row's slot 0, or the target is 0.
+    #[error(
+        "nobody serves the row of kind {kind:?} with key {key:?}: \
+         no live replica can run it, or its target is 0"
+    )]
+    Unserved {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+    },
+
+    /// The worker refused an ask for this reason, or could not read its body.
+    #[error("the worker refused: {0}")]
+    Refused(String),
+
+    /// An ask had no answer by its time-out, or by the fleet's shutdown. It may have taken effect.
+    #[error(
+        "the row of kind {kind:?} with key {key:?} did not answer in time; \
+         the ask may have taken effect"
+    )]
+    NoAnswer {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+    },
+
+    /// The worker answered an ask, but its reply is not of the type that was asked for.
+    #[error("the worker answered, but its reply cannot be read: {0}")]
+    UnreadableReply(String),
+
+    /// The mail has been answered before, or an operator has dropped it. If this answer was in a
+    /// transaction, that cannot commit.
+    #[error("the mail has been answered or dropped already")]
+    AlreadyAnswered,
+
+    /// The pass was told to stop while it waited for mail. Returning this error is no failure.
+    #[error("the pass was told to stop: {0}")]
+    Cancelled(StopReason),
 }
 
 impl Error {
@@ -75,7 +140,15 @@ impl Error {
             | Self::Stopped
             | Self::Died(_)
             | Self::Unreleased(_)
-            | Self::ClaimLost => false,
+            | Self::ClaimLost
+            | Self::MailboxFull { .. }
+            | Self::Suspended { .. }
+            | Self::Unserved { .. }
+            | Self::Refused(_)
+            | Self::NoAnswer { .. }
+            | Self::UnreadableReply(_)
+            | Self::AlreadyAnswered
+            | Self::Cancelled(_) => false,
         }
     }
 }

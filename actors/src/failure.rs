@@ -83,7 +83,7 @@ impl Failure {
 }
 
 /// One bounded line, without control characters or the passwords in URLs.
-fn clean(text: &str) -> String {
+pub(crate) fn clean(text: &str) -> String {
     let mut line = String::new();
     for c in
         text.split_inclusive(char::is_whitespace).map(hide_password).collect::<String>().chars()

@@ -19,6 +19,7 @@ mod instance;
 mod json;
 mod kind;
 mod lease;
+pub mod mail;
 mod manager;
 mod member;
 pub mod messages;
@@ -28,15 +29,19 @@ pub mod pass;
 mod planner;
 mod pool;
 mod replica;
+mod report;
 mod retry;
 pub mod row;
 mod row_log;
+mod run;
+mod session;
 mod setup;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod status;
 pub mod store;
 mod subscribers;
+mod summary;
 
 pub use config::{ManagerConfig, RunnerConfig};
 pub use error::{BoxError, Error, is_retryable_sqlstate};

@@ -1,9 +1,13 @@
 //! The metrics, labelled by kind and never by key. Without the feature they cost nothing.
 
+use std::time::Duration;
+
 #[cfg(feature = "metrics")]
 use ::metrics::{Counter, Gauge, Histogram};
 #[cfg(not(feature = "metrics"))]
 use off::{Off as Counter, Off as Gauge, Off as Histogram};
+
+use crate::Error;
 
 /// Registers a metric with its description.
 #[cfg(feature = "metrics")]
@@ -98,5 +102,68 @@ impl KindMetrics {
             tick_failures: register!(counter, describe_counter, "pgfleet_tick_failures_total",
                 "Passes that failed, panicked or timed out", "kind" => kind),
         }
+    }
+}
+
+/// The mail that one kind's workers get here.
+pub(crate) struct MailMetrics {
+    pub(crate) answered: Counter,
+    pub(crate) refused: Counter,
+    pub(crate) wait: Histogram,
+}
+
+impl MailMetrics {
+    pub(crate) fn register(kind: &str) -> Self {
+        let mail = |outcome: &str| {
+            register!(counter, describe_counter, "pgfleet_mail_total",
+                "Mail that workers have dealt with", "kind" => kind, "outcome" => outcome)
+        };
+        Self {
+            answered: mail("answered"),
+            refused: mail("refused"),
+            wait: register!(histogram, describe_histogram, "pgfleet_mail_wait_seconds",
+                "How long after it was sent a pass took mail", "kind" => kind),
+        }
+    }
+}
+
+/// The asks that are sent from here. They have no label for the kind, as a caller may name any.
+pub(crate) struct AskMetrics {
+    answered: Counter,
+    refused: Counter,
+    no_answer: Counter,
+    failed: Counter,
+    duration: Histogram,
+}
+
+impl AskMetrics {
+    pub(crate) fn register() -> Self {
+        let asks = |outcome: &str| {
+            register!(counter, describe_counter, "pgfleet_asks_total",
+                "Asks that were sent from here", "outcome" => outcome)
+        };
+        Self {
+            answered: asks("answered"),
+            refused: asks("refused"),
+            no_answer: asks("no_answer"),
+            failed: asks("failed"),
+            duration: register!(
+                histogram,
+                describe_histogram,
+                "pgfleet_ask_duration_seconds",
+                "How long an ask took, whatever its outcome"
+            ),
+        }
+    }
+
+    pub(crate) fn record(&self, error: Option<&Error>, took: Duration) {
+        let outcome = match error {
+            None | Some(Error::UnreadableReply(_)) => &self.answered,
+            Some(Error::Refused(_)) => &self.refused,
+            Some(Error::NoAnswer { .. }) => &self.no_answer,
+            Some(_) => &self.failed,
+        };
+        outcome.increment(1);
+        self.duration.record(took);
     }
 }

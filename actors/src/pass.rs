@@ -2,14 +2,19 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::task::AtomicWaker;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
+use crate::mail::{MailClient, Mailbox};
 use crate::row::Token;
+use crate::run::KEPT_SUCCESSES;
 use crate::store::Claim;
+use crate::summary::Timings;
 use crate::{BoxError, Lease};
 
 /// Builds the workers of one kind. It is only called on the app's runtime.
@@ -115,6 +120,8 @@ pub struct Hold {
     pub token: Token,
     /// The lease that keeps the claim.
     pub lease: Arc<Lease>,
+    /// What is known of the row's mail. It stays empty on any slot but 0.
+    pub mailbox: Mailbox,
     // The instance writes the next three and the pool reads them, which saves a message per tick.
     pub(crate) ticks: AtomicU64,
     pub(crate) failures: AtomicU32,
@@ -124,26 +131,35 @@ pub struct Hold {
     pub(crate) is_regular_tick: AtomicBool,
     /// The pool sets this when the instance has stopped.
     pub(crate) given_up: AtomicBool,
+    pub(crate) timings: Timings,
 }
 
 impl Hold {
     /// Creates one for `claim`, which is on the row of this kind and key.
-    pub fn new(kind: Arc<str>, key: Arc<str>, claim: &Claim, lease: Arc<Lease>) -> Self {
+    pub fn new(
+        kind: Arc<str>,
+        key: Arc<str>,
+        claim: &Claim,
+        lease: Arc<Lease>,
+        mail: MailClient,
+    ) -> Self {
         Self {
             kind,
             key,
             slot: claim.slot,
             token: claim.token,
             lease,
+            mailbox: Mailbox::new(mail),
             ticks: AtomicU64::new(0),
             failures: AtomicU32::new(claim.past.failures),
             busy: AtomicBool::new(false),
             is_regular_tick: AtomicBool::new(false),
             given_up: AtomicBool::new(false),
+            timings: Timings::default(),
         }
     }
 
-    /// Whether the running tick came from the `poll_rate` alone, and so answers no wake. A tick
+    /// Whether the running tick came from the `poll_rate` alone, and so answers no wake or mail. A tick
     /// that a test runs by hand is never such a one.
     pub fn is_regular_tick(&self) -> bool {
         self.is_regular_tick.load(Ordering::Relaxed)
@@ -173,7 +189,12 @@ struct PassState {
     loans: AtomicU32,
     /// Wakes the running job when `aborted` is set.
     job_waker: AtomicWaker,
+    /// Present if the worker is a schedule. It is boxed, as most are not.
+    firings: OnceLock<Box<Mutex<Firings>>>,
 }
+
+/// When each firing of the running pass began, and how long it took.
+type Firings = Vec<(Instant, Duration)>;
 
 impl Pass {
     /// Creates one for a worker that has not been told to stop.
@@ -187,6 +208,7 @@ impl Pass {
             aborted: AtomicBool::new(false),
             loans: AtomicU32::new(0),
             job_waker: AtomicWaker::new(),
+            firings: OnceLock::new(),
         }))
     }
 
@@ -252,6 +274,27 @@ impl Pass {
     /// Whether `healthy` was called since [`await_health`](Self::await_health).
     pub(crate) fn has_said_healthy(&self) -> bool {
         !self.0.awaits_health.load(Ordering::SeqCst)
+    }
+
+    /// Says that the worker is a schedule, so that its runs are its firings and not its passes.
+    pub fn count_firings_as_runs(&self) {
+        self.0.firings.get_or_init(Box::default);
+    }
+
+    /// Notes that a firing which began at this time has just succeeded.
+    pub fn note_firing(&self, began: Instant) {
+        let firings = self.0.firings.get_or_init(Box::default);
+        let mut firings = firings.lock().unwrap_or_else(PoisonError::into_inner);
+        if firings.len() == KEPT_SUCCESSES {
+            firings.remove(0);
+        }
+        firings.push((began, began.elapsed()));
+    }
+
+    /// The firings since this was last called, or `None` if the worker is not a schedule.
+    pub(crate) fn take_firings(&self) -> Option<Firings> {
+        let mut firings = self.0.firings.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+        Some(std::mem::take(&mut firings))
     }
 
     /// Notes that the worker has borrowed a connection, until the [`Loan`] is dropped.

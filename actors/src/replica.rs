@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
+use crate::mail::{MailClient, MailSetup};
 use crate::metrics::{KindMetrics, ReplicaMetrics};
 use crate::outage::{Lane, Outage};
 use crate::pass::Factory;
@@ -32,6 +33,7 @@ pub(crate) struct Replica {
     pub(crate) kinds: BTreeMap<Arc<str>, Arc<Registered>>,
     pub(crate) runtime: Handle,
     pub(crate) store: Rc<dyn Store>,
+    pub(crate) mail: MailClient,
     pub(crate) health: HealthProbe,
     pub(crate) metrics: ReplicaMetrics,
     pub(crate) row_log: Rc<RowLog>,
@@ -40,6 +42,7 @@ pub(crate) struct Replica {
     scope: String,
     rng: RefCell<SmallRng>,
     outage: RefCell<Outage>,
+    warned_of_pooler: Cell<bool>,
     subscribers: Subscribers,
     ended: Cell<Option<oneshot::Sender<Result<(), Error>>>>,
 }
@@ -58,6 +61,7 @@ impl Replica {
         store: Rc<dyn Store>,
         ended: oneshot::Sender<Result<(), Error>>,
     ) -> Self {
+        let mail = MailSetup::of(&setup).start(store.clone());
         let kinds = setup.kinds.into_iter().map(|(options, factory)| {
             let (permits, metrics) = (options.permits(), KindMetrics::register(options.name()));
             (options.name.clone(), Arc::new(Registered { options, factory, permits, metrics }))
@@ -70,6 +74,7 @@ impl Replica {
             kinds: kinds.collect(),
             runtime: setup.runtime,
             store,
+            mail,
             health: HealthProbe::healthy(),
             metrics: ReplicaMetrics::register(),
             labels: setup.labels,
@@ -77,6 +82,7 @@ impl Replica {
             scope: setup.scope,
             rng: RefCell::new(SmallRng::seed_from_u64(setup.seed)),
             outage: RefCell::default(),
+            warned_of_pooler: Cell::new(false),
             subscribers: Subscribers::default(),
             ended: Cell::new(Some(ended)),
         }
@@ -154,6 +160,16 @@ impl Replica {
                 replica = self.name,
                 "the library's thread was blocked for so long that its rows were given up; \
                  check that the log is being read"
+            );
+        }
+    }
+
+    pub(crate) fn warn_once_of_pooler(&self) {
+        if !self.warned_of_pooler.replace(true) {
+            tracing::warn!(
+                replica = self.name,
+                "crash_grace has no effect behind a connection pooler, so after a crash this \
+                 replica's rows wait for instance_ttl; connect the fleet to Postgres directly"
             );
         }
     }

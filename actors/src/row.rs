@@ -77,7 +77,7 @@ pub struct Details {
 }
 
 /// Whether two scopes are the same, or one lies above the other.
-pub(crate) fn in_chain(one: &str, other: &str) -> bool {
+pub fn in_chain(one: &str, other: &str) -> bool {
     let is_at_or_above = |upper: &str, lower: &str| {
         let below = |rest: &str| rest.is_empty() || rest.starts_with('/');
         upper.is_empty() || lower.strip_prefix(upper).is_some_and(below)

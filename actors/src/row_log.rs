@@ -22,6 +22,7 @@ pub(crate) enum Topic {
     PassDropped,
     HookDropped,
     HookFailed,
+    MailSetAside,
 }
 
 impl Topic {
@@ -33,6 +34,7 @@ impl Topic {
             Self::PassDropped => "dropping a pass that did not end in time",
             Self::HookDropped => "dropping a stop hook that did not end in time",
             Self::HookFailed => "the stop hook failed",
+            Self::MailSetAside => "mail was refused and set aside; see `pgfleet mail list`",
         }
     }
 }

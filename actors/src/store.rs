@@ -1,18 +1,23 @@
 //! The one trait through which the actors reach the database, and the values that cross it.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::LocalBoxStream;
-use tokio::time::Instant;
 
 use crate::Error;
 use crate::command::Command;
+use crate::mail::{MailId, MailStore};
 pub use crate::member::{KindHealth, Load, Member};
 use crate::pass::StopReason;
+pub use crate::report::{Record, Report};
 use crate::row::{Details, Labels, Row, RowId, Token};
+pub use crate::run::{Run, RunOutcome};
+pub use crate::session::{Session, Sighting, Sightings, Vantage};
+pub use crate::summary::{KindSummary, Summary, Totals};
 
 /// How long a free slot is left for the replica that it is offered to, or whose part it is.
 pub const OFFER_TIME: Duration = Duration::from_secs(2);
@@ -27,13 +32,29 @@ pub const OFFER_TIME: Duration = Duration::from_secs(2);
 /// revived, but no lease id, token or row id is issued twice, and the next listing has
 /// [`missed`](Listing::missed) set.
 #[async_trait(?Send)]
-pub trait Store {
+pub trait Store: MailStore {
     /// Takes a new lease. Marks `candidate.replaces`, if any, as by [`drain`](Self::drain).
     async fn join(&self, candidate: &Candidate) -> Result<Grant, Error>;
 
     /// Extends a lease by its TTL, on a connection that nothing else uses. Returns `false`, and
     /// changes nothing, if the lease has expired.
     async fn renew(&self, lease: LeaseId) -> Result<bool, Error>;
+
+    /// A session for the renewals of a replica with a `crash_grace`. It is the connection that
+    /// [`renew`](Self::renew) would use, if that is open.
+    async fn open_session(&self) -> Result<Rc<dyn Session>, Error>;
+
+    /// Looks at the leases' sessions, as a reconcile can. `None` behind a pooler.
+    async fn look_at_sessions(&self) -> Result<Option<Sightings>, Error>;
+
+    /// Ends a live lease, and frees its claims as a sweep does, if the session with this number is
+    /// its recorded one and is gone, and the store still looks from `vantage`. Returns whether it did.
+    async fn end_abandoned(
+        &self,
+        vantage: &Vantage,
+        lease: LeaseId,
+        number: u64,
+    ) -> Result<bool, Error>;
 
     /// Takes a lease out of the members, frees its manager claim, and grants it no more claims.
     async fn drain(&self, lease: LeaseId) -> Result<(), Error>;
@@ -94,8 +115,7 @@ pub trait Store {
     async fn offer(&self, offers: &Offers) -> Result<Offered, Error>;
 
     /// Stores reports. One whose claim is gone is ignored, as is a record that a later one has
-    /// overtaken.
-    ///
+    /// overtaken, and a run that is stored already.
     ///
     /// A success shows who is [sick](KindHealth). If it is the first outcome of a claim that arrived
     /// as `Failing`, and the last error named no retry time, the other leases that the slot failed
@@ -105,15 +125,31 @@ pub trait Store {
     /// It is called while the pool's other calls are under way, and should not make them wait.
     async fn report(&self, reports: &[Report]) -> Result<(), Error>;
 
+    /// Stores a summary, unless its lease is gone. Unlike the other calls, it is never repeated.
+    async fn store_summary(&self, summary: &Summary) -> Result<(), Error>;
+
     /// Frees claims. Returns those that still stand, because a fenced transaction has them locked.
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error>;
 
     /// Changes rows, and returns how many.
     async fn apply(&self, command: &Command) -> Result<u64, Error>;
 
-    /// Yields once when it begins to listen, and then whenever a reconcile may find something. It
-    /// ends when the connection does. `None` if this replica only polls.
-    fn listen(&self) -> Option<LocalBoxStream<'static, ()>>;
+    /// Yields [`Notification::Change`] when it begins to listen, and then every notification, whoever
+    /// it is for. It ends when the connection does. `None` if this replica only polls.
+    fn listen(&self) -> Option<LocalBoxStream<'static, Notification>>;
+}
+
+/// Says who has something to read. The first two are skipped if a like one went out a moment ago.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notification {
+    /// Any replica's reconcile may find something.
+    Change,
+    /// A row that this lease holds was woken, or was told something.
+    ForLease(LeaseId),
+    /// A row that this lease holds was asked something.
+    Ask(LeaseId),
+    /// The asker with this [address](crate::mail::AskerId::address) has a reply.
+    Reply(u32),
 }
 
 /// Names a lease. A later lease has a higher id.
@@ -181,6 +217,8 @@ pub struct Request {
     pub all_rows: bool,
     /// List the members, changed or not.
     pub members: bool,
+    /// Look at the leases' sessions.
+    pub sessions: bool,
     /// History older than this is swept.
     pub history_retention: Duration,
 }
@@ -205,9 +243,13 @@ pub struct Listing {
     pub freed: Vec<RowId>,
     /// Rows that were woken.
     pub woken: Vec<RowId>,
+    /// Rows that got mail, with its id, in ascending order. Mail that was sent again comes without.
+    pub mailed: Vec<(RowId, Option<MailId>)>,
     /// The members of every scope, by ascending lease: if asked for, if the listing is complete,
     /// or if they or their loads changed.
     pub members: Option<Vec<Member>>,
+    /// The leases' sessions, if they were asked for and the store is not behind a pooler.
+    pub sessions: Option<Sightings>,
 }
 
 /// What [`Store::find_free`] found.
@@ -313,6 +355,8 @@ pub struct Claim {
     pub past: Past,
     /// Present if a wake stands, or a requested firing waits.
     pub woken: Option<Mark>,
+    /// Whether the claim is on slot 0, and mail waits for the row.
+    pub has_mail: bool,
 }
 
 /// How a slot came to its holder.
@@ -338,35 +382,4 @@ pub struct Past {
     pub since_run: Option<Duration>,
     /// The time left until the retry that an error named.
     pub retry_in: Option<Duration>,
-}
-
-/// What an instance has to store.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Report {
-    /// Its claim.
-    pub token: Token,
-    /// Rises with each report under the claim.
-    pub sequence: i64,
-    /// How the slot is doing, if that changed.
-    pub record: Option<Record>,
-    /// The row's wakes up to this mark have had their tick. A mark from before a restart of the
-    /// server is ignored.
-    pub woken: Option<Mark>,
-}
-
-/// How a slot is doing.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Record {
-    /// Failures in a row.
-    pub failures: u32,
-    /// Whether those were all of builds ahead of a tick.
-    pub only_builds_failed: bool,
-    /// A new last error. `None` keeps the stored one.
-    pub error: Option<Arc<str>>,
-    /// When the last pass began, or if it failed, when it ended. `None` keeps the stored time.
-    pub last_run: Option<Instant>,
-    /// The retry time that the error named.
-    pub retry_at: Option<Instant>,
-    /// When the next tick is due, unless a wake brings it sooner. A healthy long-running row has none.
-    pub next_tick: Option<Instant>,
 }

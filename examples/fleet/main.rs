@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 
 use self::account::{Account, Holding};
 use self::process::{Process, Signal};
-use self::replica::{KIND, News, Replica, TTL};
+use self::replica::{CRASH_GRACE, KIND, News, Replica};
 use self::support::Database;
 
 const TENANTS: [&str; 12] = [
@@ -72,7 +72,7 @@ impl Show<'_> {
     async fn run(mut self) -> Result<(), BoxError> {
         println!("Twelve rows, one for each tenant, count upwards in fenced transactions.");
         println!(
-            "To keep this short, leases last {TTL:?} (30s by default) and rebalancing is quicker.\n"
+            "Leases last the default 30s, with a crash_grace of {CRASH_GRACE:?}. To keep this short, rebalancing is quicker.\n"
         );
 
         self.account.scene("1. The first replica claims every row.");
@@ -89,7 +89,9 @@ impl Show<'_> {
         self.account.scene("3. web-1 gets SIGTERM. Its rows move at once, whatever the backoff.");
         self.take_down(Signal::TERM, "SIGTERM").await?;
 
-        self.account.scene("4. web-2 gets SIGKILL. Its rows move when its lease expires.");
+        self.account.scene(
+            "4. web-2 gets SIGKILL. Postgres sees its session close, so its rows move early.",
+        );
         self.take_down(Signal::KILL, "SIGKILL").await?;
 
         self.account.scene("5. Every row went on from its checkpoint.");

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::process::say;
 
 pub const KIND: &str = "count";
-pub const TTL: Duration = Duration::from_secs(5);
+pub const CRASH_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub struct Replica {
@@ -19,8 +19,9 @@ pub struct Replica {
 
 impl Replica {
     pub async fn run(self) -> Result<(), BoxError> {
-        let config =
-            ManagerConfig::default().instance_ttl(TTL).rebalance_delay(Duration::from_secs(7));
+        let config = ManagerConfig::default()
+            .crash_grace(CRASH_GRACE)
+            .rebalance_delay(Duration::from_secs(7));
         let insert = format!("INSERT INTO {}.ledger VALUES ($1, $2, $3)", self.schema);
         let fleet = Fleet::builder(self.url)
             .name(self.name)

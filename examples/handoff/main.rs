@@ -3,17 +3,28 @@
 //!
 //! Run it with `--release`, on a quiet machine. It takes about three minutes: the scenarios run
 //! side by side, each on a server of its own, and take turns at the moments that they time.
-//! With the argument `placement` it runs the scenarios of placement instead.
+//! With the argument `placement` it runs the scenarios of placement instead, and with `takeover`
+//! those of `crash_grace`.
 
 mod figure;
+#[allow(dead_code)]
+#[path = "../../tests/it/support/pgbouncer.rs"]
+mod pgbouncer;
 mod placement;
 #[path = "../support/process.rs"]
 mod process;
+#[allow(dead_code)]
+#[path = "../../tests/it/support/proxy.rs"]
+mod proxy;
 mod replica;
 mod scenarios;
 mod stage;
 #[path = "../support/mod.rs"]
 mod support;
+mod takeover;
+#[allow(dead_code)]
+#[path = "../../tests/it/support/wait.rs"]
+mod wait;
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, try_join_all};
@@ -29,6 +40,7 @@ use self::scenarios::{
     News, crash_loop, join, many_kinds, nothing_changes, rolling_restart, sigkill, sigterm,
 };
 use self::support::Database;
+use self::takeover::{QUICK, USUAL, Wait, ttl_decides};
 
 type Scenario<'a> = (&'static str, LocalBoxFuture<'a, figure::Figures>);
 
@@ -63,15 +75,34 @@ async fn main() -> Result<(), BoxError> {
             ("A row fails everywhere", failing_everywhere(Database::open("fails")?).boxed_local()),
         ])
     };
-    // Together the two groups would be more fleets than two cores can time.
+    // They take their turns in this order, so those that wait longest come first.
+    let takeovers = || -> Vec<Scenario> {
+        vec![
+            ("Idle", takeover::idle(turn).boxed_local()),
+            ("SIGKILL", takeover::sigkill(turn, USUAL).boxed_local()),
+            ("SIGKILL, 250 ms timings", takeover::sigkill(turn, QUICK).boxed_local()),
+            ("Connections are reset", takeover::reset(turn).boxed_local()),
+            ("Reset, and refused for 5 s", takeover::refused(turn).boxed_local()),
+            ("Postgres restarts", takeover::server_restart(turn).boxed_local()),
+            ("A shared proxy restarts", takeover::proxy_restart(turn).boxed_local()),
+            ("SIGSTOP", ttl_decides(turn, Wait::Stopped).boxed_local()),
+            ("A silent network", ttl_decides(turn, Wait::Silent).boxed_local()),
+            ("SIGKILL behind PgBouncer", ttl_decides(turn, Wait::Pooled).boxed_local()),
+            ("SIGKILL, the option off", ttl_decides(turn, Wait::OptionOff).boxed_local()),
+        ]
+    };
+    // Together the groups would be more fleets than two cores can time.
     let scenarios = match std::env::args().nth(1).as_deref() {
         None => handoffs()?,
         Some("placement") => placement()?,
+        Some("takeover") => takeovers(),
         Some(other) => {
-            return Err(format!("{other:?} is unknown; give `placement` or nothing").into());
+            return Err(
+                format!("{other:?} is unknown; give `placement`, `takeover` or nothing").into()
+            );
         }
     };
-    eprintln!("Measuring. This takes about three minutes.");
+    eprintln!("Measuring. This takes two or three minutes.");
     let runs = scenarios.into_iter().map(|(event, scenario)| async move {
         let figures = scenario.await.map_err(|error| format!("{event}: {error}"))?;
         eprintln!("done: {event}");

@@ -20,9 +20,10 @@ pub struct Stage {
     replicas: BTreeMap<String, Process<Report>>,
     sql: Object,
     control: Fleet,
-    template: Replica,
+    /// What the next replica starts from.
+    pub template: Replica,
     rows: Vec<Declare>,
-    _db: Database,
+    pub db: Database,
 }
 
 impl Stage {
@@ -43,7 +44,7 @@ impl Stage {
         let rows = rows.collect();
         let template =
             Replica { url, schema, kinds, listen: notify, size: 1, ..Replica::default() };
-        Ok(Self { replicas: BTreeMap::new(), sql, control, template, rows, _db: db })
+        Ok(Self { replicas: BTreeMap::new(), sql, control, template, rows, db })
     }
 
     /// Starts these replicas, declares the rows, and waits for an even spread.
@@ -76,6 +77,29 @@ impl Stage {
         timeout(PATIENCE, process.hear()).await?.ok_or("a replica did not start")?;
         self.replicas.insert(name.into(), process);
         Ok(())
+    }
+
+    pub fn signal(&self, name: &str, signal: Signal) -> Result<(), BoxError> {
+        Ok(self.replicas.get(name).ok_or("no such replica")?.signal(signal)?)
+    }
+
+    /// The first report that a replica makes from now on.
+    pub async fn next_report(&mut self, name: &str) -> Result<Report, BoxError> {
+        let (now, process) =
+            (SystemTime::now(), self.replicas.get_mut(name).ok_or("no such replica")?);
+        loop {
+            let report =
+                timeout(PATIENCE, process.hear()).await?.ok_or("a replica ended by itself")?;
+            if report.at > now {
+                return Ok(report);
+            }
+        }
+    }
+
+    /// Replaces the stage's own connection, which a restart of the server has closed.
+    pub async fn reconnect(&mut self) -> Result<(), BoxError> {
+        self.sql = self.control.pool().get().await?;
+        self.execute(&format!("SET search_path = {}; SET jit = off", self.db.schema)).await
     }
 
     /// Returns the database's time just before the signal, once the process has ended.

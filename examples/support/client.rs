@@ -25,7 +25,11 @@ pub async fn expect(app: SocketAddr, line: &str, expected: &str) -> Result<(), B
 
 pub async fn request(app: SocketAddr, line: &str) -> Result<String, BoxError> {
     let mut stream = tokio::net::TcpStream::connect(app).await?;
-    stream.write_all(format!("{line} HTTP/1.0\r\nContent-Length: 0\r\n\r\n").as_bytes()).await?;
+    stream
+        .write_all(
+            format!("{line} HTTP/1.0\r\nHost: {app}\r\nContent-Length: 0\r\n\r\n").as_bytes(),
+        )
+        .await?;
     let mut response = String::new();
     stream.read_to_string(&mut response).await?;
     Ok(response.split_once("\r\n\r\n").ok_or("the response has no body")?.1.to_owned())

@@ -11,7 +11,7 @@ pub struct Database {
     pub url: String,
     /// It needs no quotes.
     pub schema: String,
-    throwaway: Option<TempPostgres>,
+    pub throwaway: Option<TempPostgres>,
 }
 
 impl Database {

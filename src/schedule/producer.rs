@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::clock::{Clock, Local};
 use super::progress::Progress;
@@ -65,7 +66,10 @@ where
         let run = |step| async move {
             (self.handler)(Firing::new(step, &self.schedule, time, is_requested)?).await
         };
-        checkpoint.advance(tick, progress, run).await.map_err(StepError::into_cause)
+        let began = Instant::now();
+        checkpoint.advance(tick, progress, run).await.map_err(StepError::into_cause)?;
+        tick.pass.note_firing(began);
+        Ok(())
     }
 
     fn step(&self, progress: &Progress, request: Option<Timestamp>) -> ScheduleStep {
@@ -83,6 +87,7 @@ where
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
+        tick.pass.count_firings_as_runs();
         // Every request comes with a wake.
         let may_have_requests = !tick.pass.hold().is_regular_tick();
         if !may_have_requests && self.idle_until.is_some_and(|due| !self.may_be_due(due)) {

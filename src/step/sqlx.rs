@@ -61,7 +61,7 @@ impl Step {
 /// `Ok`, so it has no `commit`. Needs the feature `sqlx-0_9` or `sqlx-0_8`.
 ///
 /// It dereferences to a `PgConnection`, so sqlx's queries and macros take `&mut *tx`.
-pub struct SqlxTransactionRef<'a, P: SqlxPool>(MappedMutexGuard<'a, SqlxTransaction<P>>);
+pub struct SqlxTransactionRef<'a, P: SqlxPool>(pub(crate) MappedMutexGuard<'a, SqlxTransaction<P>>);
 
 impl<P: SqlxPool> SqlxTransactionRef<'_, P> {
     /// As [`SqlxTransaction::suspend`].

@@ -1,17 +1,15 @@
-//! The statements that claim and report.
+//! The statements that claim.
 
 use std::ops::RangeInclusive;
 
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
-use pgfleet_actors::store::{Arrival, Attempt, Claim, Free, LeaseId, Mark, Past, Report, Vacancy};
-use serde_json::{Value, json};
-use tokio::time::Instant;
+use pgfleet_actors::store::{Arrival, Attempt, Claim, Free, LeaseId, Mark, Past, Vacancy};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 use super::page::{PAGE, PAGE_BYTES, details, is_cut_short};
-use super::{Fields, PgStore, duration, first, ids, micros, parse};
+use super::{Fields, PgStore, duration, first, ids, parse};
 use crate::Error;
 
 impl PgStore {
@@ -118,25 +116,6 @@ fn claim(row: &Row) -> Result<Claim, Error> {
                 .map(duration),
         },
         woken: row.field::<Option<&str>>("woken")?.map(|mark| Mark(mark.into())),
+        has_mail: row.field("has_mail")?,
     })
-}
-
-/// Times travel as distances from now, since the two clocks need not agree.
-pub(super) fn encode(reports: &[Report], text: fn(&str) -> String) -> Value {
-    let now = Instant::now();
-    let encode = |report: &Report| {
-        let record = report.record.as_ref();
-        json!({
-            "token": report.token.0,
-            "sequence": report.sequence,
-            "failures": record.map(|record| record.failures),
-            "only_builds": record.map(|record| record.only_builds_failed),
-            "error": record.and_then(|record| record.error.as_deref()).map(text),
-            "since_run": record.and_then(|record| record.last_run).map(|at| micros(now - at)),
-            "retry_in": record.and_then(|record| record.retry_at).map(|at| micros(at - now)),
-            "next_tick_in": record.and_then(|record| record.next_tick).map(|at| micros(at - now)),
-            "woken": report.woken.as_ref().map(|mark| &*mark.0),
-        })
-    };
-    reports.iter().map(encode).collect()
 }

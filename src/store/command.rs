@@ -65,6 +65,13 @@ where
             let params = Values(names.map(Value::Text).into());
             (format!("SELECT {schema}.move($1, $2, $3)::integer::bigint"), params)
         }
+        Command::Tell(mail) => {
+            let body = mail.body.as_deref().ok().map(str::to_owned);
+            let texts = [Some(mail.kind.clone()), Some(mail.key.clone()), body];
+            let sql =
+                format!("SELECT ({schema}.tell($1, $2, $3::jsonb) IS NOT NULL)::integer::bigint");
+            (sql, Values(texts.map(Value::Text).into()))
+        }
     };
     let touched = query(sql, params).await.map_err(|error| explain_refusal(command, error))?;
     match (touched, command) {
@@ -81,16 +88,20 @@ pub(crate) fn count(answer: &Row) -> Result<Option<i64>, Error> {
     answer.field(0)
 }
 
-/// The SQL functions `move` and `fire` raise what the other commands return.
+/// The SQL functions `move`, `fire` and `tell` raise what the other commands return.
 fn explain_refusal(command: &Command, error: Error) -> Error {
     let (kind, key) = match command {
         Command::Move { kind, key, .. } => (kind, Some(key)),
         Command::Act(selection, Action::Fire) => (&selection.kind, selection.key.as_ref()),
+        Command::Tell(mail) => (&mail.kind, Some(&mail.key)),
         _ => return error,
     };
     let Error::Database { message, sqlstate } = &error else { return error };
     match (&**sqlstate, message.strip_prefix("pgfleet: "), key) {
         ("P0002", Some(_), Some(key)) => Error::UnknownRow { kind: kind.clone(), key: key.clone() },
+        ("PF004", Some(_), Some(key)) => {
+            Error::MailboxFull { kind: kind.clone(), key: key.clone() }
+        }
         ("55000", Some(why), _) => Error::Invalid(why.to_owned()),
         _ => error,
     }
@@ -100,7 +111,7 @@ pub(super) fn is_for_many_rows(command: &Command) -> bool {
     match command {
         Command::Declare { rows, exactly } => rows.len() > 1 || exactly.is_some(),
         Command::Act(selection, _) => selection.key.is_none(),
-        Command::Move { .. } => false,
+        Command::Move { .. } | Command::Tell(_) => false,
     }
 }
 
@@ -109,7 +120,7 @@ pub(super) fn deadline(command: &Command) -> Duration {
     let rows = match command {
         Command::Declare { rows, exactly: None } => rows.len(),
         Command::Act(selection, _) if selection.key.is_some() => 1,
-        Command::Move { .. } => 1,
+        Command::Move { .. } | Command::Tell(_) => 1,
         Command::Declare { rows, .. } => rows.len().max(100_000),
         Command::Act(..) => 100_000,
     };

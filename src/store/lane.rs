@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join3;
@@ -15,7 +16,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Row, SimpleQueryMessage};
 
-use super::translate;
+use super::{handshake, translate};
 use crate::Error;
 use crate::connect::Connector;
 
@@ -42,7 +43,13 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 /// A connection that is closed when dropped, even if a statement is under way.
 pub(super) struct Connection {
     pub(super) client: Client,
+    /// No other connection of this process has the same.
+    id: u64,
+    /// Whether it is known to lead straight to the server, and not to a pooler.
+    pub(super) is_direct: bool,
     driver: JoinHandle<()>,
+    /// The driver holds the sender, and never sends.
+    driver_runs: watch::Receiver<()>,
     /// Whether the session's defaults suit our statements, so that they need no explicit transaction.
     plain: bool,
     generation: u64,
@@ -55,6 +62,11 @@ impl Connection {
     /// Notes that no statement is under way.
     pub(super) fn finished(&self) {
         self.busy.set(false);
+    }
+
+    /// Waits until either end has closed it.
+    pub(super) async fn closed(&self) {
+        let _ = self.driver_runs.clone().changed().await;
     }
 
     /// Waits until one of our functions raises a warning.
@@ -95,14 +107,80 @@ impl Source {
         let _ = self.generation.subscribe().changed().await;
     }
 
+    pub(super) fn has_retired(&self, connection: &Connection) -> bool {
+        connection.generation != *self.generation.borrow()
+    }
+
+    /// Awaits an answer, but not for long once the connections are retired: a server that was
+    /// replaced may never give one.
+    pub(super) async fn unless_replaced<T>(
+        &self,
+        answer: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let replaced = async {
+            self.retired().await;
+            sleep(LAST_CHANCE).await;
+        };
+        tokio::select! {
+            biased;
+            answer = answer => answer,
+            () = replaced => Err(Error::Unavailable("the server was replaced during a statement".into())),
+        }
+    }
+
+    /// Sends one statement. The connection stays busy if no answer comes.
+    pub(super) async fn send(
+        &self,
+        connection: &Connection,
+        sql: &str,
+        params: &Params<'_>,
+        deadline: Option<Duration>,
+    ) -> Result<Vec<Row>, Error> {
+        let client = &connection.client;
+        connection.busy.set(true);
+        let answer = async {
+            if connection.plain && deadline.is_none() {
+                return client.query_typed(sql, params).await;
+            }
+            let millis = deadline.unwrap_or(DEADLINE).as_millis();
+            let begin = format!(
+                "BEGIN ISOLATION LEVEL READ COMMITTED; \
+                 SET LOCAL statement_timeout = {millis}; SET LOCAL lock_timeout = {0}; \
+                 SET LOCAL idle_in_transaction_session_timeout = {0}; \
+                 {NO_TRANSACTION_TIMEOUT}; {DURABLY}",
+                DEADLINE.as_millis() / 2
+            );
+            // Sent together, so that a frozen client hardly ever leaves the transaction open.
+            let (begun, rows, committed) = join3(
+                client.batch_execute(&begin),
+                client.query_typed(sql, params),
+                client.batch_execute("COMMIT"),
+            )
+            .await;
+            begun.and(rows).and_then(|rows| committed.map(|()| rows))
+        };
+        let patience = deadline.map_or(DEADLINE, |deadline| deadline + Duration::from_secs(2));
+        let answer = timeout(patience, answer).await.map_err(|_| silence(patience))?;
+        connection.finished();
+        answer.map_err(|error| {
+            if error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) {
+                self.retire();
+            }
+            translate(&error)
+        })
+    }
+
     pub(super) async fn open(&self, role: &str) -> Result<Connection, Error> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let connected = self.connector.connect(role).await;
         let (client, mut connection) =
             connected.map_err(|error| Error::Unavailable(error.to_string()))?;
         let warnings = Arc::new(Notify::new());
         let warned = warnings.clone();
         // The client's next call reports whatever ended the connection.
+        let (running, driver_runs) = watch::channel(());
         let driver = tokio::spawn(async move {
+            let _running = running;
             let mut logged = BTreeSet::new();
             while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
                 if let AsyncMessage::Notice(notice) = message
@@ -114,7 +192,17 @@ impl Source {
             }
         });
         let generation = *self.generation.borrow();
-        Ok(Connection { client, driver, plain: false, generation, busy: Cell::new(true), warnings })
+        Ok(Connection {
+            client,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            is_direct: false,
+            driver,
+            driver_runs,
+            plain: false,
+            generation,
+            busy: Cell::new(true),
+            warnings,
+        })
     }
 }
 
@@ -149,16 +237,7 @@ impl Lane {
 
     /// Runs one of our functions, which bound their own waits for locks.
     pub(super) async fn query(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>, Error> {
-        // A server that was replaced may never answer.
-        let replaced = async {
-            self.source.retired().await;
-            sleep(LAST_CHANCE).await;
-        };
-        tokio::select! {
-            biased;
-            answer = self.run(sql, params, None) => answer,
-            () = replaced => Err(Error::Unavailable("the server was replaced during a statement".into())),
-        }
+        self.source.unless_replaced(self.run(sql, params, None)).await
     }
 
     /// Runs a statement that the server itself must give up on by `deadline`.
@@ -171,7 +250,53 @@ impl Lane {
         self.run(sql, params, Some(deadline)).await
     }
 
-    /// The connection goes back only after an answer, so a dropped call takes it along.
+    /// Like [`query`](Self::query), but only on the connection with this id. `None` if that is gone.
+    pub(super) async fn query_on(
+        &self,
+        id: u64,
+        sql: &str,
+        params: &Params<'_>,
+    ) -> Result<Option<Vec<Row>>, Error> {
+        let answer = async {
+            let _turn = self.turns.acquire().await;
+            match self.take_idle(|idle| idle.id == id) {
+                Some(connection) => self.run_on(connection, sql, params, None).await.map(Some),
+                None => Ok(None),
+            }
+        };
+        self.source.unless_replaced(answer).await
+    }
+
+    /// The id of the connection that last answered, unless it leads to a pooler.
+    pub(super) fn direct_connection(&self) -> Option<u64> {
+        self.idle.borrow().last().filter(|idle| idle.is_direct).map(|idle| idle.id)
+    }
+
+    /// Takes a connection out of the lane for good, or opens one.
+    pub(super) async fn take(&self) -> Result<Connection, Error> {
+        if let Some(connection) = self.take_idle(|_| true) {
+            return Ok(connection);
+        }
+        let mut connection = self.source.open(self.role).await?;
+        let probe = connection.client.simple_query(include_str!("probe.sql"));
+        let answer = timeout(DEADLINE, probe).await.map_err(|_| silence(DEADLINE))?;
+        for message in answer.map_err(|error| translate(&error))? {
+            if let SimpleQueryMessage::Row(row) = message {
+                connection.plain = matches!(row.try_get(0), Ok(Some("t")));
+                let backend = row.try_get(1).ok().flatten().and_then(|id| id.parse().ok());
+                connection.is_direct =
+                    backend.is_some() && backend == handshake::process_id(&connection.client);
+            }
+        }
+        Ok(connection)
+    }
+
+    fn take_idle(&self, suits: impl Fn(&Connection) -> bool) -> Option<Connection> {
+        let mut idle = self.idle.borrow_mut();
+        idle.retain(|idle| !self.source.has_retired(idle) && !idle.client.is_closed());
+        idle.pop_if(|idle| suits(idle))
+    }
+
     async fn run(
         &self,
         sql: &str,
@@ -179,65 +304,29 @@ impl Lane {
         deadline: Option<Duration>,
     ) -> Result<Vec<Row>, Error> {
         let _turn = self.turns.acquire().await;
-        let connection = self.connection().await?;
-        let client = &connection.client;
-        connection.busy.set(true);
-        let answer = async {
-            if connection.plain && deadline.is_none() {
-                return client.query_typed(sql, params).await;
-            }
-            let millis = deadline.unwrap_or(DEADLINE).as_millis();
-            let begin = format!(
-                "BEGIN ISOLATION LEVEL READ COMMITTED; \
-                 SET LOCAL statement_timeout = {millis}; SET LOCAL lock_timeout = {0}; \
-                 SET LOCAL idle_in_transaction_session_timeout = {0}; \
-                 {NO_TRANSACTION_TIMEOUT}; {DURABLY}",
-                DEADLINE.as_millis() / 2
-            );
-            // Sent together, so that a frozen client hardly ever leaves the transaction open.
-            let (begun, rows, committed) = join3(
-                client.batch_execute(&begin),
-                client.query_typed(sql, params),
-                client.batch_execute("COMMIT"),
-            )
-            .await;
-            begun.and(rows).and_then(|rows| committed.map(|()| rows))
-        };
-        let patience = deadline.map_or(DEADLINE, |deadline| deadline + Duration::from_secs(2));
-        match timeout(patience, answer).await {
-            Ok(Ok(rows)) => {
-                connection.finished();
-                self.idle.borrow_mut().push(connection);
-                Ok(rows)
-            }
-            Ok(Err(error)) => {
-                connection.finished();
-                if error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) {
-                    self.source.retire();
-                }
-                Err(translate(&error))
-            }
-            Err(_) => {
-                self.idle.borrow_mut().clear();
-                Err(silence(patience))
-            }
-        }
+        self.run_on(self.take().await?, sql, params, deadline).await
     }
 
-    async fn connection(&self) -> Result<Connection, Error> {
-        let generation = *self.source.generation.borrow();
-        self.idle
-            .borrow_mut()
-            .retain(|idle| idle.generation == generation && !idle.client.is_closed());
-        if let Some(connection) = self.idle.borrow_mut().pop() {
-            return Ok(connection);
+    /// The connection goes back only after an answer, so a dropped call takes it along.
+    async fn run_on(
+        &self,
+        connection: Connection,
+        sql: &str,
+        params: &Params<'_>,
+        deadline: Option<Duration>,
+    ) -> Result<Vec<Row>, Error> {
+        let answer = self.source.send(&connection, sql, params, deadline).await;
+        match answer {
+            // A refusal leaves the connection as it was. A witness needs to keep its own, and a sender
+            // that keeps meeting a full mailbox should not reconnect each time.
+            Ok(_) | Err(Error::Database { .. } | Error::Invalid(_)) => {
+                self.idle.borrow_mut().push(connection)
+            }
+            // The server did not answer, and may be silent on the other connections too.
+            Err(_) if connection.busy.get() => self.idle.borrow_mut().clear(),
+            Err(_) => {}
         }
-        let mut connection = self.source.open(self.role).await?;
-        let probe = connection.client.simple_query(include_str!("probe.sql"));
-        let answer = timeout(DEADLINE, probe).await.map_err(|_| silence(DEADLINE))?;
-        connection.plain = (answer.map_err(|error| translate(&error))?.iter())
-            .any(|message| matches!(message, SimpleQueryMessage::Row(row) if matches!(row.try_get(0), Ok(Some("t")))));
-        Ok(connection)
+        answer
     }
 }
 

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
+use pgfleet_actors::store::{LeaseId, Notification};
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{AsyncMessage, Client};
 
@@ -18,9 +19,12 @@ const PING: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Yields when it begins to listen and at each notification, until the connection fails.
-pub(super) fn notifications(source: Rc<Source>, schema: Schema) -> LocalBoxStream<'static, ()> {
-    // One pending signal stands for any number of notifications.
-    let (signal, mut signals) = tokio::sync::mpsc::channel(1);
+pub(super) fn notifications(
+    source: Rc<Source>,
+    schema: Schema,
+) -> LocalBoxStream<'static, Notification> {
+    // It stays short, since the connection is read only while the stream is.
+    let (signal, mut signals) = tokio::sync::mpsc::unbounded_channel();
     let listening = async move {
         let (client, mut connection) = match source.connector.connect("pgfleet listen").await {
             Ok(connected) => connected,
@@ -28,14 +32,15 @@ pub(super) fn notifications(source: Rc<Source>, schema: Schema) -> LocalBoxStrea
         };
         let receive = async {
             while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
-                if matches!(message, AsyncMessage::Notification(_)) {
-                    let _ = signal.try_send(());
+                if let AsyncMessage::Notification(notification) = message {
+                    let _ =
+                        signal.send(parse(notification.payload()).unwrap_or(Notification::Change));
                 }
             }
         };
         let watch = async {
             if answers(&client, &format!("LISTEN {schema}")).await {
-                let _ = signal.try_send(());
+                let _ = signal.send(Notification::Change);
                 while answers(&client, "").await {
                     sleep(PING).await;
                 }
@@ -50,6 +55,16 @@ pub(super) fn notifications(source: Rc<Source>, schema: Schema) -> LocalBoxStrea
         tracing::debug!("no longer listening; polling meanwhile");
     };
     stream::poll_fn(move |cx| signals.poll_recv(cx)).take_until(listening).boxed_local()
+}
+
+/// Reads a payload that names whom it is for. Any other is for all.
+fn parse(payload: &str) -> Option<Notification> {
+    match payload.split_once(' ')? {
+        ("lease", id) => Some(Notification::ForLease(LeaseId(id.parse().ok()?))),
+        ("ask", id) => Some(Notification::Ask(LeaseId(id.parse().ok()?))),
+        ("reply", address) => Some(Notification::Reply(address.parse().ok()?)),
+        _ => None,
+    }
 }
 
 async fn answers(client: &Client, sql: &str) -> bool {

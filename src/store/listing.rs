@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pgfleet_actors::mail::MailId;
 use pgfleet_actors::row::{Row, RowId};
 use pgfleet_actors::store::{LeaseId, Listing, Mark, Request, Standing};
 use tokio::time::Instant;
@@ -29,6 +30,19 @@ pub(super) fn standing(word: &str) -> Standing {
     }
 }
 
+fn mailed(look: &tokio_postgres::Row) -> Result<Vec<(RowId, Option<MailId>)>, Error> {
+    let rows = look.field::<Option<Vec<i64>>>("mailed_rows")?.unwrap_or_default();
+    let ids = look.field::<Option<Vec<Option<i64>>>>("mail_ids")?.unwrap_or_default();
+    let mut mailed: Vec<_> =
+        rows.into_iter().zip(ids).map(|(row, id)| (RowId(row), id.map(MailId))).collect();
+    mailed.sort_unstable();
+    Ok(mailed)
+}
+
+fn server_run(mark: &str) -> &str {
+    mark.split_once('@').map_or("", |(_, run)| run)
+}
+
 impl PgStore {
     pub(super) async fn list(&self, request: &Request) -> Result<Listing, Error> {
         let mut looked = self.look(request).await?;
@@ -36,6 +50,10 @@ impl PgStore {
             self.sweep_leases().await?;
             looked = self.look(request).await?;
         }
+        let sessions = match request.sessions {
+            true => self.sightings(first(&looked)?, server_run(first(&looked)?.field("mark")?))?,
+            false => None,
+        };
         if first(&looked)?.field("tidying_due")? {
             self.tidy(request.history_retention).await;
         }
@@ -68,13 +86,15 @@ impl PgStore {
             changed: row_ids(changed),
             freed: row_ids(ids("freed")?),
             woken: row_ids(ids("woken")?),
+            mailed: mailed(look)?,
             members,
+            sessions,
         })
     }
 
     /// After a failover, the other lanes' connections may still lead to the old server.
     fn note_server_run(&self, mark: &Mark) {
-        let run = mark.0.split_once('@').map_or("", |(_, run)| run);
+        let run = server_run(&mark.0);
         if self.server_run.replace(Some(run.to_owned())).is_some_and(|earlier| earlier != run) {
             self.source.retire();
         }
@@ -113,7 +133,8 @@ impl PgStore {
             (&(request.members || request.all_rows) as _, Type::BOOL),
             (&micros(request.history_retention) as _, Type::INT8),
         ];
-        self.reconciles.query(&self.call("_listing($1, $2, $3, $4, $5)"), &params).await
+        let sql = self.call_with_sessions("_listing($1, $2, $3, $4, $5)", request.sessions);
+        self.reconciles.query(&sql, &params).await
     }
 
     async fn all_rows(&self, lease: LeaseId) -> Result<Vec<Row>, Error> {

@@ -7,14 +7,18 @@ pub(crate) mod command;
 mod contract;
 mod control;
 mod error;
+mod handshake;
 mod lane;
 mod listen;
 mod listing;
+mod mail;
 mod migrate;
 mod offers;
 mod page;
+mod reports;
 mod schema;
 mod script;
+mod sessions;
 
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
@@ -27,8 +31,8 @@ use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Mark, Offered, Offers, Report,
-    Request, Standing, Store,
+    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Mark, Notification, Offered, Offers,
+    Report, Request, Session, Sightings, Standing, Store, Summary, Vantage,
 };
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
@@ -54,6 +58,7 @@ pub(crate) struct PgStore {
     leases: Lane,
     reconciles: Lane,
     claims: Lane,
+    mail: Lane,
     controls: Controls,
     tidy_paused_until: Cell<Option<Instant>>,
     /// The last listing's lease and mark, if that lease was managing.
@@ -88,6 +93,8 @@ impl PgStore {
             reconciles: Lane::new(&source, "pgfleet reconcile", 1),
             // The second is opened only if a claim or a release finds a report under way.
             claims: Lane::new(&source, "pgfleet claims", 2),
+            // One each for reading, answering and asking.
+            mail: Lane::new(&source, "pgfleet mail", 3),
             controls: Controls::new(&source),
             tidy_paused_until: Cell::new(None),
             managing: RefCell::new(None),
@@ -143,6 +150,23 @@ impl Store for PgStore {
         first(&self.for_lease(&self.leases, "_renew($1)", lease).await?)?.field(0)
     }
 
+    async fn open_session(&self) -> Result<Rc<dyn Session>, Error> {
+        self.session().await
+    }
+
+    async fn look_at_sessions(&self) -> Result<Option<Sightings>, Error> {
+        self.sight_sessions().await
+    }
+
+    async fn end_abandoned(
+        &self,
+        vantage: &Vantage,
+        lease: LeaseId,
+        number: u64,
+    ) -> Result<bool, Error> {
+        self.look_a_last_time(vantage, lease, number).await
+    }
+
     async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
         self.for_lease(&self.claims, "_drain($1)", lease).await.map(drop)
     }
@@ -196,7 +220,7 @@ impl Store for PgStore {
 
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {
         let send = async |text: fn(&str) -> String| {
-            let reports = claims::encode(reports, text);
+            let reports = reports::encode(reports, text);
             self.claims.query(&self.call("_report($1)"), &[(&reports, Type::JSONB)]).await.map(drop)
         };
         match send(str::to_owned).await {
@@ -204,6 +228,16 @@ impl Store for PgStore {
             Err(Error::Invalid(_)) => send(|text| text.escape_default().to_string()).await,
             sent => sent,
         }
+    }
+
+    async fn store_summary(&self, summary: &Summary) -> Result<(), Error> {
+        let (span, kinds) = (micros(summary.span), reports::encode_kinds(&summary.kinds));
+        let params = [
+            (&summary.lease.0 as _, Type::INT8),
+            (&span as _, Type::INT8),
+            (&kinds as _, Type::JSONB),
+        ];
+        self.claims.query(&self.call("_store_summary($1, $2, $3)"), &params).await.map(drop)
     }
 
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
@@ -218,7 +252,7 @@ impl Store for PgStore {
         self.controls.apply(&self.schema, command).await
     }
 
-    fn listen(&self) -> Option<LocalBoxStream<'static, ()>> {
+    fn listen(&self) -> Option<LocalBoxStream<'static, Notification>> {
         self.listen.then(|| listen::notifications(self.source.clone(), self.schema.clone()))
     }
 }
@@ -241,7 +275,7 @@ fn first(rows: &[Row]) -> Result<&Row, Error> {
 }
 
 /// Reads an answer that came as JSON.
-fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
+pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
     serde_json::from_str(json)
         .map_err(|error| Error::Schema(format!("the schema gave an unexpected answer: {error}")))
 }

@@ -20,22 +20,27 @@ const BEFORE_TABLES: &str =
 const TABLES: &str = include_str!("sql/tables.sql");
 
 /// The other functions, the triggers and the views. Every migration applies them afresh.
-const DEFINITIONS: [&str; 16] = [
+const DEFINITIONS: [&str; 21] = [
     include_str!("sql/encoding.sql"),
     include_str!("sql/rows.sql"),
     include_str!("sql/feed.sql"),
     include_str!("sql/schedules.sql"),
     include_str!("sql/leases.sql"),
+    include_str!("sql/sessions.sql"),
     include_str!("sql/placement.sql"),
     include_str!("sql/claims.sql"),
+    include_str!("sql/runs.sql"),
     include_str!("sql/reports.sql"),
     include_str!("sql/fence.sql"),
     include_str!("sql/checkpoints.sql"),
     include_str!("sql/progress.sql"),
+    include_str!("sql/mail.sql"),
+    include_str!("sql/asks.sql"),
     include_str!("sql/tidy.sql"),
     include_str!("sql/reconcile.sql"),
     include_str!("sql/for_0_1_0.sql"),
     include_str!("sql/views.sql"),
+    include_str!("sql/survey.sql"),
     include_str!("sql/grants.sql"),
 ];
 

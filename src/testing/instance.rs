@@ -1,29 +1,35 @@
 //! One claimed row, whose ticks a test runs itself.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use deadpool_postgres::Pool;
+use futures_util::future::BoxFuture;
 use pgfleet_actors::Lease;
 use pgfleet_actors::command::Command;
+use pgfleet_actors::mail::{MailSetup, PassEnd};
 use pgfleet_actors::pass::{Factory, Hold, Pass, Runner};
 use pgfleet_actors::row::{Row, RowId};
 use pgfleet_actors::store::{Attempt, Candidate, LeaseId, Listing, Mark, Pick, Request, Store};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Type;
 
 use super::store_thread::StoreThread;
 use crate::store::PgStore;
 use crate::transaction::Connections;
-use crate::{BoxError, Builder, Declare, Error, StopReason, Tick};
+use crate::{Ask, BoxError, Builder, Declare, Error, StopReason, Tell, Tick};
 
 /// Nothing renews the lease, so it must outlast any test.
 const TTL: Duration = Duration::from_secs(24 * 3600);
+
+/// How often a running pass looks for new mail.
+const MAIL_POLL: Duration = Duration::from_millis(50);
 
 /// A real claim on one row, with a worker that ticks only when the test says so.
 ///
@@ -78,7 +84,7 @@ impl TestInstance {
         command.check()?;
         let (kind, key) = match &command {
             Command::Declare { rows, .. } => rows.first().map(|row| (&row.kind, &row.key)),
-            Command::Act(..) | Command::Move { .. } => None,
+            _ => None,
         }
         .ok_or_else(|| Error::Invalid("no row was declared".into()))?;
         let registered = plan.setup.kinds.iter().find(|(options, _)| options.name() == kind);
@@ -86,6 +92,7 @@ impl TestInstance {
             return Err(Error::Invalid(format!("the builder has no kind {kind:?} registered")));
         };
         let (factory, key) = (factory.clone(), key.clone());
+        let mail = MailSetup::of(&plan.setup);
         let mut candidate = Candidate {
             name: plan.setup.name,
             scope: plan.setup.scope,
@@ -98,7 +105,13 @@ impl TestInstance {
             replaces: None,
         };
         let join = |migrate, candidate| {
-            StoreThread::join(plan.connector.clone(), plan.schema.clone(), migrate, candidate)
+            StoreThread::join(
+                plan.connector.clone(),
+                plan.schema.clone(),
+                migrate,
+                candidate,
+                mail.clone(),
+            )
         };
         let (mut store, mut grant) = join(plan.migrate, candidate.clone()).await?;
         let lease = grant.id;
@@ -118,7 +131,7 @@ impl TestInstance {
         let claim = claim.ok_or_else(|| refusal(&row.key, "its target is filled"))?;
         let details = claim.details.as_ref().ok_or_else(|| refusal(&row.key, "it was removed"))?;
         let lease = Arc::new(Lease::new(grant, TTL, Instant::now()));
-        let hold = Hold::new(row.kind, row.key, &claim, lease);
+        let hold = Hold::new(row.kind, row.key, &claim, lease, store.mail.clone());
         let pass = Pass::new(Arc::new(hold), details.config.clone());
         Ok(Self { worker: Mutex::default(), factory, pass, row: row.id, connections, store })
     }
@@ -143,7 +156,13 @@ impl TestInstance {
         }
         let pass = self.pass.clone();
         let outcome = {
-            let mut running = pin!(self.run_pass());
+            let mut running = pin!(async {
+                tokio::select! {
+                    biased;
+                    never = announce_mail(pass.hold()) => match never {},
+                    outcome = self.run_pass() => outcome,
+                }
+            });
             tokio::select! {
                 biased;
                 outcome = &mut running => outcome,
@@ -153,6 +172,7 @@ impl TestInstance {
                 }
             }
         };
+        pass.hold().mailbox.end_pass(PassEnd::Succeeded);
         // If the test has stopped its server, the pass's own result is the one to give.
         if let Ok(Some(reason)) = self.stored_stop_reason(outcome.is_err()).await {
             pass.cancel(reason);
@@ -182,6 +202,34 @@ impl TestInstance {
             })
         };
         self.store.run(look).await
+    }
+
+    /// Puts mail in the row's mailbox, for the next tick. Mail that is sent in any other way, as
+    /// with [`Fleet::send`](crate::Fleet::send), gets there too, and also reaches a running pass.
+    pub async fn tell(&self, body: impl Serialize) -> Result<(), Error> {
+        let hold = self.pass.hold();
+        let command = Command::from(Tell::new(&*hold.kind, &*hold.key, body));
+        command.check()?;
+        self.store.run(async move |store| store.apply(&command).await).await.map(drop)
+    }
+
+    /// Puts an ask in the row's mailbox, and returns a future of its reply. Await that after the
+    /// next tick, or in the `stop` of [`tick_until`](Self::tick_until). It waits for 30 s at most.
+    ///
+    /// ```no_run
+    /// # async fn test(mut instance: pgfleet::testing::TestInstance) -> Result<(), pgfleet::BoxError> {
+    /// let reply = instance.ask::<f64>("read temperature").await?;
+    /// instance.tick().await?;
+    /// assert_eq!(reply.await?, 21.5);
+    /// # Ok(()) }
+    /// ```
+    pub async fn ask<R: DeserializeOwned + 'static>(
+        &self,
+        body: impl Serialize,
+    ) -> Result<BoxFuture<'static, Result<R, Error>>, Error> {
+        let hold = self.pass.hold();
+        let ask = Ask::new(&*hold.kind, &*hold.key, body);
+        Ok(Box::pin(self.store.mail.ask(ask).await?))
     }
 
     /// The checkpoint that this slot has now, whoever saved it.
@@ -231,10 +279,25 @@ impl TestInstance {
     }
 }
 
+/// Nothing reconciles, so this keeps telling a running pass that there may be mail.
+async fn announce_mail(hold: &Hold) -> Infallible {
+    while hold.slot == Some(0) {
+        hold.mailbox.announce(None);
+        sleep(MAIL_POLL).await;
+    }
+    std::future::pending().await
+}
+
 /// Every row of the kind that is in the builder's scope. Those that the lease holds have details.
 async fn list_rows(store: &PgStore, lease: LeaseId) -> Result<Listing, Error> {
-    let request =
-        Request { lease, since: None, all_rows: true, members: false, history_retention: TTL };
+    let request = Request {
+        lease,
+        since: None,
+        all_rows: true,
+        members: false,
+        sessions: false,
+        history_retention: TTL,
+    };
     store.reconcile(&request).await
 }
 

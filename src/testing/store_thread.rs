@@ -1,10 +1,13 @@
 //! A store with a lease, on a thread of its own: its futures are not `Send`, and a test's must be.
 
+use std::rc::Rc;
 use std::thread::{self, JoinHandle};
 
 use futures_util::future::LocalBoxFuture;
+use pgfleet_actors::mail::{MailClient, MailSetup};
 use pgfleet_actors::store::{Candidate, Grant, Store};
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::LocalSet;
 
 use crate::Error;
 use crate::connect::Connector;
@@ -15,6 +18,7 @@ type Job = Box<dyn for<'a> FnOnce(&'a PgStore) -> LocalBoxFuture<'a, ()> + Send>
 pub(super) struct StoreThread {
     // Fields drop in order: closing the queue ends the thread, which is then waited for.
     jobs: mpsc::UnboundedSender<Job>,
+    pub(super) mail: MailClient,
     _thread: Joined,
 }
 
@@ -25,12 +29,13 @@ impl StoreThread {
         schema: Schema,
         migrate: bool,
         candidate: Candidate,
+        mail: MailSetup,
     ) -> Result<(Self, Grant), Error> {
         let (jobs, mut queue) = mpsc::unbounded_channel::<Job>();
         let (announce, joined) = oneshot::channel();
         let serve = async move || {
             let opened = async {
-                let store = PgStore::open(connector, schema, migrate, false).await?;
+                let store = Rc::new(PgStore::open(connector, schema, migrate, false).await?);
                 Ok((store.join(&candidate).await?, store))
             };
             let (grant, store) = match opened.await {
@@ -38,7 +43,7 @@ impl StoreThread {
                 Err(error) => return drop(announce.send(Err(error))),
             };
             let lease = grant.id;
-            let _ = announce.send(Ok(grant));
+            let _ = announce.send(Ok((grant, mail.start(store.clone()))));
             while let Some(job) = queue.recv().await {
                 job(&store).await;
             }
@@ -48,12 +53,12 @@ impl StoreThread {
         let thread = thread::Builder::new().name("pgfleet-test".into()).spawn(|| {
             if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build()
             {
-                runtime.block_on(serve());
+                LocalSet::new().block_on(&runtime, serve());
             }
         });
         let thread = thread.map_err(|_| gone())?;
-        let grant = joined.await.map_err(|_| gone())??;
-        Ok((Self { jobs, _thread: Joined(Some(thread)) }, grant))
+        let (grant, mail) = joined.await.map_err(|_| gone())??;
+        Ok((Self { jobs, mail, _thread: Joined(Some(thread)) }, grant))
     }
 
     pub(super) async fn run<T: Send + 'static>(

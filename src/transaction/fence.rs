@@ -8,15 +8,21 @@
 //! under the role that the transaction began with, and leaves the pass its own.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 
+use pgfleet_actors::mail::Taken;
 use postgres_protocol::escape::escape_literal;
 
 use super::connections::Name;
 use crate::store::Schema;
-use crate::{StopReason, Tick};
+use crate::store::command::{Value, Values};
+use crate::{Error, StopReason, Tick};
 
 /// The SQLSTATE that the fence raises.
 const CLAIM_LOST: &str = "PF001";
+
+/// The SQLSTATE of a second answer to mail.
+const ALREADY_ANSWERED: &str = "PF003";
 
 /// The functions that take the token and one text.
 pub(super) const LOAD_CHECKPOINT: &str = "_load_checkpoint($1)::text";
@@ -32,6 +38,8 @@ pub(super) struct Fence {
     /// Whether COMMIT was sent and has not been answered.
     pub(super) committing: bool,
     suspends: AtomicBool,
+    /// The mail that the transaction has answered.
+    answered: Mutex<Vec<Taken>>,
 }
 
 impl Fence {
@@ -44,6 +52,7 @@ impl Fence {
             first_role: String::new(),
             committing: false,
             suspends: false.into(),
+            answered: Mutex::default(),
         })
     }
 
@@ -93,8 +102,33 @@ impl Fence {
         self.suspends.store(true, Ordering::Relaxed);
     }
 
+    /// The statement that answers mail with a reply, which is JSON.
+    pub(super) fn answer_sql(&self, mail: &Taken, reply: &str) -> (String, Values) {
+        let [token, id] = [self.tick.token(), mail.id.0].map(|id| Value::BigInt(Some(id)));
+        let params = Values(vec![token, id, Value::Text(Some(reply.into()))]);
+        (format!("SELECT {}._answer_mail($1, $2, $3::jsonb)", self.schema()), params)
+    }
+
+    /// Takes in the outcome of [`answer_sql`](Self::answer_sql).
+    pub(super) fn note_answer(
+        &self,
+        mail: &Taken,
+        outcome: Result<(), Error>,
+    ) -> Result<(), Error> {
+        outcome.map_err(|error| match error {
+            Error::Database { sqlstate, .. } if sqlstate == ALREADY_ANSWERED => {
+                Error::AlreadyAnswered
+            }
+            other => other,
+        })?;
+        self.answered.lock().unwrap_or_else(PoisonError::into_inner).push(mail.clone());
+        Ok(())
+    }
+
     pub(super) fn committed(&mut self) {
         self.ended();
+        let answered = self.answered.get_mut().unwrap_or_else(PoisonError::into_inner);
+        answered.iter().for_each(Taken::note_fenced_answer);
         if *self.suspends.get_mut() {
             self.tick.pass.cancel(StopReason::Suspended);
         }

@@ -11,6 +11,7 @@ use std::ops::Deref;
 
 use deadpool_postgres::Object;
 use futures_util::future::join;
+use pgfleet_actors::mail::Taken;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -99,6 +100,12 @@ impl Transaction {
             command::count(&answer.map_err(TransactionError::into_answer)?)
         };
         command::check_and_apply(self.fence.schema(), message, query).await
+    }
+
+    pub(crate) async fn answer(&self, mail: &Taken, reply: &str) -> Result<(), Error> {
+        let (sql, params) = self.fence.answer_sql(mail, reply);
+        let outcome = self.select(&sql, &params.borrow()).await;
+        self.fence.note_answer(mail, outcome.map(drop).map_err(TransactionError::into_answer))
     }
 
     /// Records a firing or a batch, and commits.

@@ -35,6 +35,9 @@ async fn an_impossible_setting_is_refused_before_the_database_is_touched() {
     let cases = [
         (config(|c| c.instance_ttl(Duration::ZERO)), "instance_ttl is 0ns"),
         (config(|c| c.instance_ttl(Duration::MAX)), "instance_ttl"),
+        (config(|c| c.crash_grace(Duration::from_millis(99))), "crash_grace is 99ms"),
+        (config(|c| c.crash_grace(Duration::MAX)), "crash_grace"),
+        (config(|c| c.crash_grace(SECOND * 30)), "shorter than instance_ttl, which is 30s"),
         (config(|c| c.reconcile_interval(Duration::ZERO)), "reconcile_interval"),
         (config(|c| c.jitter_fraction(1.0)), "jitter_fraction is 1"),
         (config(|c| c.jitter_fraction(f64::NAN)), "jitter_fraction is NaN"),

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use pgfleet::{Declare, Error, Fleet, Remove, Tick, Wake};
+use pgfleet::{Ask, Declare, Error, Fleet, Remove, Tick, Wake};
 use tokio_postgres::error::SqlState;
 
 use crate::support::cli::{fails, ok, run};
@@ -88,6 +88,10 @@ async fn each_role_does_its_job(migrators_defaults: &str) {
     for line in ["status", "workers", "replicas", "instances", "history", "checkpoint get sync x"] {
         assert!(!ok(&monitor, line).await.is_empty());
     }
+    for line in ["runs", "workers --problems"] {
+        assert!(ok(&monitor, line).await.contains("all went through"));
+    }
+    ok(&monitor, "top").await;
 
     assert_eq!(sender.locate("sync", "x").await.unwrap()[0].replica, "a");
     assert!(ok(&runner, "move sync x --to a").await.contains("already there"));
@@ -100,12 +104,27 @@ async fn each_role_does_its_job(migrators_defaults: &str) {
     }
     only_a_role_that_may_wake_and_change_any_row_may_fire(&db).await;
 
+    for url in [&app, &runner] {
+        ok(url, "tell sync x 1").await;
+        fails(url, "ask report x 1", 1, "nobody serves").await;
+    }
+    assert!(ok(&monitor, "mail list").await.contains("waiting"));
+    ok(&runner, "mail resend sync x --all").await;
+    fails(&app, "mail drop sync x --all", 3, "permission denied").await;
+    an_app_asks_a_replica(&runner, &sender).await;
+
     let removed = sender.send(Remove::new("sync", "x")).await;
     assert!(matches!(removed, Err(Error::Database { sqlstate, .. }) if sqlstate == "42501"));
     fails(&app, "drain a", 3, "permission denied").await;
     for (url, statement) in [
         (&monitor, "SELECT pgfleet.wake('sync', 'x')"),
         (&monitor, "SELECT pgfleet.fire('report', 'x')"),
+        (&monitor, "SELECT pgfleet.tell('sync', 'x', '1')"),
+        (&monitor, "SELECT pgfleet._send_asks(1, '{sync}', '{x}', '{1}', '{1000}')"),
+        (&monitor, "SELECT pgfleet._withdraw_asks(1, '{}', '{}')"),
+        (&monitor, "SELECT pgfleet._collect_replies(1, '{}')"),
+        (&monitor, "SELECT pgfleet._store_mail(1, '1', NULL, NULL)"),
+        (&monitor, "SELECT pgfleet.drop_mail('sync', 'x')"),
         (&monitor, "SELECT pgfleet.drain('a')"),
         (&monitor, "UPDATE pgfleet.worker SET suspended = true"),
         (&runner, "DELETE FROM pgfleet.migration"),
@@ -125,6 +144,27 @@ async fn each_role_does_its_job(migrators_defaults: &str) {
     }
     fleet.shutdown().await.unwrap();
     sender.shutdown().await.unwrap();
+}
+
+async fn an_app_asks_a_replica(replicas_url: &str, app: &Fleet) {
+    let echo = replica(replicas_url, "echo", LONG).worker_fn("echo", async |tick: Tick| {
+        while let Some(mail) = tick.try_receive::<bool>().await? {
+            let tx = tick.transaction().await?;
+            if *mail.body() {
+                mail.reply_in(&tx, 1).await?
+            } else {
+                mail.reply(0).await?
+            }
+            tx.commit().await?;
+        }
+        Ok(())
+    });
+    let echo = echo.start().await.unwrap();
+    app.send(Declare::new("echo", "x")).await.unwrap();
+    for is_fenced in [false, true] {
+        assert_eq!(app.ask(Ask::new("echo", "x", is_fenced)).await, Ok(u8::from(is_fenced)));
+    }
+    echo.shutdown().await.unwrap();
 }
 
 async fn only_a_role_that_may_wake_and_change_any_row_may_fire(db: &TestDb) {

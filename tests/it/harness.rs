@@ -196,7 +196,7 @@ async fn a_role_connects_with_an_awkward_password() {
 #[tokio::test]
 async fn pgbouncer_shares_a_server_connection_between_clients_and_stops_when_dropped() {
     let db = TestDb::new().await;
-    let bouncer = PgBouncer::start(&db).await;
+    let bouncer = PgBouncer::start(db.url()).await;
     let (first, second) = (connect(bouncer.url()).await, connect(bouncer.url()).await);
     first.batch_execute("CREATE TEMP TABLE leaked ()").await.unwrap();
     let leaked = async || second.batch_execute("TABLE leaked").await.is_ok();

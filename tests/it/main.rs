@@ -7,12 +7,14 @@ mod claiming;
 mod cli;
 mod control;
 mod cursors;
+mod dashboard;
 mod drivers;
 mod errors;
 mod faults;
 mod fence;
 mod grants;
 mod harness;
+mod mail;
 mod manual;
 mod observing;
 mod placement;
@@ -21,6 +23,7 @@ mod recovery;
 mod running;
 #[cfg(feature = "schedule")]
 mod schedules;
+mod seeing;
 mod single_tick;
 mod temp_postgres;
 #[cfg(target_os = "linux")]

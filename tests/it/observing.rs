@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use metrics_exporter_prometheus::PrometheusBuilder;
 use pgfleet::testing::TestInstance;
-use pgfleet::{Declare, Error, Event, GetStatus, Health, Kind, StopReason, Subscribe, Tick};
+use pgfleet::{Ask, Declare, Error, Event, GetStatus, Health, Kind, StopReason, Subscribe, Tick};
 use tokio::sync::watch;
 use tracing::Level;
 
@@ -88,6 +88,16 @@ async fn metrics_are_labelled_by_kind_and_never_by_key() {
     holder.send(Declare::new("metered", "secret-key").poll_rate(FAST)).await.unwrap();
     holds(&holder, &["secret-key"]).await;
     let _loser = start("b").await;
+    let echo = replica(db.url(), "c", LONG).worker_fn("mailed", async |tick: Tick| {
+        while let Some(mail) = tick.try_receive::<bool>().await? {
+            mail.done().await?;
+        }
+        Ok(())
+    });
+    let echo = echo.start().await.unwrap();
+    echo.send(Declare::new("mailed", "secret-key")).await.unwrap();
+    echo.ask::<()>(Ask::new("mailed", "secret-key", true)).await.unwrap();
+    echo.ask::<()>(Ask::new("mailed", "secret-key", "unreadable")).await.unwrap_err();
 
     // The two replicas share the gauges, and each sets them in turn.
     for series in [
@@ -100,6 +110,12 @@ async fn metrics_are_labelled_by_kind_and_never_by_key() {
         r#"pgfleet_tick_failures_total{kind="metered"}"#,
         r#"pgfleet_lease_renewals_total{outcome="renewed"}"#,
         "pgfleet_reconcile_duration_seconds_count",
+        r#"pgfleet_mail_total{kind="mailed",outcome="answered"}"#,
+        r#"pgfleet_mail_total{kind="mailed",outcome="refused"}"#,
+        r#"pgfleet_mail_wait_seconds_count{kind="mailed"}"#,
+        r#"pgfleet_asks_total{outcome="answered"}"#,
+        r#"pgfleet_asks_total{outcome="refused"}"#,
+        "pgfleet_ask_duration_seconds_count",
     ] {
         let level = async || {
             let text = prometheus.render();

@@ -43,6 +43,19 @@ async fn now(sql: &Client) -> SystemTime {
 }
 
 #[tokio::test]
+async fn an_old_failure_on_a_slot_with_no_holder_does_not_hide_that_the_row_is_short() {
+    let db = TestDb::new().await;
+    let (sql, _held) =
+        (db.client().await, hold(&db, "a", Declare::new("sync", "x").target(2)).await);
+    let fail = "INSERT INTO pgfleet.track_record (worker_id, slot, token, sequence, failures)
+                SELECT id, $1::integer, 1, 1, 5 FROM pgfleet.worker WHERE key = 'x'";
+    for (slot, expected) in [(1, "x short a"), (0, "x failing a")] {
+        sql.execute(fail, &[&slot]).await.unwrap();
+        assert_eq!(states(&sql).await, expected);
+    }
+}
+
+#[tokio::test]
 async fn each_row_has_the_first_state_that_fits() {
     let db = TestDb::new().await;
     let sql = db.client().await;

@@ -1,9 +1,12 @@
 //! `wake` from SQL: after the commit, never lost, and never in another caller's way.
 
+use std::future::poll_fn;
 use std::time::Duration;
 
 use pgfleet::{Builder, Declare, Fleet, Reconcile};
 use serde_json::json;
+use tokio_postgres::AsyncMessage::Notification;
+use tokio_postgres::NoTls;
 
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, holds, quick, replica, value};
@@ -48,12 +51,18 @@ async fn a_wake_comes_by_polling_when_notifications_are_off() {
     let (_fleet, mut calls) = holder(replica(db.url(), "a", LONG).listen(false)).await;
     sql.batch_execute("UPDATE pgfleet.setting SET notify = false").await.unwrap();
 
-    let notified_at =
-        async || value::<i64>(&sql, "SELECT last_value FROM pgfleet.notified_at").await;
-    let before = notified_at().await;
+    let (listener, mut connection) = tokio_postgres::connect(db.url(), NoTls).await.unwrap();
+    let first_heard = tokio::spawn(async move {
+        match poll_fn(|cx| connection.poll_message(cx)).await {
+            Some(Ok(Notification(heard))) => heard.payload().to_owned(),
+            other => panic!("{other:?}"),
+        }
+    });
+    listener.batch_execute("LISTEN pgfleet").await.unwrap();
     sql.batch_execute(WAKE).await.unwrap();
     calls.expect([Call::Tick]).await;
-    assert_eq!(notified_at().await, before);
+    sql.batch_execute("NOTIFY pgfleet, 'the end'").await.unwrap();
+    assert_eq!(within("a notification", first_heard).await.unwrap(), "the end");
 }
 
 #[tokio::test]

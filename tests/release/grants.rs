@@ -10,9 +10,18 @@ use crate::programs::Version;
 /// Functions that the release lacked, that run as their owner, and that every role may call. The
 /// release's replicas need them under the grants that they have. Each checks for itself that the
 /// caller has a replica's grants, which tests/it/recovery/upgrades.rs tests. `fire` checks that the
-/// caller could already make the row fire, by changing its expression.
-const OPEN_TO_ALL: [&str; 5] =
-    ["_prepare_tokens", "_prepare_lease_id", "_note_refusal", "_restore_setting", "fire"];
+/// caller could already make the row fire, by changing its expression, and the last three that it
+/// may call `tell`, which tests/it/grants.rs tests.
+const OPEN_TO_ALL: [&str; 8] = [
+    "_prepare_tokens",
+    "_prepare_lease_id",
+    "_note_refusal",
+    "_restore_setting",
+    "fire",
+    "_send_asks",
+    "_withdraw_asks",
+    "_collect_replies",
+];
 
 /// The ways in which the monitor and the app can change something in the schema: by a grant on a
 /// table or a sequence, or through a function that runs as its owner and is able to write.
@@ -53,6 +62,7 @@ pub async fn assert_the_monitor_only_reads(db: &Database, key: &str) {
     for statement in [
         format!("SELECT pgfleet.wake('step', '{key}')"),
         format!("SELECT pgfleet.fire('step', '{key}')"),
+        format!("SELECT pgfleet.tell('step', '{key}', '1')"),
         format!("SELECT pgfleet.set_checkpoint('step', '{key}', '0')"),
         "SELECT pgfleet.save_checkpoint(max(token), '0') FROM pgfleet.instance".to_owned(),
         "SELECT pgfleet.drain(name) FROM pgfleet.replica".to_owned(),

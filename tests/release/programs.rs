@@ -11,6 +11,8 @@ use tokio::process::{Child, Command};
 use crate::database::{Database, REPLICA};
 use crate::wait::{eventually, within};
 
+const REPLICA_PROGRAM: &str = "examples/release-replica";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Version {
     Release,
@@ -79,8 +81,18 @@ impl Replica {
     /// Starts one under a replica's least grants, and waits until it is active. It declares a row
     /// for each of `keys` in every kind that writes.
     pub async fn start(db: &Database, version: Version, name: &str, keys: &[&str]) -> Self {
+        Self::spawn(db, version.program(REPLICA_PROGRAM), name, keys).await
+    }
+
+    /// Starts one of today's, with a `crash_grace`.
+    pub async fn start_with_crash_grace(db: &Database, name: &str, keys: &[&str]) -> Self {
+        let mut command = Version::Today.program(REPLICA_PROGRAM);
+        command.env("CRASH_GRACE", "on");
+        Self::spawn(db, command, name, keys).await
+    }
+
+    async fn spawn(db: &Database, mut command: Command, name: &str, keys: &[&str]) -> Self {
         let log = NamedTempFile::new().unwrap();
-        let mut command = version.program("examples/release-replica");
         command.args([&db.url(REPLICA), name]).args(keys);
         let process = command.stdin(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
         let mut replica = Self { name: name.to_owned(), lease: 0, process, log };

@@ -2,7 +2,8 @@
 //! So it may use only what the release offered.
 //!
 //! It takes a connection string, a name, and the keys to declare in each kind that writes. It shuts
-//! down when its standard input closes, so it never outlives the test.
+//! down when its standard input closes, so it never outlives the test. If the variable
+//! `CRASH_GRACE` is set, today's build has a `crash_grace` of one second.
 
 use std::time::Duration;
 
@@ -19,6 +20,16 @@ const TTL: Duration = Duration::from_secs(15);
 
 const ADD_STEP: &str = "INSERT INTO step (kind, key, slot, n, token) VALUES ($1, $2, $3, $4, $5)";
 
+/// Lets the release's build compile. In today's, the library's own method comes first.
+#[allow(dead_code)]
+trait WithoutCrashGrace: Sized {
+    fn crash_grace(self, _: Duration) -> Self {
+        self
+    }
+}
+
+impl WithoutCrashGrace for ManagerConfig {}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), BoxError> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -28,10 +39,13 @@ async fn main() -> Result<(), BoxError> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
 
     let retry = RetryPolicy::new(Duration::from_millis(100), Duration::from_secs(1));
-    let config = ManagerConfig::default()
+    let mut config = ManagerConfig::default()
         .instance_ttl(TTL)
         .tick_retry(retry)
         .rebalance_delay(Duration::from_millis(200));
+    if std::env::var_os("CRASH_GRACE").is_some() {
+        config = config.crash_grace(Duration::from_secs(1));
+    }
     let sql_url = url.clone();
     let fleet = Fleet::builder(url)
         .name(name)

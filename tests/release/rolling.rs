@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio_postgres::Client;
 
-use crate::database::{ADMIN, Database, Migration};
+use crate::database::{ADMIN, Database, Migration, REPLICA};
 use crate::grants;
 use crate::ledger::{self, PUBLISH, every_row_goes_on, until_none};
 use crate::programs::{Replica, Version};
@@ -37,6 +37,38 @@ async fn the_release_takes_over_from_a_crashed_replica_of_today() {
     db.assert_no_statement_was_refused();
 }
 
+#[tokio::test]
+async fn beside_replicas_with_a_crash_grace_the_release_keeps_its_whole_ttl() {
+    let db = Database::of_the_release().await;
+    db.migrate(Migration::ByCommand).await;
+    let publisher = keep_publishing(&db).await;
+    let witness = Replica::start_with_crash_grace(&db, "witness", &["witness"]).await;
+    let new = Replica::start_with_crash_grace(&db, "new", &["new"]).await;
+    let old = start(&db, Version::Release, "old").await;
+    every_lease_is_renewed(&db).await;
+    let ends = "SELECT DISTINCT replica, reason FROM pgfleet.history WHERE event = 'expired'";
+
+    new.kill().await;
+    every_row_goes_on(&db).await;
+    assert_eq!(db.rows(ends).await, [r#"{"replica":"new","reason":"session closed"}"#]);
+    let history = Version::Release.run(&db.url(REPLICA), "history --event expired").await;
+    assert!(history.contains("session closed"), "{history}");
+
+    let expiry = "SELECT quote_literal(expires_at) FROM pgfleet.replica WHERE name = 'old'";
+    let expiry: String = db.value(expiry).await;
+    old.kill().await;
+    every_row_goes_on(&db).await;
+    let waited = format!(
+        "SELECT min(at) >= {expiry} FROM pgfleet.history WHERE event = 'expired' AND replica = 'old'"
+    );
+    assert_eq!(db.value::<Option<bool>>(&waited).await, Some(true));
+
+    stop_publishing(&db, publisher).await;
+    witness.stop(&db).await;
+    ledger::assert_exactly_once(&db).await;
+    db.assert_no_statement_was_refused();
+}
+
 async fn roll_forward_and_back(migration: Migration) {
     let db = Database::of_the_release().await;
     let publisher = keep_publishing(&db).await;
@@ -48,9 +80,12 @@ async fn roll_forward_and_back(migration: Migration) {
 
     let powers = grants::powers(&db).await;
     db.migrate(migration).await;
+    Version::Today.run(&db.url(REPLICA), "tell step old-0 1").await;
     every_row_goes_on(&db).await;
     every_lease_is_renewed(&db).await;
     the_fleet_tidies(&db).await;
+    // The release's replicas have run the row and tidied since.
+    assert_eq!(db.column::<String>("SELECT state FROM pgfleet.mail").await, ["waiting"]);
     grants::assert_no_new_power(&db, &powers).await;
     grants::assert_the_monitor_only_reads(&db, "old-0").await;
     grants::assert_the_app_declares_and_wakes(&db).await;

@@ -5,15 +5,16 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
-use crate::BoxError;
 use crate::failure::Failure;
 use crate::pass::{Pass, Runner, StopReason};
 use crate::replica::Registered;
+use crate::{BoxError, Lease};
 
 /// A worker between two jobs. A worker's `Drop` is the app's code too, so dropping this wrapper
 /// sends the worker to the app's runtime to be dropped there.
@@ -94,8 +95,12 @@ async fn tick(kind: &Registered, pass: &Pass, mut worker: IdleWorker, due: Insta
         }
     };
     let outcome = run_to_outcome(kind, pass, pin!(body)).await;
-    kind.metrics.tick_lateness.record(began.saturating_duration_since(due));
-    kind.metrics.tick_duration.record(began.elapsed());
+    let (duration, lateness) = (began.elapsed(), began.saturating_duration_since(due));
+    kind.metrics.tick_lateness.record(lateness);
+    kind.metrics.tick_duration.record(duration);
+    // A pass that is meant to go on for days is not a slow one.
+    let duration = if kind.options.long_running { Duration::ZERO } else { duration };
+    pass.hold().timings.add_pass(duration, lateness);
     worker.runner = runner;
     (Some(worker), outcome)
 }
@@ -108,7 +113,7 @@ async fn run_to_outcome(
 ) -> Outcome {
     let body = poll_while_allowed(pass, body);
     let ended = match kind.options.timeout {
-        Some(limit) => Box::pin(timeout(limit, body)).await.map_err(|_| limit),
+        Some(limit) => Box::pin(within(limit, &pass.hold().lease, body)).await.ok_or(limit),
         None => Ok(body.await),
     };
     match ended {
@@ -128,12 +133,37 @@ async fn run_to_outcome(
     }
 }
 
+/// Gives `None` once `body` has run for `limit`. The time for which the lease's passes are paused
+/// does not count, or an outage that the lease survives would rebuild workers.
+async fn within<F: Future>(limit: Duration, lease: &Lease, body: F) -> Option<F::Output> {
+    /// How often a paused job that is nearly out of time checks whether it still is paused.
+    const RECHECK: Duration = Duration::from_millis(100);
+    let (mut body, mut left) = (pin!(body), limit);
+    let (began, paused_before) = (Instant::now(), lease.pause.total());
+    loop {
+        if let Ok(output) = timeout(left, &mut body).await {
+            return Some(output);
+        }
+        let paused = lease.pause.total().saturating_sub(paused_before);
+        left = (limit + paused).saturating_sub(began.elapsed());
+        if left.is_zero() {
+            return None;
+        }
+        if lease.pause.is_on() {
+            left = left.max(RECHECK);
+        }
+    }
+}
+
 /// Polls `body` only while the lease is live and the job is not aborted. Otherwise gives `None`.
+/// While the lease's passes are paused, it waits.
 fn poll_while_allowed<F: Future>(
     pass: &Pass,
     mut body: Pin<&mut F>,
 ) -> impl Future<Output = Option<F::Output>> {
     poll_fn(move |cx| {
+        // This is read first, because a lease that lapses ends its pause.
+        let is_paused = pass.hold().lease.pause.holds_back(cx.waker());
         if !pass.hold().lease.is_live() {
             pass.cancel(StopReason::LeaseLost);
             return Poll::Ready(None);
@@ -141,7 +171,12 @@ fn poll_while_allowed<F: Future>(
         if pass.is_aborted() {
             return Poll::Ready(None);
         }
-        let polled = body.as_mut().poll(cx).map(Some);
+        let mut polled = Poll::Pending;
+        if !is_paused {
+            let began = Instant::now();
+            polled = body.as_mut().poll(cx).map(Some);
+            pass.hold().timings.add_poll(began.elapsed());
+        }
         if polled.is_pending() {
             pass.wake_on_abort(cx.waker());
             // An abort that came before the waker was registered has not woken this task.

@@ -12,6 +12,7 @@ mod cadence;
 mod dispatch;
 mod health;
 mod job;
+mod journal;
 mod order;
 mod outcome;
 mod shared;
@@ -29,13 +30,14 @@ use tracing::{Instrument, Span};
 
 use self::cadence::Cadence;
 use self::job::{IdleWorker, Job, JobResult, Task, panic_failure};
+use self::journal::Journal;
 pub(crate) use self::order::Order;
 pub(crate) use self::shared::{Notice, Shared};
 use crate::alarm::{Alarm, Alarmed, earliest};
 use crate::pass::{Hold, Pass, StopReason};
 use crate::replica::Registered;
 use crate::row::{Details, RowId};
-use crate::store::{Arrival, Claim, Mark};
+use crate::store::{Arrival, Claim, Mark, RunOutcome};
 
 /// The time that a stop hook gets even if the pass used up the deadline.
 const HOOK_GRACE: Duration = Duration::from_secs(1);
@@ -54,6 +56,7 @@ pub(crate) struct InstanceActor {
     state: State,
     cadence: Cadence,
     alarm: Alarm,
+    journal: Journal,
     /// When to build the worker even if no tick is due, so that a bad config is noticed soon.
     build_at: Option<Instant>,
     /// Whether every failure of the streak was of such a build, so that a successful build ends it.
@@ -62,6 +65,8 @@ pub(crate) struct InstanceActor {
     on_trial: bool,
     /// The wake request that the next tick will answer.
     wake: Option<Wake>,
+    /// From when mail needs a tick. That tick is timed as one for a wake request is.
+    mail_tick_at: Option<Instant>,
     /// Why the worker must be replaced before the next tick.
     rebuild: Option<StopReason>,
     /// Why the instance must stop.
@@ -153,10 +158,12 @@ impl InstanceActor {
             state: State::Idle,
             cadence,
             alarm: Alarm::default(),
+            journal: Journal::default(),
             build_at: (!passes_failed).then_some(now + build_wait),
             only_builds_failed,
             on_trial: claim.on_trial,
             wake: claim.woken.map(|mark| Wake { arrived: now, mark }),
+            mail_tick_at: (claim.has_mail && hold.mailbox.announce(None)).then_some(now),
             rebuild: None,
             stop: None,
             deadline: None,
@@ -192,7 +199,11 @@ impl InstanceActor {
     }
 
     fn next_tick(&self) -> Instant {
-        self.cadence.next(self.wake.as_ref().map(|wake| wake.arrived))
+        self.next_tick_with(self.wake.as_ref())
+    }
+
+    fn next_tick_with(&self, wake: Option<&Wake>) -> Instant {
+        self.cadence.next(earliest([wake.map(|wake| wake.arrived), self.mail_tick_at]))
     }
 
     fn next_alarm(&self, now: Instant) -> Option<Instant> {
@@ -268,6 +279,7 @@ impl InstanceActor {
     ) {
         let purpose = if self.next_tick() <= now {
             self.hold.busy.store(true, Relaxed);
+            self.hold.mailbox.begin_pass();
             BuildPurpose::ForTick(self.wake.take())
         } else {
             BuildPurpose::AheadOfTick
@@ -282,7 +294,9 @@ impl InstanceActor {
         self.cadence.advance(now);
         self.hold.ticks.fetch_add(1, Relaxed);
         self.hold.busy.store(true, Relaxed);
-        self.hold.is_regular_tick.store(self.wake.is_none(), Relaxed);
+        let is_for_mail = self.mail_tick_at.take().is_some();
+        self.hold.is_regular_tick.store(self.wake.is_none() && !is_for_mail, Relaxed);
+        self.hold.mailbox.begin_pass();
         let long_at = Some(now + self.long_after());
         self.state = State::Ticking(Ticking { began: now, wake: self.wake.take(), long_at });
         self.await_pass(self.dispatch(tick), ctx);
@@ -339,13 +353,13 @@ impl InstanceActor {
                 if !*reported_overlong && *began + long_after <= now =>
             {
                 *reported_overlong = true;
-                let elapsed = now - *began;
-                self.warn_of_overlong(elapsed);
+                let began = *began;
+                self.report_overlong(RunOutcome::StuckInConstructor, began, now);
             }
             State::Ticking(ticking) if ticking.long_at.is_some_and(|at| at <= now) => {
                 ticking.long_at = None;
-                let elapsed = now - ticking.began;
-                self.pass_ran_long(elapsed);
+                let began = ticking.began;
+                self.pass_ran_long(began, now);
             }
             _ => {}
         }

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::{InstanceActor, State, Wake};
 use crate::alarm::earliest;
+use crate::mail::MailId;
 use crate::pass::StopReason;
 use crate::row::Details;
 use crate::store::Mark;
@@ -17,6 +18,10 @@ pub(crate) enum Order {
     Update(Details),
     /// Run one extra tick, which answers the wake requests up to this mark.
     Wake(Mark),
+    /// Mail has arrived. Each has its id if that is known, in ascending order.
+    Mail(Vec<Option<MailId>>),
+    /// The mailbox is not empty, though none of its mail is known to be new.
+    MailWaits,
     /// Stop. A build or a pass that still runs at the deadline is dropped.
     Stop(StopReason, Option<Instant>),
 }
@@ -36,6 +41,14 @@ impl Handler<Order> for InstanceActor {
                 let arrived = self.wake.take().map_or(now, |earlier| earlier.arrived);
                 self.wake = Some(Wake { arrived, mark });
             }
+            Order::Mail(ids) => {
+                let new = ids.into_iter().filter(|&id| self.hold.mailbox.announce(id)).count();
+                // A running pass may take it yet, so the mailbox decides when that ends.
+                if new > 0 && !matches!(self.state, State::Ticking(_)) {
+                    self.mail_tick_at = earliest([self.mail_tick_at, Some(now)]);
+                }
+            }
+            Order::MailWaits => self.hold.mailbox.look_again(),
             Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
         }
         self.step(ctx);

@@ -12,10 +12,11 @@ use super::job::{JobResult, Outcome, Task};
 use super::{BuildPurpose, Building, InstanceActor, Notice, State, Ticking, Wake};
 use crate::Event;
 use crate::failure::Failure;
+use crate::mail::PassEnd;
 use crate::pass::StopReason;
 use crate::replica::{Registered, Replica};
 use crate::row_log::{Topic, log_row};
-use crate::store::Record;
+use crate::store::{Record, RunOutcome};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -45,6 +46,7 @@ impl InstanceActor {
         };
         self.worker = worker;
         let now = Instant::now();
+        self.journal.job_ended(matches!(state, State::Ticking(_)), now);
         // A job can find out before the actors do that the row must stop here.
         let told = self.pass.stop_reason();
         if let Some(StopReason::LeaseLost | StopReason::ClaimLost | StopReason::Suspended) = told {
@@ -59,6 +61,7 @@ impl InstanceActor {
             }
             _ => {}
         }
+        self.report(None, None);
         // This comes last, because the calls above take `rebuild` to mean a new config.
         if told == Some(StopReason::TimedOut) {
             self.rebuild = self.rebuild.or(told);
@@ -87,18 +90,17 @@ impl InstanceActor {
         }
         match (purpose, outcome) {
             (BuildPurpose::AheadOfTick, Outcome::Failed(failure)) => {
-                self.build_ahead_failed(failure, now);
+                self.build_ahead_failed(failure, began, now);
             }
             (BuildPurpose::AheadOfTick, _) => {}
             (BuildPurpose::ForTick(wake), Outcome::Failed(failure)) => {
                 self.hold.ticks.fetch_add(1, Relaxed);
                 self.hold.busy.store(false, Relaxed);
-                self.pass_failed(failure, wake, now);
+                self.pass_failed(failure, wake, began, now);
             }
             (BuildPurpose::ForTick(wake), Outcome::Succeeded | Outcome::Interrupted) => {
                 // The constructor's time does not count towards the tick's lateness.
-                let arrived = wake.as_ref().map(|wake| wake.arrived);
-                let due = self.cadence.next(arrived).min(began) + (now - began);
+                let due = self.next_tick_with(wake.as_ref()).min(began) + (now - began);
                 self.restore_wake(wake);
                 let may_tick = self.reason_to_drop_worker().is_none();
                 match self.worker.take_if(|_| may_tick) {
@@ -111,9 +113,10 @@ impl InstanceActor {
 
     /// The failure is stored, and the build is tried again after its backoff. The next tick keeps
     /// its time, unless that is within the backoff.
-    fn build_ahead_failed(&mut self, failure: Failure, now: Instant) {
+    fn build_ahead_failed(&mut self, failure: Failure, began: Instant, now: Instant) {
         self.only_builds_failed |= self.hold.failures.load(Relaxed) == 0;
-        let wait = self.count_failure(&failure).max(failure.retry_after.unwrap_or_default());
+        let backoff = self.count_failure(&failure, began, now);
+        let wait = backoff.max(failure.retry_after.unwrap_or_default());
         self.cadence.set_retry_after(now, failure.retry_after);
         if self.rebuild.is_none() {
             self.cadence.postpone_to(now + wait);
@@ -129,10 +132,22 @@ impl InstanceActor {
         now: Instant,
     ) {
         self.hold.busy.store(false, Relaxed);
+        match (self.pass.take_firings(), &outcome) {
+            (Some(firings), _) => {
+                firings.into_iter().for_each(|(began, took)| self.journal.succeeded(began, took));
+            }
+            (None, Outcome::Succeeded) if self.is_slow() => {
+                self.journal.succeeded(began, now - began);
+            }
+            (None, _) => {}
+        }
         match outcome {
             Outcome::Succeeded => self.pass_succeeded(began, wake, now),
-            Outcome::Failed(failure) => self.pass_failed(failure, wake, now),
-            Outcome::Interrupted => self.restore_wake(wake),
+            Outcome::Failed(failure) => self.pass_failed(failure, wake, began, now),
+            Outcome::Interrupted => {
+                self.restore_wake(wake);
+                self.put_mail_back(PassEnd::Interrupted, now);
+            }
         }
         // A long-running pass that was stopped for a new config starts again at once.
         if self.kind.options.long_running && self.rebuild.is_some() {
@@ -142,20 +157,26 @@ impl InstanceActor {
 
     fn pass_succeeded(&mut self, began: Instant, wake: Option<Wake>, now: Instant) {
         self.cadence.succeeded(now);
+        self.put_mail_back(PassEnd::Succeeded, now);
         let long_running = self.kind.options.long_running;
         // A long-running pass that is told to stop within its first minute has not passed a trial.
         if self.on_trial && long_running && self.pass.stop_reason().is_some() {
             return self.report(None, wake);
         }
-        let stores_last_run = self.cadence.rate() >= SLOW && !long_running;
-        let must_store = self.count_success() || stores_last_run;
+        let must_store = self.count_success() || self.is_slow();
         self.report(must_store.then(|| self.record(None, Some(began))), wake);
     }
 
-    fn pass_failed(&mut self, failure: Failure, wake: Option<Wake>, now: Instant) {
+    /// Whether each of its passes is stored.
+    fn is_slow(&self) -> bool {
+        self.cadence.rate() >= SLOW && !self.kind.options.long_running
+    }
+
+    fn pass_failed(&mut self, failure: Failure, wake: Option<Wake>, began: Instant, now: Instant) {
         self.only_builds_failed = false;
-        let backoff = self.count_failure(&failure);
+        let backoff = self.count_failure(&failure, began, now);
         self.cadence.failed(now, backoff, failure.retry_after);
+        self.put_mail_back(PassEnd::Failed, now);
         self.build_at = None;
         // The config changed meanwhile. The new one has not failed, so it skips the backoff.
         if self.rebuild.is_some() {
@@ -164,13 +185,19 @@ impl InstanceActor {
         self.report(Some(self.record(Some(failure.message), Some(now))), wake);
     }
 
+    fn put_mail_back(&mut self, end: PassEnd, now: Instant) {
+        self.mail_tick_at = self.hold.mailbox.end_pass(end).map(|wait| now + wait);
+    }
+
     /// Leaves a wake request that was not answered for the next tick. A later one includes it.
     fn restore_wake(&mut self, wake: Option<Wake>) {
         self.wake = self.wake.take().or(wake);
     }
 
     /// Adds to the streak, logs the failure, and returns the backoff.
-    fn count_failure(&self, failure: &Failure) -> Duration {
+    fn count_failure(&mut self, failure: &Failure, began: Instant, now: Instant) -> Duration {
+        self.journal.failed(failure.message.clone(), began, now);
+        self.hold.timings.add_failure();
         let replica = &self.shared.replica;
         let failures = self.hold.failures.load(Relaxed).saturating_add(1);
         self.hold.failures.store(failures, Relaxed);
@@ -203,6 +230,7 @@ impl InstanceActor {
         self.only_builds_failed = false;
         let failures = self.hold.failures.swap(0, Relaxed);
         if failures > 0 {
+            self.journal.recovered(Instant::now());
             let (kind, key) = (&*self.hold.kind, &*self.hold.key);
             log_row!(info, self.shared.replica, Topic::Recovered, kind, key, failures);
         }
@@ -223,18 +251,19 @@ impl InstanceActor {
     }
 
     /// Stores the time of the next tick after a new `poll_rate`, if the views show it for this row.
-    pub(super) fn report_new_rate(&self) {
-        let is_slow = self.cadence.rate() >= SLOW && !self.kind.options.long_running;
+    pub(super) fn report_new_rate(&mut self) {
         // The store would take a record without failures as the success of a trial.
-        if self.hold.failures.load(Relaxed) > 0 || is_slow && !self.on_trial {
+        if self.hold.failures.load(Relaxed) > 0 || self.is_slow() && !self.on_trial {
             self.report(Some(self.record(None, None)), None);
         }
     }
 
-    fn report(&self, record: Option<Record>, answered: Option<Wake>) {
-        if record.is_some() || answered.is_some() {
+    /// Sends the pool these, and the journal's new entries, unless there is nothing to send.
+    fn report(&mut self, record: Option<Record>, answered: Option<Wake>) {
+        let runs = self.journal.take_unreported();
+        if record.is_some() || answered.is_some() || !runs.is_empty() {
             let (row, token, woken) = (self.row, self.hold.token, answered.map(|wake| wake.mark));
-            self.shared.pool.do_send(Notice::Report { row, token, record, woken });
+            self.shared.pool.do_send(Notice::Report { row, token, record, woken, runs });
         }
     }
 
@@ -249,11 +278,11 @@ impl InstanceActor {
         }
     }
 
-    pub(super) fn pass_ran_long(&mut self, elapsed: Duration) {
+    pub(super) fn pass_ran_long(&mut self, began: Instant, now: Instant) {
         if self.kind.options.long_running {
             self.count_running_pass_as_success();
         } else {
-            self.warn_of_overlong(elapsed);
+            self.report_overlong(RunOutcome::StuckInPass, began, now);
         }
     }
 
@@ -264,7 +293,10 @@ impl InstanceActor {
         }
     }
 
-    pub(super) fn warn_of_overlong(&self, elapsed: Duration) {
+    pub(super) fn report_overlong(&mut self, outcome: RunOutcome, began: Instant, now: Instant) {
+        self.journal.job_is_stuck(outcome, began);
+        self.report(None, None);
+        let elapsed = now - began;
         let (replica, kind, key) = (&self.shared.replica, &*self.hold.kind, &*self.hold.key);
         log_row!(warn, replica, Topic::Overlong, kind, key, ?elapsed);
         replica.emit(|| Event::Overlong { kind: kind.into(), key: key.into(), elapsed });

@@ -8,7 +8,7 @@ use super::dispatch::Dispatcher;
 use crate::pass::StopReason;
 use crate::replica::Replica;
 use crate::row::{RowId, Token};
-use crate::store::{Mark, Record};
+use crate::store::{Mark, Record, Run};
 
 /// What an instance tells the pool.
 pub(crate) enum Notice {
@@ -20,6 +20,8 @@ pub(crate) enum Notice {
         record: Option<Record>,
         /// The row's wake requests up to this mark have had their tick.
         woken: Option<Mark>,
+        /// Entries for the row's recent runs.
+        runs: Vec<Run>,
     },
     /// The worker is gone, so the claim can be released. This is the instance's last notice.
     Stopped { row: RowId, reason: StopReason },

@@ -2,7 +2,7 @@
 //!
 //! It shares nothing with the actors but channels and atomics, so it can run on a thread of its
 //! own. It writes no log line and records no metric, as both are the app's code and may block. It
-//! sends the outcome of each renewal to the actors, which do that for it.
+//! sends each [`Notice`] to the actors, which do that for it.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::Lease;
+use super::sessions::Sessions;
 use crate::replica::Replica;
 use crate::retry::{around, pick};
 use crate::store::Store;
@@ -79,41 +80,64 @@ impl KeeperHandle {
     }
 }
 
+/// What the keeper tells the actors about a lease.
+pub(super) enum Notice {
+    /// The store's answer to an attempt at a renewal.
+    Renewal(Result<bool, Error>),
+    /// A new session leads to a pooler.
+    BehindPooler,
+    /// The recorded session has closed, and the passes are paused.
+    SessionClosed,
+    /// The lease is lost, but the job goes on until its session may close.
+    GivenUp,
+}
+
 /// What the keeper needs to renew one lease.
 pub(super) struct Renewals {
     lease: Arc<Lease>,
     config: ManagerConfig,
     rng: SmallRng,
     health: HealthProbe,
-    /// The store's answer to each attempt. The stall limit bounds how many can wait here.
-    outcomes: mpsc::UnboundedSender<Result<bool, Error>>,
+    /// The stall limit bounds how many can wait here.
+    notices: mpsc::UnboundedSender<Notice>,
 }
 
 impl Renewals {
     pub(super) fn new(
         replica: &Replica,
         lease: Arc<Lease>,
-        outcomes: mpsc::UnboundedSender<Result<bool, Error>>,
+        notices: mpsc::UnboundedSender<Notice>,
     ) -> Self {
         let rng = SmallRng::seed_from_u64(replica.draw().to_bits());
         let (config, health) = (replica.config.clone(), replica.health.clone());
-        Self { lease, config, rng, health, outcomes }
+        Self { lease, config, rng, health, notices }
     }
 
     /// Renews the lease until it is lost, or the actors have stalled.
     pub(super) async fn run(mut self, store: &dyn Store) {
+        let grace = self.config.crash_grace;
+        let mut sessions =
+            grace.map(|grace| Sessions::new(self.lease.clone(), grace, self.notices.clone()));
+        self.renew_until_lost(store, &mut sessions).await;
+        if let Some(sessions) = sessions {
+            let _ = self.notices.send(Notice::GivenUp);
+            sessions.outlast_passes().await;
+        }
+    }
+
+    async fn renew_until_lost(&mut self, store: &dyn Store, sessions: &mut Option<Sessions>) {
         let lease = self.lease.clone();
         let mut sent = lease.origin;
         loop {
             let wait = pick(&around(lease.ttl / 3, self.config.jitter_fraction), self.rng.random());
-            sleep_until(sent + wait.min(lease.ttl * 2 / 5)).await;
+            wait_until(sent + wait.min(lease.ttl * 2 / 5), sessions).await;
             if Instant::now() >= lease.give_up_at() {
                 return;
             }
             if lease.unattended_for() > STALL_LIMIT.max(lease.ttl * 2) {
                 return self.health.set(Health::Stalled);
             }
-            match timeout_at(lease.give_up_at(), self.renew(store)).await {
+            match timeout_at(lease.give_up_at(), self.renew(store, sessions)).await {
                 Ok(Some(at)) if lease.extend(at) => sent = at,
                 Ok(None) => return lease.lapse(),
                 _ => return,
@@ -123,28 +147,45 @@ impl Renewals {
 
     /// Tries until the database answers. Returns when the confirmed renewal was sent, or `None` if
     /// the lease has expired.
-    async fn renew(&mut self, store: &dyn Store) -> Option<Instant> {
+    async fn renew(
+        &mut self,
+        store: &dyn Store,
+        sessions: &mut Option<Sessions>,
+    ) -> Option<Instant> {
         let ttl = self.lease.ttl;
         let mut failures = 0_u32;
         loop {
             let sent = Instant::now();
-            let answer = attempt(store, &self.lease).await;
-            let _ = self.outcomes.send(answer.clone());
+            let answer = match sessions {
+                Some(sessions) => attempt(&self.lease, sessions.renew(store)).await,
+                None => attempt(&self.lease, store.renew(self.lease.id)).await,
+            };
+            let _ = self.notices.send(Notice::Renewal(answer.clone()));
             if let Ok(renewed) = answer {
                 return renewed.then_some(sent);
             }
             failures = failures.saturating_add(1);
             let waits = self.config.database_retry.window(failures, self.config.jitter_fraction);
-            sleep_until(sent + pick(&waits, self.rng.random()).min(ttl / 20)).await;
+            wait_until(sent + pick(&waits, self.rng.random()).min(ttl / 20), sessions).await;
         }
     }
 }
 
-/// Sends one renewal. Returns `false` if the lease has expired.
-pub(super) async fn attempt(store: &dyn Store, lease: &Lease) -> Result<bool, Error> {
+async fn wait_until(due: Instant, sessions: &mut Option<Sessions>) {
+    match sessions {
+        Some(sessions) => sessions.wait(due).await,
+        None => sleep_until(due).await,
+    }
+}
+
+/// Awaits one renewal. Returns `false` if the lease has expired.
+pub(super) async fn attempt(
+    lease: &Lease,
+    renewal: impl Future<Output = Result<bool, Error>>,
+) -> Result<bool, Error> {
     // Short enough to leave time for two more attempts on fresh connections.
     let patience = (lease.ttl / 6).min(Duration::from_secs(10));
-    timeout(patience, store.renew(lease.id)).await.unwrap_or_else(|_| {
+    timeout(patience, renewal).await.unwrap_or_else(|_| {
         Err(Error::Unavailable(format!("no answer to a lease renewal in {patience:?}")))
     })
 }

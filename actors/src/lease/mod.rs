@@ -17,20 +17,25 @@
 //! The [`LeaseKeeper`] renews it apart from the actors, so that nothing they do can delay that. But
 //! a lease is never renewed for work that nobody does. Renewals end when the Manager is dropped, and
 //! when the actors have not run for a minute, or for two TTLs if that is longer.
+//!
+//! With a `crash_grace`, a witness may end the lease sooner. [`sessions`] has the holder's part in that.
 
 mod keeper;
+mod pause;
+mod sessions;
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep};
 
 pub(crate) use self::keeper::KeeperHandle;
 pub use self::keeper::LeaseKeeper;
-use self::keeper::Renewals;
+use self::keeper::{Notice, Renewals};
+use self::pause::PassPause;
 use crate::Error;
 use crate::outage::Lane;
 use crate::replica::Replica;
@@ -49,13 +54,29 @@ pub struct Lease {
     trusted: AtomicU64,
     /// Microseconds from `origin` until the actors last took in the outcome of a renewal.
     attended: AtomicU64,
+    // The rest is used only with a `crash_grace`.
+    pub(crate) pause: PassPause,
+    /// The highest number of a session of its own that a reconcile has found gone, or 0.
+    session_found_gone: watch::Sender<u64>,
+    renewal_wanted: Notify,
 }
 
 impl Lease {
     /// A lease that was asked for at `sent`.
     pub fn new(Grant { id, tag }: Grant, ttl: Duration, sent: Instant) -> Self {
         let (trusted, attended) = (micros(ttl * 9 / 10).into(), 0.into());
-        Self { id, tag, ttl, origin: sent, trusted, attended }
+        let (pause, session_found_gone, renewal_wanted) = Default::default();
+        Self {
+            id,
+            tag,
+            ttl,
+            origin: sent,
+            trusted,
+            attended,
+            pause,
+            session_found_gone,
+            renewal_wanted,
+        }
     }
 
     /// When passes must have stopped, unless a renewal comes first.
@@ -70,6 +91,18 @@ impl Lease {
     /// Stops every pass under this lease at its next poll.
     pub(crate) fn lapse(&self) {
         self.trusted.store(0, Ordering::Release);
+        // Paused passes wake up, and find that they must stop.
+        self.pause.end();
+    }
+
+    /// Tells the keeper that the server no longer has the session with this number.
+    pub(crate) fn note_session_gone(&self, number: u64) {
+        self.session_found_gone.send_modify(|gone| *gone = number.max(*gone));
+    }
+
+    /// Has the keeper of a lease with a `crash_grace` renew it now.
+    pub(crate) fn renew_soon(&self) {
+        self.renewal_wanted.notify_one();
     }
 
     fn give_up_at(&self) -> Instant {
@@ -138,17 +171,26 @@ pub(crate) fn keep(
     keeper: KeeperHandle,
     lease: Arc<Lease>,
 ) -> impl Future<Output = ()> {
-    let (sender, mut outcomes) = mpsc::unbounded_channel();
+    let (sender, mut notices) = mpsc::unbounded_channel();
     let renewals = Renewals::new(&replica, lease.clone(), sender);
     // The renewals begin here and not at the first poll, as the actors may block before that.
     let lost = keeper.run(&replica, async move |store| renewals.run(&*store).await);
     async move {
-        while let Some(outcome) = outcomes.recv().await {
+        while let Some(notice) = notices.recv().await {
             lease.attend();
             replica.end_stall();
-            match replica.observe(Lane::Lease, outcome) {
-                Ok(renewed) => replica.metrics.renewed.increment(renewed.into()),
-                Err(_) => replica.metrics.renewal_failed.increment(1),
+            match notice {
+                Notice::Renewal(outcome) => match replica.observe(Lane::Lease, outcome) {
+                    Ok(renewed) => replica.metrics.renewed.increment(renewed.into()),
+                    Err(_) => replica.metrics.renewal_failed.increment(1),
+                },
+                Notice::BehindPooler => replica.warn_once_of_pooler(),
+                Notice::SessionClosed => tracing::info!(
+                    replica = replica.name,
+                    "the lease's session closed; passes are paused until the lease is renewed"
+                ),
+                // Dropping the job would close the session while passes may still be ending.
+                Notice::GivenUp => return drop(tokio::task::spawn_local(lost)),
             }
         }
         lost.await;
@@ -161,7 +203,9 @@ pub(crate) async fn renew_once(
     keeper: &KeeperHandle,
     lease: Arc<Lease>,
 ) -> Result<bool, Error> {
-    keeper.run(replica, async move |store| keeper::attempt(&*store, &lease).await).await
+    keeper
+        .run(replica, async move |store| keeper::attempt(&lease, store.renew(lease.id)).await)
+        .await
 }
 
 /// Ends a lease, and frees its claims.

@@ -7,6 +7,7 @@ use super::reconcile::Notified;
 use crate::command::Command;
 use crate::messages::{GetStatus, RowMessage, Subscribe};
 use crate::pool::Describe;
+use crate::store::Notification;
 use crate::{Error, Events, Status};
 
 impl<M: RowMessage> Handler<M> for Manager {
@@ -20,8 +21,9 @@ impl<M: RowMessage> Handler<M> for Manager {
         let (store, manager) = (self.replica.store.clone(), ctx.address());
         Box::pin(self.messages.in_order(command, async move |command| {
             let rows = store.apply(command).await?;
-            if rows > 0 {
-                manager.do_send(Notified);
+            // Mail concerns only its row's holder, which the store notifies.
+            if rows > 0 && !matches!(command, Command::Tell(_)) {
+                manager.do_send(Notified(Notification::Change));
             }
             Ok(rows)
         }))

@@ -1,10 +1,12 @@
 //! The [`Manager`]: keeps the lease, reconciles, and handles the control messages.
 
+mod ask;
 mod control;
 mod order;
 mod pacer;
 mod reconcile;
 mod shutdown;
+mod witness;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,6 +20,7 @@ use tokio::time::{Instant, sleep};
 use self::order::PendingMessages;
 use self::reconcile::Reconciler;
 pub use self::shutdown::shut_down;
+use self::witness::Witness;
 use crate::alarm::Alarm;
 use crate::lease::KeeperHandle;
 use crate::pass::StopReason;
@@ -41,10 +44,12 @@ pub struct Manager {
     lease_task: Option<SpawnHandle>,
     messages: PendingMessages,
     reconciler: Reconciler,
+    witness: Witness,
     alarm: Alarm,
     /// Why and until when it drains, once it does.
     draining: Option<(StopReason, Instant)>,
     shutting_down: bool,
+    is_listening: bool,
     /// Present until the first reconcile has gone through. A failure before then ends the replica,
     /// so that a fleet that cannot work says so at its start.
     ready: Option<oneshot::Sender<()>>,
@@ -65,9 +70,11 @@ impl Manager {
             lease_task: None,
             messages: PendingMessages::default(),
             reconciler: Reconciler::default(),
+            witness: Witness::default(),
             alarm: Alarm::default(),
             draining: None,
             shutting_down: false,
+            is_listening: false,
             ready: Some(ready),
         })
     }
@@ -137,15 +144,18 @@ impl Manager {
         }
     }
 
-    /// Listens for as long as the Manager lives.
+    /// Listens from the first call on, for as long as the Manager lives.
     fn listen(&mut self, ctx: &mut Context<Self>) {
+        if std::mem::replace(&mut self.is_listening, true) {
+            return;
+        }
         let (replica, manager) = (self.replica.clone(), ctx.address());
         let listening = async move {
             let mut failures = 0_u32;
             while let Some(mut notifications) = replica.store.listen() {
-                while notifications.next().await.is_some() {
+                while let Some(notification) = notifications.next().await {
                     failures = 0;
-                    manager.do_send(reconcile::Notified);
+                    manager.do_send(reconcile::Notified(notification));
                 }
                 failures = failures.saturating_add(1);
                 sleep(replica.backoff(&LISTEN_RETRY, failures)).await;

@@ -9,6 +9,9 @@ use crate::alarm::earliest;
 /// The least time between two reconciles, which bounds what a storm of notifications costs.
 const GAP: Duration = Duration::from_millis(20);
 
+/// The same when an ask has come, since its caller is waiting.
+const GAP_FOR_ASK: Duration = Duration::from_millis(1);
+
 /// Writers skip their notification when one went out a moment ago, so a notified reader looks once
 /// more after this long.
 const SECOND_LOOK: Duration = Duration::from_millis(50);
@@ -19,6 +22,8 @@ pub(super) struct Pacer {
     news: Option<Instant>,
     second_look: Option<Instant>,
     last_began: Option<Instant>,
+    /// Whether `news` includes an ask.
+    is_asked: bool,
     /// News is ignored on standby, and while failed reconciles back off.
     ignores_news: bool,
 }
@@ -27,6 +32,12 @@ impl Pacer {
     pub(super) fn notified(&mut self, now: Instant) {
         self.news.get_or_insert(now);
         self.second_look = Some(now + SECOND_LOOK);
+    }
+
+    /// An ask's notification is never skipped, so it needs no second look.
+    pub(super) fn asked(&mut self, now: Instant) {
+        self.news.get_or_insert(now);
+        self.is_asked = true;
     }
 
     /// When to send the next `Reconcile`.
@@ -39,12 +50,13 @@ impl Pacer {
 
     /// No reconcile begins before this.
     pub(super) fn not_before(&self) -> Option<Instant> {
-        self.last_began.map(|began| began + GAP)
+        self.last_began.map(|began| began + if self.is_asked { GAP_FOR_ASK } else { GAP })
     }
 
     pub(super) fn begin(&mut self, now: Instant) {
         self.regular = None;
         self.news = None;
+        self.is_asked = false;
         self.second_look.take_if(|at| *at <= now);
         self.last_began = Some(now);
     }

@@ -19,7 +19,7 @@ use crate::messages::Reconcile;
 use crate::outage::Lane;
 use crate::pass::StopReason;
 use crate::pool::{Listed, MayHaveClaims, Missed, WantMembers};
-use crate::store::{Listing, Mark, Request, Standing, Store};
+use crate::store::{Listing, Mark, Notification, Request, Standing, Store};
 use crate::{Error, Lease, ReplicaState};
 
 /// How often everything is read again, in case a change slipped past the feed.
@@ -98,6 +98,7 @@ async fn reconcile(
 impl Manager {
     /// Begins a reconcile if one is wanted and may begin, and otherwise sets the alarm for it.
     pub(super) fn step(&mut self, ctx: &mut Context<Self>) {
+        self.step_witness(ctx);
         let (now, reconciler) = (Instant::now(), &mut self.reconciler);
         if reconciler.running {
             return;
@@ -141,6 +142,7 @@ impl Manager {
             since: reconciler.since.clone().filter(|_| steps != Steps::ClaimFirst),
             all_rows: steps != Steps::ListOnly && reconciler.reread_at.is_none_or(|at| at <= now),
             members: reconciler.wants_members,
+            sessions: self.replica.config.crash_grace.is_some(),
             history_retention: self.replica.config.history_retention,
         };
         let answer = reconcile(self.replica.store.clone(), request, steps);
@@ -166,13 +168,17 @@ impl Manager {
             return Err(error.clone());
         }
         let answer = replica.observe(Lane::Reconcile, answer);
-        let (standing, listing) = answer.inspect_err(|error| self.fail(error, &lease, now, ctx))?;
+        let (standing, mut listing) =
+            answer.inspect_err(|error| self.fail(error, &lease, now, ctx))?;
         self.announce_ready();
         self.reconciler.failures = 0;
         if !self.holds(&lease) {
             return Ok(());
         }
         self.reconciler.completed += 1;
+        if let Some(sightings) = listing.as_mut().and_then(|listing| listing.sessions.take()) {
+            self.take_sightings(sightings);
+        }
         replica.metrics.reconcile_duration.record(now - began);
         self.reconciler.pacer.carry_on(replica.jitter(replica.config.reconcile_interval));
         if let Some(listing) = &listing {
@@ -233,6 +239,10 @@ impl Manager {
         now: Instant,
         ctx: &mut Context<Self>,
     ) {
+        // The record of its session may be lost too, which a renewal on that session puts back.
+        if self.replica.config.crash_grace.is_some() {
+            return lease.renew_soon();
+        }
         // A lease's first listing always says that it missed something, but a lease this young
         // has had no renewal to lose.
         let young = self.replica.config.instance_ttl / 10;
@@ -325,8 +335,8 @@ impl Handler<WantMembers> for Manager {
     }
 }
 
-/// Something changed. It carries no data, and only brings the next reconcile forward.
-pub(super) struct Notified;
+/// Something changed. It does not say what, and only brings the next look forward.
+pub(super) struct Notified(pub(super) Notification);
 
 impl Message for Notified {
     type Result = ();
@@ -335,8 +345,14 @@ impl Message for Notified {
 impl Handler<Notified> for Manager {
     type Result = ();
 
-    fn handle(&mut self, _: Notified, ctx: &mut Context<Self>) {
-        self.reconciler.pacer.notified(Instant::now());
+    fn handle(&mut self, Notified(notification): Notified, ctx: &mut Context<Self>) {
+        let (own, pacer) = (self.lease.as_ref().map(|lease| lease.id), &mut self.reconciler.pacer);
+        match notification {
+            Notification::ForLease(id) | Notification::Ask(id) if Some(id) != own => return,
+            Notification::Change | Notification::ForLease(_) => pacer.notified(Instant::now()),
+            Notification::Ask(_) => pacer.asked(Instant::now()),
+            Notification::Reply(address) => return self.replica.mail.notify_of_reply(address),
+        }
         self.step(ctx);
     }
 }

@@ -57,6 +57,7 @@ impl Manager {
             };
             // A message that was sent without waiting for its answer would be lost in silence.
             let _ = timeout_at(by, answered).await;
+            let _ = timeout_at(by, replica.mail.close()).await;
             replica.end(match running + unreleased {
                 claims if claims > 0 && !left => Err(Error::Unreleased(claims)),
                 _ => Ok(()),

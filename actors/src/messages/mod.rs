@@ -1,18 +1,20 @@
 //! The control messages. The [`Manager`](crate::Manager) handles them all.
 
 mod declare;
+mod mail;
 mod rows;
 
 use actix::Message;
 
 pub use declare::{Declare, DeclareMany};
+pub use mail::{Ask, Tell};
 pub use rows::{Fire, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake};
 
 use crate::command::Command;
 use crate::{Error, Events, Status};
 
 /// A control message that changes rows. It is durable, takes effect on whichever replica holds
-/// them, and answers with the number of rows that it created, changed, removed, woke or fired.
+/// them, and answers with the number of rows that it created, changed, removed, woke, fired or told.
 ///
 /// A replica applies the messages about one row in the order in which they reach its mailbox.
 ///

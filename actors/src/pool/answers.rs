@@ -253,6 +253,11 @@ impl Pool {
         if self.rows.get(claim.row).is_some_and(|row| row.weight != claim.weight) {
             self.claims.to_reweigh.insert(claim.row);
         }
+        // Unless news was missed, this mail has had its tick.
+        if claim.has_mail {
+            let order = if after_miss { Order::Mail(vec![None]) } else { Order::MailWaits };
+            self.actions.push(Action::Order(claim.row, order));
+        }
         // A wake request stays in the database until its tick has been reported. Skip it if that
         // tick is running or its report was not stored in time, or the row would tick twice.
         let is_answered = is_busy

@@ -9,6 +9,7 @@ use super::calls::BATCH;
 use super::state::{Action, Mode, Pool, objection};
 use crate::Lease;
 use crate::instance::Order;
+use crate::mail::MailId;
 use crate::pass::StopReason;
 use crate::planner::Profile;
 use crate::row::{Row, RowId, has_labels};
@@ -17,7 +18,9 @@ use crate::store::{Listing, Mark};
 impl Pool {
     /// Touches only the rows that the listing names, so an idle reconcile costs the same at any size.
     pub(super) fn take_listing(&mut self, lease: Arc<Lease>, listing: Listing, now: Instant) {
-        let Listing { mark, missed, complete, rows, changed, freed, woken, members, .. } = listing;
+        let Listing {
+            mark, missed, complete, rows, changed, freed, woken, mailed, members, ..
+        } = listing;
         self.set_mode(Mode::Active { lease, mark: mark.clone() });
 
         let mut listed: Vec<_> = rows.iter().map(|row| row.id).collect();
@@ -43,6 +46,9 @@ impl Pool {
             self.calls.owe_resync();
         }
         woken.into_iter().for_each(|id| self.wake(id, &mark));
+        for of_row in mailed.chunk_by(|one, next| one.0 == next.0) {
+            self.announce_mail(of_row[0].0, of_row.iter().map(|&(_, mail)| mail));
+        }
         if let Some(members) = members
             && self.take_members(members, now)
         {
@@ -110,6 +116,16 @@ impl Pool {
                     None => self.meanwhile.details.remove(&id),
                 };
             }
+        }
+    }
+
+    fn announce_mail(&mut self, id: RowId, mail: impl Iterator<Item = Option<MailId>>) {
+        match self.claims.running.get(&id).map(|running| running.hold.slot) {
+            Some(Some(0)) => self.actions.push(Action::Order(id, Order::Mail(mail.collect()))),
+            None if self.calls.is_calling() && Backoff::is_waiting(&self.rows, id) => {
+                self.meanwhile.mailed.insert(id);
+            }
+            _ => {}
         }
     }
 

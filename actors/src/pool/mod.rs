@@ -11,6 +11,7 @@
 //! | [`rows`], [`backoff`] | The listed rows, and when each that it does not hold is tried next |
 //! | [`calls`], [`call_order`] | The calls to the store, and which comes next |
 //! | [`outbox`], [`reporter`] | The releases and reports that are still to be stored |
+//! | [`summarizer`] | The summary of the passes' timings |
 //! | [`messages`] | What the Manager sends |
 
 mod answers;
@@ -24,6 +25,7 @@ mod outbox;
 mod reporter;
 mod rows;
 mod state;
+mod summarizer;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -42,7 +44,7 @@ use crate::instance::{InstanceActor, Notice, Order, Shared};
 use crate::outage::Lane;
 use crate::replica::Replica;
 use crate::row::RowId;
-use crate::store::Report;
+use crate::store::{Report, Summary};
 use crate::{Event, Health};
 
 pub(crate) struct PoolActor {
@@ -64,6 +66,7 @@ impl PoolActor {
             config: replica.config.clone(),
             kinds: kinds.collect(),
             labels: replica.labels.clone(),
+            mail: replica.mail.clone(),
         };
         Self::create(|ctx| Self {
             for_instances: Shared::new(replica.clone(), ctx.address().recipient()),
@@ -83,11 +86,14 @@ impl PoolActor {
         let replica = self.replica.clone();
         let moment = Moment { now: Instant::now(), draw: &|| replica.draw() };
         tell(&mut self.pool, moment);
-        let (call, reports) = (self.pool.next_call(moment), self.pool.next_reports(moment.now));
+        let call = self.pool.next_call(moment);
+        let summary = self.pool.next_summary(moment.now);
+        let reports = self.pool.next_reports(moment.now);
         for action in self.pool.take_actions() {
             self.perform(action);
         }
         call.into_iter().for_each(|call| self.call(call, ctx));
+        summary.into_iter().for_each(|summary| self.store_summary(summary, ctx));
         reports.into_iter().for_each(|reports| self.report(reports, ctx));
         if let Some(at) = self.pool.next_deadline() {
             self.alarm.set(at, ctx);
@@ -184,6 +190,17 @@ impl PoolActor {
         }));
     }
 
+    fn store_summary(&mut self, summary: Summary, ctx: &mut Context<Self>) {
+        let store = self.replica.store.clone();
+        let answered = async move { store.store_summary(&summary).await };
+        ctx.spawn(answered.into_actor(self).map(|answer, this, ctx| {
+            if let Err(error) = answer {
+                tracing::debug!(replica = this.replica.name, %error, "a summary was not stored");
+            }
+            this.step(ctx, |pool, _| pool.summary_sent());
+        }));
+    }
+
     fn is_healthy(&self) -> bool {
         self.replica.health.get() == Health::Healthy
     }
@@ -237,8 +254,8 @@ impl Handler<Notice> for PoolActor {
 
     fn handle(&mut self, notice: Notice, ctx: &mut Context<Self>) {
         self.step(ctx, |pool, _| match notice {
-            Notice::Report { row, token, record, woken } => {
-                pool.instance_reported(row, token, record, woken);
+            Notice::Report { row, token, record, woken, runs } => {
+                pool.instance_reported(row, token, record, woken, runs);
             }
             Notice::Stopped { row, reason } => pool.instance_stopped(row, reason),
         });

@@ -7,13 +7,17 @@ use tokio::time::Instant;
 
 use crate::pass::StopReason;
 use crate::row::{RowId, Token};
-use crate::store::{Mark, Record, Report};
+use crate::run::merge_runs;
+use crate::store::{Mark, Record, Report, Run};
 
 /// Reports are stored this often at most, however many rows fail or are woken.
 const REPORT_GAP: Duration = Duration::from_secs(1);
 
-/// A batch of reports ends before their errors and marks pass this size.
+/// A batch of reports ends before their errors, marks and runs pass this size.
 const BATCH_BYTES: usize = 1 << 20;
+
+/// What a run counts for in that size, beside its error.
+const RUN_BYTES: usize = 100;
 
 /// The wait before a claim that a fenced transaction had locked is released again.
 const LOCKED_WAIT: Duration = Duration::from_millis(200);
@@ -39,7 +43,9 @@ fn fits_in_batch() -> impl FnMut(Option<&Report>) -> bool {
     move |report| {
         let error = report.and_then(|report| report.record.as_ref()?.error.as_deref());
         let mark = report.and_then(|report| report.woken.as_ref());
+        let runs = report.iter().flat_map(|report| &report.runs);
         let is_first = bytes == 0;
+        bytes += runs.map(|run| RUN_BYTES + run.error().map_or(0, str::len)).sum::<usize>();
         bytes += error.map_or(0, str::len) + mark.map_or(0, |mark| mark.0.len());
         is_first || bytes <= BATCH_BYTES
     }
@@ -47,16 +53,24 @@ fn fits_in_batch() -> impl FnMut(Option<&Report>) -> bool {
 
 impl Outbox {
     /// Merges with what the claim has reported before.
-    pub(super) fn report(&mut self, token: Token, mut record: Option<Record>, woken: Option<Mark>) {
-        let earlier = self.reports.remove(&token).map(|report| (report.record, report.woken));
-        let (earlier_record, earlier_woken) = earlier.unwrap_or_default();
+    pub(super) fn report(
+        &mut self,
+        token: Token,
+        mut record: Option<Record>,
+        woken: Option<Mark>,
+        new_runs: Vec<Run>,
+    ) {
+        let earlier = self.reports.remove(&token);
+        let earlier = earlier.map(|report| (report.record, report.woken, report.runs));
+        let (earlier_record, earlier_woken, mut runs) = earlier.unwrap_or_default();
+        merge_runs(&mut runs, new_runs);
         if let (Some(record), Some(earlier)) = (&mut record, &earlier_record) {
             record.error = record.error.take().or_else(|| earlier.error.clone());
             record.last_run = record.last_run.or(earlier.last_run);
         }
         self.sequence += 1;
         let (record, woken) = (record.or(earlier_record), woken.or(earlier_woken));
-        self.reports.insert(token, Report { token, sequence: self.sequence, record, woken });
+        self.reports.insert(token, Report { token, sequence: self.sequence, record, woken, runs });
     }
 
     pub(super) fn has_report(&self, token: Token) -> bool {
@@ -118,9 +132,11 @@ impl Outbox {
 
     pub(super) fn reported(&mut self, reports: &[Report], now: Instant) {
         for sent in reports {
-            if self.reports.get(&sent.token).is_some_and(|report| report.sequence == sent.sequence)
-            {
-                self.reports.remove(&sent.token);
+            match self.reports.get_mut(&sent.token) {
+                Some(newer) if newer.sequence != sent.sequence => {
+                    newer.runs.retain(|run| !sent.runs.contains(run));
+                }
+                _ => drop(self.reports.remove(&sent.token)),
             }
         }
         self.next_report = Some(now + REPORT_GAP);
@@ -153,9 +169,9 @@ mod tests {
     #[test]
     fn a_report_that_arrives_during_a_write_is_kept_and_merged() {
         let (mut outbox, now) = (Outbox::default(), Instant::now());
-        outbox.report(Token(1), record(1, Some("boom")), None);
+        outbox.report(Token(1), record(1, Some("boom")), None, vec![]);
         let sent = outbox.reports(now, 10);
-        outbox.report(Token(1), record(0, None), None);
+        outbox.report(Token(1), record(0, None), None, vec![]);
         outbox.reported(&sent, now);
         assert_eq!(outbox.reports(now, 10), []);
         assert_eq!(outbox.reports(now + REPORT_GAP, 10)[0].record, record(0, Some("boom")));

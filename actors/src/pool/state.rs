@@ -14,13 +14,15 @@ use super::offers::Giving;
 use super::outbox::Outbox;
 use super::reporter::Reporter;
 use super::rows::Rows;
+use super::summarizer::Summarizer;
 use crate::alarm::earliest;
 use crate::instance::Order;
+use crate::mail::MailClient;
 use crate::pass::{Hold, StopReason};
 use crate::planner::Profile;
 use crate::retry::pick;
 use crate::row::{Details, Labels, RowId, Token};
-use crate::store::{Arrival, Claim, LeaseId, Mark, Record};
+use crate::store::{Arrival, Claim, LeaseId, Mark, Record, Run};
 use crate::{BackoffStatus, Error, InstanceStatus, Kind, Lease, ManagerConfig, Status};
 
 pub(super) struct Pool {
@@ -33,6 +35,7 @@ pub(super) struct Pool {
     pub(super) calls: CallOrder,
     pub(super) meanwhile: Meanwhile,
     pub(super) reporter: Reporter,
+    pub(super) summarizer: Summarizer,
     pub(super) giving: Giving,
     /// What the actor has yet to do.
     pub(super) actions: Vec<Action>,
@@ -43,6 +46,7 @@ pub(super) struct Rules {
     pub(super) config: ManagerConfig,
     pub(super) kinds: BTreeMap<Arc<str>, Kind>,
     pub(super) labels: Labels,
+    pub(super) mail: MailClient,
 }
 
 impl Rules {
@@ -112,6 +116,8 @@ pub(super) struct Running {
 #[derive(Default)]
 pub(super) struct Meanwhile {
     pub(super) wakes: BTreeMap<RowId, Mark>,
+    /// Rows that got mail.
+    pub(super) mailed: BTreeSet<RowId>,
     pub(super) details: BTreeMap<RowId, Details>,
     /// Claims whose reports were stored.
     pub(super) reported: BTreeSet<Token>,
@@ -155,6 +161,7 @@ impl Pool {
             calls: CallOrder::default(),
             meanwhile: Meanwhile::default(),
             reporter: Reporter::default(),
+            summarizer: Summarizer::default(),
             giving: Giving::default(),
             actions: Vec::new(),
         }
@@ -171,6 +178,7 @@ impl Pool {
             self.backoff.next_batch(),
             call.filter(|_| !self.calls.is_calling()),
             self.outbox.next_report().filter(|_| !self.reporter.is_calling),
+            self.summary_due(),
         ])
     }
 
@@ -258,7 +266,8 @@ impl Pool {
         };
 
         let kind = row.profile.kind.clone();
-        let hold = Arc::new(Hold::new(kind.clone(), row.key.into(), &claim, lease.clone()));
+        let mail = self.rules.mail.clone();
+        let hold = Arc::new(Hold::new(kind.clone(), row.key.into(), &claim, lease.clone(), mail));
         if claim.weight != row.weight {
             self.claims.to_reweigh.insert(id);
         }
@@ -269,10 +278,12 @@ impl Pool {
             failed_on: std::mem::take(&mut claim.failed_on).into(),
         };
         self.claims.running.insert(id, running);
+        self.summarizer.note_claim(&kind);
         *self.claims.per_kind.entry(kind).or_default() += 1;
         self.claims.won += 1;
         self.giving.note_move_request(id, &details);
         claim.woken = self.meanwhile.wakes.remove(&id).or(claim.woken);
+        claim.has_mail |= self.meanwhile.mailed.remove(&id) && claim.slot == Some(0);
         self.actions.push(Action::Start(Box::new((hold, claim, details))));
     }
 
@@ -290,11 +301,12 @@ impl Pool {
         token: Token,
         record: Option<Record>,
         woken: Option<Mark>,
+        runs: Vec<Run>,
     ) {
         if let Some(record) = &record {
             self.note_failures(id, record.failures);
         }
-        self.outbox.report(token, record, woken);
+        self.outbox.report(token, record, woken, runs);
     }
 
     /// The instance's worker is dropped, so its claim can go.
@@ -302,6 +314,7 @@ impl Pool {
         let Some(Running { hold, .. }) = self.claims.running.remove(&id) else { return };
         self.claims.per_kind.entry(hold.kind.clone()).and_modify(|count| *count -= 1);
         self.giving.forget(id);
+        self.summarizer.collect(id, &hold);
         hold.given_up.store(true, Relaxed);
         self.outbox.release(id, hold.token, reason);
         self.actions.push(Action::Stopped(id, hold, reason));

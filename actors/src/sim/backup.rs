@@ -41,6 +41,8 @@ impl Database {
             history,
             listeners: std::mem::take(&mut tables.listeners),
             locks: Default::default(),
+            open_sessions: std::mem::take(&mut tables.open_sessions),
+            connections: tables.connections,
             sweep_limit: tables.sweep_limit,
             sequence: tables.sequence,
             run: tables.run + 1,

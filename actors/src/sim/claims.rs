@@ -201,6 +201,7 @@ impl Tables {
             }),
             woken: (stored.filter(|stored| stored.woken.is_some() || stored.fire_requests > 0))
                 .map(|_| self.mark()),
+            has_mail: *slot == Some(0) && self.has_mail(*row),
         })
     }
 

@@ -2,6 +2,7 @@
 
 use super::Database;
 use super::tables::Tables;
+use crate::mail::{Answer, Answered, MailId};
 use crate::row::Token;
 
 /// A fenced transaction between its check and its commit, which has its claim locked.
@@ -55,6 +56,15 @@ impl Fence {
     pub fn commit(self) -> bool {
         let tables = self.db.tables();
         tables.locks.get(&self.id).is_some_and(|lock| tables.honours(lock.token))
+    }
+
+    /// Commits with an answer to mail in it. Nothing is committed unless this returns `Stored`.
+    pub fn commit_answer(self, mail: MailId, answer: &Answer) -> Answered {
+        let mut tables = self.db.tables();
+        match tables.locks.get(&self.id).map(|lock| lock.token) {
+            Some(token) => tables.answer_mail(token, mail, answer),
+            None => Answered::ClaimLost,
+        }
     }
 }
 

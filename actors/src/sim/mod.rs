@@ -7,9 +7,11 @@ pub mod contract;
 mod fence;
 mod listing;
 mod loads;
+mod mail;
 mod offers;
 mod reports;
 mod rows;
+mod sessions;
 mod store;
 mod tables;
 
@@ -23,6 +25,7 @@ use tokio::time::Instant;
 
 pub use self::backup::Backup;
 pub use self::fence::Fence;
+pub use self::mail::Uncommitted;
 use self::store::MemoryStore;
 use self::tables::Tables;
 use crate::Error;
@@ -92,6 +95,8 @@ pub enum Step {
     Left,
     /// A sweep freed it.
     Expired,
+    /// A witness ended its lease, whose session had closed.
+    SessionClosed,
     /// The database went back to a time when it did not stand.
     Lost,
     /// It had been freed, and the database went back to a time when it stood.
@@ -109,7 +114,10 @@ impl Database {
         &self,
         between: impl Fn() -> LocalBoxFuture<'static, Result<(), Error>> + 'static,
     ) -> Rc<dyn Store> {
-        Rc::new(MemoryStore { db: self.clone(), between: Box::new(between) })
+        let mut tables = self.tables();
+        tables.connections += 1;
+        let connection = tables.connections;
+        Rc::new(MemoryStore { db: self.clone(), connection, between: Box::new(between) })
     }
 
     /// Asks the live replicas of this name to drain, as the SQL function `drain` does.

@@ -63,6 +63,7 @@ impl Tables {
                 let id = self.find(kind, key).ok_or_else(unknown)?;
                 self.request_move(id, to.as_deref())?.into()
             }
+            Command::Tell(mail) => self.tell(mail).map(|()| 1)?,
         };
         Ok(changed as u64)
     }
@@ -72,7 +73,7 @@ impl Tables {
         self.find(MANAGER_KIND, scope).unwrap_or_else(|| self.create(MANAGER_KIND, scope, None))
     }
 
-    fn find(&self, kind: &str, key: &str) -> Option<RowId> {
+    pub(super) fn find(&self, kind: &str, key: &str) -> Option<RowId> {
         self.names.get(&(kind.into(), key.into())).copied()
     }
 

@@ -1,22 +1,27 @@
 //! The [`Store`] over the tables. Each use of them is one statement.
 
+use std::rc::Rc;
+
 use async_trait::async_trait;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
 use tokio::sync::mpsc;
 
+use super::sessions::MemorySession;
 use super::{Database, Step};
 use crate::Error;
 use crate::command::Command;
 use crate::pass::StopReason;
 use crate::row::{RowId, Token};
 use crate::store::{
-    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Offered, Offers, Report, Request,
-    Standing, Store,
+    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Notification, Offered, Offers,
+    Report, Request, Session, Sightings, Standing, Store, Summary, Vantage,
 };
 
 pub(super) struct MemoryStore {
     pub(super) db: Database,
+    /// Names the connection that it looks at sessions from.
+    pub(super) connection: u64,
     /// Awaited between the statements of a call.
     pub(super) between: Box<dyn Fn() -> LocalBoxFuture<'static, Result<(), Error>>>,
 }
@@ -29,6 +34,23 @@ impl Store for MemoryStore {
 
     async fn renew(&self, lease: LeaseId) -> Result<bool, Error> {
         Ok(self.db.tables().renew(lease))
+    }
+
+    async fn open_session(&self) -> Result<Rc<dyn Session>, Error> {
+        Ok(Rc::new(MemorySession::new(self.db.clone())))
+    }
+
+    async fn look_at_sessions(&self) -> Result<Option<Sightings>, Error> {
+        Ok(Some(self.db.tables().sightings(self.connection)))
+    }
+
+    async fn end_abandoned(
+        &self,
+        vantage: &Vantage,
+        lease: LeaseId,
+        number: u64,
+    ) -> Result<bool, Error> {
+        Ok(self.db.tables().end_abandoned(self.connection, vantage, lease, number))
     }
 
     async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
@@ -52,6 +74,7 @@ impl Store for MemoryStore {
             (self.between)().await?;
         }
         let mut listing = self.db.tables().look(request);
+        listing.sessions = request.sessions.then(|| self.db.tables().sightings(self.connection));
         if listing.complete || !listing.changed.is_empty() {
             (self.between)().await?;
             listing.rows = self.db.tables().rows_for(request.lease, &listing);
@@ -104,6 +127,11 @@ impl Store for MemoryStore {
         Ok(())
     }
 
+    /// No actor reads a summary back, so only the SQL store keeps them.
+    async fn store_summary(&self, _: &Summary) -> Result<(), Error> {
+        Ok(())
+    }
+
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
         Ok(self.db.tables().release(claims))
     }
@@ -112,11 +140,10 @@ impl Store for MemoryStore {
         self.db.tables().apply(command)
     }
 
-    fn listen(&self) -> Option<LocalBoxStream<'static, ()>> {
-        // Notifications that nobody has read yet merge, as those of one transaction do.
-        let (listener, mut notifications) = mpsc::channel(1);
+    fn listen(&self) -> Option<LocalBoxStream<'static, Notification>> {
+        let (listener, mut notifications) = mpsc::unbounded_channel();
         self.db.tables().listeners.push(listener);
         let later = stream::poll_fn(move |cx| notifications.poll_recv(cx));
-        Some(stream::iter([()]).chain(later).boxed_local())
+        Some(stream::iter([Notification::Change]).chain(later).boxed_local())
     }
 }

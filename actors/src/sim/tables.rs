@@ -10,12 +10,13 @@ use tokio::time::Instant;
 use super::fence::Lock;
 use super::listing::Change;
 use super::loads::Share;
+use super::mail::MailTables;
 use super::offers::OpenedOffer;
 use super::reports::Sickness;
 use super::{Entry, Holding, Step};
 use crate::pass::StopReason;
 use crate::row::{Details, Row, RowId, Token, has_labels, in_chain};
-use crate::store::{Arrival, Candidate, Grant, LeaseId, Offer, Record, Standing};
+use crate::store::{Arrival, Candidate, Grant, LeaseId, Notification, Offer, Record, Standing};
 
 /// A row's kind and key.
 pub(super) type Name = (Arc<str>, Arc<str>);
@@ -32,15 +33,20 @@ pub(super) struct Tables {
     pub(super) offers: BTreeMap<(RowId, u32), OpenedOffer>,
     /// The open fenced transactions, by id.
     pub(super) locks: BTreeMap<i64, Lock>,
+    /// The sessions that hold their locks, by lease and number.
+    pub(super) open_sessions: BTreeSet<(LeaseId, u64)>,
+    /// How many stores have connected.
+    pub(super) connections: u64,
     /// The most claims that one sweep frees.
     pub(super) sweep_limit: Option<usize>,
     pub(super) history: Vec<Entry>,
     /// A mark is the server's run and a length of this log.
     pub(super) log: Vec<Change>,
     pub(super) pruned: usize,
-    pub(super) listeners: Vec<mpsc::Sender<()>>,
-    /// When the last notification went out.
-    pub(super) notified: Option<Instant>,
+    pub(super) listeners: Vec<mpsc::UnboundedSender<Notification>>,
+    /// When the last notification that may be skipped went out: to all, and to each lease.
+    pub(super) notified: BTreeMap<Option<LeaseId>, Instant>,
+    pub(super) mail: MailTables,
     /// How many ids were issued. Like the clock that is their floor in SQL, it never goes back.
     pub(super) sequence: i64,
     /// Rises with each restore.
@@ -76,6 +82,11 @@ pub(super) struct StoredLease {
     pub(super) renewals: u64,
     /// It was given back or swept, and some of its claims are still to be freed.
     ended: bool,
+    /// The number of its recorded session, or 0.
+    pub(super) session: u64,
+    pub(super) crash_grace: Option<Duration>,
+    /// What the history says of the claims that a sweep frees.
+    pub(super) expiry_step: Step,
     pub(super) draining: bool,
     /// An operator has asked for a drain, which by itself stops no claim.
     asked_to_drain: bool,
@@ -162,6 +173,9 @@ impl Tables {
             expires: Instant::now() + candidate.ttl,
             renewals: 0,
             ended: false,
+            session: 0,
+            crash_grace: None,
+            expiry_step: Step::Expired,
             draining: false,
             asked_to_drain: false,
             epoch: 0,
@@ -221,7 +235,7 @@ impl Tables {
         let over: Vec<_> = over.map(|(&id, _)| id).collect();
         let mut most = self.sweep_limit.unwrap_or(usize::MAX);
         for &id in &over {
-            most -= self.end(id, Step::Expired, most);
+            most -= self.end(id, self.leases[&id].expiry_step, most);
         }
         !over.is_empty()
     }

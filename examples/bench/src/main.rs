@@ -2,6 +2,7 @@
 
 mod cases;
 mod chart;
+mod mailbox;
 mod meter;
 mod os;
 mod process;
@@ -56,6 +57,10 @@ enum Case {
     Wake,
     /// A cursor on one transaction of 1,000,000 rows, against one of 100,000
     Drain,
+    /// Asks, fenced answers, backlogs, and what mail costs the other replicas (6 minutes)
+    Mail,
+    /// `status`, `check` and the dashboard at 100,000 and 1,000,000 rows (10 minutes, 4 GB)
+    Seeing,
     /// The pages that each statement reads at 100,000 rows, whatever the statistics
     Plans,
     /// Whether memory and tables level off under constant change (20 minutes)
@@ -93,6 +98,8 @@ async fn main() -> Result<()> {
             Case::Fence => cases::fence::run(size, &mut report).await,
             Case::Wake => cases::wake::run(size, &mut report).await,
             Case::Drain => cases::drain::run(size, &mut report).await,
+            Case::Mail => cases::mail::run(size, &mut report).await,
+            Case::Seeing => cases::seeing::run(size, &mut report).await,
             Case::Plans => cases::plans::run(size, &mut report).await,
             Case::Churn => cases::churn::run(size, &mut report).await,
         };

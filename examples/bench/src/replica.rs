@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader, stdin};
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
+use crate::mailbox;
 use crate::meter::Meter;
 
 pub const KIND: &str = "bench";
@@ -22,6 +23,8 @@ pub enum Role {
     Idle { claim_retry: Option<(Duration, Duration)> },
     /// Passes that now and then save a checkpoint or fail, with a short history.
     Churn { retention: Duration },
+    /// Passes that deal with their mail.
+    Mail,
     /// No fleet: a tokio task for each row, as the floor.
     Bare { rows: u64, poll_rate: Duration },
 }
@@ -33,6 +36,8 @@ pub enum Request {
     Backoff,
     /// Adds `lateness_p99_ms`, since the last such request.
     Lateness,
+    /// Sets whether the passes look in their mailboxes.
+    ReadMail(bool),
     Shutdown,
 }
 
@@ -45,6 +50,8 @@ pub struct Counts {
     /// Rows that are claimed and have ticked.
     pub running: u64,
     pub declined: u64,
+    /// The echoes and writes that mail has asked for, and that were made.
+    pub handled: u64,
     pub least_streak: Option<u32>,
     pub lateness_p99_ms: Option<f64>,
 }
@@ -52,8 +59,15 @@ pub struct Counts {
 static TICKS: AtomicU64 = AtomicU64::new(0);
 static RUNNING: AtomicU64 = AtomicU64::new(0);
 
+#[derive(Clone, Copy)]
+enum Work {
+    Nothing,
+    Churn,
+    Mail,
+}
+
 struct Row {
-    churns: bool,
+    work: Work,
     ticked: bool,
 }
 
@@ -64,7 +78,11 @@ impl Worker for Row {
             RUNNING.fetch_add(1, Relaxed);
         }
         // Boxed, so that an empty pass does not carry its state.
-        if self.churns { Box::pin(churn(tick)).await } else { Ok(()) }
+        match self.work {
+            Work::Nothing => Ok(()),
+            Work::Churn => Box::pin(churn(tick)).await,
+            Work::Mail => Box::pin(mailbox::pass(tick)).await,
+        }
     }
 }
 
@@ -86,9 +104,9 @@ async fn churn(tick: Tick) -> Result<(), BoxError> {
     }
 }
 
-async fn start_fleet(name: &str, config: ManagerConfig, churns: bool) -> Result<Fleet> {
+async fn start_fleet(name: &str, config: ManagerConfig, work: Work) -> Result<Fleet> {
     let build =
-        move |_: Claimed<serde::de::IgnoredAny>| async move { Ok(Row { churns, ticked: false }) };
+        move |_: Claimed<serde::de::IgnoredAny>| async move { Ok(Row { work, ticked: false }) };
     let builder = Fleet::builder(std::env::var(URL_VARIABLE)?).name(name).config(config);
     Ok(builder.worker(KIND, build).start().await?)
 }
@@ -114,13 +132,15 @@ pub async fn run(name: &str, role: Role) -> Result<()> {
     metrics::set_global_recorder(meter.clone()).map_err(|error| anyhow!("{error}"))?;
     let config = ManagerConfig::default();
     let fleet = match role {
-        Role::Idle { claim_retry: None } => Some(start_fleet(name, config, false).await?),
-        Role::Idle { claim_retry: Some((base, cap)) } => {
-            Some(start_fleet(name, config.claim_retry(RetryPolicy::new(base, cap)), false).await?)
-        }
+        Role::Idle { claim_retry: None } => Some(start_fleet(name, config, Work::Nothing).await?),
+        Role::Idle { claim_retry: Some((base, cap)) } => Some(
+            start_fleet(name, config.claim_retry(RetryPolicy::new(base, cap)), Work::Nothing)
+                .await?,
+        ),
         Role::Churn { retention } => {
-            Some(start_fleet(name, config.history_retention(retention), true).await?)
+            Some(start_fleet(name, config.history_retention(retention), Work::Churn).await?)
         }
+        Role::Mail => Some(start_fleet(name, config, Work::Mail).await?),
         Role::Bare { rows, poll_rate } => {
             start_bare(rows, poll_rate, &meter);
             None
@@ -135,6 +155,7 @@ pub async fn run(name: &str, role: Role) -> Result<()> {
                 extra.least_streak = waiting.iter().map(|row| row.streak).min();
             }
             (Request::Lateness, _) => extra.lateness_p99_ms = meter.lateness.take_p99(),
+            (Request::ReadMail(reads), _) => mailbox::READS.store(reads, Relaxed),
             (Request::Shutdown, Some(fleet)) => fleet.shutdown().await?,
             _ => {}
         }
@@ -143,6 +164,7 @@ pub async fn run(name: &str, role: Role) -> Result<()> {
             held: meter.instances(),
             running: RUNNING.load(Relaxed),
             declined: meter.declined(),
+            handled: mailbox::HANDLED.load(Relaxed),
             ..extra
         };
         println!("{}", serde_json::to_string(&counts)?);

@@ -21,6 +21,8 @@ pub struct Size {
     pub busy_window: Duration,
     /// How often each statement runs on a table. Postgres caches a plan after five runs.
     pub plan_rounds: usize,
+    /// The rows that get mail.
+    pub mailboxes: u64,
     pub churn: Duration,
     pub churn_rows: u64,
 }
@@ -37,6 +39,7 @@ impl Size {
         peer_window: Duration::from_secs(30),
         busy_window: Duration::from_secs(5),
         plan_rounds: 8,
+        mailboxes: 1_000,
         churn: Duration::from_secs(20 * 60),
         churn_rows: 2_000,
     };
@@ -52,6 +55,7 @@ impl Size {
         peer_window: Duration::from_millis(400),
         busy_window: Duration::from_millis(150),
         plan_rounds: 1,
+        mailboxes: 5,
         churn: Duration::from_secs(1),
         churn_rows: 30,
     };

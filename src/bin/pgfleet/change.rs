@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use pgfleet::inspect::{Instance, Query};
 use pgfleet::tokio_postgres::types::Type;
 use pgfleet::{Declare, Fire, MANAGER_KIND, Remove, Resume, RowMessage, Suspend, Wake};
-use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use crate::args::{self, Rows};
@@ -47,7 +47,8 @@ pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> 
         message = message.if_absent();
     }
     // Telling the two apart shows a mistyped key, which creates a row instead of changing one.
-    let existed = db.count("worker", &Filter::row(Some(&args.kind), Some(&args.key))).await? > 0;
+    let existed =
+        db.sql.count("worker", &Filter::row(Some(&args.kind), Some(&args.key))).await? > 0;
     let done = match send(db, message).await? {
         0 => "unchanged",
         _ if existed => "updated",
@@ -167,13 +168,13 @@ pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
     if !wait {
         return Ok(());
     }
-    let has_arrived = |holder: &&Holder| match to {
+    let has_arrived = |holder: &&Instance| match to {
         Some(name) => holder.replica == *name,
         None => before.iter().all(|old| old.replica_id != holder.replica_id),
     };
     // The lowest slot is the one that moves. Any new claim on it is the end of this move.
     let moved = before.iter().min_by_key(|old| old.slot);
-    let is_new_claim = |holder: &&Holder| {
+    let is_new_claim = |holder: &&Instance| {
         moved.is_some_and(|old| holder.slot == old.slot && holder.token > old.token)
     };
     let deadline = Instant::now() + db.timeout;
@@ -182,7 +183,7 @@ pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
         if let Some(holder) = holders.iter().find(has_arrived) {
             return say(&format!("it runs on {:?}", holder.replica));
         }
-        if let Some(Holder { replica, .. }) = holders.iter().find(is_new_claim) {
+        if let Some(Instance { replica, .. }) = holders.iter().find(is_new_claim) {
             let is_back = moved.is_some_and(|old| old.replica == *replica);
             let place = if is_back { "is back on" } else { "went to" };
             return Err(Failure::No(format!(
@@ -199,21 +200,8 @@ pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
     }
 }
 
-#[derive(Deserialize)]
-struct Holder {
-    replica: String,
-    replica_id: i64,
-    slot: Option<u32>,
-    token: i64,
-}
-
-async fn holders(db: &Database, kind: &String, key: &String) -> Result<Vec<Holder>, Failure> {
-    let filter = Filter::row(Some(kind), Some(key));
-    let sql = format!(
-        "SELECT replica, replica_id, slot, token FROM {}.instance WHERE {filter}",
-        db.schema
-    );
-    db.select(&sql, &filter).await?.parse()
+async fn holders(db: &Database, kind: &str, key: &str) -> Result<Vec<Instance>, Failure> {
+    Ok(db.inspector.list(&Query::new().kind(kind).key(key).limit(u32::MAX)).await?.items)
 }
 
 pub async fn drain(db: &Database, replica: &str, wait: bool) -> Result<(), Failure> {
@@ -227,7 +215,7 @@ pub async fn drain(db: &Database, replica: &str, wait: bool) -> Result<(), Failu
         return Err(Failure::No(why));
     }
     say(&format!("told {} named {replica:?} to drain", count(told, "replica")))?;
-    if db.count("replica", &Filter::default().and("state = ?", Some("active"))).await? == 0 {
+    if db.sql.count("replica", &Filter::default().and("state = ?", Some("active"))).await? == 0 {
         note("no replica is active now, so the rows wait for one");
     }
     // By lease, as a replica that restarts under the same name may claim again.
@@ -244,7 +232,7 @@ fn filter(rows: &Rows) -> Filter {
 
 /// Counts the selected rows. To find none is an error, as the name is most likely mistyped.
 async fn find(db: &Database, rows: &Rows) -> Result<u64, Failure> {
-    match db.count("worker", &filter(rows)).await? {
+    match db.sql.count("worker", &filter(rows)).await? {
         0 if !rows.if_exists => Err(unknown(&rows.kind, rows.key.as_deref())),
         found => Ok(found),
     }
@@ -271,7 +259,7 @@ fn report(verb: &str, changed: u64, found: u64) -> Result<(), Failure> {
 async fn stopped(db: &Database, filter: &Filter) -> Result<(), Failure> {
     let deadline = Instant::now() + db.timeout;
     loop {
-        match db.count("instance", filter).await? {
+        match db.sql.count("instance", filter).await? {
             0 => return Ok(()),
             left if Instant::now() >= deadline => {
                 let (left, waited) = (count(left, "instance"), exact(db.timeout));

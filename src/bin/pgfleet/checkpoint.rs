@@ -1,12 +1,12 @@
 //! The commands on one checkpoint.
 
+use pgfleet::inspect::{self, Query};
 use pgfleet::tokio_postgres::types::Type;
 
 use crate::args::{self, Checkpoint, Slot};
 use crate::change::unknown;
 use crate::database::{Database, Filter};
 use crate::failure::Failure;
-use crate::records::{self, Record};
 use crate::screen::say;
 use crate::text::escape_json;
 
@@ -24,7 +24,7 @@ async fn get(db: &Database, slot: &Slot) -> Result<(), Failure> {
     if let Some(value) = read(db, slot).await? {
         return say(&value);
     }
-    match db.count("worker_state", &Filter::row(Some(&slot.kind), Some(&slot.key))).await? {
+    match db.sql.count("worker_state", &Filter::row(Some(&slot.kind), Some(&slot.key))).await? {
         0 => Err(unknown(&slot.kind, Some(&slot.key))),
         _ => Err(Failure::No(format!("slot {} of the row has no checkpoint", slot.slot))),
     }
@@ -49,10 +49,8 @@ async fn set(db: &Database, slot: &Slot, value: Option<&str>) -> Result<(), Fail
 }
 
 async fn read(db: &Database, slot: &Slot) -> Result<Option<String>, Failure> {
-    let filter = Filter::row(Some(&slot.kind), Some(&slot.key))
-        .and("slot = ?::integer", Some(slot.slot.to_string()));
-    let columns = records::Checkpoint::COLUMNS;
-    let sql = format!("SELECT {columns} FROM {}.checkpoint WHERE {filter}", db.schema);
-    let found = db.select(&sql, &filter).await?.parse::<records::Checkpoint>()?.pop();
-    Ok(found.map(|checkpoint| escape_json(checkpoint.value.get())))
+    let query = Query::<inspect::Checkpoint>::new().kind(&slot.kind).key(&slot.key);
+    let query = query.slot(slot.slot.unsigned_abs()).with_value();
+    let found = db.inspector.list(&query).await?.items.pop();
+    Ok(found.and_then(|checkpoint| checkpoint.value).map(|value| escape_json(value.get())))
 }

@@ -72,7 +72,14 @@ impl From<pgfleet::Error> for Failure {
     fn from(error: pgfleet::Error) -> Self {
         match error {
             pgfleet::Error::Invalid(why) => Self::Usage(why),
-            pgfleet::Error::UnknownRow { .. } => Self::No(error.to_string()),
+            pgfleet::Error::UnknownRow { .. }
+            | pgfleet::Error::Suspended { .. }
+            | pgfleet::Error::Unserved { .. }
+            | pgfleet::Error::MailboxFull { .. }
+            | pgfleet::Error::Refused(_) => Self::No(error.to_string()),
+            pgfleet::Error::Unavailable(ref why) if why.contains("statement timeout") => {
+                Self::CouldNot(format!("{why}; --timeout allows it longer"))
+            }
             _ => Self::CouldNot(error.to_string()),
         }
     }
@@ -84,7 +91,8 @@ impl From<tokio_postgres::Error> for Failure {
         // The detail is left out: it can quote a config or a checkpoint.
         let (code, message) = (refusal.code().code(), refusal.message());
         match (code, message.strip_prefix("pgfleet: ")) {
-            ("P0002" | "22023" | "55000" | "55006", Some(why)) => Self::No(why.into()),
+            ("P0002" | "22023" | "55000" | "55006" | "PF004", Some(why)) => Self::No(why.into()),
+            ("22001", Some(why)) => Self::Usage(why.into()),
             ("23514" | "22P05" | "22P02" | "22003", _) => Self::Usage(message.into()),
             ("57014", _) => Self::CouldNot(format!("{message}; --timeout allows it longer")),
             _ => Self::CouldNot(format!("the database refused: {message} (SQLSTATE {code})")),

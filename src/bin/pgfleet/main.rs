@@ -1,27 +1,31 @@
-//! The `pgfleet` command. It changes things only through the library's public API and public SQL.
+//! The `pgfleet` command. It reads through `pgfleet::inspect`, and changes things only through the
+//! library's public API and public SQL.
 
 mod args;
 mod change;
 mod checkpoint;
-mod cursors;
 mod database;
 mod failure;
 mod list;
+mod log;
+mod mail;
 mod not_running;
-mod placement;
 mod records;
+mod reshard;
 #[cfg(feature = "schedule")]
 mod schedule;
 mod screen;
 mod status;
 mod table;
-mod text;
-mod warnings;
+mod top;
+mod ui;
+mod watch;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
+use pgfleet::inspect::internal as text;
 
 use crate::args::{Cli, Command};
 use crate::database::Database;
@@ -43,25 +47,31 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
     if let Command::Migrate { print: true, from } = command {
         return screen::print(&pgfleet::migration_sql_from(&connection.schema, from)?);
     }
-    warnings::show();
+    log::show();
     let db = Database::open(&connection, matches!(command, Command::Migrate { .. })).await?;
     let outcome = match command {
         Command::Status(args) => status::status(&db, args).await,
         Command::Check(args) => status::check(&db, args).await,
+        Command::Top(args) => top::top(&db, args).await,
+        Command::Runs(args) => list::runs(&db, args).await,
+        Command::Ui(args) => ui::serve(&db, args).await,
         Command::Workers(args) => list::workers(&db, args).await,
         Command::Replicas(args) => list::replicas(&db, args).await,
         Command::Instances(args) => list::instances(&db, args).await,
         Command::History(args) => list::history(&db, args).await,
         Command::Checkpoints(args) => list::checkpoints(&db, args).await,
-        Command::Cursors(args) => cursors::list(&db, args).await,
+        Command::Cursors(args) => list::cursors(&db, args).await,
         Command::Declare(args) => change::declare(&db, args).await,
         Command::Remove { rows, confirm } => change::remove(&db, rows, confirm).await,
         Command::Suspend { rows, reason, wait } => change::suspend(&db, rows, reason, wait).await,
         Command::Resume { rows, reason } => change::resume(&db, rows, reason).await,
         Command::Wake { rows } => change::wake(&db, rows).await,
         Command::Fire { rows } => change::fire(&db, rows).await,
+        Command::Tell(message) => mail::tell(&db, message).await,
+        Command::Ask(message) => mail::ask(&db, message).await,
+        Command::Mail(command) => mail::run(&db, command).await,
         Command::Move(args) => change::move_row(&db, args).await,
-        Command::Reshard(args) => cursors::reshard(&db, args).await,
+        Command::Reshard(args) => reshard::reshard(&db, args).await,
         Command::Drain { replica, wait } => change::drain(&db, &replica, wait).await,
         Command::Checkpoint(command) => checkpoint::run(&db, command).await,
         Command::Migrate { .. } => {

@@ -1,10 +1,10 @@
-//! Tells whoever has woken, fired or declared a row that nothing will run it.
+//! Tells whoever has woken, fired, told or declared a row that nothing will run it.
 
+use pgfleet::inspect::{Query, Row, State, WaitReason};
 use serde::Deserialize;
 
 use crate::database::{Database, Filter};
 use crate::failure::Failure;
-use crate::records::{Record, Worker};
 use crate::screen::note;
 use crate::text::count;
 
@@ -13,10 +13,9 @@ use crate::text::count;
 /// The change has been made, so a look that fails does not fail the command. The table is read
 /// first, as a role that only declares and wakes may not read `worker_state`.
 pub async fn explain(db: &Database, kind: &String, key: Option<&String>) {
-    let filter = Filter::row(Some(kind), key);
     let _ = match key {
-        Some(_) => explain_row(db, &filter).await,
-        None => explain_kind(db, &filter).await,
+        Some(key) => explain_row(db, kind, key).await,
+        None => explain_kind(db, &Filter::row(Some(kind), None)).await,
     };
 }
 
@@ -24,17 +23,17 @@ pub async fn explain(db: &Database, kind: &String, key: Option<&String>) {
 const HAS_NO_TAKER: &str =
     "(state = 'unserved' OR holders = '{}' AND wait_reason IN ('standby', 'no_room'))";
 
-async fn explain_row(db: &Database, filter: &Filter) -> Result<(), Failure> {
+async fn explain_row(db: &Database, kind: &String, key: &String) -> Result<(), Failure> {
     #[derive(Deserialize)]
     struct Switches {
         suspended: bool,
         suspended_reason: Option<String>,
         target: Option<u32>,
     }
-    let schema = &db.schema;
+    let (schema, filter) = (&db.schema, &Filter::row(Some(kind), Some(key)));
     let sql =
         format!("SELECT suspended, suspended_reason, target FROM {schema}.worker WHERE {filter}");
-    for row in db.select(&sql, filter).await?.parse::<Switches>()? {
+    for row in db.sql.select(&sql, filter).await?.parse::<Switches>()? {
         if row.suspended {
             let why = row.suspended_reason.map(|why| format!(" ({why})")).unwrap_or_default();
             note(&format!("the row is suspended{why}, and will not run until `pgfleet resume`"));
@@ -43,11 +42,14 @@ async fn explain_row(db: &Database, filter: &Filter) -> Result<(), Failure> {
             note("the row is disabled, and will not run until its target is above 0");
         }
     }
-    let columns = Worker::COLUMNS;
-    let sql =
-        format!("SELECT {columns} FROM {schema}.worker_state WHERE {filter} AND {HAS_NO_TAKER}");
-    for row in db.select(&sql, filter).await?.parse::<Worker>()? {
-        let state = if row.is_unserved() { "is unserved" } else { "waits for a replica" };
+    for row in db.inspector.list(&Query::<Row>::new().kind(kind).key(key)).await?.items {
+        let state = match (row.state, row.wait_reason) {
+            (State::Unserved, _) => "is unserved",
+            (_, Some(WaitReason::Standby | WaitReason::NoRoom)) if row.holders.is_empty() => {
+                "waits for a replica"
+            }
+            _ => continue,
+        };
         note(&format!("the row {state}: {}", row.why_waiting().unwrap_or_default()));
     }
     Ok(())
@@ -59,7 +61,7 @@ async fn explain_kind(db: &Database, filter: &Filter) -> Result<(), Failure> {
         ("worker", "target = 0 AND NOT suspended", "disabled"),
         ("worker_state", HAS_NO_TAKER, "unserved, or waiting for an active replica with room"),
     ] {
-        let rows = db.count(relation, &filter.clone().and_always(condition)).await?;
+        let rows = db.sql.count(relation, &filter.clone().and_always(condition)).await?;
         if rows > 0 {
             note(&format!("{} will not run for now: {why}", count(rows, "row")));
         }

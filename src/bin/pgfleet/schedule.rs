@@ -29,7 +29,7 @@ pub async fn show_next_firings(db: &Database, row: &Filter) -> Result<(), Failur
         db.schema
     );
     // The row has been declared, so a look that fails does not fail the command.
-    let Ok(answer) = db.select(&sql, row).await else { return Ok(()) };
+    let Ok(answer) = db.sql.select(&sql, row).await else { return Ok(()) };
     let Some(Stored { config, zone }) = answer.parse()?.pop() else { return Ok(()) };
     match serde_json::from_str(config.get()) {
         Ok(schedule) => print(&schedule, zone.as_deref().unwrap_or("UTC"), answer.now),

@@ -82,6 +82,8 @@ BEGIN
                     SELECT string_agg(format('ALTER VIEW %I SET (%s);', relname, array_to_string(reloptions, ', ')), ' ')
                     INTO restore_views FROM pg_class
                     WHERE oid IN (SELECT to_regclass(unnest(altered))) AND relkind = 'v' AND reloptions IS NOT NULL;
+                    PERFORM set_config('pgfleet.worker_state_options', coalesce(array_to_string(reloptions, ', '), ''), true)
+                    FROM pg_class WHERE oid = 'worker_state'::regclass;
                     SET LOCAL pgfleet.upgrading = on;
                     EXECUTE $locked$
 {locked}

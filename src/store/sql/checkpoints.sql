@@ -80,7 +80,7 @@ DECLARE
 BEGIN
     SELECT * INTO found_row FROM worker w WHERE w.kind = set_checkpoint.kind AND w.key = set_checkpoint.key FOR SHARE;
     IF NOT FOUND THEN
-        RAISE 'pgfleet: there is no row of kind % with key %', to_json(kind), to_json(key) USING ERRCODE = 'no_data_found';
+        PERFORM _refuse_unknown_row(kind, key);
     ELSIF found_row.target IS NULL OR slot IS NULL OR slot < 0
         OR value IS NOT NULL AND slot >= greatest(found_row.target, 1) THEN
         RAISE 'pgfleet: the row has no slot %', slot USING ERRCODE = 'invalid_parameter_value';

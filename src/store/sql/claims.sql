@@ -176,7 +176,7 @@ CREATE OR REPLACE FUNCTION _claims_page(
 ) RETURNS TABLE (
     token bigint, worker_id bigint, slot bigint, weight integer, arrival text, offered text, on_trial boolean,
     failures bigint, only_builds boolean, failed_on bigint[], since_run bigint, retry_in bigint, woken text,
-    poll_rate bigint, config text, move_to bigint
+    has_mail boolean, poll_rate bigint, config text, move_to bigint
 )
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -185,7 +185,7 @@ DECLARE
     sick_in text[] := ARRAY(SELECT s.kind FROM sickness s WHERE s.lease_id = holder);
 BEGIN
     FOR token, worker_id, slot, weight, arrival, offered, on_trial, failures, only_builds, failed_on, since_run, retry_in,
-        woken, poll_rate, config, move_to
+        woken, has_mail, poll_rate, config, move_to
     IN
         SELECT c.token, c.worker_id, c.slot, coalesce(p.weight, 1), p.arrival,
                (SELECT o.reason FROM offer o WHERE o.token = c.token), c.kind = ANY (sick_in),
@@ -194,6 +194,8 @@ BEGIN
                -- A requested firing counts as a wake, since an earlier holder may have answered only the wake.
                coalesce((SELECT mark FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1),
                         (SELECT mark FROM fire_request f WHERE f.worker_id = c.worker_id LIMIT 1)),
+               c.slot = 0 AND (SELECT true FROM stored_mail s WHERE s.worker_id = c.worker_id AND s.state = 'waiting'
+                                 AND (s.deadline <= statement_timestamp()) IS NOT TRUE LIMIT 1) IS NOT NULL,
                _micros(w.poll_rate), _config_text(w.key, w.config),
                (SELECT m.to_lease FROM move_request m WHERE m.token = c.token AND w.key IS NOT NULL ORDER BY m.asked_at DESC LIMIT 1)
         FROM (SELECT * FROM claim c

@@ -27,19 +27,70 @@ ALTER TABLE worker
     ENABLE ALWAYS TRIGGER log_insert, ENABLE ALWAYS TRIGGER log_update,
     ENABLE ALWAYS TRIGGER log_delete, ENABLE ALWAYS TRIGGER log_truncate;
 
--- NOTIFY serialises the commits that carry it, so it is skipped when one went out a moment ago; a
--- notified reader looks again shortly after. Freed slots always notify: they come in few batches.
 -- Postgres refuses to prepare a transaction that has notified, so that one is left to polling.
-CREATE OR REPLACE FUNCTION _notify() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
-DECLARE
-    millis bigint := date_part('epoch', clock_timestamp()) * 1000;
+CREATE OR REPLACE FUNCTION _may_notify() RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
-    IF NEW.what = 'freed' OR abs(millis - coalesce(pg_sequence_last_value('notified_at'), 0)) >= 10 THEN
-        IF (SELECT notify FROM setting) IS NOT FALSE
-            AND coalesce(current_query(), '') !~* 'prepare[[:space:]]+transaction' THEN
-            PERFORM setval('notified_at', millis), pg_notify(TG_TABLE_SCHEMA, '');
+    RETURN (SELECT notify FROM setting) IS NOT FALSE AND coalesce(current_query(), '') !~* 'prepare[[:space:]]+transaction';
+END $$;
+
+-- The number of the present 10 ms, in the bits above the lowest 40. Only a sequence can be shared
+-- without a lock, so this and what happened in those 10 ms must fit in one value.
+CREATE OR REPLACE FUNCTION _notify_period() RETURNS bigint LANGUAGE sql VOLATILE
+RETURN (_clock_micros() / 10000 % 8388607 + 1) << 40;
+
+-- Whether this lease has had no NOTIFY of its own in the present 10 ms. If so, this notes that it gets one.
+-- The oldest 40 leases have a bit each. Any further lease is notified every time.
+CREATE OR REPLACE FUNCTION _is_time_to_notify(holder bigint) RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    period bigint := _notify_period();
+    notified bigint := pg_sequence_last_value('notified_leases');
+    place integer := (SELECT count(*) FROM lease WHERE id < holder);
+BEGIN
+    IF notified >> 40 IS DISTINCT FROM period >> 40 THEN
+        notified := period;
+    END IF;
+    IF place < 40 THEN
+        IF (notified >> place) & 1 = 1 THEN
+            RETURN false;
         END IF;
+        PERFORM setval('notified_leases', notified | (1::bigint << place));
+    END IF;
+    RETURN true;
+END $$;
+
+-- A wake or mail is news only for the row's holders, so its NOTIFY names a lease, and the other
+-- replicas ignore it. Any other change is for all.
+--
+-- NOTIFY serialises the commits that carry it, so it is skipped when one went out a moment ago; a
+-- notified reader looks again shortly after. Freed slots and asks always notify: they come in batches.
+CREATE OR REPLACE FUNCTION _notify() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    millis bigint;
+    holder bigint;
+    this_wake bigint;
+BEGIN
+    -- This spares a storm of wakes on one row the look-ups below.
+    IF NEW.what = 'wake' THEN
+        this_wake := _notify_period() | (NEW.ids[1] & ((1::bigint << 40) - 1));
+        IF this_wake = pg_sequence_last_value('notified_wake') THEN
+            RETURN NULL;
+        END IF;
+        this_wake := setval('notified_wake', this_wake);
+    END IF;
+    IF NEW.what IN ('wake', 'mail', 'ask') THEN
+        FOR holder IN SELECT lease_id FROM claim WHERE worker_id = NEW.ids[1] AND (NEW.what = 'wake' OR slot + 0 = 0) LOOP
+            IF NEW.what = 'ask' THEN
+                PERFORM pg_notify(TG_TABLE_SCHEMA, 'ask ' || holder) WHERE _may_notify();
+            ELSIF _is_time_to_notify(holder) THEN
+                PERFORM pg_notify(TG_TABLE_SCHEMA, 'lease ' || holder) WHERE _may_notify();
+            END IF;
+        END LOOP;
+        RETURN NULL;
+    END IF;
+    millis := _clock_micros() / 1000;
+    IF NEW.what = 'freed' OR abs(millis - coalesce(pg_sequence_last_value('notified_at'), 0)) >= 10 THEN
+        PERFORM setval('notified_at', millis), pg_notify(TG_TABLE_SCHEMA, '') WHERE _may_notify();
     END IF;
     RETURN NULL;
 END $$;
@@ -72,11 +123,12 @@ RETURN pg_snapshot_xmin(later) >= pg_snapshot_xmax(earlier)
     OR pg_snapshot_xmax(later) >= pg_snapshot_xmax(earlier)
        AND NOT EXISTS (SELECT FROM pg_snapshot_xip(later) AS running WHERE pg_visible_in_snapshot(running, earlier));
 
--- The entries that `previous` could not see, one for each id that they name.
-CREATE OR REPLACE FUNCTION _news_since(previous pg_snapshot) RETURNS TABLE (what text, id bigint) LANGUAGE sql STABLE AS $$
-    SELECT what, id
+-- The entries that `previous` could not see, one for each row that they name. An ask counts as mail.
+CREATE OR REPLACE FUNCTION _news_since(previous pg_snapshot) RETURNS TABLE (what text, id bigint, mail_id bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN what = 'ask' THEN 'mail' ELSE what END, id, CASE WHEN what IN ('mail', 'ask') THEN ids[2] END
     FROM (SELECT what, ids FROM change WHERE xid >= pg_snapshot_xmax(previous) AND xid < pg_snapshot_xmax(pg_current_snapshot())
           UNION ALL
           SELECT what, ids FROM change WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(previous)))) unseen
-    LEFT JOIN LATERAL unnest(unseen.ids) AS id ON true
+    LEFT JOIN LATERAL unnest(CASE WHEN what IN ('mail', 'ask') THEN ids[1:1] ELSE ids END) AS id ON true
 $$;

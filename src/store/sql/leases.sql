@@ -98,6 +98,9 @@ BEGIN
     ), forgotten AS (
         -- Nobody inherits the record of a claim that is on no slot.
         DELETE FROM track_record WHERE ctid = ANY (ARRAY(SELECT place FROM records WHERE slot < 0))
+    ), forgotten_runs AS (
+        DELETE FROM recent_success WHERE ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM recent_success WHERE worker_id = locked.worker_id AND slot = locked.slot) FROM locked WHERE slot < 0))
     ), tried AS (
         UPDATE track_record t SET failed_on = t.failed_on || (
             SELECT lease_id FROM (SELECT * FROM claim WHERE worker_id = t.worker_id OFFSET 0) c WHERE c.slot = t.slot)
@@ -206,11 +209,11 @@ CREATE OR REPLACE FUNCTION _sweep() RETURNS boolean
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    expired bigint;
+    expired record;
     room integer := 10000;
 BEGIN
-    FOR expired IN SELECT id FROM lease l WHERE NOT _is_live(l) ORDER BY id FOR UPDATE SKIP LOCKED LOOP
-        room := room - _end_lease(expired, 'expired', NULL, room);
+    FOR expired IN SELECT id, end_reason FROM lease l WHERE NOT _is_live(l) ORDER BY id FOR UPDATE SKIP LOCKED LOOP
+        room := room - _end_lease(expired.id, 'expired', expired.end_reason, room);
     END LOOP;
     RETURN room = 0;
 END $$;

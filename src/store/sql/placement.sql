@@ -191,7 +191,7 @@ DECLARE
 BEGIN
     SELECT * INTO w FROM worker r WHERE r.kind = $1 COLLATE "C" AND r.key = $2 COLLATE "C";
     IF NOT FOUND THEN
-        RAISE 'pgfleet: there is no row of kind % with key %', to_json($1), to_json($2) USING ERRCODE = 'no_data_found';
+        PERFORM _refuse_unknown_row($1, $2);
     END IF;
     SELECT c.token, l.version, bool_or(l.name = $3) OVER () AS is_there INTO held
     FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.worker_id = w.id AND _is_live(l) ORDER BY c.slot LIMIT 1;

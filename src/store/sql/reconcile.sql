@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION _listing(
     holder bigint, since text, was_managing boolean, with_members boolean, retention bigint,
     OUT mark text, OUT standing text, OUT missed boolean, OUT changed bigint[], OUT freed bigint[], OUT woken bigint[],
-    OUT members text, OUT leases_due boolean, OUT tidying_due boolean
+    OUT members text, OUT leases_due boolean, OUT tidying_due boolean, OUT mailed_rows bigint[], OUT mail_ids bigint[]
 )
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -24,7 +24,7 @@ BEGIN
     mark := present || '@' || run;
     SELECT h.pruned, l.any_expired IS TRUE, l.has_own IS TRUE,
            h.one IS NULL OR _round_is_due(h.marked, h.marked_at)
-               OR num_nonnulls(h.next_change, h.last_wake_id, h.last_removal) > 0
+               OR num_nonnulls(h.next_change, h.last_wake_id, h.last_removal, h.asks_due_at) > 0
                OR (SELECT min(at) FROM claim_log WHERE at >= h.history_floor AND at < too_old) IS NOT NULL
     INTO pruned, leases_due, lease_exists, tidying_due
     FROM (SELECT bool_or(NOT _is_live(l)) AS any_expired, bool_or(l.id = holder) AS has_own FROM lease l) l
@@ -36,8 +36,9 @@ BEGIN
         SELECT array_agg(id) FILTER (WHERE what IN ('row', 'move')),
                array_agg(id) FILTER (WHERE what = 'freed' AND id IS NOT NULL),
                array_agg(id) FILTER (WHERE what = 'wake'),
+               array_agg(id) FILTER (WHERE what = 'mail'), array_agg(mail_id) FILTER (WHERE what = 'mail'),
                bool_or(what IN ('members', 'freed')), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
-        INTO changed, freed, woken, members_changed, missed
+        INTO changed, freed, woken, mailed_rows, mail_ids, members_changed, missed
         FROM (SELECT * FROM _news_since(previous) LIMIT most_news) news;
         IF NOT missed AND pg_snapshot_xmin(previous) < pg_snapshot_xmax(pruned) THEN
             missed := NOT _sees_all(previous, pruned);

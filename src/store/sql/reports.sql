@@ -67,6 +67,8 @@ BEGIN
         failed_on = CASE WHEN excluded.failures > 0 THEN t.failed_on END
     WHERE (excluded.token, excluded.sequence) > (t.token, t.sequence);
 
+    PERFORM _store_runs(reports);
+
     DELETE FROM wake_request WHERE ctid = ANY (ARRAY(
         SELECT answered.ctid
         FROM (SELECT token, _snapshot_in(woken, run) AS seen

@@ -8,7 +8,7 @@ END $$;
 
 -- A row that is loaded from a backup keeps its id, since its checkpoints are loaded under that id.
 -- Such a row is known by the `switched_at` that it brings. Any other row gets a new id. So does a
--- copy of a row that still exists, or that was removed here and has left a claim or a checkpoint.
+-- copy of a row that still exists, or that was removed here and has left a claim, a checkpoint or mail.
 --
 -- It is STABLE so that it still sees a row that the same statement has deleted.
 CREATE OR REPLACE FUNCTION _stamp_insert() RETURNS trigger
@@ -18,7 +18,8 @@ BEGIN
         IF NOT (EXISTS (SELECT FROM worker WHERE id = NEW.id) OR _id_is_taken(NEW.id)
                 OR EXISTS (SELECT FROM worker_removal WHERE id = NEW.id)
                    AND (EXISTS (SELECT FROM claim WHERE worker_id = NEW.id)
-                        OR EXISTS (SELECT FROM saved_checkpoint WHERE worker_id = NEW.id))) THEN
+                        OR EXISTS (SELECT FROM saved_checkpoint WHERE worker_id = NEW.id)
+                        OR EXISTS (SELECT FROM stored_mail WHERE worker_id = NEW.id))) THEN
             RETURN NEW;
         END IF;
     END IF;
@@ -73,7 +74,7 @@ BEGIN
     ELSE
         INSERT INTO worker_removal
         SELECT worker_id FROM saved_checkpoint UNION SELECT worker_id FROM track_record UNION SELECT worker_id FROM claim
-        UNION SELECT worker_id FROM fire_request
+        UNION SELECT worker_id FROM fire_request UNION SELECT worker_id FROM stored_mail UNION SELECT worker_id FROM incident
         ON CONFLICT DO NOTHING;
     END IF;
     RETURN NULL;
@@ -92,6 +93,11 @@ BEGIN
 END $$;
 CREATE OR REPLACE TRIGGER forget_removal AFTER INSERT ON saved_checkpoint
     FOR EACH ROW WHEN (NEW.saved_at <> now()) EXECUTE FUNCTION _forget_removal();
+
+CREATE OR REPLACE FUNCTION _refuse_unknown_row(kind text, key text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'pgfleet: there is no row of kind % with key %', to_json(kind), to_json(key) USING ERRCODE = 'no_data_found';
+END $$;
 
 -- Whether two scopes are the same, or one lies above the other.
 CREATE OR REPLACE FUNCTION _in_chain(a text, b text) RETURNS boolean LANGUAGE sql IMMUTABLE

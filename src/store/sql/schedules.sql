@@ -46,7 +46,7 @@ BEGIN
     SELECT w.id, _schedule_of(w.config) IS NOT NULL INTO fired, is_schedule
     FROM worker w WHERE w.kind = fire.kind COLLATE "C" AND w.key = fire.key COLLATE "C";
     IF NOT FOUND THEN
-        RAISE 'pgfleet: there is no row of kind % with key %', to_json(kind), to_json(key) USING ERRCODE = 'no_data_found';
+        PERFORM _refuse_unknown_row(kind, key);
     ELSIF NOT is_schedule THEN
         RAISE 'pgfleet: the row of kind % with key % is not a schedule: a schedule''s config has a cron, and no other field '
               'but time_zone, missed, grace and data. To give any row an extra tick, wake it', to_json(kind), to_json(key)

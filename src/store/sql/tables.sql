@@ -65,7 +65,8 @@ CREATE TABLE worker_removal (id bigint PRIMARY KEY);
 -- The change feed; see feed.sql.
 CREATE TABLE change (
     xid  xid8 NOT NULL DEFAULT pg_current_xact_id(),
-    what text NOT NULL, -- row, move, freed, wake, members, truncate or settled
+    what text NOT NULL, -- row, move, freed, wake, mail, ask, members, truncate or settled
+    -- The ids of rows. For mail or an ask, the id of one row and then that of the mail.
     ids  bigint[]
 );
 ALTER TABLE change ALTER ids SET STORAGE EXTERNAL;
@@ -87,7 +88,8 @@ CREATE TABLE horizon (
     next_change   xid8,
     last_wake_id  bigint,
     last_wake_xid xid8,
-    last_removal  bigint
+    last_removal  bigint,
+    asks_due_at   timestamptz
 );
 INSERT INTO horizon DEFAULT VALUES;
 
@@ -100,6 +102,10 @@ COMMENT ON COLUMN setting.notify IS 'Whether changes send NOTIFY. Without it, re
 
 -- When the last NOTIFY went out, in milliseconds. A sequence is written without a lock.
 CREATE SEQUENCE notified_at;
+
+-- Which leases have had a NOTIFY of their own just now, and which row was woken last; see `_notify`.
+CREATE SEQUENCE notified_leases;
+CREATE SEQUENCE notified_wake;
 
 -- The wakes that have not had their tick. Each caller's key is its own, so none waits for another.
 CREATE TABLE wake_request (
@@ -114,6 +120,40 @@ CREATE TABLE fire_request (
     asked_at  timestamptz NOT NULL,
     PRIMARY KEY (worker_id, asked_at)
 );
+
+-- Mail that has not been answered; see mail.sql.
+CREATE TABLE stored_mail (
+    worker_id    bigint NOT NULL,
+    id           bigint NOT NULL,
+    sent_at      timestamptz NOT NULL DEFAULT now(),
+    -- Only an ask has these two. A lapsed one's deadline is when it is deleted.
+    asker        bigint,
+    deadline     timestamptz,
+    set_aside_at timestamptz,
+    -- The mailbox cannot be full before the sequence `mail_id` has reached this; see `_store_mail`.
+    recount_at   bigint NOT NULL DEFAULT 0,
+    -- It is waiting, set_aside or lapsed. An ask lapses when it is withdrawn, or swept after its deadline.
+    state        text COLLATE "C" NOT NULL DEFAULT 'waiting',
+    refusal      text,
+    body         jsonb NOT NULL,
+    PRIMARY KEY (worker_id, state, id)
+);
+CREATE INDEX stored_mail_deadline_idx ON stored_mail (deadline) WHERE deadline IS NOT NULL;
+CREATE INDEX stored_mail_set_aside_idx ON stored_mail (set_aside_at) WHERE state = 'set_aside';
+
+-- The low bits of a mail's id.
+CREATE SEQUENCE mail_id;
+
+-- The answers that their askers have not confirmed yet. Each has a refusal or a reply.
+CREATE TABLE ask_reply (
+    asker    bigint NOT NULL,
+    id       bigint NOT NULL,
+    deadline timestamptz NOT NULL,
+    refusal  text,
+    reply    jsonb,
+    PRIMARY KEY (asker, id)
+);
+CREATE INDEX ask_reply_deadline_idx ON ask_reply (deadline);
 
 CREATE TABLE lease (
     id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -137,7 +177,12 @@ CREATE TABLE lease (
     labels     jsonb NOT NULL DEFAULT '{}',
     size       integer NOT NULL DEFAULT 1,
     -- The most weight that it claims, by kind.
-    ceilings   jsonb NOT NULL DEFAULT '{}'
+    ceilings   jsonb NOT NULL DEFAULT '{}',
+    -- The number of its last session, and how long that may be gone. With no grace it is not watched; see sessions.sql.
+    session     bigint NOT NULL DEFAULT 0,
+    crash_grace interval,
+    -- What the history says of its claims, if a witness ended it.
+    end_reason  text
 );
 
 -- Leases that `drain` was called on. Its caller's transaction may stay open, so it locks no lease.
@@ -198,6 +243,69 @@ CREATE TABLE track_record (
     next_tick_at  timestamptz,
     PRIMARY KEY (worker_id, slot)
 );
+
+-- A row's failures, recoveries and overlong jobs; see runs.sql.
+CREATE TABLE incident (
+    worker_id bigint NOT NULL,
+    -- These two name the entry, so that a repeat or a report that is sent again replaces it.
+    token     bigint NOT NULL,
+    number    bigint NOT NULL,
+    -- The report that wrote it, so that a late one cannot overwrite a newer.
+    sequence  bigint NOT NULL,
+    slot      bigint NOT NULL,
+    count     bigint NOT NULL,
+    first_at  timestamptz NOT NULL,
+    at        timestamptz NOT NULL,
+    -- NULL until an overlong job has ended.
+    duration  interval,
+    outcome   text NOT NULL, -- failed, recovered or stuck
+    stuck_in  text,          -- pass or constructor
+    replica   text,
+    error     text,
+    PRIMARY KEY (worker_id, token, number)
+);
+CREATE INDEX incident_at_idx ON incident (at);
+CREATE INDEX incident_unended_idx ON incident (worker_id) WHERE duration IS NULL;
+
+-- The last successful runs of a slow row or a schedule, oldest first. They share one tuple, as a
+-- million hourly rows would otherwise need twenty million.
+CREATE TABLE recent_success (
+    worker_id bigint NOT NULL,
+    slot      bigint NOT NULL,
+    -- The last run that was added, so that none is added twice.
+    token     bigint NOT NULL,
+    number    bigint NOT NULL,
+    began     timestamptz[] NOT NULL,
+    micros    bigint[] NOT NULL,
+    replicas  text[] NOT NULL,
+    PRIMARY KEY (worker_id, slot)
+);
+
+-- What the passes of one kind did on one replica in the `span` before `at`. Spans of time are in microseconds.
+CREATE TABLE kind_summary (
+    at               timestamptz NOT NULL,
+    lease_id         bigint NOT NULL,
+    span             bigint NOT NULL,
+    instances        bigint NOT NULL,
+    claims           bigint NOT NULL,
+    passes           bigint NOT NULL,
+    failures         bigint NOT NULL,
+    duration         bigint NOT NULL,
+    max_duration     bigint NOT NULL,
+    polling          bigint NOT NULL,
+    lateness         bigint NOT NULL,
+    max_lateness     bigint NOT NULL,
+    kind             text COLLATE "C" NOT NULL,
+    replica          text NOT NULL,
+    -- The same for its slowest and costliest rows.
+    row_ids          bigint[] NOT NULL,
+    row_passes       bigint[] NOT NULL,
+    row_duration     bigint[] NOT NULL,
+    row_max_duration bigint[] NOT NULL,
+    row_polling      bigint[] NOT NULL
+);
+ALTER TABLE kind_summary REPLICA IDENTITY FULL;
+CREATE INDEX kind_summary_at_idx ON kind_summary (at);
 
 -- What a lease holds of each kind. Apart from the lease, so that no claim delays a renewal.
 CREATE TABLE lease_load (

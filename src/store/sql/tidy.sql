@@ -1,4 +1,4 @@
--- Tidying: old history, the feed's old entries, wakes that pile up, and what removed rows left behind.
+-- Tidying: old history, runs and summaries, the feed's old entries, wakes that pile up, old asks, and what removed rows left behind.
 --
 -- A round begins once a minute. Each call of `_tidy` does one batch of each job, and notes in
 -- `horizon` where the next call goes on, so no backlog makes a statement long. Rounds go by
@@ -26,7 +26,14 @@ BEGIN
         DELETE FROM change WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM change
             WHERE xid >= start AND xid < pg_snapshot_xmax(seen) AND pg_visible_in_snapshot(xid, seen) ORDER BY xid LIMIT most))
-        RETURNING xid
+        RETURNING xid, CASE WHEN what IN ('mail', 'ask') THEN ids[1] END AS mailed
+    ), orphaned AS (
+        -- Mail may commit after its removed row has been swept.
+        INSERT INTO worker_removal
+        SELECT mailed FROM (SELECT DISTINCT mailed FROM gone WHERE mailed IS NOT NULL OFFSET 0) mailbox
+        WHERE (SELECT true FROM worker WHERE id = mailed) IS NULL AND (SELECT true FROM stored_mail WHERE worker_id = mailed LIMIT 1)
+          AND (SELECT true FROM worker_removal WHERE id = mailed) IS NULL
+        ON CONFLICT DO NOTHING
     )
     SELECT (SELECT count(*) FROM gone), (SELECT xid FROM gone ORDER BY xid DESC LIMIT 1) INTO dropped, reached;
     RETURN CASE WHEN dropped = most THEN reached END;
@@ -68,8 +75,8 @@ BEGIN
     SELECT worker_id, xid INTO last_id, last_xid FROM page ORDER BY worker_id, xid OFFSET most - 1;
 END $$;
 
--- Deletes the checkpoints, track records and requested firings of removed rows that no longer have a
--- claim. Returns the last id that it looked at, or NULL at the end of the table.
+-- Deletes the checkpoints, track records, runs, requested firings and mail of removed rows that no
+-- longer have a claim. Returns the id to go on after, or NULL at the end of the table.
 CREATE OR REPLACE FUNCTION _sweep_removals(after bigint, most integer) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
@@ -78,7 +85,21 @@ DECLARE
     back bigint[] := ARRAY(SELECT id FROM worker WHERE id = ANY (page));
     gone bigint[] := ARRAY(SELECT unnest(page) EXCEPT SELECT unnest(back)
                            EXCEPT SELECT worker_id FROM claim WHERE worker_id = ANY (page));
+    deleted bigint;
 BEGIN
+    DELETE FROM stored_mail WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM stored_mail WHERE worker_id = ANY (gone) LIMIT most FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    IF deleted < most THEN
+        DELETE FROM incident WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM incident WHERE worker_id = ANY (gone) LIMIT most FOR UPDATE SKIP LOCKED));
+        GET DIAGNOSTICS deleted = ROW_COUNT;
+    END IF;
+    IF deleted = most THEN
+        RETURN after;
+    END IF;
+    DELETE FROM recent_success WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM recent_success WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
     DELETE FROM track_record WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM track_record WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
     DELETE FROM saved_checkpoint WHERE ctid = ANY (ARRAY(
@@ -86,7 +107,9 @@ BEGIN
     DELETE FROM fire_request WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM fire_request WHERE worker_id = ANY (gone) LIMIT most FOR UPDATE SKIP LOCKED));
     DELETE FROM worker_removal WHERE id = ANY (back || ARRAY(
-        SELECT id FROM unnest(gone) AS id WHERE (SELECT true FROM fire_request WHERE worker_id = id LIMIT 1) IS NULL
+        SELECT row_id FROM unnest(gone) AS row_id
+        WHERE (SELECT true FROM fire_request WHERE worker_id = row_id LIMIT 1) IS NULL
+          AND (SELECT true FROM stored_mail WHERE worker_id = row_id LIMIT 1) IS NULL
         EXCEPT SELECT worker_id FROM track_record WHERE worker_id = ANY (gone)
         EXCEPT SELECT worker_id FROM saved_checkpoint WHERE worker_id = ANY (gone)));
     RETURN page[most];
@@ -129,11 +152,11 @@ BEGIN
     DELETE FROM claim_log WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM claim_log WHERE at >= h.history_floor AND at < too_old ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED));
 
-    IF num_nonnulls(h.next_change, h.last_wake_id, h.last_removal) = 0 THEN
+    IF num_nonnulls(h.next_change, h.last_wake_id, h.last_removal, h.asks_due_at) = 0 THEN
         IF NOT _round_is_due(h.marked, h.marked_at) THEN
             RETURN;
         END IF;
-        PERFORM _restore_setting(), _sweep_placement(batch);
+        PERFORM _restore_setting(), _sweep_placement(batch), _sweep_runs(batch);
         h.pruned := h.marked;
         h.marked := pg_current_snapshot();
         h.marked_at := now();
@@ -142,6 +165,7 @@ BEGIN
         h.last_wake_id := before_any_id;
         h.last_wake_xid := '0';
         h.last_removal := before_any_id;
+        h.asks_due_at := now();
     END IF;
     -- Another server's snapshot would see entries that no reader here has read.
     IF pg_snapshot_xmax(h.pruned) > pg_snapshot_xmax(pg_current_snapshot()) THEN
@@ -157,8 +181,11 @@ BEGIN
     IF h.last_removal IS NOT NULL THEN
         h.last_removal := _sweep_removals(h.last_removal, batch);
     END IF;
+    IF h.asks_due_at IS NOT NULL AND NOT _sweep_asks(h.asks_due_at, batch) THEN
+        h.asks_due_at := NULL;
+    END IF;
     UPDATE horizon SET pruned = h.pruned, marked = h.marked, marked_at = h.marked_at, history_floor = h.history_floor,
                        next_change = h.next_change, last_wake_id = h.last_wake_id, last_wake_xid = h.last_wake_xid,
-                       last_removal = h.last_removal
+                       last_removal = h.last_removal, asks_due_at = h.asks_due_at
     WHERE one;
 END $$;

@@ -10,7 +10,8 @@ SELECT l.id, l.name, l.scope, l.kinds,
        l.started_at, l.expires_at - l.ttl AS renewed_at, l.expires_at, l.version,
        l.labels, l.size AS relative_size, coalesce(carried.weight, '{}') AS weight, coalesce(carried.load, '{}') AS load,
        l.ceilings AS max_weight,
-       ARRAY(SELECT s.kind::text FROM sickness s WHERE s.lease_id = l.id AND _is_live(l) ORDER BY s.kind) AS sick_in
+       ARRAY(SELECT s.kind::text FROM sickness s WHERE s.lease_id = l.id AND _is_live(l) ORDER BY s.kind) AS sick_in,
+       l.crash_grace
 FROM lease l
 LEFT JOIN LATERAL (
     SELECT jsonb_object_agg(d.kind, d.weight) AS weight,
@@ -25,7 +26,8 @@ CREATE OR REPLACE VIEW instance AS
 SELECT c.kind, c.key, CASE WHEN c.slot >= 0 THEN c.slot::integer END AS slot, c.token,
        l.name AS replica, l.id AS replica_id, c.claimed_at,
        coalesce(t.failures, 0) AS failures, t.last_error, t.last_error_at,
-       l.labels, NOT EXISTS (SELECT FROM worker w WHERE w.id = c.worker_id) AS removed
+       l.labels, NOT EXISTS (SELECT FROM worker w WHERE w.id = c.worker_id) AS removed,
+       (SELECT max(i.at) FROM incident i WHERE i.worker_id = c.worker_id AND i.token = c.token AND i.duration IS NULL) AS stuck_since
 FROM claim c
 JOIN lease l ON l.id = c.lease_id AND _is_live(l)
 LEFT JOIN track_record t ON t.worker_id = c.worker_id AND t.slot = c.slot
@@ -37,10 +39,47 @@ SELECT w.kind, w.key, s.slot::integer AS slot, s.value, s.saved_at
 FROM saved_checkpoint s JOIN worker w ON w.id = s.worker_id;
 COMMENT ON VIEW checkpoint IS 'The checkpoint of each row and slot that has one.';
 
+CREATE OR REPLACE VIEW mail AS
+SELECT w.kind, w.key, m.id, m.state, m.sent_at,
+       greatest(statement_timestamp() - m.sent_at, '0') AS age, m.deadline, m.set_aside_at, m.refusal AS reason, m.body
+FROM stored_mail m JOIN worker w ON w.id = m.worker_id
+WHERE m.state IN ('waiting', 'set_aside') AND (m.deadline <= statement_timestamp()) IS NOT TRUE;
+COMMENT ON VIEW mail IS 'The mail that is waiting for an answer, or was set aside.';
+
 CREATE OR REPLACE VIEW history AS
 SELECT at, event, kind, key, CASE WHEN slot >= 0 THEN slot::integer END AS slot, token, replica, reason
 FROM claim_log WHERE kind <> 'pgfleet.manager';
 COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or expired.';
+
+CREATE OR REPLACE VIEW run AS
+SELECT w.kind, w.key, CASE WHEN r.slot >= 0 THEN r.slot::integer END AS slot,
+       r.outcome, r.at, r.duration, r.count, r.first_at, r.replica, r.error, r.stuck_in
+FROM worker w,
+LATERAL (
+    SELECT slot, outcome, at, CASE WHEN outcome <> 'recovered' THEN duration END AS duration, count, first_at, replica, error, stuck_in
+    FROM incident WHERE worker_id = w.id
+    UNION ALL
+    SELECT s.slot, 'succeeded', one.began, one.micros * interval '1 microsecond', 1, one.began, one.replica, NULL, NULL
+    FROM recent_success s, unnest(s.began, s.micros, s.replicas) AS one (began, micros, replica) WHERE s.worker_id = w.id
+) r;
+COMMENT ON VIEW run IS 'Each row''s recent failures, recoveries and overlong jobs, and the runs of slow rows and schedules.';
+
+CREATE OR REPLACE VIEW activity AS
+SELECT at, span * interval '1 microsecond' AS span, replica, lease_id AS replica_id, kind, instances, claims, passes, failures,
+       duration * interval '1 microsecond' AS duration, max_duration * interval '1 microsecond' AS max_duration,
+       polling * interval '1 microsecond' AS polling,
+       lateness * interval '1 microsecond' AS lateness, max_lateness * interval '1 microsecond' AS max_lateness
+FROM kind_summary;
+COMMENT ON VIEW activity IS 'What each kind''s passes did on each replica, in short spans of the last hour.';
+
+CREATE OR REPLACE VIEW row_activity AS
+SELECT s.at, s.span * interval '1 microsecond' AS span, s.replica, s.lease_id AS replica_id, s.kind, w.key, r.passes,
+       r.duration * interval '1 microsecond' AS duration, r.max_duration * interval '1 microsecond' AS max_duration,
+       r.polling * interval '1 microsecond' AS polling
+FROM kind_summary s,
+     unnest(s.row_ids, s.row_passes, s.row_duration, s.row_max_duration, s.row_polling) AS r (id, passes, duration, max_duration, polling),
+     LATERAL (SELECT key FROM worker WHERE id = r.id OFFSET 0) w;
+COMMENT ON VIEW row_activity IS 'The slowest and the costliest rows of each entry of the view activity.';
 
 CREATE OR REPLACE VIEW worker_state AS
 SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_reason, w.config,
@@ -72,10 +111,18 @@ SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_r
                END, 'infinity')
         FROM (SELECT _schedule_of(w.config) AS schedule OFFSET 0) this
         WHERE NOT w.suspended AND w.target IS DISTINCT FROM 0
-          AND (this.schedule IS NOT NULL OR w.poll_rate >= interval '1 minute')) AS next_run_at
-FROM worker w,
+          AND (this.schedule IS NOT NULL OR w.poll_rate >= interval '1 minute' OR t.failures > 0)) AS next_run_at,
+       stuck.at AS stuck_since, stuck.stuck_in
+FROM worker w
+LEFT JOIN LATERAL (
+    SELECT i.at, i.stuck_in FROM incident i
+    WHERE i.worker_id = w.id AND i.duration IS NULL
+      AND (SELECT _is_live(l) FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.token = i.token)
+    ORDER BY i.at LIMIT 1
+) stuck ON true,
 LATERAL (
     SELECT array_agg(l.name ORDER BY c.slot) FILTER (WHERE _is_live(l) AND c.worker_id = w.id) AS holders,
+           array_agg(c.slot) FILTER (WHERE _is_live(l) AND c.worker_id = w.id) AS held_slots,
            -- Only for a row that can have a holder and still lack one, since most rows cannot.
            array_agg(l.id) FILTER (WHERE w.target IS DISTINCT FROM 1 AND c.worker_id = w.id) AS holder_ids,
            max(c.claimed_at) FILTER (WHERE _is_live(l)) AS claimed_at,
@@ -83,7 +130,10 @@ LATERAL (
     FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.kind = w.kind AND c.key = w.key
 ) c,
 LATERAL (
-    SELECT max(failures) AS failures, min(failing_since) AS failing_since, max(last_error_at) AS last_error_at,
+    SELECT max(failures) AS failures, max(last_error_at) AS last_error_at,
+           -- A slot with no holder cannot recover, and its old error would hide why it has none.
+           bool_or(failures > 0 AND slot = ANY (c.held_slots)) AS is_failing,
+           min(failing_since) FILTER (WHERE slot = ANY (c.held_slots)) AS failing_since,
            (array_agg(last_error ORDER BY failures > 0 DESC, last_error_at DESC NULLS LAST))[1] AS last_error,
            max(retry_at) AS retry_at, max(last_run_at) AS last_run_at
     FROM track_record t
@@ -109,7 +159,7 @@ LATERAL (
         WHEN w.suspended THEN 'suspended'
         WHEN w.target = 0 THEN 'disabled'
         WHEN c.holders IS NULL THEN CASE WHEN EXISTS (SELECT FROM eligible) THEN 'short' ELSE 'unserved' END
-        WHEN t.failures > 0 THEN 'failing'
+        WHEN t.is_failing THEN 'failing'
         WHEN cardinality(c.holders) < coalesce(w.target, (SELECT count(active_since) FROM eligible)) THEN 'short'
         ELSE 'running' END AS state,
         -- A row with no limit falls short whenever a replica joins.

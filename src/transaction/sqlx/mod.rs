@@ -7,6 +7,7 @@ mod error;
 
 use std::ops::{Deref, DerefMut};
 
+use pgfleet_actors::mail::Taken;
 use pgfleet_actors::pass::Loan;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -142,6 +143,12 @@ impl<P: SqlxPool> SqlxTransaction<P> {
             Ok(selected.map_err(SqlxTransactionError::into_answer)?.number)
         };
         command::check_and_apply(&schema, message, query).await
+    }
+
+    pub(crate) async fn answer(&mut self, mail: &Taken, reply: &str) -> Result<(), Error> {
+        let (sql, params) = self.fence.answer_sql(mail, reply);
+        let outcome = self.select_as_first_role(&sql, params).await;
+        self.fence.note_answer(mail, outcome.map(drop).map_err(SqlxTransactionError::into_answer))
     }
 
     /// Records a firing or a batch, and commits.

@@ -121,7 +121,7 @@ async fn a_failing_cursors_line_has_its_error_until_a_batch_commits() {
 async fn reshard_splits_a_cursor_behind_pgbouncer_and_says_what_it_did() {
     let db = migrated().await;
     create_table(&db, "event", 3).await;
-    let bouncer = PgBouncer::start(&db).await;
+    let bouncer = PgBouncer::start(db.url()).await;
     let url = bouncer.url();
     fails(url, "reshard k x --of 2", 1, "has no row \"x\"").await;
     ok(url, r#"declare k x --config {"follow":"event"}"#).await;

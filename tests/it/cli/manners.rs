@@ -110,7 +110,7 @@ async fn a_lock_or_a_silent_server_ends_at_the_deadline() {
 #[tokio::test]
 async fn commands_work_behind_pgbouncer_and_leave_no_setting_there() {
     let db = TestDb::new().await;
-    let bouncer = PgBouncer::start(&db).await;
+    let bouncer = PgBouncer::start(db.url()).await;
     let lines = "migrate, declare sync a, declare sync b, wake sync --all, suspend sync a --wait, \
         checkpoint set sync a 1, checkpoint get sync a, checkpoints, resume sync a, status, \
         workers, replicas, instances, history, remove sync --all --confirm 2, check";

@@ -2,6 +2,7 @@
 
 mod changing;
 mod cursors;
+mod mail;
 mod manners;
 mod placing;
 #[cfg(feature = "schedule")]

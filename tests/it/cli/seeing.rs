@@ -37,7 +37,7 @@ async fn workers_json_has_the_public_columns_and_the_state() {
         "suspended": false, "suspended_reason": null, "state": "unserved", "holders": [],
         "failures": 0, "last_error": null, "last_error_at": null, "retry_at": null,
         "last_run_at": null, "requires": {}, "weight": 1, "wait_reason": "no_replica",
-        "next_run_at": null,
+        "next_run_at": null, "stuck_since": null, "stuck_in": null, "schedule": null,
     });
     assert_eq!(Some(&*worker), expected.as_object());
 }

@@ -49,7 +49,7 @@ async fn odd_names_and_filters_of_any_type_work_behind_pgbouncer() {
             (NULL, 1, ''' OR true --', 'sad', 'a'), (NULL, 1, '', 'glad', 'a'), (NULL, 1, '', 'glad', 'abc')"#
     );
     sql.batch_execute(&create).await.unwrap();
-    let bouncer = PgBouncer::start(&db).await;
+    let bouncer = PgBouncer::start(db.url()).await;
     let fleet = start(replica(bouncer.url(), "a", LONG).listen(false)).await;
     let table = ("My \"App\"", "Out.box; --");
     let odd = || Cursor::new(table).id_column("No.").xid_column("$1");

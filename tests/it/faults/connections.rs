@@ -164,7 +164,7 @@ async fn claims_and_control_messages_survive_a_crash_without_synchronous_commit(
 async fn everything_works_through_pgbouncer_in_transaction_mode() {
     let db = TestDb::new().await;
     let (sql, logs) = (ledger(&db).await, Logs::capture());
-    let bouncer = PgBouncer::start(&db).await;
+    let bouncer = PgBouncer::start(db.url()).await;
     // One replica has not been told that LISTEN is of no use here.
     let (a, b) = tokio::join!(
         stepping(replica(bouncer.url(), "a", Duration::from_secs(6)).pool_size(1)),

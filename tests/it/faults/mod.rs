@@ -7,6 +7,7 @@ mod leases;
 mod password;
 mod roles;
 mod schema;
+mod sessions;
 mod settings;
 mod stalls;
 mod warnings;

@@ -29,7 +29,7 @@ async fn a_fleet_with_no_kinds_finds_the_live_holders_through_pgbouncer() {
     let _b = hold(&db, "b", Declare::new("sync", "it's").target(2)).await;
     let _a = hold(&db, "a", Declare::new("sync", "it's")).await;
     let _c = hold(&db, "c", Declare::new("sync", "each").target(Target::NoLimit)).await;
-    let bouncer = PgBouncer::start(&db).await;
+    let bouncer = PgBouncer::start(db.url()).await;
     let router = Fleet::builder(bouncer.url()).listen(false).start().await.unwrap();
     // More often than PgBouncer has connections to the server.
     for _ in 0..10 {

@@ -6,6 +6,7 @@ mod lifecycle;
 #[path = "../../../examples/support/process.rs"]
 pub mod process;
 mod signals;
+mod takeover;
 
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ enum Role {
     Frozen(frozen::Replica),
     Plain(lifecycle::Replica),
     Signalled(signals::Replica),
+    Takeover(takeover::Replica),
     /// Waits for ever.
     Idle,
     /// Starts an idle child, stops it, and waits for ever.
@@ -50,6 +52,7 @@ async fn play(role: Role) -> Result<(), BoxError> {
         Role::Frozen(replica) => replica.run().await,
         Role::Plain(replica) => replica.run().await,
         Role::Signalled(replica) => replica.run().await,
+        Role::Takeover(replica) => replica.run().await,
         Role::Idle => {
             let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
             say(&listener.local_addr()?.port());

@@ -58,12 +58,35 @@ async fn an_upgraded_schema_is_the_same_as_a_new_one() {
     ok(upgraded.url(), "migrate").await;
     is_as_new().await;
 
-    // This puts the old tables back, and leaves what the dump does not know of.
+    // This puts the old tables back, and leaves what the dump does not know of. Of that, only the views
+    // would be in the way.
+    let views = "DROP VIEW pgfleet.mail, pgfleet.run, pgfleet.activity, pgfleet.row_activity";
+    sql.batch_execute(views).await.unwrap();
     let mut restore = tokio::process::Command::new(upgraded.server().bin_dir().join("pg_restore"));
     restore.args(["--clean", "--dbname", upgraded.url(), dump.path()]).output().await.unwrap();
     assert_eq!(version(&sql).await, 1);
     ok(upgraded.url(), "migrate").await;
     is_as_new().await;
+}
+
+#[tokio::test]
+async fn an_upgrade_lets_only_replicas_tell_whatever_the_default_privileges() {
+    let (db, sql) = of_the_first_release().await;
+    let [runner, monitor] = ["runner", "monitor"].map(|role| format!("{}_{role}", db.name()));
+    let grants = format!(
+        "CREATE ROLE {runner}; CREATE ROLE {monitor};
+         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA pgfleet TO {runner};
+         ALTER DEFAULT PRIVILEGES IN SCHEMA pgfleet GRANT EXECUTE ON FUNCTIONS TO {monitor}"
+    );
+    sql.batch_execute(&grants).await.unwrap();
+    ok(db.url(), "migrate").await;
+    for (role, expected) in [(runner, true), (monitor, false)] {
+        let rights = format!(
+            "SELECT ARRAY[has_function_privilege('{role}', 'pgfleet.tell(text, text, jsonb)', 'EXECUTE'),
+                          has_table_privilege('{role}', 'pgfleet.mail', 'SELECT')]"
+        );
+        assert_eq!(value::<Vec<bool>>(&sql, &rights).await, [expected; 2], "{role}");
+    }
 }
 
 #[tokio::test]
@@ -188,7 +211,9 @@ async fn grants_from_before_the_upgrade_still_suffice_and_give_no_new_power() {
     admin.batch_execute("UPDATE pgfleet.horizon SET marked_at = '2000-01-01'").await.unwrap();
     crate::support::holder::until(&admin, "NOT EXISTS (SELECT FROM pgfleet.saved_checkpoint)")
         .await;
-    ok(&monitor, "status").await;
+    for line in ["status", "top", "runs"] {
+        ok(&monitor, line).await;
+    }
     for statement in [
         "SELECT pgfleet.wake('job', 'x')",
         "SELECT pgfleet.fire('job', 'x')",

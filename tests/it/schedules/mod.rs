@@ -93,7 +93,7 @@ async fn assert_each_second_once(sql: &Client) {
 #[tokio::test]
 async fn each_time_fires_once_and_never_early_across_a_handoff_behind_pgbouncer() {
     let (db, sql) = database().await;
-    let bouncer = PgBouncer::start(&db).await;
+    let bouncer = PgBouncer::start(db.url()).await;
     let a = start(replica(bouncer.url(), "a", LONG).listen(false)).await;
     a.send(row("x", EVERY_SECOND, Missed::All)).await.unwrap();
     fires(&sql, 1).await;

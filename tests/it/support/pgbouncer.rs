@@ -1,4 +1,6 @@
 //! PgBouncer in transaction mode, in front of a test's database.
+//!
+//! An example includes this file by path: of the other support modules it may use only `wait`.
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
@@ -7,7 +9,8 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
-use super::db::TestDb;
+use tokio_postgres::Config;
+
 use super::wait::eventually;
 
 /// Owns PgBouncer and its folder, and removes both when its input ends, as it does however the test
@@ -35,9 +38,10 @@ pub struct PgBouncer {
 }
 
 impl PgBouncer {
-    pub async fn start(db: &TestDb) -> Self {
+    /// `url` is the superuser's, on a server at 127.0.0.1.
+    pub async fn start(url: &str) -> Self {
         for _ in 0..20 {
-            let bouncer = Self::spawn(db);
+            let bouncer = Self::spawn(url);
             let settled = |log: &String| log.contains("process up") || log.contains("FATAL");
             let log = eventually("PgBouncer to start", async || bouncer.log(), settled).await;
             if !log.contains("FATAL") {
@@ -57,9 +61,11 @@ impl PgBouncer {
         fs::read_to_string(self.dir.join("log")).unwrap()
     }
 
-    fn spawn(db: &TestDb) -> Self {
+    fn spawn(url: &str) -> Self {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let (name, upstream) = (db.name(), db.port());
+        let server: Config = url.parse().unwrap();
+        let (name, upstream) = (server.get_dbname().unwrap(), server.get_ports()[0]);
+        let password = String::from_utf8_lossy(server.get_password().unwrap());
         // Round robin moves a client between server connections even when it is alone.
         let config = format!(
             "[databases]\n\
@@ -79,7 +85,7 @@ impl PgBouncer {
             .args(["-c", KEEPER, "pgbouncer-keeper"])
             .arg(binary())
             .env("CONFIG", config)
-            .env("USERS", format!(r#""postgres" "{}""#, db.password()))
+            .env("USERS", format!(r#""postgres" "{password}""#))
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -88,7 +94,11 @@ impl PgBouncer {
             .unwrap();
         let dir = BufReader::new(keeper.stdout.take().unwrap()).lines().next();
         let dir = dir.expect("cannot make a folder for PgBouncer").unwrap();
-        Self { keeper, dir: dir.into(), url: db.url_via(port) }
+        Self {
+            keeper,
+            dir: dir.into(),
+            url: url.replace(&format!(":{upstream}/"), &format!(":{port}/")),
+        }
     }
 }
 

@@ -157,8 +157,13 @@ pub async fn a_requested_firing_wakes_each_new_holder(backend: &impl Backend) {
     client.apply(Fire::new(KIND, "a")).await;
     let listing = client.list().await;
     assert_eq!(listing.woken, [row]);
-    let report =
-        Report { token: claim.token, sequence: 1, record: None, woken: Some(listing.mark) };
+    let report = Report {
+        token: claim.token,
+        sequence: 1,
+        record: None,
+        woken: Some(listing.mark),
+        runs: vec![],
+    };
     client.store.report(&[report]).await.unwrap();
     client.release(&claim).await;
     assert!(client.claim(row).await.woken.is_some());

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::{Backend, Client, HOUR, KIND, OTHER, candidate};
 use crate::messages::{Declare, Remove, SetPollRate, Wake};
 use crate::row::Target;
-use crate::store::{Listing, Record, Report, Request};
+use crate::store::{Listing, Notification, Record, Report, Request};
 
 fn assert_no_news(listing: &Listing) {
     let Listing { missed, complete, rows, changed, freed, woken, members, .. } = listing;
@@ -17,24 +17,32 @@ fn assert_no_news(listing: &Listing) {
     assert!(!missed && !complete && named == 0 && members.is_none(), "{listing:?}");
 }
 
-struct Listener(LocalBoxStream<'static, ()>);
+const QUIET: Duration = Duration::from_millis(300);
+
+pub(super) struct Listener(LocalBoxStream<'static, Notification>);
 
 impl Listener {
-    async fn new(client: &Client) -> Self {
+    pub(super) async fn new(client: &Client) -> Self {
         let mut listener = Self(client.store.listen().expect("the store listens"));
         listener.hears("the start").await;
         listener
     }
 
-    /// Then waits for silence, since a store may skip a notification that follows another closely.
     async fn hears(&mut self, what: &str) {
+        self.hears_only(Notification::Change, what).await;
+    }
+
+    /// Then waits for silence, since a store may skip a notification that follows another closely.
+    pub(super) async fn hears_only(&mut self, expected: Notification, what: &str) {
         let heard = timeout(Duration::from_secs(30), self.0.next()).await;
-        assert_eq!(heard, Ok(Some(())), "no notification of {what}");
-        while !self.is_silent().await {}
+        assert_eq!(heard, Ok(Some(expected)), "no notification of {what}");
+        while let Ok(heard) = timeout(QUIET, self.0.next()).await {
+            assert_eq!(heard, Some(expected), "after {what}");
+        }
     }
 
     async fn is_silent(&mut self) -> bool {
-        let heard = timeout(Duration::from_millis(300), self.0.next()).await;
+        let heard = timeout(QUIET, self.0.next()).await;
         assert_ne!(heard, Ok(None), "the notifications ended");
         heard.is_err()
     }
@@ -142,7 +150,7 @@ pub async fn changes_notify(backend: &impl Backend) {
     let claim = peer.claim(row).await;
     listener.hears("a claim").await;
     peer.apply(Wake::new(KIND, "a")).await;
-    listener.hears("a wake").await;
+    listener.hears_only(Notification::ForLease(peer.lease), "a wake").await;
     peer.release(&claim).await;
     listener.hears("a release").await;
     peer.store.drain(peer.lease).await.unwrap();
@@ -166,7 +174,7 @@ pub async fn renewals_reports_and_declines_are_no_news(backend: &impl Backend) {
         retry_at: None,
         next_tick: None,
     };
-    let report = Report { token, sequence: 1, record: Some(record), woken: None };
+    let report = Report { token, sequence: 1, record: Some(record), woken: None, runs: vec![] };
     holder.store.report(&[report]).await.unwrap();
     holder.store.resync(holder.lease, 1, None).await.unwrap();
     assert_eq!(watcher.try_claim(row).await, None);

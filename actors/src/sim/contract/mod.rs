@@ -9,8 +9,10 @@ pub mod leases;
 pub mod listing;
 pub mod loads;
 pub mod locks;
+pub mod mail;
 pub mod offers;
 pub mod reports;
+pub mod sessions;
 pub mod sickness;
 
 use std::collections::BTreeMap;
@@ -46,6 +48,14 @@ macro_rules! store_contract {
             a_suspended_manager_row_has_no_managers
             each_scope_has_its_own_manager_row
             a_replica_that_is_asked_to_drain_learns_it_from_its_standing
+        );
+        $crate::store_contract!(#[$test] $backend, sessions:
+            a_recorded_session_is_seen_open_and_then_gone
+            a_lease_ends_only_when_its_recorded_session_is_gone
+            a_new_session_saves_the_lease
+            a_late_renewal_does_not_put_an_earlier_session_back
+            a_lease_whose_session_is_not_watched_is_never_ended
+            a_last_look_from_elsewhere_ends_nothing
         );
         $crate::store_contract!(#[$test] $backend, locks:
             a_sweep_skips_a_locked_claim_and_frees_the_rest
@@ -124,6 +134,14 @@ macro_rules! store_contract {
             a_move_without_a_name_picks_the_lowest_load_afterwards
             a_move_that_cannot_be_made_is_refused
         );
+        $crate::store_contract!(#[$test] $backend, mail:
+            mail_is_read_in_order_and_stays_until_it_is_answered
+            only_a_standing_claim_on_slot_0_reads_and_answers
+            mail_that_cannot_be_delivered_is_refused_on_sending
+            an_answer_waits_until_its_asker_confirms_it
+            an_ask_that_has_lapsed_is_not_read_but_can_be_answered
+            a_notification_of_mail_names_whom_it_is_for
+        );
         $crate::store_contract!(#[$test] $backend, sickness:
             a_success_elsewhere_shows_who_is_sick
             a_success_that_may_have_another_cause_blames_nobody
@@ -167,7 +185,14 @@ fn candidate(scope: &str) -> Candidate {
 }
 
 fn request(lease: LeaseId, since: Option<Mark>) -> Request {
-    Request { lease, since, all_rows: false, members: false, history_retention: HOUR }
+    Request {
+        lease,
+        since,
+        all_rows: false,
+        members: false,
+        sessions: false,
+        history_retention: HOUR,
+    }
 }
 
 fn labels(pairs: &[(&str, &str)]) -> Labels {

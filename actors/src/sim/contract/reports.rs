@@ -25,13 +25,19 @@ pub(super) fn failed(failures: u32) -> Record {
 
 impl Client {
     pub(super) async fn record(&self, claim: &Claim, sequence: i64, record: Record) {
-        let report = Report { token: claim.token, sequence, record: Some(record), woken: None };
+        let report = Report {
+            token: claim.token,
+            sequence,
+            record: Some(record),
+            woken: None,
+            runs: vec![],
+        };
         self.store.report(&[report]).await.unwrap();
     }
 
     async fn answer(&self, claim: &Claim, sequence: i64, woken: Option<Mark>) {
         assert!(woken.is_some(), "no wake stands");
-        let report = Report { token: claim.token, sequence, record: None, woken };
+        let report = Report { token: claim.token, sequence, record: None, woken, runs: vec![] };
         self.store.report(&[report]).await.unwrap();
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pgfleet_actors::messages::Declare;
 use pgfleet_actors::row::{MANAGER_KIND, Target};
+use pgfleet_actors::store::KindHealth;
 use pgfleet_actors::{Health, ReplicaState};
 use tokio::time::{Instant, sleep_until};
 
@@ -52,10 +53,12 @@ impl Fleet<'_> {
         };
         self.within(self.ttl * 6 + secs(20), settled).await;
         assert!(self.leaving.iter().all(|replica| replica.outcome().is_some()), "a shutdown hangs");
+        self.delivers_all_mail().await;
         self.stays_still().await;
         if self.variety == Variety::Unlike {
             self.stays_settled(if long_rest { HOUR } else { secs(30) + self.ttl }).await;
         }
+        self.restart_the_proxy().await;
         self.lose_one().await;
     }
 
@@ -129,12 +132,22 @@ impl Fleet<'_> {
             ensure(even, || format!("the spread is {counts:?}"))
         };
         let kinds: BTreeSet<_> = claims.iter().map(|claim| &*claim.kind).collect();
-        for &kind in kinds.iter().filter(|&&kind| kind != PINNED) {
+        // A sick replica gets no share until its trial.
+        let members = self.w.db.members();
+        let loads = members.iter().flat_map(|member| &member.loads);
+        let is_sick = |kind: &str| {
+            loads.clone().any(|(own, load)| **own == *kind && load.health != KindHealth::Healthy)
+        };
+        for &kind in kinds.iter().filter(|&&kind| kind != PINNED && !is_sick(kind)) {
             is_even(kind, &|own| own == kind).map_err(|why| format!("{why} for {kind}"))?;
         }
         let alike = self.seats.iter().all(|seat| seat.kinds == self.seats[0].kinds);
         match kinds.first() {
-            Some(kind) if alike && !kinds.contains(PINNED) => is_even(kind, &|_| true),
+            Some(kind)
+                if alike && !kinds.contains(PINNED) && !kinds.iter().any(|kind| is_sick(kind)) =>
+            {
+                is_even(kind, &|_| true)
+            }
             _ => Ok(()),
         }
     }
@@ -194,7 +207,8 @@ impl Fleet<'_> {
 
     /// Promise 4, for a shutdown or a crash.
     async fn lose_one(&mut self) {
-        let gone = self.seats.swap_remove(self.dice.below(self.seats.len())).replica;
+        let seat = self.seats.swap_remove(self.dice.below(self.seats.len()));
+        let gone = &seat.replica;
         let mut limit = if self.dice.one_in(2) {
             self.note("last shutdowns", gone.name());
             assert_eq!(gone.shut_down().await, Ok(()));
@@ -202,7 +216,7 @@ impl Fleet<'_> {
         } else {
             self.note("last crashes", gone.name());
             gone.crash();
-            self.ttl + secs(2)
+            self.takeover_limit(&seat)
         };
         if !self.listens {
             limit += millis(1100);

@@ -27,6 +27,7 @@ pub struct Fleet<'a> {
     pub dice: Dice,
     pub ttl: Duration,
     pub listens: bool,
+    pub uses_crash_grace: bool,
     pub variety: Variety,
     /// Whether the weights of rows change.
     pub reweighs: bool,
@@ -48,6 +49,7 @@ pub struct Seat {
     pub replica: Replica,
     pub kinds: Vec<&'static str>,
     pub place: Place,
+    pub crash_grace: Option<Duration>,
     /// It crashed or drained, so only a restart brings it back.
     pub spent: bool,
     /// When its freeze, or the fault on its link, ends.
@@ -74,6 +76,7 @@ impl<'a> Fleet<'a> {
         let mut fleet = Self {
             passes: Passes::install(w, dice.fork(), ttl),
             listens: !dice.one_in(3),
+            uses_crash_grace: dice.one_in(2),
             rows: 2 + dice.below(if variety == Variety::Alike { 14 } else { 40 }),
             reweighs: variety == Variety::Unlike && dice.one_in(2),
             variety,
@@ -96,8 +99,10 @@ impl<'a> Fleet<'a> {
             let lacks = mixed.then(|| fleet.dice.below(2 * KINDS.len())).and_then(|n| KINDS.get(n));
             let kinds: Vec<_> = KINDS.into_iter().filter(|kind| Some(kind) != lacks).collect();
             let place = fleet.random_place();
-            let replica = fleet.launch(&kinds, &place);
+            let crash_grace = fleet.random_crash_grace();
+            let replica = fleet.launch(&kinds, &place, crash_grace);
             fleet.seats.push(Seat {
+                crash_grace,
                 replica,
                 kinds,
                 place,
@@ -119,9 +124,11 @@ impl<'a> Fleet<'a> {
     }
 
     /// With a TTL of 30 s, these are the shipped timings, apart from the cap on `tick_retry`.
-    fn launch(&mut self, kinds: &[&str], place: &Place) -> Replica {
+    fn launch(&mut self, kinds: &[&str], place: &Place, crash_grace: Option<Duration>) -> Replica {
         let ttl = self.ttl;
-        let config = ManagerConfig::default()
+        let config = crash_grace
+            .into_iter()
+            .fold(ManagerConfig::default(), ManagerConfig::crash_grace)
             .instance_ttl(ttl)
             .rebalance_delay(ttl / 3)
             .drain_timeout(ttl * 5 / 6)
@@ -140,15 +147,17 @@ impl<'a> Fleet<'a> {
             Options { config, runner, listens, grace, ..place.options(kinds.iter().map(kind)) };
         self.started += 1;
         let name = format!("r{}", self.started);
-        self.note("starts", (&name, kinds, place, ttl, listens));
+        self.note("starts", (&name, kinds, place, ttl, listens, crash_grace));
         self.w.launch(&name, options)
     }
 
     /// Puts a new process in a seat, and returns the old one.
     pub fn restart(&mut self, seat: usize) -> Replica {
         let (kinds, place) = (self.seats[seat].kinds.clone(), self.seats[seat].place.clone());
+        let crash_grace = self.random_crash_grace();
         let new = Seat {
-            replica: self.launch(&kinds, &place),
+            replica: self.launch(&kinds, &place, crash_grace),
+            crash_grace,
             place,
             kinds,
             spent: false,
@@ -181,9 +190,13 @@ impl<'a> Fleet<'a> {
             } else {
                 self.steer()
             }
+            if self.dice.one_in(2) {
+                self.send_mail();
+            }
             if self.variety == Variety::Unlike {
                 self.displace();
             }
+            self.close_sessions();
             self.assert_sound();
         }
     }

@@ -5,9 +5,11 @@
 
 mod calm;
 mod chaos;
+mod mail;
 mod passes;
 mod placement;
 mod restores;
+mod sessions;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -84,11 +86,13 @@ fn run(seed: u64, variety: Variety, trace: Option<&RefCell<Vec<String>>>) -> Opt
                     Step::Claimed(_) => "claims",
                     Step::Released(_) | Step::Left => "releases",
                     Step::Expired => "expiries",
+                    Step::SessionClosed => "claims freed because a session closed",
                     Step::Lost => "claims lost to a restore",
                     Step::Revived => "claims revived",
                 };
                 *totals.entry(name).or_default() += 1;
             }
+            totals.insert("polls under the exception to promise 2", w.app.unaware_polls());
             totals.insert("virtual seconds", began.elapsed().as_secs());
             outcome.ok().map(|()| totals)
         })

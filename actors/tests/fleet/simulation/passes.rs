@@ -11,6 +11,7 @@ use pgfleet_actors::row::Token;
 use pgfleet_actors::sim::Database;
 use tokio::time::{Instant, timeout};
 
+use super::mail::Mail;
 use super::{Dice, Totals};
 use crate::support::{App, Outcome, World, millis, sleep};
 
@@ -25,6 +26,7 @@ pub struct Passes {
     db: Database,
     app: App,
     ttl: Duration,
+    pub mail: Mail,
     state: Arc<Mutex<State>>,
 }
 
@@ -40,11 +42,12 @@ struct State {
 }
 
 impl Passes {
-    pub fn install(w: &World, dice: Dice, ttl: Duration) -> Self {
+    pub fn install(w: &World, mut dice: Dice, ttl: Duration) -> Self {
+        let mail = Mail::new(w, dice.fork());
         let (broken, ledger, named, totals) = Default::default();
         let state =
             Arc::new(Mutex::new(State { dice, misbehave: true, broken, ledger, named, totals }));
-        let passes = Self { db: w.db.clone(), app: w.app.clone(), ttl, state };
+        let passes = Self { db: w.db.clone(), app: w.app.clone(), ttl, mail, state };
         let (ticks, builds) = (passes.clone(), passes.clone());
         w.app.on_tick(move |pass, _| ticks.clone().tick(pass));
         w.app.on_build(move |_, _| builds.clone().build());
@@ -56,11 +59,15 @@ impl Passes {
         self.app.on_tick(async |_, _| Ok(()));
         self.app.on_build(async |_, _| Ok(()));
         std::mem::take(&mut self.state().totals)
+            .into_iter()
+            .chain(self.mail.take_totals())
+            .collect()
     }
 
     pub fn behave(&self) {
         self.state().misbehave = false;
         self.state().broken.clear();
+        self.mail.behave();
     }
 
     pub fn break_kind(&self, replica: &str, kind: &str) {
@@ -131,10 +138,7 @@ impl Passes {
             _ => {}
         }
         self.write(&pass, Duration::ZERO).await?;
-        if &*pass.hold().kind == ENDLESS {
-            pass.cancelled().await;
-        }
-        Ok(())
+        self.mail.serve(&pass).await
     }
 
     /// A fenced transaction whose commit takes a while.

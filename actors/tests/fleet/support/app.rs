@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use pgfleet_actors::BoxError;
 use pgfleet_actors::pass::{Factory, Pass, Runner, StopReason};
 use pgfleet_actors::row::Token;
-use pgfleet_actors::sim::{Backup, Database};
+use pgfleet_actors::sim::{Backup, Database, Step};
 use pgfleet_actors::store::LeaseId;
 use tokio::time::{Instant, sleep};
 
@@ -71,6 +71,11 @@ struct State {
     lost: BTreeSet<Token>,
     /// The leases whose holders have been told that the schema is wrong.
     void_leases: BTreeSet<LeaseId>,
+    /// The sessions that the server has seen close, and whose holders do not know that yet.
+    unaware: BTreeSet<(LeaseId, u64)>,
+    ended_by_witness: BTreeSet<LeaseId>,
+    /// How often a pass was polled under the exception to promise 2.
+    unaware_polls: u64,
     restores: usize,
     processes: BTreeMap<u64, Arc<Process>>,
     violations: Vec<String>,
@@ -127,6 +132,12 @@ impl App {
         self.db.restore(backup);
         let state = &mut *self.state();
         state.lost.extend(before.iter().map(|claim| claim.token));
+        // So is one that a witness had ended, if its lease has come back without it.
+        let ended =
+            self.db.history(0).into_iter().filter(|entry| entry.step == Step::SessionClosed);
+        state.lost.extend(
+            ended.filter(|entry| self.db.is_live(entry.claim.lease)).map(|entry| entry.claim.token),
+        );
         state.lost.retain(|&token| !self.db.stands(token));
         state.restores += 1;
         state.processes.values().for_each(|process| process.grace.begin());
@@ -155,6 +166,29 @@ impl App {
 
     pub(super) fn void(&self, lease: LeaseId) {
         self.state().void_leases.insert(lease);
+    }
+
+    pub(super) fn set_unaware(&self, session: (LeaseId, u64), is_unaware: bool) {
+        let unaware = &mut self.state().unaware;
+        let _ = if is_unaware { unaware.insert(session) } else { unaware.remove(&session) };
+    }
+
+    pub(super) fn ended_by_witness(&self, lease: LeaseId) {
+        self.state().ended_by_witness.insert(lease);
+    }
+
+    /// The exception to promise 2: a witness has ended the lease, and its holder has still not
+    /// learnt that the session closed.
+    fn excuse_if_unaware(&self, lease: LeaseId) -> bool {
+        let state = &mut *self.state();
+        let is_excused = state.ended_by_witness.contains(&lease)
+            && state.unaware.iter().any(|&(own, _)| own == lease);
+        state.unaware_polls += u64::from(is_excused);
+        is_excused
+    }
+
+    pub fn unaware_polls(&self) -> u64 {
+        self.state().unaware_polls
     }
 
     pub(super) fn released(&self, tokens: impl Iterator<Item = Token>) {
@@ -248,13 +282,14 @@ impl Code {
             self.require(!void, pass, "a pass was polled after the schema had gone");
             let released = self.app.was_released(hold.token);
             self.require(!released, pass, "a pass was polled under a token that was released");
+            let is_unaware = self.app.excuse_if_unaware(hold.lease.id);
             self.require(
-                db.is_live(hold.lease.id) || self.is_excused(pass),
+                db.is_live(hold.lease.id) || self.is_excused(pass) || is_unaware,
                 pass,
                 "a pass was polled after its lease ended",
             );
             self.require(
-                db.stands(hold.token) || self.is_excused(pass),
+                db.stands(hold.token) || self.is_excused(pass) || is_unaware,
                 pass,
                 "a pass was polled after its claim was freed",
             );

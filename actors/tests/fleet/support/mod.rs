@@ -4,9 +4,11 @@ mod app;
 mod audit;
 mod grace;
 mod link;
+mod link_mail;
 pub mod logs;
 mod old_replica;
 mod process;
+mod sessions;
 mod settled;
 
 use std::cell::{Cell, RefCell};
@@ -32,6 +34,7 @@ pub use self::audit::is_eligible;
 pub use self::link::{Call, FINE, Fate};
 use self::process::Process;
 pub use self::process::Replica;
+pub use self::sessions::Side;
 pub use self::settled::Slack;
 
 /// The kind that a replica runs unless a test says otherwise.
@@ -148,13 +151,13 @@ impl World {
             kinds.into_iter().map(|kind| (kind, self.app.factory(process.clone()))).collect();
         let (name, scope) = (name.into(), scope.into());
         let setup = Setup { name, scope, labels, size, config, runner, kinds, runtime, seed };
-        let link = Rc::new(link::Link::new(
+        let link = link::Link::new(
             &self.db,
             Rc::downgrade(&self.tasks),
             listens,
             self.app.clone(),
             process.clone(),
-        ));
+        );
         let (audit, db, app) = (self.audit.clone(), self.db.clone(), self.app.clone());
         let audit =
             move || audit.borrow_mut().catch_up(&db).unwrap_or_else(|why| app.violated(why));

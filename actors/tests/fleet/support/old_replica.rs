@@ -74,8 +74,14 @@ impl World {
 impl OldReplica {
     async fn take_turn(&mut self) -> Result<(), Error> {
         let (lease, now) = (self.lease, Instant::now());
-        let request =
-            Request { lease, since: None, all_rows: true, members: true, history_retention: HOUR };
+        let request = Request {
+            lease,
+            since: None,
+            all_rows: true,
+            members: true,
+            sessions: false,
+            history_retention: HOUR,
+        };
         let Listing { rows, members, mark, .. } = self.store.reconcile(&request).await?;
         let peers = members.into_iter().flatten().filter(|member| {
             member.scope == self.scope

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use actix::{Addr, Handler, Message};
 use futures_util::FutureExt;
-use pgfleet_actors::messages::{GetStatus, Subscribe};
+use pgfleet_actors::messages::{Ask, GetStatus, Subscribe};
 use pgfleet_actors::{Error, Event, HealthProbe, Manager, Setup, Status, shut_down};
 use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, LocalSet};
@@ -113,6 +113,14 @@ impl Replica {
         Manager: Handler<M>,
     {
         self.manager.send(message).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Sends an ask now. Dropping the future withdraws it.
+    pub fn ask<R>(&self, ask: Ask<R>) -> impl Future<Output = Result<R, Error>> + use<R>
+    where
+        R: serde::de::DeserializeOwned + Send + 'static,
+    {
+        self.manager.send(ask).map(|reply| reply.unwrap_or(Err(Error::Stopped)))
     }
 
     /// Sends a message and waits for no answer.

@@ -19,13 +19,14 @@ COMMENT ON COLUMN worker.expression_set_at IS 'Internal. When a schedule''s expr
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
 ALTER TABLE lease
     ADD COLUMN version text NOT NULL DEFAULT '0.1.0', ADD COLUMN labels jsonb NOT NULL DEFAULT '{}',
-    ADD COLUMN size integer NOT NULL DEFAULT 1, ADD COLUMN ceilings jsonb NOT NULL DEFAULT '{}';
+    ADD COLUMN size integer NOT NULL DEFAULT 1, ADD COLUMN ceilings jsonb NOT NULL DEFAULT '{}',
+    ADD COLUMN session bigint NOT NULL DEFAULT 0, ADD COLUMN crash_grace interval, ADD COLUMN end_reason text;
 ALTER TABLE track_record
     ADD COLUMN only_builds boolean NOT NULL DEFAULT false, ADD COLUMN failed_on bigint[], ADD COLUMN next_tick_at timestamptz;
 ALTER TABLE saved_checkpoint ADD COLUMN due_at timestamptz;
 ALTER TABLE horizon
     ADD COLUMN next_change xid8, ADD COLUMN last_wake_id bigint, ADD COLUMN last_wake_xid xid8,
-    ADD COLUMN last_removal bigint;
+    ADD COLUMN last_removal bigint, ADD COLUMN asks_due_at timestamptz;
 
 INSERT INTO worker_removal
 SELECT id

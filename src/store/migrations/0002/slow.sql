@@ -63,7 +63,92 @@ CREATE TABLE IF NOT EXISTS fire_request (
     PRIMARY KEY (worker_id, asked_at)
 );
 
-TRUNCATE worker_removal, fire_request, lease_load, claim_placement, offer, move_request, sickness;
+CREATE TABLE IF NOT EXISTS stored_mail (
+    worker_id    bigint NOT NULL,
+    id           bigint NOT NULL,
+    sent_at      timestamptz NOT NULL DEFAULT now(),
+    asker        bigint,
+    deadline     timestamptz,
+    set_aside_at timestamptz,
+    recount_at   bigint NOT NULL DEFAULT 0,
+    state        text COLLATE "C" NOT NULL DEFAULT 'waiting',
+    refusal      text,
+    body         jsonb NOT NULL,
+    PRIMARY KEY (worker_id, state, id)
+);
+CREATE INDEX IF NOT EXISTS stored_mail_deadline_idx ON stored_mail (deadline) WHERE deadline IS NOT NULL;
+CREATE INDEX IF NOT EXISTS stored_mail_set_aside_idx ON stored_mail (set_aside_at) WHERE state = 'set_aside';
+
+CREATE SEQUENCE IF NOT EXISTS mail_id;
+CREATE SEQUENCE IF NOT EXISTS notified_leases;
+CREATE SEQUENCE IF NOT EXISTS notified_wake;
+
+CREATE TABLE IF NOT EXISTS ask_reply (
+    asker    bigint NOT NULL,
+    id       bigint NOT NULL,
+    deadline timestamptz NOT NULL,
+    refusal  text,
+    reply    jsonb,
+    PRIMARY KEY (asker, id)
+);
+CREATE INDEX IF NOT EXISTS ask_reply_deadline_idx ON ask_reply (deadline);
+
+CREATE TABLE IF NOT EXISTS incident (
+    worker_id bigint NOT NULL,
+    token     bigint NOT NULL,
+    number    bigint NOT NULL,
+    sequence  bigint NOT NULL,
+    slot      bigint NOT NULL,
+    count     bigint NOT NULL,
+    first_at  timestamptz NOT NULL,
+    at        timestamptz NOT NULL,
+    duration  interval,
+    outcome   text NOT NULL,
+    stuck_in  text,
+    replica   text,
+    error     text,
+    PRIMARY KEY (worker_id, token, number)
+);
+CREATE INDEX IF NOT EXISTS incident_at_idx ON incident (at);
+CREATE INDEX IF NOT EXISTS incident_unended_idx ON incident (worker_id) WHERE duration IS NULL;
+
+CREATE TABLE IF NOT EXISTS recent_success (
+    worker_id bigint NOT NULL,
+    slot      bigint NOT NULL,
+    token     bigint NOT NULL,
+    number    bigint NOT NULL,
+    began     timestamptz[] NOT NULL,
+    micros    bigint[] NOT NULL,
+    replicas  text[] NOT NULL,
+    PRIMARY KEY (worker_id, slot)
+);
+
+CREATE TABLE IF NOT EXISTS kind_summary (
+    at               timestamptz NOT NULL,
+    lease_id         bigint NOT NULL,
+    span             bigint NOT NULL,
+    instances        bigint NOT NULL,
+    claims           bigint NOT NULL,
+    passes           bigint NOT NULL,
+    failures         bigint NOT NULL,
+    duration         bigint NOT NULL,
+    max_duration     bigint NOT NULL,
+    polling          bigint NOT NULL,
+    lateness         bigint NOT NULL,
+    max_lateness     bigint NOT NULL,
+    kind             text COLLATE "C" NOT NULL,
+    replica          text NOT NULL,
+    row_ids          bigint[] NOT NULL,
+    row_passes       bigint[] NOT NULL,
+    row_duration     bigint[] NOT NULL,
+    row_max_duration bigint[] NOT NULL,
+    row_polling      bigint[] NOT NULL
+);
+ALTER TABLE kind_summary REPLICA IDENTITY FULL;
+CREATE INDEX IF NOT EXISTS kind_summary_at_idx ON kind_summary (at);
+
+TRUNCATE worker_removal, fire_request, stored_mail, ask_reply, lease_load, claim_placement, offer, move_request, sickness,
+         incident, recent_success, kind_summary;
 
 -- The new objects get the grants of their nearest kin, so that replicas and backups carry on.
 DO $$
@@ -76,7 +161,10 @@ BEGIN
         FROM (VALUES ('worker_removal', 'saved_checkpoint'), ('fence_refused_at', 'notified_at'),
                      ('lease_load', 'holding'), ('claim_placement', 'holding'), ('offer', 'holding'),
                      ('sickness', 'holding'), ('move_request', 'drain_request'),
-                     ('fire_request', 'saved_checkpoint')) AS pair (added, model)
+                     ('fire_request', 'saved_checkpoint'), ('stored_mail', 'saved_checkpoint'),
+                     ('incident', 'track_record'), ('recent_success', 'track_record'), ('kind_summary', 'track_record'),
+                     ('ask_reply', 'saved_checkpoint'), ('mail_id', 'notified_at'),
+                     ('notified_leases', 'notified_at'), ('notified_wake', 'notified_at')) AS pair (added, model)
         JOIN pg_class ON oid = pair.model::regclass, aclexplode(relacl) AS acl
         WHERE acl.grantee <> relowner
     LOOP

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use pgfleet::{
-    Declare, Drain, Error, Fire, Fleet, Move, Remove, Resume, SetPollRate, SetTarget, Suspend,
-    Target, Wake,
+    Ask, Declare, Drain, Error, Fire, Fleet, Move, Remove, Resume, SetPollRate, SetTarget, Suspend,
+    Target, Tell, Wake,
 };
 
 use super::pool::pool;
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, replica, value};
 use crate::support::holder::Holder;
+use crate::support::wait::within;
 
 const ROWS: &str = "
     SELECT coalesce(string_agg(concat_ws(' ', key, scope, poll_rate, target, suspended_reason, config, requires, weight),
@@ -60,6 +61,7 @@ async fn a_refusal_is_the_same_as_from_send() {
     }
     same!(Wake::new("job", "absent"), Error::UnknownRow { .. });
     same!(Move::new("job", "absent"), Error::UnknownRow { .. });
+    same!(Tell::new("job", "absent", 1), Error::UnknownRow { .. });
     same!(Fire::new("job", "x"), Error::Invalid(_));
     same!(Move::new("job", "x"), Error::Invalid(_));
     same!(Declare::new("job", "nul\0"), Error::Invalid(_));
@@ -81,4 +83,31 @@ async fn a_passes_message_is_fenced() {
     a.fleet.send(Drain).await.unwrap();
     tx.commit().await.unwrap_err();
     assert_eq!(value::<String>(&sql, ROWS).await, "in time  00:00:01 1 {} {} 1");
+}
+
+#[tokio::test]
+async fn mail_is_told_and_answered_in_transactions_of_sqlx() {
+    let db = TestDb::new().await;
+    let pool = pool(db.url(), 1);
+    let (a, tick) = Holder::of_x(db.url()).await;
+    for (body, commits) in [(1, false), (2, true)] {
+        let mut tx = pool.begin().await.unwrap();
+        assert_eq!(a.fleet.send_in_sqlx(&mut tx, Tell::new("job", "x", body)).await, Ok(1));
+        if commits { tx.commit().await.unwrap() } else { tx.rollback().await.unwrap() }
+    }
+    let asked = a.fleet.addr().send(Ask::<String>::new("job", "x", 3));
+    let next = async || within("mail", tick.receive::<i64>()).await.unwrap();
+    let (told, ask) = (next().await, next().await);
+    assert_eq!((told.body(), ask.body()), (&2, &3));
+
+    for reply in ["rolled back", "committed"] {
+        let mut tx = tick.sqlx_transaction(&pool).await.unwrap();
+        told.done_in(&mut tx).await.unwrap();
+        ask.reply_in(&mut tx, reply).await.unwrap();
+        if reply == "committed" { tx.commit().await.unwrap() } else { tx.rollback().await }
+    }
+    assert_eq!(asked.await.unwrap().unwrap(), "committed");
+    let mut tx = tick.sqlx_transaction(&pool).await.unwrap();
+    assert_eq!(told.done_in(&mut tx).await, Err(Error::AlreadyAnswered));
+    tx.commit().await.unwrap_err();
 }

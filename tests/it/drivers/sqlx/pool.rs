@@ -178,7 +178,7 @@ async fn a_kinds_backlog_leaves_the_app_its_turn() {
 #[tokio::test]
 async fn it_works_behind_a_pooler_in_transaction_mode() {
     let db = TestDb::new().await;
-    let (sql, pooler) = (ledger(&db).await, PgBouncer::start(&db).await);
+    let (sql, pooler) = (ledger(&db).await, PgBouncer::start(db.url()).await);
     let server: PgConnectOptions = pooler.url().parse().unwrap();
     let pool = options(4).connect_lazy_with(server.extra_float_digits(None));
     let mut a = Holder::start(replica(db.url(), "a", LONG)).await;

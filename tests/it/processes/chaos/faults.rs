@@ -11,8 +11,8 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use tokio::time::sleep;
 
-use super::TTL;
 use super::replica::{Replica, Told};
+use super::{REPLICAS, TTL};
 use crate::processes::{Process, Role, Signal, command};
 use crate::support::db::TestDb;
 use crate::support::proxy::Proxy;
@@ -99,6 +99,7 @@ pub struct Victim {
     name: String,
     /// The server's own URL and port.
     server: (String, u16),
+    crash_grace: Option<Duration>,
     process: Process<Told>,
     proxy: Proxy,
     told: Vec<Told>,
@@ -108,8 +109,10 @@ impl Victim {
     pub async fn start(db: &TestDb, number: usize, role: &str) -> Self {
         let (name, server) =
             (format!("replica-{number}"), (db.url_as(role, db.password()), db.port()));
-        let (process, proxy) = launch(&name, &server);
-        let mut victim = Self { name, server, process, proxy, told: Vec::new() };
+        // Half of the replicas have one, and both roles are among them.
+        let crash_grace = (number < REPLICAS / 2).then_some(TTL / 8);
+        let (process, proxy) = launch(&name, &server, crash_grace);
+        let mut victim = Self { name, server, crash_grace, process, proxy, told: Vec::new() };
         victim.ready().await;
         victim
     }
@@ -150,7 +153,7 @@ impl Victim {
     async fn restart(&mut self, signal: Signal, after: Duration) {
         self.end(signal).await;
         sleep(after).await;
-        (self.process, self.proxy) = launch(&self.name, &self.server);
+        (self.process, self.proxy) = launch(&self.name, &self.server, self.crash_grace);
         self.ready().await;
     }
 
@@ -184,9 +187,13 @@ impl Victim {
 }
 
 /// A proxy remembers all that it carried, so each process gets a new one.
-fn launch(name: &str, (url, port): &(String, u16)) -> (Process<Told>, Proxy) {
+fn launch(
+    name: &str,
+    (url, port): &(String, u16),
+    crash_grace: Option<Duration>,
+) -> (Process<Told>, Proxy) {
     let proxy = Proxy::start(*port);
     let url = url.replace(&format!(":{port}/"), &format!(":{}/", proxy.port()));
-    let role = Role::Chaos(Replica { name: name.to_owned(), url });
+    let role = Role::Chaos(Replica { name: name.to_owned(), url, crash_grace });
     (Process::spawn(command(&role)).unwrap(), proxy)
 }

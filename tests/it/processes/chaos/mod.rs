@@ -5,6 +5,7 @@
 
 mod faults;
 mod ledger;
+mod mail;
 mod replica;
 mod steps;
 
@@ -19,6 +20,7 @@ use serde_json::json;
 
 use self::faults::{Storm, Victim};
 use self::ledger::{Audit, Guards};
+use self::mail::MailAudit;
 pub use self::replica::Replica;
 use crate::support::db::TestDb;
 use crate::support::fleet::value;
@@ -45,9 +47,11 @@ fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
 fn rows() -> Vec<Declare> {
     let passes = replica::KINDS.map(|kind| (kind, json!({}), 3));
     let steps = steps::configs().map(|(kind, config)| (kind, config, 2));
-    let rows = passes.into_iter().chain(steps).flat_map(|(kind, config, count)| {
-        (0..count).map(move |n| Declare::new(kind, format!("{kind}-{n}")).config(&config))
-    });
+    let mailboxes = mail::KINDS.map(|kind| (kind, json!({}), mail::ROWS_OF_EACH));
+    let rows =
+        passes.into_iter().chain(steps).chain(mailboxes).flat_map(|(kind, config, count)| {
+            (0..count).map(move |n| Declare::new(kind, format!("{kind}-{n}")).config(&config))
+        });
     rows.map(|row| row.poll_rate(Duration::from_millis(100))).collect()
 }
 
@@ -61,6 +65,7 @@ async fn prepare(sabotage: &str) -> TestDb {
     let sql = db.client().await;
     sql.batch_execute(ledger::TABLES).await.unwrap();
     sql.batch_execute(steps::EVENTS).await.unwrap();
+    sql.batch_execute(mail::TABLES).await.unwrap();
     sql.batch_execute(sabotage).await.unwrap();
     for role in ROLES {
         let create = format!(
@@ -78,7 +83,7 @@ async fn run(
     sabotage: &str,
     faults: usize,
     enough: impl AsyncFn(&TestDb) -> bool,
-) -> (Audit, Guards) {
+) -> (Audit, MailAudit, Guards) {
     let faults = variable("PGFLEET_CHAOS_FAULTS").unwrap_or(faults);
     let seed = variable("PGFLEET_CHAOS_SEED").unwrap_or_else(rand::random::<u32>);
     println!("PGFLEET_CHAOS_SEED={seed} PGFLEET_CHAOS_FAULTS={faults}");
@@ -110,12 +115,20 @@ async fn run(
     writer.abort();
     let behind = async || value::<Vec<String>>(&sql, steps::BEHIND).await;
     eventually_eq("the schedules and cursors that have not caught up", behind, [""; 0]).await;
+    let old_mail = format!("SELECT count(*) FROM pgfleet.mail WHERE sent_at < '{calm}'");
+    eventually_eq("the mail that is left", async || value::<i64>(&sql, &old_mail).await, 0).await;
 
     let told = join_all(victims.into_iter().map(Victim::finish)).await;
     let audit = Audit::of(&sql, &told.concat()).await;
-    let guards = Guards::of(&db);
-    println!("{audit}\n{guards}");
-    (audit, guards)
+    let (mail, guards) = (MailAudit::of(&sql).await, Guards::of(&db));
+    println!("{audit}\n{mail}\n{guards}");
+    let quick = "SELECT ARRAY(SELECT replica FROM pgfleet.history WHERE reason = 'session closed')";
+    let quick: Vec<String> = value(&sql, quick).await;
+    println!("{} claims were freed because a session had closed", quick.len());
+    let has_grace = |name: &String| (0..REPLICAS / 2).any(|n| *name == format!("replica-{n}"));
+    assert!(quick.iter().all(has_grace), "{quick:?}");
+    assert!(faults < 300 || !quick.is_empty(), "no lease was ended early in a long run");
+    (audit, mail, guards)
 }
 
 #[tokio::test]
@@ -125,18 +138,22 @@ async fn no_fault_leaves_a_late_commit_a_gap_or_a_duplicate() {
         let told = "SELECT count(*) FROM ledger WHERE id IS NOT NULL";
         tested(&Guards::of(db)) && value::<i64>(&db.client().await, told).await >= 200
     };
-    let (audit, guards) = run("", 30, enough).await;
+    let (audit, mail, guards) = run("", 30, enough).await;
 
     assert_eq!((audit.late, audit.gaps, audit.duplicates), (0, 0, 0));
     assert_eq!((audit.confirmed_but_missing, audit.denied_but_present), (0, 0));
     assert_eq!(audit.wrong_checkpoints, 0);
+    assert_eq!((mail.lost, mail.doubled, mail.never_sent, mail.out_of_order), (0, 0, 0, 0));
     assert!(tested(&guards), "no stale commit reached the fence");
-    assert!(audit.confirmed >= 100 && audit.takeovers >= 5, "too little happened");
+    assert!(
+        audit.confirmed >= 100 && audit.takeovers >= 5 && mail.handled >= 20,
+        "too little happened"
+    );
 }
 
 #[tokio::test]
 async fn a_fence_without_its_check_is_caught() {
     let caught = async |db: &TestDb| Audit::of(&db.client().await, &[]).await.late > 0;
-    let (audit, _) = run(NO_CHECK, 1, caught).await;
+    let (audit, ..) = run(NO_CHECK, 1, caught).await;
     assert!(audit.late > 0);
 }

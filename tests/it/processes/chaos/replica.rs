@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use pgfleet::{
-    BoxError, Claimed, Fleet, RetryPolicy, SqlxTransactionError, Tick, TransactionError, Worker,
+    BoxError, Claimed, Fleet, ManagerConfig, RetryPolicy, SqlxTransactionError, Tick,
+    TransactionError, Worker,
 };
 use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
@@ -11,7 +12,7 @@ use sqlx::postgres::PgPoolOptions;
 use tokio::time::sleep;
 use tokio_postgres::{Client, NoTls};
 
-use super::{TTL, steps};
+use super::{TTL, mail, steps};
 use crate::processes::{say, serve};
 use crate::support::fleet::quick;
 
@@ -26,6 +27,7 @@ const ADD: &str = "INSERT INTO ledger (id, key, n, token) VALUES ($1, $2, $3, $4
 pub struct Replica {
     pub name: String,
     pub url: String,
+    pub crash_grace: Option<Duration>,
 }
 
 /// What a replica tells the parent. A commit of unknown outcome is not told.
@@ -44,6 +46,7 @@ impl Replica {
             match self.start().await {
                 // A shutdown may well fail here, as the server may be down.
                 Ok(fleet) => {
+                    tokio::spawn(mail::send(fleet.clone()));
                     return serve(fleet, Told::Ready).await.or_else(|error| {
                         let unreleased =
                             matches!(error.downcast_ref(), Some(pgfleet::Error::Unreleased(_)));
@@ -59,9 +62,10 @@ impl Replica {
     async fn start(&self) -> Result<Fleet, pgfleet::Error> {
         let retry = RetryPolicy::new(Duration::from_millis(50), Duration::from_millis(500));
         let config = quick(TTL).tick_retry(retry).database_retry(retry).drain_timeout(TTL);
+        let config = self.crash_grace.into_iter().fold(config, ManagerConfig::crash_grace);
         let url = self.url.clone();
         let pool = PgPoolOptions::new().acquire_timeout(TTL).connect_lazy(&url).unwrap();
-        steps::register(Fleet::builder(&url), &url, &pool)
+        mail::register(steps::register(Fleet::builder(&url), &url, &pool), &pool)
             .name(&self.name)
             .config(config.rebalance_delay(Duration::from_millis(500)))
             .worker_fn("inline", add)
@@ -85,7 +89,7 @@ pub async fn work() {
 
 /// Now and then a task takes so long that it outlives its pass, and its claim too.
 async fn work_in_task() {
-    if rand::random_ratio(1, 30) {
+    if rand::random_ratio(1, 15) {
         sleep(TTL * 3 / 2).await;
     }
     work().await;

@@ -1,27 +1,22 @@
 //! The network between one replica and the database, with whatever faults a test puts on it.
 
+mod store;
+
 use std::cell::{Cell, RefCell};
-use std::future::ready;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use futures_util::FutureExt;
-use futures_util::stream::{LocalBoxStream, StreamExt};
 use pgfleet_actors::Error;
-use pgfleet_actors::command::Command;
-use pgfleet_actors::pass::StopReason;
-use pgfleet_actors::row::{RowId, Token};
+use pgfleet_actors::row::Token;
 use pgfleet_actors::sim::Database;
-use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Offered, Offers, Report, Request,
-    Standing, Store,
-};
+use pgfleet_actors::store::{LeaseId, Run, Store, Summary};
 use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::process::Process;
+use super::sessions::Connections;
 use super::{App, millis, secs};
 
 /// How long the store waits for an answer.
@@ -31,6 +26,11 @@ const DEADLINE: Duration = secs(10);
 pub enum Call {
     Join,
     Renew,
+    /// Opening a session.
+    Connect,
+    /// A look at the sessions, apart from a reconcile.
+    Look,
+    LastLook,
     Drain,
     Leave,
     ClaimManager,
@@ -42,8 +42,14 @@ pub enum Call {
     Holders,
     Offer,
     Report,
+    Summary,
     Release,
     Apply,
+    ReadMail,
+    AnswerMail,
+    SendAsks,
+    WithdrawAsks,
+    CollectReplies,
     /// Not a call, but the step from one of its statements to the next. `Answered` delays that,
     /// and any other fate fails the call.
     NextStatement,
@@ -93,10 +99,15 @@ pub struct Link {
     plan: Rc<RefCell<Plan>>,
     calls: RefCell<Vec<(Instant, Call)>>,
     listens: bool,
-    app: App,
+    pub(super) app: App,
+    pub(super) connections: Connections,
+    this: Weak<Self>,
     process: Arc<Process>,
     /// The most bytes of errors in one batch of reports.
     largest_report: Cell<usize>,
+    /// The runs and the summaries of the calls that went through.
+    pub runs: RefCell<Vec<Run>>,
+    pub summaries: RefCell<Vec<Summary>>,
     resynced: Rc<Cell<Resynced>>,
     lease: Cell<Option<(LeaseId, Instant)>>,
 }
@@ -117,7 +128,7 @@ impl Link {
         listens: bool,
         app: App,
         process: Arc<Process>,
-    ) -> Self {
+    ) -> Rc<Self> {
         let plan = Rc::new(RefCell::new(Box::new(|_| FINE) as Plan));
         let (own_plan, own_process) = (plan.clone(), process.clone());
         let store = db.store_with(move || {
@@ -125,7 +136,9 @@ impl Link {
             next_statement(fate, own_process.clone()).boxed_local()
         });
         let (calls, largest_report, resynced, lease) = Default::default();
-        Self {
+        Rc::new_cyclic(|this| Self {
+            connections: Connections::default(),
+            this: this.clone(),
             db: db.clone(),
             store,
             wire,
@@ -135,9 +148,11 @@ impl Link {
             app,
             process,
             largest_report,
+            runs: RefCell::default(),
+            summaries: RefCell::default(),
             resynced,
             lease,
-        }
+        })
     }
 
     /// Decides the fate of every call from now on.
@@ -151,6 +166,7 @@ impl Link {
 
     pub fn heal(&self) {
         self.cut(FINE);
+        self.connections.lingering.take();
     }
 
     /// Every such call meets this fate, and the others go through.
@@ -179,11 +195,15 @@ impl Link {
         self.lease.get()
     }
 
+    pub(super) fn note_renewal(&self, confirmed: Option<(LeaseId, Instant)>) {
+        self.lease.set(self.lease().max(confirmed));
+    }
+
     pub fn largest_report(&self) -> usize {
         self.largest_report.get()
     }
 
-    async fn send<T: 'static>(
+    pub(super) async fn send<T: 'static>(
         &self,
         call: Call,
         run: impl AsyncFnOnce(Rc<dyn Store>) -> Result<T, Error> + 'static,
@@ -191,8 +211,10 @@ impl Link {
         let (sent, fate) = (Instant::now(), self.plan.borrow_mut()(call));
         self.calls.borrow_mut().push((sent, call));
         if fate != FINE {
-            let is_setback =
-                matches!(call, Call::Reconcile | Call::ClaimManager | Call::Renew | Call::Join);
+            let is_setback = matches!(
+                call,
+                Call::Reconcile | Call::ClaimManager | Call::Renew | Call::Join | Call::Connect
+            );
             self.process.grace.fault(sent + fate.takes(), is_setback);
         }
         let store = self.store.clone();
@@ -216,7 +238,14 @@ impl Link {
             Fate::Panics => panic!("a bug in the store"),
         };
         sleep_until(sent + fate.takes()).await;
-        answer.unwrap_or_else(|| Err(Error::Unavailable(format!("{fate:?}"))))
+        let answer = answer.unwrap_or_else(|| Err(Error::Unavailable(format!("{fate:?}"))));
+        // A call that fails takes its connection along.
+        if answer.is_err()
+            && matches!(call, Call::Reconcile | Call::ClaimManager | Call::Look | Call::LastLook)
+        {
+            self.connections.reconcile.update(|connection| connection + 1);
+        }
+        answer
     }
 }
 
@@ -236,130 +265,4 @@ async fn next_statement(fate: Fate, process: Arc<Process>) -> Result<(), Error> 
 fn abandon<T>(call: impl Future<Output = T>) -> Option<T> {
     call.now_or_never();
     None
-}
-
-#[async_trait(?Send)]
-impl Store for Link {
-    async fn join(&self, candidate: &Candidate) -> Result<Grant, Error> {
-        let (candidate, sent) = (candidate.clone(), Instant::now());
-        let grant = self.send(Call::Join, async move |store| store.join(&candidate).await).await;
-        grant.inspect(|grant| self.lease.set(Some((grant.id, sent))))
-    }
-
-    async fn renew(&self, lease: LeaseId) -> Result<bool, Error> {
-        let sent = Instant::now();
-        let renewed = self.send(Call::Renew, async move |store| store.renew(lease).await).await?;
-        self.lease.set(self.lease().max(renewed.then_some((lease, sent))));
-        Ok(renewed)
-    }
-
-    async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
-        self.send(Call::Drain, async move |store| store.drain(lease).await).await
-    }
-
-    async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
-        self.send(Call::Leave, async move |store| store.leave(lease).await).await
-    }
-
-    async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error> {
-        self.send(Call::ClaimManager, async move |store| store.claim_manager(lease).await).await
-    }
-
-    async fn reconcile(&self, request: &Request) -> Result<Listing, Error> {
-        let (lease, request) = (request.lease, request.clone());
-        let answer =
-            self.send(Call::Reconcile, async move |store| store.reconcile(&request).await).await;
-        if matches!(answer, Err(Error::Schema(_))) {
-            self.app.void(lease);
-        }
-        answer
-    }
-
-    async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error> {
-        let rows = rows.to_vec();
-        self.send(Call::FindFree, async move |store| store.find_free(lease, epoch, &rows).await)
-            .await
-    }
-
-    async fn claim(&self, attempt: &Attempt) -> Result<Vec<Claim>, Error> {
-        let (attempt, place) = (attempt.clone(), self.calls.borrow().len());
-        let (app, resynced) = (self.app.clone(), self.resynced.clone());
-        let restores = app.restores();
-        let claim = async move |store: Rc<dyn Store>| {
-            let claims = store.claim(&attempt).await?;
-            // Its caller gave up on it and has read its claims since, so it will not look again.
-            // A restore can undo the resync, and then the caller does look again.
-            let read = resynced.get();
-            if read.place > place
-                && app.restores() == restores
-                && claims.iter().any(|claim| Some(claim.token) > read.newest)
-            {
-                app.violated(format!("a row is held by nobody: {claims:?}"));
-            }
-            Ok(claims)
-        };
-        self.send(Call::Claim, claim).await
-    }
-
-    async fn resync(
-        &self,
-        lease: LeaseId,
-        epoch: u32,
-        known: Option<Token>,
-    ) -> Result<Vec<Claim>, Error> {
-        let (place, resynced) = (self.calls.borrow().len(), self.resynced.clone());
-        let db = self.db.clone();
-        let resync = async move |store: Rc<dyn Store>| {
-            if place > resynced.get().place {
-                resynced
-                    .set(Resynced { place, newest: db.claims().last().map(|claim| claim.token) });
-            }
-            store.resync(lease, epoch, known).await
-        };
-        self.send(Call::Resync, resync).await
-    }
-
-    async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {
-        let rows = rows.to_vec();
-        self.send(Call::Reweigh, async move |store| store.reweigh(lease, &rows).await).await
-    }
-
-    async fn holders(&self, rows: &[RowId]) -> Result<Vec<(RowId, LeaseId)>, Error> {
-        let rows = rows.to_vec();
-        self.send(Call::Holders, async move |store| store.holders(&rows).await).await
-    }
-
-    async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
-        let offers = offers.clone();
-        self.send(Call::Offer, async move |store| store.offer(&offers).await).await
-    }
-
-    async fn report(&self, reports: &[Report]) -> Result<(), Error> {
-        let errors = reports.iter().filter_map(|report| report.record.as_ref()?.error.as_ref());
-        self.largest_report.set(self.largest_report().max(errors.map(|error| error.len()).sum()));
-        let reports = reports.to_vec();
-        self.send(Call::Report, async move |store| store.report(&reports).await).await
-    }
-
-    async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
-        self.app.released(claims.iter().map(|&(token, _)| token));
-        let claims = claims.to_vec();
-        self.send(Call::Release, async move |store| store.release(&claims).await).await
-    }
-
-    async fn apply(&self, command: &Command) -> Result<u64, Error> {
-        let command = command.clone();
-        self.send(Call::Apply, async move |store| store.apply(&command).await).await
-    }
-
-    /// A refused notification ends the stream, as a broken connection would.
-    fn listen(&self) -> Option<LocalBoxStream<'static, ()>> {
-        let (notifications, plan) =
-            (self.listens.then(|| self.store.listen())??, self.plan.clone());
-        let fates = notifications.map(move |()| plan.borrow_mut()(Call::Notify));
-        let connected = fates.take_while(|fate| ready(!matches!(fate, Fate::Refused)));
-        let heard =
-            connected.filter_map(|fate| ready(matches!(fate, Fate::Answered(..)).then_some(())));
-        Some(heard.boxed_local())
-    }
 }

@@ -1,0 +1,115 @@
+//! Turns what happens to an instance into [`Run`]s, and counts repeats instead of adding entries.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::run::{Run, RunOutcome};
+
+/// A word with at least this many digits is taken for an id or a time.
+const DIGITS_OF_AN_ID: usize = 6;
+
+#[derive(Default)]
+pub(super) struct Journal {
+    entries: u64,
+    /// The entries that the next of their sort may repeat. They are kept apart because a row that
+    /// hangs until its time-out has one of each in turn.
+    last_failure: Option<Box<Run>>,
+    last_stuck: Option<Box<Run>>,
+    unreported: Vec<Run>,
+}
+
+impl Journal {
+    pub(super) fn succeeded(&mut self, began: Instant, duration: Duration) {
+        self.note(None, RunOutcome::Succeeded, began, Some(duration));
+    }
+
+    /// It is dated by its end, as a long-running pass may have begun weeks ago.
+    pub(super) fn failed(&mut self, error: Arc<str>, began: Instant, now: Instant) {
+        let last = self.last_failure.take();
+        let run = self.note(last, RunOutcome::Failed(error), now, Some(now - began));
+        self.last_failure = Some(Box::new(run));
+    }
+
+    pub(super) fn recovered(&mut self, now: Instant) {
+        self.last_failure = None;
+        self.note(None, RunOutcome::Recovered, now, Some(Duration::ZERO));
+    }
+
+    /// The entry has no duration until [`job_ended`](Self::job_ended).
+    pub(super) fn job_is_stuck(&mut self, outcome: RunOutcome, began: Instant) {
+        let last = self.last_stuck.take();
+        self.last_stuck = Some(Box::new(self.note(last, outcome, began, None)));
+    }
+
+    /// A pass that ends in time ends a series of stuck jobs.
+    pub(super) fn job_ended(&mut self, was_pass: bool, now: Instant) {
+        match self.last_stuck.as_deref_mut() {
+            Some(stuck @ Run { duration: None, .. }) => {
+                stuck.duration = Some(now - stuck.at);
+                self.unreported.push(stuck.clone());
+            }
+            Some(_) if was_pass => self.last_stuck = None,
+            _ => {}
+        }
+    }
+
+    pub(super) fn take_unreported(&mut self) -> Vec<Run> {
+        std::mem::take(&mut self.unreported)
+    }
+
+    /// Counts it in `last` if it repeats that, and otherwise adds an entry.
+    fn note(
+        &mut self,
+        last: Option<Box<Run>>,
+        outcome: RunOutcome,
+        at: Instant,
+        duration: Option<Duration>,
+    ) -> Run {
+        let run = match last.filter(|last| repeats(&last.outcome, &outcome)) {
+            Some(last) => {
+                Run { outcome, count: last.count.saturating_add(1), at, duration, ..*last }
+            }
+            None => {
+                self.entries += 1;
+                Run { number: self.entries, outcome, count: 1, first_at: at, at, duration }
+            }
+        };
+        self.unreported.push(run.clone());
+        run
+    }
+}
+
+/// Errors that differ only in a request's id or a time are repeats. Otherwise an hour of one such
+/// error would push every earlier error out of the row's entries.
+fn repeats(last: &RunOutcome, next: &RunOutcome) -> bool {
+    fn words_but_ids(error: &str) -> impl Iterator<Item = &str> {
+        let words = error.split(|c: char| !c.is_alphanumeric() && !matches!(c, '-' | ':'));
+        words.filter(|word| word.bytes().filter(u8::is_ascii_digit).count() < DIGITS_OF_AN_ID)
+    }
+    match (last, next) {
+        (RunOutcome::Failed(last), RunOutcome::Failed(next)) => {
+            last == next || words_but_ids(last).eq(words_but_ids(next))
+        }
+        _ => last == next,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_that_differ_only_in_ids_and_times_are_repeats() {
+        let same = |last: &str, next: &str| {
+            repeats(&RunOutcome::Failed(last.into()), &RunOutcome::Failed(next.into()))
+        };
+        assert!(same(
+            "HTTP 500 at 2026-03-02T03:04:05Z, request 7c9e6679-7425-40de-944b-e07fc1f90ae7",
+            "HTTP 500 at 2026-03-02T03:05:09Z, request 16fd2706-8baf-433b-82eb-8c7fada847da",
+        ));
+        assert!(!same("HTTP 500", "HTTP 403"));
+        assert!(!same(r#"{"status":500,"id":123456789}"#, r#"{"status":403,"id":123456789}"#));
+    }
+}

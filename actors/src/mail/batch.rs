@@ -1,0 +1,47 @@
+//! Puts many requests into one call to the store.
+
+use crate::Error;
+
+/// The most requests in one call.
+pub(super) const BATCH: usize = 200;
+
+/// A batch ends before its bodies pass this size.
+const BATCH_BYTES: usize = 4 << 20;
+
+/// Takes as many from the start of `waiting` as fit in one call.
+pub(super) fn take_batch<T>(waiting: &mut Vec<T>, bytes_of: impl Fn(&T) -> usize) -> Vec<T> {
+    let mut bytes = 0;
+    let fits = |request: &&T| {
+        bytes += bytes_of(request);
+        bytes <= BATCH_BYTES
+    };
+    let count = waiting.iter().take(BATCH).take_while(fits).count().max(1);
+    waiting.drain(..count.min(waiting.len())).collect()
+}
+
+/// Makes the call, and returns an outcome for each request. If the database refuses the batch, each
+/// request is sent alone, so that a bad one fails no other.
+pub(super) async fn outcome_of_each<T, O>(
+    requests: &[T],
+    call: impl AsyncFn(&[T]) -> Result<Vec<O>, Error>,
+) -> Vec<Result<O, Error>> {
+    let error = match call(requests).await {
+        Ok(outcomes) if outcomes.len() == requests.len() => {
+            return outcomes.into_iter().map(Ok).collect();
+        }
+        Ok(_) => return requests.iter().map(|_| Err(short_answer())).collect(),
+        Err(error) => error,
+    };
+    if requests.len() == 1 || error.is_retryable() {
+        return requests.iter().map(|_| Err(error.clone())).collect();
+    }
+    let mut outcomes = Vec::new();
+    for request in requests.chunks(1) {
+        outcomes.push(call(request).await.and_then(|mut one| one.pop().ok_or_else(short_answer)));
+    }
+    outcomes
+}
+
+pub(super) fn short_answer() -> Error {
+    Error::Schema("the schema left some mail out of its answer".into())
+}

@@ -1,0 +1,190 @@
+//! What mail needs of the database.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::Error;
+use crate::row::{RowId, Token};
+
+/// The calls for mail. As with the rest of the [`Store`](crate::store::Store), each ends by a
+/// deadline, and its outcome is unknown after an error. Told mail is sent as a command.
+#[async_trait(?Send)]
+pub trait MailStore {
+    /// Reads a page of each mailbox, or `None` if its claim is lost or is not on slot 0. It may
+    /// leave out the last reads, but not all, to keep its answer small.
+    async fn read_mail(&self, reads: &[Read]) -> Result<Vec<Option<Page>>, Error>;
+
+    /// Takes mail out of its mailbox. An ask's answer is kept for its asker, unless it was withdrawn.
+    /// Told mail that is refused is set aside.
+    ///
+    /// An ask that has expired or was withdrawn can still be answered, once.
+    async fn answer_mail(&self, answers: &[Answering]) -> Result<Vec<Answered>, Error>;
+
+    /// Stores asks, in order. Unlike the other calls, it is not safe to repeat.
+    async fn send_asks(
+        &self,
+        asker: AskerId,
+        asks: &[NewAsk],
+    ) -> Result<Vec<Result<SentAsk, AskProblem>>, Error>;
+
+    /// Keeps these asks from being read again.
+    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentAsk]) -> Result<(), Error>;
+
+    /// Deletes the answers that the asker has `received`, and returns some of its others.
+    async fn collect_replies(&self, asker: AskerId, received: &[MailId]) -> Result<Replies, Error>;
+}
+
+/// Names mail. A mailbox is read in the order of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MailId(pub i64);
+
+/// Names a running fleet to the workers that answer its asks. It is random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AskerId(pub i64);
+
+impl AskerId {
+    /// The part of it that a notification carries.
+    pub fn address(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+/// Asks for the first mail of one mailbox.
+#[derive(Clone, Debug)]
+pub struct Read {
+    /// The claim on its row.
+    pub token: Token,
+    /// The mail that the pass has already, which is left out.
+    pub taken: Vec<MailId>,
+    /// How many to read at most.
+    pub most: usize,
+}
+
+/// What a [`Read`] found.
+#[derive(Clone, Default)]
+pub struct Page {
+    /// The mail, in order. Asks that are past their deadline are left out.
+    pub mail: Vec<Incoming>,
+    /// Those of the read's `taken` that are still waiting.
+    pub unanswered: Vec<MailId>,
+    /// Whether there is more behind this page.
+    pub has_more: bool,
+}
+
+/// Mail that was read.
+#[derive(Clone)]
+pub struct Incoming {
+    /// Its id.
+    pub id: MailId,
+    /// Its body as JSON. It need not be UTF-8.
+    pub body: Vec<u8>,
+    /// The time since it was sent.
+    pub age: Duration,
+    /// For an ask, the time until its deadline.
+    pub time_left: Option<Duration>,
+}
+
+/// What a worker says to mail.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// It has dealt with it. This is its reply, as JSON.
+    Reply(Arc<str>),
+    /// It will not, for this reason.
+    Refusal(Arc<str>),
+}
+
+impl Answer {
+    pub(super) fn bytes(&self) -> usize {
+        let (Self::Reply(text) | Self::Refusal(text)) = self;
+        text.len()
+    }
+}
+
+/// An answer to store.
+#[derive(Clone, Debug)]
+pub struct Answering {
+    /// The claim on the mail's row.
+    pub token: Token,
+    /// The mail.
+    pub mail: MailId,
+    /// The answer.
+    pub answer: Answer,
+}
+
+/// What became of an [`Answering`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answered {
+    /// It was stored.
+    Stored,
+    /// The claim is lost, or its row was removed.
+    ClaimLost,
+    /// The mail was answered or dropped before.
+    Gone,
+    /// Another transaction has the mail locked.
+    Locked,
+}
+
+/// An ask to store.
+#[derive(Clone)]
+pub struct NewAsk {
+    /// The row's kind.
+    pub kind: String,
+    /// The row's key.
+    pub key: String,
+    /// The body as JSON.
+    pub body: Arc<str>,
+    /// The time from now to its deadline.
+    pub timeout: Duration,
+}
+
+/// An ask that was stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SentAsk {
+    /// Its row.
+    pub row: RowId,
+    /// Its id.
+    pub mail: MailId,
+}
+
+/// Why an ask was not stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AskProblem {
+    /// There is no such row.
+    NoRow,
+    /// The row has no limit, and so no slot 0.
+    NoLimit,
+    /// The body is over 1 MiB as the database writes it.
+    TooLong,
+    /// The row is suspended.
+    Suspended,
+    /// Its target is 0, or no live replica holds its slot 0 and none could claim that.
+    Unserved,
+    /// Its mailbox is full.
+    Full,
+}
+
+impl AskProblem {
+    /// The error for mail to this row.
+    pub fn into_error(self, kind: String, key: String) -> Error {
+        let invalid = |why| Error::Invalid(format!("row {key:?} of kind {kind:?}: {why}"));
+        match self {
+            Self::NoRow => Error::UnknownRow { kind, key },
+            Self::NoLimit => invalid("it has no limit, and so takes no mail; give it a target"),
+            Self::TooLong => invalid("the body is over the limit of 1 MiB as Postgres writes it"),
+            Self::Suspended => Error::Suspended { kind, key },
+            Self::Unserved => Error::Unserved { kind, key },
+            Self::Full => Error::MailboxFull { kind, key },
+        }
+    }
+}
+
+/// The answers to some of an asker's asks.
+#[derive(Clone, Debug, Default)]
+pub struct Replies {
+    /// Each with the id of its ask.
+    pub answers: Vec<(MailId, Answer)>,
+    /// Whether others were left out to keep this small.
+    pub may_have_more: bool,
+}

@@ -1,0 +1,196 @@
+//! The witness's side of `crash_grace`: ending the lease of a replica whose session has gone.
+//!
+//! A witness must see a session open, then gone, and then still gone when its holder's grace has
+//! passed, all from one [`Vantage`]. An event that closes every connection closes the witness's too,
+//! so it ends no lease, in whatever order the replicas come back.
+//!
+//! The first two looks come with reconciles. A standby makes none, and so looks on a timer. The
+//! last look has a timer of its own, and is the statement that ends the lease.
+
+use std::collections::BTreeMap;
+
+use actix::prelude::*;
+use tokio::time::Instant;
+
+use super::Manager;
+use super::reconcile::Notified;
+use crate::ReplicaState;
+use crate::alarm::earliest;
+use crate::store::{LeaseId, Notification, Sighting, Sightings, Vantage};
+
+#[derive(Default)]
+pub(super) struct Witness {
+    vantage: Option<Vantage>,
+    /// The leases whose present sessions it has seen open.
+    watched: BTreeMap<LeaseId, Watched>,
+    /// When a standby next looks, unless a listing comes first.
+    next_look: Option<Instant>,
+    is_looking: bool,
+}
+
+struct Watched {
+    number: u64,
+    /// When its grace ends, once it has been seen gone.
+    grace_ends: Option<Instant>,
+    /// Whether a last look has been sent since the latest sighting.
+    is_tried: bool,
+}
+
+impl Witness {
+    /// Takes in a look. `now` must be after its answer came, so that no grace is cut short.
+    fn saw(&mut self, vantage: Vantage, sessions: &[Sighting], now: Instant) {
+        let mut earlier = std::mem::take(&mut self.watched);
+        if self.vantage.as_ref() != Some(&vantage) {
+            earlier.clear();
+        }
+        self.vantage = Some(vantage);
+        for &Sighting { lease, number, grace, is_open } in sessions {
+            let grace_ends = match earlier.remove(&lease).filter(|seen| seen.number == number) {
+                _ if is_open => None,
+                Some(seen) => seen.grace_ends.or(now.checked_add(grace)),
+                None => continue,
+            };
+            self.watched.insert(lease, Watched { number, grace_ends, is_tried: false });
+        }
+    }
+
+    /// The leases and sessions whose last look is due. One that fails is due again after the next look.
+    fn take_due(&mut self, now: Instant) -> Vec<(Vantage, LeaseId, u64)> {
+        let Some(vantage) = &self.vantage else { return Vec::new() };
+        let due =
+            self.watched.iter_mut().filter(|(_, seen)| seen.due().is_some_and(|at| at <= now));
+        due.map(|(&lease, seen)| {
+            seen.is_tried = true;
+            (vantage.clone(), lease, seen.number)
+        })
+        .collect()
+    }
+
+    fn next_due(&self) -> Option<Instant> {
+        self.watched.values().filter_map(Watched::due).min()
+    }
+}
+
+impl Watched {
+    fn due(&self) -> Option<Instant> {
+        self.grace_ends.filter(|_| !self.is_tried)
+    }
+}
+
+impl Manager {
+    pub(super) fn take_sightings(&mut self, Sightings { vantage, mut sessions }: Sightings) {
+        let (replica, now) = (&self.replica, Instant::now());
+        if let Some(lease) = &self.lease {
+            // The server may have closed this replica's own session without its hearing of that.
+            for own in sessions.extract_if(.., |seen| seen.lease == lease.id) {
+                if !own.is_open {
+                    lease.note_session_gone(own.number);
+                }
+            }
+        }
+        self.witness.saw(vantage, &sessions, now);
+        self.witness.next_look = Some(now + replica.jitter(replica.config.reconcile_interval));
+    }
+
+    /// Sends the looks that are due, and sets the alarm for the next.
+    pub(super) fn step_witness(&mut self, ctx: &mut Context<Self>) {
+        if self.replica.config.crash_grace.is_none() {
+            return;
+        }
+        let now = Instant::now();
+        for (vantage, lease, number) in self.witness.take_due(now) {
+            self.look_a_last_time(vantage, lease, number, ctx);
+        }
+        let looks = self.state == ReplicaState::Standby && !self.witness.is_looking;
+        let mut next_look = looks.then(|| self.witness.next_look.unwrap_or(now));
+        if next_look.take_if(|at| *at <= now).is_some() {
+            self.look_from_standby(ctx);
+        }
+        if let Some(at) = earliest([self.witness.next_due(), next_look]) {
+            self.alarm.set(at, ctx);
+        }
+    }
+
+    fn look_from_standby(&mut self, ctx: &mut Context<Self>) {
+        self.witness.is_looking = true;
+        let store = self.replica.store.clone();
+        let look = async move { store.look_at_sessions().await };
+        ctx.spawn(look.into_actor(self).map(|answer, this, ctx| {
+            let (replica, now) = (this.replica.clone(), Instant::now());
+            this.witness.is_looking = false;
+            match answer {
+                Ok(Some(sightings)) => this.take_sightings(sightings),
+                // It is behind a pooler, and will most likely stay there.
+                Ok(None) => this.witness.next_look = Some(now + replica.runner.retry_delay),
+                Err(error) => {
+                    tracing::debug!(replica = replica.name, %error, "cannot look at the sessions");
+                    let wait = replica.jitter(replica.config.reconcile_interval);
+                    this.witness.next_look = Some(now + wait);
+                }
+            }
+            this.step_witness(ctx);
+        }));
+    }
+
+    fn look_a_last_time(
+        &mut self,
+        vantage: Vantage,
+        lease: LeaseId,
+        number: u64,
+        ctx: &mut Context<Self>,
+    ) {
+        let store = self.replica.store.clone();
+        let look = async move { store.end_abandoned(&vantage, lease, number).await };
+        ctx.spawn(look.into_actor(self).map(move |answer, this, ctx| {
+            let (replica, replica_id) = (&this.replica.name, lease.0);
+            match answer {
+                Ok(true) => {
+                    tracing::info!(replica, replica_id, "ended a lease whose session had closed");
+                    // A replica that does not listen would wait for its next reconcile.
+                    ctx.notify(Notified(Notification::Change));
+                }
+                Ok(false) => {}
+                Err(error) => tracing::debug!(replica, replica_id, %error, "cannot end a lease"),
+            }
+        }));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    const GRACE: Duration = Duration::from_secs(3);
+
+    /// Each look is of a connection, a session's number and whether that is open, and they are a
+    /// second apart. Returns the second at which the last look is due.
+    fn last_look_after(looks: &[(u64, u64, bool)]) -> Option<u64> {
+        let (mut witness, began) = (Witness::default(), Instant::now());
+        for (second, &(connection, number, is_open)) in (0..).zip(looks) {
+            let vantage = Vantage { connection, server_run: "run".into() };
+            let sighting = Sighting { lease: LeaseId(1), number, grace: GRACE, is_open };
+            witness.saw(vantage, &[sighting], began + Duration::from_secs(second));
+        }
+        witness.next_due().map(|at| (at - began).as_secs())
+    }
+
+    #[test]
+    fn the_grace_counts_from_the_first_look_that_finds_the_session_gone() {
+        assert_eq!(last_look_after(&[(1, 1, true), (1, 1, true)]), None);
+        assert_eq!(last_look_after(&[(1, 1, true), (1, 1, false), (1, 1, false)]), Some(4));
+    }
+
+    #[test]
+    fn a_session_that_was_never_seen_open_is_not_watched() {
+        assert_eq!(last_look_after(&[(1, 1, false), (1, 1, false)]), None);
+        assert_eq!(last_look_after(&[(1, 1, true), (1, 2, false)]), None);
+    }
+
+    #[test]
+    fn looks_from_two_connections_do_not_add_up() {
+        assert_eq!(last_look_after(&[(1, 1, true), (2, 1, false)]), None);
+        assert_eq!(last_look_after(&[(1, 1, true), (1, 1, false), (2, 1, false)]), None);
+    }
+}

@@ -1,0 +1,103 @@
+//! The messages that send mail to a row's worker.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use actix::Message;
+use serde::Serialize;
+
+use super::RowMessage;
+use crate::Error;
+use crate::command::{Command, refusal};
+use crate::mail::{NewAsk, Outgoing, to_json};
+use crate::row::check_period;
+
+fn outgoing(kind: String, key: String, body: &impl Serialize) -> Outgoing {
+    Outgoing { kind, key, body: to_json("the body", body) }
+}
+
+/// Sends mail to a row's worker, wherever it runs, and waits only until the mail is stored.
+///
+/// The mail stays until the worker has answered or refused it, through handoffs, crashes and
+/// suspensions. One that is sent again after [`Error::Unavailable`] may be stored twice.
+///
+/// The answer is 1, or [`Error::UnknownRow`], [`Error::MailboxFull`], or [`Error::Invalid`] for a
+/// row with no limit or a body over 1 MiB.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Tell(Outgoing);
+
+impl Tell {
+    /// To the row of this kind and key. The worker gets `body` by way of JSON.
+    pub fn new(kind: impl Into<String>, key: impl Into<String>, body: impl Serialize) -> Self {
+        Self(outgoing(kind.into(), key.into(), &body))
+    }
+}
+
+impl Message for Tell {
+    type Result = Result<u64, Error>;
+}
+
+impl RowMessage for Tell {}
+
+impl From<Tell> for Command {
+    fn from(Tell(mail): Tell) -> Self {
+        Self::Tell(mail)
+    }
+}
+
+/// Sends mail to a row's worker, wherever it runs, and waits for its reply as an `R`.
+///
+/// A handoff only delays it. It is not handed to the worker after its time-out, and dropping the
+/// future withdraws it if the worker has not read it yet.
+///
+/// | Error | Did it take effect? |
+/// | --- | --- |
+/// | [`UnknownRow`](Error::UnknownRow), [`Suspended`](Error::Suspended), [`Unserved`](Error::Unserved), [`MailboxFull`](Error::MailboxFull), [`Invalid`](Error::Invalid), [`Stopped`](Error::Stopped) | No. It was not stored. |
+/// | [`Refused`](Error::Refused) | The worker refused it, or could not read it. |
+/// | [`UnreadableReply`](Error::UnreadableReply) | Yes, but the reply is not an `R`. |
+/// | [`NoAnswer`](Error::NoAnswer), [`Unavailable`](Error::Unavailable), [`Died`](Error::Died) | It may have. |
+#[must_use]
+pub struct Ask<R = serde_json::Value> {
+    pub(crate) mail: Outgoing,
+    timeout: Duration,
+    reply: PhantomData<fn() -> R>,
+}
+
+impl<R> Ask<R> {
+    /// To the row of this kind and key. The worker gets `body` by way of JSON.
+    pub fn new(kind: impl Into<String>, key: impl Into<String>, body: impl Serialize) -> Self {
+        let mail = outgoing(kind.into(), key.into(), &body);
+        Self { mail, timeout: Duration::from_secs(30), reply: PhantomData }
+    }
+
+    /// How long to wait for the reply, from 1 ms to 366 days. It is 30 s by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    pub(crate) fn checked(&self) -> Result<NewAsk, Error> {
+        let (Outgoing { kind, key, .. }, timeout) = (&self.mail, self.timeout);
+        let body = check_period("the time-out", timeout).and_then(|()| self.mail.checked_body());
+        let body = body.map_err(|why| refusal(kind, Some(key), &why))?;
+        Ok(NewAsk { kind: kind.clone(), key: key.clone(), body, timeout })
+    }
+}
+
+impl<R: 'static> Message for Ask<R> {
+    type Result = Result<R, Error>;
+}
+
+// Deriving these two would ask the same of `R`.
+impl<R> Clone for Ask<R> {
+    fn clone(&self) -> Self {
+        Self { mail: self.mail.clone(), ..*self }
+    }
+}
+
+impl<R> std::fmt::Debug for Ask<R> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Ask").field("mail", &self.mail).field("timeout", &self.timeout).finish()
+    }
+}

@@ -1,0 +1,42 @@
+//! What an instance stores through the pool's batched reports.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use crate::row::Token;
+use crate::run::Run;
+use crate::store::Mark;
+
+/// What an instance has to store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// Its claim.
+    pub token: Token,
+    /// Rises with each report under the claim.
+    pub sequence: i64,
+    /// How the slot is doing, if that changed.
+    pub record: Option<Record>,
+    /// The row's wakes up to this mark have had their tick. A mark from before a restart of the
+    /// server is ignored.
+    pub woken: Option<Mark>,
+    /// New entries for the row's recent runs, and new versions of earlier ones, oldest first.
+    pub runs: Vec<Run>,
+}
+
+/// How a slot is doing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// Failures in a row.
+    pub failures: u32,
+    /// Whether those were all of builds ahead of a tick.
+    pub only_builds_failed: bool,
+    /// A new last error. `None` keeps the stored one.
+    pub error: Option<Arc<str>>,
+    /// When the last pass began, or if it failed, when it ended. `None` keeps the stored time.
+    pub last_run: Option<Instant>,
+    /// The retry time that the error named.
+    pub retry_at: Option<Instant>,
+    /// When the next tick is due, unless a wake brings it sooner. A healthy long-running row has none.
+    pub next_tick: Option<Instant>,
+}

@@ -1,0 +1,286 @@
+//! Mail in the simulation: what is sent, what the passes do with it, and the rules that are checked
+//! each time that a pass takes some.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use pgfleet_actors::Error;
+use pgfleet_actors::mail::{Answer, Answered, MailId, Taken, receive, try_receive};
+use pgfleet_actors::messages::{Ask, Tell};
+use pgfleet_actors::pass::{Pass, StopReason};
+use pgfleet_actors::row::{MANAGER_KIND, Row, RowId};
+use pgfleet_actors::sim::Database;
+use tokio::time::Instant;
+
+use super::calm::ensure;
+use super::chaos::Fleet;
+use super::passes::ENDLESS;
+use super::{Dice, Totals};
+use crate::support::{App, Outcome, What, World, millis, secs, sleep};
+
+#[derive(Clone)]
+pub struct Mail {
+    db: Database,
+    app: App,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    dice: Dice,
+    misbehave: bool,
+    /// By body. Each mail has a number of its own.
+    sent: Vec<Sent>,
+    /// The told mail that a worker can read.
+    readable: BTreeSet<MailId>,
+    /// When told mail last committed for each row.
+    last_told: BTreeMap<RowId, Instant>,
+    totals: Totals,
+}
+
+struct Sent {
+    /// Unknown for an ask, which may be stored after its row was declared again.
+    row: Option<RowId>,
+    /// The readable mail that must come before it.
+    after: Vec<MailId>,
+    /// It was rolled back or refused on sending, or has not committed yet.
+    must_not_come: bool,
+    /// The id under which it was first taken.
+    id: Option<MailId>,
+    /// Whether a fenced transaction has answered it.
+    has_taken_effect: bool,
+}
+
+impl Mail {
+    pub fn new(w: &World, dice: Dice) -> Self {
+        let (sent, readable, last_told, totals) = Default::default();
+        let state = State { dice, misbehave: true, sent, readable, last_told, totals };
+        Self { db: w.db.clone(), app: w.app.clone(), state: Arc::new(Mutex::new(state)) }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn behave(&self) {
+        self.state().misbehave = false;
+    }
+
+    pub fn take_totals(&self) -> Totals {
+        std::mem::take(&mut self.state().totals)
+    }
+
+    fn count(&self, name: &'static str) {
+        *self.state().totals.entry(name).or_default() += 1;
+    }
+
+    fn require(&self, holds: bool, otherwise: &str, body: usize) {
+        if !holds {
+            self.app.violated(format!("mail {body} {otherwise}"));
+        }
+    }
+
+    fn new_body(&self, row: Option<RowId>, after: Vec<MailId>, must_not_come: bool) -> usize {
+        let sent = &mut self.state().sent;
+        sent.push(Sent { row, after, must_not_come, id: None, has_taken_effect: false });
+        sent.len() - 1
+    }
+
+    /// Tells a row `count` things in one transaction, which ends `lasts` milliseconds later.
+    fn tell(&self, row: &Row, count: usize, lasts: u64, commits: bool) {
+        let mut after = self.db.waiting_mail(row.id);
+        after.retain(|id| self.state().readable.contains(id));
+        let mut transaction = Vec::new();
+        for _ in 0..count {
+            let body = self.new_body(Some(row.id), after.clone(), true);
+            let told = self.db.begin_tell(Tell::new(&*row.kind, &*row.key, body));
+            self.require(
+                told.is_ok() == row.target.is_some(),
+                "was stored with no limit, or refused with one",
+                body,
+            );
+            let Ok(told) = told else { return };
+            after.push(told.id);
+            transaction.push((body, told));
+        }
+        let (this, row) = (self.clone(), row.id);
+        tokio::spawn(async move {
+            sleep(millis(lasts)).await;
+            for (body, told) in transaction.into_iter().filter(|_| commits) {
+                this.count("mail told");
+                let state = &mut *this.state();
+                state.sent[body].must_not_come = false;
+                state.readable.insert(told.id);
+                state.last_told.insert(row, Instant::now());
+                told.commit();
+            }
+        });
+    }
+
+    /// A pass's dealings with its mail. A long-running one goes on until it is told to stop.
+    pub async fn serve(&self, pass: &Pass) -> Outcome {
+        let mut taken = BTreeSet::new();
+        loop {
+            let next = match &*pass.hold().kind {
+                ENDLESS => receive(pass).await.map(Some),
+                _ => try_receive(pass).await,
+            };
+            let (mail, body) = match next {
+                Ok(Some(next)) => next,
+                Ok(None) | Err(Error::Cancelled(_)) => return Ok(()),
+                Err(error) => return Err(error.into()),
+            };
+            self.check(pass, &mail, body, &mut taken);
+            let (roll, time) = {
+                let state = &mut *self.state();
+                (
+                    state.dice.below(12) + if state.misbehave { 0 } else { 4 },
+                    state.dice.up_to(secs(2)),
+                )
+            };
+            let reply = Answer::Reply(body.to_string().into());
+            match roll {
+                // A long-running pass that ends stays down until its next tick.
+                0 if &*pass.hold().kind != ENDLESS => return Ok(()),
+                0 | 1 => return Err("it failed on mail".into()),
+                2 => mail.answer(Answer::Refusal(body.to_string().into())).await?,
+                3 => {
+                    sleep(time).await;
+                    self.answer_fenced(pass, &mail, body, &reply)?;
+                }
+                4..8 => mail.answer(reply).await?,
+                _ => self.answer_fenced(pass, &mail, body, &reply)?,
+            }
+        }
+    }
+
+    fn check(&self, pass: &Pass, mail: &Taken, body: usize, taken: &mut BTreeSet<MailId>) {
+        self.count("mail taken");
+        let hold = pass.hold();
+        self.require(hold.slot == Some(0), "went to another slot than 0", body);
+        self.require(
+            taken.insert(mail.id) || self.app.restores() > 0,
+            "came twice in one pass",
+            body,
+        );
+        let sent = &mut self.state().sent[body];
+        self.require(!sent.must_not_come, "came though it was not stored", body);
+        self.require(*sent.id.get_or_insert(mail.id) == mail.id, "changed its id", body);
+        // A restore takes claims away, and brings answered mail back behind a page that was read.
+        let claim = self.db.claims().into_iter().find(|claim| claim.token == hold.token);
+        let Some(row) = claim.map(|claim| claim.row).filter(|_| self.app.restores() == 0) else {
+            return;
+        };
+        self.require(
+            sent.row.is_none_or(|own| own == row),
+            "went to a later life of its row",
+            body,
+        );
+        let deadline = self.db.deadline_of(row, mail.id);
+        self.require(
+            deadline.is_none_or(|at| Instant::now() < at),
+            "came after its deadline",
+            body,
+        );
+        let waiting = self.db.waiting_mail(row);
+        let overtakes = sent.after.iter().any(|id| waiting.contains(id) && !taken.contains(id));
+        self.require(!overtakes, "overtook earlier mail", body);
+    }
+
+    fn answer_fenced(&self, pass: &Pass, mail: &Taken, body: usize, reply: &Answer) -> Outcome {
+        match self.db.fence(pass.hold().token).map(|fence| fence.commit_answer(mail.id, reply)) {
+            Some(Answered::Stored) => {
+                self.count("mail answered in a fenced transaction");
+                mail.note_fenced_answer();
+                let had = std::mem::replace(&mut self.state().sent[body].has_taken_effect, true);
+                self.require(!had || self.app.restores() > 0, "took effect twice", body);
+                Ok(())
+            }
+            Some(Answered::Gone | Answered::Locked) => Err(Error::AlreadyAnswered.into()),
+            Some(Answered::ClaimLost) | None => {
+                pass.cancel(StopReason::ClaimLost);
+                Err(Error::ClaimLost.into())
+            }
+        }
+    }
+
+    async fn await_reply(self, body: usize, reply: impl Future<Output = Result<usize, Error>>) {
+        let (name, is_right) = match reply.await {
+            Ok(reply) => ("asks answered", reply == body),
+            Err(Error::Refused(why)) => ("asks refused", why == body.to_string()),
+            Err(
+                Error::NoAnswer { .. } | Error::Unavailable(_) | Error::Schema(_) | Error::Stopped,
+            ) => ("asks with no answer", true),
+            Err(_) => {
+                let sent = &mut self.state().sent[body];
+                sent.must_not_come = true;
+                ("asks not stored", sent.id.is_none())
+            }
+        };
+        self.count(name);
+        self.require(is_right, "had the wrong outcome", body);
+    }
+}
+
+impl Fleet<'_> {
+    /// Sends some row some mail.
+    pub fn send_mail(&mut self) {
+        let mut rows = self.w.db.rows();
+        rows.retain(|row| &*row.kind != MANAGER_KIND);
+        if rows.is_empty() {
+            return;
+        }
+        let (row, mail) = (self.dice.pick(&rows), self.passes.mail.clone());
+        self.note("sendings of mail", &row.key);
+        match self.dice.below(8) {
+            0 => drop(self.w.db.apply(Tell::new(&*row.kind, &*row.key, "unreadable"))),
+            1..4 => {
+                let body = mail.new_body(None, Vec::new(), false);
+                let ask = Ask::new(&*row.kind, &*row.key, body)
+                    .timeout(millis(1) + self.dice.up_to(self.ttl));
+                let reply = self.seats[self.dice.below(self.seats.len())].replica.ask(ask);
+                let patience = self.dice.pick(&[millis(2), secs(1), self.ttl * 2, self.ttl * 2]);
+                tokio::spawn(tokio::time::timeout(patience, mail.await_reply(body, reply)));
+            }
+            _ => {
+                let (count, lasts) =
+                    (self.dice.pick(&[1, 1, 3, 12]), self.dice.pick(&[0, 0, 5, 3000]));
+                mail.tell(&row, count, lasts, !self.dice.one_in(6));
+            }
+        }
+    }
+
+    fn mailboxes(&self) -> Vec<Row> {
+        let claims = self.w.claims();
+        let mut rows = self.w.db.rows();
+        rows.retain(|row| claims.iter().any(|claim| claim.row == row.id && claim.slot == Some(0)));
+        rows
+    }
+
+    /// Mail that still waits has had its tick. One more then empties each mailbox.
+    pub async fn delivers_all_mail(&mut self) {
+        let mail = self.passes.mail.clone();
+        let has_had_ticks = async |fleet: &Self| {
+            let notes = fleet.w.app.notes();
+            fleet.mailboxes().iter().try_for_each(|row| {
+                let told_at = mail.state().last_told.get(&row.id).copied();
+                let is_tick = |what| matches!(what, &What::Began | &What::BuildFailed);
+                let last = notes.iter().rfind(|note| note.key == row.key && is_tick(&note.what));
+                let is_served = last.map(|note| note.at) >= told_at
+                    || fleet.w.db.waiting_mail(row.id).is_empty();
+                ensure(is_served, || format!("the mail of {row:?} had no tick"))
+            })
+        };
+        self.within(self.ttl + secs(5), has_had_ticks).await;
+
+        let mut rows = self.mailboxes();
+        rows.retain(|row| !self.w.db.waiting_mail(row.id).is_empty());
+        rows.iter().for_each(|row| mail.tell(row, 1, 0, true));
+        let all_empty = async |fleet: &Self| {
+            rows.iter().try_for_each(|row| {
+                let waiting = fleet.w.db.waiting_mail(row.id);
+                ensure(waiting.is_empty(), || format!("{waiting:?} still wait for {row:?}"))
+            })
+        };
+        self.within(self.ttl + secs(5), all_empty).await;
+    }
+}

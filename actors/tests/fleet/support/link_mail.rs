@@ -1,0 +1,44 @@
+//! The calls for mail, over the same faulty [`Link`].
+
+use async_trait::async_trait;
+use pgfleet_actors::Error;
+use pgfleet_actors::mail::{
+    Answered, Answering, AskProblem, AskerId, MailId, MailStore, NewAsk, Page, Read, Replies,
+    SentAsk,
+};
+
+use super::link::{Call, Link};
+
+#[async_trait(?Send)]
+impl MailStore for Link {
+    async fn read_mail(&self, reads: &[Read]) -> Result<Vec<Option<Page>>, Error> {
+        let reads = reads.to_vec();
+        self.send(Call::ReadMail, async move |store| store.read_mail(&reads).await).await
+    }
+
+    async fn answer_mail(&self, answers: &[Answering]) -> Result<Vec<Answered>, Error> {
+        let answers = answers.to_vec();
+        self.send(Call::AnswerMail, async move |store| store.answer_mail(&answers).await).await
+    }
+
+    async fn send_asks(
+        &self,
+        asker: AskerId,
+        asks: &[NewAsk],
+    ) -> Result<Vec<Result<SentAsk, AskProblem>>, Error> {
+        let asks = asks.to_vec();
+        self.send(Call::SendAsks, async move |store| store.send_asks(asker, &asks).await).await
+    }
+
+    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentAsk]) -> Result<(), Error> {
+        let asks = asks.to_vec();
+        self.send(Call::WithdrawAsks, async move |store| store.withdraw_asks(asker, &asks).await)
+            .await
+    }
+
+    async fn collect_replies(&self, asker: AskerId, received: &[MailId]) -> Result<Replies, Error> {
+        let ids = received.to_vec();
+        self.send(Call::CollectReplies, async move |store| store.collect_replies(asker, &ids).await)
+            .await
+    }
+}

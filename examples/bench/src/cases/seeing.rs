@@ -1,0 +1,239 @@
+//! How long whoever is on call waits for the command and the dashboard, on a large fleet.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::try_join_all;
+use pgfleet::Declare;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::process::{Child, Command};
+use tokio::time::sleep;
+
+use crate::os;
+use crate::process::{Process, total, until};
+use crate::replica::{KIND, Role};
+use crate::report::{Figure, Report, Unit, count};
+use crate::server::{Server, key};
+use crate::size::Size;
+
+const SECONDS: Unit = Unit::Suffix(" s");
+const COMMANDS: [&str; 4] = ["status", "check", "check --grace 1h", "top"];
+const PAGES: [&str; 10] = [
+    "overview",
+    "rows",
+    "rows?state=problems",
+    "rows?state=stuck",
+    "rows?state=running",
+    "rows?q=no-such-key",
+    "rows?replica=replica-1",
+    "row?kind=bench&key=row-7",
+    "replicas",
+    "replica?name=replica-1",
+];
+
+/// Copies one summary until it fills an hour, for so many replicas with so many kinds.
+async fn fill_an_hour(server: &Server, replicas: u32, kinds: u32) -> Result<()> {
+    let copy = format!(
+        "DELETE FROM pgfleet.kind_summary WHERE kind <> '{KIND}';
+         WITH known AS MATERIALIZED (SELECT ARRAY(SELECT id FROM pgfleet.worker ORDER BY random() LIMIT 5000) AS ids)
+         INSERT INTO pgfleet.kind_summary
+         SELECT copied.* FROM (SELECT s AS model, row_ids FROM pgfleet.kind_summary s ORDER BY cardinality(row_ids) DESC LIMIT 1) one, known,
+         generate_series(0, 359) step, generate_series(1, {replicas}) nth, generate_series(1, {kinds}) copy,
+         LATERAL (SELECT ARRAY(SELECT ids[1 + (step + nth * 150 + copy * 30 + n) % cardinality(ids)]
+                               FROM generate_subscripts(row_ids, 1) n) AS picked) rows,
+         jsonb_populate_record(model, jsonb_build_object(
+             'at', now() - step * interval '10 seconds' - nth * interval '1 ms',
+             'lease_id', nth, 'kind', 'kind-' || copy, 'row_ids', picked)) copied"
+    );
+    server.client.batch_execute(&copy).await?;
+    // What autovacuum would have done on a fleet of that age.
+    Ok(server.client.batch_execute("VACUUM ANALYZE").await?)
+}
+
+pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
+    let server = Server::start(size).await?;
+    let role = Role::Idle { claim_retry: None };
+    let mut replicas = Process::replicas(server.url(), 3, &role).await?;
+    let control = server.control().await?;
+    control.send(Declare::many((0..100).map(|row| Declare::new("unserved", key(row))))).await?;
+    let mut declared = 0;
+    let mut grow_to = async |rows| {
+        while declared < rows {
+            let batch = declared..declared + size.most_rows();
+            declared = batch.end;
+            let row = |row| Declare::new(KIND, key(row)).poll_rate(size.poll_rate * 50);
+            control.send(Declare::many(batch.map(row))).await?;
+            let held = async || Ok(total(&mut replicas, |counts| counts.held).await? == declared);
+            until("every row is held", held).await?;
+        }
+        sleep(size.busy_window * 4).await;
+        fill_an_hour(&server, 3, 1).await
+    };
+    let (some, most) = (size.most_rows(), size.most_rows() * 10);
+    let mut waits = Waits { size, server: &server, report };
+
+    grow_to(some).await?;
+    waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(some)), Some(0.5)).await?;
+    measure_browsers(size, &server, waits.report).await?;
+    let many = size.many_replicas as u32;
+    fill_an_hour(&server, many, many.div_ceil(6)).await?;
+    let wide = format!("with the timings of {many} replicas and {} kinds", many.div_ceil(6));
+    waits.measure(&["top"], &["overview"], &wide, None).await?;
+
+    grow_to(most).await?;
+    waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(most)), Some(3.0)).await?;
+    drop(replicas);
+    server.client.batch_execute("UPDATE pgfleet.lease SET expires_at = now()").await?;
+    let down = format!("{} rows and every replica dead", count(most));
+    waits.measure(&["status"], &["overview"], &down, Some(3.0)).await?;
+    measure_listing(&server, most, report).await
+}
+
+struct Waits<'a> {
+    size: &'a Size,
+    server: &'a Server,
+    report: &'a mut Report,
+}
+
+impl Waits<'_> {
+    async fn measure(
+        &mut self,
+        commands: &[&str],
+        pages: &[&str],
+        setting: &str,
+        must: Option<f64>,
+    ) -> Result<()> {
+        for line in commands {
+            let mut samples = Vec::new();
+            for _ in 0..self.size.repetitions {
+                let began = Instant::now();
+                let output = command(self.server, line)?.output().await?;
+                samples.push(began.elapsed().as_secs_f64());
+                let has_answered = matches!(output.status.code(), Some(0 | 1));
+                ensure!(has_answered && !output.stdout.is_empty(), "{line}: {output:?}");
+            }
+            self.add(format!("`pgfleet {line}`, {setting}"), samples, must)?;
+        }
+        let mut samples = vec![Vec::new(); pages.len()];
+        for _ in 0..self.size.repetitions {
+            // A new process has read nothing yet.
+            let dashboard = Dashboard::start(self.server).await?;
+            for (page, samples) in pages.iter().zip(&mut samples) {
+                let began = Instant::now();
+                dashboard.get(page).await?;
+                samples.push(began.elapsed().as_secs_f64());
+            }
+        }
+        let mut timed = pages.iter().zip(samples);
+        timed.try_for_each(|(page, samples)| {
+            self.add(format!("The page `{page}`, {setting}"), samples, must)
+        })
+    }
+
+    fn add(&mut self, name: String, samples: Vec<f64>, must: Option<f64>) -> Result<()> {
+        let figure = Figure::new(name, SECONDS, samples);
+        self.report.add(match must {
+            Some(must) => figure.at_most(must, None),
+            None => figure,
+        })
+    }
+}
+
+async fn measure_browsers(size: &Size, server: &Server, report: &mut Report) -> Result<()> {
+    let (dashboard, window) = (Dashboard::start(server).await?, size.busy_window * 6);
+    let statements = async |browsers: u32| {
+        server.take_statements().await?;
+        try_join_all(
+            (0..browsers).map(|nth| dashboard.watch(window / 10 * nth / browsers, window)),
+        )
+        .await?;
+        let statements = server.take_statements().await?;
+        // No replica sends such a statement.
+        let is_a_read = |query: &str| query.starts_with("WITH answer");
+        anyhow::Ok(
+            statements
+                .iter()
+                .filter(|sent| is_a_read(&sent.query))
+                .map(|sent| sent.calls)
+                .sum::<i64>() as f64,
+        )
+    };
+    let mut ratios = Vec::new();
+    for _ in 0..size.repetitions {
+        let one = statements(1).await?;
+        ratios.push(statements(10).await? / one.max(1.0));
+    }
+    let name = "Reads for ten browsers on the overview, against one";
+    report.add(Figure::new(name, Unit::Suffix("×"), ratios).at_most(1.25, None))
+}
+
+async fn measure_listing(server: &Server, rows: u64, report: &mut Report) -> Result<()> {
+    let began = Instant::now();
+    let mut child = command(server, "workers --json")?.stdout(Stdio::piped()).spawn()?;
+    let (pid, mut output) =
+        (child.id().context("no process id")?, child.stdout.take().context("no output")?);
+    let (mut peak, mut chunk, mut bytes) = (os::peak_mb(pid)?, vec![0; 1 << 16], 0);
+    while let read @ 1.. = output.read(&mut chunk).await? {
+        bytes += read as u64;
+        peak = os::peak_mb(pid).unwrap_or(peak);
+    }
+    ensure!(child.wait().await?.success() && bytes > rows * 100, "the listing is not whole");
+    let name = format!("`pgfleet workers --json`, {} rows", count(rows));
+    report.add(Figure::new(name, SECONDS, [began.elapsed().as_secs_f64()]))?;
+    report.add(Figure::new("Its peak memory", Unit::Suffix(" MB"), [peak]).at_most(100.0, None))
+}
+
+/// The `pgfleet` command that was built beside the benchmark.
+fn command(server: &Server, line: &str) -> Result<Command> {
+    let program = std::env::current_exe()?.with_file_name("pgfleet");
+    let mut command = Command::new(program);
+    command
+        .args(line.split(' '))
+        .env_clear()
+        .env("PGFLEET_DATABASE_URL", server.url())
+        .kill_on_drop(true);
+    Ok(command)
+}
+
+struct Dashboard {
+    address: String,
+    _process: Child,
+}
+
+impl Dashboard {
+    async fn start(server: &Server) -> Result<Self> {
+        let mut process =
+            command(server, "ui --listen 127.0.0.1:0")?.stdout(Stdio::piped()).spawn()?;
+        let line =
+            BufReader::new(process.stdout.take().context("no output")?).lines().next_line().await?;
+        let line = line.context("the dashboard did not start")?;
+        let address = line.split('/').nth(2).context("no address")?.into();
+        Ok(Self { address, _process: process })
+    }
+
+    async fn get(&self, page: &str) -> Result<String> {
+        let mut stream = TcpStream::connect(&self.address).await?;
+        stream
+            .write_all(format!("GET /{page} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())
+            .await?;
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).await?;
+        ensure!(reply.starts_with("HTTP/1.0 200"), "{page}: {reply}");
+        Ok(reply)
+    }
+
+    /// Opens the overview after `delay`, and fetches it again when it says, as its script does.
+    async fn watch(&self, delay: Duration, window: Duration) -> Result<()> {
+        let (end, mut wait) = (Instant::now() + window, delay);
+        while Instant::now() + wait < end {
+            sleep(wait).await;
+            let page = self.get("overview").await?;
+            let (_, rest) = page.split_once("data-refresh-in=\"").context("no time to refresh")?;
+            wait = Duration::from_millis(rest.split('"').next().unwrap_or_default().parse()?);
+        }
+        sleep(end.saturating_duration_since(Instant::now())).await;
+        Ok(())
+    }
+}

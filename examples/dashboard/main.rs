@@ -1,0 +1,137 @@
+//! A fleet on a bad night, with its dashboard: one row is slow, one is stuck and one fails, while
+//! replicas come and go. It runs until Ctrl-C.
+//!
+//! Its one argument is the address to listen on, or `--check`, which ends it once all three show.
+
+#[path = "../support/client.rs"]
+#[allow(dead_code, reason = "it checks no whole answer")]
+mod client;
+#[path = "../support/process.rs"]
+#[allow(dead_code, reason = "these replicas send no messages")]
+mod process;
+mod replica;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use pgfleet::cursor::Cursor;
+use pgfleet::schedule::Schedule;
+use pgfleet::ui::{Access, Dashboard};
+use pgfleet::{BoxError, Declare, Fleet, Suspend, Tell};
+use serde_json::json;
+use tokio::net::TcpListener;
+use tokio::time::{sleep, timeout};
+
+use self::process::{Process, Signal};
+use self::replica::{FAILING, Replica, SLOW, STUCK};
+use self::support::Database;
+
+const TENANTS: &str = "acme bolt cove dune echo fern gale halo iris jade kite lark \
+                       mesa nova opal pine quay reef sage tide vale wren yarn zinc";
+
+#[tokio::main]
+async fn main() -> Result<(), BoxError> {
+    if let Some(replica) = process::role::<Replica>()? {
+        return replica.run().await;
+    }
+    let argument = std::env::args().nth(1).unwrap_or("127.0.0.1:7447".into());
+    let only_checks = argument == "--check";
+    let listen = if only_checks { "127.0.0.1:0" } else { &argument };
+    let listener = TcpListener::bind(listen).await.map_err(|error| {
+        format!("cannot listen on {listen}: {error}; give another address, as in 127.0.0.1:8000")
+    })?;
+    let address = listener.local_addr()?;
+
+    let db = Database::open("dashboard")?;
+    let fleet = Fleet::builder(&db.url).schema(&db.schema).start().await?;
+    declare(&fleet).await?;
+    println!("The dashboard is at http://{address}/. Ctrl-C ends it.");
+    println!("Of the sync rows, {SLOW} is slow, {STUCK} gets stuck and {FAILING} fails.");
+
+    let dashboard = Dashboard::new(&fleet);
+    let access = Access::read_only().allow_actions(true).show_secrets(true);
+    tokio::select! {
+        ended = dashboard.serve(listener, None, access) => ended?,
+        ended = come_and_go(&db) => ended?,
+        ended = keep_busy(&fleet) => ended?,
+        seen = timeout(Duration::from_secs(120), check(address)), if only_checks => seen??,
+        _ = tokio::signal::ctrl_c() => {}
+    }
+    Ok(fleet.shutdown().await?)
+}
+
+async fn declare(fleet: &Fleet) -> Result<(), BoxError> {
+    let outbox = format!(
+        "CREATE TABLE {0}.outbox (
+             id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, xid xid8 NOT NULL DEFAULT pg_current_xact_id());
+         CREATE INDEX ON {0}.outbox (xid)",
+        fleet.schema()
+    );
+    fleet.pool().get().await?.batch_execute(&outbox).await?;
+
+    let sync = |tenant| {
+        let row = Declare::new("sync", tenant).config(json!({ "account": tenant }));
+        // These stay on the replicas that stay.
+        if [SLOW, STUCK, FAILING].contains(&tenant) {
+            row.requires([("region", "eu")])
+        } else {
+            row
+        }
+    };
+    let mut rows: Vec<_> = TENANTS.split(' ').map(sync).collect();
+    for (key, cron) in [("usage", "* * * * *"), ("invoices", "0 2 * * *")] {
+        rows.push(Declare::new("report", key).config(Schedule::new(cron)?));
+    }
+    for key in ["billing", "search", "webhooks"] {
+        let cursor = Cursor::new((fleet.schema(), "outbox"));
+        rows.push(Declare::new("relay", key).poll_rate(Duration::from_secs(5)).config(cursor));
+    }
+    fleet.send(Declare::many(rows)).await?;
+    fleet.send(Suspend::new("sync", "zinc").reason("their trial has ended")).await?;
+    fleet.send(Tell::new("sync", "zinc", json!({ "refresh": "contacts" }))).await?;
+    Ok(())
+}
+
+/// Two replicas stay. Others join, and in turn shut down or crash.
+async fn come_and_go(db: &Database) -> Result<(), BoxError> {
+    let start = |number: u32, region: &str| {
+        let (url, schema) = (db.url.clone(), db.schema.clone());
+        let replica = Replica { url, schema, name: format!("web-{number}"), region: region.into() };
+        Process::<()>::spawn(process::again(&replica)?)
+    };
+    let _staying = [start(1, "eu")?, start(2, "eu")?];
+    for (number, signal) in (3..).zip([Signal::TERM, Signal::KILL].into_iter().cycle()) {
+        let mut visitor = start(number, "us")?;
+        sleep(Duration::from_secs(rand::random_range(40..100))).await;
+        visitor.signal(signal)?;
+        visitor.exit().await?;
+        sleep(Duration::from_secs(15)).await;
+    }
+    Ok(())
+}
+
+/// Gives the cursors something to follow.
+async fn keep_busy(fleet: &Fleet) -> Result<(), BoxError> {
+    let insert = format!("INSERT INTO {}.outbox DEFAULT VALUES", fleet.schema());
+    loop {
+        fleet.pool().get().await?.batch_execute(&insert).await?;
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+async fn check(address: SocketAddr) -> Result<(), BoxError> {
+    for (page, text) in [
+        (format!("row?kind=sync&key={FAILING}"), "answered 500"),
+        (format!("row?kind=sync&key={STUCK}"), "has not ended"),
+        ("overview".into(), &format!("key={SLOW}")),
+    ] {
+        let request = format!("GET /{page}");
+        while !client::request(address, &request).await?.contains(text) {
+            sleep(Duration::from_millis(500)).await;
+        }
+        println!("{request} shows {text:?}");
+    }
+    Ok(())
+}

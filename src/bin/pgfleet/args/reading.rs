@@ -1,0 +1,195 @@
+//! The arguments of the commands that only read.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use pgfleet::inspect::{EventKind, Outcome, ReplicaState, State, WaitReason};
+
+use crate::text::{parse_duration, parse_period};
+
+#[derive(Args)]
+pub struct Watch {
+    /// Keep it up to date until Ctrl-C
+    #[arg(long, short)]
+    pub watch: bool,
+    /// The pause between two updates
+    #[arg(long, value_name = "DURATION", default_value = "2s", requires = "watch")]
+    #[arg(value_parser = parse_period)]
+    pub interval: Duration,
+    /// Print a JSON object, on one line for each update
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// Overlook a problem until it has lasted this long, so that a handoff pages nobody
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
+    pub grace: Duration,
+    /// Overlook a failing row while it waits for the retry time that its error named
+    #[arg(long)]
+    pub allow_retry_after: bool,
+    /// Only rows of this kind. It is a problem if there are none
+    #[arg(long)]
+    pub kind: Option<String>,
+    /// Only rows in this scope or below it. It is a problem if there are none
+    #[arg(long)]
+    pub scope: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Listing {
+    /// Only this kind
+    #[arg(long)]
+    pub kind: Option<String>,
+    /// Only this key
+    #[arg(long)]
+    pub key: Option<String>,
+    /// Only keys that begin with this
+    #[arg(long, value_name = "TEXT", conflicts_with = "key")]
+    pub key_prefix: Option<String>,
+    /// At most this many, or `all` [default: 100 for a table on a terminal, otherwise all]
+    #[arg(long, value_name = "COUNT", value_parser = limit)]
+    pub limit: Option<Limit>,
+    /// Print a JSON array of objects
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Limit {
+    AtMost(u32),
+    All,
+}
+
+#[derive(Args)]
+pub struct Workers {
+    #[command(flatten)]
+    pub listing: Listing,
+    /// Only these states, with commas between them
+    #[arg(long, value_delimiter = ',', value_parser = one_of(State::ALL, State::as_str))]
+    pub state: Vec<State>,
+    /// Only rows whose pass or constructor is overlong
+    #[arg(long)]
+    pub stuck: bool,
+    /// Only rows that are stuck, failing, short or unserved
+    #[arg(long)]
+    pub problems: bool,
+    /// Only rows that wait for a holder for these reasons, with commas between them
+    #[arg(long, value_delimiter = ',', value_name = "REASON")]
+    #[arg(value_parser = one_of(WaitReason::ALL, WaitReason::as_str))]
+    pub wait_reason: Vec<WaitReason>,
+    /// Only this scope and those below it
+    #[arg(long)]
+    pub scope: Option<String>,
+    /// Only rows that this replica holds
+    #[arg(long)]
+    pub replica: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Replicas {
+    /// Only those that run this kind
+    #[arg(long)]
+    pub kind: Option<String>,
+    /// Only these states, with commas between them
+    #[arg(long, value_delimiter = ',')]
+    #[arg(value_parser = one_of(ReplicaState::ALL, ReplicaState::as_str))]
+    pub state: Vec<ReplicaState>,
+    /// Only this scope and those below it
+    #[arg(long)]
+    pub scope: Option<String>,
+    /// Print a JSON array of objects
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Instances {
+    #[command(flatten)]
+    pub listing: Listing,
+    /// Only this replica
+    #[arg(long)]
+    pub replica: Option<String>,
+}
+
+#[derive(Args)]
+pub struct History {
+    #[command(flatten)]
+    pub listing: Listing,
+    /// Only this replica
+    #[arg(long)]
+    pub replica: Option<String>,
+    /// Only these events, with commas between them
+    #[arg(long, value_delimiter = ',', value_parser = one_of(EventKind::ALL, EventKind::as_str))]
+    pub event: Vec<EventKind>,
+    /// Only this far back, as in 15m
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub since: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct Runs {
+    /// The same as --kind
+    #[arg(value_name = "KIND", conflicts_with = "kind")]
+    pub row_kind: Option<String>,
+    /// The same as --key
+    #[arg(value_name = "KEY", conflicts_with_all = ["key", "key_prefix"])]
+    pub row_key: Option<String>,
+    #[command(flatten)]
+    pub listing: Listing,
+    /// Only what happened on this replica
+    #[arg(long)]
+    pub replica: Option<String>,
+    /// Only these outcomes, with commas between them
+    #[arg(long, value_delimiter = ',', value_parser = one_of(Outcome::ALL, Outcome::as_str))]
+    pub outcome: Vec<Outcome>,
+    /// Only this far back, as in 12h
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub since: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct Top {
+    /// How far back to look, up to 1h
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = within_an_hour)]
+    pub since: Duration,
+    /// Only this kind
+    #[arg(long)]
+    pub kind: Option<String>,
+    /// Only this replica
+    #[arg(long)]
+    pub replica: Option<String>,
+    /// How many rows each of the two rankings has at most
+    #[arg(long, value_name = "COUNT", default_value_t = 10)]
+    pub limit: u32,
+    #[command(flatten)]
+    pub output: Watch,
+}
+
+/// Reads one of the words of a view, which the help then lists.
+pub fn one_of<W>(
+    all: &[W],
+    word: fn(W) -> &'static str,
+) -> impl TypedValueParser<Value = W> + use<W>
+where
+    W: FromStr<Err = pgfleet::Error> + Copy + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(all.iter().copied().map(word)).try_map(|word| word.parse::<W>())
+}
+
+fn within_an_hour(text: &str) -> Result<Duration, String> {
+    Some(parse_period(text)?)
+        .filter(|since| *since <= Duration::from_secs(3600))
+        .ok_or_else(|| "timings are kept for 1h".into())
+}
+
+fn limit(text: &str) -> Result<Limit, String> {
+    match text.parse() {
+        Ok(count @ 1..) => Ok(Limit::AtMost(count)),
+        _ if text == "all" => Ok(Limit::All),
+        _ => Err("give a number from 1, or `all`".into()),
+    }
+}

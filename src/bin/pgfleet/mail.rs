@@ -1,0 +1,122 @@
+//! The commands that send mail, list it, and deal with what was set aside.
+
+use clap::{Args, Subcommand};
+use pgfleet::inspect::{Mail, MailState, Query};
+use pgfleet::tokio_postgres::types::Type;
+use pgfleet::{Ask, Error};
+use serde_json::value::RawValue;
+
+use crate::args::{self, Listing, one_of};
+use crate::database::{Database, Filter};
+use crate::failure::Failure;
+use crate::screen::{self, note, say};
+use crate::text::{count, escape_json};
+use crate::{list, not_running};
+
+#[derive(Args)]
+pub struct Message {
+    /// The row's kind
+    kind: String,
+    /// The row's key
+    key: String,
+    /// The body as JSON, such as '"Close"' or '{"SetLevel": 40}', or - to read it from standard input
+    #[arg(value_name = "JSON", allow_negative_numbers = true)]
+    body: String,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the mail that is waiting or was set aside, each row's in order
+    List {
+        #[command(flatten)]
+        listing: Listing,
+        /// Only mail in this state
+        #[arg(long, value_parser = one_of(MailState::ALL, MailState::as_str))]
+        state: Option<MailState>,
+        /// Show the bodies too. They may be large, and may hold secrets
+        #[arg(long)]
+        bodies: bool,
+    },
+    /// Put set-aside mail back in its mailbox
+    #[command(override_usage = "pgfleet mail resend [OPTIONS] <KIND> <KEY> <ID | --all>")]
+    Resend(Chosen),
+    /// Delete set-aside mail, or by its id, mail that is waiting
+    #[command(override_usage = "pgfleet mail drop [OPTIONS] <KIND> <KEY> <ID | --all>")]
+    Drop(Chosen),
+}
+
+#[derive(Args)]
+pub struct Chosen {
+    /// The row's kind
+    kind: String,
+    /// The row's key
+    key: String,
+    /// The mail's id, as in `pgfleet mail list`
+    #[arg(required_unless_present = "all")]
+    id: Option<i64>,
+    /// All of the row's set-aside mail, in place of an id
+    #[arg(long, conflicts_with = "id")]
+    all: bool,
+}
+
+/// Prints the mail's id.
+pub async fn tell(db: &Database, Message { kind, key, body }: Message) -> Result<(), Failure> {
+    let body = args::json("the body", body)?;
+    let sql = format!("SELECT {}.tell($1, $2, $3::jsonb)", db.schema);
+    let params = [&*kind, &*key, body.get()];
+    let params = params.each_ref().map(|text| (text as _, Type::TEXT));
+    let send = async |client: &pgfleet::tokio_postgres::Client| {
+        Ok(client.query_typed_one(&sql, &params).await?.try_get::<_, i64>(0)?)
+    };
+    say(&db.transaction(send).await?.to_string())?;
+    not_running::explain(db, &kind, Some(&key)).await;
+    Ok(())
+}
+
+/// Prints the reply, and nothing else.
+pub async fn ask(db: &Database, Message { kind, key, body }: Message) -> Result<(), Failure> {
+    let ask = Ask::new(kind, key, args::json("the body", body)?).timeout(db.timeout);
+    // Ending in order withdraws the ask.
+    let reply: Result<Box<RawValue>, Error> = tokio::select! {
+        reply = db.fleet.ask(ask) => reply,
+        Ok(()) = tokio::signal::ctrl_c() => {
+            return Err(Failure::CouldNot("interrupted; the ask may have taken effect".into()));
+        }
+    };
+    screen::print(&(escape_json(reply?.get()) + "\n"))
+}
+
+pub async fn run(db: &Database, command: Command) -> Result<(), Failure> {
+    match command {
+        Command::List { listing, state, bodies } => {
+            let query = list::narrowed(Query::<Mail>::new().states(state), &listing);
+            list::print(db, if bodies { query.with_body() } else { query }, &listing).await
+        }
+        Command::Resend(chosen) => change(db, &chosen, "resend_mail", "sent again").await,
+        Command::Drop(chosen) => change(db, &chosen, "drop_mail", "dropped").await,
+    }
+}
+
+async fn change(db: &Database, chosen: &Chosen, function: &str, done: &str) -> Result<(), Failure> {
+    let Chosen { kind, key, id, .. } = chosen;
+    let sql = format!("SELECT {}.{function}($1, $2, $3)", db.schema);
+    let params = [(kind as _, Type::TEXT), (key as _, Type::TEXT), (id as _, Type::INT8)];
+    let call = async |client: &pgfleet::tokio_postgres::Client| {
+        Ok(client.query_typed_one(&sql, &params).await?.try_get::<_, i64>(0)?)
+    };
+    let changed = db.transaction(call).await?;
+    if let (Some(id), 0) = (id, changed) {
+        return Err(Failure::No(format!(
+            "the row has no mail {id} that can be {done}; `pgfleet mail list` shows its mail and whether it is set aside"
+        )));
+    }
+    say(&format!("{done}: {}", count(changed.unsigned_abs(), "message")))?;
+    if id.is_none() {
+        // One call changes a mailbox's worth at most.
+        let filter = Filter::row(Some(kind), Some(key)).and_always("state = 'set_aside'");
+        if let Ok(left @ 1..) = db.sql.count("mail", &filter).await {
+            note(&format!("the row now has {} set aside", count(left, "message")));
+        }
+    }
+    Ok(())
+}

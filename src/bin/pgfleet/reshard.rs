@@ -1,0 +1,55 @@
+//! Changes the number of a cursor's shards.
+
+use std::time::Duration;
+
+use pgfleet::cursor;
+use pgfleet::deadpool_postgres::Object;
+use serde::Deserialize;
+use tokio::time::timeout;
+
+use crate::args::Reshard;
+use crate::database::{Database, Filter, silence};
+use crate::failure::Failure;
+use crate::screen;
+use crate::text::count;
+
+pub async fn reshard(db: &Database, args: Reshard) -> Result<(), Failure> {
+    #[derive(Deserialize)]
+    struct Found {
+        by: Option<String>,
+    }
+    let Reshard { kind, name, of, by } = args;
+    let filter = Filter::row(Some(&kind), None).and(
+        "(key = ? OR starts_with(key, ?) AND substr(key, length(?) + 1) ~ '^/{0,1}[0-9]+$' AND config -> 'shard' IS NOT NULL)",
+        Some(&name),
+    );
+    // The library prefers keys of the form NAME/INDEX too, and a slash sorts before the digits.
+    let sql = format!(
+        "SELECT config #>> '{{shard,by}}' AS by FROM {}.worker WHERE {filter} ORDER BY key LIMIT 1",
+        db.schema
+    );
+    let Some(found) = db.sql.select(&sql, &filter).await?.parse::<Found>()?.pop() else {
+        return Err(Failure::No(format!(
+            "kind {kind:?} has no row {name:?}, and no shards of that name"
+        )));
+    };
+    let by = by.or(found.by).ok_or_else(|| {
+        Failure::Usage(
+            "the cursor has no shards yet; give the column to split it by with --by".into(),
+        )
+    })?;
+
+    let lent = timeout(db.timeout, db.fleet.pool().get()).await.map_err(|_| silence(db.timeout))?;
+    let mut client = Object::take(lent.map_err(|error| Failure::unavailable(&error))?);
+    // The library waits up to a minute for the old shards to stop.
+    let patience = Duration::from_secs(60) + db.timeout;
+    let change = cursor::reshard(&mut client, db.fleet.schema(), &kind, &name, &by, of);
+    let done = match timeout(patience, change).await.map_err(|_| silence(patience))? {
+        Ok(true) => "resharded",
+        Ok(false) => "unchanged",
+        Err(pgfleet::Error::Invalid(why)) => return Err(Failure::No(why)),
+        Err(error) => return Err(error.into()),
+    };
+    let shards = count(of.into(), "shard");
+    screen::say(&format!("{done}: {name:?} of kind {kind:?} has {shards} by {by:?}"))
+}

@@ -1,0 +1,94 @@
+//! Typed reads of the whole fleet, for an app's own admin page. Needs the feature `inspect`.
+//!
+//! The `pgfleet` command and the dashboard read through this module, and `--json` prints these
+//! types as they serialize. Everything comes from the database, so it works on a fleet with no
+//! kinds, and while every replica is down.
+//!
+//! ```no_run
+//! use pgfleet::inspect::{Check, Query, Row, State};
+//!
+//! # async fn admin(fleet: pgfleet::Fleet) -> Result<(), pgfleet::Error> {
+//! let inspector = fleet.inspect();
+//! let overview = inspector.overview(&Check::new()).await?;
+//! println!("{} of {} rows have a problem", overview.problem_rows, overview.rows);
+//!
+//! let mut query = Query::<Row>::new().kind("sync").states([State::Failing]);
+//! loop {
+//!     let page = inspector.list(&query).await?;
+//!     for row in &page.items {
+//!         println!("{}: {}", row.key, row.explain(page.at));
+//!     }
+//!     let Some(next) = page.next else { break };
+//!     query = query.after(next);
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! Times serialize as RFC 3339, and durations as numbers of seconds. A time that Postgres can hold
+//! and [`Timestamp`] cannot, such as `infinity`, reads as `Timestamp::MAX` or `Timestamp::MIN`.
+
+mod cursors;
+mod database;
+mod filter;
+mod json;
+mod listing;
+mod overview;
+mod query;
+mod records;
+mod replica;
+mod row;
+mod text;
+mod timings;
+mod words;
+
+use std::time::Duration;
+
+pub use jiff::Timestamp;
+
+pub use self::cursors::Cursor;
+use self::database::Database;
+pub use self::listing::{Page, PageToken};
+pub use self::overview::{Check, Handoff, KindCounts, Overview, SuspendedManager};
+pub use self::query::{Query, Record, RowRecord};
+pub use self::records::{Checkpoint, ClaimEvent, Instance, Mail, Run};
+pub use self::replica::Replica;
+pub use self::row::{Row, Schedule};
+pub use self::timings::{KindTimings, Minute, ReplicaTimings, RowTimings, Timings, Top, TopQuery};
+pub use self::words::{EventKind, MailState, Outcome, ReplicaState, State, StuckIn, WaitReason};
+use crate::Fleet;
+
+/// What the library shares with its own command. It is not public API, and changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use super::database::{Answer, Database};
+    pub use super::filter::Filter;
+    pub use super::text::*;
+}
+
+/// Reads the fleet's public views. Get one from [`Fleet::inspect`]. It
+/// is cheap to clone.
+///
+/// Each read borrows one connection from the fleet's [pool](Fleet::pool), and needs only a
+/// read-only monitor's grants.
+#[derive(Clone, Debug)]
+pub struct Inspector {
+    db: Database,
+}
+
+impl Inspector {
+    pub(crate) fn new(fleet: &Fleet) -> Self {
+        Self { db: Database::new(fleet, Duration::from_secs(30)) }
+    }
+
+    /// How long a statement, and the wait for its connection, may each take. 30 s by default.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.db.timeout = timeout.clamp(Duration::from_millis(1), Duration::from_secs(24 * 3600));
+        self
+    }
+
+    #[cfg(any(feature = "ui-axum", feature = "ui-actix-web"))]
+    pub(crate) fn database(&self) -> &Database {
+        &self.db
+    }
+}

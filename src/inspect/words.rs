@@ -1,0 +1,145 @@
+//! The words of the views, as enums. Each displays, parses and serializes as its word.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+macro_rules! words {
+    ($(#[$about:meta])* $name:ident { $($(#[$meaning:meta])* $variant:ident = $word:literal,)+ }) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$meaning])* #[serde(rename = $word)] $variant,)+
+            /// A word that a later version of the schema has added.
+            #[serde(rename = "unknown", other)]
+            Unknown,
+        }
+
+        impl $name {
+            /// Every word that this version knows.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            /// The word, as the views have it.
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)+
+                    Self::Unknown => "unknown",
+                }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(word: &str) -> Result<Self, Error> {
+                Self::ALL.iter().copied().find(|known| known.as_str() == word).ok_or_else(|| {
+                    Error::Invalid(format!("{word:?} is not one of {}", [$($word),+].join(", ")))
+                })
+            }
+        }
+    };
+}
+
+words! {
+    /// A row's state. A stuck row has one of these too: see [`Row::stuck_since`](super::Row::stuck_since).
+    State {
+        /// It is held as its target asks, and is not failing.
+        Running = "running",
+        /// The last pass on one of its held slots failed.
+        Failing = "failing",
+        /// It has fewer holders than its target.
+        Short = "short",
+        /// It has no holder, and no live replica is eligible for it.
+        Unserved = "unserved",
+        /// It is suspended.
+        Suspended = "suspended",
+        /// Its target is 0.
+        Disabled = "disabled",
+    }
+}
+
+words! {
+    /// Why a row has fewer holders than it should.
+    WaitReason {
+        /// No other live replica runs its kind in its scope.
+        NoReplica = "no_replica",
+        /// None of those has the labels that it requires.
+        NoLabels = "no_labels",
+        /// Every eligible one stands by.
+        Standby = "standby",
+        /// Its weight fits under no eligible one's ceiling.
+        NoRoom = "no_room",
+        /// A replica can take it, and is about to.
+        Handoff = "handoff",
+    }
+}
+
+words! {
+    /// The job that has run for too long.
+    StuckIn {
+        /// A pass.
+        Pass = "pass",
+        /// The worker's constructor.
+        Constructor = "constructor",
+    }
+}
+
+words! {
+    /// A replica's state, as the database sees it.
+    ReplicaState {
+        /// It claims and runs rows.
+        Active = "active",
+        /// It waits for a claim on its scope's manager row.
+        Standby = "standby",
+        /// It hands its rows over, and claims no more.
+        Draining = "draining",
+        /// Its lease has ended, and has not been swept yet.
+        Expired = "expired",
+    }
+}
+
+words! {
+    /// What happened to a claim.
+    EventKind {
+        /// It was made.
+        Claimed = "claimed",
+        /// Its holder gave it up.
+        Released = "released",
+        /// It ended with its holder's lease.
+        Expired = "expired",
+    }
+}
+
+words! {
+    /// What an entry of a row's recent runs records.
+    Outcome {
+        /// A pass of a slow row, or a firing of a schedule, succeeded.
+        Succeeded = "succeeded",
+        /// A pass or a constructor failed.
+        Failed = "failed",
+        /// A streak of failures ended.
+        Recovered = "recovered",
+        /// A pass or a constructor became overlong.
+        Stuck = "stuck",
+    }
+}
+
+words! {
+    /// Where unanswered mail is.
+    MailState {
+        /// It is in the mailbox, or a pass is handling it.
+        Waiting = "waiting",
+        /// The worker refused it, or could not read it.
+        SetAside = "set_aside",
+    }
+}

@@ -1,0 +1,282 @@
+-- Mailboxes: sending mail, reading and answering it, and what an operator can do with it.
+--
+-- Mail is deleted when it is answered, and a holder always reads from the start of its mailbox. So
+-- mail that commits late is never skipped, and senders need no lock.
+--
+-- Each look-up names one state and one id. With a list of either, the planner may scan a whole mailbox.
+
+-- The most mail that may wait for one row.
+CREATE OR REPLACE FUNCTION _mailbox_limit() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 10000;
+
+CREATE OR REPLACE FUNCTION _is_too_long(value jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN octet_length(value::text) > 1048576;
+
+CREATE OR REPLACE FUNCTION _room_for_mail(of_row bigint) RETURNS bigint LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN _mailbox_limit() - (SELECT count(*) FROM stored_mail WHERE worker_id = of_row AND state = 'waiting');
+END $$;
+
+-- Puts mail in a row's mailbox, and returns its id, or NULL if the mailbox is full.
+--
+-- Mail is delivered in the order of its ids. An id is built as a row's is, so that it is never
+-- given out twice. It is also above every id in the mailbox, even if the clock was set back.
+--
+-- Counting a long mailbox is slow, so it is done seldom. All mail draws from one sequence, so a
+-- mailbox that had room for n cannot be full until that has moved on by n. Its last mail says when.
+CREATE OR REPLACE FUNCTION _store_mail(of_row bigint, new_body jsonb, from_asker bigint, new_deadline timestamptz)
+RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    millisecond CONSTANT bigint := 1048576;
+    drawn CONSTANT bigint := nextval('mail_id');
+    new_id bigint := _clock_micros() / 1000 * millisecond + drawn % millisecond;
+    highest bigint;
+    room bigint;
+BEGIN
+    SELECT id, recount_at - drawn INTO highest, room
+    FROM stored_mail WHERE worker_id = of_row AND state = 'waiting' ORDER BY id DESC LIMIT 1;
+    IF NOT FOUND THEN
+        room := _mailbox_limit();
+    -- A move to another server may have taken the sequence back.
+    ELSIF room NOT BETWEEN 1 AND _mailbox_limit() THEN
+        room := _room_for_mail(of_row);
+    END IF;
+    IF room <= 0 THEN
+        RETURN NULL;
+    ELSIF new_id <= highest THEN
+        new_id := new_id + ((highest - new_id) / millisecond + 1) * millisecond;
+    END IF;
+    WITH stored AS (
+        INSERT INTO stored_mail (worker_id, id, asker, deadline, recount_at, body)
+        VALUES (of_row, new_id, from_asker, new_deadline, drawn + room, new_body)
+    )
+    INSERT INTO change (what, ids) VALUES (CASE WHEN from_asker IS NULL THEN 'mail' ELSE 'ask' END, ARRAY[of_row, new_id]);
+    RETURN new_id;
+END $$;
+
+CREATE OR REPLACE FUNCTION _refuse_full_mailbox(kind text, key text) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    RAISE 'pgfleet: the mailbox of kind % with key % is full, at % messages; see whether the row is suspended, unserved or failing',
+        to_json(kind), to_json(key), _mailbox_limit() USING ERRCODE = 'PF004';
+END $$;
+
+CREATE OR REPLACE FUNCTION tell(kind text, key text, body jsonb) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    recipient record;
+    new_id bigint;
+BEGIN
+    SELECT w.id, w.target INTO recipient FROM worker w
+    WHERE w.kind = tell.kind COLLATE "C" AND w.key = tell.key COLLATE "C" AND w.kind <> 'pgfleet.manager';
+    IF NOT FOUND THEN
+        PERFORM _refuse_unknown_row(kind, key);
+    ELSIF recipient.target IS NULL THEN
+        RAISE 'pgfleet: the row of kind % with key % has no limit, and so takes no mail; give it a target', to_json(kind), to_json(key)
+            USING ERRCODE = 'object_not_in_prerequisite_state';
+    ELSIF body IS NULL THEN
+        RAISE 'pgfleet: the body of mail cannot be NULL; for JSON''s null, write ''null''' USING ERRCODE = 'null_value_not_allowed';
+    ELSIF _is_too_long(body) THEN
+        RAISE 'pgfleet: the body is % bytes long as Postgres writes it; the limit is 1 MiB', octet_length(body::text)
+            USING ERRCODE = 'string_data_right_truncation';
+    END IF;
+    new_id := _store_mail(recipient.id, body, NULL, NULL);
+    IF new_id IS NULL THEN
+        PERFORM _refuse_full_mailbox(kind, key);
+    END IF;
+    RETURN new_id;
+END $$;
+COMMENT ON FUNCTION tell IS 'Sends mail to a row''s worker once this transaction commits. Returns the mail''s id.';
+
+-- Reads a page of each claim's mailbox, and returns one row for each. It leaves out the last
+-- mailboxes if their bodies would make the answer too large. `taken` has, for each claim, an array of
+-- the mail that its pass has already; `unanswered` says which of that is still waiting.
+--
+-- Bodies travel as bytes, since one that is not UTF-8 would fail the whole answer as text.
+CREATE OR REPLACE FUNCTION _read_mail(tokens bigint[], taken text[], counts integer[]) RETURNS TABLE (
+    is_lost boolean, unanswered bigint[], has_more boolean, ids bigint[], bodies bytea[], ages bigint[], times_left bigint[]
+)
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    most_page_bytes CONSTANT integer := 262144;
+    answer_room bigint := 4194304;
+    page_bytes integer;
+    mailbox bigint;
+    skipped bigint[];
+    found_mail record;
+BEGIN
+    FOR place IN 1..cardinality(tokens) LOOP
+        mailbox := (SELECT c.worker_id FROM claim c
+                    WHERE c.token = tokens[place] AND c.slot + 0 = 0 AND (SELECT true FROM worker w WHERE w.id = c.worker_id));
+        is_lost := mailbox IS NULL;
+        skipped := taken[place]::bigint[];
+        unanswered := '{}';
+        has_more := false;
+        ids := '{}';
+        bodies := '{}';
+        ages := '{}';
+        times_left := '{}';
+        page_bytes := 0;
+        IF skipped <> '{}' THEN
+            unanswered := ARRAY(SELECT one FROM unnest(skipped) AS one
+                                WHERE (SELECT true FROM stored_mail WHERE worker_id = mailbox AND state = 'waiting' AND id = one));
+        END IF;
+        FOR found_mail IN
+            SELECT id, body, sent_at, deadline FROM stored_mail
+            WHERE worker_id = mailbox AND state = 'waiting' AND (deadline <= statement_timestamp()) IS NOT TRUE
+              AND id NOT IN (SELECT unnest(unanswered))
+            ORDER BY id LIMIT counts[place] + 1
+        LOOP
+            has_more := cardinality(ids) = counts[place] OR page_bytes >= most_page_bytes;
+            EXIT WHEN has_more;
+            ids := ids || found_mail.id;
+            bodies := bodies || _utf8_bytes(found_mail.body::text);
+            ages := ages || _micros(statement_timestamp() - found_mail.sent_at);
+            times_left := array_append(times_left, _micros(found_mail.deadline - statement_timestamp()));
+            page_bytes := page_bytes + octet_length(bodies[cardinality(bodies)]);
+        END LOOP;
+        RETURN NEXT;
+        answer_room := answer_room - page_bytes;
+        EXIT WHEN answer_room <= 0;
+    END LOOP;
+END $$;
+
+-- Answers mail with a reply, or refuses it if `why` is given. Returns false if it no longer waits.
+--
+-- An ask that has lapsed can still be answered, once, as its worker may have taken it in time.
+CREATE OR REPLACE FUNCTION _close_mail(of_row bigint, of_mail bigint, answer jsonb, why text) RETURNS boolean
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    closed record;
+BEGIN
+    IF _is_too_long(answer) THEN
+        RAISE 'pgfleet: the reply is % bytes long as Postgres writes it; the limit is 1 MiB', octet_length(answer::text)
+            USING ERRCODE = 'string_data_right_truncation';
+    END IF;
+    IF why IS NOT NULL THEN
+        UPDATE stored_mail SET state = 'set_aside', set_aside_at = now(), refusal = why
+        WHERE worker_id = of_row AND state = 'waiting' AND id = of_mail AND asker IS NULL;
+        IF FOUND THEN
+            RETURN true;
+        END IF;
+    END IF;
+    DELETE FROM stored_mail WHERE worker_id = of_row AND state = 'waiting' AND id = of_mail RETURNING asker, deadline INTO closed;
+    IF NOT FOUND THEN
+        DELETE FROM stored_mail WHERE worker_id = of_row AND state = 'lapsed' AND id = of_mail;
+        RETURN FOUND;
+    ELSIF closed.asker IS NOT NULL THEN
+        INSERT INTO ask_reply VALUES (closed.asker, of_mail, closed.deadline, why, answer) ON CONFLICT DO NOTHING;
+        -- Half of the asker's id is enough to address it, and not enough to collect its replies.
+        PERFORM pg_notify(current_schema(), 'reply ' || (closed.asker & 4294967295)) WHERE _may_notify();
+    END IF;
+    RETURN true;
+END $$;
+
+-- Answers mail in a fenced transaction, whose commit checks the claim.
+CREATE OR REPLACE FUNCTION _answer_mail(of_token bigint, of_mail bigint, answer jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    IF NOT _is_named() THEN
+        PERFORM _refuse_unnamed();
+    ELSIF NOT _close_mail((SELECT worker_id FROM claim WHERE token = of_token), of_mail, answer, NULL) THEN
+        PERFORM _claim_of(of_token);
+        RAISE 'pgfleet: mail % has been answered or dropped already', of_mail USING ERRCODE = 'PF003';
+    END IF;
+END $$;
+
+-- Stores answers and refusals that are in no transaction of the app's. It returns one word for each:
+-- stored, claim_lost, gone or locked. It waits for no lock, as that would hold up the other rows.
+CREATE OR REPLACE FUNCTION _answer_batch(tokens bigint[], ids bigint[], answers text[], refusals text[]) RETURNS text[]
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    outcomes text[] := '{}';
+    mailbox bigint;
+BEGIN
+    PERFORM _commit_durably();
+    FOR place IN 1..cardinality(tokens) LOOP
+        SELECT c.worker_id INTO mailbox FROM claim c
+        WHERE c.token = tokens[place] AND (SELECT true FROM worker w WHERE w.id = c.worker_id) FOR KEY SHARE SKIP LOCKED;
+        PERFORM FROM stored_mail WHERE worker_id = mailbox AND state = 'waiting' AND id = ids[place] FOR UPDATE SKIP LOCKED;
+        IF NOT FOUND THEN
+            PERFORM FROM stored_mail WHERE worker_id = mailbox AND state = 'lapsed' AND id = ids[place] FOR UPDATE SKIP LOCKED;
+        END IF;
+        IF FOUND THEN
+            PERFORM _close_mail(mailbox, ids[place], answers[place]::jsonb, refusals[place]);
+            outcomes[place] := 'stored';
+        ELSIF mailbox IS NULL THEN
+            outcomes[place] := 'claim_lost';
+        ELSIF EXISTS (SELECT FROM stored_mail WHERE worker_id = mailbox AND state = 'waiting' AND id = ids[place])
+            OR EXISTS (SELECT FROM stored_mail WHERE worker_id = mailbox AND state = 'lapsed' AND id = ids[place]) THEN
+            outcomes[place] := 'locked';
+        ELSE
+            outcomes[place] := 'gone';
+        END IF;
+    END LOOP;
+    RETURN outcomes;
+END $$;
+
+-- The id of a row that must exist.
+CREATE OR REPLACE FUNCTION _row_id(of_kind text, of_key text) RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    found_id bigint := (SELECT id FROM worker WHERE kind = of_kind COLLATE "C" AND key = of_key COLLATE "C");
+BEGIN
+    PERFORM _refuse_unknown_row(of_kind, of_key) WHERE found_id IS NULL;
+    RETURN found_id;
+END $$;
+
+CREATE OR REPLACE FUNCTION resend_mail(kind text, key text, id bigint DEFAULT NULL) RETURNS bigint
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    mailbox bigint := _row_id(kind, key);
+    room bigint := _room_for_mail(mailbox);
+    resent bigint;
+BEGIN
+    PERFORM _refuse_full_mailbox(kind, key) WHERE room <= 0;
+    UPDATE stored_mail SET state = 'waiting', set_aside_at = NULL, refusal = NULL, recount_at = 0 WHERE ctid = ANY (ARRAY(
+        SELECT m.ctid FROM stored_mail m
+        WHERE m.worker_id = mailbox AND m.state = 'set_aside'
+          AND m.id BETWEEN coalesce(resend_mail.id, 0) AND coalesce(resend_mail.id, 9223372036854775807)
+        ORDER BY m.id LIMIT room FOR UPDATE));
+    GET DIAGNOSTICS resent = ROW_COUNT;
+    IF resent > 0 THEN
+        -- The next sender must count what has come back.
+        UPDATE stored_mail SET recount_at = 0 WHERE ctid = (
+            SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'waiting' ORDER BY m.id DESC LIMIT 1
+            FOR UPDATE SKIP LOCKED);
+        -- It names no mail, or a holder that has seen that id before would take it for old news.
+        INSERT INTO change (what, ids) VALUES ('mail', ARRAY[mailbox]);
+    END IF;
+    RETURN resent;
+END $$;
+COMMENT ON FUNCTION resend_mail IS 'Puts a row''s set-aside mail, or the one with this id, back in its mailbox. Returns how many.';
+
+CREATE OR REPLACE FUNCTION drop_mail(kind text, key text, id bigint DEFAULT NULL) RETURNS bigint
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    mailbox bigint := _row_id(kind, key);
+    dropped bigint;
+BEGIN
+    IF id IS NULL THEN
+        DELETE FROM stored_mail WHERE ctid = ANY (ARRAY(
+            SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside'
+            ORDER BY m.id LIMIT _mailbox_limit() FOR UPDATE));
+    ELSE
+        DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'waiting' AND m.id = drop_mail.id;
+        IF FOUND THEN
+            -- Passes may have been failing on it, so the mail behind it gets a tick.
+            INSERT INTO change (what, ids) VALUES ('mail', ARRAY[mailbox]);
+            RETURN 1;
+        END IF;
+        DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND m.id = drop_mail.id;
+    END IF;
+    GET DIAGNOSTICS dropped = ROW_COUNT;
+    RETURN dropped;
+END $$;
+COMMENT ON FUNCTION drop_mail IS 'Deletes a row''s set-aside mail, or the one with this id, waiting or not. Returns how many.';
+
+-- Mail that is loaded from a backup brings its `sent_at`, and its row is about to follow.
+CREATE OR REPLACE TRIGGER forget_removal AFTER INSERT ON stored_mail
+    FOR EACH ROW WHEN (NEW.sent_at <> now()) EXECUTE FUNCTION _forget_removal();

@@ -1,0 +1,89 @@
+//! The last hour, as one bar for each minute.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use maud::{Markup, html};
+
+use super::parts::{card, empty, number};
+use crate::inspect::internal::{measured, rounded};
+use crate::inspect::{Minute, Timings};
+
+struct Chart {
+    title: &'static str,
+    tone: &'static str,
+    value: fn(&Timings) -> f64,
+    show: fn(f64) -> String,
+}
+
+fn seconds(value: f64) -> String {
+    measured(Duration::try_from_secs_f64(value).unwrap_or_default())
+}
+
+const CHARTS: [Chart; 4] = [
+    Chart {
+        title: "Passes a second",
+        tone: "accent",
+        value: |timings| timings.passes_per_second,
+        show: rounded,
+    },
+    Chart {
+        title: "Failures a minute",
+        tone: "bad",
+        value: |timings| timings.failures as f64,
+        show: |value| number(value as u64),
+    },
+    Chart {
+        title: "Longest pass",
+        tone: "accent",
+        value: |timings| timings.max_duration.as_secs_f64(),
+        show: seconds,
+    },
+    Chart {
+        title: "Mean lateness",
+        tone: "accent",
+        value: |timings| timings.mean_lateness.as_secs_f64(),
+        show: seconds,
+    },
+];
+
+pub fn last_hour(minutes: &[Minute], now: Timestamp) -> Markup {
+    if minutes.is_empty() {
+        let why =
+            "No timings yet. Each replica that runs rows stores them about every ten seconds.";
+        return card("The last hour", html! {}, empty(why));
+    }
+    html! { section.charts aria-label="The last hour" { @for chart in &CHARTS { (chart.draw(minutes, now)) } } }
+}
+
+impl Chart {
+    /// The drawing is 600 wide and 100 high, and is stretched to fit.
+    fn draw(&self, minutes: &[Minute], now: Timestamp) -> Markup {
+        let age = |minute: &Minute| now.duration_since(minute.until).as_mins();
+        let peak = minutes.iter().map(|minute| (self.value)(&minute.timings)).fold(0.0, f64::max);
+        let latest = minutes.last().filter(|minute| age(minute) == 0);
+        let latest =
+            latest.map_or("–".into(), |minute| (self.show)((self.value)(&minute.timings)));
+        let summary = format!(
+            "{}: {latest} now, and at most {} in the last hour",
+            self.title,
+            (self.show)(peak)
+        );
+        html! {
+            figure.card.chart.(self.tone) {
+                figcaption { span { (self.title) } strong { (latest) } }
+                svg viewBox="0 0 600 100" preserveAspectRatio="none" role="img" aria-label=(summary) {
+                    @for minute in minutes {
+                        @let value = (self.value)(&minute.timings);
+                        @let height = (value / peak * 100.0).max(2.0);
+                        rect.zero[value == 0.0] x=(591 - age(minute) * 10) width="8"
+                            y=(format!("{:.1}", 100.0 - height)) height=(format!("{height:.1}")) {
+                            title { (minute.until.strftime("%H:%M UTC")) ": " ((self.show)(value)) }
+                        }
+                    }
+                }
+                footer { span { "1h ago" } span { "peak " ((self.show)(peak)) } span { "now" } }
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Why a page cannot be shown, or an action was not taken.
+
+use crate::Error;
+
+#[derive(Clone, Debug)]
+pub(super) struct Refusal {
+    pub status: u16,
+    pub title: &'static str,
+    pub detail: String,
+}
+
+impl Refusal {
+    pub fn invalid(detail: impl ToString) -> Self {
+        Self { status: 400, title: "That is not valid", detail: detail.to_string() }
+    }
+
+    pub fn forbidden(detail: &str) -> Self {
+        Self { status: 403, title: "Not allowed", detail: detail.into() }
+    }
+
+    pub fn not_found(detail: impl Into<String>) -> Self {
+        Self { status: 404, title: "Not found", detail: detail.into() }
+    }
+
+    /// Whether the same request may work in a while.
+    pub fn may_pass(&self) -> bool {
+        self.status == 404 || self.status >= 500
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let (status, title, detail) = match error {
+            Error::Invalid(why) => return Self::invalid(why),
+            Error::UnknownRow { .. } => return Self::not_found(error.to_string()),
+            Error::Unavailable(why) => (503, "The database is unavailable", why),
+            // The refusals of the SQL function `move`.
+            Error::Database { message, sqlstate }
+                if ["P0002", "55000", "55006"].contains(&&*sqlstate) =>
+            {
+                (409, "That cannot be done now", message)
+            }
+            Error::Database { message, sqlstate } if sqlstate == "42501" => {
+                (500, "The dashboard's database role lacks a grant", message)
+            }
+            Error::Database { message, .. } => (500, "The database refused", message),
+            error => (503, "The fleet cannot be read", error.to_string()),
+        };
+        Self { status, title, detail: detail.trim_start_matches("pgfleet: ").into() }
+    }
+}
