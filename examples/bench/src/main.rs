@@ -30,7 +30,7 @@ struct Arguments {
     /// Runs tiny cases, churn included, and only checks that they work
     #[arg(long)]
     quick: bool,
-    /// Shortens each idle window to this many seconds, which leaves out the five-minute re-read
+    /// Shortens each idle window to this many seconds, which leaves out the five-minute audit
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(30..=100))]
     window: Option<u64>,
     /// The folder for results.json, results.md and idle-cpu.svg
@@ -49,6 +49,16 @@ enum Case {
     Idle,
     /// Starting 100,000 rows, and handing a third of them over
     Scale,
+    /// Starting 1,000,000 hourly rows, their idle cost, and a handoff (9 minutes, 4 GB)
+    Million,
+    /// The memory of a replica that holds none of 2,000 large configs
+    Configs,
+    /// What 1,000 idle cursors on one table cost Postgres
+    Cursors,
+    /// 10,000 schedules that are due in the same second (5 minutes)
+    Schedules,
+    /// The statements that one Declare costs 60 replicas (5 minutes)
+    Declare,
     /// CPU, memory and lateness of 100,000 rows in one process
     Ticks,
     /// Fenced transactions against unfenced ones
@@ -94,6 +104,11 @@ async fn main() -> Result<()> {
         let outcome = match case {
             Case::Idle => cases::idle::run(size, peer.as_deref(), &mut report).await,
             Case::Scale => cases::scale::run(size, &mut report).await,
+            Case::Million => cases::million::run(size, &mut report).await,
+            Case::Configs => cases::configs::run(size, &mut report).await,
+            Case::Cursors => cases::cursors::run(size, &mut report).await,
+            Case::Schedules => cases::schedules::run(size, &mut report).await,
+            Case::Declare => cases::declare::run(size, &mut report).await,
             Case::Ticks => cases::ticks::run(size, &mut report).await,
             Case::Fence => cases::fence::run(size, &mut report).await,
             Case::Wake => cases::wake::run(size, &mut report).await,

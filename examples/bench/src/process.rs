@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use crate::replica::{Counts, Request, Role, URL_VARIABLE};
 
 /// How long anything may take before the case fails.
-const PATIENCE: Duration = Duration::from_secs(180);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Dropping it kills the process.
 pub struct Process {
@@ -88,6 +88,10 @@ pub async fn until(what: &str, mut done: impl AsyncFnMut() -> Result<bool>) -> R
         sleep(Duration::from_millis(10)).await;
     }
     Ok(())
+}
+
+pub async fn until_held(processes: &mut [Process], rows: u64) -> Result<()> {
+    until("every row is held", async || Ok(total(processes, |c| c.held).await? == rows)).await
 }
 
 pub async fn until_running(processes: &mut [Process], rows: u64) -> Result<()> {

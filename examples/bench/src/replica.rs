@@ -6,11 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use metrics::HistogramFn;
-use pgfleet::{BoxError, Claimed, Fleet, GetStatus, ManagerConfig, RetryPolicy, Tick, Worker};
+use pgfleet::cursor::{self, Batch};
+use pgfleet::schedule::{self, Firing};
+use pgfleet::{
+    BoxError, Claimed, Fleet, GetStatus, Kind, ManagerConfig, RetryPolicy, Tick, Worker,
+};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader, stdin};
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
+use crate::cases::schedules;
 use crate::mailbox;
 use crate::meter::Meter;
 
@@ -25,6 +31,12 @@ pub enum Role {
     Churn { retention: Duration },
     /// Passes that deal with their mail.
     Mail,
+    /// Empty passes, on rows that balance does not move.
+    Pinned,
+    /// Cursors that count the rows that they are given.
+    Cursors,
+    /// Schedules that insert a row in each firing's transaction.
+    Schedules,
     /// No fleet: a tokio task for each row, as the floor.
     Bare { rows: u64, poll_rate: Duration },
 }
@@ -50,7 +62,7 @@ pub struct Counts {
     /// Rows that are claimed and have ticked.
     pub running: u64,
     pub declined: u64,
-    /// The echoes and writes that mail has asked for, and that were made.
+    /// The echoes and writes that mail has asked for and got, or the rows that cursors delivered.
     pub handled: u64,
     pub least_streak: Option<u32>,
     pub lateness_p99_ms: Option<f64>,
@@ -104,11 +116,40 @@ async fn churn(tick: Tick) -> Result<(), BoxError> {
     }
 }
 
-async fn start_fleet(name: &str, config: ManagerConfig, work: Work) -> Result<Fleet> {
-    let build =
-        move |_: Claimed<serde::de::IgnoredAny>| async move { Ok(Row { work, ticked: false }) };
-    let builder = Fleet::builder(std::env::var(URL_VARIABLE)?).name(name).config(config);
-    Ok(builder.worker(KIND, build).start().await?)
+async fn count_rows(batch: Batch<IgnoredAny>) -> Result<(), BoxError> {
+    mailbox::HANDLED.fetch_add(batch.rows().len() as u64, Relaxed);
+    Ok(())
+}
+
+async fn note_firing(firing: Firing) -> Result<(), BoxError> {
+    let tx = firing.transaction().await?;
+    tx.execute(&tx.prepare_cached(schedules::INSERT).await?, &[&firing.system_time()]).await?;
+    Ok(())
+}
+
+/// Gives `None` for the role that has no fleet.
+async fn start(name: &str, role: Role, meter: &Meter) -> Result<Option<Fleet>> {
+    let rows = |work| move |_: Claimed<IgnoredAny>| async move { Ok(Row { work, ticked: false }) };
+    let builder = Fleet::builder(std::env::var(URL_VARIABLE)?).name(name);
+    let config = ManagerConfig::default();
+    let builder = match role {
+        Role::Idle { claim_retry: None } => builder.worker(KIND, rows(Work::Nothing)),
+        Role::Idle { claim_retry: Some((base, cap)) } => builder
+            .config(config.claim_retry(RetryPolicy::new(base, cap)))
+            .worker(KIND, rows(Work::Nothing)),
+        Role::Churn { retention } => {
+            builder.config(config.history_retention(retention)).worker(KIND, rows(Work::Churn))
+        }
+        Role::Mail => builder.worker(KIND, rows(Work::Mail)),
+        Role::Pinned => builder.worker(Kind::new(KIND).pinned(), rows(Work::Nothing)),
+        Role::Cursors => builder.worker(KIND, cursor::worker(count_rows)),
+        Role::Schedules => builder.worker(KIND, schedule::worker(note_firing)),
+        Role::Bare { rows, poll_rate } => {
+            start_bare(rows, poll_rate, meter);
+            return Ok(None);
+        }
+    };
+    Ok(Some(builder.start().await?))
 }
 
 fn start_bare(rows: u64, poll_rate: Duration, meter: &Meter) {
@@ -130,22 +171,7 @@ fn start_bare(rows: u64, poll_rate: Duration, meter: &Meter) {
 pub async fn run(name: &str, role: Role) -> Result<()> {
     let meter = Meter::default();
     metrics::set_global_recorder(meter.clone()).map_err(|error| anyhow!("{error}"))?;
-    let config = ManagerConfig::default();
-    let fleet = match role {
-        Role::Idle { claim_retry: None } => Some(start_fleet(name, config, Work::Nothing).await?),
-        Role::Idle { claim_retry: Some((base, cap)) } => Some(
-            start_fleet(name, config.claim_retry(RetryPolicy::new(base, cap)), Work::Nothing)
-                .await?,
-        ),
-        Role::Churn { retention } => {
-            Some(start_fleet(name, config.history_retention(retention), Work::Churn).await?)
-        }
-        Role::Mail => Some(start_fleet(name, config, Work::Mail).await?),
-        Role::Bare { rows, poll_rate } => {
-            start_bare(rows, poll_rate, &meter);
-            None
-        }
-    };
+    let fleet = start(name, role, &meter).await?;
     let mut requests = BufReader::new(stdin()).lines();
     while let Some(request) = requests.next_line().await? {
         let mut extra = Counts::default();

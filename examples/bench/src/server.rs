@@ -1,18 +1,22 @@
 //! A Postgres of one case's own, and the meters on it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use pgfleet::testing::TempPostgres;
 use pgfleet::{Declare, DeclareMany, Fleet};
 use serde::Serialize;
 use tokio::sync::OnceCell;
+use tokio::time::sleep;
 use tokio_postgres::{Client, NoTls};
 
 use crate::os;
+use crate::process::Process;
 use crate::replica::KIND;
 use crate::size::Size;
+
+pub const HOUR: Duration = Duration::from_secs(3600);
 
 pub struct Server {
     /// The benchmark's own session, which neither meter counts.
@@ -29,6 +33,35 @@ pub struct Statement {
     pub calls: i64,
     pub millis: f64,
     pub buffers: i64,
+}
+
+/// What the server did in consecutive windows.
+#[derive(Default)]
+pub struct Usage {
+    /// Statements a second.
+    pub calls: Vec<f64>,
+    pub cores: Vec<f64>,
+    pub statements: Vec<Vec<Statement>>,
+}
+
+/// The CPU time so far, which tells where the seconds went.
+pub struct CpuTimes {
+    postgres: Duration,
+    replicas: Duration,
+}
+
+impl CpuTimes {
+    pub fn read(server: &Server, replicas: &[Process]) -> Result<Self> {
+        let replicas = replicas.iter().map(|replica| os::cpu(replica.pid)).sum::<Result<_>>()?;
+        Ok(Self { postgres: server.cpu()?, replicas })
+    }
+
+    pub fn since(self, server: &Server, replicas: &[Process]) -> Result<String> {
+        let now = Self::read(server, replicas)?;
+        let postgres = now.postgres.saturating_sub(self.postgres);
+        let replicas = now.replicas.saturating_sub(self.replicas);
+        Ok(format!("CPU {postgres:.2?} in Postgres, {replicas:.2?} in replicas"))
+    }
 }
 
 impl Server {
@@ -56,6 +89,24 @@ impl Server {
     /// The CPU time of all the server's processes so far.
     pub fn cpu(&self) -> Result<Duration> {
         os::family_cpu(self.postgres.pid().context("the server is down")?, self.backend)
+    }
+
+    pub async fn measure(&self, windows: usize, window: Duration) -> Result<Usage> {
+        let mut usage = Usage::default();
+        self.take_statements().await?;
+        for _ in 0..windows {
+            let (began, cpu) = (Instant::now(), self.cpu()?);
+            sleep(window).await;
+            let (elapsed, cpu) = (began.elapsed(), self.cpu()?.saturating_sub(cpu));
+            let statements = self.take_statements().await?;
+            let calls: i64 = statements.iter().map(|statement| statement.calls).sum();
+            let cores = cpu.div_duration_f64(elapsed);
+            eprintln!("{cores:.4} cores, {calls} statements in {elapsed:.0?}");
+            usage.calls.push(calls as f64 / elapsed.as_secs_f64());
+            usage.cores.push(cores);
+            usage.statements.push(statements);
+        }
+        Ok(usage)
     }
 
     /// The statements since the last call, the slowest first.

@@ -13,7 +13,7 @@ pub struct Size {
     pub poll_rate: Duration,
     /// A backoff that reaches its cap sooner than the shipped one.
     pub claim_retry: Option<(Duration, Duration)>,
-    /// Three idle windows span five minutes, so that they hold each replica's full re-read.
+    /// Three idle windows span five minutes, so that they hold each replica's audit of its rows.
     pub idle_window: Duration,
     /// The peer has no cycle longer than its claims'.
     pub peer_window: Duration,
@@ -21,8 +21,10 @@ pub struct Size {
     pub busy_window: Duration,
     /// How often each statement runs on a table. Postgres caches a plan after five runs.
     pub plan_rounds: usize,
-    /// The rows that get mail.
+    /// The rows that get mail, and the cursors. There are ten times as many schedules.
     pub mailboxes: u64,
+    /// The schedules' expression, and the time between its firings.
+    pub schedule: (&'static str, Duration),
     pub churn: Duration,
     pub churn_rows: u64,
 }
@@ -40,6 +42,7 @@ impl Size {
         busy_window: Duration::from_secs(5),
         plan_rounds: 8,
         mailboxes: 1_000,
+        schedule: ("* * * * *", Duration::from_secs(60)),
         churn: Duration::from_secs(20 * 60),
         churn_rows: 2_000,
     };
@@ -56,6 +59,7 @@ impl Size {
         busy_window: Duration::from_millis(150),
         plan_rounds: 1,
         mailboxes: 5,
+        schedule: ("* * * * * *", Duration::from_secs(1)),
         churn: Duration::from_secs(1),
         churn_rows: 30,
     };

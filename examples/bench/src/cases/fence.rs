@@ -105,6 +105,6 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     report.add(Figure::new(name, Unit::Plain, fenced))?;
     report.add(
         Figure::new("The same, against unfenced", Unit::Suffix("×"), share)
-            .at_least(0.65, Some(0.9)),
+            .at_least(0.7, Some(0.8)),
     )
 }

@@ -203,12 +203,15 @@ pub async fn run(size: &Size, peer: Option<&Path>, report: &mut Report) -> Resul
             &fleet.cores,
         ))?;
     }
-    for ((ours, theirs), (must, aim)) in ours.iter().zip(&theirs).zip([(8.0, 20.0), (30.0, 100.0)])
+    for ((ours, theirs), (must, aim)) in ours.iter().zip(&theirs).zip([(8.0, 20.0), (70.0, 100.0)])
     {
         let name = format!("Idle Postgres CPU against pg_lease, {} rows", count(ours.rows));
         let share = ratio(name, Unit::Fraction, &ours.cores, &theirs.cores);
         report.add(share.at_most(1.0 / must, Some(1.0 / aim)))?;
     }
+    let name = format!("Idle Postgres CPU, {} rows against {}", count(most), count(few));
+    report
+        .add(ratio(name, Unit::Suffix("×"), &large.cores, &small.cores).at_most(3.0, Some(1.5)))?;
     let name = format!("Idle Postgres CPU per replica, {} replicas against 3", size.many_replicas);
     let per_three: Vec<_> =
         wide.cores.iter().map(|cores| cores * 3.0 / size.many_replicas as f64).collect();

@@ -14,10 +14,9 @@ use crate::os;
 use crate::process::{Process, until, until_running};
 use crate::replica::{KIND, Request, Role};
 use crate::report::{Figure, Report, Unit, count, ratios};
-use crate::server::{Server, declare, key};
+use crate::server::{HOUR, Server, declare, key};
 use crate::size::Size;
 
-const HOUR: Duration = Duration::from_secs(3600);
 const CALLERS: usize = 64;
 const WRITERS: u64 = 8;
 

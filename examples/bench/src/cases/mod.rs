@@ -1,10 +1,15 @@
 pub mod churn;
+pub mod configs;
+pub mod cursors;
+pub mod declare;
 pub mod drain;
 pub mod fence;
 pub mod idle;
 pub mod mail;
+pub mod million;
 pub mod plans;
 pub mod scale;
+pub mod schedules;
 pub mod seeing;
 pub mod ticks;
 pub mod wake;

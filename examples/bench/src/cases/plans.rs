@@ -16,10 +16,9 @@ use pgfleet::{
 use crate::process::until;
 use crate::replica::KIND;
 use crate::report::{Figure, Report, Unit, count};
-use crate::server::{Server, Statement, declare};
+use crate::server::{HOUR, Server, Statement, declare};
 use crate::size::Size;
 
-const HOUR: Duration = Duration::from_secs(3600);
 const PROBE: &str = "probe";
 
 /// The functions that the rounds must reach.

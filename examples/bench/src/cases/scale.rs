@@ -1,44 +1,23 @@
 //! Starting many rows at once, and handing a third of them over.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use crate::os;
-use crate::process::{Process, total, until, until_running};
+use crate::process::{Process, until_held, until_running};
 use crate::replica::{Request, Role};
 use crate::report::{Figure, Report, Unit, count, ratios};
-use crate::server::{Server, declare};
+use crate::server::{CpuTimes, Server, declare};
 use crate::size::Size;
 
 const SECONDS: Unit = Unit::Suffix(" s");
-
-/// The CPU time so far, which tells where the seconds went.
-struct Cpu {
-    postgres: Duration,
-    replicas: Duration,
-}
-
-impl Cpu {
-    fn read(server: &Server, replicas: &[Process]) -> Result<Self> {
-        let replicas = replicas.iter().map(|replica| os::cpu(replica.pid)).sum::<Result<_>>()?;
-        Ok(Self { postgres: server.cpu()?, replicas })
-    }
-
-    fn since(self, server: &Server, replicas: &[Process]) -> Result<String> {
-        let now = Self::read(server, replicas)?;
-        let postgres = now.postgres.saturating_sub(self.postgres);
-        let replicas = now.replicas.saturating_sub(self.replicas);
-        Ok(format!("CPU {postgres:.2?} in Postgres, {replicas:.2?} in replicas"))
-    }
-}
 
 /// Declares `rows` to three running replicas, and returns the seconds until each has ticked.
 async fn start(size: &Size, server: &Server, rows: u64) -> Result<(Vec<Process>, f64)> {
     let mut replicas =
         Process::replicas(server.url(), 3, &Role::Idle { claim_retry: None }).await?;
     let control = server.control().await?;
-    let (began, cpu) = (Instant::now(), Cpu::read(server, &replicas)?);
+    let (began, cpu) = (Instant::now(), CpuTimes::read(server, &replicas)?);
     control.send(declare(rows, size.poll_rate)).await?;
     let declared = began.elapsed();
     until_running(&mut replicas, rows).await?;
@@ -57,13 +36,12 @@ async fn start(size: &Size, server: &Server, rows: u64) -> Result<(Vec<Process>,
 async fn hand_over(server: &Server, mut replicas: Vec<Process>, rows: u64) -> Result<(f64, f64)> {
     let mut leaving = replicas.pop().context("no replica")?;
     let moving = leaving.ask(Request::Counts).await?.held;
-    let (began, cpu) = (Instant::now(), Cpu::read(server, &replicas)?);
+    let (began, cpu) = (Instant::now(), CpuTimes::read(server, &replicas)?);
     let taken = async {
-        let all_held = async || Ok(total(&mut replicas, |counts| counts.held).await? == rows);
-        until("the others hold every row", all_held).await?;
+        until_held(&mut replicas, rows).await?;
         let held = began.elapsed();
         until_running(&mut replicas, rows).await?;
-        Ok((held, began.elapsed()))
+        anyhow::Ok((held, began.elapsed()))
     };
     let (_, (held, ticked)) = tokio::try_join!(leaving.ask(Request::Shutdown), taken)?;
     let cpu = cpu.since(server, &replicas)?;

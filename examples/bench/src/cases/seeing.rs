@@ -12,7 +12,7 @@ use tokio::process::{Child, Command};
 use tokio::time::sleep;
 
 use crate::os;
-use crate::process::{Process, total, until};
+use crate::process::{Process, until_held};
 use crate::replica::{KIND, Role};
 use crate::report::{Figure, Report, Unit, count};
 use crate::server::{Server, key};
@@ -65,8 +65,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
             declared = batch.end;
             let row = |row| Declare::new(KIND, key(row)).poll_rate(size.poll_rate * 50);
             control.send(Declare::many(batch.map(row))).await?;
-            let held = async || Ok(total(&mut replicas, |counts| counts.held).await? == declared);
-            until("every row is held", held).await?;
+            until_held(&mut replicas, declared).await?;
         }
         sleep(size.busy_window * 4).await;
         fill_an_hour(&server, 3, 1).await
