@@ -48,7 +48,7 @@
 //! | `sqlx-0_9`, `sqlx-0_8` | no | Fenced transactions and row messages on the app's own `PgPool` of that version |
 //! | `inspect` | no | The `inspect` module: typed reads of the whole fleet, for an admin page |
 //! | `ui` | no | The `ui` module: the dashboard, to mount in axum or actix-web |
-//! | `ui-axum`, `ui-actix-web` | no | The same for one of the two, without the other's dependencies |
+//! | `ui-axum-0_8`, `ui-actix-web` | no | The same for one of the two, without the other's dependencies |
 //! | `metrics` | no | Metrics through the `metrics` facade |
 //! | `testing` | no | The `testing` module: a throwaway Postgres, and single ticks |
 //! | `cli` | no | The `pgfleet` command |
@@ -60,7 +60,7 @@ pub mod inspect;
 pub mod schedule;
 #[cfg(all(feature = "testing", unix))]
 pub mod testing;
-#[cfg(any(feature = "ui-axum", feature = "ui-actix-web"))]
+#[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 pub mod ui;
 
 mod borrowed;

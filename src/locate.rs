@@ -41,7 +41,7 @@ pub(crate) async fn locate(
     }
     let schema = &connections.schema;
     let sql = format!(
-        "SELECT i.replica, i.labels::text, i.slot, i.token
+        "SELECT i.replica, i.replica_labels::text, i.slot, i.token
          FROM {schema}.worker w
          LEFT JOIN {schema}.instance i ON i.kind = w.kind AND i.key = w.key AND NOT i.removed
          WHERE w.kind = $1 AND w.key = $2

@@ -130,6 +130,9 @@ impl Error {
     /// unavailable, or refused for a passing reason such as a deadlock or a lock time-out.
     ///
     /// If the call ran inside a transaction of the app's, try that whole transaction again.
+    ///
+    /// After [`Unavailable`](Self::Unavailable) the call may have taken effect, so a `Tell`, an `Ask`
+    /// or a `Fire` that is sent again may happen twice.
     pub fn is_retryable(&self) -> bool {
         match self {
             Self::Unavailable(_) => true,

@@ -10,6 +10,7 @@
 //! Nothing here iterates a hash map or reads the wall clock, so a seed replays a run exactly.
 
 mod alarm;
+mod audit;
 pub mod command;
 mod config;
 mod error;

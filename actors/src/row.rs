@@ -19,6 +19,10 @@ pub(crate) const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowId(pub i64);
 
+/// Changes whenever a row does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RowVersion(pub u32);
+
 /// Names a claim. Unique in the schema, and higher than any before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token(pub i64);
@@ -47,6 +51,8 @@ pub type Labels = BTreeMap<String, String>;
 pub struct Row {
     /// Which life of the row this is.
     pub id: RowId,
+    /// Its version when it was listed.
+    pub version: RowVersion,
     /// Which code runs it.
     pub kind: Arc<str>,
     /// Its name within the kind.

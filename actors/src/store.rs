@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use futures_util::stream::LocalBoxStream;
 
 use crate::Error;
+pub use crate::audit::{ClaimsChecksum, FreedCount, Versions};
 use crate::command::Command;
 use crate::mail::{MailId, MailStore};
 pub use crate::member::{KindHealth, Load, Member};
@@ -97,6 +98,12 @@ pub trait Store: MailStore {
         known: Option<Token>,
     ) -> Result<Vec<Claim>, Error>;
 
+    /// The next page of the rows that the lease is eligible for, beginning above `after`.
+    async fn versions(&self, lease: LeaseId, after: RowId) -> Result<Versions, Error>;
+
+    /// Sums up what a [resync](Self::resync) would read, for far less work.
+    async fn claims_checksum(&self, lease: LeaseId) -> Result<ClaimsChecksum, Error>;
+
     /// Makes the lease's claims on these rows count with the weight and the `requires` that the
     /// rows have now. Until then a claim counts as it did when it was made.
     async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error>;
@@ -139,12 +146,15 @@ pub trait Store: MailStore {
     fn listen(&self) -> Option<LocalBoxStream<'static, Notification>>;
 }
 
-/// Says who has something to read. The first two are skipped if a like one went out a moment ago.
+/// Says who has something to read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notification {
-    /// Any replica's reconcile may find something.
+    /// Any replica's reconcile may find something. Changes in the next moment send no notification.
     Change,
-    /// A row that this lease holds was woken, or was told something.
+    /// The same, after a quiet time. The next change sends a notification, however soon it comes.
+    LoneChange,
+    /// A row that this lease holds was woken, or was told something. For the next moment, more of
+    /// the same sends no notification.
     ForLease(LeaseId),
     /// A row that this lease holds was asked something.
     Ask(LeaseId),
@@ -213,8 +223,10 @@ pub struct Request {
     pub lease: LeaseId,
     /// The mark of the last listing that was taken in.
     pub since: Option<Mark>,
-    /// List every row, changed or not.
-    pub all_rows: bool,
+    /// Rows to list as if they had changed.
+    pub again: Vec<RowId>,
+    /// Read the [total](FreedCount::total) of freed claims.
+    pub count_freed: bool,
     /// List the members, changed or not.
     pub members: bool,
     /// Look at the leases' sessions.
@@ -231,21 +243,23 @@ pub struct Listing {
     /// Where the lease stands.
     pub standing: Standing,
     /// The store cannot tell what happened since the request's mark, or there was none. So it is
-    /// whenever the database may have gone back in time.
+    /// whenever the database may have gone back in time. `rows` is then the whole chain.
     pub missed: bool,
-    /// `rows` is the whole chain. So it is if that was asked for, or if something was missed.
-    pub complete: bool,
     /// The rows among `changed` that are in the chain and of the lease's kinds, whatever they require.
     pub rows: Vec<Row>,
     /// Rows that were declared, changed or removed, or that a `Move` named.
     pub changed: Vec<RowId>,
     /// Rows that had a claim freed, or a claim on an earlier life.
     pub freed: Vec<RowId>,
+    /// How many claims that was.
+    pub freed_count: FreedCount,
+    /// Rows that were claimed by an attempt on that row alone. Such a claim sends no notification.
+    pub claimed: Vec<RowId>,
     /// Rows that were woken.
     pub woken: Vec<RowId>,
     /// Rows that got mail, with its id, in ascending order. Mail that was sent again comes without.
     pub mailed: Vec<(RowId, Option<MailId>)>,
-    /// The members of every scope, by ascending lease: if asked for, if the listing is complete,
+    /// The members of every scope, by ascending lease: if asked for, if something was missed,
     /// or if they or their loads changed.
     pub members: Option<Vec<Member>>,
     /// The leases' sessions, if they were asked for and the store is not behind a pooler.
@@ -255,6 +269,8 @@ pub struct Listing {
 /// What [`Store::find_free`] found.
 #[derive(Clone, Debug, Default)]
 pub struct Free {
+    /// False if the lease is expired or draining, or the epoch is stale. No row is looked at then.
+    pub may_claim: bool,
     /// The rows that have a free slot. The others are declined.
     pub vacancies: Vec<Vacancy>,
     /// The members as of the same moment. They are not read if no row is free.

@@ -50,6 +50,11 @@ fn ahead(position: &Position) -> Option<(i64, XidRange)> {
     (first <= last).then_some((position.after_id?, XidRange { first, last }))
 }
 
+/// Whether the position has yet to go past a copy.
+pub(super) fn any_ahead(position: &Position) -> bool {
+    ahead(position).is_some()
+}
+
 /// Widens the position's range to every copy that it could come to take for new.
 pub(super) async fn find(
     database: &mut Database<'_>,

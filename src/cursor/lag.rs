@@ -19,7 +19,7 @@ pub async fn lag(client: &Client, schema: &str, kind: &str, key: &str) -> Result
 }
 
 /// Like [`lag`], but stops counting at `most`, so that a huge backlog is no slower to ask about.
-pub async fn lag_up_to(
+pub(crate) async fn lag_up_to(
     client: &Client,
     schema: &str,
     kind: &str,

@@ -56,6 +56,7 @@ mod inherited;
 pub(crate) mod json;
 mod lag;
 mod layout;
+mod lookout;
 mod needs;
 mod passed;
 mod position;
@@ -78,10 +79,13 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 pub use self::config::{Cursor, Start, Table};
-pub use self::lag::{lag, lag_up_to};
+pub use self::lag::lag;
+#[cfg(feature = "inspect")]
+pub(crate) use self::lag::lag_up_to;
+pub(crate) use self::lookout::Lookouts;
 pub use self::passed::{Passed, passed};
 pub use self::reshard::reshard;
-use self::trail::{Next, Trail};
+use self::trail::{Next, SharedLook, Trail};
 use crate::step::{Reader, Step, StepError, check_first_slot, tick_again};
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};
 
@@ -238,14 +242,27 @@ where
 {
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
         let began = Instant::now();
+        let mut round = None;
+        if let Some(trail) = &mut self.trail {
+            match trail.shared_look(&tick).await {
+                SharedLook::NoNews => return Ok(()),
+                SharedLook::MayHaveNews(current) => round = current,
+            }
+        }
         while !self.advance(&tick).await? {
+            // A cursor that opens its table anew may get another lookout, with other rounds.
+            round.take_if(|_| self.trail.is_none());
             if let Some(reason) = tick.stop_reason() {
                 return Err(reason.into());
             }
             if began.elapsed() >= PASS {
                 tick_again(&mut self.reader, &tick).await?;
+                round = None;
                 break;
             }
+        }
+        if let Some(trail) = &mut self.trail {
+            trail.note_caught_up(round);
         }
         self.reader.reset();
         Ok(())

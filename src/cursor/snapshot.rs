@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::step::Params;
+
 /// A `pg_snapshot`, which says which transactions had ended at some moment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -60,6 +62,28 @@ impl Snapshot {
     /// The running transactions, with commas between them.
     pub(super) fn running(&self) -> String {
         self.running.iter().map(u64::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    /// Two conditions on the column `xid` that an index can serve. Together they find the rows that
+    /// the snapshot `to`, which is SQL, sees and this one does not: those of later transactions, and
+    /// those of transactions that were running.
+    pub(super) fn unseen_conditions(
+        &self,
+        xid: &str,
+        to: &str,
+        params: &mut Params,
+    ) -> [String; 2] {
+        let (from, running) =
+            (params.add(self.xmax), params.add(format!("{{{}}}", self.running())));
+        [
+            format!("{xid} >= {from}::xid8 AND {xid} < pg_snapshot_xmax({to})"),
+            // The first ANY gives the planner values. The second keeps the scan off the rows of a
+            // transaction that still runs, which may be millions.
+            format!(
+                "{xid} = ANY ({running}::xid8[]) AND {xid} = ANY (ARRAY(
+                     SELECT x FROM unnest({running}::xid8[]) x WHERE pg_visible_in_snapshot(x, {to})))"
+            ),
+        ]
     }
 
     /// Whether Postgres could have taken this snapshot. It refuses to read any other.

@@ -23,14 +23,17 @@ pub(super) struct Source {
     pub(super) table: String,
     pub(super) id: String,
     pub(super) xid: String,
-    filter: Vec<(String, String)>,
+    /// Whether an index begins with that column.
+    pub(super) has_xid_index: bool,
+    /// Each quoted column, with the value that it must have.
+    pub(super) filter: Vec<(String, String)>,
     shard: Option<Shard>,
     /// For a shard, SQL for the hash of each column that has one.
     hashes: BTreeMap<String, String>,
     /// One of the server's background processes, which a crash replaces.
     pub(super) witness: Option<i32>,
     /// The layout under which the table was checked, and the pieces that it has.
-    layout: String,
+    pub(super) layout: String,
     pieces: Pieces,
     /// The oid of the sequence that is trusted to stay above the position's `after_id`.
     pub(super) sequence: Option<u32>,
@@ -64,6 +67,7 @@ impl Source {
             table: catalog.name.clone(),
             id: quote(&cursor.id_column),
             xid: quote(&cursor.xid_column),
+            has_xid_index: catalog.is_indexed(&cursor.xid_column, &[]),
             filter: cursor.filters().map(|(column, value)| (quote(column), value)).collect(),
             shard: cursor.shard.clone(),
             hashes,
@@ -92,7 +96,7 @@ impl Source {
     /// Changes when the server fails over, restarts or recovers from a crash, or the table is
     /// replaced. Commits may then be lost and transaction ids used again, so only a snapshot that
     /// was stored still holds.
-    fn epoch(&self, tick: &Tick, params: &mut Params) -> String {
+    pub(super) fn epoch(&self, tick: &Tick, params: &mut Params) -> String {
         let (schema, table) = (quote(tick.schema()), params.add(&self.table));
         let witness = self.witness.map_or("NULL".into(), |pid| params.add(pid));
         format!("{schema}._table_epoch({table}::regclass, {witness}::integer)")
@@ -101,20 +105,30 @@ impl Source {
     /// Selects whether what was checked when the cursor opened still holds: the layout is the same,
     /// and the sequence has not gone back.
     fn is_unchanged(&self, position: &Position, params: &mut Params) -> String {
-        let (layout, table) = (params.add(&self.layout), params.add(&self.table));
-        let mut sql = format!(
-            "(SELECT {} FROM pg_class c WHERE c.oid = {table}::regclass) IS NOT DISTINCT FROM {layout}",
-            self.pieces.sql()
-        );
-        if let Some((sequence, after_id)) = self.sequence.zip(position.after_id) {
-            sql += &format!(
-                " AND (SELECT pg_sequence_last_value(seqrelid) < {}::bigint FROM pg_sequence
-                       WHERE seqrelid = {}::oid AND has_sequence_privilege(seqrelid, 'SELECT, USAGE')) IS NOT TRUE",
-                params.add(after_id),
-                params.add(sequence)
-            );
+        let mut sql = self.has_same_layout(params);
+        if let Some(after_id) = position.after_id
+            && let Some(value) = self.sequence_value(params)
+        {
+            sql += &format!(" AND ({value} < {}::bigint) IS NOT TRUE", params.add(after_id));
         }
         sql
+    }
+
+    pub(super) fn has_same_layout(&self, params: &mut Params) -> String {
+        let (layout, table) = (params.add(&self.layout), params.add(&self.table));
+        format!(
+            "((SELECT {} FROM pg_class c WHERE c.oid = {table}::regclass) IS NOT DISTINCT FROM {layout})",
+            self.pieces.sql()
+        )
+    }
+
+    /// Selects the last value of the trusted sequence, if there is one.
+    pub(super) fn sequence_value(&self, params: &mut Params) -> Option<String> {
+        Some(format!(
+            "(SELECT pg_sequence_last_value(seqrelid) FROM pg_sequence
+              WHERE seqrelid = {}::oid AND has_sequence_privilege(seqrelid, 'SELECT, USAGE'))",
+            params.add(self.sequence?)
+        ))
     }
 
     /// Selects whether the table is unchanged, and no row that waits may be an updated copy.
@@ -170,7 +184,7 @@ impl Source {
     }
 
     /// Lists the ids within the bounds, or gives `None` if the epoch or the table has changed. This
-    /// is an idle tick's statement.
+    /// is an idle tick's statement, if it sends any.
     pub(super) async fn list(
         &self,
         reader: &mut Reader,
@@ -195,17 +209,11 @@ impl Source {
                 )
             }
             _ => {
-                let from = params.add(seen.map_or(0, |seen| seen.xmax));
-                let running = seen.map(Snapshot::running).unwrap_or_default();
-                let running = params.add(format!("{{{running}}}"));
-                // The first ANY gives the planner values. The second keeps the scan off the rows
-                // of a transaction that still runs, which may be millions.
-                format!(
-                    "{select} AND {filter} AND {xid} >= {from}::xid8 AND {xid} < pg_snapshot_xmax({to})
-                     UNION ALL
-                     {select} AND {filter} AND {xid} = ANY ({running}::xid8[]) AND {xid} = ANY (ARRAY(
-                         SELECT x FROM unnest({running}::xid8[]) x WHERE pg_visible_in_snapshot(x, {to})))"
-                )
+                let nothing = Snapshot::before(0);
+                let conditions = seen.unwrap_or(&nothing).unseen_conditions(xid, &to, &mut params);
+                conditions
+                    .map(|unseen| format!("{select} AND {filter} AND {unseen}"))
+                    .join(" UNION ALL ")
             }
         };
         let above = after.map(|id| format!("AND id > {}", params.add(id))).unwrap_or_default();

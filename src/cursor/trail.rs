@@ -18,6 +18,7 @@ use super::backlog::{Backlog, Path};
 use super::catalog::Catalog;
 use super::database::Database;
 use super::doubt::Doubt;
+use super::lookout::{Round, Watch};
 use super::position::{Position, Window};
 use super::resume::{Resumed, resume};
 use super::snapshot::Snapshot;
@@ -43,6 +44,17 @@ pub(super) struct Trail {
     stale: bool,
     /// When a shard next looks whether the table has grown, if it finds no row of its own.
     idle_save_at: Instant,
+    /// Whether it has found no row since then, and so may have something to store.
+    may_have_grown: bool,
+    watch: Option<Watch>,
+}
+
+/// What the look that the table's cursors share says to a tick.
+pub(super) enum SharedLook {
+    /// The cursor has nothing to do.
+    NoNews,
+    /// The cursor must list its rows. If it catches up, that holds for this round.
+    MayHaveNews(Option<Round>),
 }
 
 /// What a cursor should do next.
@@ -100,6 +112,7 @@ impl Trail {
         let (name, witness) = (source.table.clone(), source.witness);
         checkpoint.table = Some(TableEpoch { name, witness, epoch: epoch.clone() });
         let mut trail = Self {
+            watch: tick.connections.lookouts.watch(&source, &epoch),
             source,
             identity,
             epoch,
@@ -109,6 +122,7 @@ impl Trail {
             backlog: None,
             stale: false,
             idle_save_at: Instant::now(),
+            may_have_grown: false,
         };
         if trail.position.is_finishing_old_rows() && ceiling.is_none() {
             trail.position = trail.above_ceiling(trail.position.clone());
@@ -142,6 +156,39 @@ impl Trail {
             || stored.copies_up_to.is_some()
             || *copies != stored.copies
             || (table, identity, new_since) != (&stored.table, &stored.identity, &stored.new_since)
+    }
+
+    /// A tick that was asked for never goes by an earlier look.
+    pub(super) async fn shared_look(&mut self, tick: &Tick) -> SharedLook {
+        let may_rest = tick.pass.hold().is_regular_tick() && self.waits_only_for_new_rows();
+        let Some(watch) = &mut self.watch else { return SharedLook::MayHaveNews(None) };
+        let caught_up_in = watch.caught_up_in.take();
+        if !may_rest {
+            return SharedLook::MayHaveNews(caught_up_in);
+        }
+        match watch.round(&self.source, tick).await {
+            round @ Some(_) if round == caught_up_in => {
+                watch.caught_up_in = round;
+                SharedLook::NoNews
+            }
+            round => SharedLook::MayHaveNews(round),
+        }
+    }
+
+    pub(super) fn note_caught_up(&mut self, round: Option<Round>) {
+        if let Some(watch) = &mut self.watch {
+            watch.caught_up_in = round;
+        }
+    }
+
+    /// Whether a listing that found no row would also change nothing that has to be stored.
+    fn waits_only_for_new_rows(&self) -> bool {
+        let Position { seen, window, inherited, .. } = &self.position;
+        let is_between_windows = seen.is_some() && window.is_none() && self.backlog.is_none();
+        let is_catching_up =
+            self.ceiling.is_some() || !inherited.is_empty() || copies::any_ahead(&self.position);
+        let should_note_growth = self.may_have_grown && self.idle_save_at <= Instant::now();
+        is_between_windows && !is_catching_up && !should_note_growth
     }
 
     /// Until [`deliver`](Self::deliver) succeeds, it gives the same rows again.
@@ -189,7 +236,8 @@ impl Trail {
     async fn note_growth(&mut self, reader: &mut Reader, tick: &Tick) -> Result<bool, BoxError> {
         // While old rows are being finished, `highest_id` is what tells the new ones from them.
         let may_raise = self.position.shard.is_some() && !self.position.is_finishing_old_rows();
-        if !may_raise || Instant::now() < self.idle_save_at {
+        self.may_have_grown = may_raise && Instant::now() < self.idle_save_at;
+        if !may_raise || self.may_have_grown {
             return Ok(false);
         }
         self.idle_save_at = Instant::now() + IDLE_SAVE;

@@ -54,6 +54,7 @@ pub struct Cursor {
 
 impl Cursor {
     /// The table's name, after its schema if the config names one.
+    #[doc(hidden)]
     pub fn table(&self) -> String {
         match &self.schema {
             None => self.follow.clone(),

@@ -121,7 +121,7 @@ impl Source for Replica {
 impl Source for Instance {
     const VIEW: &str = "instance";
     const COLUMNS: &str = "kind, key, slot, token, replica, replica_id, claimed_at, failures, \
-        last_error, last_error_at, labels, removed, stuck_since";
+        last_error, last_error_at, replica_labels, removed, stuck_since";
     const SORT_KEY: SortKey = &[KIND, KEY, SLOT, TOKEN];
 }
 
@@ -149,7 +149,7 @@ impl Source for Checkpoint {
 impl Source for Mail {
     const VIEW: &str = "mail";
     const COLUMNS: &str = "kind, key, id::text, state, sent_at, \
-        date_part('epoch', age) AS age_seconds, deadline, set_aside_at, reason";
+        date_part('epoch', age) AS age, deadline, set_aside_at, reason";
     const SECRET: Option<&str> = Some("body");
     const SORT_KEY: SortKey = &[KIND, KEY, ("mail.id", "bigint")];
 }

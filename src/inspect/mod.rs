@@ -30,6 +30,8 @@
 mod cursors;
 mod database;
 mod filter;
+#[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
+mod handoffs;
 mod json;
 mod listing;
 mod overview;
@@ -47,14 +49,16 @@ pub use jiff::Timestamp;
 
 pub use self::cursors::Cursor;
 use self::database::Database;
+#[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
+pub(crate) use self::handoffs::Handoff;
 pub use self::listing::{Page, PageToken};
-pub use self::overview::{Check, Handoff, KindCounts, Overview, SuspendedManager};
+pub use self::overview::{Check, KindCounts, Overview, SuspendedManager};
 pub use self::query::{Query, Record, RowRecord};
 pub use self::records::{Checkpoint, ClaimEvent, Instance, Mail, Run};
 pub use self::replica::Replica;
 pub use self::row::{Row, Schedule};
 pub use self::timings::{KindTimings, Minute, ReplicaTimings, RowTimings, Timings, Top, TopQuery};
-pub use self::words::{EventKind, MailState, Outcome, ReplicaState, State, StuckIn, WaitReason};
+pub use self::words::{ClaimChange, MailState, Outcome, ReplicaState, State, StuckIn, WaitReason};
 use crate::Fleet;
 
 /// What the library shares with its own command. It is not public API, and changes without notice.
@@ -87,7 +91,7 @@ impl Inspector {
         self
     }
 
-    #[cfg(any(feature = "ui-axum", feature = "ui-actix-web"))]
+    #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
     pub(crate) fn database(&self) -> &Database {
         &self.db
     }

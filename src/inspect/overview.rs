@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::filter::Filter;
 use super::listing::rows_named;
-use super::{EventKind, Inspector, Replica, Row, State, json};
+use super::{Inspector, Replica, Row, State, json};
 use crate::Error;
+
+/// How many of the problem rows an overview reads in full.
+const SAMPLE: u32 = 8;
 
 /// Which rows an [`Overview`] covers, and what counts as a problem.
 #[derive(Clone, Debug)]
@@ -18,7 +21,6 @@ pub struct Check {
     scope: Option<String>,
     grace: Duration,
     allow_retry_after: bool,
-    sample: u32,
 }
 
 impl Default for Check {
@@ -30,7 +32,7 @@ impl Default for Check {
 impl Check {
     /// All rows. Any that is stuck, failing, short or unserved is a problem.
     pub fn new() -> Self {
-        Self { kind: None, scope: None, grace: Duration::ZERO, allow_retry_after: false, sample: 8 }
+        Self { kind: None, scope: None, grace: Duration::ZERO, allow_retry_after: false }
     }
 
     /// Only rows of this kind.
@@ -57,12 +59,6 @@ impl Check {
         self.allow_retry_after = true;
         self
     }
-
-    /// How many of the problem rows to read in full: 8 by default, and at most 500.
-    pub fn sample(mut self, rows: u32) -> Self {
-        self.sample = rows.min(500);
-        self
-    }
 }
 
 /// The fleet at one moment.
@@ -81,8 +77,9 @@ pub struct Overview {
     /// How many of those wait because no replica has room.
     pub rows_without_room: u64,
     /// How many failing rows were [overlooked](Check::allow_retry_after) for their retry time.
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub rows_waiting_to_retry: u64,
-    /// A sample of the problem rows. It takes turns among kinds and sorts of problem.
+    /// Up to eight of the problem rows. It takes turns among kinds and sorts of problem.
     pub problems: Vec<Row>,
     /// Every replica, by name.
     pub replicas: Vec<Replica>,
@@ -146,27 +143,8 @@ pub struct SuspendedManager {
     pub since: Timestamp,
 }
 
-/// Claims of one replica that began, or ended for one reason, within the same ten seconds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Handoff {
-    /// When the last of them did.
-    #[serde(with = "json")]
-    pub at: Timestamp,
-    /// What happened to them.
-    pub event: EventKind,
-    /// The replica's name.
-    pub replica: Option<String>,
-    /// Why they ended.
-    pub reason: Option<String>,
-    /// How many there were.
-    pub rows: u64,
-    /// Whether there may have been more, which were too far back to be counted.
-    pub rows_is_capped: bool,
-    /// The kind of one of the rows.
-    pub kind: String,
-    /// That row's key.
-    pub key: String,
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Inspector {
@@ -176,9 +154,9 @@ impl Inspector {
         let (db, mut filter) = (&self.db, Filter::default());
         let [kind, scope] =
             [&check.kind, &check.scope].map(|value| filter.parameter(value.as_ref()));
-        let Check { grace, allow_retry_after, sample, .. } = check;
+        let Check { grace, allow_retry_after, .. } = check;
         let arguments = format!(
-            "{kind}, {scope}, interval '{} seconds', {allow_retry_after}, {sample}",
+            "{kind}, {scope}, interval '{} seconds', {allow_retry_after}, {SAMPLE}",
             grace.as_secs_f64()
         );
         let sql = format!(
@@ -195,22 +173,5 @@ impl Inspector {
             replicas = db.select_from::<Replica>(""),
         );
         db.select(&sql, &filter).await?.parse_one()
-    }
-
-    /// The latest changes of hands, latest first: up to `most` groups among the history's last
-    /// 20,000 events.
-    pub async fn handoffs(&self, most: u32) -> Result<Vec<Handoff>, Error> {
-        const EVENTS: u32 = 20_000;
-        let sql = format!(
-            "WITH latest AS MATERIALIZED (
-                 SELECT *, date_bin('10 seconds', at, 'epoch') AS bin FROM {}.history ORDER BY at DESC LIMIT {EVENTS}
-             )
-             SELECT max(at) AS at, event, replica, reason, count(*) AS rows,
-                    bin = (SELECT min(bin) FROM latest) AND (SELECT count(*) FROM latest) = {EVENTS} AS rows_is_capped,
-                    (array_agg(kind))[1] AS kind, (array_agg(key))[1] AS key
-             FROM latest GROUP BY bin, event, replica, reason ORDER BY 1 DESC LIMIT {most}",
-            self.db.schema
-        );
-        self.db.select(&sql, &Filter::default()).await?.parse()
     }
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::filter::Filter;
 use super::listing::{RUNS_BY_TIME, SortKey, Source};
 use super::{
-    Checkpoint, ClaimEvent, Cursor, EventKind, Instance, Mail, MailState, Outcome, PageToken,
+    Checkpoint, ClaimChange, ClaimEvent, Cursor, Instance, Mail, MailState, Outcome, PageToken,
     Replica, ReplicaState, Row, Run, State, WaitReason,
 };
 
@@ -222,7 +222,7 @@ impl Query<Replica> {
     }
 
     /// Only replicas that run this kind.
-    pub fn running(self, kind: impl Into<String>) -> Self {
+    pub fn runs_kind(self, kind: impl Into<String>) -> Self {
         self.only("? = ANY (kinds)", kind)
     }
 
@@ -251,7 +251,7 @@ impl Query<ClaimEvent> {
     }
 
     /// Only these events.
-    pub fn events(self, events: impl IntoIterator<Item = EventKind>) -> Self {
+    pub fn events(self, events: impl IntoIterator<Item = ClaimChange>) -> Self {
         self.among("event", events)
     }
 

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{EventKind, MailState, Outcome, StuckIn, json};
+use super::{ClaimChange, MailState, Outcome, StuckIn, json};
 
 /// A live replica's claim, from the view `instance`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub struct Instance {
     #[serde(with = "json")]
     pub last_error_at: Option<Timestamp>,
     /// The holder's labels.
-    pub labels: BTreeMap<String, String>,
+    pub replica_labels: BTreeMap<String, String>,
     /// Whether its row has been removed, so that it is about to stop.
     pub removed: bool,
     /// When a pass or a constructor began that is overlong and still runs.
@@ -53,7 +53,7 @@ pub struct ClaimEvent {
     #[serde(with = "json")]
     pub at: Timestamp,
     /// What happened.
-    pub event: EventKind,
+    pub event: ClaimChange,
     /// The row's kind.
     pub kind: String,
     /// The row's key.
@@ -134,7 +134,8 @@ pub struct Mail {
     pub kind: String,
     /// The row's key.
     pub key: String,
-    /// Its id, which serializes as a string. A row's mail is delivered in this order.
+    /// Its id, which serializes as a string. Waiting mail is taken lowest id first, but a
+    /// lower id may still arrive after a higher one was taken.
     #[serde(with = "json")]
     pub id: i64,
     /// Where it is.
@@ -143,7 +144,7 @@ pub struct Mail {
     #[serde(with = "json")]
     pub sent_at: Timestamp,
     /// The time since then.
-    #[serde(with = "json", rename = "age_seconds")]
+    #[serde(with = "json")]
     pub age: Duration,
     /// An ask's deadline.
     #[serde(with = "json")]

@@ -54,6 +54,7 @@ pub struct Replica {
 
 impl Replica {
     /// Whether more than half of its lease has passed. A healthy replica renews after a third.
+    #[doc(hidden)]
     pub fn is_late(&self, now: Timestamp) -> bool {
         now.duration_since(self.renewed_at) > self.expires_at.duration_since(now)
     }

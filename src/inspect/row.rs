@@ -129,6 +129,7 @@ impl Row {
     }
 
     /// What keeps the row from getting another holder, in words for people, unless one is on its way.
+    #[doc(hidden)]
     pub fn why_waiting(&self) -> Option<String> {
         let other = if self.holders.is_empty() { "" } else { "other " };
         Some(match self.wait_reason? {
@@ -138,14 +139,14 @@ impl Row {
             WaitReason::NoReplica => {
                 format!("no {other}live replica runs its kind for {}", self.scope)
             }
-            WaitReason::NoLabels => {
+            WaitReason::MissingLabels => {
                 format!("no {other}replica that runs it has {}", pairs(&self.requires))
             }
             WaitReason::Standby => format!("every {other}eligible replica stands by"),
             WaitReason::NoRoom => {
                 format!("no {other}replica has room for its weight of {}", self.weight)
             }
-            WaitReason::Handoff | WaitReason::Unknown => return None,
+            WaitReason::Pending | WaitReason::Unknown => return None,
         })
     }
 }

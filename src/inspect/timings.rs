@@ -168,12 +168,13 @@ pub struct Minute {
 /// with its `share`.
 fn timings(seconds: &str, share: &str) -> String {
     let total = |column| format!("sum(date_part('epoch', {column}) * {share})");
-    let [duration, polling, lateness] = ["duration", "polling", "lateness"].map(total);
+    let [duration, thread_time, lateness] =
+        ["total_duration", "thread_time", "total_lateness"].map(total);
     let (passes, seconds) =
         (format!("sum(passes * {share})"), format!("greatest({seconds}, 0.001)"));
     format!(
         "json_build_object(
-             'passes_per_second', {passes} / {seconds}, 'threads', {polling} / {seconds}, 'concurrency', {duration} / {seconds},
+             'passes_per_second', {passes} / {seconds}, 'threads', {thread_time} / {seconds}, 'concurrency', {duration} / {seconds},
              'failures', round(sum(failures * {share}))::bigint, 'claims', round(sum(claims * {share}))::bigint,
              'mean_duration', coalesce({duration} / nullif({passes}, 0), 0), 'max_duration', date_part('epoch', max(max_duration)),
              'mean_lateness', coalesce({lateness} / nullif({passes}, 0), 0), 'max_lateness', date_part('epoch', max(max_lateness))
@@ -199,9 +200,9 @@ impl Inspector {
                  SELECT coalesce({covered}, 0) FROM recent
              ), ranked AS MATERIALIZED (
                  SELECT kind, key, (array_agg(replica ORDER BY at DESC))[1] AS replica, sum(passes) AS passes,
-                        date_part('epoch', sum(duration)) / greatest(sum(passes), 1) AS mean_duration,
+                        date_part('epoch', sum(total_duration)) / greatest(sum(passes), 1) AS mean_duration,
                         date_part('epoch', max(max_duration)) AS max_duration,
-                        date_part('epoch', sum(polling)) / greatest((TABLE covered), 0.001) AS threads
+                        date_part('epoch', sum(thread_time)) / greatest((TABLE covered), 0.001) AS threads
                  FROM {schema}.row_activity WHERE {chosen} GROUP BY kind, key
              )
              SELECT now() AS at, (TABLE covered) AS span,
@@ -222,7 +223,7 @@ impl Inspector {
     }
 
     /// The last hour, minute by minute and oldest first. A minute in which no replica ran rows is
-    /// left out.
+    /// left out. Of the query, only the filters apply.
     pub async fn last_hour(&self, query: &TopQuery) -> Result<Vec<Minute>, Error> {
         let (schema, filter) = (&self.db.schema, &query.filter);
         let timings =
@@ -232,7 +233,7 @@ impl Inspector {
         let sql = format!(
             "WITH recent AS MATERIALIZED (
                  SELECT at, span, replica_id, sum(passes)::float8 AS passes, sum(failures)::float8 AS failures, sum(claims)::float8 AS claims,
-                        sum(duration) AS duration, sum(polling) AS polling, sum(lateness) AS lateness,
+                        sum(total_duration) AS total_duration, sum(thread_time) AS thread_time, sum(total_lateness) AS total_lateness,
                         max(max_duration) AS max_duration, max(max_lateness) AS max_lateness
                  FROM {schema}.activity WHERE {filter} AND at > now() - interval '61 minutes' AND span > '0' GROUP BY 1, 2, 3
              ), bounds AS (

@@ -74,13 +74,13 @@ words! {
         /// No other live replica runs its kind in its scope.
         NoReplica = "no_replica",
         /// None of those has the labels that it requires.
-        NoLabels = "no_labels",
+        MissingLabels = "missing_labels",
         /// Every eligible one stands by.
         Standby = "standby",
         /// Its weight fits under no eligible one's ceiling.
         NoRoom = "no_room",
         /// A replica can take it, and is about to.
-        Handoff = "handoff",
+        Pending = "pending",
     }
 }
 
@@ -110,7 +110,7 @@ words! {
 
 words! {
     /// What happened to a claim.
-    EventKind {
+    ClaimChange {
         /// It was made.
         Claimed = "claimed",
         /// Its holder gave it up.

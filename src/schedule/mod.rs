@@ -32,6 +32,7 @@ mod config;
 mod expression;
 mod field;
 mod firing;
+mod on_time;
 mod producer;
 mod progress;
 mod reading;

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::clock::{Clock, Local};
+use super::on_time::{self, OnTime};
 use super::progress::Progress;
 use super::reading::Reading;
 use super::warnings::Warnings;
@@ -23,12 +24,19 @@ pub struct Producer<F> {
     warnings: Arc<Warnings>,
     schedule: Schedule,
     reader: Reader,
-    /// Until then, only a wake gives a tick something to do. A tick with work to do starts from the
+    /// Set by a pass that has left nothing to do. After any other, the next pass starts from the
     /// stored checkpoint, so a commit of unknown outcome needs no case of its own.
-    idle_until: Option<Timestamp>,
+    idle: Option<Idle>,
     /// When the last pass began, if its requested firings may have kept a regular one waiting.
     /// That wait must not make the regular one a missed one.
     held_up_since: Option<Timestamp>,
+}
+
+struct Idle {
+    /// Until then, only a wake gives a tick something to do.
+    until: Timestamp,
+    /// What is stored.
+    progress: Progress,
 }
 
 impl<F, Fut> Producer<F>
@@ -43,11 +51,27 @@ where
         schedule: Schedule,
     ) -> Self {
         let reader = Reader::default();
-        Self { handler, clock, warnings, schedule, reader, idle_until: None, held_up_since: None }
+        Self { handler, clock, warnings, schedule, reader, idle: None, held_up_since: None }
     }
 
     fn may_be_due(&self, time: Timestamp) -> bool {
         self.clock.may_have_reached(time, Local::now())
+    }
+
+    /// Runs the next firing if it is on time, which takes fewer statements than a whole pass. Returns
+    /// whether that has left nothing to do.
+    async fn fire_on_time(&mut self, tick: &Tick, idle: Idle) -> Result<bool, BoxError> {
+        let found =
+            on_time::begin(&mut self.reader, &self.clock, tick, &self.schedule, &idle.progress);
+        self.idle = match found.await {
+            OnTime::Begun { mut checkpoint, done, time } => {
+                self.fire(tick, &mut checkpoint, &done, time, false).await?;
+                Some(Idle { until: done.due_at(&self.schedule), progress: done })
+            }
+            OnTime::NotYet => Some(idle),
+            OnTime::Otherwise => None,
+        };
+        Ok(self.idle.is_some())
     }
 
     /// Runs the handler, and records `progress` in its transaction.
@@ -90,10 +114,16 @@ where
         tick.pass.count_firings_as_runs();
         // Every request comes with a wake.
         let may_have_requests = !tick.pass.hold().is_regular_tick();
-        if !may_have_requests && self.idle_until.is_some_and(|due| !self.may_be_due(due)) {
+        if !may_have_requests && self.idle.as_ref().is_some_and(|idle| !self.may_be_due(idle.until))
+        {
             return Ok(());
         }
-        self.idle_until = None;
+        if let Some(idle) =
+            self.idle.take().filter(|_| !may_have_requests && self.held_up_since.is_none())
+            && self.fire_on_time(&tick, idle).await?
+        {
+            return Ok(());
+        }
         let (mut checkpoint, stored) = Checkpoint::load::<Progress>(&tick).await?;
         let reading = Reading::take(&mut self.reader, &self.clock, &tick).await?;
         let Reading { now, expression_set_at, poll_rate, .. } = reading;
@@ -135,7 +165,7 @@ where
             let what = "the schedule will never fire: its last time was before it was declared";
             self.warnings.warn(tick.kind(), tick.key(), what.to_owned());
         }
-        self.idle_until = Some(due);
+        self.idle = Some(Idle { until: due, progress });
         Ok(())
     }
 }

@@ -1,5 +1,7 @@
 //! A schedule's checkpoint, and which firing comes next.
 
+use std::ops::Range;
+
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +38,17 @@ impl Progress {
     /// When there is next something to do.
     pub(super) fn due_at(&self, schedule: &Schedule) -> Timestamp {
         self.pending.or_else(|| schedule.next_after(self.after)).unwrap_or(Timestamp::MAX)
+    }
+
+    /// What [`choose`](Self::choose) makes of this while the next firing is on time, with the times
+    /// at which it is: from when it is due, until it could be skipped or the one after it is due.
+    pub(super) fn when_on_time(&self, schedule: &Schedule) -> Option<(Self, Range<Timestamp>)> {
+        let due = schedule.next_after(self.after).filter(|_| self.pending.is_none())?;
+        let mut until = schedule.next_after(due).unwrap_or(Timestamp::MAX);
+        if schedule.missed == Missed::Skip {
+            until = until.min(due.saturating_add(schedule.grace).ok()?);
+        }
+        Some((Self { after: due, pending: Some(due), schedule: self.schedule.clone() }, due..until))
     }
 
     /// Makes the firing that should run at `now` the pending one, unless there is one already.
@@ -132,6 +145,22 @@ mod tests {
         assert_eq!(late_by(Missed::Latest, 62), ["01 03:00 UTC"]);
         assert_eq!(late_by(Missed::Skip, 61), ["01 03:00 UTC"]);
         assert_eq!(late_by(Missed::Skip, 62), [""; 0]);
+    }
+
+    #[test]
+    fn a_firing_that_is_on_time_is_the_one_that_would_be_chosen() {
+        for missed in [Missed::Latest, Missed::All, Missed::Skip] {
+            let hourly = Schedule::new("@hourly").unwrap().missed(missed);
+            let idle = Progress::resume(None, &hourly, at("2026-01-01T00:00Z"));
+            let (begun, on_time) = idle.when_on_time(&hourly).unwrap();
+            assert_eq!(on_time.start, at("2026-01-01T01:00Z"));
+            for now in [on_time.start, on_time.end - SignedDuration::from_micros(1)] {
+                let mut chosen = idle.clone();
+                chosen.choose(&hourly, now, SignedDuration::ZERO);
+                assert_eq!(chosen, begun, "{missed:?} at {now}");
+            }
+            assert_eq!(begun.when_on_time(&hourly), None);
+        }
     }
 
     #[test]

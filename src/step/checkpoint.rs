@@ -17,6 +17,8 @@ pub(crate) struct Checkpoint {
     pub(crate) table: Option<TableEpoch>,
     /// For a schedule, what is recorded beside the checkpoint.
     pub(crate) schedule: Option<ScheduleStep>,
+    /// The role that has just stored it outside a step, for the next step's transaction.
+    stored_as: Option<String>,
 }
 
 /// What a schedule cannot put in its checkpoint, because version 0.1.0 would refuse that. Each
@@ -72,7 +74,13 @@ impl Checkpoint {
     ) -> Result<(Self, Option<T>), TransactionError> {
         let stored = tick.checkpoint::<Box<RawValue>>().await?;
         let value = parse_checkpoint(stored.as_deref().map(RawValue::get))?;
-        Ok((Self { stored, table: None, schedule: None }, value))
+        Ok((Self { stored, table: None, schedule: None, stored_as: None }, value))
+    }
+
+    /// For a value that a statement of this pass has just stored, as this role.
+    #[cfg(feature = "schedule")]
+    pub(crate) fn just_stored(value: Box<RawValue>, role: String) -> Self {
+        Self { stored: Some(value), table: None, schedule: None, stored_as: Some(role) }
     }
 
     /// Stores `value` in a transaction of its own.
@@ -100,7 +108,8 @@ impl Checkpoint {
         let (from, table) = (self.stored.as_deref(), self.table.as_ref());
         let schedule = self.schedule.as_ref();
         let receipt = Receipt { token: tick.token(), from, to: &to, table, schedule };
-        let step = Arc::new(Step::new(tick, serde_json::to_string(&receipt).map_err(unwritable)?));
+        let receipt = serde_json::to_string(&receipt).map_err(unwritable)?;
+        let step = Arc::new(Step::new(tick, receipt, self.stored_as.take()));
         let handled = handler(step.clone()).await;
         if step.gave_receipt() {
             let request = schedule.and_then(|schedule| schedule.request.as_deref());

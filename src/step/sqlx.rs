@@ -32,7 +32,9 @@ impl<P: SqlxPool> Open for SqlxTransaction<P> {
         self: Box<Self>,
         receipt: String,
     ) -> BoxFuture<'static, Result<(), BoxError>> {
-        Box::pin(async move { Ok(SqlxTransaction::record_and_commit(*self, receipt).await?) })
+        Box::pin(
+            async move { Ok(SqlxTransaction::record_and_commit(*self, Some(&receipt)).await?) },
+        )
     }
 }
 

@@ -26,12 +26,14 @@ impl PgStore {
             (&ids(rows) as _, Type::INT8_ARRAY),
         ];
         let found = self.claims.query(&self.call("_vacancies($1, $2, $3)"), &params).await?;
+        let may_claim = first(&found)?.field("may_claim")?;
         let Some(vacancies) = first(&found)?.field("vacancies")? else {
-            return Ok(Free::default());
+            return Ok(Free { may_claim, ..Free::default() });
         };
         let vacancy =
             |(row, holders, open, offered)| Vacancy { row: RowId(row), holders, open, offered };
         Ok(Free {
+            may_claim,
             vacancies: parse::<Vec<_>>(vacancies)?.into_iter().map(vacancy).collect(),
             members: parse(first(&found)?.field("members")?)?,
         })

@@ -57,8 +57,11 @@ pub(super) fn notifications(
     stream::poll_fn(move |cx| signals.poll_recv(cx)).take_until(listening).boxed_local()
 }
 
-/// Reads a payload that names whom it is for. Any other is for all.
+/// Gives `None` for any payload that stands for [`Notification::Change`].
 fn parse(payload: &str) -> Option<Notification> {
+    if payload == "lone" {
+        return Some(Notification::LoneChange);
+    }
     match payload.split_once(' ')? {
         ("lease", id) => Some(Notification::ForLease(LeaseId(id.parse().ok()?))),
         ("ask", id) => Some(Notification::Ask(LeaseId(id.parse().ok()?))),

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use pgfleet_actors::mail::MailId;
 use pgfleet_actors::row::{Row, RowId};
-use pgfleet_actors::store::{LeaseId, Listing, Mark, Request, Standing};
+use pgfleet_actors::store::{FreedCount, LeaseId, Listing, Mark, Request, Standing};
 use tokio::time::Instant;
 use tokio_postgres::types::Type;
 
-use super::page::{PAGE, PAGE_BYTES, details, is_cut_short};
+use super::audit::Xmin;
+use super::page::{PAGE, PAGE_BYTES, SCAN, details, is_cut_short};
 use super::{Fields, PgStore, first, micros, parse};
 use crate::Error;
 
@@ -17,9 +18,6 @@ const TIDY_PAUSE: Duration = Duration::from_secs(60);
 
 /// How long a reconcile goes on freeing expired claims before it lists. The next one frees more.
 const SWEEP_TIME: Duration = Duration::from_millis(500);
-
-/// How many rows one statement looks through for those that the replica may run.
-const SCAN: i64 = 50_000;
 
 pub(super) fn standing(word: &str) -> Standing {
     match word {
@@ -37,6 +35,25 @@ fn mailed(look: &tokio_postgres::Row) -> Result<Vec<(RowId, Option<MailId>)>, Er
         rows.into_iter().zip(ids).map(|(row, id)| (RowId(row), id.map(MailId))).collect();
     mailed.sort_unstable();
     Ok(mailed)
+}
+
+fn row(row: &tokio_postgres::Row) -> Result<Row, Error> {
+    let text = |column| {
+        let bytes = row.field::<Option<&[u8]>>(column)?;
+        Ok::<_, Error>(bytes.map(String::from_utf8_lossy))
+    };
+    Ok(Row {
+        id: RowId(row.field("id")?),
+        version: row.field::<Xmin>("version")?.0,
+        kind: row.field::<&str>("kind")?.into(),
+        key: text("key")?.unwrap_or_default().into(),
+        scope: text("scope")?.map(Into::into).unwrap_or_default(),
+        requires: text("requires")?.as_deref().map(parse).transpose()?.unwrap_or_default(),
+        weight: row.field::<i32>("weight")?.unsigned_abs(),
+        target: row.field::<Option<i32>>("target")?.map(i32::unsigned_abs),
+        suspended: row.field("suspended")?,
+        details: details(row)?,
+    })
 }
 
 fn server_run(mark: &str) -> &str {
@@ -65,8 +82,11 @@ impl PgStore {
             Ok::<_, Error>(ids)
         };
         let row_ids = |ids: Vec<i64>| ids.into_iter().map(RowId).collect();
-        let (missed, changed): (bool, _) = (look.field("missed")?, ids("changed")?);
-        let complete = missed || request.all_rows;
+        let (missed, mut changed): (bool, _) = (look.field("missed")?, ids("changed")?);
+        changed.extend(request.again.iter().map(|row| row.0));
+        changed.sort_unstable();
+        changed.dedup();
+        let count = |column| look.field::<Option<i64>>(column).map(|n| n.map(i64::cast_unsigned));
         let members = look.field::<Option<&str>>("members")?.map(parse).transpose()?;
         let mark = Mark(look.field::<&str>("mark")?.into());
         self.note_server_run(&mark);
@@ -78,13 +98,20 @@ impl PgStore {
             mark,
             standing,
             missed,
-            complete,
-            rows: match complete {
+            rows: match missed {
                 true => self.all_rows(request.lease).await?,
+                false if look.field("has_row")? && changed.len() == 1 => {
+                    Vec::from_iter(look.field::<Option<i64>>("id")?.map(|_| row(look)).transpose()?)
+                }
                 false => self.some_rows(request.lease, &changed).await?,
             },
             changed: row_ids(changed),
             freed: row_ids(ids("freed")?),
+            freed_count: FreedCount {
+                listed: count("freed_listed")?.unwrap_or(0),
+                total: count("freed_total")?,
+            },
+            claimed: row_ids(ids("claimed")?),
             woken: row_ids(ids("woken")?),
             mailed: mailed(look)?,
             members,
@@ -130,10 +157,11 @@ impl PgStore {
             (&request.lease.0 as _, Type::INT8),
             (&request.since.as_ref().map(|mark| &*mark.0) as _, Type::TEXT),
             (&was_managing as _, Type::BOOL),
-            (&(request.members || request.all_rows) as _, Type::BOOL),
+            (&request.members as _, Type::BOOL),
             (&micros(request.history_retention) as _, Type::INT8),
+            (&request.count_freed as _, Type::BOOL),
         ];
-        let sql = self.call_with_sessions("_listing($1, $2, $3, $4, $5)", request.sessions);
+        let sql = self.call_with_sessions("_listing($1, $2, $3, $4, $5, $6)", request.sessions);
         self.reconciles.query(&sql, &params).await
     }
 
@@ -172,23 +200,6 @@ impl PgStore {
             (&(PAGE_BYTES as i64) as _, Type::INT8),
         ];
         let found = self.reconciles.query(&self.call("_rows_by_id($1, $2, $3)"), &params).await?;
-        let row = |row: &tokio_postgres::Row| {
-            let text = |column| {
-                let bytes = row.field::<Option<&[u8]>>(column)?;
-                Ok::<_, Error>(bytes.map(String::from_utf8_lossy))
-            };
-            Ok(Row {
-                id: RowId(row.field("id")?),
-                kind: row.field::<&str>("kind")?.into(),
-                key: text("key")?.unwrap_or_default().into(),
-                scope: text("scope")?.map(Into::into).unwrap_or_default(),
-                requires: text("requires")?.as_deref().map(parse).transpose()?.unwrap_or_default(),
-                weight: row.field::<i32>("weight")?.unsigned_abs(),
-                target: row.field::<Option<i32>>("target")?.map(i32::unsigned_abs),
-                suspended: row.field("suspended")?,
-                details: details(row)?,
-            })
-        };
         found.iter().map(row).collect()
     }
 }

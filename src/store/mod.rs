@@ -1,6 +1,7 @@
 //! The [`Store`] on Postgres. Its logic is in the SQL functions under `sql/`; each method
 //! here calls one or a few of them.
 
+mod audit;
 mod claims;
 pub(crate) mod command;
 #[cfg(all(test, unix))]
@@ -31,8 +32,9 @@ use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Mark, Notification, Offered, Offers,
-    Report, Request, Session, Sightings, Standing, Store, Summary, Vantage,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, LeaseId, Listing, Mark, Notification,
+    Offered, Offers, Report, Request, Session, Sightings, Standing, Store, Summary, Vantage,
+    Versions,
 };
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
@@ -203,6 +205,14 @@ impl Store for PgStore {
         let params = [(&lease.0 as _, Type::INT8), (&i64::from(epoch) as _, Type::INT8)];
         self.claims.query(&self.call("_raise_epoch($1, $2)"), &params).await?;
         self.claims_of(lease, 0..=i64::MAX, known).await
+    }
+
+    async fn versions(&self, lease: LeaseId, after: RowId) -> Result<Versions, Error> {
+        self.read_versions(lease, after).await
+    }
+
+    async fn claims_checksum(&self, lease: LeaseId) -> Result<ClaimsChecksum, Error> {
+        self.sum_up_claims(lease).await
     }
 
     async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {

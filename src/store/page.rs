@@ -10,6 +10,9 @@ use crate::Error;
 /// The most rows in one answer.
 pub(super) const PAGE: usize = 10_000;
 
+/// How many rows or claims one statement looks through, if it returns little for each.
+pub(super) const SCAN: i64 = 50_000;
+
 /// A page ends once its configs fill this, so that large ones cannot run it past its deadline.
 pub(super) const PAGE_BYTES: usize = 8 << 20;
 

@@ -20,7 +20,7 @@ const BEFORE_TABLES: &str =
 const TABLES: &str = include_str!("sql/tables.sql");
 
 /// The other functions, the triggers and the views. Every migration applies them afresh.
-const DEFINITIONS: [&str; 21] = [
+const DEFINITIONS: [&str; 22] = [
     include_str!("sql/encoding.sql"),
     include_str!("sql/rows.sql"),
     include_str!("sql/feed.sql"),
@@ -38,6 +38,7 @@ const DEFINITIONS: [&str; 21] = [
     include_str!("sql/asks.sql"),
     include_str!("sql/tidy.sql"),
     include_str!("sql/reconcile.sql"),
+    include_str!("sql/audit.sql"),
     include_str!("sql/for_0_1_0.sql"),
     include_str!("sql/views.sql"),
     include_str!("sql/survey.sql"),

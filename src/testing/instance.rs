@@ -293,7 +293,8 @@ async fn list_rows(store: &PgStore, lease: LeaseId) -> Result<Listing, Error> {
     let request = Request {
         lease,
         since: None,
-        all_rows: true,
+        again: Vec::new(),
+        count_freed: false,
         members: false,
         sessions: false,
         history_retention: TTL,

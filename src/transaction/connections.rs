@@ -15,6 +15,7 @@ use super::error::is_refusal;
 use super::turns::Turns;
 use crate::borrowed::Lent;
 use crate::connect::{describe, describe_pool};
+use crate::cursor::Lookouts;
 use crate::store::Schema;
 use crate::{RetryPolicy, Tick, TransactionError};
 
@@ -30,6 +31,8 @@ const SETTLE_RETRY: RetryPolicy =
 pub(crate) struct Connections {
     pub(crate) pool: Pool,
     pub(crate) schema: Schema,
+    /// The looks for news that the cursors on this pool share.
+    pub(crate) lookouts: Lookouts,
     runtime: Handle,
     turns: Turns,
     #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
@@ -54,6 +57,7 @@ impl Connections {
         Arc::new(Self {
             pool,
             schema,
+            lookouts: Lookouts::default(),
             runtime,
             turns: Turns::default(),
             #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
@@ -97,19 +101,36 @@ impl Connections {
         tick: &Tick,
         sql: &str,
     ) -> Result<(Lent, Option<String>), TransactionError> {
+        self.open_checking(tick, &format!("{sql}; SHOW transaction_read_only"), true).await
+    }
+
+    /// As [`open`](Self::open), for a pass that has just written through this pool.
+    pub(crate) async fn open_after_write(
+        &self,
+        tick: &Tick,
+        sql: &str,
+    ) -> Result<Lent, TransactionError> {
+        Ok(self.open_checking(tick, sql, false).await?.0)
+    }
+
+    async fn open_checking(
+        &self,
+        tick: &Tick,
+        sql: &str,
+        ends_in_check: bool,
+    ) -> Result<(Lent, Option<String>), TransactionError> {
         self.settle_doubts(tick).await?;
-        let sql = format!("{sql}; SHOW transaction_read_only");
         let mut why = String::new();
         for _ in 0..3 {
             let (client, loan) = self.lend(tick).await?;
             let lent = Lent::new(client, Some(loan));
-            why = match timeout(QUICK, lent.client().simple_query(&sql)).await {
+            why = match timeout(QUICK, lent.client().simple_query(sql)).await {
                 Ok(Ok(answer)) => {
                     let mut values = answer.iter().filter_map(|message| match message {
                         SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten()),
                         _ => None,
                     });
-                    if values.next_back() == Some(Some("off")) {
+                    if !ends_in_check || values.next_back() == Some(Some("off")) {
                         return Ok((lent, values.next().flatten().map(str::to_owned)));
                     }
                     "the server is read-only".into()

@@ -27,7 +27,6 @@ const ALREADY_ANSWERED: &str = "PF003";
 /// The functions that take the token and one text.
 pub(super) const LOAD_CHECKPOINT: &str = "_load_checkpoint($1)::text";
 pub(super) const SAVE_CHECKPOINT: &str = "_save_checkpoint($1, $2::jsonb)";
-pub(super) const RECORD_PROGRESS: &str = "_record_progress($1, $2::jsonb)";
 pub(super) const SUSPEND: &str = "_suspend($1, $2)";
 
 pub(super) struct Fence {
@@ -62,7 +61,11 @@ impl Fence {
 
     /// Follows BEGIN, and selects the role for [`began_as`](Self::began_as). It takes no snapshot.
     pub(super) fn opening_sql(&self) -> String {
-        format!("SET LOCAL application_name = '{}'; SHOW role", self.name.text)
+        format!("{}; SHOW role", self.naming_sql())
+    }
+
+    pub(super) fn naming_sql(&self) -> String {
+        format!("SET LOCAL application_name = '{}'", self.name.text)
     }
 
     pub(super) fn began_as(&mut self, role: Option<&str>) {
@@ -82,13 +85,16 @@ impl Fence {
         (switch, format!("{select}, {back}"))
     }
 
-    /// The deferred triggers fire first, under the pass's own role.
-    pub(super) fn commit_sql(&self) -> String {
+    /// The deferred triggers fire first, under the pass's own role. `receipt` is that of the firing or
+    /// batch that the transaction records, if any.
+    pub(super) fn commit_sql(&self, receipt: Option<&str>) -> String {
+        let (schema, token) = (self.schema(), self.tick.token());
+        let record =
+            |receipt| format!("{schema}._record_progress({token}, {}), ", escape_literal(receipt));
         format!(
-            "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL role = {}; SELECT {}._hold({}, true); COMMIT",
+            "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL role = {}; SELECT {}{schema}._hold({token}, true); COMMIT",
             self.first_role,
-            self.schema(),
-            self.tick.token()
+            receipt.map(record).unwrap_or_default(),
         )
     }
 

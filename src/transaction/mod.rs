@@ -23,7 +23,7 @@ pub(crate) use self::connections::Connections;
 use self::connections::{QUICK, SLOW};
 pub use self::error::TransactionError;
 use self::error::is_refusal;
-use self::fence::{Fence, LOAD_CHECKPOINT, RECORD_PROGRESS, SAVE_CHECKPOINT, SUSPEND, storable};
+use self::fence::{Fence, LOAD_CHECKPOINT, SAVE_CHECKPOINT, SUSPEND, storable};
 use crate::borrowed::Lent;
 use crate::connect::describe;
 use crate::store::command;
@@ -61,6 +61,19 @@ impl Transaction {
         let sql = format!("BEGIN{level}; {}", fence.opening_sql());
         let (lent, role) = tick.connections.open(tick, &sql).await?;
         fence.began_as(role.as_deref());
+        Ok(Self { fence, lent: Some(lent) })
+    }
+
+    /// For a pass that has just written through the pool as `role`, so that neither the role nor
+    /// whether the server is read-only needs a statement.
+    pub(crate) async fn begin_after_write(
+        tick: &Tick,
+        role: &str,
+    ) -> Result<Self, TransactionError> {
+        let mut fence = Fence::new(tick).ok_or(TransactionError::ClaimLost)?;
+        let sql = format!("BEGIN; {}", fence.naming_sql());
+        let lent = tick.connections.open_after_write(tick, &sql).await?;
+        fence.began_as(Some(role));
         Ok(Self { fence, lent: Some(lent) })
     }
 
@@ -108,12 +121,6 @@ impl Transaction {
         self.fence.note_answer(mail, outcome.map(drop).map_err(TransactionError::into_answer))
     }
 
-    /// Records a firing or a batch, and commits.
-    pub(crate) async fn record_and_commit(self, receipt: &str) -> Result<(), TransactionError> {
-        self.call(RECORD_PROGRESS, Some(receipt)).await?;
-        self.commit().await
-    }
-
     async fn call(&self, function: &str, text: Option<&str>) -> Result<Row, TransactionError> {
         let params = [(&self.fence.tick.token() as _, Type::INT8), (&text as _, Type::TEXT)];
         self.select(&format!("SELECT {}.{function}", self.fence.schema()), &params).await
@@ -136,8 +143,16 @@ impl Transaction {
     }
 
     /// Commits, if the claim still stands. `Ok` means that it did.
-    pub async fn commit(mut self) -> Result<(), TransactionError> {
-        let sql = self.fence.commit_sql();
+    pub async fn commit(self) -> Result<(), TransactionError> {
+        self.record_and_commit(None).await
+    }
+
+    /// Commits, along with the record of the firing or batch that has this receipt.
+    pub(crate) async fn record_and_commit(
+        mut self,
+        receipt: Option<&str>,
+    ) -> Result<(), TransactionError> {
+        let sql = self.fence.commit_sql(receipt);
         // On a connection that is already closed, nothing is sent.
         self.fence.committing = !self.is_closed();
         let error = match timeout(SLOW, self.batch_execute(&sql)).await {

@@ -12,9 +12,9 @@ use axum::routing::{MethodRouter, any};
 use super::{Access, Dashboard, http};
 
 impl Dashboard {
-    /// A read-only service for `Router::nest_service`, under any prefix.
-    pub fn axum(&self) -> MethodRouter {
-        self.axum_with(|_| ready(Access::read_only()))
+    /// A read-only service for axum 0.8's `Router::nest_service`, under any prefix.
+    pub fn axum_0_8(&self) -> MethodRouter {
+        self.axum_0_8_with(|_| ready(Access::read_only()))
     }
 
     /// The same, with a callback that says what each request may see and do. It gets the headers,
@@ -25,7 +25,7 @@ impl Dashboard {
     ///
     /// # #[derive(Clone)] struct User { name: String, is_on_call: bool }
     /// # fn routes(fleet: pgfleet::Fleet) -> axum::Router {
-    /// let dashboard = Dashboard::new(&fleet).axum_with(|request| async move {
+    /// let dashboard = Dashboard::new(&fleet).axum_0_8_with(|request| async move {
     ///     match request.extensions.get::<User>() {
     ///         Some(user) => Access::read_only().allow_actions(user.is_on_call).user(&user.name),
     ///         None => Access::denied(),
@@ -34,7 +34,7 @@ impl Dashboard {
     /// axum::Router::new().nest_service("/admin/fleet", dashboard)
     /// # }
     /// ```
-    pub fn axum_with<F>(
+    pub fn axum_0_8_with<F>(
         &self,
         access: impl Fn(Parts) -> F + Clone + Send + Sync + 'static,
     ) -> MethodRouter

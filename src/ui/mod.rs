@@ -1,4 +1,4 @@
-//! The dashboard, to mount in an app. Needs the feature `ui`, or one of `ui-axum` and `ui-actix-web`.
+//! The dashboard, to mount in an app. Needs the feature `ui`, or one of `ui-axum-0_8` and `ui-actix-web`.
 //!
 //! It shows what is stuck, slow or hot, and reads all of that from the database through
 //! [`inspect`](crate::inspect). So every replica of the app serves the same pages.
@@ -8,7 +8,7 @@
 //! use pgfleet::ui::Dashboard;
 //!
 //! # fn routes(fleet: pgfleet::Fleet) -> Router {
-//! Router::new().nest_service("/admin/fleet", Dashboard::new(&fleet).axum())
+//! Router::new().nest_service("/admin/fleet", Dashboard::new(&fleet).axum_0_8())
 //! # }
 //! ```
 //!
@@ -20,7 +20,7 @@ mod action;
 #[cfg(feature = "ui-actix-web")]
 mod actix_web;
 mod assets;
-#[cfg(feature = "ui-axum")]
+#[cfg(feature = "ui-axum-0_8")]
 mod axum;
 mod cache;
 mod http;
@@ -28,7 +28,7 @@ mod pages;
 mod place;
 mod refusal;
 mod respond;
-#[cfg(feature = "ui-axum")]
+#[cfg(feature = "ui-axum-0_8")]
 mod serve;
 
 use std::fmt;

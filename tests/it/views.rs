@@ -195,7 +195,7 @@ async fn a_waiting_row_has_the_reason_of_the_replica_that_comes_nearest_to_takin
     assert_eq!(reason().await, "unserved no_replica");
     let _bare = hold(&db, "bare", Declare::new("sync", "y").scope("eu")).await;
     sql.execute(activate, &[&"bare"]).await.unwrap();
-    assert_eq!(reason().await, "unserved no_labels");
+    assert_eq!(reason().await, "unserved missing_labels");
     let _idle = in_eu("idle", Declare::new("sync", "z").scope("eu")).await;
     assert_eq!(reason().await, "short standby");
 
@@ -204,7 +204,7 @@ async fn a_waiting_row_has_the_reason_of_the_replica_that_comes_nearest_to_takin
     let small = small.start().await.unwrap();
     assert_eq!(reason().await, "short no_room");
     sql.execute(activate, &[&"idle"]).await.unwrap();
-    assert_eq!(reason().await, "short handoff");
+    assert_eq!(reason().await, "short pending");
     let _holder = in_eu("holder", Declare::new("sync", "x")).await;
     assert_eq!(reason().await, "running");
 
@@ -214,7 +214,7 @@ async fn a_waiting_row_has_the_reason_of_the_replica_that_comes_nearest_to_takin
     sql.execute(activate, &[&"holder"]).await.unwrap();
     assert_eq!(reason().await, "short no_room");
     small.shutdown().await.unwrap();
-    assert_eq!(reason().await, "short no_labels");
+    assert_eq!(reason().await, "short missing_labels");
     // With no limit, it is short of no replica that lacks its labels.
     change("target = NULL").await;
     assert_eq!(reason().await, "running");

@@ -76,6 +76,8 @@ impl Journal {
                 Run { number: self.entries, outcome, count: 1, first_at: at, at, duration }
             }
         };
+        // It is nearly always the only one, and a million of these may wait to be stored.
+        self.unreported.reserve_exact(1);
         self.unreported.push(run.clone());
         run
     }

@@ -34,6 +34,11 @@ impl Pacer {
         self.second_look = Some(now + SECOND_LOOK);
     }
 
+    /// The next change sends its own notification, so this one needs no second look.
+    pub(super) fn notified_of_lone_change(&mut self, now: Instant) {
+        self.news.get_or_insert(now);
+    }
+
     /// An ask's notification is never skipped, so it needs no second look.
     pub(super) fn asked(&mut self, now: Instant) {
         self.news.get_or_insert(now);

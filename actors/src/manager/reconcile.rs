@@ -18,12 +18,16 @@ use crate::lease::renew_once;
 use crate::messages::Reconcile;
 use crate::outage::Lane;
 use crate::pass::StopReason;
-use crate::pool::{Listed, MayHaveClaims, Missed, WantMembers};
+use crate::pool::{BeginAudit, Listed, MayHaveClaims, Missed, WantListed};
+use crate::row::RowId;
 use crate::store::{Listing, Mark, Notification, Request, Standing, Store};
 use crate::{Error, Lease, ReplicaState};
 
-/// How often everything is read again, in case a change slipped past the feed.
-const REREAD: Duration = Duration::from_secs(300);
+/// How often the pool checks its rows and claims, in case a change slipped past the feed.
+const AUDIT_INTERVAL: Duration = Duration::from_secs(300);
+
+/// How often a listing brings the count of freed claims, from which the pool declines its retries.
+const COUNT_INTERVAL: Duration = Duration::from_secs(4);
 
 type Waiter = oneshot::Sender<Result<(), Error>>;
 
@@ -34,7 +38,11 @@ pub(super) struct Reconciler {
     waiters: Vec<Waiter>,
     running: bool,
     since: Option<Mark>,
-    reread_at: Option<Instant>,
+    /// `None` after a failure, which is followed by an audit.
+    audit_at: Option<Instant>,
+    count_at: Option<Instant>,
+    /// Rows that the pool has asked to have listed again.
+    list_again: Vec<RowId>,
     failures: u32,
     /// When the present lease was taken.
     joined_at: Option<Instant>,
@@ -52,6 +60,10 @@ pub(super) struct Reconciler {
 }
 
 impl Reconciler {
+    fn is_audit_due(&self, now: Instant) -> bool {
+        self.audit_at.is_none_or(|at| at <= now)
+    }
+
     /// Forgets what was listed under an earlier lease.
     pub(super) fn start_over(&mut self, now: Instant) {
         self.since = None;
@@ -137,11 +149,17 @@ impl Manager {
         reconciler.pacer.begin(now);
         reconciler.next_attempt.take_if(|_| steps != Steps::ListOnly);
         let waiters = std::mem::take(&mut reconciler.waiters);
+        let count_freed = reconciler.count_at.is_none_or(|at| at <= now);
+        if count_freed {
+            reconciler.count_at = Some(now + COUNT_INTERVAL);
+        }
         let request = Request {
             lease: lease.id,
             since: reconciler.since.clone().filter(|_| steps != Steps::ClaimFirst),
-            all_rows: steps != Steps::ListOnly && reconciler.reread_at.is_none_or(|at| at <= now),
-            members: reconciler.wants_members,
+            again: std::mem::take(&mut reconciler.list_again),
+            count_freed,
+            members: reconciler.wants_members
+                || steps != Steps::ListOnly && reconciler.is_audit_due(now),
             sessions: self.replica.config.crash_grace.is_some(),
             history_retention: self.replica.config.history_retention,
         };
@@ -183,9 +201,6 @@ impl Manager {
         self.reconciler.pacer.carry_on(replica.jitter(replica.config.reconcile_interval));
         if let Some(listing) = &listing {
             self.reconciler.since = Some(listing.mark.clone());
-            if listing.complete {
-                self.reconciler.reread_at = Some(now + replica.jitter(REREAD));
-            }
         }
         let missed = listing.as_ref().is_some_and(|listing| listing.missed);
         if missed && standing != Standing::Expired {
@@ -202,6 +217,7 @@ impl Manager {
             (Standing::Managing, Some(listing)) => {
                 self.enter(ReplicaState::Active);
                 self.pool.do_send(Listed(lease, listing));
+                self.audit_if_due(missed, began);
             }
             _ => self.stand_by(now),
         }
@@ -211,6 +227,17 @@ impl Manager {
         Ok(())
     }
 
+    /// A listing that missed something has brought every row, and the claims are read after it, so
+    /// it serves as an audit.
+    fn audit_if_due(&mut self, missed: bool, began: Instant) {
+        if missed || self.reconciler.is_audit_due(began) {
+            self.reconciler.audit_at = Some(began + self.replica.jitter(AUDIT_INTERVAL));
+            if !missed {
+                self.pool.do_send(BeginAudit);
+            }
+        }
+    }
+
     fn holds(&self, lease: &Lease) -> bool {
         self.lease.as_ref().is_some_and(|own| own.id == lease.id)
     }
@@ -218,7 +245,7 @@ impl Manager {
     fn fail(&mut self, error: &Error, lease: &Lease, now: Instant, ctx: &mut Context<Self>) {
         let (reconciler, replica) = (&mut self.reconciler, &self.replica);
         reconciler.failures = reconciler.failures.saturating_add(1);
-        reconciler.reread_at = None;
+        reconciler.audit_at = None;
         let retry_at = now + replica.backoff(&replica.config.database_retry, reconciler.failures);
         reconciler.pacer.wait_until(retry_at);
         // The schema was dropped or replaced by an older one, and the lease went with it.
@@ -327,11 +354,14 @@ impl Handler<Reconcile> for Manager {
     }
 }
 
-impl Handler<WantMembers> for Manager {
+impl Handler<WantListed> for Manager {
     type Result = ();
 
-    fn handle(&mut self, WantMembers(wanted): WantMembers, _: &mut Context<Self>) {
-        self.reconciler.wants_members = wanted;
+    fn handle(&mut self, wanted: WantListed, _: &mut Context<Self>) {
+        match wanted {
+            WantListed::Members(wanted) => self.reconciler.wants_members = wanted,
+            WantListed::Rows(rows) => self.reconciler.list_again.extend(rows),
+        }
     }
 }
 
@@ -350,6 +380,7 @@ impl Handler<Notified> for Manager {
         match notification {
             Notification::ForLease(id) | Notification::Ask(id) if Some(id) != own => return,
             Notification::Change | Notification::ForLease(_) => pacer.notified(Instant::now()),
+            Notification::LoneChange => pacer.notified_of_lone_change(Instant::now()),
             Notification::Ask(_) => pacer.asked(Instant::now()),
             Notification::Reply(address) => return self.replica.mail.notify_of_reply(address),
         }

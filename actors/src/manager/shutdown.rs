@@ -16,7 +16,7 @@ use crate::{Error, ReplicaState, lease};
 /// How far a shutdown may go past `drain_timeout`, for the last stop hooks and releases.
 const OVERTIME: Duration = Duration::from_secs(2);
 
-/// How long a shutdown with nothing left running waits for a database that does not answer.
+/// How long a shutdown with nothing left running waits for a database that releases nothing.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Begins the shutdown, whose end `Running::ended` reports. It goes ahead whatever the caller does.
@@ -101,14 +101,24 @@ impl Handler<Shutdown> for Manager {
         }
         self.drain(StopReason::Shutdown);
         let end = Instant::now() + self.replica.config.drain_timeout + OVERTIME;
-        let (stopped, released) =
+        let (stopped, mut released) =
             (self.pool_reaches(Until::Stopped), self.pool_reaches(Until::Released));
         let pool = self.pool.clone();
         let drained = async move {
             let _ = timeout_at(end, stopped).await;
-            let by = end.min(Instant::now() + PATIENCE);
-            let _ = timeout_at(by, released).await;
-            (pool.send(CountClaims).await, by)
+            let mut before = pool.send(CountClaims).await;
+            // Releasing several hundred thousand claims takes longer than one wait.
+            loop {
+                let by = end.min(Instant::now() + PATIENCE);
+                let is_done = timeout_at(by, &mut released).await.is_ok();
+                let claims = pool.send(CountClaims).await;
+                if is_done {
+                    break (claims, end.min(Instant::now() + PATIENCE));
+                } else if by == end || claims == before {
+                    break (claims, by);
+                }
+                before = claims;
+            }
         };
         ctx.spawn(drained.into_actor(self).map(|(claims, by), this, ctx| {
             // Without an answer the pool has died, and has said so.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::backoff::NextAttempt;
 use super::call_order::CallKind;
 use super::calls::{Answer, BATCH, Call, Chosen};
 use super::outbox::Releases;
@@ -67,6 +68,7 @@ impl Pool {
                 Some(Call::FindFree { lease, epoch, rows })
             }
             CallKind::Offer => self.plan_offers(lease.filter(|_| mark.is_some())?.id, moment.now),
+            CallKind::Audit => self.audit_call(lease.filter(|_| mark.is_some())?.id),
         }
     }
 
@@ -99,6 +101,12 @@ impl Pool {
             (Call::Holders(_), Some(Answer::Holders(holders))) => self.take_holders(holders),
             (Call::Offer(offers), Some(Answer::Offered(offered))) => {
                 self.offered(&offers, offered, now);
+            }
+            (Call::Versions { after, .. }, Some(Answer::Versions(versions))) => {
+                self.compare_versions(after, versions);
+            }
+            (Call::ClaimsChecksum(_), Some(Answer::ClaimsChecksum(sum))) => {
+                self.compare_claims(sum)
             }
             _ => {}
         }
@@ -134,7 +142,7 @@ impl Pool {
             self.wait_for_if_wanted(id);
             if self.claims.refused.remove(&id) {
                 self.backoff.withdraw(id);
-                self.decline(id, moment);
+                self.decline(id, NextAttempt::LookUp, moment);
             }
             if reason == StopReason::Rebalance {
                 self.giving.balancer.gave(moment.now);
@@ -159,9 +167,13 @@ impl Pool {
         let vacant: BTreeSet<_> = rows.iter().map(|row| row.vacancy.row).collect();
         let picked: BTreeSet<_> = choice.picks.iter().flat_map(|pick| &pick.rows).collect();
         let too_heavy: BTreeSet<_> = choice.too_heavy.iter().collect();
+        let next_if_filled = match free.may_claim && !self.meanwhile.counts_disagreed {
+            true => NextAttempt::ByCounts,
+            false => NextAttempt::LookUp,
+        };
         for id in asked.iter().filter(|id| !picked.contains(id)) {
             match (vacant.contains(id), too_heavy.contains(id)) {
-                (false, _) => _ = self.decline(*id, moment),
+                (false, _) => _ = self.decline(*id, next_if_filled, moment),
                 (true, true) => self.decline_as_too_heavy(*id, moment),
                 (true, false) => self.leave_to_others(*id, moment.now),
             }
@@ -195,10 +207,21 @@ impl Pool {
         self.try_again(overdue.into_iter().copied().filter(|_| won_any));
     }
 
+    /// Makes the attempts whose time has come. Those that the counts cannot answer need a call.
+    pub(super) fn retry_claims(&mut self, moment: Moment<'_>) {
+        if !self.counts.are_recent(moment.now) {
+            self.backoff.look_all_up();
+        }
+        for id in self.backoff.advance(&mut self.rows, moment.now, BATCH) {
+            self.decline(id, NextAttempt::ByCounts, moment);
+        }
+    }
+
     /// Returns whether the row waits. One that has just started does not.
-    fn decline(&mut self, id: RowId, moment: Moment<'_>) -> bool {
+    pub(super) fn decline(&mut self, id: RowId, next: NextAttempt, moment: Moment<'_>) -> bool {
         let retry = (&self.rules.config.claim_retry, self.rules.config.jitter_fraction);
-        let Some((streak, retry_in)) = self.backoff.declined(&mut self.rows, id, retry, moment)
+        let Some((streak, retry_in)) =
+            self.backoff.declined(&mut self.rows, id, next, retry, moment)
         else {
             return false;
         };
@@ -208,7 +231,7 @@ impl Pool {
     }
 
     fn decline_as_too_heavy(&mut self, id: RowId, moment: Moment<'_>) {
-        if self.decline(id, moment) {
+        if self.decline(id, NextAttempt::LookUp, moment) {
             self.backoff.too_heavy(id);
         }
     }

@@ -42,11 +42,28 @@ impl Wait {
     }
 }
 
+/// How a declined row's next attempt is answered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum NextAttempt {
+    /// The store looks the row up.
+    LookUp,
+    /// The row was filled, so the [counts](super::counts) can tell that it still is.
+    ByCounts,
+}
+
+/// The rows whose next attempts are at one time. An entry counts only while the row's own wait
+/// names this batch.
+struct Batch {
+    id: BatchId,
+    to_look_up: Vec<RowId>,
+    by_counts: Vec<RowId>,
+}
+
 #[derive(Default)]
 pub(super) struct Backoff {
+    /// Rows to look up as soon as possible.
     due: BTreeSet<RowId>,
-    /// Rows by the time of their next attempt. An entry counts only while the row's own wait agrees.
-    batches: BTreeMap<Instant, (BatchId, Vec<RowId>)>,
+    batches: BTreeMap<Instant, Batch>,
     last_batch: BatchId,
     /// Since when a row has been found free, and left to another replica.
     left: BTreeMap<RowId, Instant>,
@@ -99,6 +116,20 @@ impl Backoff {
         self.due.extend(rows.iter().filter(|(_, wait)| wait.is_waiting()).map(|(id, _)| id));
     }
 
+    /// Has every row looked up at its next attempt, and leaves the time of that as it is.
+    pub(super) fn look_all_up(&mut self) {
+        for batch in self.batches.values_mut() {
+            batch.to_look_up.extend(std::mem::take(&mut batch.by_counts));
+        }
+    }
+
+    /// Whether the row is left to another replica, and no attempt on it is due or under way.
+    pub(super) fn is_left(&self, rows: &Rows, id: RowId) -> bool {
+        self.left.contains_key(&id)
+            && !self.due.contains(&id)
+            && rows.wait(id).is_some_and(|wait| wait.batch != BatchId::UNSCHEDULED)
+    }
+
     /// The members' loads have changed, so rows that were left to others may be this replica's part.
     pub(super) fn hasten_left(&mut self, most: usize) {
         self.due.extend(self.left.keys().take(most));
@@ -114,6 +145,7 @@ impl Backoff {
         &mut self,
         rows: &mut Rows,
         id: RowId,
+        next: NextAttempt,
         (policy, jitter): (&RetryPolicy, f64),
         moment: Moment<'_>,
     ) -> Option<(u32, Duration)> {
@@ -122,7 +154,7 @@ impl Backoff {
         let wait = rows.wait_mut(id).filter(|wait| wait.is_waiting())?;
         wait.streak = wait.streak.saturating_add(1);
         let at = self.batch_within(policy.window(wait.streak, jitter), moment);
-        self.schedule(id, wait, at);
+        self.schedule(id, wait, at, next);
         Some((wait.streak, at - moment.now))
     }
 
@@ -141,7 +173,7 @@ impl Backoff {
             *since = now;
         }
         let at = *since + OFFER_TIME;
-        self.schedule(id, wait, at);
+        self.schedule(id, wait, at, NextAttempt::LookUp);
         true
     }
 
@@ -159,13 +191,15 @@ impl Backoff {
         existing.map_or_else(|| now + pick(&window, (moment.draw)()), |(&at, _)| at)
     }
 
-    fn schedule(&mut self, id: RowId, wait: &mut Wait, at: Instant) {
-        let (batch, ids) = self.batches.entry(at).or_insert_with(|| {
+    fn schedule(&mut self, id: RowId, wait: &mut Wait, at: Instant, next: NextAttempt) {
+        let batch = self.batches.entry(at).or_insert_with(|| {
             self.last_batch = self.last_batch.next();
-            (self.last_batch, Vec::new())
+            Batch { id: self.last_batch, to_look_up: Vec::new(), by_counts: Vec::new() }
         });
-        if std::mem::replace(&mut wait.batch, *batch) != *batch {
-            ids.push(id);
+        wait.batch = batch.id;
+        match next {
+            NextAttempt::LookUp => batch.to_look_up.push(id),
+            NextAttempt::ByCounts => batch.by_counts.push(id),
         }
     }
 
@@ -173,17 +207,29 @@ impl Backoff {
         self.batches.keys().next().copied()
     }
 
-    /// Makes due the rows whose time has come.
-    pub(super) fn advance(&mut self, rows: &mut Rows, now: Instant) {
-        while let Some(first) = self.batches.first_entry().filter(|batch| *batch.key() <= now) {
-            let (batch, ids) = first.remove();
-            for id in ids {
-                if let Some(wait) = rows.wait_mut(id).filter(|wait| wait.batch == batch) {
-                    wait.batch = BatchId::UNSCHEDULED;
-                    self.due.insert(id);
-                }
+    /// Goes through the rows whose time has come. Those that need a look-up become due. It returns
+    /// up to `most` of the others, which must come back as declined, and leaves the rest for the next
+    /// call, so that a million rows do not hold the instances up.
+    pub(super) fn advance(&mut self, rows: &mut Rows, now: Instant, most: usize) -> Vec<RowId> {
+        let mut filled = Vec::new();
+        while let Some(mut first) = self.batches.first_entry().filter(|batch| *batch.key() <= now) {
+            let Batch { id: batch, to_look_up, by_counts } = first.get_mut();
+            let mut take_out = |&id: &RowId| {
+                let wait = rows.wait_mut(id).filter(|wait| wait.batch == *batch);
+                wait.map(|wait| wait.batch = BatchId::UNSCHEDULED).is_some()
+            };
+            // These go first, in case a row is in both lists.
+            self.due.extend(to_look_up.drain(..).filter(&mut take_out));
+            let kept = by_counts.len().saturating_sub(most - filled.len());
+            filled.extend(
+                by_counts.drain(kept..).filter(|id| take_out(id) && !self.due.contains(id)),
+            );
+            if kept > 0 {
+                break;
             }
+            first.remove();
         }
+        filled
     }
 
     pub(super) fn has_due(&self) -> bool {
@@ -208,7 +254,8 @@ impl Backoff {
 
     /// The rows that have been declined, each with its streak and the time of its next attempt.
     pub(super) fn streaks(&self, rows: &Rows) -> Vec<(RowId, u32, Option<Instant>)> {
-        let times: BTreeMap<_, _> = self.batches.iter().map(|(&at, (id, _))| (*id, at)).collect();
+        let times: BTreeMap<_, _> =
+            self.batches.iter().map(|(&at, batch)| (batch.id, at)).collect();
         let declined = rows.iter().filter(|(_, wait)| wait.streak > 0);
         declined.map(|(id, wait)| (id, wait.streak, times.get(&wait.batch).copied())).collect()
     }
@@ -249,12 +296,18 @@ mod tests {
 
         fn decline(&mut self, id: RowId, draw: f64) -> (u32, Instant) {
             let moment = Moment { now: self.now, draw: &|| draw };
-            let declined = self.backoff.declined(&mut self.rows, id, (&POLICY, 0.1), moment);
+            let declined = self.backoff.declined(
+                &mut self.rows,
+                id,
+                NextAttempt::LookUp,
+                (&POLICY, 0.1),
+                moment,
+            );
             declined.map(|(streak, wait)| (streak, self.now + wait)).unwrap()
         }
 
         fn is_due_at(&mut self, at: Instant) -> bool {
-            self.backoff.advance(&mut self.rows, at);
+            assert_eq!(self.backoff.advance(&mut self.rows, at, 10), []);
             self.backoff.has_due()
         }
     }

@@ -22,6 +22,7 @@ pub(super) enum CallKind {
     Claim,
     FindFree,
     Offer,
+    Audit,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,7 +41,7 @@ enum State {
 enum Resync {
     #[default]
     NotOwed,
-    /// A call failed, or it is time for a routine check.
+    /// A call failed, or an audit found a difference.
     Owed,
     /// As `AfterMiss`, but it has just failed. It lets one other call go first, so that it cannot
     /// keep claims from being released.
@@ -128,6 +129,7 @@ impl CallOrder {
                 CallKind::Claim,
                 CallKind::FindFree,
                 CallKind::Offer,
+                CallKind::Audit,
             ]),
             Resync::Owed => tasks.push(CallKind::Resync),
             Resync::AfterMissOnceMore | Resync::AfterMiss => tasks.push(CallKind::ResyncAfterMiss),

@@ -9,7 +9,9 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::outbox::Releases;
 use crate::row::{RowId, Token};
-use crate::store::{Attempt, Claim, Free, LeaseId, Offered, Offers, Pick, Report, Store};
+use crate::store::{
+    Attempt, Claim, ClaimsChecksum, Free, LeaseId, Offered, Offers, Pick, Report, Store, Versions,
+};
 use crate::{Error, Lease};
 
 /// The most rows in one statement.
@@ -36,6 +38,10 @@ pub(super) enum Call {
     Holders(Vec<RowId>),
     /// Records to whom rows are about to be given.
     Offer(Offers),
+    /// One page of an audit of the rows.
+    Versions { lease: LeaseId, after: RowId },
+    /// The last step of an audit.
+    ClaimsChecksum(LeaseId),
 }
 
 /// What a call came to, if it went through.
@@ -46,6 +52,8 @@ pub(super) enum Answer {
     Free(Free),
     Holders(Vec<(RowId, LeaseId)>),
     Offered(Offered),
+    Versions(Versions),
+    ClaimsChecksum(ClaimsChecksum),
 }
 
 /// The rows that were found free and chosen, until the call that claims them.
@@ -101,6 +109,12 @@ impl Call {
             Self::Claim { attempt, .. } => Answer::Claims(store.claim(attempt).await?),
             Self::Holders(rows) => Answer::Holders(store.holders(rows).await?),
             Self::Offer(offers) => Answer::Offered(store.offer(offers).await?),
+            Self::Versions { lease, after } => {
+                Answer::Versions(store.versions(*lease, *after).await?)
+            }
+            Self::ClaimsChecksum(lease) => {
+                Answer::ClaimsChecksum(store.claims_checksum(*lease).await?)
+            }
         })
     }
 }

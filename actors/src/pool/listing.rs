@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::backoff::Backoff;
+use super::backoff::{Backoff, NextAttempt};
 use super::calls::BATCH;
-use super::state::{Action, Mode, Pool, objection};
+use super::state::{Action, Mode, Moment, Pool, objection};
 use crate::Lease;
 use crate::instance::Order;
 use crate::mail::MailId;
@@ -17,15 +17,26 @@ use crate::store::{Listing, Mark};
 
 impl Pool {
     /// Touches only the rows that the listing names, so an idle reconcile costs the same at any size.
-    pub(super) fn take_listing(&mut self, lease: Arc<Lease>, listing: Listing, now: Instant) {
+    pub(super) fn take_listing(&mut self, lease: Arc<Lease>, listing: Listing, moment: Moment<'_>) {
         let Listing {
-            mark, missed, complete, rows, changed, freed, woken, mailed, members, ..
+            mark,
+            missed,
+            rows,
+            changed,
+            freed,
+            freed_count,
+            claimed,
+            woken,
+            mailed,
+            members,
+            ..
         } = listing;
+        let now = moment.now;
         self.set_mode(Mode::Active { lease, mark: mark.clone() });
 
         let mut listed: Vec<_> = rows.iter().map(|row| row.id).collect();
         listed.sort_unstable();
-        let mut gone = match complete {
+        let mut gone = match missed {
             true => self.rows.iter().map(|(id, _)| id).collect(),
             false => changed.clone(),
         };
@@ -35,16 +46,19 @@ impl Pool {
         let eligible = rows.iter().filter(|row| has_labels(labels, &row.requires));
         self.rows.make_room(eligible.map(|row| row.id));
         rows.into_iter().for_each(|row| self.take_row(row, now));
-        self.reweigh_dropped_rows(&changed, complete);
+        self.reweigh_dropped_rows(&changed, missed);
 
         changed.into_iter().for_each(|id| self.backoff.hasten(&self.rows, id));
         freed.into_iter().for_each(|id| self.backoff.freed(&self.rows, id));
         if missed {
             self.backoff.hasten_all(&self.rows);
             self.missed();
-        } else if complete {
-            self.calls.owe_resync();
         }
+        if !self.counts.take(freed_count, now) {
+            self.backoff.look_all_up();
+            self.meanwhile.counts_disagreed = self.calls.is_calling();
+        }
+        claimed.into_iter().for_each(|id| self.taken_by_another(id, moment));
         woken.into_iter().for_each(|id| self.wake(id, &mark));
         for of_row in mailed.chunk_by(|one, next| one.0 == next.0) {
             self.announce_mail(of_row[0].0, of_row.iter().map(|&(_, mail)| mail));
@@ -53,6 +67,14 @@ impl Pool {
             && self.take_members(members, now)
         {
             self.backoff.hasten_left(BATCH);
+        }
+    }
+
+    /// A row with one slot that was left to another replica is filled now, and needs no second look-up.
+    fn taken_by_another(&mut self, id: RowId, moment: Moment<'_>) {
+        let has_one_slot = self.rows.get(id).is_some_and(|row| row.profile.target == Some(1));
+        if has_one_slot && self.backoff.is_left(&self.rows, id) {
+            self.decline(id, NextAttempt::ByCounts, moment);
         }
     }
 
@@ -68,18 +90,19 @@ impl Pool {
 
     /// A row that this replica may no longer run counts against its ceiling until it has stopped,
     /// and the pool cannot see whether its weight has changed.
-    fn reweigh_dropped_rows(&mut self, changed: &[RowId], complete: bool) {
+    fn reweigh_dropped_rows(&mut self, changed: &[RowId], missed: bool) {
         if self.rules.kinds.values().all(|kind| kind.max_weight.is_none()) {
             return;
         }
-        let running = self.claims.running.keys().take_while(|_| complete);
+        let running = self.claims.running.keys().take_while(|_| missed);
         let is_dropped = |&id: &RowId| self.has_claim_on(id) && self.rows.get(id).is_none();
         let dropped: Vec<_> = changed.iter().chain(running).copied().filter(is_dropped).collect();
         self.claims.to_reweigh.extend(dropped);
     }
 
     fn take_row(&mut self, row: Row, now: Instant) {
-        let Row { id, kind, key, scope, requires, weight, target, suspended, details } = row;
+        let Row { id, version, kind, key, scope, requires, weight, target, suspended, details } =
+            row;
         if !has_labels(&self.rules.labels, &requires) {
             return self.drop_row(id, StopReason::Ineligible, now);
         }
@@ -97,8 +120,8 @@ impl Pool {
                 self.giving.balancer.own_row_changed(&profile.kind, same_profile);
             }
             self.claims.refused.remove(&id);
-            self.rows.set(id, &key, profile, weight);
         }
+        self.rows.set(id, &key, profile, weight, version);
         match (objection, details) {
             (Some(Some(reason)), _) => {
                 self.stop(id, reason, Some(now + self.rules.config.drain_timeout));

@@ -9,10 +9,11 @@ use tokio::time::Instant;
 use super::PoolActor;
 use super::state::Pool;
 use crate::pass::StopReason;
+use crate::row::RowId;
 use crate::store::Listing;
 use crate::{Lease, Status};
 
-/// A reconcile's result. The first under a lease, or after a [`Pause`], is complete.
+/// A reconcile's result. The first under a lease, or after a [`Pause`], has every row.
 pub(crate) struct Listed(pub(crate) Arc<Lease>, pub(crate) Listing);
 
 impl Message for Listed {
@@ -23,16 +24,36 @@ impl Handler<Listed> for PoolActor {
     type Result = ();
 
     fn handle(&mut self, Listed(lease, listing): Listed, ctx: &mut Context<Self>) {
-        self.step(ctx, |pool, moment| pool.take_listing(lease, listing, moment.now));
+        self.step(ctx, |pool, moment| pool.take_listing(lease, listing, moment));
         self.publish_gauges();
     }
 }
 
-/// Tells the Manager whether every listing should bring the members, changed or not.
-pub(crate) struct WantMembers(pub(crate) bool);
+/// Asks the Manager for more than the news.
+pub(crate) enum WantListed {
+    /// Whether every listing should bring the members, changed or not.
+    Members(bool),
+    /// The next listing should bring these rows.
+    Rows(Vec<RowId>),
+}
 
-impl Message for WantMembers {
+impl Message for WantListed {
     type Result = ();
+}
+
+/// It is time to check the rows and the claims against the store.
+pub(crate) struct BeginAudit;
+
+impl Message for BeginAudit {
+    type Result = ();
+}
+
+impl Handler<BeginAudit> for PoolActor {
+    type Result = ();
+
+    fn handle(&mut self, _: BeginAudit, ctx: &mut Context<Self>) {
+        self.step(ctx, |pool, _| pool.begin_audit());
+    }
 }
 
 /// Stops every instance, and claims nothing until the next listing.

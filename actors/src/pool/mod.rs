@@ -9,15 +9,19 @@
 //! | [`state`] | `Pool`, and what starts and stops an instance |
 //! | [`listing`], [`answers`], [`offers`] | What it makes of a listing, of the store's answers, and of the members' loads |
 //! | [`rows`], [`backoff`] | The listed rows, and when each that it does not hold is tried next |
+//! | [`counts`] | Whether a retry can be declined without a look-up |
+//! | [`audit`] | The periodic check of the rows and the claims against the store |
 //! | [`calls`], [`call_order`] | The calls to the store, and which comes next |
 //! | [`outbox`], [`reporter`] | The releases and reports that are still to be stored |
 //! | [`summarizer`] | The summary of the passes' timings |
 //! | [`messages`] | What the Manager sends |
 
 mod answers;
+mod audit;
 mod backoff;
 mod call_order;
 mod calls;
+mod counts;
 mod listing;
 mod messages;
 mod offers;
@@ -36,7 +40,8 @@ use tokio::time::Instant;
 
 use self::calls::Call;
 pub(crate) use self::messages::{
-    Await, CountClaims, Describe, Listed, MayHaveClaims, Missed, Pause, Until, WantMembers,
+    Await, BeginAudit, CountClaims, Describe, Listed, MayHaveClaims, Missed, Pause, Until,
+    WantListed,
 };
 use self::state::{Action, Moment, Pool, Rules};
 use crate::alarm::{Alarm, Alarmed};
@@ -52,7 +57,7 @@ pub(crate) struct PoolActor {
     pool: Pool,
     instances: BTreeMap<RowId, Addr<InstanceActor>>,
     for_instances: Rc<Shared>,
-    manager: Recipient<WantMembers>,
+    manager: Recipient<WantListed>,
     /// Shortens the wait for the call that is under way.
     hurry: Option<oneshot::Sender<()>>,
     waiters: Vec<(Until, oneshot::Sender<()>)>,
@@ -60,7 +65,7 @@ pub(crate) struct PoolActor {
 }
 
 impl PoolActor {
-    pub(crate) fn launch(replica: Rc<Replica>, manager: Recipient<WantMembers>) -> Addr<Self> {
+    pub(crate) fn launch(replica: Rc<Replica>, manager: Recipient<WantListed>) -> Addr<Self> {
         let kinds = replica.kinds.iter().map(|(name, kind)| (name.clone(), kind.options.clone()));
         let rules = Rules {
             config: replica.config.clone(),
@@ -146,7 +151,8 @@ impl PoolActor {
                 let metrics = self.pool.name_of(row).and_then(|(kind, _)| metrics(kind));
                 metrics.inspect(|metrics| metrics.left.increment(1));
             }
-            Action::WantMembers(wanted) => self.manager.do_send(WantMembers(wanted)),
+            Action::WantMembers(wanted) => self.manager.do_send(WantListed::Members(wanted)),
+            Action::ListAgain(rows) => self.manager.do_send(WantListed::Rows(rows)),
             Action::Hurry => drop(self.hurry.take().map(|hurry| hurry.send(()))),
             Action::ReportsFail(error) => tracing::warn!(
                 replica = replica.name,
@@ -245,7 +251,7 @@ impl Handler<RetryClaim> for PoolActor {
     type Result = ();
 
     fn handle(&mut self, _: RetryClaim, ctx: &mut Context<Self>) {
-        self.step(ctx, |pool, moment| pool.retry_claims(moment.now));
+        self.step(ctx, Pool::retry_claims);
     }
 }
 

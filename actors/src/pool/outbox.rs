@@ -92,6 +92,10 @@ impl Outbox {
         self.releases.len() + self.locked.len()
     }
 
+    pub(super) fn unreleased_tokens(&self) -> impl Iterator<Item = Token> {
+        self.releases.keys().chain(self.locked.keys()).map(|&(_, token)| token)
+    }
+
     /// The next claims to release, and their reports, which count only if they are stored first.
     pub(super) fn releases(&mut self, now: Instant, most: usize) -> (Releases, Vec<Report>) {
         if self.unlock_at.take_if(|at| *at <= now).is_some() {

@@ -1,6 +1,6 @@
 //! The rows that this replica is eligible for, laid out for a million of them.
 //!
-//! A row takes 48 bytes of one sorted vector, with its key if that has at most 24 bytes. What rows
+//! A row takes 56 bytes of one sorted vector, with its key if that has at most 24 bytes. What rows
 //! have in common is stored once, as a [`Profile`]. No config is kept here: that comes with a claim.
 
 use std::collections::BTreeMap;
@@ -10,7 +10,7 @@ use compact_str::CompactString;
 
 use super::backoff::Wait;
 use crate::planner::{Census, Profile};
-use crate::row::RowId;
+use crate::row::{RowId, RowVersion};
 
 /// One row, as [`Rows`] lends it out.
 #[derive(Clone, Copy)]
@@ -25,6 +25,7 @@ struct Stored {
     /// A place in `profiles`.
     profile: u32,
     weight: u32,
+    version: RowVersion,
     wait: Wait,
 }
 
@@ -132,6 +133,18 @@ impl Rows {
         self.entries.iter().filter_map(|(id, row)| Some((*id, row.as_ref()?.wait)))
     }
 
+    /// The ids above `after` and up to `last`, in order, each with its row's version.
+    pub(super) fn versions(
+        &self,
+        after: RowId,
+        last: RowId,
+    ) -> impl Iterator<Item = (RowId, RowVersion)> {
+        let [from, to] =
+            [after, last].map(|end| self.entries.partition_point(|(id, _)| *id <= end));
+        let entries = self.entries.get(from..to).unwrap_or_default();
+        entries.iter().filter_map(|(id, row)| Some((*id, row.as_ref()?.version)))
+    }
+
     /// Makes room for rows that are about to be [`set`](Self::set), all in one pass.
     pub(super) fn make_room(&mut self, ids: impl Iterator<Item = RowId>) {
         if self.gaps > self.entries.len() / 8 {
@@ -154,7 +167,14 @@ impl Rows {
     }
 
     /// Stores a row that room has been made for. One that was there keeps its wait.
-    pub(super) fn set(&mut self, id: RowId, key: &str, profile: Profile, weight: u32) {
+    pub(super) fn set(
+        &mut self,
+        id: RowId,
+        key: &str,
+        profile: Profile,
+        weight: u32,
+        version: RowVersion,
+    ) {
         let Some(place) = self.place(id) else { return };
         let profile = self.profiles.add(profile, weight);
         let old = self.entries[place].1.take();
@@ -163,7 +183,7 @@ impl Rows {
             None => self.gaps -= 1,
         }
         let wait = old.map(|old| old.wait).unwrap_or_default();
-        self.entries[place].1 = Some(Stored { key: key.into(), profile, weight, wait });
+        self.entries[place].1 = Some(Stored { key: key.into(), profile, weight, version, wait });
     }
 
     pub(super) fn remove(&mut self, id: RowId) {
@@ -182,17 +202,19 @@ pub(super) mod tests {
 
     pub(in crate::pool) fn add(rows: &mut Rows, ids: impl Iterator<Item = i64> + Clone) {
         rows.make_room(ids.clone().map(RowId));
-        ids.for_each(|id| rows.set(RowId(id), &format!("tenant-{id}"), profile(), 2));
+        ids.for_each(|id| {
+            rows.set(RowId(id), &format!("tenant-{id}"), profile(), 2, RowVersion(0))
+        });
     }
 
     #[test]
-    fn a_row_takes_48_bytes_and_little_is_spare() {
+    fn a_row_takes_56_bytes_and_little_is_spare() {
         let mut rows = Rows::default();
         (0..100).for_each(|batch| add(&mut rows, batch * 100..batch * 100 + 100));
         assert!(
             rows.entries.iter().flat_map(|(_, row)| row).all(|row| !row.key.is_heap_allocated())
         );
-        assert_eq!(size_of::<(RowId, Option<Stored>)>(), 48);
+        assert_eq!(size_of::<(RowId, Option<Stored>)>(), 56);
         assert!(rows.entries.capacity() <= 11_250, "{}", rows.entries.capacity());
     }
 
@@ -213,7 +235,7 @@ pub(super) mod tests {
     fn a_profile_goes_with_its_last_row() {
         let mut rows = Rows::default();
         add(&mut rows, 1..3);
-        rows.set(RowId(1), "", Profile { suspended: true, ..profile() }, 7);
+        rows.set(RowId(1), "", Profile { suspended: true, ..profile() }, 7, RowVersion(1));
         rows.remove(RowId(2));
         assert_eq!(rows.census().values().collect::<Vec<_>>(), [&Amount { rows: 1, weight: 7 }]);
         assert_eq!(rows.wanted(KIND), 0);

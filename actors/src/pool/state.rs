@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::audit::Audit;
 use super::backoff::Backoff;
 use super::call_order::CallOrder;
 use super::calls::Chosen;
+use super::counts::Counts;
 use super::offers::Giving;
 use super::outbox::Outbox;
 use super::reporter::Reporter;
@@ -30,6 +32,8 @@ pub(super) struct Pool {
     pub(super) mode: Mode,
     pub(super) rows: Rows,
     pub(super) backoff: Backoff,
+    pub(super) counts: Counts,
+    pub(super) audit: Option<Audit>,
     pub(super) claims: Claims,
     pub(super) outbox: Outbox,
     pub(super) calls: CallOrder,
@@ -121,6 +125,8 @@ pub(super) struct Meanwhile {
     pub(super) details: BTreeMap<RowId, Details>,
     /// Claims whose reports were stored.
     pub(super) reported: BTreeSet<Token>,
+    /// Whether a claim may have been freed that no listing named.
+    pub(super) counts_disagreed: bool,
 }
 
 pub(super) enum Action {
@@ -135,6 +141,8 @@ pub(super) enum Action {
     /// A free row was left to another replica.
     Left(RowId),
     WantMembers(bool),
+    /// An audit found that these rows differ from the store's.
+    ListAgain(Vec<RowId>),
     /// Do not wait much longer for the call that is under way.
     Hurry,
     ReportsFail(Error),
@@ -156,6 +164,8 @@ impl Pool {
             mode: Mode::Paused { lease: None, reason: StopReason::Standby },
             rows: Rows::default(),
             backoff: Backoff::default(),
+            counts: Counts::default(),
+            audit: None,
             claims: Claims::default(),
             outbox: Outbox::default(),
             calls: CallOrder::default(),
@@ -182,10 +192,6 @@ impl Pool {
         ])
     }
 
-    pub(super) fn retry_claims(&mut self, now: Instant) {
-        self.backoff.advance(&mut self.rows, now);
-    }
-
     pub(super) fn set_mode(&mut self, mode: Mode) {
         if mode.lease().map(|lease| lease.id) != self.mode.lease().map(|lease| lease.id) {
             self.calls.lease_changed();
@@ -203,7 +209,7 @@ impl Pool {
         for id in self.claims.running.keys().copied().collect::<Vec<_>>() {
             self.stop(id, reason, Some(deadline));
         }
-        (self.rows, self.backoff, self.claims.chosen) = Default::default();
+        (self.rows, self.backoff, self.counts, self.audit, self.claims.chosen) = Default::default();
         self.claims.to_reweigh.clear();
         self.stop_giving();
         if self.mode.lease().is_some() {

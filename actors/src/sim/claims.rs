@@ -56,6 +56,7 @@ impl Tables {
         }
         if let Some(unclaimed) = self.unclaimed(row, id) {
             self.occupy(row, unclaimed.slot, id);
+            self.announce(Change::Members);
         }
         self.standing(id)
     }
@@ -65,7 +66,7 @@ impl Tables {
         let unclaimed = rows.into_iter().filter_map(|&row| self.unclaimed_for(row, lease, epoch));
         let vacancies: Vec<_> = unclaimed.map(|unclaimed| unclaimed.vacancy).collect();
         let members = if vacancies.is_empty() { Vec::new() } else { self.members() };
-        Free { vacancies, members }
+        Free { may_claim: self.may_claim(lease, epoch), vacancies, members }
     }
 
     pub(super) fn claim(&mut self, attempt: &Attempt) -> Vec<Token> {
@@ -101,6 +102,12 @@ impl Tables {
                     tokens.push(self.occupy(vacancy.row, slot, lease));
                 }
             }
+        }
+        let mut asked = attempt.picks.iter().flat_map(|pick| &pick.rows);
+        match (asked.next(), asked.next()) {
+            _ if tokens.is_empty() => {}
+            (Some(&only), None) => self.announce(Change::Claimed(only)),
+            _ => self.announce(Change::Members),
         }
         tokens
     }
@@ -156,7 +163,6 @@ impl Tables {
         let sickness = lease.sick.get_mut(&row.kind);
         let made_while_sick = sickness.map(|sickness| sickness.claimed(token)).is_some();
         let holder = Arc::from(&*lease.candidate.name);
-        self.announce(Change::Members);
         let (kind, key) = (row.kind.clone(), row.key.clone());
         self.claims_on.entry((kind.clone(), key.clone())).or_default().insert(token);
         let holding = Holding { row: row.id, kind, key, slot, token, lease: id, holder };
@@ -235,7 +241,8 @@ impl Tables {
         let claim = self.claims.remove(&token)?;
         let holding = claim.holding.clone();
         let name = (holding.kind.clone(), holding.key.clone());
-        self.announce(Change::Freed(self.names.get(&name).copied()));
+        self.announce(Change::Freed(self.names.get(&name).copied().unwrap_or(holding.row)));
+        self.freed += 1;
         self.claims_on.entry(name).or_default().remove(&token);
         if let Some(lease) = self.leases.get_mut(&holding.lease) {
             if lease.claims.remove(&token) {

@@ -1,6 +1,7 @@
 //! The change log, and the listing that reads it.
 
 use std::collections::BTreeSet;
+use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,16 +9,26 @@ use tokio::time::Instant;
 use super::tables::{StoredRow, Tables};
 use crate::mail::MailId;
 use crate::row::{Row, RowId};
-use crate::store::{LeaseId, Listing, Mark, Notification, Request};
+use crate::store::{
+    ClaimsChecksum, FreedCount, LeaseId, Listing, Mark, Notification, Request, Versions,
+};
 
 /// No notification goes out this soon after another to the same, except for freed claims and asks.
 const NOTIFY_GAP: Duration = Duration::from_millis(10);
 
+/// A change is a lone one if no notification to all has gone out for this long.
+const QUIET: Duration = Duration::from_millis(100);
+
+/// How many rows a page of versions covers. It is small, so that tests have several pages.
+const VERSIONS_PAGE: usize = 2_000;
+
 #[derive(Clone)]
 pub(super) enum Change {
     Row(RowId),
-    /// A claim was freed. It names the row's present life, if there is one.
-    Freed(Option<RowId>),
+    /// A claim was freed. It names the row's present life, or else the claim's own.
+    Freed(RowId),
+    /// An attempt on this row alone has claimed it.
+    Claimed(RowId),
     Woken(RowId),
     Mail {
         row: RowId,
@@ -45,20 +56,24 @@ impl Tables {
 
     pub(super) fn announce(&mut self, change: Change) {
         match change {
-            Change::Freed(_) => {
-                self.notified.insert(None, Instant::now());
-                self.notify(Notification::Change);
+            Change::Freed(_) => self.notify_all(Notification::Change),
+            Change::Row(_) | Change::Members => {
+                match self.notified.get(&None).map(Instant::elapsed) {
+                    Some(ago) if ago < NOTIFY_GAP && !self.notified_of_lone_change => {}
+                    Some(ago) if ago < QUIET => self.notify_all(Notification::Change),
+                    _ => self.notify_all(Notification::LoneChange),
+                }
             }
-            Change::Row(_) | Change::Members => self.notify_unless_just_done(None),
+            Change::Claimed(_) => {}
             Change::Woken(row) => {
                 for (lease, _) in self.claimants(row) {
-                    self.notify_unless_just_done(Some(lease));
+                    self.notify_unless_just_done(lease);
                 }
             }
             Change::Mail { row, is_ask, .. } => {
                 match self.claimants(row).into_iter().find(|&(_, slot)| slot == Some(0)) {
                     Some((lease, _)) if is_ask => self.notify(Notification::Ask(lease)),
-                    Some((lease, _)) => self.notify_unless_just_done(Some(lease)),
+                    Some((lease, _)) => self.notify_unless_just_done(lease),
                     None => {}
                 }
             }
@@ -72,12 +87,17 @@ impl Tables {
         claims.filter(|claim| claim.row == row).map(|claim| (claim.lease, claim.slot)).collect()
     }
 
-    /// Notifies one lease, or all.
-    fn notify_unless_just_done(&mut self, lease: Option<LeaseId>) {
+    fn notify_all(&mut self, notification: Notification) {
+        self.notified.insert(None, Instant::now());
+        self.notified_of_lone_change = notification == Notification::LoneChange;
+        self.notify(notification);
+    }
+
+    fn notify_unless_just_done(&mut self, lease: LeaseId) {
         let now = Instant::now();
-        if self.notified.get(&lease).is_none_or(|&at| at + NOTIFY_GAP <= now) {
-            self.notified.insert(lease, now);
-            self.notify(lease.map_or(Notification::Change, Notification::ForLease));
+        if self.notified.get(&Some(lease)).is_none_or(|&at| at + NOTIFY_GAP <= now) {
+            self.notified.insert(Some(lease), now);
+            self.notify(Notification::ForLease(lease));
         }
     }
 
@@ -88,28 +108,35 @@ impl Tables {
     /// A listing without its rows, which a later statement reads.
     pub(super) fn look(&self, request: &Request) -> Listing {
         let news = request.since.as_ref().and_then(|mark| self.news_since(mark));
-        let complete = news.is_none() || request.all_rows;
-        let mut members = complete || request.members;
-        let [mut changed, mut freed, mut woken] = [const { BTreeSet::new() }; 3];
+        let missed = news.is_none();
+        let mut members = missed || request.members;
+        let [mut changed, mut freed, mut claimed, mut woken] = [const { BTreeSet::new() }; 4];
+        changed.extend(&request.again);
         let mut mailed = BTreeSet::new();
         for change in news.unwrap_or_default() {
             match *change {
                 Change::Row(row) => drop(changed.insert(row)),
-                Change::Freed(row) => freed.extend(row),
+                Change::Freed(row) => drop(freed.insert(row)),
+                Change::Claimed(row) => drop(claimed.insert(row)),
                 Change::Woken(row) => drop(woken.insert(row)),
                 Change::Mail { row, id, .. } => drop(mailed.insert((row, id))),
                 Change::Members => {}
             }
-            members |= matches!(change, Change::Freed(_) | Change::Members);
+            members |= matches!(change, Change::Freed(_) | Change::Claimed(_) | Change::Members);
         }
+        let frees = news.into_iter().flatten().filter(|change| matches!(change, Change::Freed(_)));
         Listing {
             mark: self.mark(),
             standing: self.standing(request.lease),
-            missed: news.is_none(),
-            complete,
+            missed,
             rows: Vec::new(),
             changed: changed.into_iter().collect(),
             freed: freed.into_iter().collect(),
+            freed_count: FreedCount {
+                listed: frees.count() as u64,
+                total: (missed || request.count_freed).then_some(self.freed),
+            },
+            claimed: claimed.into_iter().collect(),
             woken: woken.into_iter().collect(),
             mailed: mailed.into_iter().collect(),
             members: members.then(|| self.members()),
@@ -120,7 +147,7 @@ impl Tables {
     /// The rows that belong in `listing`. There are none once the lease has been swept away.
     pub(super) fn rows_for(&self, id: LeaseId, listing: &Listing) -> Vec<Row> {
         let Some(lease) = self.leases.get(&id) else { return Vec::new() };
-        let candidates: Vec<_> = match listing.complete {
+        let candidates: Vec<_> = match listing.missed {
             true => self.rows.values().collect(),
             false => listing.changed.iter().filter_map(|id| self.rows.get(id)).collect(),
         };
@@ -129,5 +156,24 @@ impl Tables {
             Row { details, ..stored.row.clone() }
         };
         candidates.into_iter().filter(|stored| lease.lists(&stored.row)).map(listed).collect()
+    }
+
+    pub(super) fn versions(&self, id: LeaseId, after: RowId) -> Versions {
+        let rows = self.rows.range((Excluded(after), Unbounded)).map(|(_, stored)| &stored.row);
+        let page: Vec<_> = rows.take(VERSIONS_PAGE).collect();
+        let is_eligible =
+            |row: &&&Row| self.leases.get(&id).is_some_and(|own| own.is_eligible(row));
+        Versions {
+            rows: page.iter().filter(is_eligible).map(|row| (row.id, row.version)).collect(),
+            goes_on_after: page.get(VERSIONS_PAGE - 1).map(|row| row.id),
+        }
+    }
+
+    pub(super) fn claims_checksum(&self, id: LeaseId) -> ClaimsChecksum {
+        let claims = self.claims_of(id, None);
+        ClaimsChecksum {
+            has_requests: claims.iter().any(|claim| claim.woken.is_some() || claim.has_mail),
+            ..claims.iter().map(|claim| claim.token).collect()
+        }
     }
 }

@@ -151,6 +151,18 @@ impl Database {
         self.tables().free(token, Step::Expired);
     }
 
+    /// Runs `change`, and keeps what it does out of the change log, as if the triggers were off.
+    pub fn unlogged(&self, change: impl FnOnce()) {
+        let (entries, listeners) = {
+            let mut tables = self.tables();
+            (tables.log.len(), std::mem::take(&mut tables.listeners))
+        };
+        change();
+        let mut tables = self.tables();
+        tables.log.truncate(entries);
+        tables.listeners = listeners;
+    }
+
     /// The members of every scope.
     pub fn members(&self) -> Vec<Member> {
         self.tables().members()

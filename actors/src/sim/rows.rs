@@ -9,7 +9,7 @@ use super::listing::Change;
 use super::tables::{StoredRow, Tables};
 use crate::Error;
 use crate::command::{Action, Command, Declaration, Selection};
-use crate::row::{Labels, MANAGER_KIND, Row, RowId, Target};
+use crate::row::{Labels, MANAGER_KIND, Row, RowId, RowVersion, Target};
 
 fn limit(target: Target) -> Option<u32> {
     match target {
@@ -70,7 +70,11 @@ impl Tables {
 
     /// The scope's manager row, which is created if it is missing.
     pub(super) fn manager_row(&mut self, scope: &str) -> RowId {
-        self.find(MANAGER_KIND, scope).unwrap_or_else(|| self.create(MANAGER_KIND, scope, None))
+        self.find(MANAGER_KIND, scope).unwrap_or_else(|| {
+            let id = self.create(MANAGER_KIND, scope, None);
+            self.announce(Change::Row(id));
+            id
+        })
     }
 
     pub(super) fn find(&self, kind: &str, key: &str) -> Option<RowId> {
@@ -114,6 +118,7 @@ impl Tables {
         let id = self.next_row_id();
         let row = Row {
             id,
+            version: RowVersion(0),
             kind: kind.into(),
             key: key.into(),
             scope: "".into(),
@@ -137,7 +142,6 @@ impl Tables {
                 slots,
             },
         );
-        self.announce(Change::Row(id));
         id
     }
 
@@ -157,6 +161,7 @@ impl Tables {
         edit(stored);
         let changed = columns(stored) != before;
         if changed {
+            stored.row.version.0 += 1;
             self.announce(Change::Row(id));
         }
         changed
@@ -180,6 +185,9 @@ impl Tables {
                 *config = new.as_str().into();
             }
         });
+        if existing.is_none() && !changed {
+            self.announce(Change::Row(id));
+        }
         changed || existing.is_none()
     }
 

@@ -14,8 +14,9 @@ use crate::command::Command;
 use crate::pass::StopReason;
 use crate::row::{RowId, Token};
 use crate::store::{
-    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Notification, Offered, Offers,
-    Report, Request, Session, Sightings, Standing, Store, Summary, Vantage,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, LeaseId, Listing, Notification,
+    Offered, Offers, Report, Request, Session, Sightings, Standing, Store, Summary, Vantage,
+    Versions,
 };
 
 pub(super) struct MemoryStore {
@@ -75,7 +76,7 @@ impl Store for MemoryStore {
         }
         let mut listing = self.db.tables().look(request);
         listing.sessions = request.sessions.then(|| self.db.tables().sightings(self.connection));
-        if listing.complete || !listing.changed.is_empty() {
+        if listing.missed || !listing.changed.is_empty() {
             (self.between)().await?;
             listing.rows = self.db.tables().rows_for(request.lease, &listing);
         }
@@ -104,6 +105,14 @@ impl Store for MemoryStore {
         self.db.tables().raise_epoch(lease, epoch);
         (self.between)().await?;
         Ok(self.db.tables().claims_of(lease, known))
+    }
+
+    async fn versions(&self, lease: LeaseId, after: RowId) -> Result<Versions, Error> {
+        Ok(self.db.tables().versions(lease, after))
+    }
+
+    async fn claims_checksum(&self, lease: LeaseId) -> Result<ClaimsChecksum, Error> {
+        Ok(self.db.tables().claims_checksum(lease))
     }
 
     async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {

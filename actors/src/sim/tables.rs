@@ -46,6 +46,10 @@ pub(super) struct Tables {
     pub(super) listeners: Vec<mpsc::UnboundedSender<Notification>>,
     /// When the last notification that may be skipped went out: to all, and to each lease.
     pub(super) notified: BTreeMap<Option<LeaseId>, Instant>,
+    /// Whether the last notification to all was a `LoneChange`.
+    pub(super) notified_of_lone_change: bool,
+    /// How many claims have been freed.
+    pub(super) freed: u64,
     pub(super) mail: MailTables,
     /// How many ids were issued. Like the clock that is their floor in SQL, it never goes back.
     pub(super) sequence: i64,

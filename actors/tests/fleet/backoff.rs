@@ -2,6 +2,7 @@
 
 use pgfleet_actors::messages::{Declare, Drain, Remove, Resume, Suspend};
 use pgfleet_actors::{Event, ManagerConfig, RetryPolicy};
+use tokio::time::Instant;
 use tracing::Level;
 
 use crate::support::*;
@@ -12,6 +13,16 @@ async fn contested(w: &World) -> (Replica, Replica) {
     (w.start("a").await, w.start("b").await)
 }
 
+/// Returns a function that gives the times of the replica's declines from now on.
+async fn declines(replica: &Replica) -> impl Fn() -> Vec<Instant> + use<> {
+    let events = replica.record().await;
+    move || {
+        let declined =
+            events().into_iter().filter(|(_, event)| matches!(event, Event::Declined { .. }));
+        declined.map(|(at, _)| at).collect()
+    }
+}
+
 async fn streaks(replica: &Replica) -> Vec<u32> {
     replica.status().await.backing_off.iter().map(|row| row.streak).collect()
 }
@@ -20,8 +31,10 @@ async fn streaks(replica: &Replica) -> Vec<u32> {
 fn a_row_held_elsewhere_is_tried_on_its_backoff_and_by_no_reconcile_between() {
     world(async |w| {
         let (_a, b) = contested(w).await;
+        sleep(millis(10)).await;
+        let (first, retries) = (b.link.times(Call::FindFree), declines(&b).await);
         sleep(secs(600)).await;
-        let attempts = b.link.times(Call::FindFree);
+        let attempts = [first, retries()].concat();
         assert_gaps(&attempts, &[1.0, 2.0, 4.0, 8.0, 16.0], 0.1);
         let at_cap = &gaps(&attempts)[5..];
         assert!(at_cap.len() >= 18 && at_cap.iter().all(|gap| (27.0..=30.005).contains(gap)));
@@ -76,13 +89,13 @@ fn a_removed_row_takes_its_streak_and_its_retry_with_it() {
         sleep(secs(100)).await;
         w.apply(Remove::new(KIND, "x"));
         sleep(millis(100)).await;
-        let attempts = b.link.times(Call::FindFree).len();
+        let (look_ups, declines) = (b.link.times(Call::FindFree), declines(&b).await);
         assert!(streaks(&b).await.is_empty());
         sleep(secs(100)).await;
-        assert_eq!(b.link.times(Call::FindFree).len(), attempts);
+        assert_eq!((b.link.times(Call::FindFree), declines()), (look_ups, vec![]));
 
         w.apply(row("x"));
-        sleep(millis(500)).await;
+        sleep(millis(1500)).await;
         assert_eq!((w.holders("x"), streaks(&b).await), (vec!["a".into()], vec![1]));
     });
 }
@@ -117,11 +130,10 @@ fn a_streak_past_64_still_waits_within_the_cap() {
         let _a = w.start("a").await;
         let config = ManagerConfig::default().claim_retry(RetryPolicy::new(secs(1), secs(3)));
         let b = w.start_with("b", Options { config, ..Options::default() }).await;
+        let declines = declines(&b).await;
         sleep(secs(400)).await;
         assert!(streaks(&b).await[0] > 128);
-        assert!(
-            gaps(&b.link.times(Call::FindFree))[2..].iter().all(|gap| (2.7..=3.005).contains(gap))
-        );
+        assert!(gaps(&declines())[2..].iter().all(|gap| (2.7..=3.005).contains(gap)));
     });
 }
 
@@ -141,9 +153,9 @@ fn a_claim_that_a_stale_listing_refuses_backs_off() {
     world(async |w| {
         let (_a, b) = contested(w).await;
         sleep(millis(100)).await;
-        b.link.always(Call::Reconcile, Fate::Answered(secs(9), millis(1)));
+        b.link.always(Call::Reconcile, Fate::Refused);
         w.apply(row("x").target(pgfleet_actors::row::Target::NoLimit));
-        sleep(secs(8)).await;
+        sleep(secs(20)).await;
         let releases = b.link.times(Call::Release).len();
         assert!((1..10).contains(&releases), "{releases} releases");
     });

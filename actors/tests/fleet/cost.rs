@@ -78,3 +78,43 @@ fn a_storm_of_notifications_costs_a_bounded_number_of_reconciles() {
         assert_cheap(&[a], 10).await;
     });
 }
+
+#[test]
+fn one_new_row_costs_each_replica_one_listing_and_one_look_up() {
+    world(async |w| {
+        let fleet: Vec<_> = (0..12).map(|n| w.launch(&n.to_string(), Options::default())).collect();
+        sleep(secs(60)).await;
+        let began = Instant::now();
+        w.apply(row("x").poll_rate(HOUR));
+        let each = |which| {
+            let count = |replica: &Replica| {
+                replica.link.times(which).iter().filter(|at| **at >= began).count()
+            };
+            fleet.iter().map(count).collect::<Vec<_>>()
+        };
+        sleep(millis(800)).await;
+        assert_eq!((w.claims().len(), each(Call::Reconcile)), (1, vec![1; 12]));
+        sleep(secs(100)).await;
+        assert_eq!(each(Call::FindFree), [1; 12]);
+    });
+}
+
+#[test]
+fn changes_that_closely_follow_a_lone_one_do_not_wait_for_the_next_reconcile() {
+    world(async |w| {
+        let _a = w.start("a").await;
+        sleep(secs(10)).await;
+        // The third is skipped, and comes just after the reconcile that the first two bring.
+        for (key, wait) in [("x", 19), ("y", 3), ("z", 0)] {
+            w.apply(row(key));
+            sleep(millis(wait)).await;
+        }
+        until("all three run", millis(200), || w.claims().len() == 3).await;
+        sleep(secs(10)).await;
+        for key in ["v", "w"] {
+            w.apply(row(key));
+            sleep(millis(3)).await;
+        }
+        until("both run", millis(200), || w.claims().len() == 5).await;
+    });
+}

@@ -25,5 +25,6 @@ mod stopping;
 mod support;
 mod takeover;
 mod targets;
+mod unlisted;
 mod wakes;
 mod workers;

@@ -77,6 +77,17 @@ fn a_shutdown_rides_out_a_short_outage() {
 }
 
 #[test]
+fn a_shutdown_goes_on_for_as_long_as_claims_are_being_released() {
+    world(async |w| {
+        w.apply(Declare::many((0..16_000).map(|n| row(&n.to_string()).poll_rate(HOUR))));
+        let a = w.start("a").await;
+        sleep(secs(20)).await;
+        a.link.always(Call::Release, Fate::Answered(secs(4), millis(1)));
+        assert_eq!((a.shut_down().await, w.db.claims()), (Ok(()), vec![]));
+    });
+}
+
+#[test]
 fn a_shutdown_at_any_moment_of_the_start_leaves_no_claim() {
     for delay in 0..8 {
         world(async |w| {

@@ -106,7 +106,8 @@ fn a_wake_at_any_moment_of_a_handoff_is_not_lost() {
                 a.terminate();
                 sleep(millis(delay * step)).await;
                 wake(w);
-                until("the tick", secs(4), || ticks(w) == 2).await;
+                // Both the new claim and the next listing may bring it, which gives two ticks.
+                until("the tick", secs(4), || ticks(w) >= 2).await;
             });
         }
     }

@@ -52,7 +52,7 @@ pub async fn workers(db: &Database, args: Workers) -> Result<(), Failure> {
 }
 
 pub async fn replicas(db: &Database, args: Replicas) -> Result<(), Failure> {
-    let query = given(Query::<Replica>::new().states(args.state), args.kind, Query::running);
+    let query = given(Query::<Replica>::new().states(args.state), args.kind, Query::runs_kind);
     let query = given(query, args.scope, Query::<Replica>::scope);
     Printer::new(Some(Limit::All), args.json).print(db, query).await
 }

@@ -99,8 +99,10 @@ pub async fn run(db: &Database, command: Command) -> Result<(), Failure> {
 
 async fn change(db: &Database, chosen: &Chosen, function: &str, done: &str) -> Result<(), Failure> {
     let Chosen { kind, key, id, .. } = chosen;
-    let sql = format!("SELECT {}.{function}($1, $2, $3)", db.schema);
-    let params = [(kind as _, Type::TEXT), (key as _, Type::TEXT), (id as _, Type::INT8)];
+    let places = if id.is_some() { "$1, $2, $3" } else { "$1, $2" };
+    let sql = format!("SELECT {}.{function}({places})", db.schema);
+    let mut params = vec![(kind as _, Type::TEXT), (key as _, Type::TEXT)];
+    params.extend(id.as_ref().map(|id| (id as _, Type::INT8)));
     let call = async |client: &pgfleet::tokio_postgres::Client| {
         Ok(client.query_typed_one(&sql, &params).await?.try_get::<_, i64>(0)?)
     };

@@ -3,8 +3,8 @@
 use clap::builder::styling::Style;
 use jiff::Timestamp;
 use pgfleet::inspect::{
-    Checkpoint, ClaimEvent, Cursor, EventKind, Instance, Mail, MailState, Outcome, Record, Replica,
-    ReplicaState, Row, Run, State,
+    Checkpoint, ClaimChange, ClaimEvent, Cursor, Instance, Mail, MailState, Outcome, Record,
+    Replica, ReplicaState, Row, Run, State,
 };
 use serde_json::Value;
 
@@ -160,7 +160,7 @@ impl Tabular for ClaimEvent {
         let cells = |event: &Self| {
             [
                 format!("{:.3}", event.at).into(),
-                Piece::new(event.event.as_str(), bad_if(event.event == EventKind::Expired)),
+                Piece::new(event.event.as_str(), bad_if(event.event == ClaimChange::Expired)),
                 (&event.kind).into(),
                 key(&event.key),
                 slot(event.slot),

@@ -31,11 +31,17 @@ RETURNS TABLE (
       AND (w.kind = 'pgfleet.manager' OR _is_eligible(own.kinds, own.scope, own.labels, w.kind, w.scope, w.requires))
 $$;
 
--- Those of `ids` that may have a free slot, or none if the lease may not claim.
+CREATE OR REPLACE FUNCTION _may_claim(holder bigint, of_epoch bigint) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM lease l WHERE l.id = holder AND _is_live(l) AND NOT draining AND epoch <= of_epoch);
+END $$;
+
+-- Those of `ids` that may have a free slot, or NULL if there are none.
 --
--- An idle fleet's attempts are for runs of rows that are all held. Two range scans strike those out
+-- Most attempts are for runs of rows that are all held. Two range scans strike those out
 -- for a quarter of what a look-up of each costs. A row that the scans do not reach stays in.
-CREATE OR REPLACE FUNCTION _unfilled(holder bigint, of_epoch bigint, ids bigint[]) RETURNS bigint[]
+CREATE OR REPLACE FUNCTION _unfilled(ids bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 DECLARE
     lowest bigint;
@@ -52,19 +58,19 @@ BEGIN
                          WHERE worker_id BETWEEN lowest AND highest ORDER BY worker_id LIMIT most)
              ) AS seen (id, is_asked, target, is_held)
         GROUP BY id HAVING bool_or(is_asked) AND (count(is_held) >= max(target)) IS NOT TRUE) unfilled;
-    IF ids IS NULL THEN
-        RETURN NULL;
-    END IF;
-    RETURN (SELECT ids FROM lease l WHERE l.id = holder AND _is_live(l) AND NOT draining AND epoch <= of_epoch);
+    RETURN ids;
 END $$;
 
 -- The first half of an attempt, and all of one that is declined: the rows that are free, as JSON,
 -- and if there are any, the members.
-CREATE OR REPLACE FUNCTION _vacancies(holder bigint, of_epoch bigint, ids bigint[], OUT vacancies text, OUT members text)
+CREATE OR REPLACE FUNCTION _vacancies(
+    holder bigint, of_epoch bigint, ids bigint[], OUT may_claim boolean, OUT vacancies text, OUT members text
+)
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    ids := _unfilled(holder, of_epoch, ids);
+    may_claim := _may_claim(holder, of_epoch);
+    ids := CASE WHEN may_claim THEN _unfilled(ids) END;
     IF ids IS NOT NULL THEN
         SELECT json_agg(json_build_array(id, coalesce(other_leases, '{}'), open_slots, is_offered) ORDER BY id)
         INTO vacancies FROM _claimable(holder, ids);
@@ -139,7 +145,12 @@ BEGIN
         FROM by_kind WHERE s.lease_id = holder AND s.kind = by_kind.kind AND _trial_is_due(s.next_trial_at, s.trial_token)
     )
     SELECT coalesce(min(token), 0), coalesce(max(token), 0) INTO first_token, last_token FROM made;
-    INSERT INTO change (what) SELECT 'members' WHERE first_token > 0;
+    -- Claims among several rows may change which of the rest are another replica's to take, so only those notify.
+    IF first_token > 0 AND cardinality(ids) = 1 AND (SELECT kind <> 'pgfleet.manager' FROM worker WHERE id = ids[1]) THEN
+        INSERT INTO change (what, ids) VALUES ('claimed', ids);
+    ELSIF first_token > 0 THEN
+        INSERT INTO change (what) VALUES ('members');
+    END IF;
 END $$;
 
 -- The second half of an attempt. Returns the range of the new tokens, or NULLs if the lease may not claim.

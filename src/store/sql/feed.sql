@@ -63,13 +63,21 @@ END $$;
 --
 -- NOTIFY serialises the commits that carry it, so it is skipped when one went out a moment ago; a
 -- notified reader looks again shortly after. Freed slots and asks always notify: they come in batches.
+--
+-- The first NOTIFY to all after a quiet time says 'lone'. The one after it is never skipped, so its readers
+-- need not look again. `notified_at` holds twice the millisecond of the last one, plus 1 if that was lone.
 CREATE OR REPLACE FUNCTION _notify() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     millis bigint;
+    last_notified bigint;
+    is_lone boolean;
     holder bigint;
     this_wake bigint;
 BEGIN
+    IF NEW.what = 'claimed' THEN
+        RETURN NULL;
+    END IF;
     -- This spares a storm of wakes on one row the look-ups below.
     IF NEW.what = 'wake' THEN
         this_wake := _notify_period() | (NEW.ids[1] & ((1::bigint << 40) - 1));
@@ -89,8 +97,11 @@ BEGIN
         RETURN NULL;
     END IF;
     millis := _clock_micros() / 1000;
-    IF NEW.what = 'freed' OR abs(millis - coalesce(pg_sequence_last_value('notified_at'), 0)) >= 10 THEN
-        PERFORM setval('notified_at', millis), pg_notify(TG_TABLE_SCHEMA, '') WHERE _may_notify();
+    last_notified := coalesce(pg_sequence_last_value('notified_at'), 0);
+    IF NEW.what = 'freed' OR last_notified % 2 = 1 OR abs(millis - last_notified / 2) >= 10 THEN
+        is_lone := NEW.what <> 'freed' AND abs(millis - last_notified / 2) >= 100;
+        PERFORM setval('notified_at', millis * 2 + is_lone::integer),
+                pg_notify(TG_TABLE_SCHEMA, CASE WHEN is_lone THEN 'lone' ELSE '' END) WHERE _may_notify();
     END IF;
     RETURN NULL;
 END $$;

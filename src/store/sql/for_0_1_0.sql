@@ -73,7 +73,7 @@ LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     SELECT * INTO mark, standing, missed, changed, freed, woken, members, leases_due, tidying_due
-    FROM _listing(holder, since, was_managing, with_members, retention);
+    FROM _listing(holder, since, was_managing, with_members, retention, false);
     IF members IS NOT NULL THEN
         members := _members_by_count(holder);
     END IF;
@@ -87,7 +87,7 @@ CREATE OR REPLACE FUNCTION _find_free(
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    unfilled bigint[] := _unfilled(holder, of_epoch, ids);
+    unfilled bigint[] := CASE WHEN _may_claim(holder, of_epoch) THEN _unfilled(ids) END;
 BEGIN
     SELECT array_agg(id), array_agg(late) INTO ids, overdue
     FROM (SELECT id, bool_or(late) AS late

@@ -24,7 +24,8 @@ GRANT EXECUTE ON FUNCTION
     _may_notify, _notify_period, _is_time_to_notify, _sees_all, _news_since,
     -- mail.sql
     _mailbox_limit, _is_too_long, _room_for_mail, _store_mail, _refuse_full_mailbox, _read_mail, _close_mail,
-    _answer_mail, _answer_batch, _row_id, resend_mail, drop_mail,
+    _answer_mail, _answer_batch, _row_id, _require_mail_id, _resend_mail, resend_mail(text, text),
+    resend_mail(text, text, bigint), drop_mail(text, text), drop_mail(text, text, bigint),
     -- asks.sql
     _require_sender, _send_asks, _lapse_asks, _withdraw_asks, _collect_replies, _sweep_asks,
     -- schedules.sql
@@ -39,7 +40,7 @@ GRANT EXECUTE ON FUNCTION
     _offer_counts, _trial_is_due, _loads, _members, _reweigh, _holders, _recipients, _has_row, _offer,
     move(text, text, text),
     -- claims.sql
-    _claimable, _unfilled, _vacancies, _admit, _make_claims, _claim_picks, _claims_page, _raise_epoch, _standing,
+    _claimable, _may_claim, _unfilled, _vacancies, _admit, _make_claims, _claim_picks, _claims_page, _raise_epoch, _standing,
     _claim_manager,
     -- runs.sql
     _store_runs, _store_summary, _sweep_runs,
@@ -50,11 +51,13 @@ GRANT EXECUTE ON FUNCTION
     -- checkpoints.sql
     _slot_of, _put_checkpoint, _save_checkpoint, _lock_checkpoint, _load_checkpoint, _suspend,
     -- progress.sql
-    _table_epoch, _record_progress, record_progress,
+    _table_epoch, _record_progress, _begin_firing, record_progress,
     -- tidy.sql
     _round_is_due, _prune_changes, _merge_wakes, _sweep_removals, _sweep_placement, _restore_setting, _tidy,
     -- reconcile.sql
     _listing, _row_ids, _rows_by_id,
+    -- audit.sql
+    _row_versions, _claims_checksum,
     -- survey.sql
     _row_states, _count_rows, _find_rows, _may_survey_as_owner, _count_rows_as_owner, _find_rows_as_owner,
     -- for_0_1_0.sql

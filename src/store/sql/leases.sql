@@ -86,11 +86,12 @@ BEGIN
     ), counted AS (
         INSERT INTO lease_load AS l
         SELECT lease_id, kind, -sum(weight), -count(*) FILTER (WHERE slot >= 0),
-               -count(*) FILTER (WHERE slot >= 0 AND NOT has_requires), count(*)
+               -count(*) FILTER (WHERE slot >= 0 AND NOT has_requires), count(*), count(*)
         FROM locked WHERE kind <> 'pgfleet.manager' GROUP BY lease_id, kind ORDER BY lease_id, kind
         ON CONFLICT (lease_id, kind) DO UPDATE
         SET weight = greatest(l.weight + excluded.weight, 0), slots = greatest(l.slots + excluded.slots, 0),
-            plain_slots = greatest(l.plain_slots + excluded.plain_slots, 0), changes = l.changes + excluded.changes
+            plain_slots = greatest(l.plain_slots + excluded.plain_slots, 0), changes = l.changes + excluded.changes,
+            freed_claims = l.freed_claims + excluded.freed_claims
     ), records AS MATERIALIZED (
         SELECT t.ctid AS place, locked.slot, locked.lease_id
         FROM locked, LATERAL (SELECT ctid, failures FROM track_record WHERE worker_id = locked.worker_id AND slot = locked.slot OFFSET 0) t
@@ -106,8 +107,8 @@ BEGIN
             SELECT lease_id FROM (SELECT * FROM claim WHERE worker_id = t.worker_id OFFSET 0) c WHERE c.slot = t.slot)
         WHERE t.ctid = ANY (ARRAY(SELECT place FROM records WHERE slot >= 0))
     )
-    -- A row's present life may be a later one than the claim's.
-    SELECT array_agg(token), array_agg((SELECT w.id FROM worker w WHERE w.kind = locked.kind AND w.key = locked.key))
+    -- A row's present life may be a later one than the claim's. Readers count these ids, so each claim has one.
+    SELECT array_agg(token), array_agg(coalesce((SELECT w.id FROM worker w WHERE w.kind = locked.kind AND w.key = locked.key), worker_id))
     INTO freed, rows_freed FROM locked;
     IF freed IS NULL THEN
         RETURN;
@@ -118,7 +119,7 @@ BEGIN
     UPDATE offer SET expires_at = clock_timestamp() + interval '2 seconds'
     WHERE by_holder AND token = ANY (freed) AND to_lease = ANY (ARRAY(SELECT _member_ids()));
     DELETE FROM offer WHERE token = ANY (freed) AND expires_at IS NULL;
-    INSERT INTO change (what, ids) VALUES ('freed', array_remove(rows_freed, NULL));
+    INSERT INTO change (what, ids) VALUES ('freed', rows_freed);
 END $$;
 
 CREATE OR REPLACE FUNCTION _drain(holder bigint) RETURNS void

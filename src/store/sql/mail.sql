@@ -227,7 +227,17 @@ BEGIN
     RETURN found_id;
 END $$;
 
-CREATE OR REPLACE FUNCTION resend_mail(kind text, key text, id bigint DEFAULT NULL) RETURNS bigint
+-- An id often comes from a subquery, and one that found nothing must not stand for all mail.
+CREATE OR REPLACE FUNCTION _require_mail_id(id bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    IF id IS NULL THEN
+        RAISE 'pgfleet: the mail''s id is NULL; leave that argument out to change all of the row''s set-aside mail'
+            USING ERRCODE = 'null_value_not_allowed';
+    END IF;
+    RETURN id;
+END $$;
+
+CREATE OR REPLACE FUNCTION _resend_mail(kind text, key text, first_id bigint, last_id bigint) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     mailbox bigint := _row_id(kind, key);
@@ -237,8 +247,7 @@ BEGIN
     PERFORM _refuse_full_mailbox(kind, key) WHERE room <= 0;
     UPDATE stored_mail SET state = 'waiting', set_aside_at = NULL, refusal = NULL, recount_at = 0 WHERE ctid = ANY (ARRAY(
         SELECT m.ctid FROM stored_mail m
-        WHERE m.worker_id = mailbox AND m.state = 'set_aside'
-          AND m.id BETWEEN coalesce(resend_mail.id, 0) AND coalesce(resend_mail.id, 9223372036854775807)
+        WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND m.id BETWEEN first_id AND last_id
         ORDER BY m.id LIMIT room FOR UPDATE));
     GET DIAGNOSTICS resent = ROW_COUNT;
     IF resent > 0 THEN
@@ -251,31 +260,45 @@ BEGIN
     END IF;
     RETURN resent;
 END $$;
-COMMENT ON FUNCTION resend_mail IS 'Puts a row''s set-aside mail, or the one with this id, back in its mailbox. Returns how many.';
 
-CREATE OR REPLACE FUNCTION drop_mail(kind text, key text, id bigint DEFAULT NULL) RETURNS bigint
+CREATE OR REPLACE FUNCTION resend_mail(kind text, key text) RETURNS bigint LANGUAGE sql
+RETURN _resend_mail(kind, key, 0, 9223372036854775807);
+COMMENT ON FUNCTION resend_mail(text, text) IS 'Puts a row''s set-aside mail back in its mailbox. Returns how many.';
+
+CREATE OR REPLACE FUNCTION resend_mail(kind text, key text, id bigint) RETURNS bigint LANGUAGE sql
+RETURN _resend_mail(kind, key, _require_mail_id(id), id);
+COMMENT ON FUNCTION resend_mail(text, text, bigint) IS 'Puts one set-aside mail back in its mailbox. Returns 1, or 0 if there is none.';
+
+CREATE OR REPLACE FUNCTION drop_mail(kind text, key text) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     mailbox bigint := _row_id(kind, key);
     dropped bigint;
 BEGIN
-    IF id IS NULL THEN
-        DELETE FROM stored_mail WHERE ctid = ANY (ARRAY(
-            SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside'
-            ORDER BY m.id LIMIT _mailbox_limit() FOR UPDATE));
-    ELSE
-        DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'waiting' AND m.id = drop_mail.id;
-        IF FOUND THEN
-            -- Passes may have been failing on it, so the mail behind it gets a tick.
-            INSERT INTO change (what, ids) VALUES ('mail', ARRAY[mailbox]);
-            RETURN 1;
-        END IF;
-        DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND m.id = drop_mail.id;
-    END IF;
+    DELETE FROM stored_mail WHERE ctid = ANY (ARRAY(
+        SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside'
+        ORDER BY m.id LIMIT _mailbox_limit() FOR UPDATE));
     GET DIAGNOSTICS dropped = ROW_COUNT;
     RETURN dropped;
 END $$;
-COMMENT ON FUNCTION drop_mail IS 'Deletes a row''s set-aside mail, or the one with this id, waiting or not. Returns how many.';
+COMMENT ON FUNCTION drop_mail(text, text) IS 'Deletes a row''s set-aside mail. Returns how many.';
+
+CREATE OR REPLACE FUNCTION drop_mail(kind text, key text, id bigint) RETURNS bigint
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    mailbox bigint := _row_id(kind, key);
+    mail_id bigint := _require_mail_id(id);
+BEGIN
+    DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'waiting' AND m.id = mail_id;
+    IF FOUND THEN
+        -- Passes may have been failing on it, so the mail behind it gets a tick.
+        INSERT INTO change (what, ids) VALUES ('mail', ARRAY[mailbox]);
+        RETURN 1;
+    END IF;
+    DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND m.id = mail_id;
+    RETURN FOUND::integer;
+END $$;
+COMMENT ON FUNCTION drop_mail(text, text, bigint) IS 'Deletes one mail, waiting or set aside. Returns 1, or 0 if there is none.';
 
 -- Mail that is loaded from a backup brings its `sent_at`, and its row is about to follow.
 CREATE OR REPLACE TRIGGER forget_removal AFTER INSERT ON stored_mail

@@ -54,6 +54,24 @@ BEGIN
     END IF;
 END $$;
 
+-- Notes that a schedule's firing has begun, by replacing its checkpoint `before` with `after`. It does so
+-- only while the time is from `due` up to `until`. The caller commits at once, so this holds the fence.
+CREATE OR REPLACE FUNCTION _begin_firing(
+    of_token bigint, before jsonb, after jsonb, due timestamptz, until timestamptz,
+    OUT has_begun boolean, OUT clock timestamptz, OUT role text
+) LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    clock := clock_timestamp();
+    role := current_setting('role');
+    UPDATE saved_checkpoint SET value = after, saved_at = now(), due_at = due
+    WHERE worker_id = (SELECT worker_id FROM claim WHERE token = of_token) AND slot = 0 AND value = before
+      AND clock >= due AND clock < until;
+    has_begun := FOUND;
+    IF has_begun THEN
+        PERFORM _hold(of_token, false);
+    END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION record_progress(receipt text) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     token bigint := substring(receipt FROM '^\{"token":(\d{1,19}),');

@@ -2,13 +2,20 @@
 
 -- All of an idle reconcile. It is STABLE, so everything in it is read under the snapshot that it
 -- returns. It writes nothing: it only says when a sweep is due.
+--
+-- If just one row has changed, `has_row` is true, and the columns after it are what `_rows_by_id` gives
+-- for that row. That saves every replica a statement for the commonest change.
 CREATE OR REPLACE FUNCTION _listing(
-    holder bigint, since text, was_managing boolean, with_members boolean, retention bigint,
+    holder bigint, since text, was_managing boolean, with_members boolean, retention bigint, count_freed boolean,
     OUT mark text, OUT standing text, OUT missed boolean, OUT changed bigint[], OUT freed bigint[], OUT woken bigint[],
-    OUT members text, OUT leases_due boolean, OUT tidying_due boolean, OUT mailed_rows bigint[], OUT mail_ids bigint[]
+    OUT members text, OUT leases_due boolean, OUT tidying_due boolean, OUT mailed_rows bigint[], OUT mail_ids bigint[],
+    OUT claimed bigint[], OUT freed_listed bigint, OUT freed_total bigint, OUT has_row boolean,
+    OUT id bigint, OUT version xid, OUT kind text, OUT key bytea, OUT scope bytea, OUT requires bytea, OUT weight integer,
+    OUT target integer, OUT suspended boolean, OUT poll_rate bigint, OUT config text, OUT move_to bigint
 )
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+#variable_conflict use_column
 DECLARE
     run text := _server_run();
     present pg_snapshot := pg_current_snapshot();
@@ -37,12 +44,25 @@ BEGIN
                array_agg(id) FILTER (WHERE what = 'freed' AND id IS NOT NULL),
                array_agg(id) FILTER (WHERE what = 'wake'),
                array_agg(id) FILTER (WHERE what = 'mail'), array_agg(mail_id) FILTER (WHERE what = 'mail'),
-               bool_or(what IN ('members', 'freed')), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
-        INTO changed, freed, woken, mailed_rows, mail_ids, members_changed, missed
+               array_agg(id) FILTER (WHERE what = 'claimed'),
+               bool_or(what IN ('members', 'freed', 'claimed')), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
+        INTO changed, freed, woken, mailed_rows, mail_ids, claimed, members_changed, missed
         FROM (SELECT * FROM _news_since(previous) LIMIT most_news) news;
+        freed_listed := cardinality(freed);
         IF NOT missed AND pg_snapshot_xmin(previous) < pg_snapshot_xmax(pruned) THEN
             missed := NOT _sees_all(previous, pruned);
         END IF;
+    END IF;
+
+    -- A lease that ends takes its counts along. With the ids mixed in, the total then never looks unchanged.
+    IF count_freed OR missed THEN
+        freed_total := (SELECT coalesce(sum(freed_claims), 0) FROM lease_load) + (SELECT coalesce(bit_xor(id), 0) FROM lease);
+    END IF;
+
+    has_row := NOT missed AND (cardinality(changed) = 1) IS TRUE;
+    IF has_row THEN
+        SELECT * INTO id, version, kind, key, scope, requires, weight, target, suspended, poll_rate, config, move_to
+        FROM _rows_by_id(holder, changed, 1);
     END IF;
 
     -- A manager's standing cannot change without news or an expiry, which spares an idle look a join.
@@ -77,7 +97,7 @@ END $$;
 --
 -- Names travel as bytes, since one that is not UTF-8 would fail the whole answer as text.
 CREATE OR REPLACE FUNCTION _rows_by_id(holder bigint, ids bigint[], most_bytes bigint) RETURNS TABLE (
-    id bigint, kind text, key bytea, scope bytea, requires bytea, weight integer, target integer, suspended boolean,
+    id bigint, version xid, kind text, key bytea, scope bytea, requires bytea, weight integer, target integer, suspended boolean,
     poll_rate bigint, config text, move_to bigint
 )
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
@@ -86,8 +106,8 @@ DECLARE
     own lease := (SELECT l FROM lease l WHERE l.id = holder);
     is_utf8 boolean := getdatabaseencoding() = 'UTF8';
 BEGIN
-    FOR id, kind, key, scope, requires, weight, target, suspended, poll_rate, config, move_to IN
-        SELECT w.id, w.kind,
+    FOR id, version, kind, key, scope, requires, weight, target, suspended, poll_rate, config, move_to IN
+        SELECT w.id, w.xmin, w.kind,
                CASE WHEN is_utf8 THEN convert_to(w.key, 'UTF8') ELSE _utf8_bytes(w.key) END,
                CASE WHEN w.scope <> '' THEN _utf8_bytes(w.scope) END,
                CASE WHEN w.requires <> '{}' THEN _utf8_bytes(w.requires::text) END,

@@ -65,7 +65,7 @@ CREATE TABLE worker_removal (id bigint PRIMARY KEY);
 -- The change feed; see feed.sql.
 CREATE TABLE change (
     xid  xid8 NOT NULL DEFAULT pg_current_xact_id(),
-    what text NOT NULL, -- row, move, freed, wake, mail, ask, members, truncate or settled
+    what text NOT NULL, -- row, move, claimed, freed, wake, mail, ask, members, truncate or settled
     -- The ids of rows. For mail or an ask, the id of one row and then that of the mail.
     ids  bigint[]
 );
@@ -100,7 +100,7 @@ CREATE TABLE setting (
 INSERT INTO setting DEFAULT VALUES;
 COMMENT ON COLUMN setting.notify IS 'Whether changes send NOTIFY. Without it, replicas find them at their next reconcile.';
 
--- When the last NOTIFY went out, in milliseconds. A sequence is written without a lock.
+-- When the last NOTIFY to all went out; see `_notify`. A sequence is written without a lock.
 CREATE SEQUENCE notified_at;
 
 -- Which leases have had a NOTIFY of their own just now, and which row was woken last; see `_notify`.
@@ -317,6 +317,8 @@ CREATE TABLE lease_load (
     plain_slots bigint NOT NULL,
     -- Rises with each claim, release and offer, but not with a changed weight.
     changes     bigint NOT NULL,
+    -- How many of its claims have been freed. Replicas check the change feed against this.
+    freed_claims bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (lease_id, kind)
 );
 

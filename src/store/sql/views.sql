@@ -26,7 +26,7 @@ CREATE OR REPLACE VIEW instance AS
 SELECT c.kind, c.key, CASE WHEN c.slot >= 0 THEN c.slot::integer END AS slot, c.token,
        l.name AS replica, l.id AS replica_id, c.claimed_at,
        coalesce(t.failures, 0) AS failures, t.last_error, t.last_error_at,
-       l.labels, NOT EXISTS (SELECT FROM worker w WHERE w.id = c.worker_id) AS removed,
+       l.labels AS replica_labels, NOT EXISTS (SELECT FROM worker w WHERE w.id = c.worker_id) AS removed,
        (SELECT max(i.at) FROM incident i WHERE i.worker_id = c.worker_id AND i.token = c.token AND i.duration IS NULL) AS stuck_since
 FROM claim c
 JOIN lease l ON l.id = c.lease_id AND _is_live(l)
@@ -66,16 +66,16 @@ COMMENT ON VIEW run IS 'Each row''s recent failures, recoveries and overlong job
 
 CREATE OR REPLACE VIEW activity AS
 SELECT at, span * interval '1 microsecond' AS span, replica, lease_id AS replica_id, kind, instances, claims, passes, failures,
-       duration * interval '1 microsecond' AS duration, max_duration * interval '1 microsecond' AS max_duration,
-       polling * interval '1 microsecond' AS polling,
-       lateness * interval '1 microsecond' AS lateness, max_lateness * interval '1 microsecond' AS max_lateness
+       duration * interval '1 microsecond' AS total_duration, max_duration * interval '1 microsecond' AS max_duration,
+       polling * interval '1 microsecond' AS thread_time,
+       lateness * interval '1 microsecond' AS total_lateness, max_lateness * interval '1 microsecond' AS max_lateness
 FROM kind_summary;
 COMMENT ON VIEW activity IS 'What each kind''s passes did on each replica, in short spans of the last hour.';
 
 CREATE OR REPLACE VIEW row_activity AS
 SELECT s.at, s.span * interval '1 microsecond' AS span, s.replica, s.lease_id AS replica_id, s.kind, w.key, r.passes,
-       r.duration * interval '1 microsecond' AS duration, r.max_duration * interval '1 microsecond' AS max_duration,
-       r.polling * interval '1 microsecond' AS polling
+       r.duration * interval '1 microsecond' AS total_duration, r.max_duration * interval '1 microsecond' AS max_duration,
+       r.polling * interval '1 microsecond' AS thread_time
 FROM kind_summary s,
      unnest(s.row_ids, s.row_passes, s.row_duration, s.row_max_duration, s.row_polling) AS r (id, passes, duration, max_duration, polling),
      LATERAL (SELECT key FROM worker WHERE id = r.id OFFSET 0) w;
@@ -168,7 +168,7 @@ LATERAL (
              WHEN cardinality(c.holders) >= coalesce(w.target, (SELECT count(active_since) FROM eligible)) THEN NULL
         ELSE coalesce(
             -- Of the replicas that do not hold the row, the one that comes nearest to taking it gives the reason.
-            (SELECT (ARRAY['no_labels', 'standby', 'no_room', 'handoff'])[max(
+            (SELECT (ARRAY['missing_labels', 'standby', 'no_room', 'pending'])[max(
                         CASE WHEN NOT r.labels @> w.requires THEN 1
                              WHEN r.active_since IS NULL THEN 2
                              WHEN (r.room -> w.kind)::numeric < w.weight THEN 3

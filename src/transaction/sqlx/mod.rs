@@ -18,7 +18,7 @@ pub use self::driver::{SqlxConnection, SqlxPool};
 pub use self::error::SqlxTransactionError;
 use self::error::SqlxTransactionError::{Checkpoint, ClaimLost, OutcomeUnknown, Unavailable};
 use super::connections::{QUICK, SLOW};
-use super::fence::{Fence, LOAD_CHECKPOINT, RECORD_PROGRESS, SAVE_CHECKPOINT, SUSPEND, storable};
+use super::fence::{Fence, LOAD_CHECKPOINT, SAVE_CHECKPOINT, SUSPEND, storable};
 use crate::store::Schema;
 use crate::store::command::{self, Value, Values};
 use crate::{Error, RowMessage, Tick, TransactionError};
@@ -151,15 +151,6 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         self.fence.note_answer(mail, outcome.map(drop).map_err(SqlxTransactionError::into_answer))
     }
 
-    /// Records a firing or a batch, and commits.
-    pub(crate) async fn record_and_commit(
-        mut self,
-        receipt: String,
-    ) -> Result<(), SqlxTransactionError<P::Error>> {
-        self.call(RECORD_PROGRESS, Some(receipt)).await?;
-        self.commit().await
-    }
-
     async fn call(
         &mut self,
         function: &str,
@@ -206,11 +197,19 @@ impl<P: SqlxPool> SqlxTransaction<P> {
     }
 
     /// Commits, if the claim still stands. `Ok` means that it did.
-    pub async fn commit(mut self) -> Result<(), SqlxTransactionError<P::Error>> {
+    pub async fn commit(self) -> Result<(), SqlxTransactionError<P::Error>> {
+        self.record_and_commit(None).await
+    }
+
+    /// Commits, along with the record of the firing or batch that has this receipt.
+    pub(crate) async fn record_and_commit(
+        mut self,
+        receipt: Option<&str>,
+    ) -> Result<(), SqlxTransactionError<P::Error>> {
         self.check_usable()?;
         // sqlx believes that its transaction is still open. The chained one is empty, and is there
         // for sqlx to roll back as it returns the connection to the pool.
-        let sql = format!("{} AND CHAIN", self.fence.commit_sql());
+        let sql = format!("{} AND CHAIN", self.fence.commit_sql(receipt));
         self.fence.committing = true;
         let error = match timeout(SLOW, self.connection().batch(sql)).await {
             Ok(Ok(_)) => {

@@ -8,7 +8,7 @@ use super::parts::{
 use super::{Page, charts, replicas};
 use crate::inspect::internal::{self as text, escape};
 use crate::inspect::{
-    Check, EventKind, Handoff, Inspector, Mail, MailState, Minute, Overview, Query, ReplicaState,
+    Check, ClaimChange, Handoff, Inspector, Mail, MailState, Minute, Overview, Query, ReplicaState,
     State, Top, TopQuery,
 };
 use crate::ui::Access;
@@ -131,7 +131,7 @@ impl OverviewPage {
             td.grow {
                 @if let Some(replica) = &handoff.replica { (replica_link(replica)) " " }
                 @match handoff.event {
-                    EventKind::Expired => span.alarm { "lost" },
+                    ClaimChange::Expired => span.alarm { "lost" },
                     event => (event),
                 }
                 " "

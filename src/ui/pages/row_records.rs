@@ -63,7 +63,7 @@ pub fn holders(holders: &Listed<Instance>, now: Timestamp) -> Markup {
     let headings = ["Replica", "Labels?", "#Failures", "#Token?", "#Claimed"];
     holders.draw("No live replica holds it.", "instances", &headings, |holder| html! {
         td.tight { (on(Some(&holder.replica), holder.slot)) @if holder.stuck_since.is_some() { " " (badge("stuck")) } }
-        td.grow.minor { (labels(&holder.labels)) }
+        td.grow.minor { (labels(&holder.replica_labels)) }
         td.number.alarm[holder.failures > 0] { (number(holder.failures)) }
         td.number.minor { (holder.token) }
         td.number { (ago(holder.claimed_at, now)) }

@@ -46,7 +46,7 @@ async fn told_mail_is_listed_and_what_was_set_aside_is_sent_again_or_dropped() {
     assert!(told.code == 0 && told.err.contains("unserved"), "{told:?}");
     let id = told.out.trim();
     let listed = json(url, "mail list --state waiting").await;
-    assert!(listed[0]["id"] == id && listed[0]["age_seconds"].is_number(), "{listed}");
+    assert!(listed[0]["id"] == id && listed[0]["age"].is_number(), "{listed}");
     assert!(!format!("{listed}{}", ok(url, "mail list").await).contains("hunter2"));
     assert_eq!(json(url, "mail list --bodies").await[0]["body"], "hunter2");
     ok(url, "tell job x null").await;

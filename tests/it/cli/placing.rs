@@ -74,7 +74,7 @@ async fn the_tables_show_placement_only_to_a_fleet_that_uses_it() {
     let fields =
         ["relative_size", "weight", "load", "max_weight", "sick_in"].map(|name| &shown[name]);
     assert_eq!(json!(fields), json!([2, {"sync": 5}, {"sync": 2.5}, {"sync": 10}, []]));
-    assert_eq!(json(url, "instances --key y").await[0]["labels"], shown["labels"]);
+    assert_eq!(json(url, "instances --key y").await[0]["replica_labels"], shown["labels"]);
     plain.shutdown().await.unwrap();
     eu.shutdown().await.unwrap();
 }
@@ -98,7 +98,7 @@ async fn check_names_the_rows_that_fit_nowhere_among_many_other_problems() {
     );
     assert_shows(&ran.out, &["held by 1 of 2; no other live replica", "--wait-reason no_room"]);
     assert_eq!(json(url, "status").await["rows_without_room"], 1);
-    let listed = json(url, "workers --wait-reason no_room,no_labels").await;
+    let listed = json(url, "workers --wait-reason no_room,missing_labels").await;
     assert_eq!((listed.as_array().unwrap().len(), &listed[0]["key"]), (1, &json!("whale")));
     fleet.shutdown().await.unwrap();
 }

@@ -14,6 +14,7 @@ mod reshard;
 mod restore;
 mod row_security;
 mod shards;
+mod shared_look;
 mod tables;
 mod updated_copies;
 

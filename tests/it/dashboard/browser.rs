@@ -73,7 +73,7 @@ async fn under_a_prefix_in_axum_rows_are_filtered_paged_and_changed_and_markup_s
         .send(Declare::many((100..160).map(|n| Declare::new("idle", format!("t{n}")))))
         .await
         .unwrap();
-    let dashboard = Dashboard::new(&fleet).axum_with(|_| async { everything() });
+    let dashboard = Dashboard::new(&fleet).axum_0_8_with(|_| async { everything() });
     let app = in_axum(Router::new().nest_service("/admin/fleet", dashboard)).await;
     let browser = Browser::desktop().await;
     let is_harmless = async || {

@@ -41,11 +41,11 @@ fn access_of(role: Option<&[u8]>) -> Access {
 async fn mounted_it_is_read_only_until_the_apps_callback_allows_more() {
     let (db, fleet) = one_row().await;
     let dashboard = Dashboard::new(&fleet);
-    let guarded = dashboard.axum_with(|request| async move {
+    let guarded = dashboard.axum_0_8_with(|request| async move {
         access_of(request.headers.get("role").map(|role| role.as_bytes()))
     });
     let app = Router::new()
-        .nest_service("/tools/a/open", dashboard.axum())
+        .nest_service("/tools/a/open", dashboard.axum_0_8())
         .nest_service("/tools/a/guarded", guarded);
     let callback = |request: HttpRequest| async move {
         access_of(request.headers().get("role").map(|role| role.as_bytes()))
@@ -91,8 +91,8 @@ async fn secrets_are_hidden_even_just_after_someone_else_has_seen_them() {
     db.client().await.batch_execute(store).await.unwrap();
     let dashboard = Dashboard::new(&fleet);
     let app = Router::new()
-        .nest_service("/all", dashboard.axum_with(|_| async { everything() }))
-        .fallback_service(dashboard.axum());
+        .nest_service("/all", dashboard.axum_0_8_with(|_| async { everything() }))
+        .fallback_service(dashboard.axum_0_8());
     let app = in_axum(app).await;
     let shown = get(app, &format!("/all{ROW}")).await;
     for secret in ["config", "checkpoint", "body", "reason"] {

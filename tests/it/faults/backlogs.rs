@@ -111,7 +111,7 @@ async fn a_report_that_hangs_holds_up_no_claim_and_no_release() {
 async fn a_reconcile_that_is_far_behind_lists_afresh_instead_of_reading_the_backlog() {
     let db = TestDb::new().await;
     let (sql, (a, _)) = (db.client().await, Holder::of_x(db.url()).await);
-    let look = "SELECT mark, missed FROM pgfleet.lease, pgfleet._listing(id, $1, false, false, 86400000000)";
+    let look = "SELECT mark, missed FROM pgfleet.lease, pgfleet._listing(id, $1, false, false, 86400000000, false)";
     let mark: String = sql.query_one(look, &[&None::<&str>]).await.unwrap().get(0);
     assert!(!sql.query_one(look, &[&mark]).await.unwrap().get::<_, bool>(1));
 

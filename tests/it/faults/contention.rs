@@ -145,7 +145,7 @@ async fn reconciles_and_renewals_stay_quick_under_an_old_snapshot() {
     let renewal = pages(&sql, &format!("SELECT pgfleet._renew({lease})")).await;
     let reconcile = pages(
         &sql,
-        &format!("SELECT pgfleet._listing({lease}, '{mark}', false, false, 86400000000)"),
+        &format!("SELECT pgfleet._listing({lease}, '{mark}', false, false, 86400000000, true)"),
     )
     .await;
     assert!(renewal < 150 && reconcile < 150, "{renewal} and {reconcile} pages");

@@ -62,6 +62,8 @@ async fn a_full_mailbox_and_a_row_with_no_limit_refuse_mail() {
         ("resend_mail('job', 'x')", "PF004"),
         ("tell('job', 'absent', '4')", "P0002"),
         ("drop_mail('job', 'absent')", "P0002"),
+        ("drop_mail('job', 'x', NULL)", "22004"),
+        ("resend_mail('job', 'x', NULL)", "22004"),
         ("tell('other', 'all', '4')", "55000"),
         ("tell('job', 'x', NULL)", "22004"),
     ] {

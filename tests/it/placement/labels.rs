@@ -18,10 +18,16 @@ async fn a_row_waits_for_a_replica_with_every_label_that_it_requires() {
         Declare::new("sync", "one").requires([("region", "eu")]),
     ];
     eu.send(Declare::many(rows)).await.unwrap();
-    until(&sql, PLACES, "both no_labels, case no_labels, each eu, empty no_labels, one eu").await;
+    until(
+        &sql,
+        PLACES,
+        "both missing_labels, case missing_labels, each eu, empty missing_labels, one eu",
+    )
+    .await;
 
     let gpu = idling(steady(&db, "gpu").label("region", "eu").label("gpu", "yes"), "sync").await;
-    until(&sql, PLACES, "both gpu, case no_labels, each gpu+eu, empty no_labels, one eu").await;
+    until(&sql, PLACES, "both gpu, case missing_labels, each gpu+eu, empty missing_labels, one eu")
+        .await;
     shut_down([eu, gpu]).await;
     stays_still(&sql).await;
     let claimants = "SELECT DISTINCT replica AS line FROM pgfleet.history";
@@ -49,7 +55,7 @@ async fn a_changed_requires_moves_the_row_with_its_checkpoint_even_if_it_is_pinn
     sql.batch_execute(r#"UPDATE pgfleet.worker SET requires = '{"region": "ap"}' WHERE key = 'x'"#)
         .await
         .unwrap();
-    until(&sql, PLACES, "x no_labels").await;
+    until(&sql, PLACES, "x missing_labels").await;
     assert_eq!(eu.send(row().requires_nothing()).await, Ok(1));
     until_started(&sql, 3).await;
     shut_down([eu, us]).await;

@@ -59,7 +59,7 @@ async fn an_old_replica_neither_sees_nor_gets_a_row_that_requires_labels() {
     let free = format!("SELECT key AS line FROM pgfleet.worker, {free} WHERE id = ANY (free)");
     assert_eq!(lines(&sql, &free).await, "plain");
     old.renew_and_claim().await;
-    assert_eq!(lines(&sql, PLACES).await, "each no_labels, eu no_labels, plain old");
+    assert_eq!(lines(&sql, PLACES).await, "each missing_labels, eu missing_labels, plain old");
     assert_eq!(lines(&sql, WEIGHTS).await, "old 7");
 
     // It stops a row that has left its listing.

@@ -91,6 +91,33 @@ async fn assert_each_second_once(sql: &Client) {
 }
 
 #[tokio::test]
+async fn a_firing_that_is_on_time_is_stored_as_pending_without_reading_the_checkpoint() {
+    let (db, sql) = database().await;
+    // Only passes go through the proxy.
+    let proxy = Proxy::start(db.port());
+    let through = Fleet::builder(db.url_via(proxy.port())).listen(false).start().await.unwrap();
+    let worker = schedule::worker(|firing: Firing| async move {
+        let is_pending = "SELECT 1 / count(*) FROM pgfleet.checkpoint WHERE (value ->> 'pending')::timestamptz = $1";
+        firing.transaction().await?.execute(is_pending, &[&firing.system_time()]).await?;
+        record(&firing).await
+    });
+    let builder = replica(db.url(), "a", LONG).pool(through.pool().clone());
+    let fleet = builder.worker(eager("job"), worker).start().await.unwrap();
+    fleet.send(row("x", EVERY_SECOND, Missed::All)).await.unwrap();
+    // On a busy machine a firing can be late, and then takes a whole pass.
+    let reads_in_two_firings = async || {
+        let reads = || proxy.requests("_load_checkpoint") + proxy.requests("SHOW");
+        let (before, fired) = (reads(), value::<i64>(&sql, "SELECT count(*) FROM fired").await);
+        fires(&sql, fired + 2).await;
+        reads() - before
+    };
+    eventually_eq("the statements that only read", reads_in_two_firings, 0).await;
+    fleet.shutdown().await.unwrap();
+    through.shutdown().await.unwrap();
+    assert_each_second_once(&sql).await;
+}
+
+#[tokio::test]
 async fn each_time_fires_once_and_never_early_across_a_handoff_behind_pgbouncer() {
     let (db, sql) = database().await;
     let bouncer = PgBouncer::start(db.url()).await;

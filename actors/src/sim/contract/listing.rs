@@ -12,9 +12,9 @@ use crate::row::Target;
 use crate::store::{Listing, Notification, Record, Report, Request};
 
 fn assert_no_news(listing: &Listing) {
-    let Listing { missed, complete, rows, changed, freed, woken, members, .. } = listing;
-    let named = rows.len() + changed.len() + freed.len() + woken.len();
-    assert!(!missed && !complete && named == 0 && members.is_none(), "{listing:?}");
+    let Listing { missed, rows, changed, freed, claimed, woken, members, .. } = listing;
+    let named = rows.len() + changed.len() + freed.len() + claimed.len() + woken.len();
+    assert!(!missed && named == 0 && members.is_none(), "{listing:?}");
 }
 
 const QUIET: Duration = Duration::from_millis(300);
@@ -29,15 +29,20 @@ impl Listener {
     }
 
     async fn hears(&mut self, what: &str) {
-        self.hears_only(Notification::Change, what).await;
+        self.hears_any_of(&[Notification::Change, Notification::LoneChange], what).await;
+    }
+
+    pub(super) async fn hears_only(&mut self, expected: Notification, what: &str) {
+        self.hears_any_of(&[expected], what).await;
     }
 
     /// Then waits for silence, since a store may skip a notification that follows another closely.
-    pub(super) async fn hears_only(&mut self, expected: Notification, what: &str) {
+    async fn hears_any_of(&mut self, expected: &[Notification], what: &str) {
+        let is_expected = |heard: Option<_>| heard.is_some_and(|heard| expected.contains(&heard));
         let heard = timeout(Duration::from_secs(30), self.0.next()).await;
-        assert_eq!(heard, Ok(Some(expected)), "no notification of {what}");
+        assert!(heard.as_ref().is_ok_and(|&heard| is_expected(heard)), "{heard:?} for {what}");
         while let Ok(heard) = timeout(QUIET, self.0.next()).await {
-            assert_eq!(heard, Some(expected), "after {what}");
+            assert!(is_expected(heard), "{heard:?} after {what}");
         }
     }
 
@@ -70,7 +75,7 @@ pub async fn a_listing_names_each_change_once(backend: &impl Backend) {
     let mut client = Client::new(backend).await;
     client.declare("bystander", 1).await;
     let first = client.list().await;
-    assert!(first.missed && first.complete && first.rows.len() == 1, "{first:?}");
+    assert!(first.missed && first.rows.len() == 1, "{first:?}");
     assert_no_news(&client.list().await);
 
     let row = client.declare("a", 1).await;
@@ -104,16 +109,28 @@ pub async fn a_row_that_leaves_the_chain_is_changed_but_not_listed(backend: &imp
 }
 
 /// The news since the mark comes with it.
-pub async fn every_row_is_listed_on_request(backend: &impl Backend) {
+pub async fn a_row_is_listed_again_on_request(backend: &impl Backend) {
     let mut client = Client::new(backend).await;
-    let (row, _) = (client.declare("a", 1).await, client.declare("b", 1).await);
-    let claim = client.claim(row).await;
+    let (asked_for, changed) = (client.declare("a", 1).await, client.declare("b", 1).await);
+    client.declare("bystander", 1).await;
     client.list().await;
-    client.release(&claim).await;
-    client.apply(Wake::new(KIND, "a")).await;
-    let listing = client.look().await;
-    assert!(listing.complete && !listing.missed, "{listing:?}");
-    assert_eq!((listing.rows.len(), listing.freed, listing.woken), (2, vec![row], vec![row]));
+    client.apply(SetPollRate::new(KIND, "b", HOUR)).await;
+    let request = Request { again: vec![asked_for], ..client.request() };
+    let listing = client.store.reconcile(&request).await.unwrap();
+    assert_eq!(listing.changed, [asked_for, changed]);
+    assert_eq!(listing.rows, [client.row("a").await, client.row("b").await]);
+}
+
+/// No other replica has anything to do about it.
+pub async fn a_claim_of_one_row_is_named_and_notifies_nobody(backend: &impl Backend) {
+    let (holder, mut watcher) = (Client::new(backend).await, Client::new(backend).await);
+    let row = holder.declare("a", 1).await;
+    watcher.list().await;
+    let mut listener = Listener::new(&watcher).await;
+    holder.claim(row).await;
+    assert!(listener.is_silent().await);
+    let listing = watcher.list().await;
+    assert!(listing.claimed == [row] && listing.members.is_some(), "{listing:?}");
 }
 
 /// A member joins, claims, releases and drains.
@@ -146,9 +163,11 @@ pub async fn changes_notify(backend: &impl Backend) {
     let peer = Client::new(backend).await;
     listener.hears("a new member").await;
     let row = peer.declare("a", 1).await;
-    listener.hears("a new row").await;
-    let claim = peer.claim(row).await;
-    listener.hears("a claim").await;
+    listener.hears_only(Notification::LoneChange, "a new row after a quiet time").await;
+    let other = peer.declare("b", 1).await;
+    listener.hears("another row").await;
+    let claim = peer.send(peer.attempt(&[row, other], 1)).await.remove(0);
+    listener.hears("a claim among several rows").await;
     peer.apply(Wake::new(KIND, "a")).await;
     listener.hears_only(Notification::ForLease(peer.lease), "a wake").await;
     peer.release(&claim).await;

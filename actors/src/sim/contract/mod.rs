@@ -2,6 +2,7 @@
 //!
 //! They hold in real time on a loaded machine as well as in virtual time.
 
+pub mod audits;
 mod backend;
 pub mod claims;
 pub mod commands;
@@ -68,11 +69,18 @@ macro_rules! store_contract {
             a_listing_holds_the_chain_and_the_kinds_of_its_lease
             a_listing_names_each_change_once
             a_row_that_leaves_the_chain_is_changed_but_not_listed
-            every_row_is_listed_on_request
+            a_row_is_listed_again_on_request
+            a_claim_of_one_row_is_named_and_notifies_nobody
             members_are_listed_when_they_or_their_claims_change
             changes_notify
             renewals_reports_and_declines_are_no_news
             a_claim_on_a_row_with_no_limit_has_weight_and_no_slot
+        );
+        $crate::store_contract!(#[$test] $backend, audits:
+            the_total_of_freed_claims_rises_by_those_that_are_listed
+            versions_are_of_the_eligible_rows_and_change_with_them
+            a_checksum_covers_the_claims_of_one_lease_and_what_waits_for_them
+            a_look_up_says_whether_the_lease_may_claim
         );
         $crate::store_contract!(#[$test] $backend, claims:
             the_lowest_free_slot_is_taken_with_a_higher_token
@@ -188,7 +196,8 @@ fn request(lease: LeaseId, since: Option<Mark>) -> Request {
     Request {
         lease,
         since,
-        all_rows: false,
+        again: Vec::new(),
+        count_freed: false,
         members: false,
         sessions: false,
         history_retention: HOUR,
@@ -279,11 +288,11 @@ impl Client {
 
     /// Everything, without moving the mark.
     async fn look(&self) -> Listing {
-        self.store.reconcile(&Request { all_rows: true, ..self.request() }).await.unwrap()
+        self.store.reconcile(&request(self.lease, None)).await.unwrap()
     }
 
     async fn members(&self) -> Vec<Member> {
-        self.look().await.members.expect("a complete listing has the members")
+        self.look().await.members.expect("a first listing has the members")
     }
 
     async fn member_leases(&self) -> Vec<LeaseId> {

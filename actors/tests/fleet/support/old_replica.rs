@@ -77,7 +77,8 @@ impl OldReplica {
         let request = Request {
             lease,
             since: None,
-            all_rows: true,
+            again: Vec::new(),
+            count_freed: false,
             members: true,
             sessions: false,
             history_retention: HOUR,

@@ -3,14 +3,13 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use pgfleet::Declare;
 use tokio::time::sleep;
 
 use crate::os;
-use crate::process::{Process, until_held, until_running};
+use crate::process::{Process, until, until_held, until_running};
 use crate::replica::{KIND, Request, Role};
 use crate::report::{Figure, Report, Unit, count, mean};
-use crate::server::{CpuTimes, HOUR, Server, key};
+use crate::server::{CpuTimes, Server};
 use crate::size::Size;
 
 const SECONDS: Unit = Unit::Suffix(" s");
@@ -19,44 +18,38 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let (rows, server) = (size.most_rows() * 10, Server::start(size).await?);
     let role = Role::Idle { claim_retry: size.claim_retry };
     let mut replicas = Process::replicas(server.url(), 3, &role).await?;
-    start(size, &server, &mut replicas, rows, report).await?;
+    start(&server, &mut replicas, rows, report).await?;
     idle(size, &server, &replicas, report).await?;
     hand_over(&server, replicas, rows, report).await
 }
 
 async fn start(
-    size: &Size,
     server: &Server,
     replicas: &mut [Process],
     rows: u64,
     report: &mut Report,
 ) -> Result<()> {
-    let control = server.control().await?;
+    // In one transaction, so that no row is claimed before the clock starts.
+    let insert = format!(
+        "INSERT INTO pgfleet.worker (kind, key, poll_rate)
+         SELECT '{KIND}', 'row-' || n, '1 hour' FROM generate_series(1, {rows}) AS n"
+    );
+    server.client.batch_execute(&insert).await?;
     let (began, cpu) = (Instant::now(), CpuTimes::read(server, replicas)?);
-    for first in (0..rows).step_by(size.most_rows().try_into()?) {
-        let row = |row| Declare::new(KIND, key(row)).poll_rate(HOUR);
-        control.send(Declare::many((first..first + size.most_rows()).map(row))).await?;
-    }
-    let declared = began.elapsed();
     until_held(replicas, rows).await?;
     let held = began.elapsed();
-    eprintln!(
-        "declared in {declared:.1?}, held after {held:.1?}; {}",
-        cpu.since(server, replicas)?
-    );
-    control.shutdown().await?;
+    eprintln!("claimed in {held:.1?}; {}", cpu.since(server, replicas)?);
     report.detail("million, start", server.take_statements().await?)?;
+    let name = format!("{} hourly rows, from declared to all claimed", count(rows));
+    report.add(Figure::new(name, SECONDS, [held.as_secs_f64()]).at_most(45.0, Some(20.0)))?;
 
-    let name =
-        format!("{} hourly rows: from the last declaration until all are claimed", count(rows));
-    let claimed = Figure::new(name, SECONDS, [(held - declared).as_secs_f64()]);
-    report.add(claimed.at_most(45.0, Some(20.0)))?;
-    report.add(Figure::new(
-        "The same, from the first declaration",
-        SECONDS,
-        [held.as_secs_f64()],
-    ))?;
-    until_running(replicas, rows).await
+    until_running(replicas, rows).await?;
+    let count = "SELECT count(*) FROM pgfleet.track_record";
+    until("every first tick is stored", async || {
+        sleep(began.elapsed() / 20).await;
+        Ok(server.client.query_one(count, &[]).await?.get::<_, i64>(0).unsigned_abs() >= rows)
+    })
+    .await
 }
 
 async fn idle(
@@ -65,10 +58,11 @@ async fn idle(
     replicas: &[Process],
     report: &mut Report,
 ) -> Result<()> {
-    // The backoffs reach their cap, and the first ticks are reported.
-    sleep(size.peer_window * 2).await;
     // Autovacuum would do this once, some time in the first minutes.
     server.client.batch_execute("VACUUM ANALYZE").await?;
+    server.client.batch_execute("CHECKPOINT").await?;
+    // Each row has one more look-up after the last change of the members.
+    sleep(size.peer_window).await;
     let windows = server.measure(size.repetitions, size.idle_window).await?;
     report.detail("million, idle", &windows.statements)?;
     let each: Vec<_> = windows.calls.iter().map(|calls| calls / replicas.len() as f64).collect();

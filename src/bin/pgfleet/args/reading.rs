@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use pgfleet::inspect::{EventKind, Outcome, ReplicaState, State, WaitReason};
+use pgfleet::inspect::{ClaimChange, Outcome, ReplicaState, State, WaitReason};
 
 use crate::text::{parse_duration, parse_period};
 
@@ -123,8 +123,8 @@ pub struct History {
     #[arg(long)]
     pub replica: Option<String>,
     /// Only these events, with commas between them
-    #[arg(long, value_delimiter = ',', value_parser = one_of(EventKind::ALL, EventKind::as_str))]
-    pub event: Vec<EventKind>,
+    #[arg(long, value_delimiter = ',', value_parser = one_of(ClaimChange::ALL, ClaimChange::as_str))]
+    pub event: Vec<ClaimChange>,
     /// Only this far back, as in 15m
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub since: Option<Duration>,

@@ -13,6 +13,7 @@ CREATE TABLE IF NOT EXISTS lease_load (
     slots       bigint NOT NULL,
     plain_slots bigint NOT NULL,
     changes     bigint NOT NULL,
+    freed_claims bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (lease_id, kind)
 );
 

@@ -38,6 +38,8 @@ pub enum Call {
     FindFree,
     Claim,
     Resync,
+    Versions,
+    ClaimsChecksum,
     Reweigh,
     Holders,
     Offer,

@@ -10,8 +10,9 @@ use pgfleet_actors::command::Command;
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::{RowId, Token};
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, Free, Grant, LeaseId, Listing, Notification, Offered, Offers,
-    Report, Request, Run, Session, Sightings, Standing, Store, Summary, Vantage,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, LeaseId, Listing, Notification,
+    Offered, Offers, Report, Request, Run, Session, Sightings, Standing, Store, Summary, Vantage,
+    Versions,
 };
 use tokio::time::Instant;
 
@@ -119,6 +120,14 @@ impl Store for Link {
             store.resync(lease, epoch, known).await
         };
         self.send(Call::Resync, resync).await
+    }
+
+    async fn versions(&self, lease: LeaseId, after: RowId) -> Result<Versions, Error> {
+        self.send(Call::Versions, async move |store| store.versions(lease, after).await).await
+    }
+
+    async fn claims_checksum(&self, lease: LeaseId) -> Result<ClaimsChecksum, Error> {
+        self.send(Call::ClaimsChecksum, async move |store| store.claims_checksum(lease).await).await
     }
 
     async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {

@@ -1,0 +1,190 @@
+//! One look for news that all of a replica's idle cursors on a table share.
+//!
+//! A look asks whether any row has been committed since the look before it. If so, the lookout
+//! begins a new round. A cursor notes the round before it lists its own rows. For as long as the
+//! round stays the same, another listing would find nothing, so its regular ticks send none.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::snapshot::Snapshot;
+use super::source::Source;
+use crate::step::{Params, Reader};
+use crate::{BoxError, Tick};
+
+/// A tick goes by an earlier look that is at most this part of the time since the cursor's last tick
+/// old, and at most [`OLDEST_LOOK`].
+const PART_OF_INTERVAL: u32 = 4;
+const OLDEST_LOOK: Duration = Duration::from_secs(1);
+
+/// A replica's lookouts. Each lasts for as long as a cursor uses it.
+#[derive(Default)]
+pub(crate) struct Lookouts(Mutex<HashMap<Subject, Weak<Lookout>>>);
+
+/// What cursors must agree on to share a lookout.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Subject {
+    table: String,
+    xid: String,
+    /// How the server and the table stood when the cursors opened it.
+    epoch: String,
+    layout: String,
+    sequence: Option<u32>,
+    /// The column that comes before `xid` in the index, if no index begins with `xid`.
+    leading_column: Option<String>,
+}
+
+struct Lookout {
+    subject: Subject,
+    /// The values that the cursors want in the leading column, each with how many want it.
+    wanted: Mutex<BTreeMap<String, usize>>,
+    /// It is locked during a look, so that cursors which tick together share that one.
+    last_look: tokio::sync::Mutex<Option<Look>>,
+}
+
+struct Look {
+    began: Instant,
+    round: Round,
+    snapshot: Snapshot,
+    /// A cursor must check for itself that the sequence has not gone back.
+    sequence_value: Option<i64>,
+}
+
+/// Stays the same for as long as the looks find nothing new.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Round(u64);
+
+/// One cursor's use of a lookout.
+pub(super) struct Watch {
+    lookout: Arc<Lookout>,
+    value: Option<String>,
+    last_tick: Instant,
+    /// The cursor found nothing more to deliver, in a listing that began during this round.
+    pub(super) caught_up_in: Option<Round>,
+}
+
+impl Lookouts {
+    /// Gives `None` if no index would let one statement look for several cursors.
+    pub(super) fn watch(&self, source: &Source, epoch: &str) -> Option<Watch> {
+        let (leading_column, value) = match &*source.filter {
+            _ if source.has_xid_index => (None, None),
+            [(column, value)] => (Some(column.clone()), Some(value.clone())),
+            _ => return None,
+        };
+        let subject = Subject {
+            table: source.table.clone(),
+            xid: source.xid.clone(),
+            epoch: epoch.to_owned(),
+            layout: source.layout.clone(),
+            sequence: source.sequence,
+            leading_column,
+        };
+        let mut lookouts = lock(&self.0);
+        let lookout = lookouts.get(&subject).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (wanted, last_look) = Default::default();
+            let lookout = Arc::new(Lookout { subject: subject.clone(), wanted, last_look });
+            lookouts.retain(|_, lookout| lookout.strong_count() > 0);
+            lookouts.insert(subject, Arc::downgrade(&lookout));
+            lookout
+        });
+        if let Some(value) = &value {
+            *lock(&lookout.wanted).entry(value.clone()).or_default() += 1;
+        }
+        Some(Watch { lookout, value, last_tick: Instant::now(), caught_up_in: None })
+    }
+}
+
+impl Watch {
+    /// The round as of a recent look, which it makes if need be. It gives `None` if the cursor is
+    /// alone on its table or the look fails. The cursor then lists for itself, and reports any error.
+    pub(super) async fn round(&mut self, source: &Source, tick: &Tick) -> Option<Round> {
+        let now = Instant::now();
+        let interval = now - std::mem::replace(&mut self.last_tick, now);
+        if Arc::strong_count(&self.lookout) == 1 {
+            return None;
+        }
+        let oldest = (interval / PART_OF_INTERVAL).min(OLDEST_LOOK);
+        let mut last_look = tokio::select! {
+            biased;
+            last_look = self.lookout.last_look.lock() => last_look,
+            // Another cursor's look may hang, or be held back along with its pass.
+            () = tokio::time::sleep(OLDEST_LOOK) => return None,
+        };
+        if last_look.as_ref().is_none_or(|look| look.began + oldest < now) {
+            *last_look = Some(self.lookout.look(last_look.as_ref(), source, tick).await.ok()?);
+        }
+        last_look.as_ref().map(|look| look.round)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let Some(value) = &self.value else { return };
+        let mut wanted = lock(&self.lookout.wanted);
+        match wanted.get_mut(value) {
+            Some(cursors @ 2..) => *cursors -= 1,
+            _ => _ = wanted.remove(value),
+        }
+    }
+}
+
+impl Lookout {
+    async fn look(
+        &self,
+        last: Option<&Look>,
+        source: &Source,
+        tick: &Tick,
+    ) -> Result<Look, BoxError> {
+        let (began, mut params) = (Instant::now(), Params::default());
+        let (epoch, has_same_layout) =
+            (source.epoch(tick, &mut params), source.has_same_layout(&mut params));
+        let sequence_value = source.sequence_value(&mut params).unwrap_or("NULL::bigint".into());
+        let has_rows =
+            last.map_or("true".into(), |last| self.has_rows_since(&last.snapshot, &mut params));
+        let sql = format!(
+            "SELECT pg_current_snapshot()::text, {epoch}, {sequence_value}, NOT {has_same_layout} OR {has_rows}"
+        );
+        let row = Reader::default().query_one(tick, &sql, &params).await?;
+        let sequence_value = row.try_get(2)?;
+        let has_news = row.try_get::<_, bool>(3)?
+            || row.try_get::<_, &str>(1)? != self.subject.epoch
+            || last.is_some_and(|last| last.sequence_value != sequence_value);
+        Ok(Look {
+            began,
+            round: Round(last.map_or(0, |last| last.round.0 + u64::from(has_news))),
+            snapshot: row.try_get::<_, String>(0)?.try_into()?,
+            sequence_value,
+        })
+    }
+
+    /// Selects whether there is a row that `seen` does not see. The `ORDER BY` keeps the planner
+    /// from scanning the table in the hope of an early match.
+    fn has_rows_since(&self, seen: &Snapshot, params: &mut Params) -> String {
+        let Subject { table, xid, leading_column, .. } = &self.subject;
+        let is_wanted = leading_column.as_ref().map_or("true".into(), |column| {
+            format!("{column} = ANY ({})", params.add(array(lock(&self.wanted).keys())))
+        });
+        let any = |condition: String| {
+            format!(
+                "(SELECT true FROM {table} WHERE {is_wanted} AND {condition} ORDER BY {xid} LIMIT 1) IS NOT NULL"
+            )
+        };
+        let [begun_since, ended_since] =
+            seen.unseen_conditions(xid, "pg_current_snapshot()", params);
+        format!("{} OR {}", any(begun_since), any(ended_since))
+    }
+}
+
+/// The text of an array with these elements, whatever their type.
+fn array<'a>(elements: impl Iterator<Item = &'a String>) -> String {
+    let quoted =
+        |element: &String| format!("\"{}\"", element.replace('\\', r"\\").replace('"', r#"\""#));
+    format!("{{{}}}", elements.map(quoted).collect::<Vec<_>>().join(","))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

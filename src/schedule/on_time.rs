@@ -1,0 +1,61 @@
+//! The one statement with which a schedule begins a firing that is on time.
+//!
+//! It stands in for loading the checkpoint, reading the clock and storing the firing as pending.
+//! Whenever anything is not as the last pass left it, it does nothing, and a whole pass follows.
+
+use std::time::SystemTime;
+
+use jiff::Timestamp;
+use serde_json::value::to_raw_value;
+
+use super::Schedule;
+use super::clock::{Clock, Local};
+use super::progress::Progress;
+use crate::step::{Checkpoint, Params, Reader, quote};
+use crate::{BoxError, Tick};
+
+pub(super) enum OnTime {
+    /// The firing for `time` is stored as pending. `done` is what its transaction must record.
+    Begun { checkpoint: Box<Checkpoint>, done: Progress, time: Timestamp },
+    /// By the database's clock, it is not due.
+    NotYet,
+    /// It is late, the checkpoint is another, or the statement failed. A whole pass finds out which.
+    Otherwise,
+}
+
+pub(super) async fn begin(
+    reader: &mut Reader,
+    clock: &Clock,
+    tick: &Tick,
+    schedule: &Schedule,
+    stored: &Progress,
+) -> OnTime {
+    let Some((begun, on_time)) = stored.when_on_time(schedule) else { return OnTime::Otherwise };
+    let attempt = async {
+        let (value, mut params) = (to_raw_value(&begun)?, Params::default());
+        let sql = format!(
+            "SELECT * FROM {}._begin_firing({}, {}, {}, {}, {})",
+            quote(tick.schema()),
+            params.add(tick.token()),
+            params.add(to_raw_value(stored)?),
+            params.add(&value),
+            params.add(on_time.start),
+            params.add(on_time.end),
+        );
+        let asked = Local::now();
+        let row = reader.query_one(tick, &sql, &params).await?;
+        let now: Timestamp = row.try_get::<_, SystemTime>("clock")?.try_into()?;
+        clock.set(asked, now);
+        Ok::<_, BoxError>(if row.try_get("has_begun")? {
+            let checkpoint = Box::new(Checkpoint::just_stored(value, row.try_get("role")?));
+            let mut done = begun;
+            done.pending = None;
+            OnTime::Begun { checkpoint, done, time: on_time.start }
+        } else if now < on_time.start {
+            OnTime::NotYet
+        } else {
+            OnTime::Otherwise
+        })
+    };
+    attempt.await.unwrap_or(OnTime::Otherwise)
+}
