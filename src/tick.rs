@@ -157,8 +157,9 @@ impl Tick {
     ///
     /// It borrows a connection, so while a transaction is open use [`Transaction::checkpoint`].
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
-        let sql = format!("SELECT {}._load_checkpoint({})", self.connections.schema, self.token());
-        let (lent, json) = self.connections.open(self, &sql).await?;
+        let sql =
+            || format!("SELECT {}._load_checkpoint({})", self.connections.schema, self.token());
+        let (lent, json) = self.connections.open(self, sql).await?;
         lent.give_back();
         parse_checkpoint(json.as_deref())
     }

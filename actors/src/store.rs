@@ -273,6 +273,9 @@ pub struct Free {
     pub may_claim: bool,
     /// The rows that have a free slot. The others are declined.
     pub vacancies: Vec<Vacancy>,
+    /// Declined rows that wait for a claim on an earlier life. The news of its end may name only
+    /// that life, if it was freed before the row's declaration had committed.
+    pub blocked: Vec<RowId>,
     /// The members as of the same moment. They are not read if no row is free.
     pub members: Vec<Member>,
 }

@@ -20,6 +20,9 @@ use crate::{BoxError, Tick};
 const PART_OF_INTERVAL: u32 = 4;
 const OLDEST_LOOK: Duration = Duration::from_secs(1);
 
+/// After this long without a look, the rows since the last one may be too many to look through.
+const LONGEST_GAP: Duration = Duration::from_secs(60);
+
 /// A replica's lookouts. Each lasts for as long as a cursor uses it.
 #[derive(Default)]
 pub(crate) struct Lookouts(Mutex<HashMap<Subject, Weak<Lookout>>>);
@@ -48,7 +51,8 @@ struct Lookout {
 struct Look {
     began: Instant,
     round: Round,
-    snapshot: Snapshot,
+    /// `None` if the look failed.
+    snapshot: Option<Snapshot>,
     /// A cursor must check for itself that the sequence has not gone back.
     sequence_value: Option<i64>,
 }
@@ -99,7 +103,8 @@ impl Lookouts {
 
 impl Watch {
     /// The round as of a recent look, which it makes if need be. It gives `None` if the cursor is
-    /// alone on its table or the look fails. The cursor then lists for itself, and reports any error.
+    /// alone on its table. A look that fails counts as news, so each cursor lists for itself and reports
+    /// its own error.
     pub(super) async fn round(&mut self, source: &Source, tick: &Tick) -> Option<Round> {
         let now = Instant::now();
         let interval = now - std::mem::replace(&mut self.last_tick, now);
@@ -114,7 +119,14 @@ impl Watch {
             () = tokio::time::sleep(OLDEST_LOOK) => return None,
         };
         if last_look.as_ref().is_none_or(|look| look.began + oldest < now) {
-            *last_look = Some(self.lookout.look(last_look.as_ref(), source, tick).await.ok()?);
+            let round = Round(last_look.as_ref().map_or(0, |last| last.round.0 + 1));
+            let failed =
+                Look { began: Instant::now(), round, snapshot: None, sequence_value: None };
+            // This stays if the look fails, or its pass is dropped.
+            let last = last_look.replace(failed);
+            if let Ok(look) = self.lookout.look(last.as_ref(), source, tick).await {
+                *last_look = Some(look);
+            }
         }
         last_look.as_ref().map(|look| look.round)
     }
@@ -142,8 +154,10 @@ impl Lookout {
         let (epoch, has_same_layout) =
             (source.epoch(tick, &mut params), source.has_same_layout(&mut params));
         let sequence_value = source.sequence_value(&mut params).unwrap_or("NULL::bigint".into());
-        let has_rows =
-            last.map_or("true".into(), |last| self.has_rows_since(&last.snapshot, &mut params));
+        let seen = last
+            .filter(|last| began < last.began + LONGEST_GAP)
+            .and_then(|last| last.snapshot.as_ref());
+        let has_rows = seen.map_or("true".into(), |seen| self.has_rows_since(seen, &mut params));
         let sql = format!(
             "SELECT pg_current_snapshot()::text, {epoch}, {sequence_value}, NOT {has_same_layout} OR {has_rows}"
         );
@@ -155,7 +169,7 @@ impl Lookout {
         Ok(Look {
             began,
             round: Round(last.map_or(0, |last| last.round.0 + u64::from(has_news))),
-            snapshot: row.try_get::<_, String>(0)?.try_into()?,
+            snapshot: Some(row.try_get::<_, String>(0)?.try_into()?),
             sequence_value,
         })
     }

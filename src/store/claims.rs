@@ -27,13 +27,15 @@ impl PgStore {
         ];
         let found = self.claims.query(&self.call("_vacancies($1, $2, $3)"), &params).await?;
         let may_claim = first(&found)?.field("may_claim")?;
+        let blocked = first(&found)?.field::<Vec<i64>>("blocked")?.into_iter().map(RowId).collect();
         let Some(vacancies) = first(&found)?.field("vacancies")? else {
-            return Ok(Free { may_claim, ..Free::default() });
+            return Ok(Free { may_claim, blocked, ..Free::default() });
         };
         let vacancy =
             |(row, holders, open, offered)| Vacancy { row: RowId(row), holders, open, offered };
         Ok(Free {
             may_claim,
+            blocked,
             vacancies: parse::<Vec<_>>(vacancies)?.into_iter().map(vacancy).collect(),
             members: parse(first(&found)?.field("members")?)?,
         })

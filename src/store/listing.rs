@@ -17,7 +17,7 @@ use crate::Error;
 const TIDY_PAUSE: Duration = Duration::from_secs(60);
 
 /// How long a reconcile goes on freeing expired claims before it lists. The next one frees more.
-const SWEEP_TIME: Duration = Duration::from_millis(500);
+pub(super) const SWEEP_TIME: Duration = Duration::from_millis(500);
 
 pub(super) fn standing(word: &str) -> Standing {
     match word {

@@ -174,7 +174,11 @@ impl Store for PgStore {
     }
 
     async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
-        while first(&self.for_lease(&self.leases, "_give_back($1)", lease).await?)?.field(0)? {}
+        // The first call ends the lease, and the other replicas sweep whatever these leave.
+        let until = Instant::now() + listing::SWEEP_TIME;
+        while first(&self.for_lease(&self.leases, "_give_back($1)", lease).await?)?.field(0)?
+            && Instant::now() < until
+        {}
         Ok(())
     }
 

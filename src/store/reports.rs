@@ -2,34 +2,82 @@
 
 use std::time::Duration;
 
-use pgfleet_actors::store::{KindSummary, Report, Run, RunOutcome, Totals};
+use pgfleet_actors::store::{KindSummary, Record, Report, Run, RunOutcome, Totals};
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
+use tokio_postgres::types::{Json, ToSql};
 
 use super::micros;
 
-/// Times travel as distances from now, since the two clocks need not agree.
-pub(super) fn encode(reports: &[Report], text: fn(&str) -> String) -> Value {
-    let now = Instant::now();
-    let encode = |report: &Report| {
-        let record = report.record.as_ref();
-        json!({
-            "token": report.token.0,
-            "sequence": report.sequence,
-            "failures": record.map(|record| record.failures),
-            "only_builds": record.map(|record| record.only_builds_failed),
-            "error": record.and_then(|record| record.error.as_deref()).map(text),
-            "since_run": record.and_then(|record| record.last_run).map(|at| micros(now - at)),
-            "retry_in": record.and_then(|record| record.retry_at).map(|at| micros(at - now)),
-            "next_tick_in": record.and_then(|record| record.next_tick).map(|at| micros(at - now)),
-            "woken": report.woken.as_ref().map(|mark| &*mark.0),
-            "runs": report.runs.iter().map(|run| encode_run(run, now, text)).collect::<Value>(),
-        })
-    };
-    reports.iter().map(encode).collect()
+/// A report as `_report` reads it. Times travel as microseconds from now, since the two clocks need
+/// not agree. What is absent is left out, as parsing is a fifth of that statement's cost.
+#[derive(Debug, Serialize)]
+struct ReportJson<'a> {
+    token: i64,
+    sequence: i64,
+    #[serde(flatten)]
+    record: Option<RecordJson>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    woken: Option<&'a str>,
+    runs: Vec<RunJson>,
 }
 
-fn encode_run(run: &Run, now: Instant, text: fn(&str) -> String) -> Value {
+#[derive(Debug, Serialize)]
+struct RecordJson {
+    failures: u32,
+    only_builds: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    since_run: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_in: Option<i64>,
+    next_tick_in: Option<i64>,
+}
+
+#[derive(Debug, Serialize)]
+struct RunJson {
+    number: u64,
+    outcome: &'static str,
+    ago: i64,
+    micros: Option<i64>,
+    #[serde(flatten)]
+    incident: Option<IncidentJson>,
+}
+
+/// The fields of a run that is not a success.
+#[derive(Debug, Serialize)]
+struct IncidentJson {
+    stuck_in: Option<&'static str>,
+    count: u32,
+    first_ago: i64,
+    error: Option<String>,
+}
+
+pub(super) fn encode<'a>(
+    reports: &'a [Report],
+    text: fn(&str) -> String,
+) -> impl ToSql + Sync + 'a {
+    let now = Instant::now();
+    let encode_record = |record: &Record| RecordJson {
+        failures: record.failures,
+        only_builds: record.only_builds_failed,
+        error: record.error.as_deref().map(text),
+        since_run: record.last_run.map(|at| micros(now - at)),
+        retry_in: record.retry_at.map(|at| micros(at - now)),
+        next_tick_in: record.next_tick.map(|at| micros(at - now)),
+    };
+    let encode = |report: &'a Report| ReportJson {
+        token: report.token.0,
+        sequence: report.sequence,
+        record: report.record.as_ref().map(encode_record),
+        woken: report.woken.as_ref().map(|mark| &*mark.0),
+        runs: report.runs.iter().map(|run| encode_run(run, now, text)).collect(),
+    };
+    Json(reports.iter().map(encode).collect::<Vec<_>>())
+}
+
+fn encode_run(run: &Run, now: Instant, text: fn(&str) -> String) -> RunJson {
     let (outcome, stuck_in) = match run.outcome {
         RunOutcome::Succeeded => ("succeeded", None),
         RunOutcome::Failed(_) => ("failed", None),
@@ -37,16 +85,18 @@ fn encode_run(run: &Run, now: Instant, text: fn(&str) -> String) -> Value {
         RunOutcome::StuckInPass => ("stuck", Some("pass")),
         RunOutcome::StuckInConstructor => ("stuck", Some("constructor")),
     };
-    json!({
-        "number": run.number,
-        "outcome": outcome,
-        "stuck_in": stuck_in,
-        "count": run.count,
-        "first_ago": micros(now - run.first_at),
-        "ago": micros(now - run.at),
-        "micros": run.duration.map(micros),
-        "error": run.error().map(text),
-    })
+    RunJson {
+        number: run.number,
+        outcome,
+        ago: micros(now - run.at),
+        micros: run.duration.map(micros),
+        incident: (run.outcome != RunOutcome::Succeeded).then(|| IncidentJson {
+            stuck_in,
+            count: run.count,
+            first_ago: micros(now - run.first_at),
+            error: run.error().map(text),
+        }),
+    }
 }
 
 pub(super) fn encode_kinds(kinds: &[KindSummary]) -> Value {

@@ -46,7 +46,6 @@ pub(crate) struct Connections {
 }
 
 /// A transaction's application_name, by which it can be found and ended.
-#[derive(Default)]
 pub(super) struct Name {
     number: u64,
     pub(super) text: String,
@@ -91,7 +90,7 @@ impl Connections {
         lock(&self.spare_numbers).push(name.number);
     }
 
-    /// Borrows a connection and runs `sql`, which must be safe to repeat: a pool hands out dead
+    /// Borrows a connection and then runs what `sql` gives, which must be safe to repeat: a pool hands out dead
     /// connections. Returns the value that it selects.
     ///
     /// A connection that has turned read-only is replaced too. After a failover it leads to the old
@@ -99,16 +98,16 @@ impl Connections {
     pub(crate) async fn open(
         &self,
         tick: &Tick,
-        sql: &str,
+        sql: impl Fn() -> String,
     ) -> Result<(Lent, Option<String>), TransactionError> {
-        self.open_checking(tick, &format!("{sql}; SHOW transaction_read_only"), true).await
+        self.open_checking(tick, || format!("{}; SHOW transaction_read_only", sql()), true).await
     }
 
     /// As [`open`](Self::open), for a pass that has just written through this pool.
     pub(crate) async fn open_after_write(
         &self,
         tick: &Tick,
-        sql: &str,
+        sql: impl Fn() -> String,
     ) -> Result<Lent, TransactionError> {
         Ok(self.open_checking(tick, sql, false).await?.0)
     }
@@ -116,7 +115,7 @@ impl Connections {
     async fn open_checking(
         &self,
         tick: &Tick,
-        sql: &str,
+        sql: impl Fn() -> String,
         ends_in_check: bool,
     ) -> Result<(Lent, Option<String>), TransactionError> {
         self.settle_doubts(tick).await?;
@@ -124,7 +123,7 @@ impl Connections {
         for _ in 0..3 {
             let (client, loan) = self.lend(tick).await?;
             let lent = Lent::new(client, Some(loan));
-            why = match timeout(QUICK, lent.client().simple_query(sql)).await {
+            why = match timeout(QUICK, lent.client().simple_query(&sql())).await {
                 Ok(Ok(answer)) => {
                     let mut values = answer.iter().filter_map(|message| match message {
                         SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten()),

@@ -8,7 +8,7 @@
 //! under the role that the transaction began with, and leaves the pass its own.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use pgfleet_actors::mail::Taken;
 use postgres_protocol::escape::escape_literal;
@@ -31,7 +31,8 @@ pub(super) const SUSPEND: &str = "_suspend($1, $2)";
 
 pub(super) struct Fence {
     pub(super) tick: Tick,
-    name: Name,
+    /// Taken once it has a connection, or each transaction that waits for one would need its own.
+    name: OnceLock<Name>,
     /// The role that the transaction began with, as a string literal.
     first_role: String,
     /// Whether COMMIT was sent and has not been answered.
@@ -47,7 +48,7 @@ impl Fence {
     pub(super) fn new(tick: &Tick) -> Option<Self> {
         (!tick.pass.hold().is_given_up()).then(|| Self {
             tick: tick.clone(),
-            name: tick.connections.name(tick),
+            name: OnceLock::new(),
             first_role: String::new(),
             committing: false,
             suspends: false.into(),
@@ -65,7 +66,8 @@ impl Fence {
     }
 
     pub(super) fn naming_sql(&self) -> String {
-        format!("SET LOCAL application_name = '{}'", self.name.text)
+        let name = self.name.get_or_init(|| self.tick.connections.name(&self.tick));
+        format!("SET LOCAL application_name = '{}'", name.text)
     }
 
     pub(super) fn began_as(&mut self, role: Option<&str>) {
@@ -142,13 +144,14 @@ impl Fence {
 
     /// The transaction has ended for certain.
     pub(super) fn ended(&self) {
-        self.tick.connections.recycle(&self.name);
+        self.name.get().into_iter().for_each(|name| self.tick.connections.recycle(name));
     }
 
     /// Ends the transaction in the background. `rollback` says whether the server confirmed it.
     pub(super) fn abandon(&mut self, rollback: impl Future<Output = bool> + Send + 'static) {
         let committing = self.committing.then(|| self.tick.token());
-        self.tick.connections.abandon(rollback, std::mem::take(&mut self.name), committing);
+        let name = self.name.take().unwrap_or_else(|| self.tick.connections.name(&self.tick));
+        self.tick.connections.abandon(rollback, name, committing);
     }
 }
 

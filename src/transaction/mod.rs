@@ -58,8 +58,8 @@ impl Transaction {
             Some(IsolationLevel::RepeatableRead) => " ISOLATION LEVEL REPEATABLE READ",
             Some(_) => " ISOLATION LEVEL SERIALIZABLE",
         };
-        let sql = format!("BEGIN{level}; {}", fence.opening_sql());
-        let (lent, role) = tick.connections.open(tick, &sql).await?;
+        let sql = || format!("BEGIN{level}; {}", fence.opening_sql());
+        let (lent, role) = tick.connections.open(tick, sql).await?;
         fence.began_as(role.as_deref());
         Ok(Self { fence, lent: Some(lent) })
     }
@@ -71,8 +71,8 @@ impl Transaction {
         role: &str,
     ) -> Result<Self, TransactionError> {
         let mut fence = Fence::new(tick).ok_or(TransactionError::ClaimLost)?;
-        let sql = format!("BEGIN; {}", fence.naming_sql());
-        let lent = tick.connections.open_after_write(tick, &sql).await?;
+        let sql = || format!("BEGIN; {}", fence.naming_sql());
+        let lent = tick.connections.open_after_write(tick, sql).await?;
         fence.began_as(Some(role));
         Ok(Self { fence, lent: Some(lent) })
     }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::Manager;
 use crate::messages::Drain;
 use crate::pass::StopReason;
-use crate::pool::{Await, CountClaims, Until};
+use crate::pool::{Await, CountClaims, PoolActor, Until};
 use crate::{Error, ReplicaState, lease};
 
 /// How far a shutdown may go past `drain_timeout`, for the last stop hooks and releases.
@@ -86,6 +86,28 @@ impl Handler<Drain> for Manager {
     }
 }
 
+/// Waits for as long as claims are being released, which takes a while for several hundred thousand.
+/// Returns the claims that are left, and the time by which the lease must have been given back.
+async fn wait_for_releases(
+    pool: &Addr<PoolActor>,
+    mut released: oneshot::Receiver<()>,
+    end: Instant,
+) -> (Result<(usize, usize), MailboxError>, Instant) {
+    let (mut claims, mut progress_at) = (pool.send(CountClaims).await, Instant::now());
+    // If there are too many, the overtime is for ending the lease, after which a sweep frees the rest.
+    let cut_off = (end - OVERTIME).max(progress_at + OVERTIME / 2).min(end);
+    loop {
+        let is_done = timeout_at(cut_off.min(progress_at + PATIENCE), &mut released).await.is_ok();
+        let before = std::mem::replace(&mut claims, pool.send(CountClaims).await);
+        if is_done || claims != before {
+            progress_at = Instant::now();
+        }
+        if is_done || claims == before || cut_off <= Instant::now() {
+            return (claims, end.min(progress_at + PATIENCE));
+        }
+    }
+}
+
 struct Shutdown;
 
 impl Message for Shutdown {
@@ -101,24 +123,12 @@ impl Handler<Shutdown> for Manager {
         }
         self.drain(StopReason::Shutdown);
         let end = Instant::now() + self.replica.config.drain_timeout + OVERTIME;
-        let (stopped, mut released) =
+        let (stopped, released) =
             (self.pool_reaches(Until::Stopped), self.pool_reaches(Until::Released));
         let pool = self.pool.clone();
         let drained = async move {
             let _ = timeout_at(end, stopped).await;
-            let mut before = pool.send(CountClaims).await;
-            // Releasing several hundred thousand claims takes longer than one wait.
-            loop {
-                let by = end.min(Instant::now() + PATIENCE);
-                let is_done = timeout_at(by, &mut released).await.is_ok();
-                let claims = pool.send(CountClaims).await;
-                if is_done {
-                    break (claims, end.min(Instant::now() + PATIENCE));
-                } else if by == end || claims == before {
-                    break (claims, by);
-                }
-                before = claims;
-            }
+            wait_for_releases(&pool, released, end).await
         };
         ctx.spawn(drained.into_actor(self).map(|(claims, by), this, ctx| {
             // Without an answer the pool has died, and has said so.

@@ -167,13 +167,14 @@ impl Pool {
         let vacant: BTreeSet<_> = rows.iter().map(|row| row.vacancy.row).collect();
         let picked: BTreeSet<_> = choice.picks.iter().flat_map(|pick| &pick.rows).collect();
         let too_heavy: BTreeSet<_> = choice.too_heavy.iter().collect();
-        let next_if_filled = match free.may_claim && !self.meanwhile.counts_disagreed {
-            true => NextAttempt::ByCounts,
-            false => NextAttempt::LookUp,
-        };
+        let blocked: BTreeSet<_> = free.blocked.iter().collect();
+        let may_count = free.may_claim && !self.meanwhile.counts_disagreed;
         for id in asked.iter().filter(|id| !picked.contains(id)) {
             match (vacant.contains(id), too_heavy.contains(id)) {
-                (false, _) => _ = self.decline(*id, next_if_filled, moment),
+                (false, _) if may_count && !blocked.contains(id) => {
+                    self.decline(*id, NextAttempt::ByCounts, moment);
+                }
+                (false, _) => _ = self.decline(*id, NextAttempt::LookUp, moment),
                 (true, true) => self.decline_as_too_heavy(*id, moment),
                 (true, false) => self.leave_to_others(*id, moment.now),
             }

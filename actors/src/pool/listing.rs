@@ -54,11 +54,11 @@ impl Pool {
             self.backoff.hasten_all(&self.rows);
             self.missed();
         }
+        claimed.into_iter().for_each(|id| self.taken_by_another(id, moment));
         if !self.counts.take(freed_count, now) {
             self.backoff.look_all_up();
             self.meanwhile.counts_disagreed = self.calls.is_calling();
         }
-        claimed.into_iter().for_each(|id| self.taken_by_another(id, moment));
         woken.into_iter().for_each(|id| self.wake(id, &mark));
         for of_row in mailed.chunk_by(|one, next| one.0 == next.0) {
             self.announce_mail(of_row[0].0, of_row.iter().map(|&(_, mail)| mail));

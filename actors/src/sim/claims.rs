@@ -63,10 +63,15 @@ impl Tables {
 
     pub(super) fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Free {
         let rows: BTreeSet<_> = rows.iter().collect();
+        let may_claim = self.may_claim(lease, epoch);
+        let is_blocked = |&row: &RowId| {
+            may_claim && self.claims_by_name(row).any(|claim| claim.holding.row != row)
+        };
+        let blocked = rows.iter().map(|&&row| row).filter(is_blocked).collect();
         let unclaimed = rows.into_iter().filter_map(|&row| self.unclaimed_for(row, lease, epoch));
         let vacancies: Vec<_> = unclaimed.map(|unclaimed| unclaimed.vacancy).collect();
         let members = if vacancies.is_empty() { Vec::new() } else { self.members() };
-        Free { may_claim: self.may_claim(lease, epoch), vacancies, members }
+        Free { may_claim, vacancies, blocked, members }
     }
 
     pub(super) fn claim(&mut self, attempt: &Attempt) -> Vec<Token> {

@@ -88,6 +88,21 @@ fn a_shutdown_goes_on_for_as_long_as_claims_are_being_released() {
 }
 
 #[test]
+fn a_shutdown_with_too_many_claims_to_release_in_time_still_gives_its_lease_back() {
+    world(async |w| {
+        w.apply(Declare::many((0..16_000).map(|n| row(&n.to_string()).poll_rate(HOUR))));
+        let a = w.start("a").await;
+        sleep(secs(20)).await;
+        a.link.plan(|call| match call {
+            Call::Release => Fate::Answered(secs(9), millis(1)),
+            Call::Leave => Fate::Answered(secs(1), millis(1)),
+            _ => FINE,
+        });
+        assert_eq!((a.shut_down().await, w.db.claims()), (Ok(()), vec![]));
+    });
+}
+
+#[test]
 fn a_shutdown_at_any_moment_of_the_start_leaves_no_claim() {
     for delay in 0..8 {
         world(async |w| {

@@ -67,6 +67,20 @@ fn a_freed_claim_that_no_listing_names_is_taken_at_a_retry() {
     });
 }
 
+/// A release that overlaps the new declaration names only the earlier life, and yet is counted.
+#[test]
+fn a_row_that_waits_for_its_earlier_life_is_looked_up_at_every_retry() {
+    world(async |w| {
+        let (a, b) = settled(w, 1).await;
+        a.link.always(Call::Release, Fate::Refused);
+        let began = Instant::now();
+        w.apply(Remove::new(KIND, "0"));
+        w.apply(row("0"));
+        sleep(secs(10)).await;
+        assert_eq!(count(&b, began, Call::FindFree), 4);
+    });
+}
+
 #[test]
 fn retries_look_their_rows_up_while_no_listing_comes() {
     world(async |w| {

@@ -1,6 +1,6 @@
 //! The benchmark's handle on a replica process.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,12 @@ use crate::replica::{Counts, Request, Role, URL_VARIABLE};
 /// How long anything may take before the case fails.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// This program, unless the variable names the benchmark of another version to compare with.
+fn replica_program() -> Result<PathBuf> {
+    let other = std::env::var_os("PGFLEET_BENCH_REPLICA").map(PathBuf::from);
+    Ok(other.map_or_else(std::env::current_exe, Ok)?)
+}
+
 /// Dropping it kills the process.
 pub struct Process {
     pub pid: u32,
@@ -28,7 +34,7 @@ impl Process {
     /// Returns once the replica has started.
     pub async fn replica(url: &str, name: &str, role: &Role) -> Result<Self> {
         let role = serde_json::to_string(role)?;
-        let mut process = Self::spawn(&std::env::current_exe()?, &["replica", name, &role], url)?;
+        let mut process = Self::spawn(&replica_program()?, &["replica", name, &role], url)?;
         process.ask(Request::Counts).await?;
         Ok(process)
     }

@@ -62,18 +62,25 @@ BEGIN
 END $$;
 
 -- The first half of an attempt, and all of one that is declined: the rows that are free, as JSON,
--- and if there are any, the members.
+-- and if there are any, the members. `blocked` has the rows that wait for a claim on an earlier life.
 CREATE OR REPLACE FUNCTION _vacancies(
-    holder bigint, of_epoch bigint, ids bigint[], OUT may_claim boolean, OUT vacancies text, OUT members text
+    holder bigint, of_epoch bigint, ids bigint[], OUT may_claim boolean, OUT vacancies text, OUT blocked bigint[], OUT members text
 )
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    vacant bigint[];
 BEGIN
+    blocked := '{}';
     may_claim := _may_claim(holder, of_epoch);
     ids := CASE WHEN may_claim THEN _unfilled(ids) END;
     IF ids IS NOT NULL THEN
-        SELECT json_agg(json_build_array(id, coalesce(other_leases, '{}'), open_slots, is_offered) ORDER BY id)
-        INTO vacancies FROM _claimable(holder, ids);
+        SELECT json_agg(json_build_array(id, coalesce(other_leases, '{}'), open_slots, is_offered) ORDER BY id), array_agg(id)
+        INTO vacancies, vacant FROM _claimable(holder, ids);
+        blocked := ARRAY(
+            SELECT declined.id FROM (SELECT unnest(ids) EXCEPT SELECT unnest(vacant)) AS declined (id),
+            LATERAL (SELECT kind, key FROM worker WHERE id = declined.id OFFSET 0) w
+            WHERE (SELECT true FROM claim WHERE kind = w.kind AND key = w.key AND worker_id <> declined.id LIMIT 1));
     END IF;
     IF vacancies IS NOT NULL THEN
         members := _members();
@@ -145,7 +152,8 @@ BEGIN
         FROM by_kind WHERE s.lease_id = holder AND s.kind = by_kind.kind AND _trial_is_due(s.next_trial_at, s.trial_token)
     )
     SELECT coalesce(min(token), 0), coalesce(max(token), 0) INTO first_token, last_token FROM made;
-    -- Claims among several rows may change which of the rest are another replica's to take, so only those notify.
+    -- An attempt on a single row sends no NOTIFY. A larger one does, since it may change which free
+    -- rows the other replicas should take.
     IF first_token > 0 AND cardinality(ids) = 1 AND (SELECT kind <> 'pgfleet.manager' FROM worker WHERE id = ids[1]) THEN
         INSERT INTO change (what, ids) VALUES ('claimed', ids);
     ELSIF first_token > 0 THEN
@@ -194,25 +202,34 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cach
 DECLARE
     mark text := pg_current_snapshot() || '@' || _server_run();
     sick_in text[] := ARRAY(SELECT s.kind FROM sickness s WHERE s.lease_id = holder);
+    -- These tables are often empty, and then need no look-up for each claim.
+    any_placed boolean := EXISTS (SELECT FROM claim_placement p WHERE p.token BETWEEN first_token AND last_token);
+    any_offered boolean := EXISTS (SELECT FROM offer o WHERE o.token BETWEEN first_token AND last_token);
+    any_moved boolean := EXISTS (SELECT FROM move_request m WHERE m.token BETWEEN first_token AND last_token);
+    any_woken boolean := (SELECT min(k.worker_id) FROM wake_request k) IS NOT NULL;
+    any_fired boolean := (SELECT min(f.worker_id) FROM fire_request f) IS NOT NULL;
+    any_mailed boolean := (SELECT min(s.worker_id) FROM stored_mail s) IS NOT NULL;
 BEGIN
     FOR token, worker_id, slot, weight, arrival, offered, on_trial, failures, only_builds, failed_on, since_run, retry_in,
         woken, has_mail, poll_rate, config, move_to
     IN
         SELECT c.token, c.worker_id, c.slot, coalesce(p.weight, 1), p.arrival,
-               (SELECT o.reason FROM offer o WHERE o.token = c.token), c.kind = ANY (sick_in),
+               CASE WHEN any_offered THEN (SELECT o.reason FROM offer o WHERE o.token = c.token) END, c.kind = ANY (sick_in),
                coalesce(t.failures, 0), t.only_builds IS TRUE, coalesce(t.failed_on, '{}'),
                _micros(statement_timestamp() - t.last_run_at), _micros(t.retry_at - statement_timestamp()),
                -- A requested firing counts as a wake, since an earlier holder may have answered only the wake.
-               coalesce((SELECT mark FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1),
-                        (SELECT mark FROM fire_request f WHERE f.worker_id = c.worker_id LIMIT 1)),
-               c.slot = 0 AND (SELECT true FROM stored_mail s WHERE s.worker_id = c.worker_id AND s.state = 'waiting'
-                                 AND (s.deadline <= statement_timestamp()) IS NOT TRUE LIMIT 1) IS NOT NULL,
+               coalesce(CASE WHEN any_woken THEN (SELECT mark FROM wake_request k WHERE k.worker_id = c.worker_id LIMIT 1) END,
+                        CASE WHEN any_fired THEN (SELECT mark FROM fire_request f WHERE f.worker_id = c.worker_id LIMIT 1) END),
+               any_mailed AND c.slot = 0 AND (
+                   SELECT true FROM stored_mail s WHERE s.worker_id = c.worker_id AND s.state = 'waiting'
+                     AND (s.deadline <= statement_timestamp()) IS NOT TRUE LIMIT 1) IS NOT NULL,
                _micros(w.poll_rate), _config_text(w.key, w.config),
-               (SELECT m.to_lease FROM move_request m WHERE m.token = c.token AND w.key IS NOT NULL ORDER BY m.asked_at DESC LIMIT 1)
+               CASE WHEN any_moved AND w.key IS NOT NULL THEN
+                   (SELECT m.to_lease FROM move_request m WHERE m.token = c.token ORDER BY m.asked_at DESC LIMIT 1) END
         FROM (SELECT * FROM claim c
               WHERE c.token BETWEEN first_token AND last_token AND c.lease_id = holder AND NOT starts_with(c.kind, 'pgfleet.')
               ORDER BY c.token LIMIT most) c
-        LEFT JOIN LATERAL (SELECT * FROM claim_placement p WHERE p.token = c.token OFFSET 0) p ON true
+        LEFT JOIN LATERAL (SELECT * FROM claim_placement p WHERE any_placed AND p.token = c.token OFFSET 0) p ON true
         LEFT JOIN LATERAL (SELECT * FROM track_record t WHERE t.worker_id = c.worker_id AND t.slot = c.slot OFFSET 0) t ON true
         LEFT JOIN LATERAL (SELECT w.key, w.poll_rate, w.config FROM worker w WHERE c.token > known AND w.id = c.worker_id OFFSET 0) w ON true
         ORDER BY c.token

@@ -95,7 +95,7 @@ BEGIN
     ), records AS MATERIALIZED (
         SELECT t.ctid AS place, locked.slot, locked.lease_id
         FROM locked, LATERAL (SELECT ctid, failures FROM track_record WHERE worker_id = locked.worker_id AND slot = locked.slot OFFSET 0) t
-        WHERE locked.slot < 0 OR locked.reason = 'failing' AND t.failures > 0
+        WHERE (locked.slot < 0 OR locked.reason = 'failing') AND (locked.slot < 0 OR t.failures > 0)
     ), forgotten AS (
         -- Nobody inherits the record of a claim that is on no slot.
         DELETE FROM track_record WHERE ctid = ANY (ARRAY(SELECT place FROM records WHERE slot < 0))
@@ -108,7 +108,8 @@ BEGIN
         WHERE t.ctid = ANY (ARRAY(SELECT place FROM records WHERE slot >= 0))
     )
     -- A row's present life may be a later one than the claim's. Readers count these ids, so each claim has one.
-    SELECT array_agg(token), array_agg(coalesce((SELECT w.id FROM worker w WHERE w.kind = locked.kind AND w.key = locked.key), worker_id))
+    SELECT array_agg(token), array_agg(coalesce((SELECT w.id FROM worker w WHERE w.id = worker_id),
+                                                (SELECT w.id FROM worker w WHERE w.kind = locked.kind AND w.key = locked.key), worker_id))
     INTO freed, rows_freed FROM locked;
     IF freed IS NULL THEN
         RETURN;

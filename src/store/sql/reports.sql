@@ -84,9 +84,12 @@ END $$;
 CREATE OR REPLACE FUNCTION _release(tokens bigint[], reasons text[]) RETURNS bigint[]
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    standing bigint[];
 BEGIN
     PERFORM _free(tokens, 'released', reasons, true);
+    standing := ARRAY(SELECT token FROM claim WHERE token = ANY (tokens));
     PERFORM _terminate((SELECT tag FROM lease WHERE id = lease_id) || ':' || token || ':')
-    FROM claim WHERE token = ANY (tokens);
-    RETURN ARRAY(SELECT token FROM claim WHERE token = ANY (tokens));
+    FROM claim WHERE token = ANY (standing);
+    RETURN standing;
 END $$;

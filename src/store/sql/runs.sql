@@ -10,19 +10,22 @@ DECLARE
     grown bigint[];
 BEGIN
     WITH given AS MATERIALIZED (
-        SELECT c.worker_id, c.slot, r.token, r.sequence, (SELECT name FROM lease WHERE id = c.lease_id) AS replica, r.runs
+        SELECT c.worker_id, c.slot, r.token, r.sequence, c.lease_id, jsonb_array_elements(r.runs) AS run
         FROM jsonb_to_recordset(reports) AS r (token bigint, sequence bigint, runs jsonb),
         LATERAL (SELECT * FROM claim WHERE token = r.token FOR KEY SHARE) c
         WHERE r.runs <> '[]'
+    ), holder AS MATERIALIZED (
+        -- One batch is from one replica, whose leases all have its name.
+        SELECT name FROM lease WHERE id = (SELECT max(lease_id) FROM given)
     ), successes AS (
         INSERT INTO recent_success AS s
-        SELECT g.worker_id, g.slot, g.token, added.*
-        FROM given g
-        LEFT JOIN LATERAL (SELECT token, number FROM recent_success WHERE worker_id = g.worker_id AND slot = g.slot OFFSET 0) stored ON true,
-        LATERAL (SELECT max(number) AS number, array_agg(sent - ago * micro), array_agg(micros), array_fill(g.replica, ARRAY[count(*)::integer])
-                 FROM jsonb_to_recordset(g.runs) AS run (number bigint, outcome text, ago bigint, micros bigint)
-                 WHERE outcome = 'succeeded' AND ((g.token, number) > (stored.token, stored.number)) IS NOT FALSE) added
-        WHERE added.number IS NOT NULL
+        SELECT g.worker_id, g.slot, g.token, max(g.number), array_agg(sent - g.ago * micro), array_agg(g.micros),
+               array_fill((TABLE holder), ARRAY[count(*)::integer])
+        FROM (SELECT worker_id, slot, token, (run -> 'number')::bigint AS number, (run -> 'ago')::bigint AS ago, (run -> 'micros')::bigint AS micros
+              FROM given WHERE run ->> 'outcome' = 'succeeded' ORDER BY worker_id, slot, token, number) g
+        LEFT JOIN LATERAL (SELECT token, number FROM recent_success WHERE worker_id = g.worker_id AND slot = g.slot OFFSET 0) stored ON true
+        WHERE ((g.token, g.number) > (stored.token, stored.number)) IS NOT FALSE
+        GROUP BY g.worker_id, g.slot, g.token
         ON CONFLICT (worker_id, slot) DO UPDATE
         SET token = excluded.token, number = excluded.number,
             began = (s.began || excluded.began)[cardinality(s.began) + cardinality(excluded.began) - 19:],
@@ -32,10 +35,10 @@ BEGIN
     ), incidents AS (
         INSERT INTO incident AS i
         SELECT g.worker_id, g.token, run.number, g.sequence, g.slot, run.count, sent - run.first_ago * micro, sent - run.ago * micro,
-               run.micros * micro, run.outcome, run.stuck_in, g.replica, run.error
-        FROM given g, jsonb_to_recordset(g.runs) AS run (
+               run.micros * micro, run.outcome, run.stuck_in, (TABLE holder), run.error
+        FROM given g, jsonb_to_record(g.run) AS run (
             number bigint, outcome text, stuck_in text, count bigint, first_ago bigint, ago bigint, micros bigint, error text)
-        WHERE run.outcome <> 'succeeded'
+        WHERE g.run ->> 'outcome' <> 'succeeded'
         ON CONFLICT (worker_id, token, number) DO UPDATE
         SET sequence = excluded.sequence, count = excluded.count, duration = excluded.duration, error = excluded.error,
             at = CASE WHEN excluded.count > i.count THEN excluded.at ELSE i.at END

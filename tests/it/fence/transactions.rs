@@ -179,6 +179,22 @@ async fn the_apps_own_pool_is_fenced_and_left_as_it_was() {
     assert_eq!(entries(&sql).await, [1]);
 }
 
+/// Each name is an entry of its own in pg_stat_statements, and thousands would push the app's out.
+#[tokio::test]
+async fn transactions_that_wait_for_a_connection_take_no_name_meanwhile() {
+    let db = TestDb::new().await;
+    let mut a = Holder::start(replica(db.url(), "a", LONG).pool(app_pool(&db))).await;
+    let tick = a.run("x").await;
+    let name = async || {
+        let tx = tick.transaction().await.unwrap();
+        let name: String = value(&tx, "SHOW application_name").await;
+        tx.commit().await.unwrap();
+        name
+    };
+    let names = futures_util::future::join_all((0..20).map(|_| name())).await;
+    assert!(names.iter().all(|name| *name == names[0]), "{names:?}");
+}
+
 #[tokio::test]
 async fn a_pooled_connection_that_turned_read_only_is_replaced() {
     let db = TestDb::new().await;

@@ -81,3 +81,15 @@ pub async fn a_look_up_says_whether_the_lease_may_claim(backend: &impl Backend) 
     other.store.drain(other.lease).await.unwrap();
     assert!(!other.find_free(&[row]).await.may_claim);
 }
+
+/// Only a filled row is sure to be named when it is freed.
+pub async fn a_look_up_tells_a_blocked_row_from_a_filled_one(backend: &impl Backend) {
+    let [holder, other] = clients(backend).await;
+    let (filled, earlier) = (holder.declare("a", 1).await, holder.declare("b", 1).await);
+    holder.take(&[filled, earlier], 2).await;
+    holder.apply(Remove::new(KIND, "b")).await;
+    let (blocked, free) = (holder.declare("b", 1).await, holder.declare("c", 1).await);
+    let found = other.find_free(&[filled, blocked, free]).await;
+    assert_eq!((found.blocked, found.vacancies.len()), (vec![blocked], 1));
+    assert_eq!(other.find_free(&[blocked]).await.blocked, [blocked]);
+}

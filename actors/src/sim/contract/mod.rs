@@ -81,6 +81,7 @@ macro_rules! store_contract {
             versions_are_of_the_eligible_rows_and_change_with_them
             a_checksum_covers_the_claims_of_one_lease_and_what_waits_for_them
             a_look_up_says_whether_the_lease_may_claim
+            a_look_up_tells_a_blocked_row_from_a_filled_one
         );
         $crate::store_contract!(#[$test] $backend, claims:
             the_lowest_free_slot_is_taken_with_a_higher_token
