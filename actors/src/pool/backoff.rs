@@ -18,14 +18,14 @@ use crate::store::OFFER_TIME;
 pub(super) struct Wait {
     /// Declines in a row.
     streak: u32,
-    batch: BatchId,
+    list: ListId,
 }
 
-/// Names the batch of a row's next attempt. That is a quarter of the size of its time.
+/// Names the list that has a row's next attempt. That is a quarter of the size of its time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct BatchId(u32);
+struct ListId(u32);
 
-impl BatchId {
+impl ListId {
     /// The row is held, or should not run.
     const NOT_WAITING: Self = Self(0);
     /// The row is due, or an attempt on it is under way.
@@ -38,7 +38,7 @@ impl BatchId {
 
 impl Wait {
     fn is_waiting(self) -> bool {
-        self.batch != BatchId::NOT_WAITING
+        self.list != ListId::NOT_WAITING
     }
 }
 
@@ -51,12 +51,30 @@ pub(super) enum NextAttempt {
     ByCounts,
 }
 
-/// The rows whose next attempts are at one time. An entry counts only while the row's own wait
-/// names this batch.
+/// The rows whose next attempts are at one time.
 struct Batch {
-    id: BatchId,
-    to_look_up: Vec<RowId>,
-    by_counts: Vec<RowId>,
+    to_look_up: List,
+    by_counts: List,
+    /// The counts have been in doubt since it was made, so all of its rows are looked up.
+    is_doubted: bool,
+}
+
+/// An entry counts only while the row's own wait names this list.
+struct List {
+    id: ListId,
+    rows: Vec<RowId>,
+}
+
+impl List {
+    /// Takes out up to `most` entries, and gives the rows of those that count.
+    fn take(&mut self, rows: &mut Rows, most: usize) -> Vec<RowId> {
+        let mut taken = self.rows.split_off(self.rows.len().saturating_sub(most));
+        taken.retain(|&id| {
+            let wait = rows.wait_mut(id).filter(|wait| wait.list == self.id);
+            wait.map(|wait| wait.list = ListId::UNSCHEDULED).is_some()
+        });
+        taken
+    }
 }
 
 #[derive(Default)]
@@ -64,7 +82,7 @@ pub(super) struct Backoff {
     /// Rows to look up as soon as possible.
     due: BTreeSet<RowId>,
     batches: BTreeMap<Instant, Batch>,
-    last_batch: BatchId,
+    last_list: ListId,
     /// Since when a row has been found free, and left to another replica.
     left: BTreeMap<RowId, Instant>,
     /// Free rows that this replica had no room for.
@@ -75,7 +93,7 @@ impl Backoff {
     /// A new row is due at once; one that already waits keeps its time.
     pub(super) fn add(&mut self, rows: &mut Rows, id: RowId) {
         if let Some(wait) = rows.wait_mut(id).filter(|wait| !wait.is_waiting()) {
-            wait.batch = BatchId::UNSCHEDULED;
+            wait.list = ListId::UNSCHEDULED;
             self.due.insert(id);
         }
     }
@@ -118,16 +136,14 @@ impl Backoff {
 
     /// Has every row looked up at its next attempt, and leaves the time of that as it is.
     pub(super) fn look_all_up(&mut self) {
-        for batch in self.batches.values_mut() {
-            batch.to_look_up.extend(std::mem::take(&mut batch.by_counts));
-        }
+        self.batches.values_mut().for_each(|batch| batch.is_doubted = true);
     }
 
     /// Whether the row is left to another replica, and no attempt on it is due or under way.
     pub(super) fn is_left(&self, rows: &Rows, id: RowId) -> bool {
         self.left.contains_key(&id)
             && !self.due.contains(&id)
-            && rows.wait(id).is_some_and(|wait| wait.batch != BatchId::UNSCHEDULED)
+            && rows.wait(id).is_some_and(|wait| wait.list != ListId::UNSCHEDULED)
     }
 
     /// The members' loads have changed, so rows that were left to others may be this replica's part.
@@ -192,14 +208,21 @@ impl Backoff {
     }
 
     fn schedule(&mut self, id: RowId, wait: &mut Wait, at: Instant, next: NextAttempt) {
-        let batch = self.batches.entry(at).or_insert_with(|| {
-            self.last_batch = self.last_batch.next();
-            Batch { id: self.last_batch, to_look_up: Vec::new(), by_counts: Vec::new() }
+        let mut new_list = || {
+            self.last_list = self.last_list.next();
+            List { id: self.last_list, rows: Vec::new() }
+        };
+        let batch = self.batches.entry(at).or_insert_with(|| Batch {
+            to_look_up: new_list(),
+            by_counts: new_list(),
+            is_doubted: false,
         });
-        wait.batch = batch.id;
-        match next {
-            NextAttempt::LookUp => batch.to_look_up.push(id),
-            NextAttempt::ByCounts => batch.by_counts.push(id),
+        let list = match next {
+            NextAttempt::LookUp => &mut batch.to_look_up,
+            NextAttempt::ByCounts => &mut batch.by_counts,
+        };
+        if std::mem::replace(&mut wait.list, list.id) != list.id {
+            list.rows.push(id);
         }
     }
 
@@ -213,18 +236,14 @@ impl Backoff {
     pub(super) fn advance(&mut self, rows: &mut Rows, now: Instant, most: usize) -> Vec<RowId> {
         let mut filled = Vec::new();
         while let Some(mut first) = self.batches.first_entry().filter(|batch| *batch.key() <= now) {
-            let Batch { id: batch, to_look_up, by_counts } = first.get_mut();
-            let mut take_out = |&id: &RowId| {
-                let wait = rows.wait_mut(id).filter(|wait| wait.batch == *batch);
-                wait.map(|wait| wait.batch = BatchId::UNSCHEDULED).is_some()
-            };
-            // These go first, in case a row is in both lists.
-            self.due.extend(to_look_up.drain(..).filter(&mut take_out));
-            let kept = by_counts.len().saturating_sub(most - filled.len());
-            filled.extend(
-                by_counts.drain(kept..).filter(|id| take_out(id) && !self.due.contains(id)),
-            );
-            if kept > 0 {
+            let Batch { to_look_up, by_counts, is_doubted } = first.get_mut();
+            self.due.extend(to_look_up.take(rows, usize::MAX));
+            if *is_doubted {
+                self.due.extend(by_counts.take(rows, usize::MAX));
+            }
+            let taken = by_counts.take(rows, most - filled.len());
+            filled.extend(taken.into_iter().filter(|id| !self.due.contains(id)));
+            if !by_counts.rows.is_empty() {
                 break;
             }
             first.remove();
@@ -246,7 +265,7 @@ impl Backoff {
         for &id in &ids {
             self.due.remove(&id);
             if let Some(wait) = rows.wait_mut(id) {
-                wait.batch = BatchId::UNSCHEDULED;
+                wait.list = ListId::UNSCHEDULED;
             }
         }
         ids
@@ -254,10 +273,12 @@ impl Backoff {
 
     /// The rows that have been declined, each with its streak and the time of its next attempt.
     pub(super) fn streaks(&self, rows: &Rows) -> Vec<(RowId, u32, Option<Instant>)> {
-        let times: BTreeMap<_, _> =
-            self.batches.iter().map(|(&at, batch)| (batch.id, at)).collect();
+        let lists = |(&at, batch): (&Instant, &Batch)| {
+            [(batch.to_look_up.id, at), (batch.by_counts.id, at)]
+        };
+        let times: BTreeMap<_, Instant> = self.batches.iter().flat_map(lists).collect();
         let declined = rows.iter().filter(|(_, wait)| wait.streak > 0);
-        declined.map(|(id, wait)| (id, wait.streak, times.get(&wait.batch).copied())).collect()
+        declined.map(|(id, wait)| (id, wait.streak, times.get(&wait.list).copied())).collect()
     }
 }
 
