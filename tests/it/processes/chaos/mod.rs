@@ -24,7 +24,7 @@ use self::mail::MailAudit;
 pub use self::replica::Replica;
 use crate::support::db::TestDb;
 use crate::support::fleet::value;
-use crate::support::wait::eventually_eq;
+use crate::support::wait::{eventually, eventually_eq};
 
 const TTL: Duration = Duration::from_secs(2);
 const REPLICAS: usize = 6;
@@ -84,6 +84,9 @@ async fn run(
     faults: usize,
     enough: impl AsyncFn(&TestDb) -> bool,
 ) -> (Audit, MailAudit, Guards) {
+    // Two storms at once would starve each other's replicas on a small machine.
+    static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _turn = ONE_AT_A_TIME.lock().await;
     let faults = variable("PGFLEET_CHAOS_FAULTS").unwrap_or(faults);
     let seed = variable("PGFLEET_CHAOS_SEED").unwrap_or_else(rand::random::<u32>);
     println!("PGFLEET_CHAOS_SEED={seed} PGFLEET_CHAOS_FAULTS={faults}");
@@ -113,8 +116,13 @@ async fn run(
     let stuck = async || value::<Vec<String>>(&sql, &stuck).await;
     eventually_eq("the rows that do not run after the faults", stuck, [""; 0]).await;
     writer.abort();
-    let behind = async || value::<Vec<String>>(&sql, steps::BEHIND).await;
-    eventually_eq("the schedules and cursors that have not caught up", behind, [""; 0]).await;
+    // A long storm leaves a backlog, so the deadline is for each step towards its end.
+    let mut owed = i64::MAX;
+    while owed > 0 {
+        let now_owed = async || value::<i64>(&sql, steps::OWED).await;
+        owed =
+            eventually("the schedules and cursors to owe less", now_owed, |now| *now < owed).await;
+    }
     let old_mail = format!("SELECT count(*) FROM pgfleet.mail WHERE sent_at < '{calm}'");
     eventually_eq("the mail that is left", async || value::<i64>(&sql, &old_mail).await, 0).await;
 

@@ -18,12 +18,12 @@ pub const EVENTS: &str = "
                         xid xid8 NOT NULL DEFAULT pg_current_xact_id(), n bigint NOT NULL UNIQUE);
     CREATE INDEX ON event (xid)";
 
-/// The cursors that have not had the last event, and the schedules that owe several firings.
-pub const BEHIND: &str = "
-    SELECT ARRAY(
-        SELECT key FROM pgfleet.worker w WHERE config <> '{}' AND (SELECT max(n) FROM ledger WHERE key = w.key) <
-            CASE WHEN config ? 'cron' THEN extract(epoch FROM now() - configured_at) - 5
-                 ELSE (SELECT max(n) FROM event) END)";
+/// How many events the cursors owe, and how many firings the schedules owe beyond the last five.
+pub const OWED: &str = "
+    SELECT sum(greatest(0, CASE WHEN config ? 'cron' THEN floor(extract(epoch FROM now() - configured_at)) - 5
+                                ELSE (SELECT max(n) FROM event) END
+                           - (SELECT max(n) FROM ledger WHERE key = w.key)))::bigint
+    FROM pgfleet.worker w WHERE config <> '{}'";
 
 const ADD_EVENTS: &str = "INSERT INTO ledger (key, n, token) SELECT $1, unnest($2::bigint[]), $3";
 
