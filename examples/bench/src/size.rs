@@ -54,7 +54,8 @@ impl Size {
         many_replicas: 5,
         poll_rate: Duration::from_millis(50),
         claim_retry: Some((Duration::from_millis(5), Duration::from_millis(150))),
-        idle_window: Duration::from_millis(400),
+        // An idle fleet sends no statement between its reconciles.
+        idle_window: Duration::from_secs(2),
         peer_window: Duration::from_millis(400),
         busy_window: Duration::from_millis(150),
         plan_rounds: 1,

@@ -34,7 +34,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let insert = format!("INSERT INTO event (tenant) SELECT generate_series(0, {cursors} - 1)");
     let mut deliver_a_row_to_each = async |round| {
         server.client.batch_execute(&insert).await?;
-        let delivered = async || Ok(total(&mut replicas, |c| c.handled).await? == round * cursors);
+        let delivered = async || Ok(total(&mut replicas, |c| c.handled).await? >= round * cursors);
         until("each cursor has delivered its row", delivered).await
     };
     deliver_a_row_to_each(1).await?;
