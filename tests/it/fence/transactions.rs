@@ -219,10 +219,14 @@ async fn a_pass_dropped_at_any_await_leaves_a_clean_connection() {
     let (sql, pool) = (ledger(&db).await, app_pool(&db));
     let mut a = Holder::start(replica(db.url(), "a", LONG).pool(pool.clone())).await;
     let tick = a.run("x").await;
-    let mut finished = false;
-    for awaits in 1.. {
+    let (mut awaits, mut finished_passes) = (0, 0);
+    // The number of wake-ups varies from pass to pass, so one series may step over the COMMIT. They
+    // go on until a pass that was dropped there has taken effect.
+    while finished_passes == 0 || entries(&sql).await.len() == finished_passes {
+        assert!(finished_passes < 20, "no pass that was dropped in its COMMIT took effect");
+        awaits += 1;
         let mut pass = Box::pin(crate::support::holder::step(tick.clone()));
-        let mut polls = 0;
+        let (mut polls, mut finished) = (0, false);
         // Each poll but the first follows a wake-up, so the pass is dropped one await later each time.
         std::future::poll_fn(|cx| {
             polls += 1;
@@ -242,11 +246,10 @@ async fn a_pass_dropped_at_any_await_leaves_a_clean_connection() {
         );
         if finished {
             assert!(awaits > 5, "a step takes more round trips than {awaits}");
-            break;
+            (awaits, finished_passes) = (0, finished_passes + 1);
         }
     }
     let steps = entries(&sql).await;
-    assert!(steps.len() > 1, "the pass that was dropped in its COMMIT took effect");
     assert_eq!(steps, Vec::from_iter(1..=steps.len() as i64));
 }
 
