@@ -25,6 +25,7 @@ mod manager;
 mod member;
 pub mod messages;
 mod metrics;
+pub mod mutex;
 mod outage;
 pub mod pass;
 mod planner;

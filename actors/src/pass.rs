@@ -2,15 +2,17 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use compact_str::CompactString;
 use futures_util::future::BoxFuture;
 use futures_util::task::AtomicWaker;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::mail::{MailClient, Mailbox};
+use crate::mutex::lock;
 use crate::row::Token;
 use crate::run::KEPT_SUCCESSES;
 use crate::store::Claim;
@@ -112,8 +114,8 @@ impl std::error::Error for StopReason {}
 pub struct Hold {
     /// The row's kind.
     pub kind: Arc<str>,
-    /// The row's key.
-    pub key: Arc<str>,
+    /// The row's key. One of up to 24 bytes needs no allocation.
+    pub key: CompactString,
     /// The slot, unless the row has no limit.
     pub slot: Option<u32>,
     /// The claim's token.
@@ -138,14 +140,14 @@ impl Hold {
     /// Creates one for `claim`, which is on the row of this kind and key.
     pub fn new(
         kind: Arc<str>,
-        key: Arc<str>,
+        key: &str,
         claim: &Claim,
         lease: Arc<Lease>,
         mail: MailClient,
     ) -> Self {
         Self {
             kind,
-            key,
+            key: key.into(),
             slot: claim.slot,
             token: claim.token,
             lease,
@@ -210,6 +212,11 @@ impl Pass {
             job_waker: AtomicWaker::new(),
             firings: OnceLock::new(),
         }))
+    }
+
+    /// Creates one under the same claim. It has the same config, unless a new one is given.
+    pub(crate) fn for_next_worker(&self, new_config: Option<Arc<str>>) -> Self {
+        Self::new(self.0.hold.clone(), new_config.unwrap_or_else(|| self.0.config.clone()))
     }
 
     /// The claim.
@@ -283,8 +290,7 @@ impl Pass {
 
     /// Notes that a firing which began at this time has just succeeded.
     pub fn note_firing(&self, began: Instant) {
-        let firings = self.0.firings.get_or_init(Box::default);
-        let mut firings = firings.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut firings = lock(self.0.firings.get_or_init(Box::default));
         if firings.len() == KEPT_SUCCESSES {
             firings.remove(0);
         }
@@ -293,7 +299,7 @@ impl Pass {
 
     /// The firings since this was last called, or `None` if the worker is not a schedule.
     pub(crate) fn take_firings(&self) -> Option<Firings> {
-        let mut firings = self.0.firings.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut firings = lock(self.0.firings.get()?);
         Some(std::mem::take(&mut firings))
     }
 

@@ -131,7 +131,7 @@ impl TestInstance {
         let claim = claim.ok_or_else(|| refusal(&row.key, "its target is filled"))?;
         let details = claim.details.as_ref().ok_or_else(|| refusal(&row.key, "it was removed"))?;
         let lease = Arc::new(Lease::new(grant, TTL, Instant::now()));
-        let hold = Hold::new(row.kind, row.key, &claim, lease, store.mail.clone());
+        let hold = Hold::new(row.kind, &row.key, &claim, lease, store.mail.clone());
         let pass = Pass::new(Arc::new(hold), details.config.clone());
         Ok(Self { worker: Mutex::default(), factory, pass, row: row.id, connections, store })
     }

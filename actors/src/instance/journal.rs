@@ -13,10 +13,16 @@ const DIGITS_OF_AN_ID: usize = 6;
 #[derive(Default)]
 pub(super) struct Journal {
     entries: u64,
+    /// `None` while there is nothing in it, as for most instances.
+    recent: Option<Box<Recent>>,
+}
+
+#[derive(Default)]
+struct Recent {
     /// The entries that the next of their sort may repeat. They are kept apart because a row that
     /// hangs until its time-out has one of each in turn.
-    last_failure: Option<Box<Run>>,
-    last_stuck: Option<Box<Run>>,
+    last_failure: Option<Run>,
+    last_stuck: Option<Run>,
     unreported: Vec<Run>,
 }
 
@@ -27,49 +33,56 @@ impl Journal {
 
     /// It is dated by its end, as a long-running pass may have begun weeks ago.
     pub(super) fn failed(&mut self, error: Arc<str>, began: Instant, now: Instant) {
-        let last = self.last_failure.take();
+        let last = self.recent().last_failure.take();
         let run = self.note(last, RunOutcome::Failed(error), now, Some(now - began));
-        self.last_failure = Some(Box::new(run));
+        self.recent().last_failure = Some(run);
     }
 
     pub(super) fn recovered(&mut self, now: Instant) {
-        self.last_failure = None;
+        self.recent().last_failure = None;
         self.note(None, RunOutcome::Recovered, now, Some(Duration::ZERO));
     }
 
     /// The entry has no duration until [`job_ended`](Self::job_ended).
     pub(super) fn job_is_stuck(&mut self, outcome: RunOutcome, began: Instant) {
-        let last = self.last_stuck.take();
-        self.last_stuck = Some(Box::new(self.note(last, outcome, began, None)));
+        let last = self.recent().last_stuck.take();
+        self.recent().last_stuck = Some(self.note(last, outcome, began, None));
     }
 
     /// A pass that ends in time ends a series of stuck jobs.
     pub(super) fn job_ended(&mut self, was_pass: bool, now: Instant) {
-        match self.last_stuck.as_deref_mut() {
+        let Some(recent) = self.recent.as_deref_mut() else { return };
+        match &mut recent.last_stuck {
             Some(stuck @ Run { duration: None, .. }) => {
                 stuck.duration = Some(now - stuck.at);
-                self.unreported.push(stuck.clone());
+                recent.unreported.push(stuck.clone());
             }
-            Some(_) if was_pass => self.last_stuck = None,
+            Some(_) if was_pass => recent.last_stuck = None,
             _ => {}
         }
     }
 
     pub(super) fn take_unreported(&mut self) -> Vec<Run> {
-        std::mem::take(&mut self.unreported)
+        let unreported = self.recent.as_mut().map(|recent| std::mem::take(&mut recent.unreported));
+        self.recent.take_if(|recent| recent.last_failure.is_none() && recent.last_stuck.is_none());
+        unreported.unwrap_or_default()
+    }
+
+    fn recent(&mut self) -> &mut Recent {
+        self.recent.get_or_insert_default()
     }
 
     /// Counts it in `last` if it repeats that, and otherwise adds an entry.
     fn note(
         &mut self,
-        last: Option<Box<Run>>,
+        last: Option<Run>,
         outcome: RunOutcome,
         at: Instant,
         duration: Option<Duration>,
     ) -> Run {
         let run = match last.filter(|last| repeats(&last.outcome, &outcome)) {
             Some(last) => {
-                Run { outcome, count: last.count.saturating_add(1), at, duration, ..*last }
+                Run { outcome, count: last.count.saturating_add(1), at, duration, ..last }
             }
             None => {
                 self.entries += 1;
@@ -77,8 +90,8 @@ impl Journal {
             }
         };
         // It is nearly always the only one, and a million of these may wait to be stored.
-        self.unreported.reserve_exact(1);
-        self.unreported.push(run.clone());
+        self.recent().unreported.reserve_exact(1);
+        self.recent().unreported.push(run.clone());
         run
     }
 }

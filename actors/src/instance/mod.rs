@@ -8,6 +8,8 @@
 //! `Ticking` if no tick is due or the build failed. The stop hook also runs when the worker is
 //! replaced, and the instance then goes on.
 
+mod agenda;
+mod alarms;
 mod cadence;
 mod dispatch;
 mod health;
@@ -24,101 +26,46 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::{AbortHandle, JoinError};
+use tokio::task::JoinError;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
+use self::agenda::{BuildPurpose, Building, LazyAgenda, State, Ticking, Wake};
+use self::alarms::AlarmTime;
 use self::cadence::Cadence;
 use self::job::{IdleWorker, Job, JobResult, Task, panic_failure};
 use self::journal::Journal;
 pub(crate) use self::order::Order;
 pub(crate) use self::shared::{Notice, Shared};
-use crate::alarm::{Alarm, Alarmed, earliest};
+use crate::alarm::earliest;
 use crate::pass::{Hold, Pass, StopReason};
 use crate::replica::Registered;
 use crate::row::{Details, RowId};
-use crate::store::{Arrival, Claim, Mark, RunOutcome};
+use crate::store::{Arrival, Claim, RunOutcome};
 
 /// The time that a stop hook gets even if the pass used up the deadline.
 const HOOK_GRACE: Duration = Duration::from_secs(1);
 
 /// Decides when the worker is built, ticked and dropped. Each of those is a job that runs on the
 /// app's runtime, one at a time. The worker is moved into the job, and comes back with its result.
+///
+/// A replica may have hundreds of thousands of these, so a test limits their size.
 pub(crate) struct InstanceActor {
     shared: Rc<Shared>,
     kind: Arc<Registered>,
     row: RowId,
-    hold: Arc<Hold>,
-    /// The row's latest config. The one that the worker was built from is in `pass`.
-    config: Arc<str>,
+    /// The claim, and the config that the worker was built from.
     pass: Pass,
     worker: Option<IdleWorker>,
-    state: State,
+    agenda: LazyAgenda,
     cadence: Cadence,
-    alarm: Alarm,
+    alarm: Option<AlarmTime>,
     journal: Journal,
-    /// When to build the worker even if no tick is due, so that a bad config is noticed soon.
-    build_at: Option<Instant>,
-    /// Whether every failure of the streak was of such a build, so that a successful build ends it.
+    /// Whether every failure of the streak was of a build ahead of a tick, so that a successful
+    /// build ends it.
     only_builds_failed: bool,
     /// Whether the claim is a sick replica's trial whose first success is yet to be reported.
     on_trial: bool,
-    /// The wake request that the next tick will answer.
-    wake: Option<Wake>,
-    /// From when mail needs a tick. That tick is timed as one for a wake request is.
-    mail_tick_at: Option<Instant>,
-    /// Why the worker must be replaced before the next tick.
-    rebuild: Option<StopReason>,
-    /// Why the instance must stop.
-    stop: Option<StopReason>,
-    /// When the running job is dropped, if it has not ended by then.
-    deadline: Option<Instant>,
-}
-
-enum State {
-    /// No job is running.
-    Idle,
-    /// Waiting for a permit under the kind's concurrency limit.
-    Queued(SpawnHandle),
-    /// The worker's constructor is running.
-    Building(Building),
-    /// A pass is running.
-    Ticking(Ticking),
-    /// The worker's stop hook is running.
-    InStopHook(AbortHandle),
-    /// The pool has been told that the instance has stopped.
-    Stopped,
-}
-
-struct Building {
-    began: Instant,
-    purpose: BuildPurpose,
-    /// It is passed on to the tick that follows, which would otherwise have to queue again.
-    permit: Option<OwnedSemaphorePermit>,
-    reported_overlong: bool,
-}
-
-enum BuildPurpose {
-    /// No tick was due when the build began.
-    AheadOfTick,
-    /// A tick is due. If the build fails, that is a failed pass, which answers this wake request.
-    ForTick(Option<Wake>),
-}
-
-struct Ticking {
-    began: Instant,
-    /// The wake request that this pass answers.
-    wake: Option<Wake>,
-    /// When the pass is reported as overlong or, if its kind is long-running, counts as a success.
-    long_at: Option<Instant>,
-}
-
-/// One or more wake requests, which a single tick answers.
-struct Wake {
-    /// When the first of them reached the instance.
-    arrived: Instant,
-    /// The mark of the last of them.
-    mark: Mark,
 }
 
 impl InstanceActor {
@@ -150,26 +97,22 @@ impl InstanceActor {
         }
         let build_wait = if retry_now { Duration::ZERO } else { spread.max(backoff) };
         let build_wait = build_wait.max(past.retry_in.unwrap_or_default());
+        let mut agenda = LazyAgenda::default();
+        agenda.build_at = (!passes_failed).then_some(now + build_wait);
+        agenda.wake = claim.woken.map(|mark| Wake { arrived: now, mark });
+        agenda.mail_tick_at = (claim.has_mail && hold.mailbox.announce(None)).then_some(now);
         Self {
-            row: claim.row,
-            pass: Pass::new(hold.clone(), details.config.clone()),
-            config: details.config,
-            worker: None,
-            state: State::Idle,
-            cadence,
-            alarm: Alarm::default(),
-            journal: Journal::default(),
-            build_at: (!passes_failed).then_some(now + build_wait),
-            only_builds_failed,
-            on_trial: claim.on_trial,
-            wake: claim.woken.map(|mark| Wake { arrived: now, mark }),
-            mail_tick_at: (claim.has_mail && hold.mailbox.announce(None)).then_some(now),
-            rebuild: None,
-            stop: None,
-            deadline: None,
             shared,
             kind,
-            hold,
+            row: claim.row,
+            pass: Pass::new(hold, details.config),
+            worker: None,
+            agenda,
+            cadence,
+            alarm: None,
+            journal: Journal::default(),
+            only_builds_failed,
+            on_trial: claim.on_trial,
         }
     }
 
@@ -177,11 +120,11 @@ impl InstanceActor {
     fn step(&mut self, ctx: &mut Context<Self>) {
         let now = Instant::now();
         let drop_reason = self.reason_to_drop_worker();
-        if let (State::Queued(waiting), Some(_)) = (&self.state, drop_reason) {
+        if let (State::Queued(waiting), Some(_)) = (&self.agenda.state, drop_reason) {
             ctx.cancel_future(*waiting);
-            self.state = State::Idle;
+            self.agenda.state = State::Idle;
         }
-        if matches!(self.state, State::Idle) {
+        if matches!(self.agenda.state, State::Idle) {
             match (drop_reason, self.worker.take_if(|_| drop_reason.is_some())) {
                 (Some(reason), Some(worker)) => self.start_stop_hook(worker, reason, now, ctx),
                 _ => self.start_what_is_due(now, ctx),
@@ -190,64 +133,68 @@ impl InstanceActor {
             self.check_deadlines(now);
         }
         if let Some(at) = self.next_alarm(now) {
-            self.alarm.set(at, ctx);
+            self.set_alarm(at, ctx);
         }
+        self.agenda.free_if_empty();
     }
 
     fn reason_to_drop_worker(&self) -> Option<StopReason> {
-        self.stop.or(self.rebuild)
+        self.agenda.stop.or(self.agenda.rebuild)
     }
 
     fn next_tick(&self) -> Instant {
-        self.next_tick_with(self.wake.as_ref())
+        self.next_tick_with(self.agenda.wake.as_ref())
     }
 
     fn next_tick_with(&self, wake: Option<&Wake>) -> Instant {
-        self.cadence.next(earliest([wake.map(|wake| wake.arrived), self.mail_tick_at]))
+        self.cadence.next(earliest([wake.map(|wake| wake.arrived), self.agenda.mail_tick_at]))
     }
 
     fn next_alarm(&self, now: Instant) -> Option<Instant> {
-        match &self.state {
-            State::Idle => earliest([Some(self.next_tick()), self.build_at]),
+        match &self.agenda.state {
+            State::Idle => earliest([Some(self.next_tick()), self.agenda.build_at]),
             State::Building(building) => {
                 let overlong_at = building.began + self.long_after();
-                earliest([(!building.reported_overlong).then_some(overlong_at), self.deadline])
+                earliest([
+                    (!building.reported_overlong).then_some(overlong_at),
+                    self.agenda.deadline,
+                ])
             }
             // Most passes are quick. Setting the alarm for the next tick already saves setting
             // it a second time when the pass ends.
             State::Ticking(ticking) => {
                 let next = Some(self.cadence.next(None)).filter(|&next| next > now);
                 let next = next.filter(|_| now - ticking.began < self.cadence.rate());
-                earliest([next, ticking.long_at, self.deadline])
+                earliest([next, ticking.long_at, self.agenda.deadline])
             }
-            State::InStopHook(_) => self.deadline,
+            State::InStopHook(_) => self.agenda.deadline,
             State::Queued(_) | State::Stopped => None,
         }
     }
 
     fn start_what_is_due(&mut self, now: Instant, ctx: &mut Context<Self>) {
-        if let Some(reason) = self.stop {
-            self.state = State::Stopped;
+        if let Some(reason) = self.agenda.stop {
+            self.agenda.state = State::Stopped;
             self.shared.pool.do_send(Notice::Stopped { row: self.row, reason });
             return ctx.stop();
         }
-        if self.rebuild.take().is_some() {
-            self.pass = Pass::new(self.hold.clone(), self.config.clone());
-            self.deadline = None;
+        if self.agenda.rebuild.take().is_some() {
+            self.pass = self.pass.for_next_worker(self.agenda.new_config.take());
+            self.agenda.deadline = None;
         }
-        if self.next_tick() > now && self.build_at.is_none_or(|at| at > now) {
+        if self.next_tick() > now && self.agenda.build_at.is_none_or(|at| at > now) {
             return;
         }
         let Some(permits) = self.kind.permits.clone() else {
             return self.start_build_or_tick(None, now, ctx);
         };
         let waiting = permits.acquire_owned().into_actor(self).map(|permit, this, ctx| {
-            if matches!(this.state, State::Queued(waiting) if waiting == ctx.handle()) {
+            if matches!(this.agenda.state, State::Queued(waiting) if waiting == ctx.handle()) {
                 this.start_build_or_tick(permit.ok(), Instant::now(), ctx);
                 this.step(ctx);
             }
         });
-        self.state = State::Queued(ctx.spawn(waiting));
+        self.agenda.state = State::Queued(ctx.spawn(waiting));
     }
 
     fn start_build_or_tick(
@@ -264,7 +211,8 @@ impl InstanceActor {
             }
             // A longer `poll_rate` has moved the tick while the instance was queued.
             Some(worker) => {
-                (self.worker, self.state, self.build_at) = (Some(worker), State::Idle, None);
+                (self.worker, self.agenda.state, self.agenda.build_at) =
+                    (Some(worker), State::Idle, None);
             }
         }
     }
@@ -278,27 +226,28 @@ impl InstanceActor {
         ctx: &mut Context<Self>,
     ) {
         let purpose = if self.next_tick() <= now {
-            self.hold.busy.store(true, Relaxed);
-            self.hold.mailbox.begin_pass();
-            BuildPurpose::ForTick(self.wake.take())
+            self.pass.hold().busy.store(true, Relaxed);
+            self.pass.hold().mailbox.begin_pass();
+            BuildPurpose::ForTick(self.agenda.wake.take())
         } else {
             BuildPurpose::AheadOfTick
         };
-        self.build_at = None;
-        self.state =
+        self.agenda.build_at = None;
+        self.agenda.state =
             State::Building(Building { began: now, purpose, permit, reported_overlong: false });
         self.await_job(self.dispatch(Task::Build), ctx);
     }
 
     fn start_tick(&mut self, tick: Task, now: Instant, ctx: &mut Context<Self>) {
         self.cadence.advance(now);
-        self.hold.ticks.fetch_add(1, Relaxed);
-        self.hold.busy.store(true, Relaxed);
-        let is_for_mail = self.mail_tick_at.take().is_some();
-        self.hold.is_regular_tick.store(self.wake.is_none() && !is_for_mail, Relaxed);
-        self.hold.mailbox.begin_pass();
+        self.pass.hold().ticks.fetch_add(1, Relaxed);
+        self.pass.hold().busy.store(true, Relaxed);
+        let is_for_mail = self.agenda.mail_tick_at.take().is_some();
+        self.pass.hold().is_regular_tick.store(self.agenda.wake.is_none() && !is_for_mail, Relaxed);
+        self.pass.hold().mailbox.begin_pass();
         let long_at = Some(now + self.long_after());
-        self.state = State::Ticking(Ticking { began: now, wake: self.wake.take(), long_at });
+        self.agenda.state =
+            State::Ticking(Ticking { began: now, wake: self.agenda.wake.take(), long_at });
         self.await_pass(self.dispatch(tick), ctx);
     }
 
@@ -317,10 +266,10 @@ impl InstanceActor {
     ) {
         let replica = &self.shared.replica;
         self.pass.cancel(reason);
-        let deadline = self.deadline.unwrap_or(now + replica.config.drain_timeout);
-        self.deadline = Some(deadline.max(now + HOOK_GRACE));
+        let deadline = self.agenda.deadline.unwrap_or(now + replica.config.drain_timeout);
+        self.agenda.deadline = Some(deadline.max(now + HOOK_GRACE));
         let hook = replica.runtime.spawn(job::stop_hook(worker, reason).instrument(self.span()));
-        self.state = State::InStopHook(hook.abort_handle());
+        self.agenda.state = State::InStopHook(hook.abort_handle());
         let failure =
             |error: JoinError| error.try_into_panic().ok().map(|panic| panic_failure(&*panic));
         self.await_job(async move { hook.await.map_err(failure) }, ctx);
@@ -334,21 +283,21 @@ impl InstanceActor {
     }
 
     fn span(&self) -> Span {
-        let Hold { kind, key, token, .. } = &*self.hold;
+        let Hold { kind, key, token, .. } = self.pass.hold();
         tracing::info_span!(parent: None, "pass", kind = &**kind, key = &**key, token = token.0)
     }
 
     /// Drops the running job if it is past its deadline, and notices if it has run for long.
     fn check_deadlines(&mut self, now: Instant) {
-        if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
-            match &self.state {
+        if self.agenda.deadline.take_if(|deadline| *deadline <= now).is_some() {
+            match &self.agenda.state {
                 State::InStopHook(hook) => hook.abort(),
                 _ => self.pass.abort(),
             }
             self.warn_of_dropped_job();
         }
         let long_after = self.long_after();
-        match &mut self.state {
+        match &mut self.agenda.state {
             State::Building(Building { began, reported_overlong, .. })
                 if !*reported_overlong && *began + long_after <= now =>
             {
@@ -370,23 +319,15 @@ impl Actor for InstanceActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.step(ctx);
-    }
-}
-
-impl Alarmed for InstanceActor {
-    fn alarm(&mut self) -> &mut Alarm {
-        &mut self.alarm
-    }
-
-    fn ring(&mut self, ctx: &mut Context<Self>) {
+        self.listen_for_alarms(ctx);
         self.step(ctx);
     }
 }
 
 impl Drop for InstanceActor {
     fn drop(&mut self) {
-        match &self.state {
+        self.clear_alarm();
+        match &self.agenda.state {
             State::Stopped => return,
             State::InStopHook(hook) => hook.abort(),
             _ => {}
@@ -394,5 +335,19 @@ impl Drop for InstanceActor {
         self.pass.cancel(StopReason::FleetDied);
         self.pass.abort();
         self.shared.replica.die("an instance's actor ended unexpectedly");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use actix::dev::ContextFut;
+
+    use super::*;
+
+    /// tokio adds 104 bytes to a task's future, and rounds the sum up to a multiple of 128.
+    #[test]
+    fn an_instances_task_takes_640_bytes() {
+        let future = size_of::<ContextFut<InstanceActor, Context<InstanceActor>>>();
+        assert!(future <= 640 - 104, "{future} bytes");
     }
 }

@@ -38,17 +38,18 @@ impl Handler<Order> for InstanceActor {
         match order {
             Order::Update(details) => self.update(details, now),
             Order::Wake(mark) => {
-                let arrived = self.wake.take().map_or(now, |earlier| earlier.arrived);
-                self.wake = Some(Wake { arrived, mark });
+                let arrived = self.agenda.wake.take().map_or(now, |earlier| earlier.arrived);
+                self.agenda.wake = Some(Wake { arrived, mark });
             }
             Order::Mail(ids) => {
-                let new = ids.into_iter().filter(|&id| self.hold.mailbox.announce(id)).count();
+                let new =
+                    ids.into_iter().filter(|&id| self.pass.hold().mailbox.announce(id)).count();
                 // A running pass may take it yet, so the mailbox decides when that ends.
-                if new > 0 && !matches!(self.state, State::Ticking(_)) {
-                    self.mail_tick_at = earliest([self.mail_tick_at, Some(now)]);
+                if new > 0 && !matches!(self.agenda.state, State::Ticking(_)) {
+                    self.agenda.mail_tick_at = earliest([self.agenda.mail_tick_at, Some(now)]);
                 }
             }
-            Order::MailWaits => self.hold.mailbox.look_again(),
+            Order::MailWaits => self.pass.hold().mailbox.look_again(),
             Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
         }
         self.step(ctx);
@@ -61,21 +62,21 @@ impl InstanceActor {
             self.cadence.set_rate(now, details.poll_rate);
             self.report_new_rate();
         }
-        if details.config == self.config {
+        if *details.config == *self.agenda.new_config.as_deref().unwrap_or(self.pass.config()) {
             return;
         }
-        self.config = details.config;
-        self.rebuild = Some(StopReason::ConfigChanged);
-        self.build_at = Some(self.cadence.retry_at().unwrap_or(now));
+        self.agenda.new_config = Some(details.config);
+        self.agenda.rebuild = Some(StopReason::ConfigChanged);
+        self.agenda.build_at = Some(self.cadence.retry_at().unwrap_or(now));
         // The new config may correct what made the passes fail, so it skips the backoff.
-        let passes_failed = self.hold.failures.load(Relaxed) > 0 && !self.only_builds_failed;
+        let passes_failed = self.pass.hold().failures.load(Relaxed) > 0 && !self.only_builds_failed;
         let long_running = self.kind.options.long_running;
         if passes_failed || long_running {
             self.cadence.make_due(now);
         }
         // An ordinary pass is left to finish. A long-running one never would, and a constructor
         // may be hanging because of the old config.
-        if long_running || matches!(self.state, State::Building(_)) {
+        if long_running || matches!(self.agenda.state, State::Building(_)) {
             let deadline = now + self.shared.replica.config.drain_timeout;
             self.interrupt(StopReason::ConfigChanged, Some(deadline));
         }
@@ -85,13 +86,13 @@ impl InstanceActor {
         // The first reason is kept, unless the lease or the claim is lost: the stop hook must
         // learn that the row may already run elsewhere.
         let lost = matches!(reason, StopReason::LeaseLost | StopReason::ClaimLost);
-        self.stop = self.stop.filter(|_| !lost).or(Some(reason));
+        self.agenda.stop = self.agenda.stop.filter(|_| !lost).or(Some(reason));
         self.interrupt(reason, deadline);
     }
 
     /// Tells the running job to stop, and has it dropped if it still runs at the deadline.
     fn interrupt(&mut self, reason: StopReason, deadline: Option<Instant>) {
         self.pass.cancel(reason);
-        self.deadline = earliest([self.deadline, deadline]);
+        self.agenda.deadline = earliest([self.agenda.deadline, deadline]);
     }
 }

@@ -33,14 +33,14 @@ pub(super) fn backoff(replica: &Replica, kind: &Registered, failures: u32) -> Du
 impl InstanceActor {
     /// Takes in the result of the running job. If that was a build for a tick, starts the tick.
     pub(super) fn finish_job(&mut self, result: JobResult, ctx: &mut Context<Self>) {
-        let state = std::mem::replace(&mut self.state, State::Idle);
+        let state = std::mem::replace(&mut self.agenda.state, State::Idle);
         let (worker, outcome) = match result {
             Ok(finished) => finished,
             Err(Some(panic)) => (None, Outcome::Failed(panic)),
             Err(None) if matches!(state, State::InStopHook(_)) => (None, Outcome::Interrupted),
             Err(None) => {
                 self.shared.replica.die("the runtime that runs its passes was shut down");
-                self.stop = Some(StopReason::FleetDied);
+                self.agenda.stop = Some(StopReason::FleetDied);
                 (None, Outcome::Interrupted)
             }
         };
@@ -50,13 +50,14 @@ impl InstanceActor {
         // A job can find out before the actors do that the row must stop here.
         let told = self.pass.stop_reason();
         if let Some(StopReason::LeaseLost | StopReason::ClaimLost | StopReason::Suspended) = told {
-            self.stop = self.stop.or(told);
+            self.agenda.stop = self.agenda.stop.or(told);
         }
         match (state, outcome) {
             (State::Building(building), outcome) => self.finish_build(building, outcome, now, ctx),
             (State::Ticking(ticking), outcome) => self.finish_pass(ticking, outcome, now),
             (_, Outcome::Failed(Failure { message, .. })) => {
-                let (kind, key, error) = (&*self.hold.kind, &*self.hold.key, &*message);
+                let (kind, key, error) =
+                    (&*self.pass.hold().kind, &*self.pass.hold().key, &*message);
                 log_row!(warn, self.shared.replica, Topic::HookFailed, kind, key, error);
             }
             _ => {}
@@ -64,11 +65,11 @@ impl InstanceActor {
         self.report(None, None);
         // This comes last, because the calls above take `rebuild` to mean a new config.
         if told == Some(StopReason::TimedOut) {
-            self.rebuild = self.rebuild.or(told);
+            self.agenda.rebuild = self.agenda.rebuild.or(told);
         }
         // An aborted job has used up the deadline, so the stop hook gets only its grace period.
         if self.pass.is_aborted() {
-            self.deadline = Some(now);
+            self.agenda.deadline = Some(now);
         }
     }
 
@@ -94,8 +95,8 @@ impl InstanceActor {
             }
             (BuildPurpose::AheadOfTick, _) => {}
             (BuildPurpose::ForTick(wake), Outcome::Failed(failure)) => {
-                self.hold.ticks.fetch_add(1, Relaxed);
-                self.hold.busy.store(false, Relaxed);
+                self.pass.hold().ticks.fetch_add(1, Relaxed);
+                self.pass.hold().busy.store(false, Relaxed);
                 self.pass_failed(failure, wake, began, now);
             }
             (BuildPurpose::ForTick(wake), Outcome::Succeeded | Outcome::Interrupted) => {
@@ -105,7 +106,7 @@ impl InstanceActor {
                 let may_tick = self.reason_to_drop_worker().is_none();
                 match self.worker.take_if(|_| may_tick) {
                     Some(worker) => self.start_tick(Task::Tick { worker, due, permit }, now, ctx),
-                    None => self.hold.busy.store(false, Relaxed),
+                    None => self.pass.hold().busy.store(false, Relaxed),
                 }
             }
         }
@@ -114,14 +115,14 @@ impl InstanceActor {
     /// The failure is stored, and the build is tried again after its backoff. The next tick keeps
     /// its time, unless that is within the backoff.
     fn build_ahead_failed(&mut self, failure: Failure, began: Instant, now: Instant) {
-        self.only_builds_failed |= self.hold.failures.load(Relaxed) == 0;
+        self.only_builds_failed |= self.pass.hold().failures.load(Relaxed) == 0;
         let backoff = self.count_failure(&failure, began, now);
         let wait = backoff.max(failure.retry_after.unwrap_or_default());
         self.cadence.set_retry_after(now, failure.retry_after);
-        if self.rebuild.is_none() {
+        if self.agenda.rebuild.is_none() {
             self.cadence.postpone_to(now + wait);
         }
-        self.build_at.get_or_insert(now + wait);
+        self.agenda.build_at.get_or_insert(now + wait);
         self.report(Some(self.record(Some(failure.message), None)), None);
     }
 
@@ -131,7 +132,7 @@ impl InstanceActor {
         outcome: Outcome,
         now: Instant,
     ) {
-        self.hold.busy.store(false, Relaxed);
+        self.pass.hold().busy.store(false, Relaxed);
         match (self.pass.take_firings(), &outcome) {
             (Some(firings), _) => {
                 firings.into_iter().for_each(|(began, took)| self.journal.succeeded(began, took));
@@ -150,7 +151,7 @@ impl InstanceActor {
             }
         }
         // A long-running pass that was stopped for a new config starts again at once.
-        if self.kind.options.long_running && self.rebuild.is_some() {
+        if self.kind.options.long_running && self.agenda.rebuild.is_some() {
             self.cadence.make_due(now);
         }
     }
@@ -177,33 +178,33 @@ impl InstanceActor {
         let backoff = self.count_failure(&failure, began, now);
         self.cadence.failed(now, backoff, failure.retry_after);
         self.put_mail_back(PassEnd::Failed, now);
-        self.build_at = None;
+        self.agenda.build_at = None;
         // The config changed meanwhile. The new one has not failed, so it skips the backoff.
-        if self.rebuild.is_some() {
+        if self.agenda.rebuild.is_some() {
             self.cadence.make_due(now);
         }
         self.report(Some(self.record(Some(failure.message), Some(now))), wake);
     }
 
     fn put_mail_back(&mut self, end: PassEnd, now: Instant) {
-        self.mail_tick_at = self.hold.mailbox.end_pass(end).map(|wait| now + wait);
+        self.agenda.mail_tick_at = self.pass.hold().mailbox.end_pass(end).map(|wait| now + wait);
     }
 
     /// Leaves a wake request that was not answered for the next tick. A later one includes it.
     fn restore_wake(&mut self, wake: Option<Wake>) {
-        self.wake = self.wake.take().or(wake);
+        self.agenda.wake = self.agenda.wake.take().or(wake);
     }
 
     /// Adds to the streak, logs the failure, and returns the backoff.
     fn count_failure(&mut self, failure: &Failure, began: Instant, now: Instant) -> Duration {
         self.journal.failed(failure.message.clone(), began, now);
-        self.hold.timings.add_failure();
+        self.pass.hold().timings.add_failure();
         let replica = &self.shared.replica;
-        let failures = self.hold.failures.load(Relaxed).saturating_add(1);
-        self.hold.failures.store(failures, Relaxed);
+        let failures = self.pass.hold().failures.load(Relaxed).saturating_add(1);
+        self.pass.hold().failures.store(failures, Relaxed);
         self.kind.metrics.tick_failures.increment(1);
         let error = &*failure.message;
-        let (kind, key) = (&*self.hold.kind, &*self.hold.key);
+        let (kind, key) = (&*self.pass.hold().kind, &*self.pass.hold().key);
         // Only failures 1, 2, 4 and so on are warnings, or one row could flood the log.
         if failures.is_power_of_two() {
             log_row!(warn, replica, Topic::PassFailed, kind, key, failures, error);
@@ -228,17 +229,17 @@ impl InstanceActor {
     /// Returns whether there was a streak.
     fn end_streak(&mut self) -> bool {
         self.only_builds_failed = false;
-        let failures = self.hold.failures.swap(0, Relaxed);
+        let failures = self.pass.hold().failures.swap(0, Relaxed);
         if failures > 0 {
             self.journal.recovered(Instant::now());
-            let (kind, key) = (&*self.hold.kind, &*self.hold.key);
+            let (kind, key) = (&*self.pass.hold().kind, &*self.pass.hold().key);
             log_row!(info, self.shared.replica, Topic::Recovered, kind, key, failures);
         }
         failures > 0
     }
 
     fn record(&self, error: Option<Arc<str>>, last_run: Option<Instant>) -> Record {
-        let failures = self.hold.failures.load(Relaxed);
+        let failures = self.pass.hold().failures.load(Relaxed);
         Record {
             failures,
             only_builds_failed: self.only_builds_failed,
@@ -253,7 +254,7 @@ impl InstanceActor {
     /// Stores the time of the next tick after a new `poll_rate`, if the views show it for this row.
     pub(super) fn report_new_rate(&mut self) {
         // The store would take a record without failures as the success of a trial.
-        if self.hold.failures.load(Relaxed) > 0 || self.is_slow() && !self.on_trial {
+        if self.pass.hold().failures.load(Relaxed) > 0 || self.is_slow() && !self.on_trial {
             self.report(Some(self.record(None, None)), None);
         }
     }
@@ -262,7 +263,8 @@ impl InstanceActor {
     fn report(&mut self, record: Option<Record>, answered: Option<Wake>) {
         let runs = self.journal.take_unreported();
         if record.is_some() || answered.is_some() || !runs.is_empty() {
-            let (row, token, woken) = (self.row, self.hold.token, answered.map(|wake| wake.mark));
+            let (row, token, woken) =
+                (self.row, self.pass.hold().token, answered.map(|wake| wake.mark));
             self.shared.pool.do_send(Notice::Report { row, token, record, woken, runs });
         }
     }
@@ -297,16 +299,17 @@ impl InstanceActor {
         self.journal.job_is_stuck(outcome, began);
         self.report(None, None);
         let elapsed = now - began;
-        let (replica, kind, key) = (&self.shared.replica, &*self.hold.kind, &*self.hold.key);
+        let (replica, kind, key) =
+            (&self.shared.replica, &*self.pass.hold().kind, &*self.pass.hold().key);
         log_row!(warn, replica, Topic::Overlong, kind, key, ?elapsed);
         replica.emit(|| Event::Overlong { kind: kind.into(), key: key.into(), elapsed });
     }
 
     pub(super) fn warn_of_dropped_job(&self) {
-        let (kind, key) = (&*self.hold.kind, &*self.hold.key);
+        let (kind, key) = (&*self.pass.hold().kind, &*self.pass.hold().key);
         // A lost lease has a warning of its own, and may drop thousands of jobs at once.
-        if self.stop != Some(StopReason::LeaseLost) {
-            let is_hook = matches!(self.state, State::InStopHook(_));
+        if self.agenda.stop != Some(StopReason::LeaseLost) {
+            let is_hook = matches!(self.agenda.state, State::InStopHook(_));
             let topic = if is_hook { Topic::HookDropped } else { Topic::PassDropped };
             log_row!(warn, self.shared.replica, topic, kind, key);
         }

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use actix::{Message, Recipient};
 
+use super::alarms::Alarms;
 use super::dispatch::Dispatcher;
 use crate::pass::StopReason;
 use crate::replica::Replica;
@@ -36,10 +37,11 @@ pub(crate) struct Shared {
     pub(super) replica: Rc<Replica>,
     pub(super) pool: Recipient<Notice>,
     pub(super) dispatcher: Dispatcher,
+    pub(super) alarms: Alarms,
 }
 
 impl Shared {
     pub(crate) fn new(replica: Rc<Replica>, pool: Recipient<Notice>) -> Rc<Self> {
-        Rc::new(Self { replica, pool, dispatcher: Dispatcher::default() })
+        Rc::new(Self { replica, pool, dispatcher: Dispatcher::default(), alarms: Alarms::start() })
     }
 }

@@ -34,6 +34,7 @@ mod summarizer;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use actix::WeakAddr;
 use actix::prelude::*;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -55,7 +56,8 @@ use crate::{Event, Health};
 pub(crate) struct PoolActor {
     replica: Rc<Replica>,
     pool: Pool,
-    instances: BTreeMap<RowId, Addr<InstanceActor>>,
+    /// A weak address takes a tenth of the memory. An instance lives until it is told to stop.
+    instances: BTreeMap<RowId, WeakAddr<InstanceActor>>,
     for_instances: Rc<Shared>,
     manager: Recipient<WantListed>,
     /// Shortens the wait for the call that is under way.
@@ -122,7 +124,7 @@ impl PoolActor {
                 replica.emit(|| Event::Claimed { kind: name.into(), key: key.into(), token });
                 let (row, shared) = (claim.row, self.for_instances.clone());
                 let instance = InstanceActor::new(shared, kind.clone(), hold, claim, details);
-                self.instances.insert(row, instance.start());
+                self.instances.insert(row, instance.start().downgrade());
             }
             Action::Order(row, order) => self.order(row, order),
             Action::Stopped(row, hold, reason) => {
@@ -167,7 +169,7 @@ impl PoolActor {
     }
 
     fn order(&self, row: RowId, order: Order) {
-        if let Some(instance) = self.instances.get(&row) {
+        if let Some(instance) = self.instances.get(&row).and_then(WeakAddr::upgrade) {
             instance.do_send(order);
         }
     }

@@ -102,6 +102,9 @@ pub(super) struct Claims {
     pub(super) refused: BTreeSet<RowId>,
     /// The highest token of all the claims that it has started or refused.
     pub(super) highest_token: Option<Token>,
+    /// The config of the last one that started. Rows that are claimed together often have the same,
+    /// and then share one copy.
+    last_config: Arc<str>,
     won: u64,
     pub(super) declined: u64,
 }
@@ -264,7 +267,7 @@ impl Pool {
         };
         // If the listing's are older than the claim's, the next listing brings the newer again.
         let details = self.meanwhile.details.remove(&id).or(claim.details.take());
-        let (None, Some(row), Some(details)) = (refusal, row, details) else {
+        let (None, Some(row), Some(mut details)) = (refusal, row, details) else {
             if refusal == Some(StopReason::Surplus) {
                 self.claims.refused.insert(id);
             }
@@ -273,7 +276,7 @@ impl Pool {
 
         let kind = row.profile.kind.clone();
         let mail = self.rules.mail.clone();
-        let hold = Arc::new(Hold::new(kind.clone(), row.key.into(), &claim, lease.clone(), mail));
+        let hold = Arc::new(Hold::new(kind.clone(), row.key, &claim, lease.clone(), mail));
         if claim.weight != row.weight {
             self.claims.to_reweigh.insert(id);
         }
@@ -288,6 +291,10 @@ impl Pool {
         *self.claims.per_kind.entry(kind).or_default() += 1;
         self.claims.won += 1;
         self.giving.note_move_request(id, &details);
+        if details.config != self.claims.last_config {
+            self.claims.last_config = details.config;
+        }
+        details.config = self.claims.last_config.clone();
         claim.woken = self.meanwhile.wakes.remove(&id).or(claim.woken);
         claim.has_mail |= self.meanwhile.mailed.remove(&id) && claim.slot == Some(0);
         self.actions.push(Action::Start(Box::new((hold, claim, details))));

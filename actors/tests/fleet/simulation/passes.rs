@@ -157,9 +157,9 @@ impl Passes {
         if !self.db.stands(hold.token) {
             self.app.violated(format!("a write was committed without its claim: {hold:?}"));
         }
-        let last = hold
-            .slot
-            .and_then(|slot| self.state().ledger.insert((hold.key.clone(), slot), hold.token));
+        let last = hold.slot.and_then(|slot| {
+            self.state().ledger.insert((hold.key.as_str().into(), slot), hold.token)
+        });
         if last > Some(hold.token) {
             self.app.violated(format!("a write came after one of {last:?}: {hold:?}"));
         }

@@ -244,7 +244,7 @@ struct Code {
 impl Code {
     fn note(&self, pass: &Pass, what: What) {
         let (hold, replica) = (pass.hold(), self.process.name.clone());
-        let (kind, key, token) = (hold.kind.clone(), hold.key.clone(), hold.token);
+        let (kind, key, token) = (hold.kind.clone(), hold.key.as_str().into(), hold.token);
         self.app.state().notes.push(Note { at: Instant::now(), replica, kind, key, token, what });
     }
 
@@ -262,14 +262,14 @@ impl Code {
     }
 
     fn identity(&self, pass: &Pass) -> Identity {
-        (self.process.id, pass.hold().kind.clone(), pass.hold().key.clone())
+        (self.process.id, pass.hold().kind.clone(), pass.hold().key.as_str().into())
     }
 
     async fn run(&self, pass: &Pass, is_tick: bool) -> Outcome {
         let (script, nth) = {
             let mut state = self.app.state();
-            let count =
-                &mut state.counts.entry(pass.hold().key.clone()).or_default()[usize::from(is_tick)];
+            let count = &mut state.counts.entry(pass.hold().key.as_str().into()).or_default()
+                [usize::from(is_tick)];
             let nth = std::mem::replace(count, *count + 1);
             (if is_tick { state.on_tick.clone() } else { state.on_build.clone() }, nth)
         };

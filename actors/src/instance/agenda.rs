@@ -1,0 +1,132 @@
+//! What an instance has under way or still to do, apart from its regular ticks.
+//!
+//! Most instances only wait for their next tick. Their agenda is empty, and then takes no memory.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use actix::SpawnHandle;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+
+use crate::pass::StopReason;
+use crate::store::Mark;
+
+pub(super) struct Agenda {
+    pub(super) state: State,
+    /// The row's config, if that has changed since the worker was built.
+    pub(super) new_config: Option<Arc<str>>,
+    /// When to build the worker even if no tick is due, so that a bad config is noticed soon.
+    pub(super) build_at: Option<Instant>,
+    /// The wake request that the next tick will answer.
+    pub(super) wake: Option<Wake>,
+    /// From when mail needs a tick. That tick is timed as one for a wake request is.
+    pub(super) mail_tick_at: Option<Instant>,
+    /// Why the worker must be replaced before the next tick.
+    pub(super) rebuild: Option<StopReason>,
+    /// Why the instance must stop.
+    pub(super) stop: Option<StopReason>,
+    /// When the running job is dropped, if it has not ended by then.
+    pub(super) deadline: Option<Instant>,
+}
+
+impl Agenda {
+    const EMPTY: Self = Self {
+        state: State::Idle,
+        new_config: None,
+        build_at: None,
+        wake: None,
+        mail_tick_at: None,
+        rebuild: None,
+        stop: None,
+        deadline: None,
+    };
+
+    fn is_empty(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                state: State::Idle,
+                new_config: None,
+                build_at: None,
+                wake: None,
+                mail_tick_at: None,
+                rebuild: None,
+                stop: None,
+                deadline: None,
+            }
+        )
+    }
+}
+
+/// An [`Agenda`] that is allocated when it is first written to.
+#[derive(Default)]
+pub(super) struct LazyAgenda(Option<Box<Agenda>>);
+
+impl LazyAgenda {
+    pub(super) fn free_if_empty(&mut self) {
+        self.0.take_if(|agenda| agenda.is_empty());
+    }
+}
+
+impl Deref for LazyAgenda {
+    type Target = Agenda;
+
+    fn deref(&self) -> &Agenda {
+        static EMPTY: Agenda = Agenda::EMPTY;
+        self.0.as_deref().unwrap_or(&EMPTY)
+    }
+}
+
+impl DerefMut for LazyAgenda {
+    fn deref_mut(&mut self) -> &mut Agenda {
+        self.0.get_or_insert_with(|| Box::new(Agenda::EMPTY))
+    }
+}
+
+pub(super) enum State {
+    /// No job is running.
+    Idle,
+    /// Waiting for a permit under the kind's concurrency limit.
+    Queued(SpawnHandle),
+    /// The worker's constructor is running.
+    Building(Building),
+    /// A pass is running.
+    Ticking(Ticking),
+    /// The worker's stop hook is running.
+    InStopHook(AbortHandle),
+    /// The pool has been told that the instance has stopped.
+    Stopped,
+}
+
+pub(super) struct Building {
+    pub(super) began: Instant,
+    pub(super) purpose: BuildPurpose,
+    /// It is passed on to the tick that follows, which would otherwise have to queue again.
+    pub(super) permit: Option<OwnedSemaphorePermit>,
+    pub(super) reported_overlong: bool,
+}
+
+pub(super) enum BuildPurpose {
+    /// No tick was due when the build began.
+    AheadOfTick,
+    /// A tick is due. If the build fails, that is a failed pass, which answers this wake request.
+    ForTick(Option<Wake>),
+}
+
+pub(super) struct Ticking {
+    pub(super) began: Instant,
+    /// The wake request that this pass answers.
+    pub(super) wake: Option<Wake>,
+    /// When the pass is reported as overlong or, if its kind is long-running, counts as a success.
+    pub(super) long_at: Option<Instant>,
+}
+
+/// One or more wake requests, which a single tick answers.
+pub(super) struct Wake {
+    /// When the first of them reached the instance.
+    pub(super) arrived: Instant,
+    /// The mark of the last of them.
+    pub(super) mark: Mark,
+}
