@@ -26,7 +26,9 @@ RETURNS TABLE (
              FROM claim WHERE kind = w.kind AND key = w.key) c,
     LATERAL (SELECT count(expires_at) AS open, array_agg(slot) AS slots, array_agg(to_lease) AS leases,
                     min(slot) FILTER (WHERE to_lease = holder AND expires_at IS NOT NULL) AS own_slot
-             FROM offer WHERE worker_id = wanted.id AND slot < w.target AND _offer_counts(expires_at)) o
+             FROM offer
+             -- The first test is made only once, and usually spares every row its look-up.
+             WHERE (SELECT min(worker_id) FROM offer) IS NOT NULL AND worker_id = wanted.id AND slot < w.target AND _offer_counts(expires_at)) o
     WHERE (w.target IS NULL OR c.holders < w.target) AND c.is_blocked IS NOT TRUE
       AND (w.kind = 'pgfleet.manager' OR _is_eligible(own.kinds, own.scope, own.labels, w.kind, w.scope, w.requires))
 $$;
@@ -124,11 +126,16 @@ BEGIN
         INSERT INTO claim (worker_id, lease_id, slot, kind, key) SELECT id, holder, slot, kind, key FROM won ORDER BY id
         RETURNING *
     ), described AS MATERIALIZED (
-        SELECT made.*, w.weight, w.requires <> '{}' AS has_requires, o.token AS offer_token,
+        SELECT made.token, made.kind, made.slot, coalesce(w.weight, 1) AS weight, (w.requires <> '{}') IS TRUE AS has_requires,
+               o.token AS offer_token,
                CASE WHEN o.reason = 'failing' OR o.reason = 'moved' AND o.to_lease = holder THEN o.reason END AS arrival
         FROM made
-        CROSS JOIN LATERAL (SELECT weight, requires FROM worker WHERE id = made.worker_id OFFSET 0) w
-        LEFT JOIN LATERAL (SELECT * FROM offer WHERE worker_id = made.worker_id AND slot = made.slot LIMIT 1) o ON true
+        -- Most batches have no weight, no label and no offer, and skip these look-ups.
+        LEFT JOIN LATERAL (SELECT weight, requires FROM worker
+                           WHERE EXISTS (SELECT FROM won WHERE weight <> 1 OR has_requires) AND id = made.worker_id OFFSET 0) w ON true
+        LEFT JOIN LATERAL (SELECT * FROM offer
+                           WHERE (SELECT min(worker_id) FROM offer) IS NOT NULL AND worker_id = made.worker_id AND slot = made.slot
+                           LIMIT 1) o ON true
     ), placed AS (
         INSERT INTO claim_placement
         SELECT token, weight, has_requires, arrival FROM described WHERE weight <> 1 OR has_requires OR arrival IS NOT NULL

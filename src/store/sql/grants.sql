@@ -10,7 +10,7 @@
 
 GRANT EXECUTE ON FUNCTION
     -- identity.sql
-    _clock_micros, _is_replica, _require_replica, _next_row_id, _prepare_tokens, _prepare_lease_id, _server_run,
+    _clock_micros, _is_replica, _require_replica, _row_id_from, _next_row_id, _prepare_tokens, _prepare_lease_id, _server_run,
     _snapshot_in,
     -- labels.sql
     _measure_labels,

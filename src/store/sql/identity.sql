@@ -26,9 +26,12 @@ END $$;
 
 -- The millisecond, followed by 20 bits of a counter. Rows are declared in the app's transactions,
 -- so this must take no lock.
+CREATE OR REPLACE FUNCTION _row_id_from(counter bigint) RETURNS bigint LANGUAGE sql VOLATILE
+RETURN _clock_micros() / 1000 * 1048576 + counter % 1048576;
+
 CREATE OR REPLACE FUNCTION _next_row_id() RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    RETURN _clock_micros() / 1000 * 1048576 + nextval('row_id') % 1048576;
+    RETURN _row_id_from(nextval('row_id'));
 END $$;
 
 -- Takes the lock under which claims are made, and moves the next token up to the clock. Making a

@@ -42,7 +42,7 @@ CREATE TABLE worker (
 ALTER TABLE worker
     ADD CONSTRAINT weight_is_1_to_1000000 CHECK (weight BETWEEN 1 AND 1000000) NOT VALID,
     ADD CONSTRAINT requires_is_an_object_of_strings
-        CHECK (jsonb_typeof(requires) = 'object' AND NOT requires @? 'strict $.* ? (@.type() != "string")') NOT VALID,
+        CHECK (requires = '{}' OR jsonb_typeof(requires) = 'object' AND NOT requires @? 'strict $.* ? (@.type() != "string")') NOT VALID,
     ADD CONSTRAINT requires_has_at_most_32_labels
         CHECK (requires = '{}' OR (_measure_labels(requires)).how_many <= 32) NOT VALID,
     ADD CONSTRAINT label_names_are_1_to_128_bytes
