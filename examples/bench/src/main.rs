@@ -21,7 +21,8 @@ use clap::{Parser, Subcommand, ValueEnum};
 use crate::report::Report;
 use crate::size::Size;
 
-/// Measures pgfleet on throwaway Postgres servers. Fails if a figure misses its "must".
+/// Measures pgfleet on throwaway Postgres servers. Fails if a figure misses its "must", or, where
+/// docs/benchmarks.md reports that miss, if it is 15% worse than reported there.
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
 struct Arguments {

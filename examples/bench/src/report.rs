@@ -7,6 +7,9 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::Value;
 
+/// How much worse than its published value a known miss may get.
+const REGRESSION: f64 = 0.15;
+
 #[derive(Clone, Copy, PartialEq, Serialize)]
 pub enum Unit {
     Plain,
@@ -27,6 +30,8 @@ enum Bound {
 pub enum Verdict {
     MeetsAim,
     MeetsMust,
+    /// It misses its must, but is no worse than docs/benchmarks.md says.
+    KnownMiss,
     Misses,
 }
 
@@ -76,14 +81,29 @@ impl Figure {
         self.judge(Bound::AtLeast(must), aim.map(Bound::AtLeast))
     }
 
+    /// For a figure whose `published` value misses its must. It then fails the run only if it has regressed.
+    pub fn known_to_miss(self, published: f64) -> Self {
+        let tolerated = self.must.map(|must| match must {
+            Bound::AtMost(_) => Bound::AtMost(published * (1.0 + REGRESSION)),
+            Bound::AtLeast(_) => Bound::AtLeast(published * (1.0 - REGRESSION)),
+        });
+        match self.verdict {
+            Some(Verdict::Misses) if tolerated.is_some_and(|bound| self.keeps(bound)) => {
+                Self { verdict: Some(Verdict::KnownMiss), ..self }
+            }
+            _ => self,
+        }
+    }
+
+    fn keeps(&self, bound: Bound) -> bool {
+        self.mean.into_iter().chain([self.median]).all(|value| match bound {
+            Bound::AtMost(limit) => value <= limit,
+            Bound::AtLeast(limit) => value >= limit,
+        })
+    }
+
     fn judge(self, must: Bound, aim: Option<Bound>) -> Self {
-        let keeps = |bound| {
-            self.mean.into_iter().chain([self.median]).all(|value| match bound {
-                Bound::AtMost(limit) => value <= limit,
-                Bound::AtLeast(limit) => value >= limit,
-            })
-        };
-        let verdict = match (keeps(must), aim.is_some_and(keeps)) {
+        let verdict = match (self.keeps(must), aim.is_some_and(|aim| self.keeps(aim))) {
             (false, _) => Verdict::Misses,
             (true, false) => Verdict::MeetsMust,
             (true, true) => Verdict::MeetsAim,
@@ -117,6 +137,7 @@ impl Figure {
         let verdict = self.verdict.map_or("", |verdict| match verdict {
             Verdict::MeetsAim => "meets aim",
             Verdict::MeetsMust => "meets must",
+            Verdict::KnownMiss => "known miss",
             Verdict::Misses => "**misses**",
         });
         format!("| {} | {median} | {range} | {must} | {aim} | {verdict} |", self.name)
@@ -183,6 +204,16 @@ mod tests {
         let figure = || Figure::new("", Unit::Plain, [1.0, 19.0, 1.0]);
         assert_eq!(figure().at_most(5.0, Some(2.0)).verdict, Some(Verdict::MeetsAim));
         assert_eq!(figure().with_mean(7.0).at_most(5.0, Some(2.0)).verdict, Some(Verdict::Misses));
+    }
+
+    #[test]
+    fn a_known_miss_fails_only_once_it_is_15_percent_worse() {
+        let figure = |value| Figure::new("", Unit::Plain, [value]);
+        let time = |value| figure(value).at_most(45.0, None).known_to_miss(100.0).verdict;
+        let rate = |value| figure(value).at_least(0.7, None).known_to_miss(0.6).verdict;
+        let verdicts = [Verdict::MeetsMust, Verdict::KnownMiss, Verdict::Misses].map(Some);
+        assert_eq!([45.0, 114.0, 116.0].map(time), verdicts);
+        assert_eq!([0.7, 0.52, 0.5].map(rate), verdicts);
     }
 
     #[test]

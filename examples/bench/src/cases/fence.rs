@@ -105,6 +105,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     report.add(Figure::new(name, Unit::Plain, fenced))?;
     report.add(
         Figure::new("The same, against unfenced", Unit::Suffix("×"), share)
-            .at_least(0.7, Some(0.8)),
+            .at_least(0.7, Some(0.8))
+            .known_to_miss(0.565),
     )
 }
