@@ -1,11 +1,12 @@
 //! What a replica says about itself.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::Serialize;
 
 use crate::json;
+use crate::mutex::lock;
 
 /// A snapshot of one replica. The views in the schema cover the whole fleet.
 ///
@@ -117,12 +118,12 @@ impl HealthProbe {
 
     /// The health now.
     pub fn get(&self) -> Health {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.0)
     }
 
     /// `Stopped` and `Dead` are final.
     pub(crate) fn set(&self, health: Health) {
-        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = lock(&self.0);
         if !matches!(*current, Health::Stopped | Health::Dead) {
             *current = health;
         }

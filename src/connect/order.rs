@@ -3,10 +3,11 @@
 //! Whatever fails goes to the back, which leaves the one that last worked in front.
 
 use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
+use pgfleet_actors::mutex::lock;
 use rand::seq::SliceRandom;
 use tokio::time::Instant;
 
@@ -40,7 +41,7 @@ impl<K: Copy + PartialEq> Order<K> {
     }
 
     fn failed(&self) -> MutexGuard<'_, Vec<(K, Instant)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

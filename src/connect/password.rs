@@ -5,10 +5,11 @@
 //! and then tries the last one.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
+use pgfleet_actors::mutex::lock;
 use tokio::{
     task::JoinError,
     time::{Instant, timeout_at},
@@ -100,7 +101,7 @@ impl Callback {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 

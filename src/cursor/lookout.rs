@@ -5,10 +5,11 @@
 //! round stays the same, another listing would find nothing, so its regular ticks send none.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use pgfleet_actors::mutex::lock;
+use tokio::time::{Instant, timeout};
 
 use super::snapshot::Snapshot;
 use super::source::Source;
@@ -112,12 +113,8 @@ impl Watch {
             return None;
         }
         let oldest = (interval / PART_OF_INTERVAL).min(OLDEST_LOOK);
-        let mut last_look = tokio::select! {
-            biased;
-            last_look = self.lookout.last_look.lock() => last_look,
-            // Another cursor's look may hang, or be held back along with its pass.
-            () = tokio::time::sleep(OLDEST_LOOK) => return None,
-        };
+        // Another cursor's look may hang, or be held back along with its pass.
+        let mut last_look = timeout(OLDEST_LOOK, self.lookout.last_look.lock()).await.ok()?;
         if last_look.as_ref().is_none_or(|look| look.began + oldest < now) {
             let round = Round(last_look.as_ref().map_or(0, |last| last.round.0 + 1));
             let failed =
@@ -197,8 +194,4 @@ fn array<'a>(elements: impl Iterator<Item = &'a String>) -> String {
     let quoted =
         |element: &String| format!("\"{}\"", element.replace('\\', r"\\").replace('"', r#"\""#));
     format!("{{{}}}", elements.map(quoted).collect::<Vec<_>>().join(","))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,9 +1,10 @@
 //! Tells, without a statement, whether it is worth asking the database for the time.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
+use pgfleet_actors::mutex::lock;
 
 /// How long a reading is trusted. It bounds what drift, or a step of the database's clock, can delay.
 const TRUSTED: Duration = Duration::from_secs(600);
@@ -43,7 +44,7 @@ impl Clock {
     }
 
     fn reading(&self) -> MutexGuard<'_, Option<(Local, Timestamp)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

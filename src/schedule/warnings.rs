@@ -1,7 +1,9 @@
 //! Warns of expressions that are valid, but probably do not do what their authors meant.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
+
+use pgfleet_actors::mutex::lock;
 
 use super::expression::fields;
 use super::field::{DAY, Field, HOUR, MINUTE, MONTH, SECOND, WEEKDAY, number};
@@ -33,7 +35,7 @@ impl Warnings {
 
     pub(super) fn warn(&self, kind: &str, key: &str, what: String) {
         let count = {
-            let mut given = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut given = lock(&self.0);
             if given.len() > LIMIT || !given.insert(what.clone()) {
                 return;
             }

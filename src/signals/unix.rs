@@ -5,8 +5,9 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use pgfleet_actors::mutex::lock;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{SigId, flag, low_level};
 use tokio::signal::unix::{SignalKind, signal};
@@ -66,7 +67,7 @@ impl Drop for StopSignals {
 fn exit_on_ctrl_c_while_stopping() -> io::Result<Arc<AtomicBool>> {
     static IS_STOPPING: Mutex<Option<Arc<AtomicBool>>> = Mutex::new(None);
 
-    let mut installed = IS_STOPPING.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut installed = lock(&IS_STOPPING);
     if let Some(is_stopping) = &*installed {
         return Ok(is_stopping.clone());
     }

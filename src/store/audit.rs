@@ -4,7 +4,6 @@ use pgfleet_actors::row::{RowId, RowVersion};
 use pgfleet_actors::store::{ClaimsChecksum, LeaseId, Versions};
 use tokio_postgres::types::{FromSql, Type};
 
-use super::page::SCAN;
 use super::{Fields, PgStore, first};
 use crate::{BoxError, Error};
 
@@ -27,7 +26,7 @@ impl PgStore {
         lease: LeaseId,
         after: RowId,
     ) -> Result<Versions, Error> {
-        let page = self.audit_page("_row_versions($1, $2, $3)", lease, after.0).await?;
+        let page = self.scan(&self.claims, "_row_versions($1, $2, $3)", lease, after.0).await?;
         let page = first(&page)?;
         let (ids, versions): (Vec<i64>, Vec<Xmin>) = (page.field("ids")?, page.field("versions")?);
         let mut rows: Vec<_> =
@@ -39,7 +38,8 @@ impl PgStore {
     pub(super) async fn sum_up_claims(&self, lease: LeaseId) -> Result<ClaimsChecksum, Error> {
         let (mut sum, mut next) = (ClaimsChecksum::default(), Some(0));
         while let Some(after) = next {
-            let page = self.audit_page("_claims_checksum($1, $2, $3)", lease, after).await?;
+            let page =
+                self.scan(&self.claims, "_claims_checksum($1, $2, $3)", lease, after).await?;
             let page = first(&page)?;
             sum.count += page.field::<i64>("claims")?.unsigned_abs();
             sum.tokens ^= page.field::<i64>("tokens")?;
@@ -47,16 +47,5 @@ impl PgStore {
             next = page.field("last_seen")?;
         }
         Ok(sum)
-    }
-
-    async fn audit_page(
-        &self,
-        function: &str,
-        lease: LeaseId,
-        after: i64,
-    ) -> Result<Vec<tokio_postgres::Row>, Error> {
-        let params = [lease.0, after, SCAN];
-        let params = params.each_ref().map(|number| (number as _, Type::INT8));
-        self.claims.query(&self.call(function), &params).await
     }
 }

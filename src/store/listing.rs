@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tokio_postgres::types::Type;
 
 use super::audit::Xmin;
-use super::page::{PAGE, PAGE_BYTES, SCAN, details, is_cut_short};
+use super::page::{PAGE, PAGE_BYTES, details, is_cut_short};
 use super::{Fields, PgStore, first, micros, parse};
 use crate::Error;
 
@@ -168,9 +168,7 @@ impl PgStore {
     async fn all_rows(&self, lease: LeaseId) -> Result<Vec<Row>, Error> {
         let (mut rows, mut next) = (Vec::new(), Some(i64::MIN));
         while let Some(after) = next {
-            let params = [lease.0, after, SCAN];
-            let params = params.each_ref().map(|number| (number as _, Type::INT8));
-            let page = self.reconciles.query(&self.call("_row_ids($1, $2, $3)"), &params).await?;
+            let page = self.scan(&self.reconciles, "_row_ids($1, $2, $3)", lease, after).await?;
             let mut ids: Vec<i64> = first(&page)?.field("ids")?;
             ids.sort_unstable();
             rows.extend(self.some_rows(lease, &ids).await?);

@@ -3,18 +3,35 @@
 use pgfleet_actors::row::Details;
 use pgfleet_actors::store::LeaseId;
 use tokio_postgres::Row;
+use tokio_postgres::types::Type;
 
-use super::{Fields, duration};
+use super::lane::Lane;
+use super::{Fields, PgStore, duration};
 use crate::Error;
 
 /// The most rows in one answer.
 pub(super) const PAGE: usize = 10_000;
 
 /// How many rows or claims one statement looks through, if it returns little for each.
-pub(super) const SCAN: i64 = 50_000;
+const SCAN: i64 = 50_000;
 
 /// A page ends once its configs fill this, so that large ones cannot run it past its deadline.
 pub(super) const PAGE_BYTES: usize = 8 << 20;
+
+impl PgStore {
+    /// Calls a function that looks through the next [`SCAN`] rows or claims above `after`.
+    pub(super) async fn scan(
+        &self,
+        lane: &Lane,
+        function: &str,
+        lease: LeaseId,
+        after: i64,
+    ) -> Result<Vec<Row>, Error> {
+        let params = [lease.0, after, SCAN];
+        let params = params.each_ref().map(|number| (number as _, Type::INT8));
+        lane.query(&self.call(function), &params).await
+    }
+}
 
 /// Whether a page with these details may have ended for its size. The server counts bytes in its
 /// own encoding.

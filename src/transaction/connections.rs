@@ -1,10 +1,11 @@
 //! The pool that passes borrow from, and the cleaning up after transactions that they abandon.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use deadpool_postgres::{Object, Pool, PoolError};
+use pgfleet_actors::mutex::lock;
 use pgfleet_actors::pass::Loan;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
@@ -219,8 +220,4 @@ async fn in_time(
             Err(TransactionError::Unavailable(format!("the pool gave no connection in {SLOW:?}")))
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

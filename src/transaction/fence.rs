@@ -8,9 +8,10 @@
 //! under the role that the transaction began with, and leaves the pass its own.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use pgfleet_actors::mail::Taken;
+use pgfleet_actors::mutex::lock;
 use postgres_protocol::escape::escape_literal;
 
 use super::connections::Name;
@@ -129,14 +130,13 @@ impl Fence {
             }
             other => other,
         })?;
-        self.answered.lock().unwrap_or_else(PoisonError::into_inner).push(mail.clone());
+        lock(&self.answered).push(mail.clone());
         Ok(())
     }
 
     pub(super) fn committed(&mut self) {
         self.ended();
-        let answered = self.answered.get_mut().unwrap_or_else(PoisonError::into_inner);
-        answered.iter().for_each(Taken::note_fenced_answer);
+        lock(&self.answered).iter().for_each(Taken::note_fenced_answer);
         if *self.suspends.get_mut() {
             self.tick.pass.cancel(StopReason::Suspended);
         }
@@ -150,8 +150,10 @@ impl Fence {
     /// Ends the transaction in the background. `rollback` says whether the server confirmed it.
     pub(super) fn abandon(&mut self, rollback: impl Future<Output = bool> + Send + 'static) {
         let committing = self.committing.then(|| self.tick.token());
-        let name = self.name.take().unwrap_or_else(|| self.tick.connections.name(&self.tick));
-        self.tick.connections.abandon(rollback, name, committing);
+        // One that has no name has not begun.
+        if let Some(name) = self.name.take() {
+            self.tick.connections.abandon(rollback, name, committing);
+        }
     }
 }
 

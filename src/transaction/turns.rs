@@ -5,9 +5,10 @@
 //! whole pool, and yet its backlog costs another kind, or the app itself, one round of the pool.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use deadpool_postgres::{Object, Pool, PoolError, TimeoutType};
+use pgfleet_actors::mutex::lock;
 use pgfleet_actors::pass::Pass;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -41,7 +42,7 @@ impl Turns {
     }
 
     fn places(&self, kind: &Arc<str>, size: usize) -> Arc<Semaphore> {
-        let mut kinds = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kinds = lock(&self.0);
         let places = || Arc::new(Semaphore::new(size.max(1)));
         kinds.entry((kind.clone(), size)).or_insert_with(places).clone()
     }

@@ -1,11 +1,13 @@
 //! Holds a lease's passes back while a witness may be ending that lease.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::Duration;
 
 use tokio::time::Instant;
+
+use crate::mutex::lock;
 
 /// The lease's keeper begins and ends it, and every build and pass checks it at each poll.
 #[derive(Debug, Default)]
@@ -68,6 +70,6 @@ impl PassPause {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }

@@ -1,13 +1,14 @@
 //! What a holder knows of its row's mailbox. It decides when to read, and when mail needs a tick.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::{Incoming, MailClient, MailId, Page, Read};
+use crate::mutex::lock;
 use crate::row::Token;
 use crate::{Error, RetryPolicy};
 
@@ -124,7 +125,7 @@ impl Mailbox {
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        self.used.get_or_init(Box::default).state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.used.get_or_init(Box::default).state)
     }
 
     /// Takes in the news that this mail, or some mail, has arrived. Returns whether it needs a tick,

@@ -16,7 +16,7 @@ mod store;
 mod tables;
 
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -30,6 +30,7 @@ use self::store::MemoryStore;
 use self::tables::Tables;
 use crate::Error;
 use crate::command::Command;
+use crate::mutex::lock;
 use crate::pass::StopReason;
 use crate::row::{Row, RowId, Token};
 use crate::store::{Candidate, Claim, LeaseId, Member, Store};
@@ -222,6 +223,6 @@ impl Database {
     }
 
     fn tables(&self) -> MutexGuard<'_, Tables> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }

@@ -5,10 +5,11 @@ mod files;
 mod verify;
 
 use std::sync::{
-    Mutex, PoisonError,
+    Mutex,
     atomic::{AtomicBool, Ordering},
 };
 
+use pgfleet_actors::mutex::lock;
 use tokio_postgres::{
     Client, Config, Error, Socket,
     tls::{MakeTlsConnect, TlsConnect},
@@ -39,8 +40,7 @@ impl Tls {
     pub fn reload(&self, log: &BackgroundLog) {
         match self.files.load() {
             Ok(config) => {
-                *self.current.lock().unwrap_or_else(PoisonError::into_inner) =
-                    MakeRustlsConnect::new(config);
+                *lock(&self.current) = MakeRustlsConnect::new(config);
             }
             Err(error) => log.write(move || {
                 tracing::warn!(%error, "keeping the certificates that were read before");
@@ -50,7 +50,7 @@ impl Tls {
 
     /// Connects, and tells whether the server agreed to TLS.
     pub async fn connect(&self, config: &Config) -> (Result<(Client, Connection), Error>, bool) {
-        let inner = self.current.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let inner = lock(&self.current).clone();
         let began = AtomicBool::new(false);
         let result = config.connect(Watched { inner, began: &began }).await;
         (result, began.into_inner())
