@@ -11,15 +11,16 @@ use std::rc::Rc;
 use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
-use actix::{ActorFuture, AsyncContext, Context};
+use actix::{ActorFuture, ActorFutureExt, AsyncContext, Context, fut};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep_until};
 
-use super::InstanceActor;
+use super::{InstanceActor, State};
 use crate::row::RowId;
 
-/// Nanoseconds since the [`Alarms`] were made. That is half the size of an `Instant`.
+/// Nanoseconds since the [`Alarms`] were made. That is half the size of an `Instant`. It is never
+/// zero, so that an `Option` of it takes no more room.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct AlarmTime(NonZeroU64);
 
@@ -88,7 +89,7 @@ impl Queue {
 }
 
 impl InstanceActor {
-    /// Has every alarm from now on lead to a step.
+    /// Calls `step` whenever the alarm rings.
     pub(super) fn listen_for_alarms(&self, ctx: &mut Context<Self>) {
         ctx.spawn(Listen);
     }
@@ -103,7 +104,8 @@ impl InstanceActor {
         }
     }
 
-    /// An entry that stayed behind would keep the memory of the actor's task until its time.
+    /// Takes the alarm out of the queue. An entry that stayed behind would keep the memory of the
+    /// actor's task until its time.
     pub(super) fn clear_alarm(&mut self) {
         if let Some(time) = self.alarm.take() {
             self.shared.alarms.queue.sleepers.borrow_mut().remove(&(time, self.row));
@@ -148,8 +150,15 @@ impl ActorFuture<InstanceActor> for Listen {
         _: &mut task::Context<'_>,
     ) -> Poll<()> {
         let rung_at = actor.shared.alarms.queue.rung_at.get();
-        if actor.alarm.take_if(|time| Some(*time) <= rung_at).is_some() {
+        if actor.alarm.take_if(|time| Some(*time) <= rung_at).is_none() {
+            return Poll::Pending;
+        }
+        if matches!(actor.agenda.state, State::Idle) {
             actor.step(ctx);
+        } else {
+            // The job may have ended in time, with its result still waiting. A new future is polled
+            // after that result has been taken, so such a job is not taken for a late one.
+            ctx.spawn(fut::ready(()).map(|(), actor: &mut InstanceActor, ctx| actor.step(ctx)));
         }
         Poll::Pending
     }

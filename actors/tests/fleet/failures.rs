@@ -230,6 +230,29 @@ fn a_kind_can_say_what_is_overlong() {
 }
 
 #[test]
+fn a_pass_that_ended_in_time_is_not_overlong_however_late_its_instance_learns_of_it() {
+    world(async |w| {
+        w.app.on_tick(async |pass, _| {
+            sleep(secs(if pass.hold().key == "slow" { 2 } else { 0 })).await;
+            Ok(())
+        });
+        w.apply(row("slow").poll_rate(HOUR));
+        // Its alarm comes before the end of the slow pass, so the timer is the first to be woken.
+        w.apply(row("quick").poll_rate(millis(100)));
+        let kind = Kind::new(KIND).overlong_after(secs(3));
+        let a = w.start_with("a", Options::kinds([kind])).await;
+        let events = a.record().await;
+        until("the slow pass begins", HOUR, || !w.app.ticks("slow").is_empty()).await;
+        sleep(millis(1050)).await;
+        a.block_actors();
+        sleep(secs(4)).await;
+        a.thaw();
+        sleep(secs(1)).await;
+        assert_eq!(overlong(events()), []);
+    });
+}
+
+#[test]
 fn a_long_running_pass_is_never_overlong_and_a_healthy_run_resets_its_streak() {
     world(async |w| {
         w.app.on_tick(async |_, nth| {
