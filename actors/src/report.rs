@@ -37,6 +37,7 @@ pub struct Record {
     pub last_run: Option<Instant>,
     /// The retry time that the error named.
     pub retry_at: Option<Instant>,
-    /// When the next tick is due, unless a wake brings it sooner. A healthy long-running row has none.
+    /// When the next tick is due, unless a wake brings it sooner. While only the constructor fails, it is
+    /// the next try of that if it comes first. A healthy long-running row has none.
     pub next_tick: Option<Instant>,
 }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::future::poll_fn;
+use std::ops::Range;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
@@ -39,8 +40,19 @@ pub(super) enum Outcome {
     Interrupted,
 }
 
-/// The worker, if there is one after the job, and how the job went.
-pub(super) type Finished = (Option<IdleWorker>, Outcome);
+pub(super) struct Finished {
+    /// The worker, if there is one after the job.
+    pub(super) worker: Option<IdleWorker>,
+    pub(super) outcome: Outcome,
+    /// When a pass ran. The instance's own readings would include the waits on the way there and back.
+    pub(super) ran: Option<Range<Instant>>,
+}
+
+impl Finished {
+    pub(super) fn without_worker(outcome: Outcome) -> Self {
+        Self { worker: None, outcome, ran: None }
+    }
+}
 
 /// The error is `Some` if the job panicked, and `None` if its task was cancelled.
 pub(super) type JobResult = Result<Finished, Option<Failure>>;
@@ -80,7 +92,8 @@ async fn build(kind: &Registered, pass: &Pass) -> Finished {
         Ok(())
     };
     let outcome = run_to_outcome(kind, pass, pin!(body)).await;
-    (runner.is_some().then(|| IdleWorker { runner, runtime: Handle::current() }), outcome)
+    let worker = runner.is_some().then(|| IdleWorker { runner, runtime: Handle::current() });
+    Finished { worker, outcome, ran: None }
 }
 
 async fn tick(kind: &Registered, pass: &Pass, mut worker: IdleWorker, due: Instant) -> Finished {
@@ -95,14 +108,15 @@ async fn tick(kind: &Registered, pass: &Pass, mut worker: IdleWorker, due: Insta
         }
     };
     let outcome = run_to_outcome(kind, pass, pin!(body)).await;
-    let (duration, lateness) = (began.elapsed(), began.saturating_duration_since(due));
+    let ended = Instant::now();
+    let (duration, lateness) = (ended - began, began.saturating_duration_since(due));
     kind.metrics.tick_lateness.record(lateness);
     kind.metrics.tick_duration.record(duration);
     // A pass that is meant to go on for days is not a slow one.
     let duration = if kind.options.long_running { Duration::ZERO } else { duration };
     pass.hold().timings.add_pass(duration, lateness);
     worker.runner = runner;
-    (Some(worker), outcome)
+    Finished { worker: Some(worker), outcome, ran: Some(began..ended) }
 }
 
 /// Runs the app's code under the kind's time-out.
@@ -198,7 +212,7 @@ pub(super) fn stop_hook(
         if let Some(mut runner) = runner {
             runner.stop(reason).await;
         }
-        (None, Outcome::Succeeded)
+        Finished::without_worker(Outcome::Succeeded)
     }
 }
 

@@ -32,9 +32,9 @@ impl Journal {
     }
 
     /// It is dated by its end, as a long-running pass may have begun weeks ago.
-    pub(super) fn failed(&mut self, error: Arc<str>, began: Instant, now: Instant) {
+    pub(super) fn failed(&mut self, error: Arc<str>, began: Instant, ended: Instant) {
         let last = self.recent().last_failure.take();
-        let run = self.note(last, RunOutcome::Failed(error), now, Some(now - began));
+        let run = self.note(last, RunOutcome::Failed(error), ended, Some(ended - began));
         self.recent().last_failure = Some(run);
     }
 

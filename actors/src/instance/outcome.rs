@@ -1,5 +1,6 @@
 //! What a job's outcome changes: the failure streak, the time of the next tick, and what is stored.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -8,9 +9,10 @@ use actix::Context;
 use tokio::time::Instant;
 
 use super::cadence::SLOW;
-use super::job::{JobResult, Outcome, Task};
+use super::job::{Finished, JobResult, Outcome, Task};
 use super::{BuildPurpose, Building, InstanceActor, Notice, State, Ticking, Wake};
 use crate::Event;
+use crate::alarm::earliest;
 use crate::failure::Failure;
 use crate::mail::PassEnd;
 use crate::pass::StopReason;
@@ -34,14 +36,16 @@ impl InstanceActor {
     /// Takes in the result of the running job. If that was a build for a tick, starts the tick.
     pub(super) fn finish_job(&mut self, result: JobResult, ctx: &mut Context<Self>) {
         let state = std::mem::replace(&mut self.agenda.state, State::Idle);
-        let (worker, outcome) = match result {
+        let Finished { worker, outcome, ran } = match result {
             Ok(finished) => finished,
-            Err(Some(panic)) => (None, Outcome::Failed(panic)),
-            Err(None) if matches!(state, State::InStopHook(_)) => (None, Outcome::Interrupted),
+            Err(Some(panic)) => Finished::without_worker(Outcome::Failed(panic)),
+            Err(None) if matches!(state, State::InStopHook(_)) => {
+                Finished::without_worker(Outcome::Interrupted)
+            }
             Err(None) => {
                 self.shared.replica.die("the runtime that runs its passes was shut down");
                 self.agenda.stop = Some(StopReason::FleetDied);
-                (None, Outcome::Interrupted)
+                Finished::without_worker(Outcome::Interrupted)
             }
         };
         self.worker = worker;
@@ -54,7 +58,7 @@ impl InstanceActor {
         }
         match (state, outcome) {
             (State::Building(building), outcome) => self.finish_build(building, outcome, now, ctx),
-            (State::Ticking(ticking), outcome) => self.finish_pass(ticking, outcome, now),
+            (State::Ticking(ticking), outcome) => self.finish_pass(ticking, ran, outcome, now),
             (_, Outcome::Failed(Failure { message, .. })) => {
                 let (kind, key, error) =
                     (&*self.pass.hold().kind, &*self.pass.hold().key, &*message);
@@ -97,7 +101,7 @@ impl InstanceActor {
             (BuildPurpose::ForTick(wake), Outcome::Failed(failure)) => {
                 self.pass.hold().ticks.fetch_add(1, Relaxed);
                 self.pass.hold().busy.store(false, Relaxed);
-                self.pass_failed(failure, wake, began, now);
+                self.pass_failed(failure, wake, began..now, now);
             }
             (BuildPurpose::ForTick(wake), Outcome::Succeeded | Outcome::Interrupted) => {
                 // The constructor's time does not count towards the tick's lateness.
@@ -116,7 +120,7 @@ impl InstanceActor {
     /// its time, unless that is within the backoff.
     fn build_ahead_failed(&mut self, failure: Failure, began: Instant, now: Instant) {
         self.only_builds_failed |= self.pass.hold().failures.load(Relaxed) == 0;
-        let backoff = self.count_failure(&failure, began, now);
+        let backoff = self.count_failure(&failure, began..now);
         let wait = backoff.max(failure.retry_after.unwrap_or_default());
         self.cadence.set_retry_after(now, failure.retry_after);
         if self.agenda.rebuild.is_none() {
@@ -129,22 +133,24 @@ impl InstanceActor {
     fn finish_pass(
         &mut self,
         Ticking { began, wake, .. }: Ticking,
+        ran: Option<Range<Instant>>,
         outcome: Outcome,
         now: Instant,
     ) {
+        let ran = ran.unwrap_or(began..now);
         self.pass.hold().busy.store(false, Relaxed);
         match (self.pass.take_firings(), &outcome) {
             (Some(firings), _) => {
                 firings.into_iter().for_each(|(began, took)| self.journal.succeeded(began, took));
             }
             (None, Outcome::Succeeded) if self.is_slow() => {
-                self.journal.succeeded(began, now - began);
+                self.journal.succeeded(ran.start, ran.end - ran.start);
             }
             (None, _) => {}
         }
         match outcome {
             Outcome::Succeeded => self.pass_succeeded(began, wake, now),
-            Outcome::Failed(failure) => self.pass_failed(failure, wake, began, now),
+            Outcome::Failed(failure) => self.pass_failed(failure, wake, ran, now),
             Outcome::Interrupted => {
                 self.restore_wake(wake);
                 self.put_mail_back(PassEnd::Interrupted, now);
@@ -173,9 +179,15 @@ impl InstanceActor {
         self.cadence.rate() >= SLOW && !self.kind.options.long_running
     }
 
-    fn pass_failed(&mut self, failure: Failure, wake: Option<Wake>, began: Instant, now: Instant) {
+    fn pass_failed(
+        &mut self,
+        failure: Failure,
+        wake: Option<Wake>,
+        ran: Range<Instant>,
+        now: Instant,
+    ) {
         self.only_builds_failed = false;
-        let backoff = self.count_failure(&failure, began, now);
+        let backoff = self.count_failure(&failure, ran);
         self.cadence.failed(now, backoff, failure.retry_after);
         self.put_mail_back(PassEnd::Failed, now);
         self.agenda.build_at = None;
@@ -196,8 +208,8 @@ impl InstanceActor {
     }
 
     /// Adds to the streak, logs the failure, and returns the backoff.
-    fn count_failure(&mut self, failure: &Failure, began: Instant, now: Instant) -> Duration {
-        self.journal.failed(failure.message.clone(), began, now);
+    fn count_failure(&mut self, failure: &Failure, ran: Range<Instant>) -> Duration {
+        self.journal.failed(failure.message.clone(), ran.start, ran.end);
         self.pass.hold().timings.add_failure();
         let replica = &self.shared.replica;
         let failures = self.pass.hold().failures.load(Relaxed).saturating_add(1);
@@ -240,13 +252,15 @@ impl InstanceActor {
 
     fn record(&self, error: Option<Arc<str>>, last_run: Option<Instant>) -> Record {
         let failures = self.pass.hold().failures.load(Relaxed);
+        // While only the constructor fails, the next try is the next build.
+        let next_build = self.agenda.build_at.filter(|_| self.only_builds_failed);
         Record {
             failures,
             only_builds_failed: self.only_builds_failed,
             error,
             last_run,
             retry_at: self.cadence.retry_at().filter(|_| failures > 0),
-            next_tick: Some(self.cadence.next(None))
+            next_tick: earliest([Some(self.cadence.next(None)), next_build])
                 .filter(|_| failures > 0 || !self.kind.options.long_running),
         }
     }

@@ -192,3 +192,23 @@ fn summaries_that_fail_are_not_repeated_and_hold_up_no_claim() {
         });
     }
 }
+
+#[test]
+fn a_run_lasts_as_long_as_its_pass_however_late_its_instance_learns_of_the_end() {
+    for fails in [false, true] {
+        world(async |w| {
+            w.app.on_tick(move |_, _| async move {
+                sleep(secs(2)).await;
+                if fails { Err("boom".into()) } else { Ok(()) }
+            });
+            w.apply(row("x").poll_rate(HOUR));
+            let a = w.start("a").await;
+            until("the pass begins", HOUR, || !w.app.ticks("x").is_empty()).await;
+            a.block_actors();
+            sleep(secs(5)).await;
+            a.thaw();
+            sleep(secs(2)).await;
+            assert_eq!(entries(&a)[0].duration, Some(secs(2)));
+        });
+    }
+}

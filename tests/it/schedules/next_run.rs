@@ -144,3 +144,24 @@ async fn a_slow_row_shows_its_next_tick_and_other_rows_show_none() {
         value::<bool>(&sql, &format!("SELECT next_run_at - last_run_at = '7 hours' {slow}")).await
     );
 }
+
+#[tokio::test]
+async fn a_slow_row_whose_constructor_fails_shows_when_that_is_tried_again() {
+    struct Idle;
+    impl pgfleet::Worker for Idle {
+        async fn tick(&mut self, _: Tick) -> Result<(), pgfleet::BoxError> {
+            Ok(())
+        }
+    }
+    let (db, sql) = database().await;
+    let kind = Kind::new("job").tick_retry(RetryPolicy::new(HOUR * 2, HOUR * 2));
+    let build = |_: pgfleet::Claimed<u32>| async { Ok(Idle) };
+    let fleet = replica(db.url(), "a", LONG).worker(kind, build).start().await.unwrap();
+    let daily = pgfleet::Declare::new("job", "x").poll_rate(HOUR * 24);
+    fleet.send(daily.clone().config(1)).await.unwrap();
+    runs_in_hours(&sql, "x", 24).await;
+    fleet.send(daily.clone().config("no number")).await.unwrap();
+    runs_in_hours(&sql, "x", 2).await;
+    fleet.send(daily.config(2)).await.unwrap();
+    runs_in_hours(&sql, "x", 24).await;
+}
