@@ -56,7 +56,8 @@ use crate::{Event, Health};
 pub(crate) struct PoolActor {
     replica: Rc<Replica>,
     pool: Pool,
-    /// A weak address takes a tenth of the memory. An instance lives until it is told to stop.
+    /// A weak address takes a tenth of the memory. An instance needs no strong one: the future that
+    /// listens for its alarms keeps it alive until it is told to stop.
     instances: BTreeMap<RowId, WeakAddr<InstanceActor>>,
     for_instances: Rc<Shared>,
     manager: Recipient<WantListed>,

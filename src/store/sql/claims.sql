@@ -27,7 +27,8 @@ RETURNS TABLE (
     LATERAL (SELECT count(expires_at) AS open, array_agg(slot) AS slots, array_agg(to_lease) AS leases,
                     min(slot) FILTER (WHERE to_lease = holder AND expires_at IS NOT NULL) AS own_slot
              FROM offer
-             -- The first test is made only once, and usually spares every row its look-up.
+             -- The first test is true if there is any offer at all. It is made once, and usually spares each row
+             -- its look-up. Unlike EXISTS, `min` can be answered from an index without a scan.
              WHERE (SELECT min(worker_id) FROM offer) IS NOT NULL AND worker_id = wanted.id AND slot < w.target AND _offer_counts(expires_at)) o
     WHERE (w.target IS NULL OR c.holders < w.target) AND c.is_blocked IS NOT TRUE
       AND (w.kind = 'pgfleet.manager' OR _is_eligible(own.kinds, own.scope, own.labels, w.kind, w.scope, w.requires))
@@ -130,7 +131,7 @@ BEGIN
                o.token AS offer_token,
                CASE WHEN o.reason = 'failing' OR o.reason = 'moved' AND o.to_lease = holder THEN o.reason END AS arrival
         FROM made
-        -- Most batches have no weight, no label and no offer, and skip these look-ups.
+        -- The first look-up is skipped if no row that was won has a weight or a label, and the second if no offer exists.
         LEFT JOIN LATERAL (SELECT weight, requires FROM worker
                            WHERE EXISTS (SELECT FROM won WHERE weight <> 1 OR has_requires) AND id = made.worker_id OFFSET 0) w ON true
         LEFT JOIN LATERAL (SELECT * FROM offer

@@ -23,7 +23,7 @@ BEGIN
             RETURN NEW;
         END IF;
     END IF;
-    -- Calling `_next_row_id` would add a tenth to the cost of declaring a row.
+    -- This is what `_next_row_id` does, without the cost of switching to its owner and settings for each row.
     NEW.id := _row_id_from(nextval('row_id'));
     -- An older version of the app may still declare a cursor that has been split into shards. A replica of
     -- 0.1.0 would run it from the start, so it is stopped here. Refusing it would fail that app's start.

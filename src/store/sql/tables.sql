@@ -10,7 +10,7 @@ CREATE TABLE migration (
     applied_at      timestamptz NOT NULL DEFAULT now()
 );
 
--- The low bits of a row's id; see `_next_row_id`.
+-- The low bits of a row's id; see `_row_id_from`.
 CREATE SEQUENCE row_id;
 
 CREATE TABLE worker (
