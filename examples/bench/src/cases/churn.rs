@@ -115,6 +115,10 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     control.send(declare(size.churn_rows, size.poll_rate)).await?;
     until("a row ticks", async || Ok(total(&mut steady, |counts| counts.ticks).await? > 0)).await?;
 
+    let leases = "SELECT array_agg(id) FROM pgfleet.replica";
+    let leases: Vec<i64> = server.client.query_one(leases, &[]).await?.get(0);
+    ensure!(leases.len() == steady.len(), "the leases are {leases:?}");
+
     let series = tokio::select! {
         series = watch(&server, &mut steady, size) => series?,
         Err(error) = change_rows(&control, size) => return Err(error),
@@ -125,9 +129,9 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     report.detail("churn", &series)?;
     report.detail("churn statements", server.take_statements().await?)?;
 
-    // The steady replicas took the first two leases.
-    let kept = "SELECT count(*) FROM pgfleet.replica WHERE id <= 2 AND state = 'active'";
-    let leases_lost = 2 - server.client.query_one(kept, &[]).await?.get::<_, i64>(0);
+    let kept = "SELECT count(*) FROM pgfleet.replica WHERE id = ANY ($1) AND state = 'active'";
+    let kept: i64 = server.client.query_one(kept, &[&leases]).await?.get(0);
+    let leases_lost = leases.len() as i64 - kept;
     let name = "Churn: leases that healthy replicas lost";
     report.add(Figure::new(name, Unit::Plain, [leases_lost as f64]).at_most(0.0, None))?;
     for (what, growth) in [
