@@ -21,9 +21,9 @@ const HEAD_START: Duration = Duration::from_secs(3);
 /// The least time from a search that found nothing to the next.
 const SEARCH_GAP: Duration = Duration::from_millis(500);
 
-/// Everything about one kind but its weights: each peer's lease, its count of changes, and whether
-/// it is healthy.
-type Fingerprint = Vec<(LeaseId, u64, bool)>;
+/// Everything about one kind but its weights: each peer's lease, its count of changes, its slots
+/// and whether it is healthy. An offer that lapses shows only in the slots.
+type Fingerprint = Vec<(LeaseId, u64, u64, bool)>;
 
 #[derive(Default)]
 pub(crate) struct Balancer {
@@ -96,13 +96,13 @@ impl Balancer {
         };
     }
 
-    /// Whether every listing should bring the members. Renewals and the time for a sick member's
-    /// trial are no news by themselves.
+    /// Whether every listing should bring the members. Renewals, the time for a sick member's
+    /// trial and the lapse of an offer are no news by themselves.
     pub(crate) fn wants_members(&self) -> bool {
         let is_sick =
             |member: &Member| member.loads.values().any(|load| load.health != KindHealth::Healthy);
         !matches!(self.search, Search::Done(_) | Search::NotBegun)
-            || self.members.iter().any(is_sick)
+            || self.members.iter().any(|member| is_sick(member) || member.open_offers > 0)
     }
 
     /// Notes who the peers are, and returns whether they are others than before.
@@ -129,7 +129,7 @@ impl Balancer {
     fn fingerprint(&self, kind: &str) -> Fingerprint {
         let describe = |(_, member): (usize, &Member)| {
             let load = member.load(kind);
-            (member.lease, load.changes, load.health == KindHealth::Healthy)
+            (member.lease, load.changes, load.slots, load.health == KindHealth::Healthy)
         };
         self.peers().filter(|(_, member)| member.runs(kind)).map(describe).collect()
     }

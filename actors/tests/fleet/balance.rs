@@ -1,7 +1,7 @@
 //! The even spread, and the moves that it takes.
 
 use pgfleet_actors::Kind;
-use pgfleet_actors::messages::Declare;
+use pgfleet_actors::messages::{Declare, Suspend};
 use tokio::time::Instant;
 
 use crate::support::*;
@@ -193,5 +193,23 @@ fn a_replica_that_renews_but_takes_nothing_is_offered_rows_ever_more_rarely() {
         sleep(HOUR).await;
         let waits = gaps(&w.moves(began));
         assert!(waits.len() <= 11 && waits[waits.len() - 1] >= 600.0, "{waits:?}");
+    });
+}
+
+#[test]
+fn the_loads_are_evened_again_when_an_offer_lapses_and_nobody_claims_its_row() {
+    world(async |w| {
+        let kinds = ["w", "x", "y", "z"];
+        kinds.iter().for_each(|kind| declare(w, kind, 1, |row| row));
+        let _a = w.start_with("a", Options::kinds(kinds)).await;
+        let b = w.start_with("b", Options::kinds(kinds)).await;
+        b.link.always(Call::Claim, Fate::Refused);
+        until("all are held", HOUR, || w.claims().len() == 4).await;
+        until("two are given up", HOUR, || w.claims().len() == 2).await;
+        let given = kinds.into_iter().filter(|kind| w.spread(kind).is_empty());
+        given.for_each(|kind| w.apply(Suspend::kind(kind)));
+        b.link.heal();
+        until("b has one", secs(60), || w.claims().iter().any(|claim| &*claim.holder == "b")).await;
+        assert_still(w).await;
     });
 }
