@@ -51,7 +51,13 @@ impl Fleet<'_> {
                 .and_then(|()| fleet.is_even())
                 .and_then(|()| fleet.all_tick(began))
         };
-        self.within(self.ttl * 6 + secs(20), settled).await;
+        // A row that was tried elsewhere moves for balance only after a success, which takes a
+        // long-running pass a minute.
+        let mut claims = self.w.claims().into_iter().filter(|claim| &*claim.kind == ENDLESS);
+        let awaits_success = claims.any(|claim| {
+            self.w.db.read_claim(claim.token).is_some_and(|claim| !claim.failed_on.is_empty())
+        });
+        self.within(self.ttl * 6 + secs(if awaits_success { 80 } else { 20 }), settled).await;
         assert!(self.leaving.iter().all(|replica| replica.outcome().is_some()), "a shutdown hangs");
         self.delivers_all_mail().await;
         self.stays_still().await;

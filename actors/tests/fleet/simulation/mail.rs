@@ -30,10 +30,10 @@ struct State {
     misbehave: bool,
     /// By body. Each mail has a number of its own.
     sent: Vec<Sent>,
-    /// The told mail that a worker can read.
-    readable: BTreeSet<MailId>,
-    /// When told mail last committed for each row.
-    last_told: BTreeMap<RowId, Instant>,
+    /// The told mail that a worker can read, and when it committed.
+    told_at: BTreeMap<MailId, Instant>,
+    /// The mail that passes have taken, with the count of restores when each was last taken.
+    taken: BTreeMap<MailId, usize>,
     totals: Totals,
 }
 
@@ -52,8 +52,8 @@ struct Sent {
 
 impl Mail {
     pub fn new(w: &World, dice: Dice) -> Self {
-        let (sent, readable, last_told, totals) = Default::default();
-        let state = State { dice, misbehave: true, sent, readable, last_told, totals };
+        let (sent, told_at, taken, totals) = Default::default();
+        let state = State { dice, misbehave: true, sent, told_at, taken, totals };
         Self { db: w.db.clone(), app: w.app.clone(), state: Arc::new(Mutex::new(state)) }
     }
 
@@ -88,7 +88,7 @@ impl Mail {
     /// Tells a row `count` things in one transaction, which ends `lasts` milliseconds later.
     fn tell(&self, row: &Row, count: usize, lasts: u64, commits: bool) {
         let mut after = self.db.waiting_mail(row.id);
-        after.retain(|id| self.state().readable.contains(id));
+        after.retain(|id| self.state().told_at.contains_key(id));
         let mut transaction = Vec::new();
         for _ in 0..count {
             let body = self.new_body(Some(row.id), after.clone(), true);
@@ -102,15 +102,14 @@ impl Mail {
             after.push(told.id);
             transaction.push((body, told));
         }
-        let (this, row) = (self.clone(), row.id);
+        let this = self.clone();
         tokio::spawn(async move {
             sleep(millis(lasts)).await;
             for (body, told) in transaction.into_iter().filter(|_| commits) {
                 this.count("mail told");
                 let state = &mut *this.state();
                 state.sent[body].must_not_come = false;
-                state.readable.insert(told.id);
-                state.last_told.insert(row, Instant::now());
+                state.told_at.insert(told.id, Instant::now());
                 told.commit();
             }
         });
@@ -162,6 +161,7 @@ impl Mail {
             "came twice in one pass",
             body,
         );
+        self.state().taken.insert(mail.id, self.app.restores());
         let sent = &mut self.state().sent[body];
         self.require(!sent.must_not_come, "came though it was not stored", body);
         self.require(*sent.id.get_or_insert(mail.id) == mail.id, "changed its id", body);
@@ -256,17 +256,20 @@ impl Fleet<'_> {
         rows
     }
 
-    /// Mail that still waits has had its tick. One more then empties each mailbox.
+    /// Mail that still waits has had its tick, or was taken by a running pass and left unanswered. One
+    /// more then empties each mailbox.
     pub async fn delivers_all_mail(&mut self) {
         let mail = self.passes.mail.clone();
         let has_had_ticks = async |fleet: &Self| {
             let notes = fleet.w.app.notes();
             fleet.mailboxes().iter().try_for_each(|row| {
-                let told_at = mail.state().last_told.get(&row.id).copied();
                 let is_tick = |what| matches!(what, &What::Began | &What::BuildFailed);
                 let last = notes.iter().rfind(|note| note.key == row.key && is_tick(&note.what));
-                let is_served = last.map(|note| note.at) >= told_at
-                    || fleet.w.db.waiting_mail(row.id).is_empty();
+                let state = mail.state();
+                let is_served = fleet.w.db.waiting_mail(row.id).iter().all(|id| {
+                    last.map(|note| note.at) >= state.told_at.get(id).copied()
+                        || state.taken.get(id) == Some(&fleet.w.app.restores())
+                });
                 ensure(is_served, || format!("the mail of {row:?} had no tick"))
             })
         };
