@@ -62,7 +62,8 @@ impl Fleet<'_> {
         self.delivers_all_mail().await;
         self.stays_still().await;
         if self.variety == Variety::Unlike {
-            self.stays_settled(if long_rest { HOUR } else { secs(30) + self.ttl }).await;
+            let rest = if long_rest { HOUR } else { secs(30) + self.ttl };
+            self.stays_settled(rest, awaits_success).await;
         }
         self.restart_the_proxy().await;
         self.lose_one().await;

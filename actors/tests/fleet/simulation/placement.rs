@@ -141,13 +141,15 @@ impl Fleet<'_> {
     }
 
     /// Nothing moves for this long. A sick replica's trial is a move by design, and so is that of a
-    /// row that has just had its first success since it was tried elsewhere.
-    pub async fn stays_settled(&mut self, rest: Duration) {
+    /// row that has just had its first success since it was tried elsewhere. That success may
+    /// have come just before the rest, if a row `awaited_success` when the faults ended.
+    pub async fn stays_settled(&mut self, rest: Duration, awaited_success: bool) {
         let is_sick =
             |member: &Member| member.loads.values().any(|load| load.health != KindHealth::Healthy);
         let mut claims =
             self.w.claims().into_iter().filter_map(|own| self.w.db.read_claim(own.token));
-        let may_move = self.w.db.members().iter().any(is_sick)
+        let may_move = awaited_success
+            || self.w.db.members().iter().any(is_sick)
             || claims.any(|claim| !claim.failed_on.is_empty());
         let began = Instant::now();
         sleep(rest).await;
