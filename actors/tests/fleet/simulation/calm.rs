@@ -53,10 +53,7 @@ impl Fleet<'_> {
         };
         // A row that was tried elsewhere moves for balance only after a success, which takes a
         // long-running pass a minute.
-        let mut claims = self.w.claims().into_iter().filter(|claim| &*claim.kind == ENDLESS);
-        let awaits_success = claims.any(|claim| {
-            self.w.db.read_claim(claim.token).is_some_and(|claim| !claim.failed_on.is_empty())
-        });
+        let awaits_success = self.tried_elsewhere().any(|claim| &*claim.kind == ENDLESS);
         self.within(self.ttl * 6 + secs(if awaits_success { 80 } else { 20 }), settled).await;
         assert!(self.leaving.iter().all(|replica| replica.outcome().is_some()), "a shutdown hangs");
         self.delivers_all_mail().await;

@@ -140,17 +140,22 @@ impl Fleet<'_> {
         self.w.check_settled(if self.reweighs { Slack::Tenth } else { Slack::None }, counts)
     }
 
+    /// The claims on rows that left a replica because they failed there, and have not succeeded since.
+    pub fn tried_elsewhere(&self) -> impl Iterator<Item = Holding> {
+        self.w.claims().into_iter().filter(|own| {
+            self.w.db.read_claim(own.token).is_some_and(|claim| !claim.failed_on.is_empty())
+        })
+    }
+
     /// Nothing moves for this long. A sick replica's trial is a move by design, and so is that of a
     /// row that has just had its first success since it was tried elsewhere. That success may
     /// have come just before the rest, if a row `awaited_success` when the faults ended.
     pub async fn stays_settled(&mut self, rest: Duration, awaited_success: bool) {
         let is_sick =
             |member: &Member| member.loads.values().any(|load| load.health != KindHealth::Healthy);
-        let mut claims =
-            self.w.claims().into_iter().filter_map(|own| self.w.db.read_claim(own.token));
         let may_move = awaited_success
             || self.w.db.members().iter().any(is_sick)
-            || claims.any(|claim| !claim.failed_on.is_empty());
+            || self.tried_elsewhere().next().is_some();
         let began = Instant::now();
         sleep(rest).await;
         let history = self.w.history(began);
