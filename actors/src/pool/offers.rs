@@ -106,12 +106,12 @@ impl Pool {
 
     /// Takes in a row's count of failures in a row. On a sick replica the first is enough to leave.
     pub(super) fn note_failures(&mut self, id: RowId, failures: u32) {
-        let Some(running) = self.claims.running.get_mut(&id) else { return };
+        let Some(running) = self.claims.running.get(&id) else { return };
         let (giving, hold) = (&mut self.giving, &running.hold);
         if failures == 0 {
             giving.failing.remove(&id);
             giving.stranded.remove(&id);
-            if !std::mem::take(&mut running.failed_on).is_empty() {
+            if self.claims.failed_on.remove(&id).is_some() {
                 giving.balancer.own_row_changed(&hold.kind, false);
             }
             return;
@@ -203,7 +203,7 @@ impl Pool {
                 busy: running.hold.busy.load(Relaxed),
                 failing: running.hold.failures.load(Relaxed) > 0,
                 holders: holders.and_then(|all| all.get(&id)).map_or(&[], Vec::as_slice),
-                failed_on: &running.failed_on,
+                failed_on: self.claims.failed_on.get(&id).map_or(&[], Vec::as_slice),
             })
         };
         let members = balancer.members();
@@ -221,11 +221,11 @@ impl Pool {
             }
         }
         if search && plan.offers.is_empty() && most > 0 {
-            let movable = self.claims.running.iter().filter(|(_, running)| {
+            let movable = self.claims.running.iter().filter(|(id, running)| {
                 let kind = self.rules.kinds.get(&running.hold.kind);
                 running.can_be_offered()
                     && !running.stays
-                    && running.failed_on.is_empty()
+                    && !self.claims.failed_on.contains_key(id)
                     && kind.is_some_and(|kind| !kind.pinned)
             });
             let only_reweighed = balancer.only_reweighed();

@@ -25,7 +25,8 @@ const LOCKED_WAIT: Duration = Duration::from_millis(200);
 /// Everything stays here until the store has confirmed it.
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
-    reports: BTreeMap<Token, Report>,
+    /// They are boxed, as tokens come in rising order, which leaves the map's nodes half empty.
+    reports: BTreeMap<Token, Box<Report>>,
     sequence: i64,
     next_report: Option<Instant>,
     releases: BTreeMap<(RowId, Token), StopReason>,
@@ -70,7 +71,12 @@ impl Outbox {
         }
         self.sequence += 1;
         let (record, woken) = (record.or(earlier_record), woken.or(earlier_woken));
-        self.reports.insert(token, Report { token, sequence: self.sequence, record, woken, runs });
+        let report = Report { token, sequence: self.sequence, record, woken, runs };
+        self.reports.insert(token, Box::new(report));
+    }
+
+    fn report_of(&self, token: Token) -> Option<&Report> {
+        self.reports.get(&token).map(Box::as_ref)
     }
 
     pub(super) fn has_report(&self, token: Token) -> bool {
@@ -103,11 +109,10 @@ impl Outbox {
         }
         let mut fits = fits_in_batch();
         let releases: Releases = (self.releases.iter().take(most))
-            .take_while(|((_, token), _)| fits(self.reports.get(token)))
+            .take_while(|((_, token), _)| fits(self.report_of(*token)))
             .map(|(&claim, &reason)| (claim, reason))
             .collect();
-        let reports =
-            releases.iter().filter_map(|((_, token), _)| self.reports.get(token).cloned());
+        let reports = releases.iter().filter_map(|((_, token), _)| self.report_of(*token).cloned());
         let reports = reports.collect();
         (releases, reports)
     }
@@ -128,7 +133,7 @@ impl Outbox {
         if self.next_report.is_some_and(|at| now < at) {
             return Vec::new();
         }
-        let mut reports: Vec<_> = self.reports.values().collect();
+        let mut reports: Vec<_> = self.reports.values().map(Box::as_ref).collect();
         reports.sort_unstable_by_key(|report| report.sequence);
         let mut fits = fits_in_batch();
         reports.into_iter().take(most).take_while(|report| fits(Some(report))).cloned().collect()

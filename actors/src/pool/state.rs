@@ -95,6 +95,9 @@ pub(super) struct Claims {
     pub(super) running: BTreeMap<RowId, Running>,
     /// How many of those each kind has.
     per_kind: BTreeMap<Arc<str>, u64>,
+    /// For those of them that have left other replicas because they failed there, and have not
+    /// succeeded since: those replicas.
+    pub(super) failed_on: BTreeMap<RowId, Vec<LeaseId>>,
     pub(super) chosen: Option<Chosen>,
     /// Rows whose weight is no longer the one that this lease's load has.
     pub(super) to_reweigh: BTreeSet<RowId>,
@@ -115,8 +118,6 @@ pub(super) struct Running {
     pub(super) stopping: bool,
     /// A `Move` brought it here, so balance leaves it until the peers change.
     pub(super) stays: bool,
-    /// The replicas that it has left because it failed there, since it last succeeded.
-    pub(super) failed_on: Box<[LeaseId]>,
 }
 
 /// What happened while a call was under way, and that its answer may be too old to know of.
@@ -280,13 +281,11 @@ impl Pool {
         if claim.weight != row.weight {
             self.claims.to_reweigh.insert(id);
         }
-        let running = Running {
-            hold: hold.clone(),
-            stopping: false,
-            stays: claim.arrival == Arrival::Moved,
-            failed_on: std::mem::take(&mut claim.failed_on).into(),
-        };
-        self.claims.running.insert(id, running);
+        let stays = claim.arrival == Arrival::Moved;
+        self.claims.running.insert(id, Running { hold: hold.clone(), stopping: false, stays });
+        if !claim.failed_on.is_empty() {
+            self.claims.failed_on.insert(id, std::mem::take(&mut claim.failed_on));
+        }
         self.summarizer.note_claim(&kind);
         *self.claims.per_kind.entry(kind).or_default() += 1;
         self.claims.won += 1;
@@ -326,6 +325,7 @@ impl Pool {
     pub(super) fn instance_stopped(&mut self, id: RowId, reason: StopReason) {
         let Some(Running { hold, .. }) = self.claims.running.remove(&id) else { return };
         self.claims.per_kind.entry(hold.kind.clone()).and_modify(|count| *count -= 1);
+        self.claims.failed_on.remove(&id);
         self.giving.forget(id);
         self.summarizer.collect(id, &hold);
         hold.given_up.store(true, Relaxed);
