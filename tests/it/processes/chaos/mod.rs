@@ -34,7 +34,7 @@ const REPLICAS: usize = 6;
 const ROLES: [&str; 2] = ["left_hand", "right_hand"];
 
 /// How far past its length a run may go, while the fence has not yet been put to the test.
-const EXTRA_FAULTS: usize = 300;
+const EXTRA_FAULTS: usize = 900;
 
 const NO_CHECK: &str = "CREATE OR REPLACE FUNCTION pgfleet._hold(of_token bigint, own boolean)
                         RETURNS void LANGUAGE plpgsql AS 'BEGIN END'";
