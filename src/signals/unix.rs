@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 use pgfleet_actors::mutex::lock;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{SigId, flag, low_level};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
 
 /// The status that a shell reports for a process that Ctrl-C ended.
 const INTERRUPTED: i32 = 128 + SIGINT;
@@ -19,7 +20,7 @@ const INTERRUPTED: i32 = 128 + SIGINT;
 pub(crate) struct StopSignals {
     /// Whether one came before [`wait`](Self::wait) listened.
     came_early: Arc<AtomicBool>,
-    early_handlers: Vec<SigId>,
+    _early_handlers: Handlers,
 }
 
 impl StopSignals {
@@ -31,37 +32,47 @@ impl StopSignals {
         let signals: &[_] = if std::process::id() == 1 { &[SIGTERM, SIGINT] } else { &[] };
         // If the system refuses a handler, it refuses the one in `wait` too, which reports it.
         let note = |&signal| flag::register(signal, came_early.clone()).ok();
-        Self { early_handlers: signals.iter().filter_map(note).collect(), came_early }
+        Self { _early_handlers: Handlers(signals.iter().filter_map(note).collect()), came_early }
     }
 
     /// Waits for SIGTERM or Ctrl-C. After either, Ctrl-C ends the process at once.
     pub(crate) async fn wait(&self) -> io::Result<()> {
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
         let is_stopping = exit_on_ctrl_c_while_stopping()?;
-        // An earlier fleet may have been stopped, and this one has a clean shutdown of its own.
-        is_stopping.store(false, Ordering::SeqCst);
-        if !self.came_early.load(Ordering::SeqCst) {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
+        let came_early = self.came_early.load(Ordering::SeqCst);
+        // A signal's handlers run in the order of their installation, maybe on another thread.
+        // These come last, so a signal has been counted by the time that it wakes this task.
+        // Tokio's own handler may be older, and would wake it too soon.
+        let (reader, writer) = std::os::unix::net::UnixStream::pair()?;
+        reader.set_nonblocking(true)?;
+        let mut reader = UnixStream::from_std(reader)?;
+        let mut wakers = Handlers::default();
+        for signal in [SIGTERM, SIGINT] {
+            wakers.0.push(low_level::pipe::register(signal, writer.try_clone()?)?);
         }
-        is_stopping.store(true, Ordering::SeqCst);
+
+        if came_early {
+            is_stopping.store(true, Ordering::SeqCst);
+        } else if !is_stopping.load(Ordering::SeqCst) {
+            reader.read_u8().await?;
+        }
         Ok(())
     }
 }
 
-impl Drop for StopSignals {
+/// Signal handlers that are removed when this is dropped.
+#[derive(Default)]
+struct Handlers(Vec<SigId>);
+
+impl Drop for Handlers {
     fn drop(&mut self) {
-        for handler in self.early_handlers.drain(..) {
+        for handler in self.0.drain(..) {
             low_level::unregister(handler);
         }
     }
 }
 
-/// Installs the process's handlers once, and returns the flag that a first signal sets. They need
-/// no runtime, so they work while a pass blocks the app's.
+/// Installs the process's handlers once, and returns the flag that a first signal sets, unset. They
+/// need no runtime, so they work while a pass blocks the app's.
 ///
 /// A second SIGTERM does not end the process: supervisors and wrappers often send it twice.
 fn exit_on_ctrl_c_while_stopping() -> io::Result<Arc<AtomicBool>> {
@@ -69,6 +80,8 @@ fn exit_on_ctrl_c_while_stopping() -> io::Result<Arc<AtomicBool>> {
 
     let mut installed = lock(&IS_STOPPING);
     if let Some(is_stopping) = &*installed {
+        // An earlier fleet may have been stopped, and this one has a clean shutdown of its own.
+        is_stopping.store(false, Ordering::SeqCst);
         return Ok(is_stopping.clone());
     }
     let is_stopping = Arc::new(AtomicBool::new(false));

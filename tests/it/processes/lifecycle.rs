@@ -80,7 +80,7 @@ async fn lets_the_pass_finish_and_releases(signal: Signal) {
     let (mut a, _) = start(plain(&db, "a", LONG)).await;
     writer(&sql, 0).await;
     a.signal(signal).unwrap();
-    assert!(within("the exit", a.exit()).await.unwrap().success());
+    assert_eq!(within("the exit", a.exit()).await.unwrap().code(), Some(0));
 
     let notes = "SELECT string_agg(what, ', ' ORDER BY at) FROM note";
     assert_eq!(value::<String>(&sql, notes).await, "began, finished after Shutdown");

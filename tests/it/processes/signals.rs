@@ -1,10 +1,15 @@
 //! Signals that come before `shutdown_on_signal` listens, or after it has heard one.
 
+use std::io::Write;
 use std::process::ExitStatus;
+use std::time::Duration;
 
-use pgfleet::{BoxError, Declare, Tick};
+use pgfleet::{BoxError, Declare, Fleet, Tick};
 use serde::{Deserialize, Serialize};
+use signal_hook::consts::SIGINT;
+use signal_hook::low_level;
 use tokio::process::Command;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Process, Role, Signal, command, say, serve};
 use crate::support::db::TestDb;
@@ -21,6 +26,8 @@ enum Behaviour {
     StartsAgain,
     /// It sends itself SIGTERM while the fleet starts.
     SignalledEarly,
+    /// It sends itself Ctrl-C, whose handlers are held up for a while.
+    HandlesSlowly,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,8 +70,30 @@ impl Replica {
                 sent?;
                 Ok(fleet?.shutdown_on_signal().await?)
             }
+            Behaviour::HandlesSlowly => handle_ctrl_c_slowly(builder().start().await?).await,
         }
     }
+}
+
+/// Holds a Ctrl-C up between tokio's handler and the fleet's own, as a busy machine may. The
+/// handler that is put between them writes to a full pipe. The shutdown must wait for them all.
+async fn handle_ctrl_c_slowly(fleet: Fleet) -> Result<(), BoxError> {
+    let _first_handler = signal(SignalKind::interrupt())?;
+    let (mut reader, mut writer) = std::io::pipe()?;
+    low_level::pipe::register(SIGINT, writer.try_clone()?)?;
+    // Registering has set the pipe not to block.
+    while writer.write(&[0]).is_ok() {}
+    rustix::io::ioctl_fionbio(&writer, false)?;
+
+    let mut shutdown = std::pin::pin!(fleet.shutdown_on_signal());
+    assert!(futures_util::FutureExt::now_or_never(&mut shutdown).is_none());
+    let handlers = std::thread::spawn(|| low_level::raise(SIGINT));
+    assert!(tokio::time::timeout(Duration::from_millis(500), &mut shutdown).await.is_err());
+    assert!(!handlers.is_finished());
+
+    std::thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()));
+    handlers.join().unwrap()?;
+    Ok(shutdown.await?)
 }
 
 fn child(db: &TestDb, behaviour: Behaviour) -> Command {
@@ -95,6 +124,12 @@ async fn a_second_ctrl_c_ends_a_process_that_hangs_after_its_shutdown() {
     let steps = [("ready", Signal::INT), ("shut down", Signal::INT)];
     let status = exit_after(child(&db, Behaviour::HangsAfterShutdown), &steps).await;
     assert_eq!(status.code(), Some(130));
+}
+
+#[tokio::test]
+async fn a_ctrl_c_is_counted_once_and_before_its_shutdown_begins() {
+    let db = TestDb::new().await;
+    assert_eq!(exit_after(child(&db, Behaviour::HandlesSlowly), &[]).await.code(), Some(0));
 }
 
 #[tokio::test]
