@@ -187,7 +187,8 @@ impl Fleet {
     ///
     /// On Unix, a Ctrl-C after that first signal ends the process at once with status 130, even
     /// when this has returned. In PID 1, as in many containers, a signal that came since
-    /// [`start`](Builder::start) began counts too.
+    /// [`start`](Builder::start) began counts too. So does one that came since an earlier call was
+    /// dropped, as happens in a `select!` loop.
     pub async fn shutdown_on_signal(&self) -> Result<(), Error> {
         tokio::select! {
             outcome = self.stopped() => outcome,

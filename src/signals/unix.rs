@@ -5,7 +5,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, Once};
 
 use pgfleet_actors::mutex::lock;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -16,11 +16,15 @@ use tokio::net::UnixStream;
 /// The status that a shell reports for a process that Ctrl-C ended.
 const INTERRUPTED: i32 = 128 + SIGINT;
 
+/// Set by a first signal, for the whole process.
+static IS_STOPPING: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
 /// One fleet's view of the signals that ask it to stop.
 pub(crate) struct StopSignals {
     /// Whether one came before [`wait`](Self::wait) listened.
     came_early: Arc<AtomicBool>,
     _early_handlers: Handlers,
+    first_wait: Once,
 }
 
 impl StopSignals {
@@ -32,16 +36,22 @@ impl StopSignals {
         let signals: &[_] = if std::process::id() == 1 { &[SIGTERM, SIGINT] } else { &[] };
         // If the system refuses a handler, it refuses the one in `wait` too, which reports it.
         let note = |&signal| flag::register(signal, came_early.clone()).ok();
-        Self { _early_handlers: Handlers(signals.iter().filter_map(note).collect()), came_early }
+        let _early_handlers = Handlers(signals.iter().filter_map(note).collect());
+        Self { came_early, _early_handlers, first_wait: Once::new() }
     }
 
     /// Waits for SIGTERM or Ctrl-C. After either, Ctrl-C ends the process at once.
+    ///
+    /// If the future is dropped, the next call hears of a signal that came in between.
     pub(crate) async fn wait(&self) -> io::Result<()> {
-        let is_stopping = exit_on_ctrl_c_while_stopping()?;
+        // An earlier fleet may have been stopped, and this one has a clean shutdown of its own.
+        self.first_wait.call_once(|| IS_STOPPING.store(false, Ordering::SeqCst));
+        exit_on_ctrl_c_while_stopping()?;
+        // Read before the wakers are installed, which waits for any handlers that are running.
         let came_early = self.came_early.load(Ordering::SeqCst);
         // A signal's handlers run in the order of their installation, maybe on another thread.
         // These come last, so a signal has been counted by the time that it wakes this task.
-        // Tokio's own handler may be older, and would wake it too soon.
+        // `tokio::signal` could wake it sooner, since the app may have installed that first.
         let (reader, writer) = std::os::unix::net::UnixStream::pair()?;
         reader.set_nonblocking(true)?;
         let mut reader = UnixStream::from_std(reader)?;
@@ -50,11 +60,10 @@ impl StopSignals {
             wakers.0.push(low_level::pipe::register(signal, writer.try_clone()?)?);
         }
 
-        if came_early {
-            is_stopping.store(true, Ordering::SeqCst);
-        } else if !is_stopping.load(Ordering::SeqCst) {
+        if !came_early && !IS_STOPPING.load(Ordering::SeqCst) {
             reader.read_u8().await?;
         }
+        IS_STOPPING.store(true, Ordering::SeqCst);
         Ok(())
     }
 }
@@ -71,23 +80,20 @@ impl Drop for Handlers {
     }
 }
 
-/// Installs the process's handlers once, and returns the flag that a first signal sets, unset. They
-/// need no runtime, so they work while a pass blocks the app's.
+/// Installs the process's handlers once. They need no runtime, so they work while a pass blocks
+/// the app's.
 ///
 /// A second SIGTERM does not end the process: supervisors and wrappers often send it twice.
-fn exit_on_ctrl_c_while_stopping() -> io::Result<Arc<AtomicBool>> {
-    static IS_STOPPING: Mutex<Option<Arc<AtomicBool>>> = Mutex::new(None);
+fn exit_on_ctrl_c_while_stopping() -> io::Result<()> {
+    static IS_INSTALLED: Mutex<bool> = Mutex::new(false);
 
-    let mut installed = lock(&IS_STOPPING);
-    if let Some(is_stopping) = &*installed {
-        // An earlier fleet may have been stopped, and this one has a clean shutdown of its own.
-        is_stopping.store(false, Ordering::SeqCst);
-        return Ok(is_stopping.clone());
+    let mut is_installed = lock(&IS_INSTALLED);
+    if !*is_installed {
+        // Handlers run in this order, so the first Ctrl-C finds the flag unset and then sets it.
+        flag::register_conditional_shutdown(SIGINT, INTERRUPTED, IS_STOPPING.clone())?;
+        flag::register(SIGINT, IS_STOPPING.clone())?;
+        flag::register(SIGTERM, IS_STOPPING.clone())?;
+        *is_installed = true;
     }
-    let is_stopping = Arc::new(AtomicBool::new(false));
-    // Handlers run in this order, so the first Ctrl-C finds the flag unset and then sets it.
-    flag::register_conditional_shutdown(SIGINT, INTERRUPTED, is_stopping.clone())?;
-    flag::register(SIGINT, is_stopping.clone())?;
-    flag::register(SIGTERM, is_stopping.clone())?;
-    Ok(installed.insert(is_stopping).clone())
+    Ok(())
 }

@@ -4,9 +4,10 @@ use std::io::Write;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use pgfleet::{BoxError, Declare, Fleet, Tick};
 use serde::{Deserialize, Serialize};
-use signal_hook::consts::SIGINT;
+use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::low_level;
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
@@ -28,6 +29,8 @@ enum Behaviour {
     SignalledEarly,
     /// It sends itself Ctrl-C, whose handlers are held up for a while.
     HandlesSlowly,
+    /// It sends itself SIGTERM between two waits, as in one turn of a `select!` loop.
+    SignalledBetweenWaits,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,6 +74,12 @@ impl Replica {
                 Ok(fleet?.shutdown_on_signal().await?)
             }
             Behaviour::HandlesSlowly => handle_ctrl_c_slowly(builder().start().await?).await,
+            Behaviour::SignalledBetweenWaits => {
+                let fleet = builder().start().await?;
+                assert!(fleet.shutdown_on_signal().now_or_never().is_none());
+                low_level::raise(SIGTERM)?;
+                Ok(fleet.shutdown_on_signal().await?)
+            }
         }
     }
 }
@@ -86,7 +95,7 @@ async fn handle_ctrl_c_slowly(fleet: Fleet) -> Result<(), BoxError> {
     rustix::io::ioctl_fionbio(&writer, false)?;
 
     let mut shutdown = std::pin::pin!(fleet.shutdown_on_signal());
-    assert!(futures_util::FutureExt::now_or_never(&mut shutdown).is_none());
+    assert!((&mut shutdown).now_or_never().is_none());
     let handlers = std::thread::spawn(|| low_level::raise(SIGINT));
     assert!(tokio::time::timeout(Duration::from_millis(500), &mut shutdown).await.is_err());
     assert!(!handlers.is_finished());
@@ -130,6 +139,12 @@ async fn a_second_ctrl_c_ends_a_process_that_hangs_after_its_shutdown() {
 async fn a_ctrl_c_is_counted_once_and_before_its_shutdown_begins() {
     let db = TestDb::new().await;
     assert_eq!(exit_after(child(&db, Behaviour::HandlesSlowly), &[]).await.code(), Some(0));
+}
+
+#[tokio::test]
+async fn a_signal_between_two_waits_is_not_lost() {
+    let db = TestDb::new().await;
+    assert_eq!(exit_after(child(&db, Behaviour::SignalledBetweenWaits), &[]).await.code(), Some(0));
 }
 
 #[tokio::test]
