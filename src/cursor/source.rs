@@ -140,27 +140,19 @@ impl Source {
         }
     }
 
-    /// Selects the witness if it still runs, or chooses one.
-    fn witness(&self, params: &mut Params) -> String {
-        let pid = self.witness.map_or("NULL".into(), |pid| params.add(pid));
-        format!(
-            "(SELECT min(pid) FROM pg_stat_get_activity({pid}::integer) WHERE datid IS NULL AND usesysid IS NULL)"
-        )
-    }
-
     pub(super) async fn open(
         &mut self,
         reader: &mut Reader,
         tick: &Tick,
     ) -> Result<Opening, BoxError> {
         let (Self { table, id, xid, .. }, mut params) = (&*self, Params::default());
-        let witness = self.witness(&mut params);
+        let schema = quote(tick.schema());
         let (epoch, filter) = (self.epoch(tick, &mut params), self.filter(&mut params));
         let sql = format!(
             "SELECT {epoch}, pg_current_snapshot()::text, (SELECT max({id})::bigint FROM {table}),
                     (SELECT max({id} + 0)::bigint FROM {table} WHERE {filter}
                        AND {xid} BETWEEN pg_snapshot_xmax(pg_current_snapshot()) AND '{}'),
-                    {witness}",
+                    {schema}._crash_witness()",
             Snapshot::EVERYTHING.xmax
         );
         let row = reader.query_one(tick, &sql, &params).await?;

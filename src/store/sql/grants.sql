@@ -51,7 +51,7 @@ GRANT EXECUTE ON FUNCTION
     -- checkpoints.sql
     _slot_of, _put_checkpoint, _save_checkpoint, _lock_checkpoint, _load_checkpoint, _suspend,
     -- progress.sql
-    _table_epoch, _record_progress, _begin_firing, record_progress,
+    _crash_witness, _table_epoch, _record_progress, _begin_firing, record_progress,
     -- tidy.sql
     _round_is_due, _prune_changes, _merge_wakes, _sweep_removals, _sweep_placement, _restore_setting, _tidy,
     -- reconcile.sql

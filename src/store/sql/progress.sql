@@ -1,12 +1,23 @@
 -- How schedules and cursors record their progress, through any driver.
 
+-- One of the server's permanent background processes, which a crash replaces.
+--
+-- A plain role cannot see what type a process is, and others have no database or user either: an
+-- autovacuum worker that starts, or on Postgres 18 a client that logs in. The permanent ones are listed last.
+CREATE OR REPLACE FUNCTION _crash_witness() RETURNS integer LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN (SELECT pid FROM pg_stat_get_activity(NULL) WITH ORDINALITY
+            WHERE datid IS NULL AND usesysid IS NULL ORDER BY ordinality DESC LIMIT 1);
+END $$;
+
 -- Changes when the server fails over, restarts or recovers from a crash, or the table is replaced.
--- `witness` is one of the server's background processes, which a crash replaces.
+-- `witness` is an earlier result of `_crash_witness`, or NULL for the present one.
 CREATE OR REPLACE FUNCTION _table_epoch(of_table regclass, witness integer) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN concat_ws('/', extract(epoch FROM pg_postmaster_start_time()),
-        (SELECT min(pid) FROM pg_stat_get_activity(witness) WHERE datid IS NULL AND usesysid IS NULL),
+        (SELECT min(pid) FROM pg_stat_get_activity(coalesce(witness, _crash_witness()))
+         WHERE datid IS NULL AND usesysid IS NULL),
         (SELECT oid || '/' || relfilenode FROM pg_class WHERE oid = of_table));
 END $$;
 

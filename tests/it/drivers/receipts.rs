@@ -7,6 +7,8 @@ use pgfleet::cursor::{self, Batch};
 use pgfleet::schedule::{self, Firing};
 use pgfleet::testing::TestInstance;
 use pgfleet::{BoxError, Declare, Fleet, StopReason};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio_postgres::Client;
 
@@ -176,6 +178,30 @@ async fn a_receipt_is_refused_once_its_table_was_rewritten_or_its_claim_is_lost(
     let stopped = puppet.cursor.tick().await.unwrap_err();
     assert_eq!(stopped.downcast_ref(), Some(&StopReason::ClaimLost));
     assert_eq!(entries(&sql).await, [0; 0]);
+}
+
+/// Postgres 18 lists such a client like a background process. Once process ids have wrapped
+/// around, it may have the lowest of them.
+#[tokio::test]
+async fn a_client_that_gives_up_its_login_is_not_taken_for_a_crash() {
+    let db = TestDb::new().await;
+    let sql = five_events(&db).await;
+    let mut login = TcpStream::connect(("127.0.0.1", db.port())).await.unwrap();
+    let startup_message = b"\0\0\0\x17\0\x03\0\0user\0postgres\0\0";
+    login.write_all(startup_message).await.unwrap();
+    assert_eq!(login.read_u8().await.unwrap(), b'R', "the server asks for a password");
+
+    let mut puppet = Puppet::claim(&db).await;
+    let mut login = Some(login);
+    let pass = puppet.tick(async |batch| {
+        if let Some(mut login) = login.take() {
+            login.shutdown().await?;
+            login.read_to_end(&mut Vec::new()).await?;
+        }
+        Ok(batch.commit(&sql).await?)
+    });
+    pass.await.unwrap();
+    assert_eq!(entries(&sql).await, [1, 2, 3, 4, 5]);
 }
 
 #[tokio::test]
