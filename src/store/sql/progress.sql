@@ -1,9 +1,10 @@
 -- How schedules and cursors record their progress, through any driver.
 
--- One of the server's permanent background processes, which a crash replaces.
+-- One of the server's long-lived background processes, which a crash replaces.
 --
 -- A plain role cannot see what type a process is, and others have no database or user either: an
--- autovacuum worker that starts, or on Postgres 18 a client that logs in. The permanent ones are listed last.
+-- autovacuum worker that starts, or on Postgres 18 a client that logs in. The long-lived ones are listed last.
+-- If this one ends without a crash, as an archiver can, the batches under way are refused and repeated.
 CREATE OR REPLACE FUNCTION _crash_witness() RETURNS integer LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN (SELECT pid FROM pg_stat_get_activity(NULL) WITH ORDINALITY

@@ -83,7 +83,8 @@ async fn partitions_come_and_go_without_a_stop_while_no_row_is_in_doubt() {
     let changes = [
         "CREATE TABLE second PARTITION OF event FOR VALUES IN ('b');
          INSERT INTO event (tenant) VALUES ('b')",
-        "ALTER TABLE second RENAME TO renamed; DROP TABLE first;
+        // A reader locks the parent first, so any other order can deadlock with the cursor.
+        "LOCK TABLE event; ALTER TABLE second RENAME TO renamed; DROP TABLE first;
          INSERT INTO event (tenant) VALUES ('b')",
         &format!("UPDATE side SET xid = pg_current_xact_id(); {ATTACH}"),
     ];
