@@ -31,6 +31,8 @@ enum Behaviour {
     HandlesSlowly,
     /// It sends itself SIGTERM between two waits, as in one turn of a `select!` loop.
     SignalledBetweenWaits,
+    /// The same, and a second fleet begins to wait before the first one does again.
+    SignalledBeforeAnotherFleetWaits,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,7 +80,21 @@ impl Replica {
                 let fleet = builder().start().await?;
                 assert!(fleet.shutdown_on_signal().now_or_never().is_none());
                 low_level::raise(SIGTERM)?;
-                Ok(fleet.shutdown_on_signal().await?)
+                // A busy loop polls each wait only once.
+                assert!(fleet.shutdown_on_signal().now_or_never().is_none_or(|end| end.is_ok()));
+                Ok(tokio::time::timeout(Duration::from_secs(30), fleet.stopped()).await??)
+            }
+            Behaviour::SignalledBeforeAnotherFleetWaits => {
+                let (fleet, other) = (builder().start().await?, builder().start().await?);
+                assert!(fleet.shutdown_on_signal().now_or_never().is_none());
+                low_level::raise(SIGTERM)?;
+                assert!(other.shutdown_on_signal().now_or_never().is_none());
+                // One signal serves all of a fleet's waits.
+                tokio::try_join!(fleet.shutdown_on_signal(), fleet.shutdown_on_signal())?;
+                fleet.shutdown_on_signal().await?;
+                // This is the first signal of the other fleet.
+                low_level::raise(SIGINT)?;
+                Ok(other.shutdown_on_signal().await?)
             }
         }
     }
@@ -145,6 +161,13 @@ async fn a_ctrl_c_is_counted_once_and_before_its_shutdown_begins() {
 async fn a_signal_between_two_waits_is_not_lost() {
     let db = TestDb::new().await;
     assert_eq!(exit_after(child(&db, Behaviour::SignalledBetweenWaits), &[]).await.code(), Some(0));
+}
+
+#[tokio::test]
+async fn one_fleet_does_not_erase_the_signal_of_another() {
+    let db = TestDb::new().await;
+    let child = child(&db, Behaviour::SignalledBeforeAnotherFleetWaits);
+    assert_eq!(exit_after(child, &[]).await.code(), Some(0));
 }
 
 #[tokio::test]
