@@ -106,6 +106,6 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     report.add(
         Figure::new("The same, against unfenced", Unit::Suffix("×"), share)
             .at_least(0.7, Some(0.8))
-            .known_to_miss(0.6),
+            .known_to_miss(0.608),
     )
 }

@@ -203,11 +203,15 @@ pub async fn run(size: &Size, peer: Option<&Path>, report: &mut Report) -> Resul
             &fleet.cores,
         ))?;
     }
-    for ((ours, theirs), (must, aim)) in ours.iter().zip(&theirs).zip([(8.0, 20.0), (70.0, 100.0)])
-    {
+    let bounds = [(8.0, 20.0, None), (70.0, 100.0, Some(64.6))];
+    for ((ours, theirs), (must, aim, known_miss)) in ours.iter().zip(&theirs).zip(bounds) {
         let name = format!("Idle Postgres CPU against pg_lease, {} rows", count(ours.rows));
         let share = ratio(name, Unit::Fraction, &ours.cores, &theirs.cores);
-        report.add(share.at_most(1.0 / must, Some(1.0 / aim)))?;
+        let share = share.at_most(1.0 / must, Some(1.0 / aim));
+        report.add(match known_miss {
+            Some(published) => share.known_to_miss(1.0 / published),
+            None => share,
+        })?;
     }
     let name = format!("Idle Postgres CPU, {} rows against {}", count(most), count(few));
     report

@@ -75,5 +75,5 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let name = format!("Clean handoff of a third of {rows} rows, until all are claimed");
     report.add(Figure::new(name, SECONDS, held).at_most(5.0, Some(1.0)))?;
     let ticked = Figure::new("The same, until all have ticked", SECONDS, ticked);
-    report.add(ticked.at_most(5.0, None).known_to_miss(5.5))
+    report.add(ticked.at_most(5.0, None))
 }
