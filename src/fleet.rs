@@ -100,7 +100,7 @@ impl Fleet {
     ) -> Result<u64, Error> {
         let query = |sql: String, params: command::Values| async move {
             let answer = client.query_typed_one(&sql, &params.borrow()).await;
-            command::count(&answer.map_err(|error| translate(&error))?)
+            command::count(&answer.map_err(translate)?)
         };
         command::check_and_apply(&self.0.connections.schema, message, query).await
     }

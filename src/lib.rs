@@ -85,7 +85,7 @@ pub use pgfleet_actors::messages::{
 pub use pgfleet_actors::pass::StopReason;
 pub use pgfleet_actors::row::{MANAGER_KIND, Target};
 pub use pgfleet_actors::{
-    BackoffStatus, BoxError, Error, Event, Events, Health, InstanceStatus, Kind, Manager,
+    BackoffStatus, BoxError, Cause, Error, Event, Events, Health, InstanceStatus, Kind, Manager,
     ManagerConfig, ReplicaState, RetryAfter, RetryPolicy, RunnerConfig, Status,
 };
 // Their types are part of the API, so an app can name the very versions that pgfleet uses.

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
-use crate::connect::describe_pool;
+use crate::connect::pool_cause;
 use crate::store::{explain_on, translate};
 use crate::transaction::Connections;
 use crate::{BoxError, Error, MANAGER_KIND};
@@ -69,15 +69,15 @@ async fn query(
         let client = match timeout(DEADLINE, pool.get()).await {
             Ok(Ok(client)) => client,
             Ok(Err(_)) if pool.is_closed() => return Err(Error::Stopped),
-            Ok(Err(error)) => return Err(Error::Unavailable(describe_pool(&error))),
+            Ok(Err(error)) => return Err(Error::Unavailable(pool_cause(error))),
             Err(_) => {
                 let why = format!("the pool gave no connection in {DEADLINE:?}");
-                return Err(Error::Unavailable(why));
+                return Err(Error::Unavailable(why.into()));
             }
         };
         let answer = match timeout(DEADLINE, client.query_typed(sql, &params)).await {
-            Ok(answer) => answer.map_err(|error| translate(&error)),
-            Err(_) => Err(Error::Unavailable(format!("no answer in {DEADLINE:?}"))),
+            Ok(answer) => answer.map_err(translate),
+            Err(_) => Err(Error::Unavailable(format!("no answer in {DEADLINE:?}").into())),
         };
         match answer {
             Err(Error::Unavailable(_)) => {}

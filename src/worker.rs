@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use pgfleet_actors::json;
 use pgfleet_actors::pass::{Factory, Pass, Runner};
 use serde::de::DeserializeOwned;
 
-use crate::connect::describe;
 use crate::transaction::Connections;
 use crate::{BoxError, StopReason, Tick};
 
@@ -92,8 +92,8 @@ pub(crate) fn parse_config<C: DeserializeOwned>(json: &str) -> Result<C, BoxErro
     if let Some(unreadable) = json.strip_prefix('!') {
         return Err(unreadable.into());
     }
-    serde_json::from_str(json).or_else(|error| {
-        let nothing = (json == "{}").then(|| serde_json::from_str("null").ok()).flatten();
+    json::from_str(json).or_else(|error| {
+        let nothing = (json == "{}").then(|| json::from_str("null").ok()).flatten();
         nothing.ok_or_else(|| InvalidConfig(error).into())
     })
 }
@@ -141,10 +141,6 @@ where
             let built = Built { worker: building.await?, connections: self.connections.clone() };
             Ok(Box::new(built) as _)
         })
-    }
-
-    fn describe(&self, cause: &(dyn std::error::Error + 'static)) -> Option<String> {
-        cause.downcast_ref().map(describe)
     }
 }
 

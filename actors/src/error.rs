@@ -1,5 +1,8 @@
 //! The errors of starting, steering and stopping a fleet.
 
+use std::fmt;
+
+use crate::Cause;
 use crate::mail::MAILBOX_LIMIT;
 use crate::pass::StopReason;
 
@@ -8,17 +11,15 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why starting, steering or stopping a fleet failed, or sending or answering mail.
 ///
-/// It can be cloned and compared, so it holds its cause as text and has no
+/// Its text includes its cause. If that is a driver's error, it is also the
 /// [`source`](std::error::Error::source).
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Error {
     /// A setting is impossible, or a value is past its limit. Nothing was changed.
-    #[error("{0}")]
     Invalid(String),
 
     /// A message named a row that does not exist.
-    #[error("there is no row of kind {kind:?} with key {key:?}")]
     UnknownRow {
         /// The kind that was asked for.
         kind: String,
@@ -29,44 +30,33 @@ pub enum Error {
     /// The database could not be reached, or did not answer in time. A change that was already
     /// sent may have taken effect; every control message is safe to send again, though a
     /// `Fire` may then fire twice, and a `Tell` or an `Ask` arrive twice.
-    #[error("the database is unavailable: {0}")]
-    Unavailable(String),
+    Unavailable(Cause),
 
     /// The database refused a statement.
-    #[error("the database refused: {message} (SQLSTATE {sqlstate})")]
     Database {
         /// The server's message.
-        message: String,
+        message: Cause,
         /// The five-character error code.
         sqlstate: String,
     },
 
     /// The schema is missing, too old or too new for this library.
-    #[error("{0}")]
     Schema(String),
 
     /// The fleet no longer runs.
-    #[error("the fleet has stopped")]
     Stopped,
 
     /// The fleet stopped its passes and its lease because a part of it ended unexpectedly.
-    #[error("the fleet died: {0}")]
     Died(String),
 
     /// The fleet stopped without releasing this many claims, because the database was out of
     /// reach or a pass blocked its thread.
-    #[error("{0} claims were not released; they are freed when the lease expires")]
     Unreleased(usize),
 
     /// A pass sent a message, or read or answered mail, after its claim was lost. Nothing was changed.
-    #[error("the claim is lost; nothing was changed")]
     ClaimLost,
 
     /// Mail was not stored, because 10,000 messages already wait for the row.
-    #[error(
-        "the mailbox of kind {kind:?} with key {key:?} is full, at {MAILBOX_LIMIT} messages; \
-         see whether the row is suspended, unserved or failing"
-    )]
     MailboxFull {
         /// The row's kind.
         kind: String,
@@ -75,7 +65,6 @@ pub enum Error {
     },
 
     /// An ask was not stored, because its row is suspended.
-    #[error("the row of kind {kind:?} with key {key:?} is suspended")]
     Suspended {
         /// The row's kind.
         kind: String,
@@ -84,10 +73,6 @@ pub enum Error {
     },
 
     /// An ask was not stored, because no live replica can run its row's slot 0, or the target is 0.
-    #[error(
-        "nobody serves the row of kind {kind:?} with key {key:?}: \
-         no live replica can run it, or its target is 0"
-    )]
     Unserved {
         /// The row's kind.
         kind: String,
@@ -96,14 +81,9 @@ pub enum Error {
     },
 
     /// The worker refused an ask for this reason, or could not read its body.
-    #[error("the worker refused: {0}")]
     Refused(String),
 
     /// An ask had no answer by its time-out, or by the fleet's shutdown. It may have taken effect.
-    #[error(
-        "the row of kind {kind:?} with key {key:?} did not answer in time; \
-         the ask may have taken effect"
-    )]
     NoAnswer {
         /// The row's kind.
         kind: String,
@@ -112,17 +92,67 @@ pub enum Error {
     },
 
     /// The worker answered an ask, but its reply is not of the type that was asked for.
-    #[error("the worker answered, but its reply cannot be read: {0}")]
-    UnreadableReply(String),
+    UnreadableReply(Cause),
 
     /// The mail has been answered before, or an operator has dropped it. If this answer was in a
     /// transaction, that cannot commit.
-    #[error("the mail has been answered or dropped already")]
     AlreadyAnswered,
 
     /// The pass was told to stop while it waited for mail. Returning this error is no failure.
-    #[error("the pass was told to stop: {0}")]
     Cancelled(StopReason),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let row = |kind: &str, key: &str| format!("row of kind {kind:?} with key {key:?}");
+        match self {
+            Self::Invalid(why) | Self::Schema(why) => f.write_str(why),
+            Self::UnknownRow { kind, key } => write!(f, "there is no {}", row(kind, key)),
+            Self::Unavailable(cause) => write!(f, "the database is unavailable: {cause}"),
+            Self::Database { message, sqlstate } => {
+                write!(f, "the database refused: {message} (SQLSTATE {sqlstate})")
+            }
+            Self::Stopped => f.write_str("the fleet has stopped"),
+            Self::Died(why) => write!(f, "the fleet died: {why}"),
+            Self::Unreleased(count) => {
+                write!(f, "{count} claims were not released; they are freed when the lease expires")
+            }
+            Self::ClaimLost => f.write_str("the claim is lost; nothing was changed"),
+            Self::MailboxFull { kind, key } => write!(
+                f,
+                "the mailbox of kind {kind:?} with key {key:?} is full, at {MAILBOX_LIMIT} messages; \
+                 see whether the row is suspended, unserved or failing"
+            ),
+            Self::Suspended { kind, key } => write!(f, "the {} is suspended", row(kind, key)),
+            Self::Unserved { kind, key } => write!(
+                f,
+                "nobody serves the {}: no live replica can run it, or its target is 0",
+                row(kind, key)
+            ),
+            Self::Refused(why) => write!(f, "the worker refused: {why}"),
+            Self::NoAnswer { kind, key } => write!(
+                f,
+                "the {} did not answer in time; the ask may have taken effect",
+                row(kind, key)
+            ),
+            Self::UnreadableReply(cause) => {
+                write!(f, "the worker answered, but its reply cannot be read: {cause}")
+            }
+            Self::AlreadyAnswered => f.write_str("the mail has been answered or dropped already"),
+            Self::Cancelled(reason) => write!(f, "the pass was told to stop: {reason}"),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Unavailable(cause)
+            | Self::Database { message: cause, .. }
+            | Self::UnreadableReply(cause) => cause.source(),
+            _ => None,
+        }
+    }
 }
 
 impl Error {

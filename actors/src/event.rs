@@ -8,9 +8,10 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use serde::Serialize;
 
+use crate::json::forms;
 use crate::pass::StopReason;
 use crate::subscribers::Subscriber;
-use crate::{Health, ReplicaState, json};
+use crate::{Health, ReplicaState};
 
 /// Something that happened on this replica. A successful tick is not an event.
 ///
@@ -42,7 +43,7 @@ pub enum Event {
         /// Declines in a row.
         streak: u32,
         /// The time until the next attempt.
-        #[serde(serialize_with = "json::seconds")]
+        #[serde(serialize_with = "forms::seconds")]
         retry_in: Duration,
     },
     /// An instance has stopped and its worker is dropped. Its claim is released next.
@@ -77,17 +78,17 @@ pub enum Event {
         /// The row's key.
         key: String,
         /// How long it has run.
-        #[serde(serialize_with = "json::seconds")]
+        #[serde(serialize_with = "forms::seconds")]
         elapsed: Duration,
     },
     /// The replica's state changed.
-    #[serde(serialize_with = "json::state")]
+    #[serde(serialize_with = "forms::state")]
     State(ReplicaState),
     /// The replica's health changed.
-    #[serde(serialize_with = "json::health")]
+    #[serde(serialize_with = "forms::health")]
     Health(Health),
     /// The subscriber fell behind, and missed this many events.
-    #[serde(serialize_with = "json::missed")]
+    #[serde(serialize_with = "forms::missed")]
     Lagged(u64),
 }
 

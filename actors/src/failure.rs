@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::BoxError;
+use crate::cause::{chain, describe_chain};
 use crate::row::LONGEST;
 
 /// The most bytes of an error's text that are kept.
@@ -57,28 +58,10 @@ impl Failure {
         Self { message: clean(message).into(), retry_after: None }
     }
 
-    /// Reads the whole chain of sources: a driver's error often says nothing by itself.
-    ///
-    /// A cause is left out if the error before it has quoted it, either as it displays itself or as
-    /// `describe` words it. The latter covers that cause's own sources too.
-    pub(crate) fn from_error(
-        error: &(dyn Error + 'static),
-        describe: impl Fn(&(dyn Error + 'static)) -> Option<String>,
-    ) -> Self {
-        let mut text = String::new();
-        let mut retry_after = None;
-        for error in std::iter::successors(Some(error), |&error| error.source()).take(16) {
-            retry_after = retry_after.or(error.downcast_ref().map(RetryAfter::delay));
-            if describe(error).is_some_and(|quoted| text.contains(&quoted)) {
-                break;
-            }
-            let part = error.to_string();
-            if !text.ends_with(&part) {
-                text += if text.is_empty() { "" } else { ": " };
-                text += &part;
-            }
-        }
-        Self { retry_after: retry_after.map(|delay| delay.min(LONGEST)), ..Self::new(&text) }
+    pub(crate) fn from_error(error: &(dyn Error + 'static)) -> Self {
+        let delay = chain(error).find_map(|error| error.downcast_ref().map(RetryAfter::delay));
+        let retry_after = delay.map(|delay| delay.min(LONGEST));
+        Self { retry_after, ..Self::new(&describe_chain(error)) }
     }
 }
 
@@ -117,15 +100,14 @@ mod tests {
 
     #[test]
     fn a_retry_time_and_the_cause_are_found_down_the_chain() {
-        let failure =
-            Failure::from_error(&Outer(RetryAfter::new(Duration::from_secs(9), "429")), |_| None);
+        let failure = Failure::from_error(&Outer(RetryAfter::new(Duration::from_secs(9), "429")));
         assert_eq!(&*failure.message, "sync failed: retry after 9s: 429");
         assert_eq!(failure.retry_after, Some(Duration::from_secs(9)));
     }
 
     #[test]
     fn an_endless_retry_time_is_cut_to_the_longest_wait() {
-        let failure = Failure::from_error(&RetryAfter::new(Duration::MAX, "never"), |_| None);
+        let failure = Failure::from_error(&RetryAfter::new(Duration::MAX, "never"));
         assert_eq!(failure.retry_after, Some(LONGEST));
     }
 

@@ -11,13 +11,14 @@
 
 mod alarm;
 mod audit;
+mod cause;
 pub mod command;
 mod config;
 mod error;
 mod event;
 mod failure;
 mod instance;
-mod json;
+pub mod json;
 mod kind;
 mod lease;
 pub mod mail;
@@ -45,6 +46,7 @@ pub mod store;
 mod subscribers;
 mod summary;
 
+pub use cause::{Cause, describe_chain};
 pub use config::{ManagerConfig, RunnerConfig};
 pub use error::{BoxError, Error, is_retryable_sqlstate};
 pub use event::{Event, Events};

@@ -23,12 +23,6 @@ use crate::{BoxError, Lease};
 pub trait Factory: Send + Sync {
     /// Builds the worker for the claim and config of `pass`.
     fn build(&self, pass: Pass) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>>;
-
-    /// If `cause` is an error of the database driver, the words in which the library's own errors
-    /// quote it and its sources. It keeps a stored failure from giving its cause twice.
-    fn describe(&self, _cause: &(dyn std::error::Error + 'static)) -> Option<String> {
-        None
-    }
 }
 
 /// A built worker. It is only called, and dropped, on the app's runtime.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::json;
+use crate::json::forms;
 use crate::mutex::lock;
 
 /// A snapshot of one replica. The views in the schema cover the whole fleet.
@@ -85,7 +85,7 @@ pub struct BackoffStatus {
     /// Declines in a row.
     pub streak: u32,
     /// The time until the next attempt.
-    #[serde(serialize_with = "json::seconds")]
+    #[serde(serialize_with = "forms::seconds")]
     pub retry_in: Duration,
 }
 

@@ -1,8 +1,9 @@
 //! What goes wrong, in words that carry the whole cause and never a password.
 
-use std::{error::Error, fmt::Write, io, time::Duration};
+use std::{fmt::Write, io, time::Duration};
 
 use deadpool_postgres::PoolError;
+use pgfleet_actors::describe_chain;
 use tokio_postgres::error::SqlState;
 
 use super::BoxError;
@@ -23,7 +24,7 @@ pub(super) use refuse;
 /// No connection could be made.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ConnectError {
-    #[error("the password callback failed: {}", chain(&**.0))]
+    #[error("the password callback failed: {}", describe_chain(&**.0))]
     Password(BoxError),
     #[error("the password callback gave no answer within {0:?}")]
     PasswordTimeout(Duration),
@@ -103,8 +104,8 @@ pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
     }
     let Some(server) = error.as_db_error() else {
         return match super::tls::advice(error) {
-            Some(advice) => format!("{} ({advice})", chain(error)),
-            None => chain(error),
+            Some(advice) => format!("{} ({advice})", describe_chain(error)),
+            None => describe_chain(error),
         };
     };
     let mut text = server.message().to_owned();
@@ -116,22 +117,23 @@ pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
     text
 }
 
+/// Keeps a driver's error, along with its whole message.
+pub(crate) fn cause(error: tokio_postgres::Error) -> crate::Cause {
+    crate::Cause::worded(describe(&error), error)
+}
+
+/// As [`cause`], for a failed `pool.get()`.
+pub(crate) fn pool_cause(error: PoolError) -> crate::Cause {
+    match error {
+        PoolError::Backend(error) => cause(error),
+        other => crate::Cause::new(other),
+    }
+}
+
 /// The whole message of a failed `pool.get()`.
 pub(crate) fn describe_pool(error: &PoolError) -> String {
     match error {
         PoolError::Backend(error) => describe(error),
         other => other.to_string(),
     }
-}
-
-/// An error and its sources, without those that it has already spelled out.
-fn chain(error: &(dyn Error + 'static)) -> String {
-    let mut text = error.to_string();
-    for source in std::iter::successors(error.source(), |&error| error.source()) {
-        let source = source.to_string();
-        if !text.contains(&source) {
-            let _ = write!(text, ": {source}");
-        }
-    }
-    text
 }

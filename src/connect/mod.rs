@@ -34,7 +34,9 @@ use std::{
 use futures_util::future::BoxFuture;
 use tokio_postgres::{Client, Config, Socket, config::SslMode as Wire, error::SqlState};
 
-pub(crate) use self::error::{ConnStringError, ConnectError, describe, describe_pool};
+pub(crate) use self::error::{
+    ConnStringError, ConnectError, cause, describe, describe_pool, pool_cause,
+};
 use self::{
     error::{Cause, Failure},
     log::BackgroundLog,

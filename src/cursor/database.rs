@@ -18,7 +18,7 @@ impl Database<'_> {
         match self {
             Self::Pass(reader, tick) => reader.query(tick, sql, params).await,
             Self::Client(client) => {
-                params.query(client, sql).await.map_err(|error| translate(&error).into())
+                params.query(client, sql).await.map_err(|error| translate(error).into())
             }
         }
     }

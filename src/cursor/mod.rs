@@ -53,7 +53,6 @@ mod declared;
 mod doubt;
 mod handover;
 mod inherited;
-pub(crate) mod json;
 mod lag;
 mod layout;
 mod lookout;
@@ -74,8 +73,8 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use pgfleet_actors::json;
 use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 pub use self::config::{Cursor, Start, Table};
@@ -198,11 +197,7 @@ where
     async fn advance(&mut self, tick: &Tick) -> Result<bool, BoxError> {
         let mut trail = match self.trail.take() {
             Some(trail) => trail,
-            None => {
-                // The config is read again, as a long number in its filter was rounded the first time.
-                self.cursor = json::from_str(tick.config::<Box<RawValue>>()?.get())?;
-                Trail::open(&mut self.reader, tick, &self.cursor).await?
-            }
+            None => Trail::open(&mut self.reader, tick, &self.cursor).await?,
         };
         let (rows, last) = match trail.next(&mut self.reader, tick, self.cursor.batch_size).await? {
             Next::Deliver(rows, last) => (rows, last),

@@ -63,7 +63,7 @@ pub async fn reshard(
             Ok(Outcome::WaitFor(what)) => {
                 break Error::Unavailable(format!(
                     "the shards of {name:?} were left as they are, after {PATIENCE:?} of waiting for {what}"
-                ));
+                ).into());
             }
             Err(error) => break error,
         }
@@ -126,12 +126,12 @@ impl Reshard<'_> {
     /// Does as much as can be done now, in one transaction.
     async fn attempt(&mut self, client: &mut Client) -> Result<Outcome, Error> {
         let begin = client.build_transaction().isolation_level(IsolationLevel::ReadCommitted);
-        let tx = begin.start().await.map_err(|error| translate(&error))?;
+        let tx = begin.start().await.map_err(translate)?;
         let limits = "SET LOCAL statement_timeout = '30s'; SET LOCAL jit = off;
                       SET LOCAL idle_in_transaction_session_timeout = '30s'";
-        tx.batch_execute(limits).await.map_err(|error| translate(&error))?;
+        tx.batch_execute(limits).await.map_err(translate)?;
         let outcome = self.step(tx.client()).await?;
-        tx.commit().await.map_err(|error| translate(&error))?;
+        tx.commit().await.map_err(translate)?;
         Ok(outcome)
     }
 

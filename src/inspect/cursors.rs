@@ -76,7 +76,7 @@ impl Cursor {
         let transaction = db.begin().await?;
         let counted = db.in_time(async {
             let client = transaction.client();
-            client.batch_execute(&limit).await.map_err(|error| translate(&error))?;
+            client.batch_execute(&limit).await.map_err(translate)?;
             let lag =
                 cursor::lag_up_to(client, db.schema.name(), &self.kind, &self.key, MOST_LAG).await;
             transaction.commit().await.map(|()| lag)

@@ -13,7 +13,7 @@ use tokio_postgres::types::{ToSql, Type};
 use super::filter::Filter;
 use super::text::exact;
 use crate::borrowed::Lent;
-use crate::connect::describe_pool;
+use crate::connect::pool_cause;
 use crate::store::{Schema, explain_on, parse, translate};
 use crate::{Error, Fleet};
 
@@ -34,7 +34,7 @@ impl Transaction {
     }
 
     pub async fn commit(self) -> Result<(), Error> {
-        self.client().batch_execute("COMMIT").await.map_err(|error| translate(&error))?;
+        self.client().batch_execute("COMMIT").await.map_err(translate)?;
         self.0.give_back();
         Ok(())
     }
@@ -66,7 +66,7 @@ impl Database {
             drop(first);
             self.pool.retain(|_, _| false);
             let second = self.borrow().await?;
-            second.client().batch_execute(&begin).await.map_err(|error| translate(&error))?;
+            second.client().batch_execute(&begin).await.map_err(translate)?;
             Ok(Transaction(second))
         };
         timeout(self.timeout, begun).await.unwrap_or_else(|_| Err(self.silence()))
@@ -77,7 +77,7 @@ impl Database {
         match Box::pin(self.pool.get()).await {
             Ok(client) => Ok(Lent::new(client, None)),
             Err(_) if self.pool.is_closed() => Err(Error::Stopped),
-            Err(error) => Err(Error::Unavailable(describe_pool(&error))),
+            Err(error) => Err(Error::Unavailable(pool_cause(error))),
         }
     }
 
@@ -91,7 +91,7 @@ impl Database {
     }
 
     fn silence(&self) -> Error {
-        Error::Unavailable(format!("no answer in {}", exact(self.timeout)))
+        Error::Unavailable(format!("no answer in {}", exact(self.timeout)).into())
     }
 
     /// Runs a statement with the filter's values as its parameters, and returns its rows as JSON objects.
@@ -109,8 +109,7 @@ impl Database {
         let transaction = self.begin().await?;
         self.in_time(async {
             let client = transaction.client();
-            let answer = match read(client, &sql, &params).await.map_err(|error| translate(&error))
-            {
+            let answer = match read(client, &sql, &params).await.map_err(translate) {
                 // A restore may have taken the schema back to a version that lacks these views.
                 Err(refusal @ Error::Database { .. }) => {
                     let _ = client.batch_execute("ROLLBACK").await;

@@ -166,7 +166,7 @@ impl Source {
             if error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) {
                 self.retire();
             }
-            translate(&error)
+            translate(error)
         })
     }
 
@@ -174,7 +174,7 @@ impl Source {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let connected = self.connector.connect(role).await;
         let (client, mut connection) =
-            connected.map_err(|error| Error::Unavailable(error.to_string()))?;
+            connected.map_err(|error| Error::Unavailable(crate::Cause::new(error)))?;
         let warnings = Arc::new(Notify::new());
         let warned = warnings.clone();
         // The client's next call reports whatever ended the connection.
@@ -280,7 +280,7 @@ impl Lane {
         let mut connection = self.source.open(self.role).await?;
         let probe = connection.client.simple_query(include_str!("probe.sql"));
         let answer = timeout(DEADLINE, probe).await.map_err(|_| silence(DEADLINE))?;
-        for message in answer.map_err(|error| translate(&error))? {
+        for message in answer.map_err(translate)? {
             if let SimpleQueryMessage::Row(row) = message {
                 connection.plain = matches!(row.try_get(0), Ok(Some("t")));
                 let backend = row.try_get(1).ok().flatten().and_then(|id| id.parse().ok());
@@ -331,5 +331,5 @@ impl Lane {
 }
 
 pub(super) fn silence(waited: Duration) -> Error {
-    Error::Unavailable(format!("no answer in {waited:?}"))
+    Error::Unavailable(format!("no answer in {waited:?}").into())
 }

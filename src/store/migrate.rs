@@ -76,7 +76,7 @@ fn behind(schema: &Schema, found: u32, why: &str) -> Error {
 async fn apply(connection: &Connection, schema: &Schema) -> Result<(), Error> {
     let run = async |sql: &str| {
         tokio::select! {
-            done = connection.client.batch_execute(sql) => done.map_err(|error| translate(&error)),
+            done = connection.client.batch_execute(sql) => done.map_err(translate),
             () = async { while timeout(SLOW, connection.warned()).await.is_ok() {} } => Err(silence(SLOW)),
         }
     };
@@ -102,7 +102,7 @@ async fn apply(connection: &Connection, schema: &Schema) -> Result<(), Error> {
 /// The schema's version, or 0 if it has none. One that is too new for this library is an error.
 async fn version(client: &Client, schema: &Schema) -> Result<u32, Error> {
     let read = timeout(QUICK, read_versions(client, schema)).await.map_err(|_| silence(QUICK))?;
-    let (server, found, needs) = read.map_err(|error| translate(&error))?;
+    let (server, found, needs) = read.map_err(translate)?;
     if server < 140_000 {
         return Err(Error::Schema(format!(
             "the server is Postgres {}; pgfleet needs 14 or later",

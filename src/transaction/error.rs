@@ -77,9 +77,9 @@ impl TransactionError {
     pub(crate) fn into_answer(self) -> Error {
         match self {
             Self::ClaimLost => Error::ClaimLost,
-            Self::Aborted(error) => translate(&error),
-            Self::Unavailable(why) => Error::Unavailable(why),
-            other => Error::Unavailable(other.to_string()),
+            Self::Aborted(error) => translate(error),
+            Self::Unavailable(why) => Error::Unavailable(why.into()),
+            other => Error::Unavailable(crate::Cause::new(other)),
         }
     }
 }

@@ -297,5 +297,5 @@ async fn call<T: FromSqlOwned>(
         values.iter().map(|value| (value as &(dyn ToSql + Sync), Type::TEXT)).collect();
     let answer = client.query_typed_opt(sql, &params).await;
     let value = answer.and_then(|row| row.map(|row| row.try_get(0)).transpose());
-    Ok(value.map_err(|error| translate(&error))?)
+    Ok(value.map_err(translate)?)
 }

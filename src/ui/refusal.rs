@@ -44,7 +44,7 @@ impl From<Error> for Refusal {
                 (500, "The dashboard's database role lacks a grant", message)
             }
             Error::Database { message, .. } => (500, "The database refused", message),
-            error => (503, "The fleet cannot be read", error.to_string()),
+            error => (503, "The fleet cannot be read", error.to_string().into()),
         };
         Self { status, title, detail: detail.trim_start_matches("pgfleet: ").into() }
     }

@@ -54,7 +54,10 @@ async fn a_message_that_met_a_lock_is_retryable_and_one_for_a_missing_row_is_not
     let (locker, app) = (db.client().await, db.client().await);
     locker.batch_execute("BEGIN; SELECT FROM pgfleet.worker FOR UPDATE").await.unwrap();
     app.batch_execute("SET lock_timeout = '10ms'").await.unwrap();
-    assert!(fleet.send_in(&app, Suspend::new("job", "x")).await.unwrap_err().is_retryable());
+    let locked = fleet.send_in(&app, Suspend::new("job", "x")).await.unwrap_err();
+    assert!(locked.is_retryable());
+    let source: &tokio_postgres::Error = locked.source().unwrap().downcast_ref().unwrap();
+    assert_eq!(source.code(), Some(&SqlState::LOCK_NOT_AVAILABLE));
     assert!(!fleet.send_in(&app, Suspend::new("job", "y")).await.unwrap_err().is_retryable());
     fleet.shutdown().await.unwrap();
 }

@@ -133,7 +133,7 @@ async fn run_to_outcome(
     match ended {
         Ok(Some(Ok(()))) => Outcome::Succeeded,
         Ok(Some(Err(error))) => {
-            let failure = Failure::from_error(&*error, |cause| kind.factory.describe(cause));
+            let failure = Failure::from_error(&*error);
             match failure.retry_after {
                 None if pass.stop_reason().is_some() => Outcome::Interrupted,
                 _ => Outcome::Failed(failure),

@@ -186,6 +186,6 @@ pub(super) async fn attempt(
     // Short enough to leave time for two more attempts on fresh connections.
     let patience = (lease.ttl / 6).min(Duration::from_secs(10));
     timeout(patience, renewal).await.unwrap_or_else(|_| {
-        Err(Error::Unavailable(format!("no answer to a lease renewal in {patience:?}")))
+        Err(Error::Unavailable(format!("no answer to a lease renewal in {patience:?}").into()))
     })
 }

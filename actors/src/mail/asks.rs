@@ -57,10 +57,10 @@ impl Drop for Waiter {
 }
 
 fn read_reply<R: DeserializeOwned>(json: &str) -> Result<R, Error> {
-    serde_json::from_str(json).map_err(|error| {
+    crate::json::from_str(json).map_err(|error| {
         Error::UnreadableReply(match json {
             "null" => "it is null, as from `done` or `done_in`".into(),
-            _ => error.to_string(),
+            _ => crate::Cause::new(error),
         })
     })
 }

@@ -74,7 +74,7 @@ impl std::fmt::Debug for Outgoing {
 
 /// Writes a body or a reply as JSON that Postgres can store. `what` names it in an error.
 pub(crate) fn to_json(what: &str, value: &(impl Serialize + ?Sized)) -> Result<Arc<str>, String> {
-    let json = serde_json::to_string(value)
+    let json = crate::json::to_string(value)
         .map_err(|error| format!("{what} does not serialize to JSON: {error}"))?;
     if json.len() > MOST_BYTES {
         return Err(format!("{what} is {} bytes long; the limit is 1 MiB", json.len()));

@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::delivery::AnswerRequest;
 use super::mailbox::Next;
 use super::{Answer, Answered, Incoming, MailId};
-use crate::Error;
 use crate::failure::clean;
 use crate::metrics::MailMetrics;
 use crate::pass::{Pass, StopReason};
+use crate::{Error, json};
 
 /// How long an answer is tried again while the database is unavailable or the mail is locked.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
@@ -45,7 +45,7 @@ pub async fn receive<T: DeserializeOwned>(pass: &Pass) -> Result<(Taken, T), Err
 pub async fn try_receive<T: DeserializeOwned>(pass: &Pass) -> Result<Option<(Taken, T)>, Error> {
     while let Some(Incoming { id, body, time_left, .. }) = take(pass).await? {
         let mail = Taken { pass: pass.clone(), id, is_ask: time_left.is_some() };
-        let why = match serde_json::from_slice(&body) {
+        let why = match json::from_bytes(&body) {
             Ok(body) => return Ok(Some((mail, body))),
             Err(error) => format!("the worker cannot read the body: {error}"),
         };

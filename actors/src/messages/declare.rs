@@ -99,7 +99,8 @@ impl Declare {
 
     /// Sets the config, up to 1 MiB as JSON. A new row has `{}` by default.
     pub fn config(mut self, config: impl Serialize) -> Self {
-        self.0.config = serde_json::to_string(&config).map(Some).map_err(|error| error.to_string());
+        self.0.config =
+            crate::json::to_string(&config).map(Some).map_err(|error| error.to_string());
         self
     }
 

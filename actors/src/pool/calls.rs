@@ -81,7 +81,7 @@ impl Call {
             answer = self.ask(store) => answer,
             () = too_late => Err(Error::Unavailable(format!(
                 "no answer in {HURRIED_DEADLINE:?}, while another connection works"
-            ))),
+            ).into())),
         }
     }
 
@@ -128,7 +128,9 @@ async fn report_before_release(
 ) -> Result<(), Error> {
     let send = async || {
         let answer = timeout(patience, store.report(reports)).await;
-        answer.unwrap_or_else(|_| Err(Error::Unavailable(format!("no answer in {patience:?}"))))
+        answer.unwrap_or_else(|_| {
+            Err(Error::Unavailable(format!("no answer in {patience:?}").into()))
+        })
     };
     match send().await {
         Ok(()) => Ok(()),

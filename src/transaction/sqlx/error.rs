@@ -67,16 +67,17 @@ impl<E: DriverError> SqlxTransactionError<E> {
     pub(super) fn into_answer(self) -> Error {
         match self {
             Self::ClaimLost => Error::ClaimLost,
-            Self::Aborted(error) => translate(&error),
-            Self::Unavailable(why) => Error::Unavailable(why),
-            other => Error::Unavailable(other.to_string()),
+            Self::Aborted(error) => translate(error),
+            Self::Unavailable(why) => Error::Unavailable(why.into()),
+            other => Error::Unavailable(crate::Cause::new(other)),
         }
     }
 }
 
-pub(super) fn translate(error: &impl DriverError) -> Error {
-    match error.server_error() {
-        Some((sqlstate, message)) => translate_refusal(sqlstate, message.to_owned()),
-        None => Error::Unavailable(error.to_string()),
+pub(super) fn translate(error: impl DriverError) -> Error {
+    match error.server_error().map(|(sqlstate, message)| (sqlstate.to_owned(), message.to_owned()))
+    {
+        Some((sqlstate, message)) => translate_refusal(&sqlstate, message, error),
+        None => Error::Unavailable(crate::Cause::new(error)),
     }
 }

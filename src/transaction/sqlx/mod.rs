@@ -267,7 +267,7 @@ pub(crate) async fn send_in(
 ) -> Result<u64, Error> {
     let query = |sql, params| async move {
         let selected = connection.as_connection().select(sql, params).await;
-        Ok(selected.map_err(|error| error::translate(&error))?.number)
+        Ok(selected.map_err(error::translate)?.number)
     };
     command::check_and_apply(schema, message, query).await
 }

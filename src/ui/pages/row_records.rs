@@ -27,9 +27,11 @@ impl<R: Record> Listed<R> {
             Ok(page) => {
                 Ok(Self { records: page.items, has_more: page.next.is_some(), refusal: None })
             }
-            Err(Error::Database { message, .. }) => {
-                Ok(Self { records: Vec::new(), has_more: false, refusal: Some(message) })
-            }
+            Err(Error::Database { message, .. }) => Ok(Self {
+                records: Vec::new(),
+                has_more: false,
+                refusal: Some(message.to_string()),
+            }),
             Err(error) => Err(error),
         }
     }

@@ -79,7 +79,7 @@ async fn each_way_in_which_an_ask_fails_has_its_own_error() {
         let refusal = ask(Ask::new("job", "x", 1).timeout(timeout)).await;
         assert!(matches!(&refusal, Error::Invalid(why) if why.contains("time-out")), "{refusal}");
     }
-    let wrong_type = fleet.ask(Ask::<String>::new("job", "x", 1)).await;
+    let wrong_type = fleet.ask(Ask::<bool>::new("job", "x", 1)).await;
     assert!(matches!(wrong_type, Err(Error::UnreadableReply(_))), "{wrong_type:?}");
     assert_eq!(listed(&db.client().await).await, "", "no ask is set aside");
 }

@@ -240,7 +240,7 @@ impl Link {
             Fate::Panics => panic!("a bug in the store"),
         };
         sleep_until(sent + fate.takes()).await;
-        let answer = answer.unwrap_or_else(|| Err(Error::Unavailable(format!("{fate:?}"))));
+        let answer = answer.unwrap_or_else(|| Err(Error::Unavailable(format!("{fate:?}").into())));
         // A call that fails takes its connection along.
         if answer.is_err()
             && matches!(call, Call::Reconcile | Call::ClaimManager | Call::Look | Call::LastLook)
@@ -259,7 +259,7 @@ async fn next_statement(fate: Fate, process: Arc<Process>) -> Result<(), Error> 
     sleep(fate.takes()).await;
     match fate {
         Fate::Answered(..) => Ok(()),
-        _ => Err(Error::Unavailable(format!("{fate:?} between two statements"))),
+        _ => Err(Error::Unavailable(format!("{fate:?} between two statements").into())),
     }
 }
 

@@ -18,8 +18,13 @@ use serde_json::{Error, Number};
 const MOST_LEVELS: u8 = 128;
 
 /// Reads one valid JSON value, with no space around it.
-pub(crate) fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+pub fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     T::deserialize(Exact { text, levels_left: MOST_LEVELS })
+}
+
+/// As [`from_str`], for text that may not be UTF-8, as from a database in `SQL_ASCII`.
+pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    from_str(str::from_utf8(bytes).map_err(de::Error::custom)?)
 }
 
 /// One JSON value.
@@ -305,6 +310,3 @@ impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Nested<A> {
         self.inner.struct_variant(fields, visitor)
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,0 +1,131 @@
+//! What lies behind an error: its words, and the driver's own error if there was one.
+
+use std::error::Error;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+/// What lies behind an error. It displays as, and dereferences to, the whole of what went wrong.
+///
+/// If a driver reported it, the driver's error is the [`source`](Error::source), both of this and
+/// of the error that holds this. Two causes are equal if their words are.
+#[derive(Clone)]
+pub struct Cause {
+    words: Arc<str>,
+    source: Option<Arc<dyn Error + Send + Sync>>,
+}
+
+impl Cause {
+    /// One that is worded as `source` and its own sources are.
+    pub fn new(source: impl Error + Send + Sync + 'static) -> Self {
+        Self::worded(describe_chain(&source), source)
+    }
+
+    /// One whose `words` say all that `source` and its own sources do.
+    pub fn worded(words: String, source: impl Error + Send + Sync + 'static) -> Self {
+        Self { source: Some(Arc::new(source)), ..words.into() }
+    }
+}
+
+impl From<String> for Cause {
+    fn from(words: String) -> Self {
+        words.as_str().into()
+    }
+}
+
+impl From<&str> for Cause {
+    fn from(words: &str) -> Self {
+        Self { words: words.into(), source: None }
+    }
+}
+
+impl Deref for Cause {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.words
+    }
+}
+
+impl PartialEq for Cause {
+    fn eq(&self, other: &Self) -> bool {
+        self.words == other.words
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.words)
+    }
+}
+
+// A driver's own `Debug` has Postgres's DETAIL, which can quote a row.
+impl fmt::Debug for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.words.fmt(f)
+    }
+}
+
+impl Error for Cause {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
+
+/// An error and its sources, outermost first. A chain that loops is cut off.
+pub(crate) fn chain<'a>(
+    error: &'a (dyn Error + 'static),
+) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source()).take(16)
+}
+
+/// The text of an error and its sources, each of them once. A driver's error often says nothing by
+/// itself, while many other errors quote their source.
+pub fn describe_chain(error: &(dyn Error + 'static)) -> String {
+    let parts: Vec<_> = chain(error).map(ToString::to_string).collect();
+    let root = format!(": {}", parts.last().map_or("", |root| bare_message(root)));
+    let mut text = String::new();
+    for part in &parts {
+        if text.contains(&root) {
+            break;
+        }
+        if !text.ends_with(part) {
+            text += if text.is_empty() { "" } else { ": " };
+            text += part;
+        }
+    }
+    text
+}
+
+/// A message of Postgres without its severity, DETAIL and HINT, as an error that quotes it has it.
+fn bare_message(text: &str) -> &str {
+    let Some((severity, rest)) = text.split_once(": ") else { return text };
+    if !severity.chars().all(char::is_uppercase) {
+        return text;
+    }
+    ["\nDETAIL: ", "\nHINT: "]
+        .iter()
+        .fold(rest, |rest, label| rest.split_once(label).map_or(rest, |(message, _)| message))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use super::*;
+
+    #[derive(Debug, thiserror::Error)]
+    #[error("db error")]
+    struct Driver(#[source] io::Error);
+
+    #[test]
+    fn an_error_says_its_cause_once_and_has_the_drivers_error_as_its_source() {
+        let driver = || Driver(io::Error::other("FATAL: shutting down\nHINT: wait"));
+        let error = crate::Error::Unavailable(Cause::worded("shutting down".into(), driver()));
+        assert!(error.clone().source().unwrap().is::<Driver>());
+        assert_eq!(describe_chain(&error), "the database is unavailable: shutting down");
+        assert_eq!(format!("{error:?}"), r#"Unavailable("shutting down")"#);
+        assert_eq!(&*Cause::new(driver()), "db error: FATAL: shutting down\nHINT: wait");
+        assert!(crate::Error::Unavailable("no answer".into()).source().is_none());
+    }
+}
