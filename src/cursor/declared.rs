@@ -35,7 +35,7 @@ impl Declared {
              ORDER BY w.kind, w.key"
         );
         let read = |row: &Row| {
-            let text = |at: usize| row.try_get::<_, &str>(at).map_err(|error| translate(&error));
+            let text = |at: usize| row.try_get::<_, &str>(at).map_err(translate);
             let (kind, key) = (text(0)?.to_owned(), text(1)?.to_owned());
             let refuse = |why: &dyn std::fmt::Display| {
                 Error::Invalid(format!("row {key:?} of kind {kind:?} is not a valid cursor: {why}"))
@@ -74,7 +74,7 @@ pub(super) async fn describe(client: &Client, table: &Table) -> Result<Catalog, 
 }
 
 pub(super) async fn query(client: &Client, sql: &str, params: &Params) -> Result<Vec<Row>, Error> {
-    params.query(client, sql).await.map_err(|error| translate(&error))
+    params.query(client, sql).await.map_err(translate)
 }
 
 /// For a statement that selects one value.
@@ -84,5 +84,5 @@ pub(super) async fn value<T: tokio_postgres::types::FromSqlOwned + Default>(
     params: &Params,
 ) -> Result<T, Error> {
     let rows = query(client, sql, params).await?;
-    rows.first().map_or(Ok(T::default()), |row| row.try_get(0)).map_err(|error| translate(&error))
+    rows.first().map_or(Ok(T::default()), |row| row.try_get(0)).map_err(translate)
 }

@@ -1,5 +1,8 @@
 //! Lag, and which rows every cursor has passed.
 
+mod deleting;
+mod followers;
+
 use pgfleet::{Error, Remove, Suspend};
 
 use super::*;
@@ -83,4 +86,16 @@ async fn an_unknown_row_or_a_broken_config_is_an_error_rather_than_a_guess() {
     let error = cursor::passed(&sql, "pgfleet", "event").await.unwrap_err().to_string();
     assert!(error.contains("row \"x\" of kind \"follow\" is not a valid cursor"), "{error}");
     fleet.shutdown().await.unwrap();
+}
+
+/// Has the cursor `x` deliver the rows of `event` up to this id, and returns a fleet that runs nothing.
+async fn delivered_up_to(db: &TestDb, sql: &Client, last: i64) -> Fleet {
+    let fleet = following(db.url()).await;
+    delivers(sql, "x", 1..=last).await;
+    fleet.shutdown().await.unwrap();
+    Fleet::builder(db.url()).start().await.unwrap()
+}
+
+async fn prune(sql: &Client, table: &str) -> Result<u64, Error> {
+    cursor::passed(sql, "pgfleet", table).await?.delete(sql).await
 }

@@ -1,0 +1,31 @@
+-- The rows of one fleet that follow one of the tables $1, each with that table, and the rows
+-- that may be cursors but whose table cannot be told, each with NULL. $2 is the identity of a table here.
+WITH related AS (
+    SELECT t.oid, t.relname, n.nspname, regexp_replace($2::text, '\d+$', t.oid::text) AS identity
+    FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace WHERE t.oid = ANY ($1::oid[])
+), candidate AS (
+    SELECT w.kind, w.key, w.config, follow, schema, c.value ->> 'identity' AS identity,
+           -- By name, since the replicas' search path is unknown, and resolving a schema may need a privilege.
+           ARRAY(SELECT t.oid FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace
+                 WHERE t.relname = follow::name AND n.nspname = coalesce(schema::name, n.nspname)
+                   AND t.relkind IN ('r', 'p')) AS named,
+           -- The config named a table when this was stored, although that may have been dropped since.
+           split_part(c.value ->> 'table', ' /* ', 1)
+               = coalesce(quote_ident(schema), split_part(c.value ->> 'table', '.', 1)) || '.' || quote_ident(follow) AS has_run
+    FROM {{schema}}.worker w
+    CROSS JOIN LATERAL (VALUES (w.config ->> 'follow', w.config ->> 'schema')) config (follow, schema)
+    LEFT JOIN {{schema}}.checkpoint c ON (c.kind, c.key, c.slot) = (w.kind, w.key, 0)
+    -- A config that is a string may have been encoded twice.
+    WHERE w.kind IN (SELECT kind FROM {{schema}}.worker
+                     WHERE config ? 'follow' OR jsonb_typeof(config) = 'string' AND config #>> '{}' ~ '"follow" *:')
+       OR c.value ->> 'identity' IN (SELECT identity FROM related)
+)
+SELECT kind, key, r.oid, NULL, true FROM candidate CROSS JOIN unnest(named) n (oid) JOIN related r USING (oid)
+UNION
+SELECT kind, key, r.oid, NULL, true FROM candidate JOIN related r USING (identity)
+UNION ALL
+-- The last column says whether anything but the config's form shows that the row is a cursor.
+SELECT kind, key, NULL, config::text,
+       kind IN (SELECT kind FROM candidate WHERE named <> '{}')
+       OR EXISTS (SELECT FROM related WHERE strpos(lower(coalesce(follow, config::text)), lower(relname)) > 0)
+FROM candidate WHERE named = '{}' AND has_run IS NOT TRUE
