@@ -26,8 +26,6 @@ pub struct Member {
     pub pinned: Vec<String>,
     /// The most weight that it claims, for the kinds that have such a ceiling.
     pub ceilings: BTreeMap<String, u64>,
-    /// Whether it is of version 0.1.0, which balances by count within its scope.
-    pub counts_only: bool,
     /// By kind. A kind that it has never held or been offered may be missing.
     pub loads: BTreeMap<String, Load>,
     /// How many of its offers to others have been neither taken nor left to lapse.
@@ -45,8 +43,6 @@ pub struct Load {
     pub arriving: u64,
     /// How many claims it has on slots. A claim on a row with no limit is on no slot.
     pub slots: u64,
-    /// Those of `slots` whose rows require no label. Version 0.1.0 sees no others.
-    pub plain_slots: u64,
     /// Rises with every claim, release and offer that it is part of, but not with a changed weight.
     pub changes: u64,
     /// Whether the kind works there.

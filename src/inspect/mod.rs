@@ -67,6 +67,8 @@ pub mod internal {
     pub use super::database::{Answer, Database};
     pub use super::filter::Filter;
     pub use super::text::*;
+    #[cfg(feature = "cli")]
+    pub use crate::store::drain_and_migrate;
 }
 
 /// Reads the fleet's public views. Get one from [`Fleet::inspect`]. It

@@ -62,10 +62,6 @@ impl Backend for Postgres {
         let sql = format!("SELECT {}.drain($1)", self.0);
         session("").await.execute(&sql, &[&name]).await.unwrap();
     }
-
-    async fn make_old(&self, LeaseId(lease): LeaseId) {
-        session(&format!("UPDATE {}.lease SET version = '0.1.0' WHERE id = {lease}", self.0)).await;
-    }
 }
 
 pgfleet_actors::store_contract!(

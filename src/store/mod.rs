@@ -47,8 +47,11 @@ pub(crate) use self::error::translate;
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
 pub(crate) use self::error::translate_refusal;
 use self::lane::{Lane, Source};
+#[cfg(feature = "cli")]
+pub use self::migrate::drain_and_migrate;
 pub(crate) use self::migrate::explain_on;
 pub(crate) use self::schema::Schema;
+use self::script::{LATEST, OlderReplicas};
 pub use self::script::{migration_sql, migration_sql_from};
 use crate::Error;
 use crate::connect::Connector;
@@ -78,7 +81,7 @@ impl PgStore {
         listen: bool,
     ) -> Result<Self, Error> {
         let source = Source::new(connector);
-        migrate::prepare(&source, &schema, migrate).await?;
+        migrate::prepare(&source, &schema, migrate.then_some(OlderReplicas::Await)).await?;
         Ok(Self::new(source, schema, listen))
     }
 
@@ -142,8 +145,9 @@ impl Store for PgStore {
             (&Json(&candidate.labels) as _, Type::JSONB),
             (&candidate.size.cast_signed() as _, Type::INT4),
             (&Json(&candidate.ceilings) as _, Type::JSONB),
+            (&LATEST.cast_signed() as _, Type::INT4),
         ];
-        let sql = self.call("_join($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)");
+        let sql = self.call("_join($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)");
         let rows = self.explained(self.leases.query(&sql, &params).await).await?;
         Ok(Grant { id: LeaseId(first(&rows)?.field(0)?), tag: first(&rows)?.field(1)? })
     }

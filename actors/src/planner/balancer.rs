@@ -171,19 +171,12 @@ impl Balancer {
 
     /// Whether the loads alone leave room for a move, even of a row of weight 1.
     fn may_be_above_a_peer(&self, board: &Board<'_>) -> bool {
-        let (me, only_reweighed, shortfalls) =
-            (board.me, self.only_reweighed(), board.shortfalls());
+        let (me, only_reweighed) = (board.me, self.only_reweighed());
         let ties_count = board.kinds().any(|(kind, _)| !only_reweighed.contains(kind));
         let mut movable = board
             .kinds()
             .filter(|(kind, _)| !self.members[me].pinned.iter().any(|own| own == kind));
         movable.any(|(kind, column)| {
-            if board.goes_by_count(kind) {
-                return shortfalls
-                    .get(kind)
-                    .and_then(|all| all.get(&me))
-                    .is_some_and(|&own| own < 0);
-            }
             let own = board.load(column, me);
             self.peers().filter(|(_, peer)| peer.runs(kind)).any(|(peer, _)| {
                 let other = board.cell(column, peer);

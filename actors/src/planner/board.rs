@@ -3,9 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-use super::shares::{Demand, shares};
 use super::{Profile, View};
-use crate::row::in_chain;
 use crate::store::{KindHealth, Member};
 
 /// An amount divided by a size, compared without rounding.
@@ -169,53 +167,5 @@ impl<'a> Board<'a> {
         own.slots = own.slots.saturating_sub(1);
         self.totals[self.me] = self.totals[self.me].minus(1);
         self.add(column, to, weight, 1);
-    }
-
-    fn old_members(&self, kind: &str) -> impl Iterator<Item = &'a Member> {
-        self.view.members.iter().filter(move |member| member.counts_only && member.runs(kind))
-    }
-
-    /// Whether a replica of version 0.1.0 runs the kind in this member's chain.
-    pub(super) fn is_near_old_member(&self, kind: &str, member: usize) -> bool {
-        self.old_members(kind).any(|old| in_chain(&old.scope, &self.view.members[member].scope))
-    }
-
-    /// Whether this replica must balance the kind as version 0.1.0 does: by count, within its scope.
-    pub(super) fn goes_by_count(&self, kind: &str) -> bool {
-        let shares_rows = |old| {
-            self.view.census.keys().any(|profile| *profile.kind == *kind && profile.suits(old))
-        };
-        self.is_near_old_member(kind, self.me) || self.old_members(kind).any(shares_rows)
-    }
-
-    /// For each kind that goes by count, how many more slots each member should hold, or how many
-    /// fewer. A member in another scope, or with a ceiling, has no share.
-    pub(super) fn shortfalls(&self) -> BTreeMap<&'a str, BTreeMap<usize, i64>> {
-        if !self.kinds().any(|(kind, _)| self.goes_by_count(kind)) {
-            return BTreeMap::new();
-        }
-        let mut demand: BTreeMap<_, _> =
-            self.kinds().map(|(kind, _)| (kind, Demand::default())).collect();
-        for (profile, amount) in self.view.census {
-            if let (Some(demand), Some(target)) = (demand.get_mut(&*profile.kind), profile.target)
-                && profile.is_wanted()
-                && profile.requires.is_empty()
-            {
-                demand.add(target, amount.rows);
-            }
-        }
-        let members = self.view.members;
-        let in_scope: Vec<_> =
-            members.iter().filter(|member| member.scope == members[self.me].scope).collect();
-        let place = |lease| members.iter().position(|member| member.lease == lease);
-        (shares(&in_scope, demand.iter().map(|(&kind, demand)| (kind, demand))).into_iter())
-            .filter(|(kind, _)| self.goes_by_count(kind))
-            .map(|(kind, parts)| {
-                let shortfalls = parts.iter().filter_map(|part| {
-                    Some((place(part.lease)?, part.share as i64 - part.held as i64))
-                });
-                (kind, shortfalls.collect())
-            })
-            .collect()
     }
 }

@@ -57,7 +57,6 @@ struct Stack {
     failing: bool,
     weight: Reverse<u64>,
     busy: bool,
-    has_requires: bool,
     /// The other members that are eligible for the rows, and do not hold them.
     recipients: Vec<usize>,
     /// The eligible members that hold them too.
@@ -66,8 +65,8 @@ struct Stack {
 }
 
 impl Stack {
-    fn likeness(&self) -> (usize, bool, u64, bool, bool, &[usize]) {
-        (self.column, self.failing, self.weight.0, self.busy, self.has_requires, &self.recipients)
+    fn likeness(&self) -> (usize, bool, u64, bool, &[usize]) {
+        (self.column, self.failing, self.weight.0, self.busy, &self.recipients)
     }
 }
 
@@ -92,7 +91,7 @@ impl<'a> Plan<'a> {
     /// is due. From a sick replica it may also go back to a healthy member that it has left.
     pub(crate) fn try_elsewhere(&mut self, row: OwnRow<'_>) -> bool {
         let (board, kind, weight) = (&self.board, &row.profile.kind, u64::from(row.weight));
-        let Some(column) = board.column(kind).filter(|_| !board.goes_by_count(kind)) else {
+        let Some(column) = board.column(kind) else {
             return false;
         };
         let recipients = self.recipients(row, &board.eligible(row.profile));
@@ -113,23 +112,13 @@ impl<'a> Plan<'a> {
     /// Offers rows until no move of one of `rows` is worth making, or the plan is full.
     pub(crate) fn even_out<'r>(&mut self, rows: impl Iterator<Item = OwnRow<'r>>, terms: &Terms) {
         let mut stacks = self.stack(rows);
-        let shortfalls = self.board.shortfalls();
         let kinds: BTreeMap<_, _> = self.board.kinds().map(|(kind, place)| (place, kind)).collect();
-        let mut by_load = Vec::new();
         for of_kind in stacks.chunk_by_mut(|one, other| one.column == other.column) {
             let kind = kinds[&of_kind[0].column];
-            if self.board.goes_by_count(kind) {
-                self.give_surplus(of_kind, shortfalls.get(kind).cloned().unwrap_or_default());
-                continue;
-            }
-            for stack in of_kind.iter_mut() {
-                stack.recipients.retain(|&member| !self.board.is_near_old_member(kind, member));
-            }
             self.even_kind(of_kind, terms.only_reweighed.contains(kind), terms.has_waited);
-            by_load.extend(of_kind);
         }
         if !self.held_back && terms.only_reweighed.len() < kinds.len() {
-            self.even_totals(&mut by_load, terms.has_waited);
+            self.even_totals(&mut stacks, terms.has_waited);
         }
     }
 
@@ -157,7 +146,6 @@ impl<'a> Plan<'a> {
                 failing: row.failing,
                 weight: Reverse(row.weight.into()),
                 busy: row.busy,
-                has_requires: !row.profile.requires.is_empty(),
                 recipients: self.recipients(row, eligible),
                 holders: eligible
                     .iter()
@@ -208,9 +196,9 @@ impl<'a> Plan<'a> {
 
     /// The members that this replica shares the load with, and their mean by `measure`. Those above
     /// it are left out once they have had their time.
-    fn company<'s>(
+    fn company(
         &self,
-        stacks: impl Iterator<Item = &'s Stack>,
+        stacks: &[Stack],
         measure: impl Fn(usize) -> Ratio,
         has_waited: bool,
     ) -> (Vec<usize>, Ratio) {
@@ -250,7 +238,7 @@ impl<'a> Plan<'a> {
             return;
         }
         let (company, mean) =
-            self.company(stacks.iter(), |member| self.board.load(column, member), has_waited);
+            self.company(stacks, |member| self.board.load(column, member), has_waited);
         for stack in stacks.iter_mut() {
             let weight = stack.weight.0;
             while let Some(to) = self.lightest_healthy(column, weight, &stack.recipients)
@@ -301,10 +289,9 @@ impl<'a> Plan<'a> {
     }
 
     /// Makes moves that leave the kind as even as it was, and narrow the gap between two totals.
-    fn even_totals(&mut self, stacks: &mut [&mut Stack], has_waited: bool) {
+    fn even_totals(&mut self, stacks: &mut [Stack], has_waited: bool) {
         let me = self.board.me;
-        let all = stacks.iter().map(|stack| &**stack);
-        let (company, mean) = self.company(all, |member| self.board.total(member), has_waited);
+        let (company, mean) = self.company(stacks, |member| self.board.total(member), has_waited);
         loop {
             let ties = stacks.iter().enumerate().flat_map(|(place, stack)| {
                 let plan = &*self;
@@ -317,7 +304,7 @@ impl<'a> Plan<'a> {
                 self.held_back = true;
                 return;
             }
-            if !self.give(stacks[place], to) {
+            if !self.give(&mut stacks[place], to) {
                 return;
             }
         }
@@ -335,19 +322,6 @@ impl<'a> Plan<'a> {
             && other_total.plus(1) < own_total
             // Within one kind it is the weights that count, however many rows they make.
             && other_total.minus(other.slots) < own_total.minus(own.slots)
-    }
-
-    /// Gives what this replica holds beyond its share to those that are short of theirs.
-    fn give_surplus(&mut self, stacks: &mut [Stack], mut shortfalls: BTreeMap<usize, i64>) {
-        let mut surplus = -shortfalls.get(&self.board.me).copied().unwrap_or(0);
-        for stack in stacks.iter_mut().filter(|stack| !stack.has_requires) {
-            for to in stack.recipients.clone() {
-                let Some(shortfall) = shortfalls.get_mut(&to) else { continue };
-                while surplus > 0 && *shortfall > 0 && self.give(stack, to) {
-                    (surplus, *shortfall) = (surplus - 1, *shortfall - 1);
-                }
-            }
-        }
     }
 }
 

@@ -9,13 +9,11 @@
 //! | [`take`] | Which free rows are this replica's to take |
 //! | [`give`] | Which rows to offer to which member |
 //! | [`balancer`], [`settle`] | When to look for rows to give up |
-//! | [`shares`] | The counts that replicas of version 0.1.0 expect |
 
 pub(crate) mod balancer;
 mod board;
 pub(crate) mod give;
 mod settle;
-mod shares;
 pub(crate) mod take;
 
 use std::collections::BTreeMap;

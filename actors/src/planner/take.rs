@@ -45,10 +45,9 @@ struct Lot {
 pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -> Choice {
     let mut choice = Choice::default();
     let Some(mut board) = Board::new(view) else { return choice };
-    let (me, shortfalls) = (board.me, board.shortfalls());
+    let me = board.me;
     let mut eligible = BTreeMap::new();
     let mut at_once = Vec::new();
-    let mut by_count = BTreeMap::<&str, Vec<RowId>>::new();
     let mut lots = BTreeMap::<Lot, Vec<RowId>>::new();
 
     let mut heavy_first: Vec<_> = rows.iter().collect();
@@ -57,7 +56,6 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
         let (Some(column), weight) = (board.column(&profile.kind), u64::from(weight)) else {
             continue;
         };
-        let has_share = shortfalls.get(&*profile.kind).is_some_and(|all| all.contains_key(&me));
         if vacancy.offered {
             // The offer already counts in this replica's load.
             at_once.push(vacancy.row);
@@ -68,8 +66,6 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
         } else if overdue || profile.target.is_none() {
             board.add(column, me, weight, 1);
             at_once.push(vacancy.row);
-        } else if has_share && profile.requires.is_empty() {
-            by_count.entry(&profile.kind).or_default().push(vacancy.row);
         } else {
             let mut takers =
                 eligible.entry(profile).or_insert_with(|| board.eligible(profile)).clone();
@@ -81,10 +77,6 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
     }
 
     choice.picks.push(Pick { count: at_once.len(), rows: at_once });
-    for (kind, rows) in by_count {
-        let count = usize::try_from(shortfalls[kind][&me]).unwrap_or(0).min(rows.len());
-        choice.picks.push(Pick { rows, count });
-    }
     let scale = if more_to_come { batches_to_come(&board, &lots) } else { BTreeMap::new() };
     for (lot, rows) in lots {
         let like_them = rows.len() as u64 * scale.get(&lot.column).copied().unwrap_or(1);

@@ -98,7 +98,7 @@ impl Tables {
                 // An offer counts in the lease's load already.
                 let offer =
                     slot.filter(|_| vacancy.offered).map(|slot| &self.offers[&(row.id, slot)]);
-                *room += i128::from(offer.map_or(0, |offer| offer.share.weight));
+                *room += i128::from(offer.map_or(0, |offer| offer.weight));
                 *room -= i128::from(row.weight);
                 if *room < 0 {
                     full.insert(row.kind.clone());
@@ -173,7 +173,7 @@ impl Tables {
         let holding = Holding { row: row.id, kind, key, slot, token, lease: id, holder };
         let claim = StoredClaim {
             holding: holding.clone(),
-            share: (&row).into(),
+            weight: row.weight,
             arrival,
             made_while_sick,
             move_to: None,
@@ -198,7 +198,7 @@ impl Tables {
             row: *row,
             slot: *slot,
             token,
-            weight: claim.share.weight,
+            weight: claim.weight,
             details: stored.filter(|_| Some(token) > known).map(|row| row.details(claim.move_to)),
             arrival: claim.arrival,
             on_trial: self.leases.get(lease).is_some_and(|lease| lease.sick.contains_key(kind)),

@@ -9,25 +9,9 @@ use super::tables::{StoredLease, Tables};
 use crate::row::{Row, RowId};
 use crate::store::{Candidate, KindHealth, LeaseId, Load, Mark, Member};
 
-/// What a claim or an offer adds to a load.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Share {
-    pub(super) weight: u32,
-    requires_labels: bool,
-}
-
-impl From<&Row> for Share {
-    fn from(row: &Row) -> Self {
-        Self { weight: row.weight, requires_labels: !row.requires.is_empty() }
-    }
-}
-
-impl Share {
-    fn add_to(self, load: &mut Load, is_on_slot: bool) {
-        load.weight += u64::from(self.weight);
-        load.slots += u64::from(is_on_slot);
-        load.plain_slots += u64::from(is_on_slot && !self.requires_labels);
-    }
+fn add_to(load: &mut Load, weight: u32, is_on_slot: bool) {
+    load.weight += u64::from(weight);
+    load.slots += u64::from(is_on_slot);
 }
 
 /// The sums of the claims and the offers.
@@ -45,21 +29,21 @@ impl Tables {
         for claim in self.claims.values() {
             let own = sums.loads.entry((claim.holding.lease, &claim.holding.kind)).or_default();
             match claim.offer {
-                Some(_) => own.leaving += u64::from(claim.share.weight),
-                None => claim.share.add_to(own, claim.holding.slot.is_some()),
+                Some(_) => own.leaving += u64::from(claim.weight),
+                None => add_to(own, claim.weight, claim.holding.slot.is_some()),
             }
             if let Some(offer) = claim.offer {
                 let recipient = sums.loads.entry((offer.to, &claim.holding.kind)).or_default();
-                recipient.arriving += u64::from(claim.share.weight);
+                recipient.arriving += u64::from(claim.weight);
             }
         }
         let recorded = self.claims.values().filter_map(|claim| {
-            Some((claim.holding.lease, claim.offer?.to, &*claim.holding.kind, claim.share))
+            Some((claim.holding.lease, claim.offer?.to, &*claim.holding.kind, claim.weight))
         });
         let open = self.offers.values().filter(|offer| offer.is_open());
-        let open = open.map(|offer| (offer.from, offer.to, &*offer.kind, offer.share));
-        for (from, to, kind, share) in recorded.chain(open) {
-            share.add_to(sums.loads.entry((to, kind)).or_default(), true);
+        let open = open.map(|offer| (offer.from, offer.to, &*offer.kind, offer.weight));
+        for (from, to, kind, weight) in recorded.chain(open) {
+            add_to(sums.loads.entry((to, kind)).or_default(), weight, true);
             sums.offered_to.insert((to, kind));
             *sums.offers_from.entry(from).or_default() += 1;
         }
@@ -92,7 +76,6 @@ impl Tables {
                 kinds: candidate.kinds,
                 pinned: candidate.pinned,
                 ceilings: candidate.ceilings,
-                counts_only: lease.counts_only,
                 loads: lease.changes.iter().map(load).collect(),
                 open_offers: sums.offers_from.get(&id).copied().unwrap_or(0),
             }
@@ -121,8 +104,8 @@ impl Tables {
         for &row in rows {
             let token = self.claim_of(lease, row).map(|claim| claim.holding.token);
             if let Some(claim) = token.and_then(|token| self.claims.get_mut(&token)) {
-                let share = Share::from(&self.rows[&row].row);
-                changed |= std::mem::replace(&mut claim.share, share) != share;
+                let weight = self.rows[&row].row.weight;
+                changed |= std::mem::replace(&mut claim.weight, weight) != weight;
             }
         }
         if changed {
@@ -152,7 +135,6 @@ impl Tables {
         let weights =
             held.filter(|held| held.row.kind == row.kind).map(|held| u64::from(held.row.weight));
         let weight_held = lease.candidate.ceilings.contains_key(&*row.kind).then(|| weights.sum());
-        let (holder, counts_only) = (lease.candidate.clone(), lease.counts_only);
-        Some(Box::new(Terms { row, holder, counts_only, weight_held }))
+        Some(Box::new(Terms { row, holder: lease.candidate.clone(), weight_held }))
     }
 }

@@ -79,8 +79,6 @@ pub struct Terms {
     pub row: Row,
     /// What the holder joined as.
     pub holder: Arc<Candidate>,
-    /// Whether the holder is of version 0.1.0.
-    pub counts_only: bool,
     /// If the holder has a ceiling on the kind, the weight of all its rows of that kind afterwards.
     pub weight_held: Option<u64>,
 }
@@ -124,11 +122,6 @@ impl Database {
     /// Asks the live replicas of this name to drain, as the SQL function `drain` does.
     pub fn ask_to_drain(&self, name: &str) {
         self.tables().ask_to_drain(name);
-    }
-
-    /// Makes a lease that has just joined one of version 0.1.0.
-    pub fn make_old(&self, lease: LeaseId) {
-        self.tables().leases.entry(lease).and_modify(|lease| lease.counts_only = true);
     }
 
     /// Sets how many claims one sweep may free, so that a small fleet can need several.

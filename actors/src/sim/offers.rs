@@ -8,7 +8,6 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::listing::Change;
-use super::loads::Share;
 use super::tables::{StoredClaim, StoredLease, Tables};
 use crate::Error;
 use crate::pass::StopReason;
@@ -22,7 +21,7 @@ pub(super) struct OpenedOffer {
     pub(super) to: LeaseId,
     pub(super) reason: StopReason,
     pub(super) kind: Arc<str>,
-    pub(super) share: Share,
+    pub(super) weight: u32,
     lapses: Instant,
 }
 
@@ -104,15 +103,15 @@ impl Tables {
     /// Opens the offer of a claim that was just released, if its recipient is still a member.
     pub(super) fn open_offer_of(
         &mut self,
-        StoredClaim { holding, share, offer, .. }: &StoredClaim,
+        StoredClaim { holding, weight, offer, .. }: &StoredClaim,
     ) {
         if let (&Some(Offer { row, to, reason }), Some(slot)) = (offer, holding.slot)
             && self.rows.contains_key(&row)
             && self.leases.get(&to).is_some_and(StoredLease::is_member)
         {
-            let (from, kind, share) = (holding.lease, holding.kind.clone(), *share);
+            let (from, kind, weight) = (holding.lease, holding.kind.clone(), *weight);
             let lapses = Instant::now() + OFFER_TIME;
-            self.offers.insert((row, slot), OpenedOffer { from, to, reason, kind, share, lapses });
+            self.offers.insert((row, slot), OpenedOffer { from, to, reason, kind, weight, lapses });
         }
     }
 
@@ -146,13 +145,10 @@ impl Tables {
             return Err(refusal("it has no limit, so it runs everywhere"));
         }
         let lowest = lowest.ok_or_else(|| refusal("no live replica holds it"))?;
-        if self.leases[&lowest.lease].counts_only {
-            return Err(refusal("its holder is of version 0.1.0"));
-        }
         let asked_of = |lease: LeaseId| {
             let asked = self.claims.values().filter(|claim| claim.move_to == Some(lease));
             let of_kind = asked.filter(|claim| claim.holding.kind == row.kind);
-            of_kind.map(|claim| u64::from(claim.share.weight)).sum::<u64>() + u64::from(row.weight)
+            of_kind.map(|claim| u64::from(claim.weight)).sum::<u64>() + u64::from(row.weight)
         };
         let may_get = |member: &Member| {
             let lease = &self.leases[&member.lease];

@@ -9,7 +9,6 @@ use tokio::time::Instant;
 
 use super::fence::Lock;
 use super::listing::Change;
-use super::loads::Share;
 use super::mail::MailTables;
 use super::offers::OpenedOffer;
 use super::reports::Sickness;
@@ -80,8 +79,6 @@ pub(super) struct StoredSlot {
 #[derive(Clone)]
 pub(super) struct StoredLease {
     pub(super) candidate: Arc<Candidate>,
-    /// Whether it is of version 0.1.0.
-    pub(super) counts_only: bool,
     pub(super) expires: Instant,
     pub(super) renewals: u64,
     /// It was given back or swept, and some of its claims are still to be freed.
@@ -106,7 +103,7 @@ pub(super) struct StoredLease {
 #[derive(Clone)]
 pub(super) struct StoredClaim {
     pub(super) holding: Holding,
-    pub(super) share: Share,
+    pub(super) weight: u32,
     pub(super) arrival: Arrival,
     pub(super) made_while_sick: bool,
     /// The member that a `Move` has named.
@@ -140,7 +137,6 @@ impl StoredLease {
     pub(super) fn lists(&self, row: &Row) -> bool {
         self.candidate.kinds.iter().any(|kind| **kind == *row.kind)
             && in_chain(&self.candidate.scope, &row.scope)
-            && (!self.counts_only || row.requires.is_empty())
     }
 
     pub(super) fn is_eligible(&self, row: &Row) -> bool {
@@ -173,7 +169,6 @@ impl Tables {
         let id = LeaseId(self.next_id());
         let lease = StoredLease {
             candidate: Arc::new(candidate.clone()),
-            counts_only: false,
             expires: Instant::now() + candidate.ttl,
             renewals: 0,
             ended: false,

@@ -9,7 +9,7 @@ use postgres_protocol::escape::escape_identifier;
 use tokio::time::timeout;
 
 pub use self::internal::Filter;
-use crate::args::Connection;
+use crate::args::{Command, Connection};
 use crate::failure::Failure;
 use crate::text;
 
@@ -24,7 +24,7 @@ pub struct Database {
 }
 
 impl Database {
-    pub async fn open(connection: &Connection, migrate: bool) -> Result<Self, Failure> {
+    pub async fn open(connection: &Connection, command: &Command) -> Result<Self, Failure> {
         let variable = |name| std::env::var(name).ok().filter(|url| !url.is_empty());
         let url = (connection.database_url.clone())
             .or_else(|| variable("PGFLEET_DATABASE_URL"))
@@ -37,10 +37,15 @@ impl Database {
             })?;
         let builder = || Fleet::builder(&url).schema(&connection.schema).listen(false);
         let checked = timeout(connection.timeout, builder().migrate(false).start()).await;
-        let fleet = match checked.map_err(|_| silence(connection.timeout))? {
+        let fleet = match (checked.map_err(|_| silence(connection.timeout))?, command) {
             // A migration waits for as long as it must, and says what for.
-            Err(pgfleet::Error::Schema(_)) if migrate => builder().start().await?,
-            checked => checked?,
+            (Err(pgfleet::Error::Schema(_)), Command::Migrate { drain, .. }) => {
+                if *drain {
+                    internal::drain_and_migrate(builder()).await?;
+                }
+                builder().start().await?
+            }
+            (checked, _) => checked?,
         };
         Ok(Self {
             inspector: fleet.inspect().timeout(connection.timeout),

@@ -44,11 +44,11 @@ async fn main() -> ExitCode {
 }
 
 async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
-    if let Command::Migrate { print: true, from } = command {
+    if let Command::Migrate { print: true, from, .. } = command {
         return screen::print(&pgfleet::migration_sql_from(&connection.schema, from)?);
     }
     log::show();
-    let db = Database::open(&connection, matches!(command, Command::Migrate { .. })).await?;
+    let db = Database::open(&connection, &command).await?;
     let outcome = match command {
         Command::Status(args) => status::status(&db, args).await,
         Command::Check(args) => status::check(&db, args).await,

@@ -1,43 +1,96 @@
--- Upgrades the schema under running replicas, without costing one its lease.
---
--- A statement that waits for a lock makes all later ones wait behind it, renewals too. So this first
--- waits, holding nothing, until the transactions that are in its way have ended. It then asks for its
--- locks with a short time-out, and if that passes, lets go of everything and begins again. It is one
--- statement, so that a slow client cannot lengthen the time for which `lease` is locked.
-DO $upgrade$
+-- A statement that waits for a lock makes all later ones wait behind it, the app's too. So this asks for
+-- its locks with a short time-out. If that passes, it lets go of everything, waits until the transactions
+-- that are in its way have ended, and begins again.
 DECLARE
-    -- Any use of these is in the way, but only writing to those.
-    altered CONSTANT text[] :=
-        '{worker, saved_checkpoint, track_record, lease, holding, horizon, replica, instance, checkpoint, history, worker_state}';
-    written CONSTANT text[] := '{claim}';
+    tables CONSTANT text[] := '{worker, lease, claim, claim_log, saved_checkpoint, track_record, incident, kind_summary, horizon}';
+    views CONSTANT text[] := '{replica, instance, checkpoint, history, worker_state, mail, run, activity, row_activity}';
     callers_role CONSTANT text := current_setting('role');
-    table_owner name := (SELECT rolname FROM pg_class c JOIN pg_roles r ON r.oid = relowner WHERE c.oid = to_regclass('lease'));
-    stored integer;
+    -- What is added must belong to the role that owns the rest.
+    table_owner CONSTANT name := (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = to_regclass('lease'));
+    lock_patience text := '20ms';
+    next_warning timestamptz := clock_timestamp() + interval '1 second';
+    stored_version integer;
+    older_replicas text;
+    tags text[];
+    backend integer;
+    view_options text;
     awaited text[];
     blockers text;
-    next_notice timestamptz := clock_timestamp() + interval '1 second';
-    most_millis integer;
-    restore_views text;
 BEGIN
     IF table_owner IS NULL THEN
-        RAISE 'pgfleet: the search path (%) holds no fleet', current_setting('search_path')
-        USING HINT = 'Check the schema''s name, and apply the SQL in one transaction. To create a fleet, apply the SQL from version 0.';
+        RAISE 'pgfleet: schema % holds no fleet', quote_ident(current_setting('pgfleet.schema'))
+        USING HINT = 'Check the schema''s name. To create a fleet, apply the SQL from version 0.';
     END IF;
-    -- What is added must belong to the role that owns the rest.
-    PERFORM set_config('role', table_owner, true) WHERE table_owner <> current_user;
-
-    <<attempts>>
     LOOP
-        -- Transactions that begin during the wait are not waited for, or a busy fleet would never let it end.
+        BEGIN
+            PERFORM set_config('role', table_owner, true), set_config('lock_timeout', lock_patience, true);
+            PERFORM pg_advisory_xact_lock(hashtextextended('pgfleet migrate', 0));
+            stored_version := coalesce((SELECT max(version) FROM migration), 1);
+            -- The table is empty in a schema that was dumped without its data.
+            IF to_regprocedure('_schema_version()') IS NOT NULL AND NOT EXISTS (SELECT FROM migration) THEN
+                stored_version := (SELECT version FROM _schema_version());
+            END IF;
+            EXIT WHEN stored_version >= {latest};
+            IF stored_version <> {from} THEN
+                RAISE 'pgfleet: this SQL upgrades version {from} of the schema, but the schema is at version %', stored_version
+                USING HINT = format('Apply the output of `pgfleet migrate --print --from %s`.', stored_version);
+            END IF;
+
+            -- The first look spares a running fleet the locks. The second finds a replica that has joined meanwhile.
+            FOR look IN 1..2 LOOP
+                older_replicas := (
+{older_replicas}
+                );
+                IF older_replicas IS NOT NULL THEN
+                    RAISE 'pgfleet: %', older_replicas USING ERRCODE = 'PF010';
+                END IF;
+                EXIT WHEN look = 2;
+
+                -- A replica that froze in a fenced transaction would keep its locks for ever.
+                tags := ARRAY(SELECT tag || ':%' FROM lease);
+                PERFORM set_config('role', callers_role, true), pg_stat_clear_snapshot();
+                FOR backend IN SELECT pid FROM pg_stat_activity WHERE application_name LIKE ANY (tags) AND datname = current_database() LOOP
+                    BEGIN
+                        PERFORM pg_terminate_backend(backend);
+                    EXCEPTION WHEN insufficient_privilege THEN
+                        NULL; -- If it is in the way, the warning below names it.
+                    END;
+                END LOOP;
+                PERFORM set_config('role', table_owner, true);
+
+                LOCK worker IN ACCESS EXCLUSIVE MODE;
+                -- The waits add up to less than the server's deadlock_timeout, so no transaction of the app is chosen to fail.
+                SET LOCAL lock_timeout = '50ms';
+                LOCK lease, claim IN ACCESS EXCLUSIVE MODE;
+            END LOOP;
+
+            UPDATE lease SET ended = true;
+            SET LOCAL pgfleet.upgrading = on;
+            EXECUTE $migrations$
+{migrations}
+            $migrations$;
+            -- Replacing a view drops its options, such as a `security_invoker` that a team has set.
+            SELECT string_agg(format('ALTER VIEW %I SET (%s);', relname, array_to_string(reloptions, ', ')), ' ') INTO view_options
+            FROM pg_class WHERE oid IN (SELECT to_regclass(unnest(views))) AND reloptions IS NOT NULL;
+            EXECUTE $definitions$
+{definitions}
+            $definitions$ || coalesce(view_options, '');
+            SET LOCAL pgfleet.upgrading = off;
+
+            -- A claim passes the fence until it is freed, even after its lease has ended.
+            SET LOCAL enable_seqscan = off;
+            SET LOCAL enable_bitmapscan = off;
+            SET LOCAL jit = off;
+            PERFORM _free(ARRAY(SELECT token FROM claim), 'expired', '{upgrade}', false);
+            EXIT;
+        EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+            lock_patience := '700ms';
+        END;
+
+        -- Transactions that begin during the wait are not waited for, or a busy app would never let it end.
         awaited := NULL;
         LOOP
-            stored := (SELECT max(version) FROM migration);
-            IF stored IS NULL AND to_regprocedure('_schema_version()') IS NOT NULL THEN
-                stored := (SELECT version FROM _schema_version());
-            END IF;
-            EXIT attempts WHEN stored >= {latest};
-
-            PERFORM pg_stat_clear_snapshot();
+            PERFORM pg_sleep(0.1 + random() / 10), pg_stat_clear_snapshot();
             SELECT array_agg(virtualtransaction),
                    array_to_string((array_agg(
                        CASE WHEN pid IS NULL THEN 'a prepared transaction'
@@ -47,66 +100,17 @@ BEGIN
                        ORDER BY xact_start))[:5], ', ')
             INTO awaited, blockers
             FROM (SELECT DISTINCT virtualtransaction, pid
-                  FROM pg_locks l JOIN unnest(altered || written) AS name ON l.relation = to_regclass(name)
+                  FROM pg_locks l JOIN unnest(tables || views) AS name ON l.relation = to_regclass(name)
                   WHERE l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
                     AND granted AND pid IS DISTINCT FROM pg_backend_pid()
-                    AND (name = ANY (altered) OR mode NOT IN ('AccessShareLock', 'RowShareLock'))
                     AND (awaited IS NULL OR virtualtransaction = ANY (awaited))) holders
             LEFT JOIN pg_stat_activity USING (pid);
+            IF clock_timestamp() >= next_warning THEN
+                RAISE WARNING 'the migration is waiting for %', coalesce('these transactions to end: ' || blockers, 'its locks')
+                USING ERRCODE = '01PF1';
+                next_warning := clock_timestamp() + interval '10 seconds';
+            END IF;
             EXIT WHEN awaited IS NULL;
-            IF clock_timestamp() >= next_notice THEN
-                RAISE WARNING 'the migration is waiting for these transactions to end: %', blockers USING ERRCODE = '01PF1';
-                next_notice := clock_timestamp() + interval '10 seconds';
-            END IF;
-            PERFORM pg_sleep(0.1);
         END LOOP;
-
-        BEGIN
-            -- Below the server's deadlock_timeout, so that no transaction of the app is chosen to fail.
-            SET LOCAL lock_timeout = '800ms';
-            PERFORM pg_advisory_xact_lock(hashtextextended('pgfleet migrate', 0));
-            EXIT WHEN (SELECT max(version) FROM migration) >= {latest};
-            most_millis := least(50, (SELECT extract(epoch FROM min(ttl)) * 1000 / 20 FROM lease));
-            EXECUTE $slow$
-{slow}
-            $slow$;
-
-            FOR try IN 0..5 LOOP
-                BEGIN
-                    -- Fenced transactions hold `worker`, so this is the long wait. No renewal is behind it.
-                    PERFORM set_config('lock_timeout', (25 << try)::text, true);
-                    LOCK worker IN ACCESS EXCLUSIVE MODE;
-                    PERFORM set_config('lock_timeout', most_millis::text, true);
-                    LOCK saved_checkpoint, track_record, lease IN ACCESS EXCLUSIVE MODE;
-                    -- Replacing a view drops its options, such as a `security_invoker` that a team has set.
-                    SELECT string_agg(format('ALTER VIEW %I SET (%s);', relname, array_to_string(reloptions, ', ')), ' ')
-                    INTO restore_views FROM pg_class
-                    WHERE oid IN (SELECT to_regclass(unnest(altered))) AND relkind = 'v' AND reloptions IS NOT NULL;
-                    PERFORM set_config('pgfleet.worker_state_options', coalesce(array_to_string(reloptions, ', '), ''), true)
-                    FROM pg_class WHERE oid = 'worker_state'::regclass;
-                    SET LOCAL pgfleet.upgrading = on;
-                    EXECUTE $locked$
-{locked}
-                    $locked$;
-                    IF restore_views IS NOT NULL THEN
-                        EXECUTE restore_views;
-                    END IF;
-                    SET LOCAL pgfleet.upgrading = off;
-                    EXIT attempts;
-                EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-                    IF try = 5 THEN
-                        RAISE;
-                    END IF;
-                    PERFORM pg_sleep(0.1);
-                END;
-            END LOOP;
-        EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-            IF clock_timestamp() >= next_notice + interval '5 seconds' THEN
-                RAISE WARNING 'the migration has not got its locks yet, and tries again' USING ERRCODE = '01PF1';
-                next_notice := clock_timestamp();
-            END IF;
-            PERFORM pg_sleep(0.5 + random());
-        END;
     END LOOP;
-    PERFORM set_config('role', callers_role, true);
-END $upgrade$;
+END;

@@ -6,10 +6,10 @@
 -- A claim on a row with no limit is on no slot, and has minus its lease's id there to be unique.
 CREATE OR REPLACE FUNCTION _claimable(holder bigint, ids bigint[])
 RETURNS TABLE (
-    id bigint, place bigint, kind text, key text, weight integer, has_requires boolean, slot bigint,
+    id bigint, place bigint, kind text, key text, weight integer, slot bigint,
     holders bigint, other_leases bigint[], open_slots bigint, is_offered boolean
 ) LANGUAGE sql STABLE AS $$
-    SELECT wanted.id, wanted.place, w.kind, w.key, w.weight, w.requires <> '{}',
+    SELECT wanted.id, wanted.place, w.kind, w.key, w.weight,
            CASE WHEN w.target IS NULL THEN -holder
                 WHEN o.own_slot IS NOT NULL THEN o.own_slot
                 WHEN c.holders + o.open = 0 THEN 0
@@ -127,32 +127,29 @@ BEGIN
         INSERT INTO claim (worker_id, lease_id, slot, kind, key) SELECT id, holder, slot, kind, key FROM won ORDER BY id
         RETURNING *
     ), described AS MATERIALIZED (
-        SELECT made.token, made.kind, made.slot, coalesce(w.weight, 1) AS weight, (w.requires <> '{}') IS TRUE AS has_requires,
-               o.token AS offer_token,
+        SELECT made.token, made.kind, made.slot, coalesce(w.weight, 1) AS weight, o.token AS offer_token,
                CASE WHEN o.reason = 'failing' OR o.reason = 'moved' AND o.to_lease = holder THEN o.reason END AS arrival
         FROM made
-        -- The first look-up is skipped if no row that was won has a weight or a label, and the second if no offer exists.
-        LEFT JOIN LATERAL (SELECT weight, requires FROM worker
-                           WHERE EXISTS (SELECT FROM won WHERE weight <> 1 OR has_requires) AND id = made.worker_id OFFSET 0) w ON true
+        -- The first look-up is skipped if no row that was won has a weight, and the second if no offer exists.
+        LEFT JOIN LATERAL (SELECT weight FROM worker
+                           WHERE EXISTS (SELECT FROM won WHERE weight <> 1) AND id = made.worker_id OFFSET 0) w ON true
         LEFT JOIN LATERAL (SELECT * FROM offer
                            WHERE (SELECT min(worker_id) FROM offer) IS NOT NULL AND worker_id = made.worker_id AND slot = made.slot
                            LIMIT 1) o ON true
     ), placed AS (
         INSERT INTO claim_placement
-        SELECT token, weight, has_requires, arrival FROM described WHERE weight <> 1 OR has_requires OR arrival IS NOT NULL
+        SELECT token, weight, arrival FROM described WHERE weight <> 1 OR arrival IS NOT NULL
     ), taken AS (
         DELETE FROM offer WHERE token = ANY (ARRAY(SELECT offer_token FROM described WHERE offer_token IS NOT NULL))
     ), logged AS (
         INSERT INTO claim_log (token, slot, event, kind, key, replica) SELECT token, slot, 'claimed', kind, key, claimant FROM made
     ), by_kind AS MATERIALIZED (
-        SELECT kind, sum(weight) AS weight, count(*) FILTER (WHERE slot >= 0) AS slots,
-               count(*) FILTER (WHERE slot >= 0 AND NOT has_requires) AS plain_slots, count(*) AS claims, min(token) AS token
+        SELECT kind, sum(weight) AS weight, count(*) FILTER (WHERE slot >= 0) AS slots, count(*) AS claims, min(token) AS token
         FROM described WHERE kind <> 'pgfleet.manager' GROUP BY kind
     ), counted AS (
-        INSERT INTO lease_load AS l SELECT holder, kind, weight, slots, plain_slots, claims FROM by_kind ORDER BY kind
+        INSERT INTO lease_load AS l SELECT holder, kind, weight, slots, claims FROM by_kind ORDER BY kind
         ON CONFLICT (lease_id, kind) DO UPDATE
-        SET weight = l.weight + excluded.weight, slots = l.slots + excluded.slots,
-            plain_slots = l.plain_slots + excluded.plain_slots, changes = l.changes + excluded.changes
+        SET weight = l.weight + excluded.weight, slots = l.slots + excluded.slots, changes = l.changes + excluded.changes
     ), trial AS (
         UPDATE sickness s
         SET trials = trials + 1, trial_token = by_kind.token,

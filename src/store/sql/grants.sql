@@ -18,7 +18,7 @@ GRANT EXECUTE ON FUNCTION
     _converts_to_utf8, _utf8_bytes, _config_text,
     -- rows.sql
     _id_is_taken, _in_chain, _is_eligible, _interval, _micros, _from_now,
-    _declare(text[], text[], text[], bigint[], integer[], text[], boolean[], text, text[], integer[]), _take_turn,
+    _declare, _take_turn,
     _act, _refuse_unknown_row,
     -- feed.sql
     _may_notify, _notify_period, _is_time_to_notify, _sees_all, _news_since,
@@ -32,7 +32,7 @@ GRANT EXECUTE ON FUNCTION
     _schedule_of, _has_room_to_fire, fire, _fire_rows,
     -- leases.sql
     _is_live_at, _is_live, _is_draining, _member_ids, _commit_durably, _lock_claims, _terminate, _free, _drain,
-    _join(text, text, text[], text[], bigint, bigint, text, jsonb, integer, jsonb), _renew, _end_lease, _sweep,
+    _join, _renew, _end_lease, _sweep,
     _give_back,
     -- sessions.sql
     _session_key, _session_is_open, _renew_on_session, _sessions, _end_abandoned,
@@ -59,64 +59,14 @@ GRANT EXECUTE ON FUNCTION
     -- audit.sql
     _row_versions, _claims_checksum,
     -- survey.sql
-    _row_states, _count_rows, _find_rows, _may_survey_as_owner, _count_rows_as_owner, _find_rows_as_owner,
-    -- for_0_1_0.sql
-    _join(text, text, text[], text[], bigint, bigint), _sweep_leases, _leave, _rows, _members_by_count, _look,
-    _find_free, _claim, _claims, _declare(text[], text[], text[], bigint[], integer[], text[], boolean[], text)
+    _row_states, _count_rows, _find_rows, _may_survey_as_owner, _count_rows_as_owner, _find_rows_as_owner
 TO PUBLIC;
 
 DO $$ BEGIN
     IF current_setting('pgfleet.upgrading', true) IS DISTINCT FROM 'on' THEN
         GRANT EXECUTE ON FUNCTION drain, fence, save_checkpoint, load_checkpoint, set_checkpoint TO PUBLIC;
+        REVOKE EXECUTE ON FUNCTION tell FROM PUBLIC;
     END IF;
-END $$;
-
--- Sending mail takes a grant of its own. The upgrade that adds `tell` gives that to the replicas'
--- roles alone, whatever the default privileges say, as they can write to the mailboxes anyway.
-DO $$
-DECLARE
-    statement text;
-BEGIN
-    IF EXISTS (SELECT FROM migration WHERE version >= 2) THEN
-        RETURN;
-    END IF;
-    REVOKE EXECUTE ON FUNCTION tell FROM PUBLIC;
-    FOR statement IN
-        SELECT format(action, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-        FROM (SELECT 1 AS step, 'REVOKE EXECUTE ON FUNCTION tell FROM %s' AS action, acl.grantee
-              FROM pg_proc, aclexplode(proacl) AS acl WHERE oid = 'tell(text, text, jsonb)'::regprocedure AND acl.grantee <> proowner
-              UNION ALL
-              SELECT 2, 'GRANT EXECUTE ON FUNCTION tell TO %s', acl.grantee
-              FROM pg_class, aclexplode(relacl) AS acl WHERE oid = 'claim'::regclass AND acl.privilege_type = 'INSERT'
-              UNION ALL
-              SELECT 2, 'GRANT SELECT ON mail TO %s', acl.grantee
-              FROM pg_class, aclexplode(relacl) AS acl WHERE oid = 'claim'::regclass AND acl.privilege_type = 'INSERT') changes
-        WHERE current_setting('pgfleet.upgrading', true) = 'on' AND grantee <> (SELECT relowner FROM pg_class WHERE oid = 'claim'::regclass)
-        ORDER BY step
-    LOOP
-        EXECUTE statement;
-    END LOOP;
-END $$;
-
--- The upgrade that adds these views gives them to whoever may read `worker_state`, with its options.
-DO $$
-DECLARE
-    statement text;
-BEGIN
-    IF current_setting('pgfleet.upgrading', true) IS DISTINCT FROM 'on' OR EXISTS (SELECT FROM migration WHERE version >= 2) THEN
-        RETURN;
-    END IF;
-    FOR statement IN
-        SELECT format('GRANT SELECT ON run, activity, row_activity TO %s',
-                      CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END)
-        FROM pg_class, aclexplode(relacl) AS acl
-        WHERE oid = 'worker_state'::regclass AND acl.privilege_type = 'SELECT' AND acl.grantee <> relowner
-        UNION ALL
-        SELECT format('ALTER VIEW %I SET (%s)', added, current_setting('pgfleet.worker_state_options'))
-        FROM unnest('{run, activity, row_activity}'::text[]) AS added WHERE current_setting('pgfleet.worker_state_options') <> ''
-    LOOP
-        EXECUTE statement;
-    END LOOP;
 END $$;
 
 -- A trigger fires without this right, which would only let a role put it on a table of its own.

@@ -58,7 +58,6 @@ BEGIN
 END $$;
 
 -- A mark is a point in the order of commits, written as `snapshot@run`. This returns its snapshot,
--- or NULL if that was taken in another run and so means nothing here. A mark from before
--- migration 2 has no run.
+-- or NULL if that was taken in another run and so means nothing here.
 CREATE OR REPLACE FUNCTION _snapshot_in(mark text, run text) RETURNS pg_snapshot LANGUAGE sql STABLE
-RETURN CASE WHEN split_part(mark, '@', 2) IN (run, '') THEN split_part(mark, '@', 1)::pg_snapshot END;
+RETURN CASE WHEN split_part(mark, '@', 2) = run THEN split_part(mark, '@', 1)::pg_snapshot END;

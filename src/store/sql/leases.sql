@@ -73,8 +73,7 @@ DECLARE
 BEGIN
     PERFORM _commit_durably();
     WITH locked AS MATERIALIZED (
-        SELECT c.*, coalesce(wanted.reason, reasons[1]) AS reason,
-               coalesce(p.weight, 1) AS weight, p.has_requires IS TRUE AS has_requires
+        SELECT c.*, coalesce(wanted.reason, reasons[1]) AS reason, coalesce(p.weight, 1) AS weight
         FROM (SELECT DISTINCT ON (token) * FROM unnest(tokens, reasons) AS given (token, reason)) wanted,
         LATERAL (SELECT ctid AS place, * FROM claim WHERE token = wanted.token FOR UPDATE SKIP LOCKED) c
         LEFT JOIN LATERAL (SELECT * FROM claim_placement WHERE token = c.token OFFSET 0) p ON true
@@ -85,13 +84,11 @@ BEGIN
         SELECT token, slot, how, kind, key, (SELECT name FROM lease WHERE id = lease_id), reason FROM locked
     ), counted AS (
         INSERT INTO lease_load AS l
-        SELECT lease_id, kind, -sum(weight), -count(*) FILTER (WHERE slot >= 0),
-               -count(*) FILTER (WHERE slot >= 0 AND NOT has_requires), count(*), count(*)
+        SELECT lease_id, kind, -sum(weight), -count(*) FILTER (WHERE slot >= 0), count(*), count(*)
         FROM locked WHERE kind <> 'pgfleet.manager' GROUP BY lease_id, kind ORDER BY lease_id, kind
         ON CONFLICT (lease_id, kind) DO UPDATE
         SET weight = greatest(l.weight + excluded.weight, 0), slots = greatest(l.slots + excluded.slots, 0),
-            plain_slots = greatest(l.plain_slots + excluded.plain_slots, 0), changes = l.changes + excluded.changes,
-            freed_claims = l.freed_claims + excluded.freed_claims
+            changes = l.changes + excluded.changes, freed_claims = l.freed_claims + excluded.freed_claims
     ), records AS MATERIALIZED (
         SELECT t.ctid AS place, locked.slot, locked.lease_id
         FROM locked, LATERAL (SELECT ctid, failures FROM track_record WHERE worker_id = locked.worker_id AND slot = locked.slot OFFSET 0) t
@@ -149,7 +146,7 @@ COMMENT ON FUNCTION drain IS 'Tells the live replicas of this name to hand their
 
 CREATE OR REPLACE FUNCTION _join(
     new_name text, new_scope text, new_kinds text[], new_pinned text[], ttl_micros bigint, replaces bigint,
-    new_version text, new_labels jsonb, new_size integer, new_ceilings jsonb, OUT new_id bigint, OUT new_tag text
+    new_version text, new_labels jsonb, new_size integer, new_ceilings jsonb, new_format integer, OUT new_id bigint, OUT new_tag text
 )
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -159,9 +156,9 @@ BEGIN
         PERFORM _drain(replaces);
     END IF;
     PERFORM _prepare_lease_id();
-    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, version, labels, size, ceilings)
+    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, version, labels, size, ceilings, format)
     VALUES (new_name, new_scope, new_kinds, new_pinned, ttl_micros * interval '1 microsecond', _from_now(ttl_micros),
-            new_version, new_labels, new_size, new_ceilings)
+            new_version, new_labels, new_size, new_ceilings, new_format)
     RETURNING id, tag INTO new_id, new_tag;
 END $$;
 

@@ -15,23 +15,23 @@ $$;
 -- Each lease's load by kind, with a row on offer counted for its recipient. `leaving` is the weight
 -- that it has offered and still holds, and `arriving` the weight that others still hold for it.
 CREATE OR REPLACE FUNCTION _loads() RETURNS TABLE (
-    lease_id bigint, kind text, weight numeric, leaving numeric, arriving numeric, slots numeric, plain_slots numeric,
+    lease_id bigint, kind text, weight numeric, leaving numeric, arriving numeric, slots numeric,
     changes numeric, offers_made numeric, offers_received numeric
 ) LANGUAGE sql STABLE AS $$
     WITH offers AS MATERIALIZED (
         SELECT from_lease, to_lease, kind, (expires_at IS NULL)::integer AS is_held,
-               sum(weight) AS weight, count(*) AS slots, count(*) FILTER (WHERE NOT has_requires) AS plain_slots
+               sum(weight) AS weight, count(*) AS slots
         FROM offer WHERE _offer_counts(expires_at) GROUP BY 1, 2, 3, 4
     )
     SELECT lease_id, kind, greatest(sum(weight), 0), sum(leaving), sum(arriving), greatest(sum(slots), 0),
-           greatest(sum(plain_slots), 0), sum(changes), sum(made), sum(received)
-    FROM (SELECT lease_id, kind, weight, 0::bigint, 0::bigint, slots, plain_slots, changes, 0::bigint, 0::bigint FROM lease_load
+           sum(changes), sum(made), sum(received)
+    FROM (SELECT lease_id, kind, weight, 0::bigint, 0::bigint, slots, changes, 0::bigint, 0::bigint FROM lease_load
           UNION ALL
-          SELECT to_lease, kind, weight, 0, weight * is_held, slots, plain_slots, 0, 0, slots FROM offers
+          SELECT to_lease, kind, weight, 0, weight * is_held, slots, 0, 0, slots FROM offers
           UNION ALL
-          SELECT from_lease, kind, -weight * is_held, weight * is_held, 0, -slots * is_held, -plain_slots * is_held, 0, slots, 0
+          SELECT from_lease, kind, -weight * is_held, weight * is_held, 0, -slots * is_held, 0, slots, 0
           FROM offers
-         ) AS parts (lease_id, kind, weight, leaving, arriving, slots, plain_slots, changes, made, received)
+         ) AS parts (lease_id, kind, weight, leaving, arriving, slots, changes, made, received)
     GROUP BY lease_id, kind
 $$;
 
@@ -44,7 +44,7 @@ BEGIN
         WITH loads AS MATERIALIZED (
             SELECT lease_id, sum(offers_made) AS open_offers, json_object_agg(kind, json_build_object(
                        'weight', weight, 'leaving', leaving, 'arriving', arriving,
-                       'slots', slots, 'plain_slots', plain_slots, 'changes', changes,
+                       'slots', slots, 'changes', changes,
                        'health', coalesce((
                            SELECT CASE WHEN offers_received = 0 AND _trial_is_due(next_trial_at, trial_token)
                                        THEN 'due_for_trial' ELSE 'sick' END
@@ -53,12 +53,12 @@ BEGIN
         )
         SELECT coalesce(json_agg(json_build_object(
                    'lease', l.id, 'renewals', l.renewals, 'scope', l.scope, 'labels', l.labels, 'size', l.size,
-                   'kinds', l.kinds, 'pinned', l.pinned, 'ceilings', l.ceilings, 'counts_only', l.version = '0.1.0',
+                   'kinds', l.kinds, 'pinned', l.pinned, 'ceilings', l.ceilings,
                    'loads', coalesce(loads.by_kind, '{}'), 'open_offers', coalesce(loads.open_offers, 0)) ORDER BY l.id), '[]')
         FROM lease l LEFT JOIN loads ON loads.lease_id = l.id WHERE l.id = ANY (ARRAY(SELECT _member_ids())));
 END $$;
 
--- Makes the lease's claims on these rows count with the weight and the `requires` that the rows have
+-- Makes the lease's claims on these rows count with the weight that the rows have
 -- now. The holder calls this, since a trigger would keep its load locked while the app's transaction is open.
 CREATE OR REPLACE FUNCTION _reweigh(holder bigint, ids bigint[]) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
@@ -67,25 +67,22 @@ BEGIN
     -- A call that its sender gave up on may still be under way, and must not count the same change.
     PERFORM _lock_claims();
     WITH changed AS MATERIALIZED (
-        SELECT c.token, c.kind, w.weight, w.requires <> '{}' AS has_requires, w.weight - coalesce(p.weight, 1) AS gained,
-               CASE WHEN c.slot >= 0 THEN (p.has_requires IS TRUE)::integer - (w.requires <> '{}')::integer ELSE 0 END AS plain_gained
+        SELECT c.token, c.kind, w.weight, w.weight - coalesce(p.weight, 1) AS gained
         FROM (SELECT DISTINCT unnest(ids)) AS given (id),
-        LATERAL (SELECT token, kind, slot FROM claim WHERE worker_id = given.id AND lease_id = holder OFFSET 0 FOR KEY SHARE SKIP LOCKED) c
-        CROSS JOIN LATERAL (SELECT weight, requires FROM worker WHERE id = given.id OFFSET 0) w
+        LATERAL (SELECT token, kind FROM claim WHERE worker_id = given.id AND lease_id = holder OFFSET 0 FOR KEY SHARE SKIP LOCKED) c
+        CROSS JOIN LATERAL (SELECT weight FROM worker WHERE id = given.id OFFSET 0) w
         LEFT JOIN LATERAL (SELECT * FROM claim_placement WHERE token = c.token OFFSET 0) p ON true
-        WHERE c.kind <> 'pgfleet.manager'
-          AND (w.weight, w.requires <> '{}') <> (coalesce(p.weight, 1), p.has_requires IS TRUE)
+        WHERE c.kind <> 'pgfleet.manager' AND w.weight <> coalesce(p.weight, 1)
     ), placed AS (
-        INSERT INTO claim_placement SELECT token, weight, has_requires FROM changed
-        ON CONFLICT (token) DO UPDATE SET weight = excluded.weight, has_requires = excluded.has_requires
+        INSERT INTO claim_placement SELECT token, weight FROM changed
+        ON CONFLICT (token) DO UPDATE SET weight = excluded.weight
     ), on_offer AS (
-        UPDATE offer o SET (weight, has_requires) = (SELECT weight, requires <> '{}' FROM worker WHERE id = o.worker_id)
+        UPDATE offer o SET weight = (SELECT weight FROM worker WHERE id = o.worker_id)
         WHERE token = ANY (ARRAY(SELECT token FROM changed))
     ), counted AS (
         INSERT INTO lease_load AS l
-        SELECT holder, kind, sum(gained), 0, sum(plain_gained), 0 FROM changed GROUP BY kind ORDER BY kind
-        ON CONFLICT (lease_id, kind) DO UPDATE
-        SET weight = l.weight + excluded.weight, plain_slots = l.plain_slots + excluded.plain_slots
+        SELECT holder, kind, sum(gained), 0, 0 FROM changed GROUP BY kind ORDER BY kind
+        ON CONFLICT (lease_id, kind) DO UPDATE SET weight = l.weight + excluded.weight
     )
     INSERT INTO change (what) SELECT 'members' WHERE EXISTS (SELECT FROM changed);
 END $$;
@@ -164,13 +161,13 @@ BEGIN
           -- A `move` that the giver has not heard of yet goes first.
           AND (reason = 'moved' OR (SELECT true FROM move_request q WHERE q.token = wanted.token LIMIT 1) IS NULL)
     ), made AS (
-        INSERT INTO offer (token, worker_id, slot, from_lease, to_lease, weight, has_requires, kind, reason)
-        SELECT token, worker_id, slot, holder, to_lease, weight, requires <> '{}', kind, reason
+        INSERT INTO offer (token, worker_id, slot, from_lease, to_lease, weight, kind, reason)
+        SELECT token, worker_id, slot, holder, to_lease, weight, kind, reason
         FROM allowed WHERE weight_so_far <= room
         ON CONFLICT DO NOTHING RETURNING *
     ), counted AS (
         INSERT INTO lease_load AS l
-        SELECT lease_id, kind, 0, 0, 0, count(*) FROM made, unnest(ARRAY[from_lease, to_lease]) AS lease_id GROUP BY 1, 2
+        SELECT lease_id, kind, 0, 0, count(*) FROM made, unnest(ARRAY[from_lease, to_lease]) AS lease_id GROUP BY 1, 2
         ON CONFLICT (lease_id, kind) DO UPDATE SET changes = l.changes + excluded.changes
     )
     SELECT array_agg(worker_id) INTO accepted FROM made;
@@ -193,7 +190,7 @@ BEGIN
     IF NOT FOUND THEN
         PERFORM _refuse_unknown_row($1, $2);
     END IF;
-    SELECT c.token, l.version, bool_or(l.name = $3) OVER () AS is_there INTO held
+    SELECT c.token, bool_or(l.name = $3) OVER () AS is_there INTO held
     FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.worker_id = w.id AND _is_live(l) ORDER BY c.slot LIMIT 1;
     bound_for := coalesce((SELECT to_lease FROM offer WHERE token = held.token),
                           (SELECT to_lease FROM move_request WHERE token = held.token ORDER BY asked_at DESC LIMIT 1));
@@ -228,7 +225,6 @@ BEGIN
         WHEN w.suspended THEN 'it is suspended'
         WHEN held.token IS NULL THEN 'no live replica holds it'
         WHEN bound_for IS NOT NULL THEN 'it is already on its way to another replica; try again when it has arrived'
-        WHEN held.version = '0.1.0' THEN 'its holder runs pgfleet 0.1.0, which cannot be asked; drain that replica instead'
         WHEN best.id IS NULL AND $3 IS NULL THEN 'no other replica is active'
         WHEN best.id IS NULL THEN format('no active replica is named %s, or the row is on its way there', to_json($3))
         WHEN NOT best.is_eligible AND $3 IS NULL THEN format('no other active replica is eligible: the nearest, %s, %s', to_json(best.name), why_not_eligible)

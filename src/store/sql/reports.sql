@@ -49,9 +49,7 @@ BEGIN
     INSERT INTO track_record AS t
     SELECT c.worker_id, c.slot, r.token, r.sequence, r.failures, CASE WHEN r.failures > 0 THEN now() END,
            CASE WHEN r.error IS NOT NULL THEN now() END, _from_now(-r.since_run), _from_now(r.retry_in), r.error,
-           r.only_builds IS TRUE, NULL,
-           -- Only version 0.1.0 leaves `only_builds` out, and it does not say when it will tick next.
-           CASE WHEN r.only_builds IS NOT NULL THEN coalesce(_from_now(r.next_tick_in), 'infinity') END
+           r.only_builds, NULL, coalesce(_from_now(r.next_tick_in), 'infinity')
     FROM jsonb_to_recordset(reports) AS r (
         token bigint, sequence bigint, failures bigint, only_builds boolean, error text, since_run bigint, retry_in bigint,
         next_tick_in bigint),

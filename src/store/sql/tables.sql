@@ -5,7 +5,7 @@
 
 CREATE TABLE migration (
     version         integer PRIMARY KEY,
-    -- The oldest library schema version that still works once this migration is applied.
+    -- A library that knows only versions below this one refuses to start.
     compatible_from integer NOT NULL,
     applied_at      timestamptz NOT NULL DEFAULT now()
 );
@@ -172,8 +172,8 @@ CREATE TABLE lease (
     -- Set by the first sweep, so that not even a clock that goes back can revive it.
     ended      boolean NOT NULL DEFAULT false,
     draining   boolean NOT NULL DEFAULT false,
-    -- The version of the replica's library. Only 0.1.0 does not give one.
-    version    text NOT NULL DEFAULT '0.1.0',
+    -- The version of the replica's library.
+    version    text NOT NULL,
     labels     jsonb NOT NULL DEFAULT '{}',
     size       integer NOT NULL DEFAULT 1,
     -- The most weight that it claims, by kind.
@@ -182,7 +182,10 @@ CREATE TABLE lease (
     session     bigint NOT NULL DEFAULT 0,
     crash_grace interval,
     -- What the history says of its claims, if a witness ended it.
-    end_reason  text
+    end_reason  text,
+    -- The version of the schema that the replica's library knows. No other can take a lease.
+    format      integer NOT NULL,
+    CONSTRAINT live_replica_knows_this_schema CHECK (ended OR format = 3)
 );
 
 -- Leases that `drain` was called on. Its caller's transaction may stay open, so it locks no lease.
@@ -239,7 +242,7 @@ CREATE TABLE track_record (
     only_builds   boolean NOT NULL DEFAULT false,
     -- The leases that it has left because it failed there, since it last succeeded.
     failed_on     bigint[],
-    -- When the reporter meant to tick next. It is infinity for a long-running pass, and NULL from version 0.1.0.
+    -- When the reporter meant to tick next. It is infinity for a long-running pass.
     next_tick_at  timestamptz,
     PRIMARY KEY (worker_id, slot)
 );
@@ -312,9 +315,8 @@ CREATE TABLE lease_load (
     lease_id    bigint NOT NULL,
     kind        text COLLATE "C" NOT NULL,
     weight      bigint NOT NULL,
-    -- Its claims on slots, and those of them whose rows require no label.
+    -- Its claims on slots.
     slots       bigint NOT NULL,
-    plain_slots bigint NOT NULL,
     -- Rises with each claim, release and offer, but not with a changed weight.
     changes     bigint NOT NULL,
     -- How many of its claims have been freed. Replicas check the change feed against this.
@@ -326,7 +328,6 @@ CREATE TABLE lease_load (
 CREATE TABLE claim_placement (
     token        bigint PRIMARY KEY,
     weight       integer NOT NULL DEFAULT 1,
-    has_requires boolean NOT NULL DEFAULT false,
     arrival      text -- moved or failing
 );
 
@@ -341,7 +342,6 @@ CREATE TABLE offer (
     -- NULL until the giver has released the claim.
     expires_at   timestamptz,
     weight       integer NOT NULL,
-    has_requires boolean NOT NULL,
     kind         text COLLATE "C" NOT NULL,
     reason       text NOT NULL -- rebalance, moved or failing
 );

@@ -131,13 +131,14 @@ async fn a_dead_replicas_claims_are_freed_in_batches_and_rows_of_other_kinds_are
     let died = "
         INSERT INTO pgfleet.worker (kind, key) SELECT 'big', n FROM generate_series(1, 55000) n;
         INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'x');
-        SELECT pgfleet._claim(new_id, 0, ARRAY(SELECT id FROM pgfleet.worker), NULL, '{\"big\": 25000, \"job\": 1}')
-        FROM pgfleet._join('dead', '', '{big, job}', '{}', 300000000, NULL);
+        SELECT pgfleet._claim_picks(new_id, 0, NULL, ids, picks, '{25000, 1}')
+        FROM pgfleet._join('dead', '', '{big, job}', '{}', 300000000, NULL, '', '{}', 1, '{}', 3),
+             (SELECT array_agg(id) AS ids, array_agg(1 + (kind = 'job')::integer) AS picks FROM pgfleet.worker) declared;
         UPDATE pgfleet.lease SET expires_at = '2000-01-01'";
     sql.batch_execute(died).await.unwrap();
     let claims = async || value::<i64>(&sql, "SELECT count(*) FROM pgfleet.claim").await;
     assert_eq!(claims().await, 25_001);
-    sql.batch_execute("SELECT pgfleet._sweep_leases()").await.unwrap();
+    sql.batch_execute("SELECT pgfleet._sweep()").await.unwrap();
     assert_eq!(claims().await, 15_001);
 
     let a = Holder::start(replica(db.url(), "a", LONG).listen(false)).await;

@@ -74,7 +74,7 @@ async fn a_role_that_only_reads_and_writes_is_told_what_to_run_and_then_starts()
 }
 
 #[tokio::test]
-async fn a_newer_schema_is_used_if_compatible_and_otherwise_left_untouched() {
+async fn a_newer_schema_is_refused_and_left_untouched() {
     let db = TestDb::new().await;
     let sql = db.client().await;
     sql.batch_execute(&migration_sql("pgfleet").unwrap()).await.unwrap();
@@ -85,9 +85,6 @@ async fn a_newer_schema_is_used_if_compatible_and_otherwise_left_untouched() {
     let touched =
         "SELECT EXISTS (SELECT FROM pgfleet.worker) OR EXISTS (SELECT FROM pgfleet.replica)";
     assert!(!value::<bool>(&sql, touched).await);
-
-    sql.batch_execute("UPDATE pgfleet.migration SET compatible_from = 1").await.unwrap();
-    assert_eq!(Holder::of_x(db.url()).await.1.key(), "x");
 }
 
 #[tokio::test]
@@ -95,7 +92,7 @@ async fn any_name_will_do_for_the_schema() {
     let db = TestDb::new().await;
     let sql = ledger(&db).await;
     let longest = "é".repeat(31) + "x";
-    let names = ["public", "Select", r#"a "b", 'c' $$ \ %I; --"#, " ", &longest];
+    let names = ["public", "Select", r#"a "b", 'c' $$ $migration$ {work} \ %I; --"#, " ", &longest];
     for (n, name) in (0..).zip(names) {
         let a = stepping(replica(db.url(), "a", LONG).schema(name)).await;
         a.send(job(&n.to_string())).await.unwrap();

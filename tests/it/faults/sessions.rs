@@ -141,7 +141,7 @@ async fn abandoned(db: &TestDb) -> Client {
     let set_up = "
         SET search_path = pgfleet;
         INSERT INTO worker (kind, key) VALUES ('k', 'x'), ('k', 'y');
-        SELECT _join('a', '', '{k}', '{}', 300000000, NULL);
+        SELECT _join('a', '', '{k}', '{}', 300000000, NULL, '', '{}', 1, '{}', 3);
         INSERT INTO claim (worker_id, lease_id, slot, kind, key) SELECT w.id, l.id, 0, kind, key FROM worker w, lease l;
         SELECT _renew_on_session(id, 1, 1000000) FROM lease";
     holder.batch_execute(set_up).await.unwrap();

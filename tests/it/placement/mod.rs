@@ -7,7 +7,6 @@ mod labels;
 mod limits;
 mod locate;
 mod moves;
-mod old_replicas;
 mod sickness;
 
 use std::time::Duration;

@@ -1,5 +1,5 @@
-//! Migration 2, on the schema of the first release. `scripts/check-release` runs that release's
-//! own replicas and CLI against it.
+//! Migrating the schemas of the two releases. These tests play an older replica by calling its SQL
+//! functions; `scripts/check-release` runs the real ones.
 
 use std::time::Duration;
 
@@ -8,18 +8,22 @@ use tokio::time::sleep;
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
-use crate::support::backup::{Dump, FORMAT_1, tool};
-use crate::support::cli::{self, fails, json, ok};
+use crate::support::backup::{Dump, FORMAT_1, FORMAT_2, tool};
+use crate::support::cli::{self, fails, ok};
 use crate::support::db::{TestDb, connect};
-use crate::support::fleet::{LONG, replica, value};
-use crate::support::holder::Holder;
+use crate::support::fleet::value;
+use crate::support::holder::{Holder, until};
 use crate::support::logs::Logs;
 use crate::support::wait::{eventually, within};
 
-async fn of_the_first_release() -> (TestDb, Client) {
+const FORMATS: [(i32, &str); 2] = [(1, FORMAT_1), (2, FORMAT_2)];
+
+const EXPIRE: &str = "UPDATE pgfleet.lease SET expires_at = now()";
+
+async fn with_schema(script: &str) -> (TestDb, Client) {
     let db = TestDb::new().await;
     let sql = db.client().await;
-    sql.batch_execute(FORMAT_1).await.unwrap();
+    sql.batch_execute(script).await.unwrap();
     (db, sql)
 }
 
@@ -27,15 +31,41 @@ async fn version(sql: &Client) -> i32 {
     value(sql, "SELECT max(version) FROM pgfleet.migration").await
 }
 
-/// Joins and claims the row `x` as a replica of the first release does. Returns its lease and token.
+/// How a replica of the first release takes a lease. Both older schemas accept that.
+const JOIN: &str = "SELECT new_id FROM pgfleet._join('old', '', '{job}', '{}', 300000000, NULL)";
+
+/// Joins and claims the row `x`. Returns the lease and the token.
 async fn old_replica(sql: &Client) -> (i64, i64) {
     sql.batch_execute("INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'x')").await.unwrap();
-    let join = "SELECT new_id FROM pgfleet._join('old', '', '{job}', '{}', 300000000, NULL)";
-    let lease = value(sql, join).await;
+    let lease = value(sql, JOIN).await;
     let claim = format!(
         "SELECT first_token FROM pgfleet.worker, pgfleet._claim({lease}, 0, ARRAY[id], '{{true}}', '{{}}')"
     );
     (lease, value(sql, &claim).await)
+}
+
+async fn assert_it_is_shut_out(sql: &Client, (lease, token): (i64, i64)) {
+    assert!(!value::<bool>(sql, &format!("SELECT pgfleet._renew({lease})")).await);
+    let refusal = sql.batch_execute(&format!("SELECT pgfleet._hold({token}, false)")).await;
+    assert_eq!(refusal.unwrap_err().code().unwrap().code(), "PF001");
+    // The last is what a join that was under way at the migration goes on with.
+    for join in [
+        JOIN,
+        "SELECT pgfleet._join('old', '', '{job}', '{}', 300000000, NULL, '0.1.1', '{}', 1, '{}')",
+        "INSERT INTO pgfleet.lease (name, scope, kinds, pinned, ttl, expires_at, version)
+         VALUES ('old', '', '{job}', '{}', '5 min', now() + '5 min', '0.1.1')",
+    ] {
+        sql.batch_execute(join).await.unwrap_err();
+    }
+}
+
+/// Pipes a script to psql, and returns what that printed on standard error.
+async fn psql(db: &TestDb, script: &str, arguments: &[&str]) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, script).unwrap();
+    let mut psql = tokio::process::Command::new(db.server().bin_dir().join("psql"));
+    psql.args(["--no-psqlrc", db.url()]).args(arguments).stdin(file.reopen().unwrap());
+    String::from_utf8(psql.output().await.unwrap().stderr).unwrap()
 }
 
 async fn definitions(db: &TestDb) -> Vec<String> {
@@ -46,17 +76,19 @@ async fn definitions(db: &TestDb) -> Vec<String> {
 
 #[tokio::test]
 async fn an_upgraded_schema_is_the_same_as_a_new_one() {
-    let ((upgraded, sql), new) = (of_the_first_release().await, TestDb::new().await);
-    let dump = Dump::of(&upgraded, &[]).await;
+    let new = TestDb::new().await;
     ok(new.url(), "migrate").await;
     let expected = definitions(&new).await;
-    let is_as_new = async || {
-        let found = definitions(&upgraded).await;
+    let is_as_new = async |upgraded: &TestDb| {
+        ok(upgraded.url(), "migrate").await;
+        let found = definitions(upgraded).await;
         assert_eq!(found.iter().zip(&expected).find(|(found, expected)| found != expected), None);
         assert_eq!(found.len(), expected.len());
     };
-    ok(upgraded.url(), "migrate").await;
-    is_as_new().await;
+    is_as_new(&with_schema(FORMAT_2).await.0).await;
+    let (upgraded, sql) = with_schema(FORMAT_1).await;
+    let dump = Dump::of(&upgraded, &[]).await;
+    is_as_new(&upgraded).await;
 
     // This puts the old tables back, and leaves what the dump does not know of. Of that, only the views
     // would be in the way.
@@ -65,13 +97,12 @@ async fn an_upgraded_schema_is_the_same_as_a_new_one() {
     let mut restore = tokio::process::Command::new(upgraded.server().bin_dir().join("pg_restore"));
     restore.args(["--clean", "--dbname", upgraded.url(), dump.path()]).output().await.unwrap();
     assert_eq!(version(&sql).await, 1);
-    ok(upgraded.url(), "migrate").await;
-    is_as_new().await;
+    is_as_new(&upgraded).await;
 }
 
 #[tokio::test]
 async fn an_upgrade_lets_only_replicas_tell_whatever_the_default_privileges() {
-    let (db, sql) = of_the_first_release().await;
+    let (db, sql) = with_schema(FORMAT_1).await;
     let [runner, monitor] = ["runner", "monitor"].map(|role| format!("{}_{role}", db.name()));
     let grants = format!(
         "CREATE ROLE {runner}; CREATE ROLE {monitor};
@@ -91,78 +122,182 @@ async fn an_upgrade_lets_only_replicas_tell_whatever_the_default_privileges() {
 
 #[tokio::test]
 async fn the_printed_upgrade_applies_once_and_only_to_the_version_that_it_is_for() {
-    let (db, sql) = of_the_first_release().await;
-    let Err(Error::Schema(advice)) = Fleet::builder(db.url()).migrate(false).start().await else {
-        panic!("an old schema was accepted")
-    };
-    assert!(advice.contains("migrate --print --from 1"), "{advice}");
+    for (from, schema) in FORMATS {
+        let (db, sql) = with_schema(schema).await;
+        let refused = Fleet::builder(db.url()).migrate(false).start().await;
+        let Err(Error::Schema(advice)) = refused else { panic!("an old schema was accepted") };
+        let print = format!("migrate --print --from {from}");
+        assert!(advice.contains(&print), "{advice}");
 
-    let script = ok("", "migrate --print --from 1").await;
-    assert_eq!(script, migration_sql_from("pgfleet", 1).unwrap());
-    sql.batch_execute("SET default_transaction_isolation = serializable").await.unwrap();
-    for _ in 0..2 {
-        sql.batch_execute(&script).await.unwrap();
-        assert_eq!(version(&sql).await, 2);
+        let other = migration_sql_from("pgfleet", 3 - from.unsigned_abs()).unwrap();
+        let wrong = sql.batch_execute(&other).await.unwrap_err();
+        assert!(wrong.as_db_error().unwrap().hint().unwrap().contains(&print), "{wrong:?}");
+
+        let script = ok("", &print).await;
+        sql.batch_execute("SET default_transaction_isolation = serializable").await.unwrap();
+        for _ in 0..2 {
+            sql.batch_execute(&script).await.unwrap();
+            assert_eq!(version(&sql).await, 3);
+        }
+        Fleet::builder(db.url()).migrate(false).start().await.unwrap();
+
+        let empty = TestDb::new().await.client().await.batch_execute(&script).await.unwrap_err();
+        assert!(empty.as_db_error().unwrap().message().contains("holds no fleet"), "{empty:?}");
+        sql.batch_execute(&migration_sql_from("pgfleet", 3).unwrap()).await.unwrap();
     }
-    Fleet::builder(db.url()).migrate(false).start().await.unwrap();
-
-    let empty = TestDb::new().await.client().await.batch_execute(&script).await.unwrap_err();
-    assert!(empty.as_db_error().unwrap().message().contains("holds no fleet"), "{empty:?}");
-    assert_eq!(migration_sql_from("pgfleet", 0), migration_sql("pgfleet"));
-    sql.batch_execute(&migration_sql_from("pgfleet", 2).unwrap()).await.unwrap();
-    fails("", "migrate --print --from 3", 2, "version 2").await;
+    assert_eq!(migration_sql_from("pgfleet", 0).unwrap(), migration_sql("pgfleet").unwrap());
+    fails("", "migrate --print --from 4", 2, "version 4").await;
 }
 
 #[tokio::test]
-async fn a_migration_names_what_it_waits_for_and_keeps_no_renewal_waiting() {
-    for blocker in ["pg_dump", "a fenced transaction"] {
-        let (db, sql) = of_the_first_release().await;
-        let ((lease, token), logs) = (old_replica(&sql).await, Logs::capture());
-        let open = db.client().await;
-        let begin = match blocker {
-            "pg_dump" => {
-                "SET application_name = pg_dump; BEGIN; LOCK pgfleet.lease IN ACCESS SHARE MODE"
-                    .into()
-            }
-            _ => format!("BEGIN; SELECT pgfleet.save_checkpoint({token}, '7')"),
-        };
-        open.batch_execute(&begin).await.unwrap();
-        let who = "SELECT format('process %s (%s', pg_backend_pid(), current_setting('application_name'))";
-        let who: String = value(&open, who).await;
+async fn the_printed_sql_changes_nothing_outside_a_transaction() {
+    for (from, schema) in [(0, ""), (1, FORMAT_1), (2, FORMAT_2)] {
+        let (db, sql) = with_schema(schema).await;
+        let (before, script) =
+            (definitions(&db).await, migration_sql_from("pgfleet", from).unwrap());
+        let errors = psql(&db, &script, &[]).await;
+        assert!(errors.contains("must be applied in one transaction"), "{errors:.2000}");
+        assert!(definitions(&db).await == before, "the SQL from version {from} changed something");
+
+        psql(&db, &script, &["--single-transaction"]).await;
+        assert_eq!(version(&sql).await, 3);
+    }
+}
+
+#[tokio::test]
+async fn the_printed_sql_puts_its_callers_settings_back() {
+    let settings = "SELECT string_agg(name || '=' || setting, ' ' ORDER BY name) || current_setting('role')
+                    FROM pg_settings WHERE name NOT LIKE 'plpgsql.%'";
+    for (from, schema) in [(0, ""), (1, FORMAT_1), (2, FORMAT_2)] {
+        let (_db, sql) = with_schema(schema).await;
+        let tool = "CREATE SCHEMA app; SET search_path = app; BEGIN;
+                    SET LOCAL lock_timeout = '7s'; SET statement_timeout = '1min'";
+        sql.batch_execute(tool).await.unwrap();
+        let before: String = value(&sql, settings).await;
+        sql.batch_execute(&migration_sql_from("pgfleet", from).unwrap()).await.unwrap();
+        assert_eq!(value::<String>(&sql, settings).await, before);
+        sql.batch_execute("CREATE TABLE own (); COMMIT; SELECT FROM app.own").await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_migration_waits_for_older_replicas_and_shuts_them_out_afterwards() {
+    for (from, schema) in FORMATS {
+        let (db, sql) = with_schema(schema).await;
+        let (old, logs) = (old_replica(&sql).await, Logs::capture());
+        let advice =
+            r#"older pgfleet are running: "old"; stop them all, or run `pgfleet migrate --drain`"#;
+
+        let printed = migration_sql_from("pgfleet", from.unsigned_abs()).unwrap();
+        let refusal = sql.batch_execute(&printed).await.unwrap_err();
+        assert!(refusal.as_db_error().unwrap().message().contains(advice), "{refusal:?}");
 
         let starting = tokio::spawn(Fleet::builder(db.url()).start());
-        let mut command = cli::command(db.url(), &["migrate", "--timeout", "1s"]);
+        let mut command = cli::command(db.url(), &["migrate", "--timeout", "5s"]);
         let migrating = tokio::spawn(async move { cli::finish(&mut command).await });
-        eventually("a warning", async || logs.containing(&who).len(), |&count| count > 0).await;
-        // Any wait for a lock would be an error here. Other schemas do not wait either.
-        let work = format!(
-            "BEGIN; LOCK pgfleet.lease, pgfleet.claim, pgfleet.worker IN ROW EXCLUSIVE MODE NOWAIT;
-             SELECT pgfleet._renew({lease}); COMMIT"
-        );
-        for _ in 0..100 {
-            sql.batch_execute(&work).await.unwrap();
-            sleep(Duration::from_millis(25)).await;
-        }
-        within("another fleet", Fleet::builder(db.url()).schema("other").start()).await.unwrap();
-        assert_eq!(version(&sql).await, 1);
+        let warnings = async || logs.containing(advice).len();
+        eventually("a warning", warnings, |&count| count > 0).await;
+        let goes_on = format!("SELECT pgfleet._renew({}), pgfleet._hold({}, false)", old.0, old.1);
+        assert!(value::<bool>(&sql, &goes_on).await);
+        assert_eq!(value::<String>(&sql, "SELECT state FROM pgfleet.replica").await, "standby");
+        assert_eq!(version(&sql).await, from);
 
-        open.batch_execute("COMMIT").await.unwrap();
+        sql.batch_execute(EXPIRE).await.unwrap();
         within("the migration", starting).await.unwrap().unwrap();
-        let ran = migrating.await.unwrap();
-        assert!(ran.code == 0 && ran.err.contains(&who), "{ran:?}");
-        assert!(value::<bool>(&sql, &format!("SELECT pgfleet._renew({lease})")).await);
-        sql.batch_execute(&format!("SELECT pgfleet.fence({token})")).await.unwrap();
+        assert_eq!(migrating.await.unwrap().code, 0);
+        assert_it_is_shut_out(&sql, old).await;
+        let end = "SELECT reason FROM pgfleet.history WHERE event = 'expired'";
+        assert_eq!(value::<String>(&sql, end).await, "upgrade");
     }
 }
 
 #[tokio::test]
-async fn a_migration_finds_its_turn_among_fenced_transactions_that_always_overlap() {
-    let (db, sql) = of_the_first_release().await;
-    let (_, token) = old_replica(&sql).await;
+async fn migrate_with_drain_waits_until_the_older_replicas_hold_nothing() {
+    for (from, schema) in FORMATS {
+        let (db, sql) = with_schema(schema).await;
+        let old = old_replica(&sql).await;
+        let mut command = cli::command(db.url(), &["migrate", "--drain"]);
+        let migrating = tokio::spawn(async move { cli::finish(&mut command).await });
+        until(&sql, "SELECT state = 'draining' FROM pgfleet.replica").await;
+        // One that restarts meanwhile is asked too.
+        sql.batch_execute(JOIN).await.unwrap();
+        until(&sql, "SELECT bool_and(state = 'draining') FROM pgfleet.replica").await;
+        sleep(Duration::from_millis(1500)).await;
+        assert_eq!(version(&sql).await, from);
+
+        let release = format!("SELECT pgfleet._release('{{{}}}', '{{drain}}')", old.1);
+        sql.batch_execute(&release).await.unwrap();
+        let ran = migrating.await.unwrap();
+        assert!(ran.code == 0 && ran.err.contains(r#"hand their rows back: "old""#), "{ran:?}");
+        assert_it_is_shut_out(&sql, old).await;
+    }
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_migrate_drains_nobody() {
+    let (db, sql) = with_schema(FORMAT_2).await;
+    old_replica(&sql).await;
+    let role = format!("{}_runner", db.name());
+    let grants = format!(
+        "CREATE ROLE {role} LOGIN PASSWORD 'pw'; GRANT USAGE ON SCHEMA pgfleet TO {role};
+         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA pgfleet TO {role}"
+    );
+    sql.batch_execute(&grants).await.unwrap();
+    fails(&db.url_as(&role, "pw"), "migrate --drain", 3, "this role may not apply").await;
+    assert_eq!(value::<String>(&sql, "SELECT state FROM pgfleet.replica").await, "standby");
+}
+
+#[tokio::test]
+async fn a_migration_ends_the_transaction_of_a_frozen_replica() {
+    for (_, schema) in FORMATS {
+        let (db, sql) = with_schema(schema).await;
+        let (old, frozen) = (old_replica(&sql).await, db.client().await);
+        let begin = format!("BEGIN; SELECT pgfleet.save_checkpoint({}, '7')", old.1);
+        frozen.batch_execute(&begin).await.unwrap();
+        sql.batch_execute(EXPIRE).await.unwrap();
+        ok(db.url(), "migrate").await;
+        frozen.batch_execute("COMMIT").await.unwrap_err();
+        assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM pgfleet.checkpoint").await, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_migration_names_the_transaction_that_it_waits_for_and_keeps_nobody_waiting() {
+    let (db, sql) = with_schema(FORMAT_2).await;
+    let (open, logs) = (db.client().await, Logs::capture());
+    let dump = "SET application_name = pg_dump; BEGIN; LOCK pgfleet.lease IN ACCESS SHARE MODE";
+    open.batch_execute(dump).await.unwrap();
+    let who: String = value(&open, "SELECT format('process %s (pg_dump', pg_backend_pid())").await;
+
+    let starting = tokio::spawn(Fleet::builder(db.url()).start());
+    eventually("a warning", async || logs.containing(&who).len(), |&count| count > 0).await;
+    // Any wait for a lock would be an error here. Other schemas do not wait either.
+    let work = "BEGIN; LOCK pgfleet.lease, pgfleet.worker IN ROW EXCLUSIVE MODE NOWAIT; COMMIT";
+    for _ in 0..40 {
+        sql.batch_execute(work).await.unwrap();
+        sleep(Duration::from_millis(25)).await;
+    }
+    within("another fleet", Fleet::builder(db.url()).schema("other").start()).await.unwrap();
+
+    // A replica that joins during the wait is waited for too.
+    sql.batch_execute(JOIN).await.unwrap();
+    open.batch_execute("COMMIT").await.unwrap();
+    let warnings = async || logs.containing("older pgfleet are running").len();
+    eventually("a warning", warnings, |&count| count > 0).await;
+    assert_eq!(version(&sql).await, 2);
+    sql.batch_execute(EXPIRE).await.unwrap();
+    within("the migration", starting).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn a_migration_finds_its_turn_among_transactions_of_the_app_that_always_overlap() {
+    let (db, sql) = with_schema(FORMAT_2).await;
+    sql.batch_execute("INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'x')").await.unwrap();
     let mut load = tokio::task::JoinSet::new();
     for n in 0..4 {
         let client = db.client().await;
-        let work = format!("BEGIN; SELECT pgfleet.fence({token}), pg_sleep(0.3{n}{n}); COMMIT");
+        let work =
+            format!("BEGIN; SELECT pgfleet.tell('job', 'x', '1'), pg_sleep(0.3{n}{n}); COMMIT");
         load.spawn(async move {
             loop {
                 client.batch_execute(&work).await.unwrap();
@@ -171,21 +306,8 @@ async fn a_migration_finds_its_turn_among_fenced_transactions_that_always_overla
         sleep(Duration::from_millis(80)).await;
     }
     ok(db.url(), "migrate").await;
-    assert_eq!(version(&sql).await, 2);
-    assert!(load.try_join_next().is_none(), "a fenced transaction failed");
-}
-
-#[tokio::test]
-async fn the_replica_view_shows_each_replicas_library_version() {
-    let (db, sql) = of_the_first_release().await;
-    old_replica(&sql).await;
-    let _new = Holder::start(replica(db.url(), "new", LONG)).await;
-    let join = "SELECT pgfleet._join('rolled back', '', '{job}', '{}', 300000000, NULL)";
-    sql.batch_execute(join).await.unwrap();
-    let replicas = json(db.url(), "replicas").await;
-    let versions: Vec<_> = replicas.as_array().unwrap().iter().map(|row| &row["version"]).collect();
-    assert_eq!(versions, [env!("CARGO_PKG_VERSION"), "0.1.0", "0.1.0"]);
-    assert!(ok(db.url(), "replicas").await.contains("0.1.0"));
+    assert_eq!(version(&sql).await, 3);
+    assert!(load.try_join_next().is_none(), "a transaction of the app failed");
 }
 
 #[tokio::test]
@@ -209,8 +331,7 @@ async fn grants_from_before_the_upgrade_still_suffice_and_give_no_new_power() {
     let (a, tick) = Holder::of_x(&runner).await;
     tick.transaction().await.unwrap().commit().await.unwrap();
     admin.batch_execute("UPDATE pgfleet.horizon SET marked_at = '2000-01-01'").await.unwrap();
-    crate::support::holder::until(&admin, "NOT EXISTS (SELECT FROM pgfleet.saved_checkpoint)")
-        .await;
+    until(&admin, "NOT EXISTS (SELECT FROM pgfleet.saved_checkpoint)").await;
     for line in ["status", "top", "runs"] {
         ok(&monitor, line).await;
     }
@@ -218,7 +339,7 @@ async fn grants_from_before_the_upgrade_still_suffice_and_give_no_new_power() {
         "SELECT pgfleet.wake('job', 'x')",
         "SELECT pgfleet.fire('job', 'x')",
         "SELECT pgfleet._sweep()",
-        "SELECT pgfleet._join('m', '', '{}', '{}', 1, NULL)",
+        "INSERT INTO pgfleet.lease DEFAULT VALUES",
         "SELECT pgfleet._prepare_tokens()",
         "SELECT pgfleet._prepare_lease_id()",
         "SELECT pgfleet._restore_setting()",
@@ -234,7 +355,7 @@ async fn grants_from_before_the_upgrade_still_suffice_and_give_no_new_power() {
 
 #[tokio::test]
 async fn an_upgrade_keeps_what_a_team_has_closed() {
-    let (db, sql) = of_the_first_release().await;
+    let (db, sql) = with_schema(FORMAT_1).await;
     let closed = "REVOKE EXECUTE ON FUNCTION pgfleet.drain FROM PUBLIC;
                   ALTER VIEW pgfleet.checkpoint SET (security_barrier = true)";
     sql.batch_execute(closed).await.unwrap();

@@ -14,6 +14,9 @@ use super::wait::within;
 /// The schema as the first release creates it.
 pub const FORMAT_1: &str = include_str!("../../fixtures/format-1.sql");
 
+/// The same of the second release.
+pub const FORMAT_2: &str = include_str!("../../fixtures/format-2.sql");
+
 async fn output(command: &mut Command) -> String {
     let output = within("a program to end", command.kill_on_drop(true).output()).await.unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use crate::row::Token;
 use crate::sim::{Database, Fence};
-use crate::store::{LeaseId, Store};
+use crate::store::Store;
 
 /// A database that the contract can run against.
 #[async_trait(?Send)]
@@ -28,9 +28,6 @@ pub trait Backend: Sized {
 
     /// Asks the replicas of this name to drain, as an operator does.
     async fn ask_to_drain(&self, name: &str);
-
-    /// Makes a lease that has just joined one of version 0.1.0.
-    async fn make_old(&self, lease: LeaseId);
 }
 
 /// Whether a sweep or a release can end a fenced transaction.
@@ -68,9 +65,5 @@ impl Backend for Database {
 
     async fn ask_to_drain(&self, name: &str) {
         Self::ask_to_drain(self, name);
-    }
-
-    async fn make_old(&self, lease: LeaseId) {
-        Self::make_old(self, lease);
     }
 }

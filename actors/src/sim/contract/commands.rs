@@ -147,7 +147,7 @@ pub async fn only_a_schedule_with_room_can_be_fired(backend: &impl Backend) {
     assert_eq!(client.apply(Fire::kind(KIND)).await, 1);
 }
 
-/// A holder of version 0.1.0 answers the wake, and leaves the request.
+/// A holder may answer the wake, and lose the row before it has fired.
 pub async fn a_requested_firing_wakes_each_new_holder(backend: &impl Backend) {
     let mut client = Client::new(backend).await;
     let row = client.put("a", |row| row.config(json!({"cron": "@daily"}))).await;

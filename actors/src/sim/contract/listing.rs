@@ -209,5 +209,5 @@ pub async fn a_claim_on_a_row_with_no_limit_has_weight_and_no_slot(backend: &imp
     client.list().await;
     client.claim(row).await;
     let load = client.list().await.members.expect("a load changed")[0].load(KIND);
-    assert_eq!((load.weight, load.slots, load.plain_slots), (1, 0, 0));
+    assert_eq!((load.weight, load.slots), (1, 0));
 }

@@ -47,15 +47,6 @@ pub async fn a_row_that_stops_suiting_during_an_attempt_is_not_claimed(backend: 
     assert_eq!(client.take(&rows, 3).await, []);
 }
 
-/// It lists rows through a function of its own, which the tests on Postgres cover.
-pub async fn an_old_replica_never_claims_a_row_that_requires_labels(backend: &impl Backend) {
-    let (new, old) = (Client::new(backend).await, Client::old(backend).await);
-    let row = new.put("a", |row| row.requires([("gpu", "yes")])).await;
-    assert_eq!(old.try_claim(row).await, None);
-    let members = new.members().await;
-    assert_eq!(members.iter().map(|member| member.counts_only).collect::<Vec<_>>(), [false, true]);
-}
-
 /// The members come with it only if some row is free.
 pub async fn a_vacancy_names_the_holders_and_counts_the_open_slots(backend: &impl Backend) {
     let [holder, client] = clients(backend).await;
@@ -81,11 +72,11 @@ pub async fn a_load_is_the_sum_of_the_claims(backend: &impl Backend) {
     let heavy = client.claim(client.put("a", |row| row.weight(40)).await).await;
     client.claim(client.put("b", |row| row.weight(2).requires([("gpu", "yes")])).await).await;
     let before = client.load().await;
-    assert_eq!((before.weight, before.slots, before.plain_slots), (42, 2, 1));
+    assert_eq!((before.weight, before.slots), (42, 2));
     client.put("a", |row| row.weight(7)).await;
     client.release(&heavy).await;
     let after = client.load().await;
-    assert_eq!((after.weight, after.slots, after.plain_slots), (2, 1, 0));
+    assert_eq!((after.weight, after.slots), (2, 1));
     assert!(0 < before.changes && before.changes < after.changes);
 }
 
@@ -103,7 +94,7 @@ pub async fn a_claim_counts_as_it_was_made_until_it_is_reweighed(backend: &impl 
         client.store.reweigh(client.lease, &[row]).await.unwrap();
         assert_eq!(client.list().await.members.is_some(), is_news);
     }
-    assert_eq!(client.load().await, Load { weight: 5, plain_slots: 0, ..before });
+    assert_eq!(client.load().await, Load { weight: 5, ..before });
     assert_eq!(client.claims().await[0].weight, 5);
 }
 

@@ -123,7 +123,6 @@ macro_rules! store_contract {
             a_member_is_listed_as_it_joined
             a_row_is_claimed_only_with_every_label_that_it_requires
             a_row_that_stops_suiting_during_an_attempt_is_not_claimed
-            an_old_replica_never_claims_a_row_that_requires_labels
             a_vacancy_names_the_holders_and_counts_the_open_slots
             a_load_is_the_sum_of_the_claims
             a_claim_counts_as_it_was_made_until_it_is_reweighed
@@ -245,14 +244,6 @@ impl Client {
             Candidate { ceilings: [(KIND.into(), weight)].into(), ..candidate("") },
         )
         .await
-    }
-
-    /// A manager of version 0.1.0.
-    async fn old(backend: &impl Backend) -> Self {
-        let client = Self::joined(backend, candidate("")).await;
-        backend.make_old(client.lease).await;
-        assert_eq!(client.claim_manager().await, Standing::Managing);
-        client
     }
 
     async fn managing(backend: &impl Backend, candidate: Candidate) -> Self {

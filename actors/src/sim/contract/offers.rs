@@ -48,8 +48,8 @@ pub async fn an_offer_counts_for_its_recipient_at_once(backend: &impl Backend) {
     let offered = giver.store.offer(&giver.batch(&[row], &recipient, Rebalance)).await.unwrap();
     assert_eq!(offered.accepted, Some(vec![row]));
     let [from, to] = [0, 1].map(|place| offered.members[place].load(KIND));
-    assert_eq!((from.weight, from.leaving, from.slots, from.plain_slots), (0, 5, 0, 0));
-    assert_eq!((to.weight, to.leaving, to.arriving, to.slots, to.plain_slots), (5, 0, 5, 1, 1));
+    assert_eq!((from.weight, from.leaving, from.slots), (0, 5, 0));
+    assert_eq!((to.weight, to.leaving, to.arriving, to.slots), (5, 0, 5, 1));
     assert!(from.changes > before[0].changes() && to.changes > before[1].changes());
     assert_eq!((offered.members[0].open_offers, offered.members[1].open_offers), (1, 0));
     assert_eq!(recipient.list().await.members, Some(offered.members));
@@ -58,16 +58,14 @@ pub async fn an_offer_counts_for_its_recipient_at_once(backend: &impl Backend) {
     assert_eq!(recipient.try_claim(row).await, None);
 }
 
-/// A replica of version 0.1.0 is kept out too. The claim takes the offer's place in the load.
+/// The claim takes the offer's place in the load.
 pub async fn only_the_recipient_can_claim_an_offered_slot(backend: &impl Backend) {
     let [giver, recipient, other] = clients(backend).await;
-    let old = Client::old(backend).await;
     let claim = giver.claim(giver.put("a", |row| row.weight(5)).await).await;
     let (row, opened) = (claim.row, giver.give(&claim, &recipient, Rebalance).await);
     let found =
         [other.find_free(&[row]).await.vacancies, recipient.find_free(&[row]).await.vacancies];
-    let taken =
-        [giver.take(&[row], 1).await, other.take(&[row], 1).await, old.take(&[row], 1).await];
+    let taken = [giver.take(&[row], 1).await, other.take(&[row], 1).await];
     let counted = recipient.load().await.weight;
     // On a slow machine the offer may have lapsed.
     if opened.elapsed() < OFFER_TIME {
@@ -238,17 +236,16 @@ pub async fn a_move_without_a_name_picks_the_lowest_load_afterwards(backend: &im
 
 /// A row that is where it should be is no error.
 pub async fn a_move_that_cannot_be_made_is_refused(backend: &impl Backend) {
-    let (holder, old) = (Client::named(backend, "holder", 1).await, Client::old(backend).await);
+    let holder = Client::named(backend, "holder", 1).await;
     let full =
         Candidate { name: "full".into(), ceilings: [(KIND.into(), 1)].into(), ..candidate("") };
     Client::managing(backend, full).await;
     Client::managing(backend, Candidate { name: "abroad".into(), ..candidate("us") }).await;
     holder.claim(holder.put("a", |row| row.weight(2).scope("eu")).await).await;
     holder.claim(holder.declare("all", Target::NoLimit).await).await;
-    old.claim(holder.declare("old", 1).await).await;
     holder.declare("free", 1).await;
     let named = ["full", "abroad", "nobody"].map(|name| Move::new(KIND, "a").to(name));
-    for refused in named.into_iter().chain(["all", "old", "free"].map(|key| Move::new(KIND, key))) {
+    for refused in named.into_iter().chain(["all", "free"].map(|key| Move::new(KIND, key))) {
         let answer = holder.store.apply(&refused.clone().into()).await;
         assert!(matches!(answer, Err(Error::Invalid(_))), "{refused:?}: {answer:?}");
     }

@@ -102,14 +102,14 @@ pub async fn a_late_renewal_does_not_put_an_earlier_session_back(backend: &impl 
     assert_eq!(witness.sightings().await.sessions, [expected]);
 }
 
-/// Such are the leases of version 0.1.0, those with no `crash_grace`, and those behind a pooler.
+/// Such are the leases with no `crash_grace`, and those behind a pooler.
 pub async fn a_lease_whose_session_is_not_watched_is_never_ended(backend: &impl Backend) {
-    let (old, [plain, pooled, witness]) = (Client::old(backend).await, clients(backend).await);
+    let [plain, pooled, witness] = clients(backend).await;
     drop(pooled.renew_on(1, Some(GRACE)).await);
     witness.sees_it_gone().await;
     drop(pooled.renew_on(2, None).await);
     assert_eq!(witness.sightings().await.sessions, []);
-    for (holder, number) in [(&old, 0), (&plain, 0), (&pooled, 1), (&pooled, 2)] {
+    for (holder, number) in [(&plain, 0), (&pooled, 1), (&pooled, 2)] {
         assert!(!witness.ends(holder, number).await);
     }
 }

@@ -1,4 +1,4 @@
-//! Rule 3. Every test also has each claim checked against its holder's ceiling.
+//! Ceilings. Every test also has each claim checked against its holder's ceiling.
 
 use pgfleet_actors::messages::Remove;
 

@@ -1,4 +1,4 @@
-//! Rule 1, and balance across scopes and labels.
+//! Eligibility, and balance across scopes and labels.
 
 use pgfleet_actors::pass::StopReason;
 use pgfleet_actors::row::Target;

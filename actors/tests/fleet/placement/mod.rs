@@ -1,11 +1,10 @@
-//! Where rows run: labels, weights, ceilings, sick replicas, `Move`, and replicas of version 0.1.0.
+//! Where rows run: labels, weights, ceilings, sick replicas and `Move`.
 //!
 //! `--nocapture` prints the figures that the tests measure.
 
 mod ceilings;
 mod labels;
 mod moves;
-mod old_replicas;
 mod sickness;
 mod weights;
 

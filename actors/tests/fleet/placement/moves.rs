@@ -1,4 +1,4 @@
-//! Rule 5.
+//! Moving a row on request.
 
 use pgfleet_actors::Error;
 use pgfleet_actors::messages::Move;

@@ -1,4 +1,4 @@
-//! Rule 4.
+//! Rows that fail on one replica, and work on another.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

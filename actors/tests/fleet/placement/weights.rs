@@ -1,4 +1,4 @@
-//! Rule 2, with weights and sizes.
+//! Balance, with weights and sizes.
 
 use pgfleet_actors::sim::Step;
 use rand::rngs::SmallRng;

@@ -131,7 +131,7 @@ impl Fleet<'_> {
         }
     }
 
-    /// Rule 2, but for the rows that balance leaves alone by design.
+    /// Whether the loads are even, but for the rows that balance leaves alone by design.
     pub fn is_settled(&self) -> Result<(), String> {
         let counts = |holding: &Holding| {
             let claim = self.w.db.read_claim(holding.token).expect("it stands");

@@ -48,14 +48,9 @@ impl Audit {
     }
 }
 
-fn check_placement(
-    Terms { row, holder, counts_only, weight_held }: &Terms,
-) -> Result<(), &'static str> {
+fn check_placement(Terms { row, holder, weight_held }: &Terms) -> Result<(), &'static str> {
     if !is_eligible(row, &holder.kinds, &holder.scope, &holder.labels) {
         return Err("a row was claimed by a replica that is not eligible");
-    }
-    if *counts_only && !row.requires.is_empty() {
-        return Err("a replica of version 0.1.0 claimed a row that requires labels");
     }
     if weight_held.as_ref() > holder.ceilings.get(&*row.kind) {
         return Err("a claim took a replica over its ceiling");

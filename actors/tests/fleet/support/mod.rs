@@ -6,7 +6,6 @@ mod grace;
 mod link;
 mod link_mail;
 pub mod logs;
-mod old_replica;
 mod process;
 mod sessions;
 mod settled;

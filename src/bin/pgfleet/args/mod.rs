@@ -149,5 +149,9 @@ pub enum Command {
         /// Print the SQL that upgrades a schema of this version. Version 0 is no schema
         #[arg(long, value_name = "VERSION", default_value_t = 0, requires = "print")]
         from: u32,
+        /// Ask the replicas of an older version to drain, and migrate once they hold nothing. Without
+        /// this, it waits until they have stopped
+        #[arg(long, conflicts_with = "print")]
+        drain: bool,
     },
 }

@@ -1,4 +1,4 @@
--- Migration 2, first part: what takes time on a large fleet. No renewal waits for any of it.
+-- Migration 2: labels and weights, mail, requested firings, and the record of runs.
 --
 -- Restoring a dump of version 1 with --clean leaves this migration's new objects behind, hence the
 -- IF NOT EXISTS.
@@ -173,20 +173,79 @@ BEGIN
     END LOOP;
 END $$;
 
--- Removed rows whose checkpoints have not been swept yet. The second part adds those that are
--- removed after this snapshot.
-SELECT set_config('pgfleet.removals_seen', pg_current_snapshot()::text, true);
+-- Removed rows whose checkpoints have not been swept yet.
 INSERT INTO worker_removal
 (SELECT worker_id FROM saved_checkpoint UNION ALL SELECT worker_id FROM track_record UNION ALL SELECT worker_id FROM claim)
-EXCEPT SELECT id FROM worker
-ON CONFLICT DO NOTHING;
+EXCEPT SELECT id FROM worker;
 
--- A claim that waited for the index instead of this lock would have `lease` locked meanwhile.
-SELECT _lock_claims();
 CREATE INDEX IF NOT EXISTS claim_lease_idx ON claim (lease_id, token) WHERE NOT starts_with(kind, 'pgfleet.');
 
--- No claim changes from here to the commit, so these counts stay true.
-LOCK claim IN SHARE MODE;
-INSERT INTO lease_load
-SELECT lease_id, kind, count(*), count(*) FILTER (WHERE slot >= 0), count(*) FILTER (WHERE slot >= 0), 0
-FROM claim WHERE kind <> 'pgfleet.manager' GROUP BY lease_id, kind;
+ALTER TABLE worker
+    ADD COLUMN requires jsonb NOT NULL DEFAULT '{}', ADD COLUMN weight integer NOT NULL DEFAULT 1,
+    ADD COLUMN expression_set_at timestamptz,
+    ADD CONSTRAINT weight_is_1_to_1000000 CHECK (weight BETWEEN 1 AND 1000000) NOT VALID,
+    ADD CONSTRAINT requires_is_an_object_of_strings
+        CHECK (requires = '{}' OR jsonb_typeof(requires) = 'object' AND NOT requires @? 'strict $.* ? (@.type() != "string")') NOT VALID,
+    ADD CONSTRAINT requires_has_at_most_32_labels
+        CHECK (requires = '{}' OR (_measure_labels(requires)).how_many <= 32) NOT VALID,
+    ADD CONSTRAINT label_names_are_1_to_128_bytes
+        CHECK (requires = '{}' OR (_measure_labels(requires)).shortest_name > 0 AND (_measure_labels(requires)).longest_name <= 128) NOT VALID,
+    ADD CONSTRAINT label_values_are_at_most_512_bytes
+        CHECK (requires = '{}' OR (_measure_labels(requires)).longest_value <= 512) NOT VALID,
+    ADD CONSTRAINT manager_row_requires_no_labels CHECK (kind <> 'pgfleet.manager' OR requires = '{}') NOT VALID;
+COMMENT ON COLUMN worker.requires IS 'The labels that its holder must have, as an object of strings.';
+COMMENT ON COLUMN worker.weight IS 'Its cost against other rows of its kind.';
+COMMENT ON COLUMN worker.expression_set_at IS 'Internal. When a schedule''s expression or zone was set, if that was before configured_at.';
+COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
+ALTER TABLE lease
+    ADD COLUMN version text NOT NULL DEFAULT '0.1.0', ADD COLUMN labels jsonb NOT NULL DEFAULT '{}',
+    ADD COLUMN size integer NOT NULL DEFAULT 1, ADD COLUMN ceilings jsonb NOT NULL DEFAULT '{}',
+    ADD COLUMN session bigint NOT NULL DEFAULT 0, ADD COLUMN crash_grace interval, ADD COLUMN end_reason text;
+ALTER TABLE track_record
+    ADD COLUMN only_builds boolean NOT NULL DEFAULT false, ADD COLUMN failed_on bigint[], ADD COLUMN next_tick_at timestamptz;
+ALTER TABLE saved_checkpoint ADD COLUMN due_at timestamptz;
+ALTER TABLE horizon
+    ADD COLUMN next_change xid8, ADD COLUMN last_wake_id bigint, ADD COLUMN last_wake_xid xid8,
+    ADD COLUMN last_removal bigint, ADD COLUMN asks_due_at timestamptz;
+
+DROP TABLE holding;
+DROP FUNCTION _prune(pg_snapshot), _end_lease(bigint, text, text), _count(bigint, text[], integer),
+              _free(bigint[], text, text), _claimable(bigint, bigint[], boolean[]);
+
+-- These only carry their grants. Their definitions replace them once all migrations have run.
+CREATE OR REPLACE FUNCTION tell(kind text, key text, body jsonb) RETURNS bigint LANGUAGE sql RETURN NULL::bigint;
+CREATE VIEW mail AS SELECT;
+CREATE VIEW run AS SELECT;
+CREATE VIEW activity AS SELECT;
+CREATE VIEW row_activity AS SELECT;
+
+-- Mail goes to the replicas' roles alone, whatever the default privileges say, as they can write to the
+-- mailboxes anyway. The other views go to whoever may read `worker_state`, with its options.
+REVOKE EXECUTE ON FUNCTION tell FROM PUBLIC;
+DO $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT format(action, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+        FROM (SELECT 1 AS step, 'REVOKE EXECUTE ON FUNCTION tell FROM %s' AS action, acl.grantee
+              FROM pg_proc, aclexplode(proacl) AS acl WHERE oid = 'tell(text, text, jsonb)'::regprocedure
+              UNION ALL
+              SELECT 2, 'GRANT EXECUTE ON FUNCTION tell TO %1$s; GRANT SELECT ON mail TO %1$s', acl.grantee
+              FROM pg_class, aclexplode(relacl) AS acl WHERE oid = 'claim'::regclass AND acl.privilege_type = 'INSERT'
+              UNION ALL
+              SELECT 2, 'GRANT SELECT ON run, activity, row_activity TO %s', acl.grantee
+              FROM pg_class, aclexplode(relacl) AS acl WHERE oid = 'worker_state'::regclass AND acl.privilege_type = 'SELECT') changes
+        WHERE grantee <> (SELECT relowner FROM pg_class WHERE oid = 'claim'::regclass)
+        ORDER BY step
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+    FOR statement IN
+        SELECT format('ALTER VIEW %I SET (%s)', added, array_to_string(reloptions, ', '))
+        FROM pg_class, unnest('{run, activity, row_activity}'::text[]) AS added
+        WHERE oid = 'worker_state'::regclass AND reloptions IS NOT NULL
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END $$;
