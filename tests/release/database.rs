@@ -1,4 +1,4 @@
-//! A database as a team has it that runs the release with the least grants of its manual.
+//! A database as a team has it that runs a release with the least grants of its manual.
 
 use pgfleet::testing::TempPostgres;
 use tokio::process::Command;
@@ -6,7 +6,7 @@ use tokio_postgres::types::FromSqlOwned;
 use tokio_postgres::{Client, NoTls};
 
 use crate::ledger;
-use crate::programs::{Version, output, release_dir};
+use crate::programs::{Version, output};
 
 pub const ADMIN: &str = "postgres";
 pub const MIGRATOR: &str = "fleet_migrator";
@@ -27,19 +27,19 @@ pub struct Database {
 }
 
 impl Database {
-    /// Starts a server with the release's schema, the roles of its manual and the app's tables.
-    pub async fn of_the_release() -> Self {
+    /// Starts a server with a release's schema, the roles of its manual and the app's tables.
+    pub async fn of(release: Version) -> Self {
         let server = TempPostgres::builder().setting("log_line_prefix", "%u %e ").start().unwrap();
         let db = Self { admin: connect(server.url()).await, server };
         let password = db.server.url().split([':', '@']).nth(2).unwrap();
         for role in [MIGRATOR, REPLICA, APP, MONITOR] {
             db.execute(&format!("CREATE ROLE {role} LOGIN PASSWORD '{password}'")).await;
         }
-        db.execute(&documented("### The migrator")).await;
-        Version::Release.run(&db.url(MIGRATOR), "migrate").await;
+        db.execute(&documented(release, "### The migrator")).await;
+        release.run(&db.url(MIGRATOR), "migrate").await;
         let migrator = db.connect(MIGRATOR).await;
         for heading in ["### A replica", "### An app that declares", "### A read-only monitor"] {
-            migrator.batch_execute(&documented(heading)).await.unwrap();
+            migrator.batch_execute(&documented(release, heading)).await.unwrap();
         }
         db.execute(ledger::TABLES).await;
         db
@@ -62,35 +62,12 @@ impl Database {
         Version::Today.run(&self.url(REPLICA), "replicas").await;
     }
 
-    /// Everything that defines the schema: its objects, their grants, and the migrations applied.
-    pub async fn definition(&self) -> (Vec<String>, Vec<String>) {
-        let mut pg_dump = self.client_program("pg_dump");
-        pg_dump.args(["--schema-only", "--schema=pgfleet", &self.url(ADMIN)]);
-        let dump = output(&mut pg_dump, "", 0).await;
-        // The lines for psql hold a random key.
-        let lines = dump.lines().filter(|line| !line.starts_with('\\')).map(str::to_owned);
-        let migrations = "SELECT m::text FROM pgfleet.migration m ORDER BY version";
-        (lines.collect(), self.column(migrations).await)
-    }
-
     /// A replica rides out a refused statement, so only the server's log is sure to show one.
     /// SQLSTATE class 42 covers missing grants, functions, tables and columns.
-    ///
-    /// A call that was waiting for the migration's locks may find a part of the old schema gone. That
-    /// is intended, and the replica tries again, so it can happen only once on each connection.
     pub fn assert_no_statement_was_refused(&self) {
         let (log, refusal) = (self.server.log().unwrap(), format!("{REPLICA} 42"));
-        let migration = include_str!("../../src/store/migrations/0002/locked.sql");
-        let dropped = migration.split_once("DROP TABLE holding;").unwrap().1;
-        let was_dropped = |line: &&str| {
-            let function = line.split_once("function ").and_then(|(_, rest)| rest.split_once('('));
-            let is_gone = function.is_some_and(|(name, _)| dropped.contains(&format!("{name}(")));
-            line.contains("does not exist") && (is_gone || line.contains("relation \"holding\""))
-        };
-        let errors = log.lines().filter(|line| line.starts_with(&refusal));
-        let (overtaken, refused): (Vec<_>, Vec<_>) =
-            errors.filter(|line| line.contains("ERROR:")).take(20).partition(was_dropped);
-        assert!(overtaken.len() < 10, "calls kept failing after the migration: {overtaken:#?}");
+        let is_refusal = |line: &&str| line.starts_with(&refusal) && line.contains("ERROR:");
+        let refused: Vec<_> = log.lines().filter(is_refusal).take(20).collect();
         assert!(refused.is_empty(), "the schema refused a replica's statements: {refused:#?}");
     }
 
@@ -135,9 +112,9 @@ async fn connect(url: &str) -> Client {
     client
 }
 
-/// The first block of SQL under a heading of the release's manual.
-fn documented(heading: &str) -> String {
-    let manual = std::fs::read_to_string(release_dir().join("source/docs/sql.md")).unwrap();
+/// The first block of SQL under a heading of a release's manual.
+fn documented(release: Version, heading: &str) -> String {
+    let manual = std::fs::read_to_string(release.dir().join("source/docs/sql.md")).unwrap();
     let (_, section) = manual.split_once(heading).unwrap();
     section.split_once("```sql\n").unwrap().1.split_once("```").unwrap().0.to_owned()
 }

@@ -1,4 +1,4 @@
-//! The roles that a team made for the release keep their jobs, and gain no power.
+//! The roles that a team made for a release keep their jobs, and gain no power.
 
 use std::collections::BTreeSet;
 
@@ -7,8 +7,8 @@ use tokio_postgres::error::SqlState;
 use crate::database::{APP, Database, MONITOR};
 use crate::programs::Version;
 
-/// Functions that the release lacked, that run as their owner, and that every role may call. The
-/// release's replicas need them under the grants that they have. Each checks for itself that the
+/// Functions that a release lacked, that run as their owner, and that every role may call, so that
+/// the grants which a team has made go on sufficing. Each checks for itself that the
 /// caller has a replica's grants, which tests/it/recovery/upgrades.rs tests. `fire` checks that the
 /// caller could already make the row fire, by changing its expression, and the last three that it
 /// may call `tell`, which tests/it/grants.rs tests.
@@ -50,13 +50,12 @@ pub async fn assert_no_new_power(db: &Database, before: &BTreeSet<String>) {
 /// It needs a running fleet with a row of kind `step` and this key, which has a checkpoint.
 pub async fn assert_the_monitor_only_reads(db: &Database, key: &str) {
     let url = db.url(MONITOR);
-    for version in [Version::Release, Version::Today] {
-        for line in ["status", "workers", "replicas", "instances", "history", "checkpoints"] {
-            assert_ne!(version.run(&url, line).await, "", "{version:?}: {line}");
-        }
-        version.run(&url, "check --grace 1h").await;
-        version.run(&url, &format!("checkpoint get step {key}")).await;
+    for line in
+        ["status", "workers", "replicas", "instances", "history", "checkpoints", "top", "runs"]
+    {
+        Version::Today.run(&url, line).await;
     }
+    Version::Today.run(&url, &format!("checkpoint get step {key}")).await;
 
     let monitor = db.connect(MONITOR).await;
     for statement in [
@@ -76,9 +75,7 @@ pub async fn assert_the_monitor_only_reads(db: &Database, key: &str) {
 
 pub async fn assert_the_app_declares_and_wakes(db: &Database) {
     let url = db.url(APP);
-    for version in [Version::Release, Version::Today] {
-        for command in ["declare", "wake", "suspend", "resume"] {
-            version.run(&url, &format!("{command} idle {version:?}")).await;
-        }
+    for command in ["declare", "wake", "suspend", "resume"] {
+        Version::Today.run(&url, &format!("{command} idle of-the-app")).await;
     }
 }

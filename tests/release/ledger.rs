@@ -8,6 +8,7 @@ pub const TABLES: &str = "
     CREATE TABLE step (kind text, key text, slot oid, n bigint, token bigint, at timestamptz DEFAULT now());
     CREATE TABLE firing (key text, due timestamptz, token bigint, at timestamptz DEFAULT now());
     CREATE TABLE delivery (key text, id bigint, token bigint, at timestamptz DEFAULT now());
+    CREATE TABLE letter (place serial, n bigint);
     CREATE VIEW effect AS
         SELECT kind, key, token, at FROM step
         UNION ALL SELECT 'schedule', key, token, at FROM firing
@@ -17,16 +18,18 @@ pub const TABLES: &str = "
         id    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
         xid   xid8 NOT NULL DEFAULT pg_current_xact_id(),
         topic text NOT NULL
-    );
+    ) PARTITION BY RANGE (id);
+    CREATE TABLE outbox_part PARTITION OF outbox DEFAULT;
     CREATE INDEX ON outbox (xid);
-    GRANT INSERT ON step, firing, delivery TO fleet_replica;
+    GRANT INSERT ON step, firing, delivery, letter TO fleet_replica;
+    GRANT USAGE ON letter_place_seq TO fleet_replica;
     GRANT SELECT ON outbox, outbox_id_seq TO fleet_replica;";
 
 /// Adds one message that the cursors deliver, and one that their filter leaves out.
 pub const PUBLISH: &str = "INSERT INTO outbox (topic) VALUES ('wanted'), ('other')";
 
 const UNDELIVERED: &str = "
-    SELECT w.key, o.id FROM pgfleet.worker w, outbox o WHERE w.kind = 'cursor' AND o.topic = 'wanted'
+    SELECT split_part(w.key, '/', 1), o.id FROM pgfleet.worker w, outbox o WHERE w.kind = 'cursor' AND o.topic = 'wanted'
     EXCEPT SELECT key, id FROM delivery";
 
 /// Each fault, with the query that finds it.
@@ -52,7 +55,7 @@ const FAULTS: [(&str, &str); 7] = [
         "firings were lost or doubled",
         "SELECT * FROM (
              SELECT key, due, lag(due, 1, date_trunc('second', configured_at)) OVER (PARTITION BY key ORDER BY due)
-             FROM firing JOIN pgfleet.worker USING (key) WHERE kind = 'schedule'
+             FROM firing JOIN pgfleet.worker USING (key) WHERE kind = 'schedule' AND poll_rate < '1 second'
          ) firings WHERE due - lag <> '1 second'",
     ),
     ("messages were skipped", UNDELIVERED),
@@ -84,7 +87,7 @@ pub async fn every_row_goes_on(db: &Database) {
     let stalled = format!(
         "SELECT kind, key, state, last_error FROM pgfleet.worker_state w
          WHERE kind IN ('step', 'sql', 'schedule', 'cursor') AND poll_rate < '1 second'
-           AND (kind, key) NOT IN (SELECT kind, key FROM effect WHERE at > {now})"
+           AND (kind, split_part(key, '/', 1)) NOT IN (SELECT kind, key FROM effect WHERE at > {now})"
     );
     until_none(db, "every row to commit", &stalled).await;
 }

@@ -1,11 +1,13 @@
-//! The CLI and the replica, of the release and of today.
+//! The CLI and the replica, of the releases and of today.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::database::{Database, REPLICA};
@@ -13,27 +15,32 @@ use crate::wait::{eventually, within};
 
 const REPLICA_PROGRAM: &str = "examples/release-replica";
 
+/// A release is named after the format that it stores.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Version {
-    Release,
+    Format1,
+    Format2,
     Today,
 }
 
-/// Holds the release's files in `source`, and its programs in `debug`.
-pub fn release_dir() -> PathBuf {
-    let dir = std::env::var_os("PGFLEET_RELEASE_DIR");
-    dir.expect("these tests need the release built; run them with scripts/check-release").into()
-}
-
 impl Version {
+    /// Holds a release's files in `source`. Any version's programs are in `debug`.
+    pub fn dir(self) -> PathBuf {
+        let releases = std::env::var_os("PGFLEET_RELEASES_DIR")
+            .expect("these tests need the releases built; run them with scripts/check-release");
+        match self {
+            Self::Format1 => Path::new(&releases).join("format-1"),
+            Self::Format2 => Path::new(&releases).join("format-2"),
+            Self::Today => {
+                Path::new(env!("CARGO_BIN_EXE_pgfleet")).ancestors().nth(2).unwrap().into()
+            }
+        }
+    }
+
     /// The command for one of its programs. It has none of the caller's variables, so it can reach
     /// only the test's database.
     fn program(self, path: &str) -> Command {
-        let dir = match self {
-            Self::Release => release_dir().join("debug"),
-            Self::Today => Path::new(env!("CARGO_BIN_EXE_pgfleet")).parent().unwrap().to_owned(),
-        };
-        let mut command = Command::new(dir.join(path));
+        let mut command = Command::new(self.dir().join("debug").join(path));
         command.env_clear().kill_on_drop(true);
         command
     }
@@ -70,55 +77,67 @@ pub async fn output(command: &mut Command, input: &str, code: i32) -> String {
 
 /// A running replica. If the test fails, its log is printed.
 pub struct Replica {
-    pub name: String,
-    /// The id of the lease that it started with.
-    pub lease: i64,
+    name: String,
     process: Child,
     log: NamedTempFile,
 }
 
 impl Replica {
-    /// Starts one under a replica's least grants, and waits until it is active. It declares a row
-    /// for each of `keys` in every kind that writes.
-    pub async fn start(db: &Database, version: Version, name: &str, keys: &[&str]) -> Self {
-        Self::spawn(db, version.program(REPLICA_PROGRAM), name, keys).await
+    /// Starts one under a replica's least grants. It declares a row for each of `keys` in every kind
+    /// that writes.
+    pub fn spawn(db: &Database, version: Version, name: &str, keys: &[&str]) -> Self {
+        Self::spawn_as(&db.url(REPLICA), version, name, keys)
     }
 
-    /// Starts one of today's, with a `crash_grace`.
-    pub async fn start_with_crash_grace(db: &Database, name: &str, keys: &[&str]) -> Self {
-        let mut command = Version::Today.program(REPLICA_PROGRAM);
-        command.env("CRASH_GRACE", "on");
-        Self::spawn(db, command, name, keys).await
-    }
-
-    async fn spawn(db: &Database, mut command: Command, name: &str, keys: &[&str]) -> Self {
+    pub fn spawn_as(url: &str, version: Version, name: &str, keys: &[&str]) -> Self {
         let log = NamedTempFile::new().unwrap();
-        command.args([&db.url(REPLICA), name]).args(keys);
-        let process = command.stdin(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
-        let mut replica = Self { name: name.to_owned(), lease: 0, process, log };
+        let mut command = version.program(REPLICA_PROGRAM);
+        command.args([url, name]).args(keys).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let process = command.stderr(log.reopen().unwrap()).spawn().unwrap();
+        Self { name: name.to_owned(), process, log }
+    }
 
-        let sql = format!(
-            "SELECT max(id) FROM pgfleet.replica WHERE name = '{name}' AND state = 'active'"
-        );
-        let look = async || {
-            assert_eq!(replica.process.try_wait().unwrap(), None, "{name} could not start");
-            db.value::<Option<i64>>(&sql).await
-        };
-        let lease = eventually(&format!("{name} to be active"), look, Option::is_some).await;
-        replica.lease = lease.unwrap();
+    /// The same, and waits until it has declared its rows.
+    pub async fn start(db: &Database, version: Version, name: &str, keys: &[&str]) -> Self {
+        let mut replica = Self::spawn(db, version, name, keys);
+        replica.has_started().await;
         replica
     }
 
-    /// Shuts it down in good order. It must still have its first lease.
-    pub async fn stop(mut self, db: &Database) {
-        let name = &self.name;
-        let live =
-            format!("SELECT id FROM pgfleet.replica WHERE name = '{name}' AND state <> 'expired'");
-        assert_eq!(db.column::<i64>(&live).await, [self.lease], "{name} lost its lease");
+    pub async fn has_started(&mut self) {
+        assert_eq!(self.next_line().await, "started", "{} could not start", self.name);
+    }
+
+    /// Has it declare a row of the kind `step`. Returns whether the library said that it did.
+    pub async fn declare(&mut self, key: &str) -> bool {
+        let input = self.process.stdin.as_mut().unwrap();
+        input.write_all(format!("{key}\n").as_bytes()).await.unwrap();
+        self.next_line().await.parse().unwrap()
+    }
+
+    async fn next_line(&mut self) -> String {
+        let mut lines = BufReader::new(self.process.stdout.as_mut().unwrap()).lines();
+        within("a replica's answer", lines.next_line()).await.unwrap().unwrap_or_default()
+    }
+
+    fn log(&self) -> String {
+        std::fs::read_to_string(self.log.path()).unwrap_or_default()
+    }
+
+    pub async fn logs(&self, text: &str) {
+        let what = format!("{} to log {text:?}", self.name);
+        eventually(&what, async || self.log().contains(text), |&found| found).await;
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let pid = Pid::from_raw(self.process.id().unwrap().cast_signed()).unwrap();
+        kill_process(pid, signal).unwrap();
+    }
+
+    /// Tells it to shut down, and returns whether it ended without an error.
+    pub async fn stop(mut self) -> bool {
         drop(self.process.stdin.take());
-        let status = within("a replica to stop", self.process.wait()).await.unwrap();
-        assert!(status.success(), "{name} ended with {status}");
-        assert_eq!(db.column::<i64>(&live).await, [0; 0], "{name} left its lease behind");
+        within("a replica to stop", self.process.wait()).await.unwrap().success()
     }
 
     pub async fn kill(mut self) {
@@ -129,7 +148,7 @@ impl Replica {
 impl Drop for Replica {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let log = std::fs::read_to_string(self.log.path()).unwrap_or_default();
+            let log = self.log();
             let lines: Vec<_> = log.lines().collect();
             let last = &lines[lines.len().saturating_sub(20)..];
             eprintln!("The log of {} ends with:\n{}\n", self.name, last.join("\n"));

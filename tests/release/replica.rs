@@ -1,9 +1,12 @@
-//! The replica that `scripts/check-release` builds twice: on the release's library and on today's.
-//! So it may use only what the release offered.
+//! The replica that `scripts/check-release` builds on each release's library and on today's. So it
+//! may use only what the first release offered, apart from mail. That came with the feature
+//! `inspect`, by which the build tells the two apart.
 //!
-//! It takes a connection string, a name, and the keys to declare in each kind that writes. It shuts
-//! down when its standard input closes, so it never outlives the test. If the variable
-//! `CRASH_GRACE` is set, today's build has a `crash_grace` of one second.
+//! It takes a connection string, a name, and the keys to declare in each kind that writes. Each line
+//! of its standard input is the key of one more row to declare, and it prints whether that worked.
+//! It shuts down when its standard input closes, so it never outlives the test.
+
+#![allow(unexpected_cfgs, reason = "the first release has no feature `inspect`")]
 
 use std::time::Duration;
 
@@ -14,21 +17,12 @@ use pgfleet::{
     BoxError, Claimed, Declare, Fleet, ManagerConfig, RetryAfter, RetryPolicy, Tick, Worker,
 };
 use serde::Deserialize;
+use tokio::io::{AsyncBufReadExt, BufReader};
 
-/// Long enough that a loaded machine loses no lease, and short enough to see it renewed.
+/// Long enough that a loaded machine loses no lease, and short enough to wait for its end.
 const TTL: Duration = Duration::from_secs(15);
 
 const ADD_STEP: &str = "INSERT INTO step (kind, key, slot, n, token) VALUES ($1, $2, $3, $4, $5)";
-
-/// Lets the release's build compile. In today's, the library's own method comes first.
-#[allow(dead_code)]
-trait WithoutCrashGrace: Sized {
-    fn crash_grace(self, _: Duration) -> Self {
-        self
-    }
-}
-
-impl WithoutCrashGrace for ManagerConfig {}
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), BoxError> {
@@ -39,15 +33,15 @@ async fn main() -> Result<(), BoxError> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
 
     let retry = RetryPolicy::new(Duration::from_millis(100), Duration::from_secs(1));
-    let mut config = ManagerConfig::default()
+    let config = ManagerConfig::default()
         .instance_ttl(TTL)
         .tick_retry(retry)
         .rebalance_delay(Duration::from_millis(200));
-    if std::env::var_os("CRASH_GRACE").is_some() {
-        config = config.crash_grace(Duration::from_secs(1));
-    }
     let sql_url = url.clone();
-    let fleet = Fleet::builder(url)
+    let builder = Fleet::builder(url);
+    #[cfg(feature = "inspect")]
+    let builder = builder.worker_fn("mail", read_mail);
+    let fleet = builder
         .name(name)
         .config(config)
         .worker_fn("step", step)
@@ -61,20 +55,24 @@ async fn main() -> Result<(), BoxError> {
         .start()
         .await?;
 
+    let row = |kind, key: &str| Declare::new(kind, key).poll_rate(Duration::from_millis(250));
     for key in keys {
-        // These configs are written by this library, and must be read by the other one.
         let every_second = Schedule::new("* * * * * *")?
             .time_zone("Europe/Lisbon")?
             .missed(Missed::All)
             .grace(Duration::from_secs(90));
         let outbox = Cursor::new(("public", "outbox")).filter("topic", "wanted").batch_size(3);
-        let row = |kind| Declare::new(kind, key).poll_rate(Duration::from_millis(250));
+        let row = |kind| row(kind, key);
         let schedule = row("schedule").config(every_second);
         let rows = [row("step"), row("sql"), schedule, row("cursor").config(outbox)];
         fleet.send(Declare::many(rows)).await?;
     }
 
-    tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await?;
+    println!("started");
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    while let Some(key) = lines.next_line().await? {
+        println!("{}", fleet.send(row("step", &key)).await.is_ok());
+    }
     Ok(fleet.shutdown().await?)
 }
 
@@ -127,7 +125,24 @@ struct Message {
 async fn deliver(batch: Batch<Message>) -> Result<(), BoxError> {
     let ids: Vec<i64> = batch.rows().iter().map(|message| message.id).collect();
     let tx = batch.transaction().await?;
-    let add = "INSERT INTO delivery (key, id, token) SELECT $1, unnest($2::bigint[]), $3";
+    // The shards of one cursor share its name.
+    let add = "INSERT INTO delivery (key, id, token) SELECT split_part($1, '/', 1), unnest($2::bigint[]), $3";
     tx.execute(add, &[&batch.key(), &ids, &batch.tick().token()]).await?;
+    Ok(())
+}
+
+/// Records each number, and sets a negative one aside.
+#[cfg(feature = "inspect")]
+async fn read_mail(tick: Tick) -> Result<(), BoxError> {
+    while let Some(mail) = tick.try_receive::<i64>().await? {
+        if *mail.body() < 0 {
+            mail.refuse("negative").await?;
+            continue;
+        }
+        let tx = tick.transaction().await?;
+        tx.execute("INSERT INTO letter (n) VALUES ($1)", &[mail.body()]).await?;
+        mail.done_in(&tx).await?;
+        tx.commit().await?;
+    }
     Ok(())
 }

@@ -166,7 +166,8 @@ async fn the_printed_sql_changes_nothing_outside_a_transaction() {
 
 #[tokio::test]
 async fn the_printed_sql_puts_its_callers_settings_back() {
-    let settings = "SELECT string_agg(name || '=' || setting, ' ' ORDER BY name) || current_setting('role')
+    let settings =
+        "SELECT string_agg(name || '=' || setting, ' ' ORDER BY name) || current_setting('role')
                     FROM pg_settings WHERE name NOT LIKE 'plpgsql.%'";
     for (from, schema) in [(0, ""), (1, FORMAT_1), (2, FORMAT_2)] {
         let (_db, sql) = with_schema(schema).await;
