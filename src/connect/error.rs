@@ -67,6 +67,13 @@ pub(super) enum Cause {
     Postgres(tokio_postgres::Error),
     #[error("{}", both(tls, plain))]
     WithAndWithoutTls { tls: tokio_postgres::Error, plain: tokio_postgres::Error },
+    #[error("{}; or, to connect without encryption, set sslmode=disable", describe(.0))]
+    Handshake(tokio_postgres::Error),
+    #[error(
+        "the session does not have the {0} that the connection string sets, so a pooler must have \
+         dropped it; connect directly, or set it with ALTER ROLE ... SET"
+    )]
+    DroppedSettings(String),
     #[error("the server closed the connection")]
     Closed,
     #[error("the server is a read-only standby")]

@@ -62,6 +62,7 @@ const ALIASES: &[(&str, &str)] = &[
     ("rootcertificate", "sslrootcert"),
     ("ssl", "ssl"),
     ("sslaccept", "sslaccept"),
+    ("trustservercertificate", "trust_server_certificate"),
     ("sslidentity", "sslidentity"),
     ("schema", "schema"),
     ("currentschema", "search_path"),
@@ -92,7 +93,7 @@ const IGNORED: &str = "\
     defaultqueryexecmode binaryparameters \
     prepare preparethreshold preparedstatementcachequeries preferquerymode \
     rewritebatchedinserts stringtype defaultrowfetchsize assumeminserverversion \
-    useunicode characterencoding trustservercertificate includeerrordetail";
+    useunicode characterencoding includeerrordetail";
 
 pub(super) enum Meaning {
     Key(&'static str),

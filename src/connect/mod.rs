@@ -7,6 +7,7 @@
 mod error;
 mod keys;
 mod log;
+mod options;
 mod order;
 mod params;
 mod passfile;
@@ -21,15 +22,7 @@ mod tests;
 mod tls;
 mod url;
 
-use std::{
-    fmt,
-    net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use tokio_postgres::{Client, Config, Socket, config::SslMode as Wire, error::SqlState};
@@ -68,8 +61,6 @@ struct Shared {
     host_order: Order<usize>,
     /// One for each host. A socket has no address.
     address_orders: Vec<Order<Option<IpAddr>>>,
-    /// For each host, whether its fall-back to plain text has been logged since TLS last worked.
-    warned_of_plain_text: Vec<AtomicBool>,
 }
 
 impl Connector {
@@ -96,7 +87,6 @@ impl Connector {
             log: BackgroundLog::new(),
             host_order: Order::new(),
             address_orders: settings.hosts.iter().map(|_| Order::new()).collect(),
-            warned_of_plain_text: settings.hosts.iter().map(|_| false.into()).collect(),
             settings,
         };
         Ok(Self { shared: Arc::new(shared), password_callback: None })
@@ -198,8 +188,8 @@ impl Shared {
         for address in order.arrange(addresses, shuffle) {
             let attempt = order.begin(address);
             let handshake = async {
-                let config = aim(config, host, address);
-                let (client, mut connection) = self.negotiate(index, config).await?;
+                let (client, mut connection) = self.negotiate(aim(config, host, address)).await?;
+                options::check(config.get_options(), &client, &mut connection).await?;
                 wanted.check(&client, &mut connection).await?;
                 Ok((client, connection))
             };
@@ -217,12 +207,9 @@ impl Shared {
         Err(failures)
     }
 
-    /// Connects with or without TLS. Only `allow` and `prefer` go on to try the other way.
-    async fn negotiate(
-        &self,
-        index: usize,
-        mut config: Config,
-    ) -> Result<(Client, Connection), Cause> {
+    /// Connects with or without TLS. Only `allow` and `prefer` go on to try the other way, and only
+    /// if the server refuses the first.
+    async fn negotiate(&self, mut config: Config) -> Result<(Client, Connection), Cause> {
         let is_socket = config.get_hostaddrs().is_empty();
         let mode = if is_socket { SslMode::Disable } else { self.settings.ssl_mode };
         config.ssl_mode(match mode {
@@ -231,12 +218,7 @@ impl Shared {
             _ => Wire::Require,
         });
         let (first, used_tls) = match self.tls.connect(&config).await {
-            (Ok(connected), used_tls) => {
-                if used_tls {
-                    self.warned_of_plain_text[index].store(false, Ordering::Relaxed);
-                }
-                return Ok(connected);
-            }
+            (Ok(connected), _) => return Ok(connected),
             (Err(error), used_tls) => (error, used_tls),
         };
         let same_either_way = [
@@ -249,38 +231,26 @@ impl Shared {
                 return Err(Cause::Postgres(first));
             }
             (SslMode::Allow, Some(_)) => Wire::Require,
-            (SslMode::Prefer, _) if used_tls => Wire::Disable,
+            (SslMode::Prefer, Some(_)) if used_tls && is_refused_by_rule(&first) => Wire::Disable,
+            (SslMode::Prefer, None) if used_tls && tls::advice(&first).is_some() => {
+                return Err(Cause::Handshake(first));
+            }
             _ => return Err(Cause::Postgres(first)),
         });
         match self.tls.connect(&config).await.0 {
-            Ok(connected) => {
-                // An error with a code came after the handshake: the server chose plain text.
-                if used_tls && first.code().is_none() {
-                    self.warn_of_plain_text(index, &first);
-                }
-                Ok(connected)
-            }
+            Ok(connected) => Ok(connected),
             Err(second) => {
                 let (tls, plain) = if used_tls { (first, second) } else { (second, first) };
                 Err(Cause::WithAndWithoutTls { tls, plain })
             }
         }
     }
+}
 
-    fn warn_of_plain_text(&self, index: usize, handshake: &tokio_postgres::Error) {
-        if self.warned_of_plain_text[index].swap(true, Ordering::Relaxed) {
-            return;
-        }
-        let (host, error) = (self.settings.hosts[index].to_string(), describe(handshake));
-        self.log.write(move || {
-            tracing::warn!(
-                host,
-                error,
-                "the TLS handshake failed, so connections to this host are not encrypted; \
-                 set sslmode=require to forbid that"
-            );
-        });
-    }
+/// Whether the server turned the connection down before it asked for a password. Its code is also
+/// that of a failed LDAP or PAM login, but the file's name is the same in every language.
+fn is_refused_by_rule(error: &tokio_postgres::Error) -> bool {
+    error.as_db_error().is_some_and(|refusal| refusal.message().contains("pg_hba.conf"))
 }
 
 async fn resolve(host: &Host, timeout: Option<Duration>) -> std::io::Result<Vec<Option<IpAddr>>> {

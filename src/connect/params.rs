@@ -12,6 +12,18 @@ use super::{
 /// The environment's variables.
 pub(super) type Env = HashMap<String, String>;
 
+/// Where libpq looks for `pg_service.conf`. The folder is fixed when it is built: these are those of
+/// Debian, the PostgreSQL project's RPMs, Fedora, Alpine, Homebrew and a build from source.
+const SYSTEM_FOLDERS: [&str; 7] = [
+    "/etc/postgresql-common",
+    "/etc/sysconfig/pgsql",
+    "/etc",
+    "/etc/postgresql",
+    "/opt/homebrew/etc/postgresql",
+    "/usr/local/etc/postgresql",
+    "/usr/local/pgsql/etc",
+];
+
 struct Param {
     value: String,
     /// The variable that it came from, or else its key.
@@ -121,10 +133,13 @@ impl<'a> Params<'a> {
     fn service(&self, service: &str) -> Result<Vec<Pair>, ConnStringError> {
         let user = self.var("PGSERVICEFILE").map(PathBuf::from);
         let user = user.or_else(|| self.user_file(".pg_service.conf", ".pg_service.conf"));
-        let system = self.var("PGSYSCONFDIR").map(|dir| [dir, "pg_service.conf"].iter().collect());
+        let built_in = if cfg!(unix) { &SYSTEM_FOLDERS[..] } else { &[] };
+        let folders = self.var("PGSYSCONFDIR").map_or(built_in.to_vec(), |folder| vec![folder]);
+        let system = folders.into_iter().map(|folder| [folder, "pg_service.conf"].iter().collect());
+        let paths: Vec<PathBuf> = user.into_iter().chain(system).collect();
         let header = format!("[{service}]");
-        for path in user.into_iter().chain(system).filter(|path| path.exists()) {
-            let text = match fs::read_to_string(&path) {
+        for path in paths.iter().filter(|path| path.exists()) {
+            let text = match fs::read_to_string(path) {
                 Ok(text) => text,
                 Err(error) => refuse!("cannot read the service file {path:?}: {error}"),
             };
@@ -146,10 +161,7 @@ impl<'a> Params<'a> {
             }
             return Ok(pairs);
         }
-        refuse!(
-            "the `service` (or PGSERVICE) is not in PGSERVICEFILE, ~/.pg_service.conf \
-             or PGSYSCONFDIR/pg_service.conf"
-        )
+        refuse!("the `service` (or PGSERVICE) is in none of {paths:?}")
     }
 }
 

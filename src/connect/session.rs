@@ -44,22 +44,30 @@ impl Wanted {
         if self == Self::Any || report.is_some_and(fits) {
             return Ok(());
         }
-        let mut query = std::pin::pin!(client.simple_query(
-            "SELECT pg_catalog.pg_is_in_recovery(), \
-             pg_catalog.current_setting('transaction_read_only')",
-        ));
-        let messages = tokio::select! {
-            biased;
-            messages = &mut query => messages,
-            ended = connection => Err(ended.err().map_or(Cause::Closed, Cause::Postgres))?,
-        };
-        let messages = messages.map_err(Cause::Postgres)?;
-        let says = |column: usize, value| {
-            messages.iter().any(|message| {
-                matches!(message, SimpleQueryMessage::Row(row)
-                    if row.try_get(column).ok().flatten() == Some(value))
-            })
-        };
+        let sql = "SELECT pg_catalog.pg_is_in_recovery(), \
+                   pg_catalog.current_setting('transaction_read_only')";
+        let row = first_row(client, connection, sql).await?;
+        let says = |column: usize, value| row.get(column).and_then(Option::as_deref) == Some(value);
         self.judge(says(0, "t"), says(1, "on"))
     }
+}
+
+/// Runs a statement on a connection that nothing drives yet.
+pub(super) async fn first_row(
+    client: &Client,
+    connection: &mut Connection,
+    sql: &str,
+) -> Result<Vec<Option<String>>, Cause> {
+    let messages = tokio::select! {
+        biased;
+        messages = client.simple_query(sql) => messages.map_err(Cause::Postgres)?,
+        ended = connection => Err(ended.err().map_or(Cause::Closed, Cause::Postgres))?,
+    };
+    let row = messages.iter().find_map(|message| match message {
+        SimpleQueryMessage::Row(row) => {
+            Some((0..row.len()).map(|column| Some(row.try_get(column).ok()??.into())).collect())
+        }
+        _ => None,
+    });
+    Ok(row.unwrap_or_default())
 }

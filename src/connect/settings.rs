@@ -7,13 +7,12 @@ use std::{
     time::Duration,
 };
 
-use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::{
     Config,
     config::{ChannelBinding, SslNegotiation},
 };
 
-use super::{ConnStringError, error::refuse, keys, params::Params, session::Wanted};
+use super::{ConnStringError, error::refuse, options, params::Params, session::Wanted};
 
 const DEFAULT_PORT: u16 = 5432;
 const CONNECT_TIMEOUT_SECS: u32 = 5;
@@ -147,6 +146,12 @@ fn ssl_mode(params: &Params) -> Result<SslMode, ConnStringError> {
     let given = params.choice("sslmode", &modes)?.max(params.choice("ssl", &modes)?).or(legacy);
     let given = match given {
         Some(SslMode::Disable) => given,
+        // Npgsql's way to ask for verification, where the mode does not.
+        _ if given != Some(SslMode::VerifyCa)
+            && params.flag("trust_server_certificate")? == Some(false) =>
+        {
+            Some(SslMode::VerifyFull)
+        }
         _ => given.max(params.choice("sslaccept", &accept)?.flatten()),
     };
     if params.get("sslrootcert") != Some("system") {
@@ -229,7 +234,7 @@ fn config(params: &Params, ssl_mode: SslMode) -> Result<Config, ConnStringError>
     if let Some(name) = params.get("application_name").or(params.get("fallback_application_name")) {
         config.application_name(name);
     }
-    if let Some(options) = options(params) {
+    if let Some(options) = options::gather(params) {
         config.options(options);
     }
 
@@ -265,23 +270,4 @@ fn config(params: &Params, ssl_mode: SslMode) -> Result<Config, ConnStringError>
         config.tcp_user_timeout(Duration::from_millis(millis.into()));
     }
     Ok(config)
-}
-
-/// The `options` to send. PgBouncer refuses them, so there are none unless the user needs some:
-/// Prisma's ubiquitous `schema=public` is the server's default.
-fn options(params: &Params) -> Option<String> {
-    let schema = params.get("schema").filter(|&schema| schema != "public");
-    let schema = schema.map(|name| ("search_path", escape_identifier(name)));
-    let server = keys::SERVER.iter().filter_map(|&key| Some((key, params.get(key)?.to_owned())));
-    let settings = schema.into_iter().chain(server).map(|(key, value)| {
-        let mut option = format!("-c {key}=");
-        for c in value.chars() {
-            option.extend((c == '\\' || c.is_whitespace()).then_some('\\'));
-            option.push(c);
-        }
-        option
-    });
-    let options: Vec<_> =
-        params.get("options").map(str::to_owned).into_iter().chain(settings).collect();
-    (!options.is_empty()).then(|| options.join(" "))
 }

@@ -123,6 +123,11 @@ fn no_spelling_weakens_the_sslmode() {
         ("sslmode=no-verify", "", SslMode::NoVerify),
         ("sslaccept=strict", "", SslMode::VerifyFull),
         ("sslrootcert=system", "", SslMode::VerifyFull),
+        ("Host=h;SSL Mode=Require;Trust Server Certificate=false", "", SslMode::VerifyFull),
+        ("Host=h;TrustServerCertificate=False", "", SslMode::VerifyFull),
+        ("Host=h;SSL Mode=VerifyCA;Trust Server Certificate=false", "", SslMode::VerifyCa),
+        ("Host=h;SSL Mode=Disable;Trust Server Certificate=false", "", SslMode::Disable),
+        ("Host=h;SSL Mode=Require;Trust Server Certificate=true", "", SslMode::Require),
     ] {
         let vars = [("PGUSER", "u"), ("PGSSLMODE", variable)];
         assert_eq!(settings(string, &vars).ssl_mode, expected, "{string}");
@@ -174,6 +179,15 @@ fn the_string_beats_the_service_file_which_beats_variables() {
     ] {
         assert_eq!(summary(&settings(string, &vars)), expected, "{string}");
     }
+}
+
+#[test]
+fn a_service_is_also_looked_for_in_libpqs_own_folder_unless_a_variable_names_another() {
+    let refusal =
+        |vars| Connector::with_env("service=no-such", &env(vars)).unwrap_err().to_string();
+    assert_says(&refusal(&[]), "/etc/postgresql-common/pg_service.conf");
+    let elsewhere = refusal(&[("PGSYSCONFDIR", "/nowhere")]);
+    assert!(elsewhere.contains("/nowhere/pg_service.conf") && !elsewhere.contains("/etc/"));
 }
 
 #[test]

@@ -33,6 +33,10 @@ fn on_certificate(error: &CertificateError) -> Option<&'static str> {
              as one made with a P-521 or Ed448 key, with SHA-1, or with ECDSA and SHA-512. Have it \
              signed with SHA-256 by an authority with a P-256, P-384 or RSA key",
         ),
+        CertificateError::BadSignature => Some(
+            "a signature does not verify. An RSA key of under 2048 bits has that effect: issue the \
+             certificate again with a larger one",
+        ),
         CertificateError::Other(other) => match other.0.downcast_ref()? {
             webpki::Error::CaUsedAsEndEntity => Some(
                 "the server's certificate is marked as an authority's (CA:TRUE). Issue it again \

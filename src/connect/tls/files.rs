@@ -48,11 +48,18 @@ impl Files {
             }
             exists.then_some(path)
         };
+        // Skipping a file that was named to verify the server would drop that protection.
+        let verifying = |key, default| match params.get(key) {
+            _ if matches!(mode, SslMode::Disable | SslMode::NoVerify) => Ok(None),
+            Some(path) => match fs::metadata(path) {
+                Ok(_) => Ok(Some(path.into())),
+                Err(error) => Err(unusable(key, path.as_ref(), error)),
+            },
+            None => Ok(existing(key, default)),
+        };
         let roots = match params.get("sslrootcert") {
-            _ if mode == SslMode::NoVerify => Roots::Unchecked,
             Some("system") => system_roots()?,
-            Some(path) if mode >= SslMode::VerifyCa => Roots::File(path.into()),
-            _ => match existing("sslrootcert", "root.crt") {
+            _ => match verifying("sslrootcert", "root.crt")? {
                 Some(path) => Roots::File(path),
                 None if mode == SslMode::VerifyFull => system_roots()?,
                 None if mode == SslMode::VerifyCa => refuse!(
@@ -89,7 +96,7 @@ impl Files {
         }
         Ok(Self {
             roots,
-            revoked: existing("sslcrl", "root.crl"),
+            revoked: verifying("sslcrl", "root.crl")?,
             identity,
             check_name: mode == SslMode::VerifyFull,
             // In libpq an empty value turns it off.

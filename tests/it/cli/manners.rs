@@ -122,22 +122,13 @@ async fn commands_work_behind_pgbouncer_and_leave_no_setting_there() {
     assert_eq!(timeout.unwrap().get::<_, &str>(0), "0");
 }
 
-#[cfg(feature = "tls")]
 #[tokio::test]
-async fn a_fall_back_to_plain_text_is_warned_of_whether_the_command_fails_or_succeeds() {
-    let made = rcgen::generate_simple_self_signed(["db.test".to_owned()]).unwrap();
-    let server = pgfleet::testing::TempPostgres::builder()
-        .setting("ssl", "on")
-        .setting("ssl_min_protocol_version", "TLSv1.3")
-        .file("server.crt", made.cert.pem())
-        .file("server.key", made.signing_key.serialize_pem());
-    let db = TestDb::private_with(server).await;
-    let url = format!("{}?ssl_max_protocol_version=TLSv1.2", db.url());
-    // The first has no schema to read, so it ends straight after it has connected.
-    for (line, succeeds) in [("status", false), ("migrate", true), ("status", true)] {
-        let ran = run(&url, line).await;
-        assert_eq!(ran.code == 0, succeeds, "{ran:?}");
-        assert!(ran.err.contains("warning: the TLS handshake failed"), "{ran:?}");
-        assert!(!ran.out.contains("TLS"), "{ran:?}");
-    }
+async fn a_warning_of_the_connect_is_shown_even_if_the_command_ends_at_once() {
+    let (db, folder) = (TestDb::new().await, tempfile::tempdir().unwrap());
+    let (login, server) = db.url().rsplit_once('@').unwrap();
+    let url = format!("{}@{server}", login.rsplit_once(':').unwrap().0);
+    // A folder is no password file, so the login fails and the command ends at once.
+    let ran = finish(command(&url, &["status"]).env("PGPASSFILE", folder.path())).await;
+    assert!(ran.code == 3 && ran.out.is_empty(), "{ran:?}");
+    assert!(ran.err.contains("warning: ignoring the password file"), "{ran:?}");
 }

@@ -5,6 +5,7 @@ mod connections;
 mod contention;
 mod leases;
 mod password;
+mod pooler;
 mod roles;
 mod schema;
 mod sessions;

@@ -40,8 +40,13 @@ pub struct PgBouncer {
 impl PgBouncer {
     /// `url` is the superuser's, on a server at 127.0.0.1.
     pub async fn start(url: &str) -> Self {
+        Self::start_with(url, "").await
+    }
+
+    /// The same, with more lines for its configuration.
+    pub async fn start_with(url: &str, settings: &str) -> Self {
         for _ in 0..20 {
-            let bouncer = Self::spawn(url);
+            let bouncer = Self::spawn(url, settings);
             let settled = |log: &String| log.contains("process up") || log.contains("FATAL");
             let log = eventually("PgBouncer to start", async || bouncer.log(), settled).await;
             if !log.contains("FATAL") {
@@ -61,7 +66,7 @@ impl PgBouncer {
         fs::read_to_string(self.dir.join("log")).unwrap()
     }
 
-    fn spawn(url: &str) -> Self {
+    fn spawn(url: &str, settings: &str) -> Self {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let server: Config = url.parse().unwrap();
         let (name, upstream) = (server.get_dbname().unwrap(), server.get_ports()[0]);
@@ -79,7 +84,8 @@ impl PgBouncer {
              pool_mode = transaction\n\
              default_pool_size = {POOL_SIZE}\n\
              max_client_conn = 300\n\
-             server_round_robin = 1"
+             server_round_robin = 1\n\
+             {settings}"
         );
         let mut keeper = Command::new("/bin/sh")
             .args(["-c", KEEPER, "pgbouncer-keeper"])

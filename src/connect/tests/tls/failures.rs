@@ -1,7 +1,6 @@
-//! Handshakes that fail: the error names the cause, and plain text is not used in silence.
+//! Handshakes that fail: the error names the cause, and plain text is not tried.
 
 use super::*;
-use crate::connect::tests::logs::Logs;
 
 /// Runs `openssl` in the home folder, for the keys that rcgen cannot make.
 fn openssl(home: &Home, arguments: &str) {
@@ -55,20 +54,46 @@ async fn a_version_1_certificate_that_must_be_verified_is_refused_with_the_cause
 }
 
 #[tokio::test]
-async fn plain_text_after_a_failed_handshake_is_warned_of_once() {
-    let (home, logs) = (Home::new(), Logs::capture());
-    let without_tls = trusting().start().unwrap();
-    assert_eq!(home.outcome(&without_tls, "sslmode=prefer").await, Ok(false));
-
+async fn a_failed_handshake_is_an_error_under_the_default_sslmode() {
+    let home = Home::new();
     let server = serving_signed(&home, P256, P521, "basicConstraints=CA:FALSE");
-    let connector = home.connector(&server, "sslmode=prefer").unwrap();
-    for _ in 0..3 {
-        assert_eq!(ask(&connector, ENCRYPTED).await.unwrap(), "f");
+    let error = home.outcome(&server, "").await.unwrap_err();
+    assert_says(&error, "P-521");
+    assert_says(&error, "sslmode=disable");
+
+    let server = home.server().start().unwrap();
+    assert_says(
+        &home.outcome(&server, "sslrootcert=~/bad.crt").await.unwrap_err(),
+        "UnknownIssuer",
+    );
+}
+
+#[tokio::test]
+async fn a_password_that_is_refused_over_tls_is_not_sent_again_in_plain_text() {
+    let home = Home::new();
+    let rules = "local all all trust\nhost all all 127.0.0.1/32 password\n";
+    let server = home.server().file("pg_hba.conf", rules).start().unwrap();
+    let error = home.outcome(&server, "user=app password=wrong").await.unwrap_err();
+    assert_says(&error, "password authentication failed");
+    assert_eq!(server.log().unwrap().matches("password authentication failed").count(), 1);
+}
+
+#[test]
+fn a_missing_file_that_would_verify_the_server_is_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let absent = folder.path().join("absent.pem");
+    for key in ["sslrootcert", "sslcrl"] {
+        let connector = |mode| {
+            let string = format!("host=db.test user=u sslmode={mode} {key}={}", absent.display());
+            Connector::with_env(&string, &Env::new())
+        };
+        for mode in ["allow", "prefer", "require"] {
+            assert_says(&connector(mode).expect_err(key).to_string(), "absent.pem");
+        }
+        for mode in ["disable", "no-verify"] {
+            connector(mode).unwrap();
+        }
     }
-    let warnings = warnings(&logs).await;
-    assert_eq!(warnings.len(), 1, "{warnings:?}");
-    assert_says(&warnings[0].message, "not encrypted");
-    assert_says(warnings[0].field("error").unwrap(), "P-521");
 }
 
 #[tokio::test]

@@ -1,0 +1,72 @@
+//! The start-up parameter `options`: what goes in it, and whether a pooler passed it on.
+
+use std::collections::BTreeMap;
+
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+use tokio_postgres::Client;
+
+use super::{Connection, error::Cause, keys, params::Params, session::first_row};
+
+/// The `options` to send. PgBouncer refuses most, so there are none unless the user needs some:
+/// Prisma's ubiquitous `schema=public` is the server's default.
+pub(super) fn gather(params: &Params) -> Option<String> {
+    let schema = params.get("schema").filter(|&schema| schema != "public");
+    let schema = schema.map(|name| ("search_path", escape_identifier(name)));
+    let server = keys::SERVER.iter().filter_map(|&key| Some((key, params.get(key)?.to_owned())));
+    let settings = schema.into_iter().chain(server).map(|(key, value)| {
+        let mut option = format!("-c {key}=");
+        for c in value.chars() {
+            option.extend((c == '\\' || c.is_whitespace()).then_some('\\'));
+            option.push(c);
+        }
+        option
+    });
+    let options: Vec<_> =
+        params.get("options").map(str::to_owned).into_iter().chain(settings).collect();
+    (!options.is_empty()).then(|| options.join(" "))
+}
+
+/// The settings that the server would take from `options`, by name.
+fn settings(options: &str) -> BTreeMap<String, String> {
+    let (mut words, mut word, mut chars) = (Vec::new(), String::new(), options.chars());
+    while let Some(c) = chars.next() {
+        match c {
+            '\\' => word.extend(chars.next()),
+            c if c.is_ascii_whitespace() => words.push(std::mem::take(&mut word)),
+            c => word.push(c),
+        }
+    }
+    let setting = |word: String| {
+        let word = word.strip_prefix("-c").or(word.strip_prefix("--")).unwrap_or(&word);
+        let (name, value) = word.split_once('=')?;
+        Some((name.replace('-', "_").to_ascii_lowercase(), value.to_owned()))
+    };
+    words.into_iter().chain([word]).filter_map(setting).collect()
+}
+
+/// Fails if the session lacks one of the settings. A pooler can be told to drop them, and with
+/// another `search_path` or `role` the app's statements would go to other tables.
+pub(super) async fn check(
+    options: Option<&str>,
+    client: &Client,
+    connection: &mut Connection,
+) -> Result<(), Cause> {
+    let row = |(name, value): (&String, &String)| {
+        format!("({}, {})", escape_literal(name), escape_literal(value))
+    };
+    let wanted: Vec<_> = settings(options.unwrap_or_default()).iter().map(row).collect();
+    if wanted.is_empty() {
+        return Ok(());
+    }
+    // A name that the server does not know may be meant for a proxy, which routes by it. Setting a
+    // value until the statement ends gives it in the server's own spelling.
+    let sql = format!(
+        "SELECT string_agg(name, ', ') FROM (VALUES {}) AS wanted (name, value)
+         WHERE CASE WHEN current_setting(name, true) IS NULL THEN false
+                    WHEN name IN (SELECT lower(s.name) FROM pg_settings s WHERE source = 'client') THEN false
+                    ELSE current_setting(name) <> set_config(name, value, true) END",
+        wanted.join(", ")
+    );
+    let dropped = first_row(client, connection, &sql).await?.into_iter().flatten().next();
+    dropped.map_or(Ok(()), |names| Err(Cause::DroppedSettings(names)))
+}
