@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -36,7 +37,8 @@ const LARGEST_PAGE: u32 = 10_000;
 /// | Record | Order |
 /// | --- | --- |
 /// | [`Row`], [`Cursor`], [`Instance`], [`Checkpoint`] | kind and key, and then slot |
-/// | [`Run`], [`Mail`] | kind and key, and then oldest first |
+/// | [`Run`] | kind and key, and then oldest first; or [`latest_first`](Query::latest_first) |
+/// | [`Mail`] | kind and key, and then oldest first |
 /// | [`ClaimEvent`] | latest first |
 /// | [`Replica`] | name |
 #[derive(Clone, Debug)]
@@ -141,6 +143,10 @@ impl<R: Record> Query<R> {
     fn no_older_than(self, age: Duration) -> Self {
         let millis = age.min(Duration::from_secs(1000 * 366 * 24 * 3600)).as_millis();
         self.only("at >= now() - ?::interval", format!("{} seconds", millis as f64 / 1000.0))
+    }
+
+    fn no_earlier_than(self, time: Timestamp) -> Self {
+        self.only("at >= ?::timestamptz", time.max(Timestamp::UNIX_EPOCH).to_string())
     }
 
     fn with_secret(mut self) -> Self {
@@ -260,6 +266,11 @@ impl Query<ClaimEvent> {
         self.no_older_than(age)
     }
 
+    /// Only at this time or later.
+    pub fn not_before(self, time: Timestamp) -> Self {
+        self.no_earlier_than(time)
+    }
+
     /// Lists the oldest first.
     pub fn oldest_first(mut self) -> Self {
         self.is_descending = false;
@@ -287,6 +298,11 @@ impl Query<Run> {
     /// Only entries that last happened within this time.
     pub fn since(self, age: Duration) -> Self {
         self.no_older_than(age)
+    }
+
+    /// Only entries that last happened at this time or later.
+    pub fn not_before(self, time: Timestamp) -> Self {
+        self.no_earlier_than(time)
     }
 }
 

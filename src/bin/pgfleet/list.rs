@@ -10,6 +10,7 @@ use crate::failure::Failure;
 use crate::records::Tabular;
 use crate::screen::{self, Screen};
 use crate::table::Layout;
+use crate::text::Since;
 use crate::text::escape_json;
 
 /// How many lines a table on a terminal has, unless `--limit` says otherwise.
@@ -67,7 +68,10 @@ pub async fn runs(db: &Database, args: Runs) -> Result<(), Failure> {
     let mut query = narrowed(Query::<Run>::new().outcomes(args.outcome), &args.listing);
     query = given(given(query, args.row_kind, Query::kind), args.row_key, Query::key);
     query = given(query, args.replica, Query::<Run>::replica);
-    query = given(query, args.since, Query::<Run>::since);
+    query = given(query, args.since, |query, since| match since {
+        Since::Age(age) => query.since(age),
+        Since::Time(time) => query.not_before(time),
+    });
     let mut printer = Printer::new(args.listing.limit, args.listing.json);
     // An error's end is often what tells it from the one before.
     if names_a_key {
@@ -87,7 +91,10 @@ pub async fn cursors(db: &Database, args: Listing) -> Result<(), Failure> {
 pub async fn history(db: &Database, args: History) -> Result<(), Failure> {
     let mut query = narrowed(Query::<ClaimEvent>::new().events(args.event), &args.listing);
     query = given(query, args.replica, Query::<ClaimEvent>::replica);
-    query = given(query, args.since, Query::<ClaimEvent>::since);
+    query = given(query, args.since, |query, since| match since {
+        Since::Age(age) => query.since(age),
+        Since::Time(time) => query.not_before(time),
+    });
     let printer = Printer::new(args.listing.limit, args.listing.json);
     printer.print_latest(db, query.clone().oldest_first(), query).await
 }

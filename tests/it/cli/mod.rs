@@ -8,6 +8,7 @@ mod placing;
 #[cfg(feature = "schedule")]
 mod schedules;
 mod seeing;
+mod typing;
 
 use pgfleet::{Fleet, Tick};
 

@@ -114,12 +114,25 @@ pub struct Slot {
 }
 
 /// Reads a JSON argument. It may hold credentials, so an error does not quote it, as clap's would.
-pub fn json(name: &str, mut text: String) -> Result<Box<RawValue>, Failure> {
-    if text == "-" {
-        text.clear();
-        std::io::stdin().read_to_string(&mut text).map_err(|error| {
+pub fn json(name: &str, argument: String) -> Result<Box<RawValue>, Failure> {
+    let mut bytes = argument.into_bytes();
+    if bytes == b"-" {
+        bytes.clear();
+        std::io::stdin().read_to_end(&mut bytes).map_err(|error| {
             Failure::Usage(format!("cannot read {name} from standard input: {error}"))
         })?;
+    }
+    // A byte order mark picks UTF-8 or UTF-16.
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let refuse = |why: &str| Err(Failure::Usage(format!("{name} {why}")));
+    if text.contains('\0') {
+        return refuse(
+            "holds a NUL byte; if it is UTF-16 with no byte order mark, save it as UTF-8",
+        );
+    } else if is_malformed {
+        return refuse(&format!("is not valid {}; save it as UTF-8", encoding.name()));
+    } else if text.replace(r"\\", "").contains(r"\u0000") {
+        return refuse(r"holds a NUL character (\u0000), which Postgres cannot store");
     }
     serde_json::from_str(&text).map_err(|error| {
         let is_bare_word = text.starts_with(char::is_alphabetic);
@@ -129,10 +142,18 @@ pub fn json(name: &str, mut text: String) -> Result<Box<RawValue>, Failure> {
     })
 }
 
+/// Reads `name=value`, also with the spaces, quotes or `==` of other tools' selectors.
 fn label(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("write it as in region=eu")?;
-    if value.split(',').skip(1).any(|part| part.contains('=')) {
+    let (name, value) = (name.trim(), value.strip_prefix('=').unwrap_or(value).trim());
+    let operators = ['!', '<', '>', '~', '='];
+    if name.ends_with(operators) || value.starts_with(operators) {
+        return Err("a row can only require that a label equals a value, as in region=eu".into());
+    }
+    let unquoted =
+        ['"', '\''].iter().find_map(|&mark| value.strip_prefix(mark)?.strip_suffix(mark));
+    if value.split([',', ';', ' ']).skip(1).any(|part| part.contains('=')) {
         return Err("give each label its own --requires".into());
     }
-    Ok((name.into(), value.into()))
+    Ok((name.into(), unquoted.unwrap_or(value).into()))
 }

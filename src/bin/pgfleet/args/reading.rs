@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use pgfleet::inspect::{ClaimChange, Outcome, ReplicaState, State, WaitReason};
+use pgfleet::inspect::{ClaimChange, Outcome, ReplicaState, State, Timestamp, WaitReason};
 
-use crate::text::{parse_duration, parse_period};
+use crate::text::{Since, parse_duration, parse_period, parse_since};
 
 #[derive(Args)]
 pub struct Watch {
@@ -125,9 +125,9 @@ pub struct History {
     /// Only these events, with commas between them
     #[arg(long, value_delimiter = ',', value_parser = one_of(ClaimChange::ALL, ClaimChange::as_str))]
     pub event: Vec<ClaimChange>,
-    /// Only this far back, as in 15m
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub since: Option<Duration>,
+    /// Only this far back, as in 15m or 2026-03-02T03:04:05Z
+    #[arg(long, value_name = "DURATION|TIME", value_parser = parse_since)]
+    pub since: Option<Since>,
 }
 
 #[derive(Args)]
@@ -146,15 +146,15 @@ pub struct Runs {
     /// Only these outcomes, with commas between them
     #[arg(long, value_delimiter = ',', value_parser = one_of(Outcome::ALL, Outcome::as_str))]
     pub outcome: Vec<Outcome>,
-    /// Only this far back, as in 12h
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub since: Option<Duration>,
+    /// Only this far back, as in 12h or 2026-03-02T03:04:05Z
+    #[arg(long, value_name = "DURATION|TIME", value_parser = parse_since)]
+    pub since: Option<Since>,
 }
 
 #[derive(Args)]
 pub struct Top {
     /// How far back to look, up to 1h
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = within_an_hour)]
+    #[arg(long, value_name = "DURATION|TIME", default_value = "5m", value_parser = within_an_hour)]
     pub since: Duration,
     /// Only this kind
     #[arg(long)]
@@ -181,9 +181,16 @@ where
 }
 
 fn within_an_hour(text: &str) -> Result<Duration, String> {
-    Some(parse_period(text)?)
-        .filter(|since| *since <= Duration::from_secs(3600))
-        .ok_or_else(|| "timings are kept for 1h".into())
+    let age = match parse_since(text)? {
+        Since::Age(age) => age,
+        Since::Time(time) => Duration::try_from(Timestamp::now().duration_since(time))
+            .map_err(|_| "that time has not come yet")?,
+    };
+    match age.as_millis() {
+        0 => Err("it must be at least 1ms".into()),
+        1..=3_600_000 => Ok(age),
+        _ => Err("timings are kept for 1h".into()),
+    }
 }
 
 fn limit(text: &str) -> Result<Limit, String> {

@@ -1,13 +1,15 @@
-//! Values as people read and type them, in the command and on the dashboard.
+//! Values as people read them, in the command and on the dashboard.
+
+mod typed;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::time::Duration;
 
-use jiff::{Span, SpanRelativeTo, Timestamp};
+use jiff::Timestamp;
 
+pub use self::typed::*;
 use super::{Cursor, Overview, Replica, ReplicaState, Row, Run, SuspendedManager};
-use crate::Target;
 
 /// Whether a terminal or a browser would act on this character, or hide it, instead of showing it.
 fn is_unsafe(c: char) -> bool {
@@ -133,7 +135,7 @@ pub fn condition(row: &Row) -> &'static str {
     if row.stuck_since.is_some() { "stuck" } else { row.state.as_str() }
 }
 
-/// A row's target, in a form that [`parse_target`] accepts.
+/// A row's target, in a form that `--target` accepts.
 pub fn target(row: &Row) -> String {
     row.target.map_or("no-limit".into(), |target| target.to_string())
 }
@@ -211,37 +213,6 @@ pub fn loads(replica: &Replica) -> String {
     kinds.into_iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 
-/// A duration of up to 366 days, as in `500ms` or `5 min`.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    if text == "0" {
-        return Ok(Duration::ZERO);
-    }
-    let span: Span = text.trim().parse().map_err(|_| "write it as in 500ms, '5 min' or 1d")?;
-    let signed = span.to_duration(SpanRelativeTo::days_are_24_hours());
-    let signed = signed.map_err(|_| "months and years vary in length; write it in days")?;
-    let duration = Duration::try_from(signed).map_err(|_| "it is negative")?;
-    if duration > Duration::from_secs(366 * 24 * 3600) {
-        return Err("the limit is 366 days".into());
-    }
-    Ok(duration)
-}
-
-/// A duration that is not zero.
-pub fn parse_period(text: &str) -> Result<Duration, String> {
-    Some(parse_duration(text)?)
-        .filter(|period| period.as_millis() > 0)
-        .ok_or_else(|| "it must be at least 1ms".into())
-}
-
-/// A number, or `no-limit`.
-pub fn parse_target(text: &str) -> Result<Target, String> {
-    match text.parse() {
-        Ok(count) => Ok(Target::Replicas(count)),
-        _ if text == "no-limit" => Ok(Target::NoLimit),
-        _ => Err("give a number from 0 to 10000, or `no-limit`".into()),
-    }
-}
-
 /// "1 row", or "2 rows".
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -250,17 +221,6 @@ pub fn count(number: u64, noun: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn durations_are_read_as_people_type_them() {
-        let typed = [("500ms", 500), ("5 min", 300_000), ("1d", 86_400_000), ("1.5s", 1500)];
-        for (text, millis) in typed.into_iter().chain([("1h30m", 5_400_000), ("0", 0)]) {
-            assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
-        }
-        for text in ["5", "", "soon", "-1s", "1 month", "367d"] {
-            assert!(parse_duration(text).is_err(), "{text}");
-        }
-    }
 
     #[test]
     fn measured_values_have_about_three_digits() {
