@@ -16,6 +16,7 @@ mod support;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use pgfleet::cursor::Cursor;
 use pgfleet::schedule::Schedule;
 use pgfleet::ui::{Access, Dashboard};
@@ -47,16 +48,18 @@ async fn main() -> Result<(), BoxError> {
     let db = Database::open("dashboard")?;
     let fleet = Fleet::builder(&db.url).schema(&db.schema).start().await?;
     declare(&fleet).await?;
-    println!("The dashboard is at http://{address}/. Ctrl-C ends it.");
     println!("Of the sync rows, {SLOW} is slow, {STUCK} gets stuck and {FAILING} fails.");
+    println!("Open the link to log in. Ctrl-C ends it.");
 
     let dashboard = Dashboard::new(&fleet);
     let access = Access::read_only().allow_actions(true).show_secrets(true);
+    // With no password, `serve` makes one and prints a link that logs in.
+    let password = only_checks.then(|| format!("{:032x}", rand::random::<u128>()));
     tokio::select! {
-        ended = dashboard.serve(listener, None, access) => ended?,
+        ended = dashboard.serve(listener, password.clone(), access) => ended?,
         ended = come_and_go(&db) => ended?,
         ended = keep_busy(&fleet) => ended?,
-        seen = timeout(Duration::from_secs(120), check(address)), if only_checks => seen??,
+        seen = timeout(Duration::from_secs(120), check(address, password)), if only_checks => seen??,
         _ = tokio::signal::ctrl_c() => {}
     }
     Ok(fleet.shutdown().await?)
@@ -121,14 +124,16 @@ async fn keep_busy(fleet: &Fleet) -> Result<(), BoxError> {
     }
 }
 
-async fn check(address: SocketAddr) -> Result<(), BoxError> {
+async fn check(address: SocketAddr, password: Option<String>) -> Result<(), BoxError> {
+    let login = BASE64_STANDARD.encode(format!("check:{}", password.unwrap_or_default()));
+    let login = format!("Authorization: Basic {login}\r\n");
     for (page, text) in [
         (format!("row?kind=sync&key={FAILING}"), "answered 500"),
         (format!("row?kind=sync&key={STUCK}"), "has not ended"),
         ("overview".into(), &format!("key={SLOW}")),
     ] {
         let request = format!("GET /{page}");
-        while !client::request(address, &request).await?.contains(text) {
+        while !client::request_with(address, &request, &login).await?.contains(text) {
             sleep(Duration::from_millis(500)).await;
         }
         println!("{request} shows {text:?}");

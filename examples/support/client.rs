@@ -24,12 +24,14 @@ pub async fn expect(app: SocketAddr, line: &str, expected: &str) -> Result<(), B
 }
 
 pub async fn request(app: SocketAddr, line: &str) -> Result<String, BoxError> {
+    request_with(app, line, "").await
+}
+
+/// Each of the `headers` ends in CRLF.
+pub async fn request_with(app: SocketAddr, line: &str, headers: &str) -> Result<String, BoxError> {
     let mut stream = tokio::net::TcpStream::connect(app).await?;
-    stream
-        .write_all(
-            format!("{line} HTTP/1.0\r\nHost: {app}\r\nContent-Length: 0\r\n\r\n").as_bytes(),
-        )
-        .await?;
+    let head = format!("{line} HTTP/1.0\r\nHost: {app}\r\nContent-Length: 0\r\n{headers}\r\n");
+    stream.write_all(head.as_bytes()).await?;
     let mut response = String::new();
     stream.read_to_string(&mut response).await?;
     Ok(response.split_once("\r\n\r\n").ok_or("the response has no body")?.1.to_owned())

@@ -1,19 +1,20 @@
 //! The dashboard in actix-web.
 
-use std::future::ready;
-
 use actix_web::http::StatusCode;
 use actix_web::{HttpRequest, HttpResponse, Scope, web};
+use futures_util::FutureExt;
 
 use super::{Access, Dashboard, http};
 
 impl Dashboard {
-    /// A read-only service under `prefix`, for `App::service` or another scope's.
+    /// A service under `prefix`, for `App::service` or another scope's. It shows nothing without
+    /// [`allow_anyone`](Self::allow_anyone).
     pub fn actix_web(&self, prefix: &str) -> Scope {
-        self.actix_web_with(prefix, |_| ready(Access::read_only()))
+        let anyone = self.anyone.clone();
+        self.scope(prefix, move |_| std::future::ready(anyone.clone()))
     }
 
-    /// The same, with a callback that says what each request may see and do.
+    /// The same, but a callback says what each request may see and do.
     ///
     /// ```no_run
     /// use actix_web::{App, HttpMessage, HttpServer};
@@ -41,12 +42,19 @@ impl Dashboard {
     where
         F: Future<Output = Access>,
     {
+        self.scope(prefix, move |request| access(request).map(Some))
+    }
+
+    fn scope<F>(&self, prefix: &str, access: impl Fn(HttpRequest) -> F + Clone + 'static) -> Scope
+    where
+        F: Future<Output = Option<Access>>,
+    {
         let dashboard = self.clone();
         let handler = move |head: HttpRequest, body: web::Payload| {
             let (dashboard, access) = (dashboard.clone(), access.clone());
             async move {
                 let access = access(head.clone()).await;
-                dashboard.respond_in_actix_web(&head, body, &access).await
+                dashboard.respond_in_actix_web(&head, body, access.as_ref()).await
             }
         };
         web::scope(prefix.trim_end_matches('/')).default_service(web::to(handler))
@@ -56,7 +64,7 @@ impl Dashboard {
         &self,
         head: &HttpRequest,
         body: web::Payload,
-        access: &Access,
+        access: Option<&Access>,
     ) -> HttpResponse {
         let body = body.to_bytes_limited(http::LARGEST_BODY).await.ok().and_then(Result::ok);
         let header = |name: &str| head.headers().get(name).map(|value| value.as_bytes());

@@ -1,9 +1,7 @@
 //! The dashboard in axum.
 
-use std::future::ready;
-
 use axum::body::{Body, to_bytes};
-use axum::extract::{OriginalUri, Request};
+use axum::extract::OriginalUri;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
@@ -12,13 +10,17 @@ use axum::routing::{MethodRouter, any};
 use super::{Access, Dashboard, http};
 
 impl Dashboard {
-    /// A read-only service for axum 0.8's `Router::nest_service`, under any prefix.
+    /// A service for axum 0.8's `Router::nest_service`, under any prefix. It shows nothing without
+    /// [`allow_anyone`](Self::allow_anyone).
     pub fn axum_0_8(&self) -> MethodRouter {
-        self.axum_0_8_with(|_| ready(Access::read_only()))
+        let dashboard = self.clone();
+        any(move |head: Parts, body: Body| async move {
+            dashboard.respond_in_axum(&head, body, dashboard.anyone.as_ref()).await
+        })
     }
 
-    /// The same, with a callback that says what each request may see and do. It gets the headers,
-    /// and whatever the app's middleware has put in the extensions.
+    /// The same, but a callback says what each request may see and do. It gets the headers, and
+    /// whatever the app's middleware has put in the extensions.
     ///
     /// ```no_run
     /// use pgfleet::ui::{Access, Dashboard};
@@ -42,10 +44,9 @@ impl Dashboard {
         F: Future<Output = Access> + Send,
     {
         let dashboard = self.clone();
-        any(move |request: Request| async move {
-            let (head, body) = request.into_parts();
+        any(move |head: Parts, body: Body| async move {
             let access = access(head.clone()).await;
-            dashboard.respond_in_axum(&head, body, &access).await
+            dashboard.respond_in_axum(&head, body, Some(&access)).await
         })
     }
 
@@ -53,8 +54,8 @@ impl Dashboard {
         &self,
         head: &Parts,
         body: Body,
-        access: &Access,
-    ) -> Response {
+        access: Option<&Access>,
+    ) -> http::Response {
         let body = to_bytes(body, http::LARGEST_BODY).await.ok();
         let header = |name: &str| head.headers.get(name).map(|value| value.as_bytes());
         let whole = head.extensions.get::<OriginalUri>().map_or(&head.uri, |original| &original.0);
@@ -68,7 +69,7 @@ impl Dashboard {
             sec_fetch_site: header("sec-fetch-site"),
             body: body.as_deref(),
         };
-        self.respond(&request, access).await.into_response()
+        self.respond(&request, access).await
     }
 }
 

@@ -5,15 +5,16 @@
 //!
 //! ```no_run
 //! use axum::Router;
-//! use pgfleet::ui::Dashboard;
+//! use pgfleet::ui::{Access, Dashboard};
 //!
 //! # fn routes(fleet: pgfleet::Fleet) -> Router {
-//! Router::new().nest_service("/admin/fleet", Dashboard::new(&fleet).axum_0_8())
+//! let dashboard = Dashboard::new(&fleet).allow_anyone(Access::read_only());
+//! Router::new().nest_service("/admin/fleet", dashboard.axum_0_8())
 //! # }
 //! ```
 //!
-//! Mounted like this it is read-only and hides secrets, but it has no login of its own. Put it
-//! behind the app's, or give it a callback that returns each request's [`Access`].
+//! It shows nothing until the app has said who may see it. [`Dashboard::allow_anyone`] is for a route
+//! behind the app's own login. Otherwise mount it with a callback that returns each request's [`Access`].
 
 mod access;
 mod action;
@@ -24,6 +25,8 @@ mod assets;
 mod axum;
 mod cache;
 mod http;
+#[cfg(feature = "ui-axum-0_8")]
+mod login;
 mod pages;
 mod place;
 mod refusal;
@@ -48,12 +51,27 @@ pub struct Dashboard {
     fleet: Fleet,
     inspector: Inspector,
     cache: Arc<Cache>,
+    /// What a request gets where there is no callback, if the app has said.
+    anyone: Option<Access>,
 }
 
 impl Dashboard {
     /// The fleet needs no kinds. It is only the way to the database.
     pub fn new(fleet: &Fleet) -> Self {
-        Self { fleet: fleet.clone(), inspector: fleet.inspect(), cache: Arc::default() }
+        Self {
+            fleet: fleet.clone(),
+            inspector: fleet.inspect(),
+            cache: Arc::default(),
+            anyone: None,
+        }
+    }
+
+    /// Gives `access` to anyone who reaches it, where it is mounted with no callback. Use this behind
+    /// the app's own login, as even [`Access::read_only`] shows keys and errors.
+    #[must_use]
+    pub fn allow_anyone(mut self, access: Access) -> Self {
+        self.anyone = Some(access);
+        self
     }
 
     /// How long a statement, and the wait for its connection, may each take. 30 s by default.

@@ -12,8 +12,20 @@ use super::place::{Place, decode};
 use super::refusal::Refusal;
 use super::{Access, Dashboard, assets};
 
+const CLOSED: &str = "\
+This pgfleet dashboard shows nothing until the app says who may see it.
+
+If this address is behind the app's own login, add one call:
+
+    Dashboard::new(&fleet).allow_anyone(Access::read_only())
+
+To decide for each request, mount it with `axum_0_8_with` or `actix_web_with`.
+";
+
 impl Dashboard {
-    pub(super) async fn respond(&self, request: &Request<'_>, access: &Access) -> Response {
+    /// `access` is `None` if the app has not said who may see the dashboard.
+    pub(super) async fn respond(&self, request: &Request<'_>, access: Option<&Access>) -> Response {
+        let Some(access) = access else { return Response::text(403, CLOSED) };
         let name = request.path.strip_prefix('/').unwrap_or(request.path);
         if let Some(asset) = assets::find(name, request.query) {
             return asset;

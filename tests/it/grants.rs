@@ -73,7 +73,8 @@ async fn each_role_does_its_job(migrators_defaults: &str) {
         let tx = tick.transaction().await?;
         tx.save_checkpoint(&(count + 1)).await?;
         tx.commit().await?;
-        tick.connection().await?.execute("SELECT pgfleet.fence($1)", &[&tick.token()]).await?;
+        let fenced = format!("BEGIN; SELECT pgfleet.fence({}); COMMIT", tick.token());
+        tick.connection().await?.batch_execute(&fenced).await?;
         Err("all went through".into())
     };
     let fleet = replica(&runner, "a", LONG).worker_fn("sync", pass).start().await.unwrap();

@@ -15,7 +15,7 @@ const PASSWORD: &str = "PGFLEET_UI_PASSWORD";
 
 #[derive(Args)]
 pub struct Options {
-    /// Where to listen. Any address but loopback needs a password in PGFLEET_UI_PASSWORD
+    /// Where to listen. The password is PGFLEET_UI_PASSWORD, or else a random one in the printed link
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7447", value_parser = address)]
     listen: SocketAddr,
     /// Offer no actions
@@ -38,26 +38,33 @@ pub async fn serve(db: &Database, options: Options) -> Result<(), Failure> {
         Err(VarError::NotUnicode(_)) => {
             return Err(Failure::Usage(format!("{PASSWORD} is not UTF-8")));
         }
-        password => password.ok().filter(|password| !password.is_empty()),
+        // A file of secrets often ends in a newline, which no browser could send.
+        password => password.unwrap_or_default().trim_end_matches(['\r', '\n']).to_owned(),
     };
-    let is_loopback = listen.ip().to_canonical().is_loopback();
-    if !is_loopback && password.is_none() {
-        return Err(Failure::Usage(format!(
-            "other machines could reach {listen}, so the dashboard needs a password: set {PASSWORD}"
-        )));
-    }
+    let password = Some(password).filter(|password| !password.is_empty());
     let cannot_listen = |error| Failure::CouldNot(format!("cannot listen on {listen}: {error}"));
     let listener = TcpListener::bind(listen).await.map_err(cannot_listen)?;
-    say(&format!("the dashboard is at http://{}/", listener.local_addr().map_err(cannot_listen)?))?;
-    if !is_loopback {
-        note(
-            "it speaks plain HTTP: unless the network is yours alone, put a proxy with TLS before it",
-        );
-    }
+    let address = listener.local_addr().map_err(cannot_listen)?;
+    // With no password, the dashboard prints its link itself.
+    let has_password = password.is_some();
+    let announce = async {
+        if has_password {
+            say(&format!("the dashboard is at http://{address}/"))?;
+        }
+        if !address.ip().to_canonical().is_loopback() {
+            note(
+                "it speaks plain HTTP: unless the network is yours alone, put a proxy with TLS before it",
+            );
+        }
+        std::future::pending().await
+    };
     let access = Access::read_only().allow_actions(!read_only).show_secrets(show_secrets);
     let dashboard = Dashboard::new(&db.fleet).timeout(db.timeout);
     tokio::select! {
+        // A password that is refused ends it before the address is printed.
+        biased;
         ended = dashboard.serve(listener, password, access) => Ok(ended?),
+        failed = announce => failed,
         Ok(()) = tokio::signal::ctrl_c() => Ok(()),
     }
 }

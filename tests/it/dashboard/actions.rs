@@ -23,7 +23,7 @@ async fn each_action_takes_effect_and_is_logged_with_its_user() {
     until(&sql, "SELECT count(*) = 1 FROM pgfleet.run").await;
     let second = upstream.replica(db.url(), "b").start().await.unwrap();
     until(&sql, "SELECT bool_and(state = 'active') FROM pgfleet.replica").await;
-    let app = serve(&first, everything()).await;
+    let app = serve(&first, everything().user("kim")).await;
     let act = async |path: &str, form: &str, done: &str| {
         let reply = post(app, path, form).await;
         assert!(
@@ -53,9 +53,7 @@ async fn each_action_takes_effect_and_is_logged_with_its_user() {
 
     let logged = logs.containing("dashboard action: ");
     assert!(
-        logged
-            .iter()
-            .all(|event| event.level == Level::INFO && event.field("user") == Some("127.0.0.1"))
+        logged.iter().all(|event| event.level == Level::INFO && event.field("user") == Some("kim"))
     );
     assert_eq!(logged.len(), 9);
     assert_eq!(
@@ -92,6 +90,7 @@ async fn a_change_sets_only_what_was_changed_and_asks_before_it_lowers_the_targe
     assert_eq!(settings().await, "00:00:07  5");
     for (fields, why) in [
         ("poll_rate=soon&target=2&weight=1", "is no poll rate"),
+        ("poll_rate=1%2C000ms&target=1&weight=1", "ambiguous"),
         ("poll_rate=1s&target=10001&weight=1", "0 to 10000"),
         ("poll_rate=2s&target=1&weight=0", "1 to 1000000"),
     ] {

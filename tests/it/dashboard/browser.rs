@@ -7,7 +7,7 @@ use pgfleet::{Declare, Fleet};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::{everything, in_actix_web, in_axum, launch};
+use super::{Ui, everything, in_actix_web, in_axum, launch};
 use crate::support::browser::Browser;
 use crate::support::cli::command;
 use crate::support::db::TestDb;
@@ -20,10 +20,12 @@ async fn on_call_finds_the_trouble_acts_on_it_and_is_told_of_an_outage() {
     let (db, upstream) = (TestDb::new().await, Upstream::broken());
     let fleet = upstream.replica(db.url(), "web-1").start().await.unwrap();
     let proxy = Proxy::start(db.port());
-    let (mut ui, app) = launch(&mut command(&db.url_via(proxy.port()), &["ui"])).await;
+    let Ui { process: mut ui, address: app, path } =
+        launch(&mut command(&db.url_via(proxy.port()), &["ui"])).await;
     let browser = Browser::desktop().await;
-    browser.open(&format!("http://{app}/")).await;
+    browser.open(&format!("http://{app}{path}")).await;
     browser.shows("h1", "No rows yet").await;
+    assert_eq!(browser.url().await, format!("http://{app}/overview"));
 
     // With no reload, and with no harm to what is being typed.
     browser.press("/").await;
@@ -45,7 +47,10 @@ async fn on_call_finds_the_trouble_acts_on_it_and_is_told_of_an_outage() {
     browser.shows("#state", "ticket 7").await;
     let mut log = BufReader::new(ui.stderr.take().unwrap()).lines();
     let line = within("the log", log.next_line()).await.unwrap().unwrap();
-    assert!(line.contains(r#"suspend kind "sync", key "hung", reason "ticket 7""#), "{line}");
+    assert!(
+        line.contains(r#"suspend kind "sync", key "hung", reason "ticket 7" user="127.0.0.1""#),
+        "{line}"
+    );
 
     upstream.answer_with(200);
     browser.click("Overview").await;

@@ -2,32 +2,11 @@
 
 use actix_web::HttpRequest;
 use axum::Router;
+use pgfleet::Tell;
 use pgfleet::ui::{Access, Dashboard};
-use pgfleet::{Declare, Error, Fleet, Tell};
-use tokio::net::TcpListener;
 
-use super::{everything, in_actix_web, in_axum, launch, serve};
-use crate::support::cli::{command, fails};
-use crate::support::db::TestDb;
-use crate::support::fleet::value;
+use super::{ROW, SUSPEND, everything, in_actix_web, in_axum, is_suspended, one_row, serve};
 use crate::support::http::{get, post, request};
-
-const SUSPEND: &str = "/suspend?kind=sync&key=x";
-const ROW: &str = "/row?kind=sync&key=x";
-
-async fn one_row() -> (TestDb, Fleet) {
-    let db = TestDb::new().await;
-    let fleet = Fleet::builder(db.url()).start().await.unwrap();
-    fleet
-        .send(Declare::new("sync", "x").config(serde_json::json!({ "follow": "secret-config" })))
-        .await
-        .unwrap();
-    (db, fleet)
-}
-
-async fn is_suspended(db: &TestDb) -> bool {
-    value(&db.client().await, "SELECT suspended FROM pgfleet.worker WHERE key = 'x'").await
-}
 
 fn access_of(role: Option<&[u8]>) -> Access {
     match role {
@@ -38,9 +17,23 @@ fn access_of(role: Option<&[u8]>) -> Access {
 }
 
 #[tokio::test]
-async fn mounted_it_is_read_only_until_the_apps_callback_allows_more() {
-    let (db, fleet) = one_row().await;
+async fn mounted_it_shows_only_how_to_open_it_until_the_app_says_who_may_see_it() {
+    let (_db, fleet) = one_row().await;
     let dashboard = Dashboard::new(&fleet);
+    let app = Router::new().nest_service("/tools/fleet", dashboard.axum_0_8());
+    for app in [in_axum(app).await, in_actix_web(move || dashboard.actix_web("/fleet")).await] {
+        for page in ["/overview", "/rows", ROW, "/replicas"] {
+            let closed = get(app, &format!("/tools/fleet{page}")).await;
+            closed.assert(403, ".allow_anyone(Access::read_only())");
+            assert!(!closed.body.contains("sync"), "{closed:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn anyone_gets_what_the_app_allows_unless_its_callback_decides() {
+    let (db, fleet) = one_row().await;
+    let dashboard = Dashboard::new(&fleet).allow_anyone(Access::read_only());
     let guarded = dashboard.axum_0_8_with(|request| async move {
         access_of(request.headers.get("role").map(|role| role.as_bytes()))
     });
@@ -92,7 +85,7 @@ async fn secrets_are_hidden_even_just_after_someone_else_has_seen_them() {
     let dashboard = Dashboard::new(&fleet);
     let app = Router::new()
         .nest_service("/all", dashboard.axum_0_8_with(|_| async { everything() }))
-        .fallback_service(dashboard.axum_0_8());
+        .fallback_service(dashboard.allow_anyone(Access::read_only()).axum_0_8());
     let app = in_axum(app).await;
     let shown = get(app, &format!("/all{ROW}")).await;
     for secret in ["config", "checkpoint", "body", "reason"] {
@@ -126,54 +119,4 @@ async fn only_a_post_from_its_own_page_changes_anything() {
     assert!(!is_suspended(&db).await);
     assert_eq!(request(app, &suspend, &[&own_origin], "").await.status, 303);
     assert!(is_suspended(&db).await);
-}
-
-#[tokio::test]
-async fn with_no_password_it_answers_only_on_loopback_and_by_that_name() {
-    let (db, fleet) = one_row().await;
-    let (_running, app) = launch(&mut command(db.url(), &["ui"])).await;
-    for (host, status) in [
-        ("localhost:9000", 200),
-        ("[::1]:7447", 200),
-        ("other.example", 403),
-        ("localhost.other.example", 403),
-        ("127.0.0.1.other.example:7447", 403),
-    ] {
-        assert_eq!(
-            request(app, "GET /", &[&format!("Host: {host}")], "").await.status,
-            status,
-            "{host}"
-        );
-    }
-    assert!(!get(app, ROW).await.body.contains("secret-config"));
-    fails(db.url(), "ui --listen 0.0.0.0:0", 2, "PGFLEET_UI_PASSWORD").await;
-    let open = TcpListener::bind("0.0.0.0:0").await.unwrap();
-    let dashboard = Dashboard::new(&fleet);
-    let served = crate::support::wait::within(
-        "a refusal",
-        dashboard.serve(open, Some(String::new()), everything()),
-    );
-    assert!(matches!(served.await, Err(Error::Invalid(why)) if why.contains("needs a password")));
-}
-
-#[tokio::test]
-async fn with_a_password_every_request_needs_it() {
-    let (db, _fleet) = one_row().await;
-    let mut ui = command(db.url(), &["ui", "--read-only", "--show-secrets"]);
-    let (_running, app) = launch(ui.env("PGFLEET_UI_PASSWORD", "open:sesame")).await;
-    assert!(get(app, "/").await.header("www-authenticate").starts_with("Basic"));
-    // kim:open, kim: and no Base64
-    for wrong in ["Basic a2ltOm9wZW4=", "Basic a2ltOg==", "Basic !"] {
-        assert_eq!(
-            request(app, "GET /", &[&format!("Authorization: {wrong}")], "").await.status,
-            401
-        );
-    }
-    let right = [
-        "Authorization: Basic a2ltOm9wZW46c2VzYW1l",
-        "Host: fleet.example",
-        "Origin: https://fleet.example",
-    ];
-    request(app, &format!("GET {ROW}"), &right, "").await.assert(200, "secret-config");
-    request(app, &format!("POST {SUSPEND}"), &right, "").await.assert(403, "read-only");
 }

@@ -3,38 +3,52 @@
 mod actions;
 mod browser;
 mod guards;
+mod login;
 mod pages;
 
 use std::net::SocketAddr;
 use std::process::Stdio;
 
-use pgfleet::Fleet;
 use pgfleet::ui::{Access, Dashboard};
+use pgfleet::{Declare, Fleet};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::process::{Child, Command};
 
+use crate::support::db::TestDb;
+use crate::support::fleet::value;
 use crate::support::wait::within;
+
+const SUSPEND: &str = "/suspend?kind=sync&key=x";
+const ROW: &str = "/row?kind=sync&key=x";
+
+async fn one_row() -> (TestDb, Fleet) {
+    let db = TestDb::new().await;
+    let fleet = Fleet::builder(db.url()).start().await.unwrap();
+    fleet
+        .send(Declare::new("sync", "x").config(serde_json::json!({ "follow": "secret-config" })))
+        .await
+        .unwrap();
+    (db, fleet)
+}
+
+async fn is_suspended(db: &TestDb) -> bool {
+    value(&db.client().await, "SELECT suspended FROM pgfleet.worker WHERE key = 'x'").await
+}
 
 fn everything() -> Access {
     Access::read_only().allow_actions(true).show_secrets(true)
 }
 
-async fn listen() -> (TcpListener, SocketAddr) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap();
-    (listener, address)
-}
-
-/// A dashboard on a port of its own, for as long as the test runs.
+/// A dashboard that asks for no login, for as long as the test runs.
 async fn serve(fleet: &Fleet, access: Access) -> SocketAddr {
-    let (dashboard, (listener, address)) = (Dashboard::new(fleet), listen().await);
-    tokio::spawn(async move { dashboard.serve(listener, None, access).await });
-    address
+    let dashboard = Dashboard::new(fleet).allow_anyone(access);
+    in_axum(axum::Router::new().fallback_service(dashboard.axum_0_8())).await
 }
 
 async fn in_axum(app: axum::Router) -> SocketAddr {
-    let (listener, address) = listen().await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
     tokio::spawn(async { axum::serve(listener, app).await });
     address
 }
@@ -53,15 +67,23 @@ async fn in_actix_web(mount: impl Fn() -> actix_web::Scope + Clone + Send + 'sta
     address
 }
 
-/// Starts `pgfleet ui`, and returns it with the address that it printed.
-async fn launch(command: &mut Command) -> (Child, SocketAddr) {
-    let mut child = command
+/// A running `pgfleet ui`, and the two parts of the link that it printed.
+struct Ui {
+    process: Child,
+    address: SocketAddr,
+    path: String,
+}
+
+async fn launch(command: &mut Command) -> Ui {
+    let mut process = command
         .args(["--listen", "127.0.0.1:0"])
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
     let line = within("the address", lines.next_line()).await.unwrap().unwrap();
-    (child, line.split_once("http://").unwrap().1.trim_end_matches('/').parse().unwrap())
+    let link = line.split_once("http://").unwrap().1;
+    let (address, path) = link.split_at(link.find('/').unwrap());
+    Ui { process, address: address.parse().unwrap(), path: path.into() }
 }

@@ -198,6 +198,8 @@ fn command(server: &Server, line: &str) -> Result<Command> {
 
 struct Dashboard {
     address: String,
+    /// What logs in.
+    cookie: String,
     _process: Child,
 }
 
@@ -208,17 +210,27 @@ impl Dashboard {
         let line =
             BufReader::new(process.stdout.take().context("no output")?).lines().next_line().await?;
         let line = line.context("the dashboard did not start")?;
-        let address = line.split('/').nth(2).context("no address")?.into();
-        Ok(Self { address, _process: process })
+        let link = line.split_once("://").and_then(|(_, link)| link.split_once('/'));
+        let (address, login) = link.context("no link")?;
+        let mut dashboard =
+            Self { address: address.into(), cookie: String::new(), _process: process };
+        let reply = dashboard.request(login).await?;
+        let cookie = reply.split_once("set-cookie: ").and_then(|(_, rest)| rest.split_once(';'));
+        dashboard.cookie = cookie.context("the link did not log in")?.0.into();
+        Ok(dashboard)
+    }
+
+    async fn request(&self, page: &str) -> Result<String> {
+        let mut stream = TcpStream::connect(&self.address).await?;
+        let head = format!("GET /{page} HTTP/1.0\r\nCookie: {}\r\n\r\n", self.cookie);
+        stream.write_all(head.as_bytes()).await?;
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).await?;
+        Ok(reply)
     }
 
     async fn get(&self, page: &str) -> Result<String> {
-        let mut stream = TcpStream::connect(&self.address).await?;
-        stream
-            .write_all(format!("GET /{page} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())
-            .await?;
-        let mut reply = String::new();
-        stream.read_to_string(&mut reply).await?;
+        let reply = self.request(page).await?;
         ensure!(reply.starts_with("HTTP/1.0 200"), "{page}: {reply}");
         Ok(reply)
     }
