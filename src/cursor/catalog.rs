@@ -32,6 +32,7 @@ pub(super) struct Catalog {
     pub(super) layout: String,
     pub(super) pieces: Pieces,
     pub(super) parts: Vec<Part>,
+    pub(super) has_default_partition: bool,
     columns: BTreeMap<String, Column>,
     /// The key columns of each complete B-tree index. `None` is an expression.
     indexes: Vec<Vec<Option<String>>>,
@@ -56,16 +57,43 @@ pub(super) struct Column {
     /// Whether its collation, if it has one, takes only identical texts for equal.
     is_deterministic: bool,
     pub(super) not_null: bool,
+    /// The low bits of the id of the transaction that added or last altered it.
+    pub(super) changed_by: u32,
+    /// Whether a foreign key can set it to NULL.
+    is_set_null_by_key: bool,
     /// The quoted name of the sequence that is numbering the table's old rows, until that is done.
     pub(super) backfill_sequence: Option<String>,
     rising_sequence: Option<RisingSequence>,
 }
 
-/// A sequence that gives out each id above the last, and that this role may look at. With any other
+impl Column {
+    pub(super) fn is_text(&self) -> bool {
+        matches!(self.base_type.as_deref(), Some("text" | "varchar" | "bpchar"))
+    }
+
+    /// Whether its ids only grow, but this role cannot check that they have not been set back.
+    pub(super) fn has_hidden_sequence(&self) -> bool {
+        self.rising_sequence.as_ref().is_some_and(|sequence| !sequence.is_granted)
+    }
+
+    /// SQL for whether a foreign key or a change of type may have given a row its value. `name`
+    /// comes quoted. A wider integer has the same hash.
+    pub(super) fn may_have_changed(&self, name: &str) -> String {
+        let is_integer = matches!(self.base_type.as_deref(), Some("int2" | "int4" | "int8"));
+        format!(
+            "({} AND xmin = '{}' OR {} AND {name} IS NULL)",
+            !is_integer, self.changed_by, self.is_set_null_by_key
+        )
+    }
+}
+
+/// A sequence that gives out each id above the last. With any other
 /// step than 1, an app may be using each value as a block of ids.
 #[derive(Deserialize)]
 struct RisingSequence {
     oid: u32,
+    /// Whether this role may look at it.
+    is_granted: bool,
     /// There is none from its creation or restart until its next use.
     last_value: Option<i64>,
     /// Its quoted name, if this role may select from it.
@@ -125,10 +153,20 @@ impl Catalog {
         }
     }
 
-    /// The oids of the parts. A table that is not partitioned and has no children has no list.
-    pub(super) fn part_oids(&self) -> Option<BTreeSet<u32>> {
-        let has_list = self.is_partitioned() || !self.parts.is_empty();
-        has_list.then(|| self.parts.iter().map(|part| part.oid).collect())
+    pub(super) fn part_oids(&self) -> BTreeSet<u32> {
+        self.parts.iter().map(|part| part.oid).collect()
+    }
+
+    /// The first part of the table's identity.
+    pub(super) fn cluster(&self) -> &str {
+        cluster_in(&self.identity)
+    }
+
+    /// The table's oid in this identity, if that is of another table in the same database.
+    pub(super) fn other_oid_in(&self, identity: &str) -> Option<u32> {
+        let (database, _) = self.identity.rsplit_once('/')?;
+        let oid = identity.strip_prefix(database)?.strip_prefix('/')?.parse().ok()?;
+        (oid != self.oid).then_some(oid)
     }
 
     /// The transaction that made this part's rows appear in the table.
@@ -200,4 +238,8 @@ impl Catalog {
             keys.find(|key| key.is_none_or(|key| !may_precede.contains(&key))) == Some(Some(column))
         })
     }
+}
+
+pub(super) fn cluster_in(identity: &str) -> &str {
+    identity.split_once('/').map_or(identity, |(cluster, _)| cluster)
 }

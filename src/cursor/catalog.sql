@@ -14,6 +14,9 @@ SELECT json_build_object(
     'text_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END,
     'layout', {{layout}},
     'pieces', json_build_object('row_security', row_security_active(c.oid), 'parts', c.relhassubclass),
+    'has_default_partition', ({{with_parts}}
+        SELECT EXISTS (SELECT FROM pg_partitioned_table
+                       WHERE partdefid <> 0 AND (partrelid = c.oid OR partrelid IN (SELECT oid FROM part)))),
     'parts', ({{with_parts}}
         SELECT coalesce(json_agg(json_build_object(
                    'oid', p.oid::bigint, 'name', format('%I.%I', pn.nspname, p.relname),
@@ -31,7 +34,17 @@ SELECT json_build_object(
                        WHERE typtype = 'b' AND typnamespace = 'pg_catalog'::regnamespace),
                    'is_deterministic', NOT EXISTS (
                        SELECT FROM pg_collation WHERE oid = a.attcollation AND NOT collisdeterministic),
-                   'not_null', a.attnotnull,
+                   -- A child may have dropped the constraint, and from Postgres 18 it may be NOT VALID.
+                   'not_null', a.attnotnull AND NOT EXISTS (
+                       SELECT FROM pg_constraint
+                       WHERE conrelid = c.oid AND contype = 'n' AND conkey = ARRAY[a.attnum] AND NOT convalidated
+                   ) AND NOT (c.relkind = 'r' AND c.relhassubclass AND EXISTS ({{with_parts}}
+                       SELECT FROM part JOIN pg_attribute pa ON pa.attrelid = part.oid
+                       WHERE pa.attname = a.attname AND NOT pa.attnotnull)),
+                   'changed_by', a.xmin::text::bigint,
+                   'is_set_null_by_key', EXISTS (
+                       SELECT FROM pg_constraint
+                       WHERE conrelid = c.oid AND a.attnum = ANY (conkey) AND 'n' IN (confdeltype, confupdtype)),
                    'backfill_sequence', (
                        SELECT format('%I.%I', n.nspname, b.relname)
                        FROM pg_depend d JOIN pg_class s ON s.oid = d.objid AND s.relkind = 'S'
@@ -42,14 +55,15 @@ SELECT json_build_object(
                    'rising_sequence', (
                        SELECT json_build_object(
                            'oid', s.seqrelid::bigint,
-                           'last_value', pg_sequence_last_value(s.seqrelid),
+                           'is_granted', has_sequence_privilege(s.seqrelid, 'SELECT, USAGE'),
+                           'last_value', CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT, USAGE')
+                                              THEN pg_sequence_last_value(s.seqrelid) END,
                            'readable_as', CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT')
                                                 AND has_schema_privilege(sn.oid, 'USAGE')
                                                THEN format('%I.%I', sn.nspname, sc.relname) END)
                        FROM pg_sequence s JOIN pg_class sc ON sc.oid = s.seqrelid
                        JOIN pg_namespace sn ON sn.oid = sc.relnamespace
                        WHERE s.seqincrement = 1 AND s.seqcache = 1 AND NOT s.seqcycle
-                         AND has_sequence_privilege(s.seqrelid, 'SELECT, USAGE')
                          AND s.seqrelid = CASE WHEN a.attidentity <> ''
                              THEN pg_get_serial_sequence($1::text, a.attname)::regclass::oid
                              ELSE (SELECT max(d.refobjid) FROM pg_attrdef def

@@ -18,7 +18,7 @@ use crate::{Declare, Error};
 ///  "filter": {"tenant": "acme"}, "shard": {"by": "account", "index": 0, "of": 4},
 ///  "start": "present", "batch_size": 500}
 /// ```
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Cursor {
@@ -37,6 +37,17 @@ pub struct Cursor {
     pub(super) start: Start,
     #[serde(default = "batch_size")]
     pub(super) batch_size: usize,
+}
+
+// A filter's values may be secret.
+impl std::fmt::Debug for Cursor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Cursor")
+            .field("table", &self.table())
+            .field("filtered_by", &self.filter.keys())
+            .field("shard", &self.shard)
+            .finish_non_exhaustive()
+    }
 }
 
 fn id_column() -> String {
@@ -59,7 +70,7 @@ pub enum Start {
     /// With the oldest row in the table.
     #[default]
     Beginning,
-    /// With the rows that commit after its first tick.
+    /// With the rows that commit after its row was declared, or along with that.
     Present,
 }
 

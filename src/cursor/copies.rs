@@ -3,14 +3,16 @@
 //! Such a copy is told from a new row with a low id by its `xmin`, which is below its `xid`. That
 //! fails if the copy is updated once the cluster has reached its `xid`: it then looks like a row
 //! that was inserted in a savepoint. So a position records the range of the copies' transaction
-//! ids, and a low row in that range is delivered only if its own transaction inserted it.
+//! ids, and a low row in that range is delivered only if its id was never delivered, or if
+//! nothing is known of its id and its own transaction inserted it.
 
 use serde::{Deserialize, Serialize};
 
 use super::database::Database;
+use super::delivered::multirange;
 use super::doubt::Doubt;
 use super::position::Position;
-use super::rule::{is_inserted_here, is_passed_by};
+use super::rule::{is_in_gap, is_inserted_here, is_passed_by};
 use super::snapshot::Snapshot;
 use super::source::Source;
 use crate::BoxError;
@@ -74,13 +76,13 @@ pub(super) async fn find(
     Ok(found.into_iter().chain(position.copies).reduce(XidRange::union))
 }
 
-/// A condition that is true of the low rows that the position would deliver.
+/// A condition that is true of the low rows that the position would deliver, and may have before.
 fn is_waiting(source: &Source, position: &Position, after_id: i64, params: &mut Params) -> String {
     let id = &source.id;
-    // A running cursor goes by its snapshots above `highest_id` too.
-    let running = Position { highest_id: Some(i64::MAX), ..position.clone() };
-    let (filter, is_passed) = (source.filter(params), is_passed_by(&running, source, params));
-    format!("{filter} AND {id} + 0 <= {}::bigint AND NOT {is_passed}", params.add(after_id))
+    let (filter, is_in_gap) = (source.filter(params), is_in_gap(position, source, params));
+    let is_passed = is_passed_by(&position.by_snapshots(), source, params);
+    let after_id = params.add(after_id);
+    format!("{filter} AND {id} + 0 <= {after_id}::bigint AND NOT {is_passed} AND NOT {is_in_gap}")
 }
 
 /// Selects the highest `xid` of the waiting rows that may be updated copies, or null.
@@ -90,7 +92,10 @@ pub(super) fn last_in_doubt(
     params: &mut Params,
 ) -> Option<String> {
     let (after_id, XidRange { first, last }) = ahead(position)?;
-    let Source { table, xid, .. } = source;
+    let Source { table, id, xid, has_hidden_sequence, .. } = source;
+    // Such a row is in doubt even if its own transaction wrote it.
+    let runs = params.add(multirange(position.delivered.runs()));
+    let is_old_id = format!("{has_hidden_sequence} OR {id}::bigint <@ {runs}::int8multirange");
     let is_waiting = is_waiting(source, position, after_id, params);
     let (filter, first, last) = (source.filter(params), params.add(first), params.add(last));
     // An update of many copies may have the very id that one of them names. It then wrote the next
@@ -98,7 +103,7 @@ pub(super) fn last_in_doubt(
     Some(format!(
         "(SELECT max({xid}::text::bigint) FROM {table} low
           WHERE {xid} BETWEEN {first}::xid8 AND least({last}::xid8, (SELECT pg_snapshot_xmax(pg_current_snapshot())))
-            AND CASE WHEN {is_waiting} THEN NOT xmin = {xid}::xid OR xmin = (
+            AND CASE WHEN {is_waiting} THEN {is_old_id} OR NOT xmin = {xid}::xid OR xmin = (
                 SELECT later.xmin FROM {table} later
                 WHERE {filter} AND later.{xid} > low.{xid} AND later.{xid} <= {last}::xid8
                 ORDER BY later.{xid} LIMIT 1) END)"

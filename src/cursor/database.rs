@@ -33,3 +33,18 @@ impl Database<'_> {
 pub(super) fn into_error(error: BoxError) -> Error {
     error.downcast().map_or_else(|refusal| Error::Invalid(refusal.to_string()), |error| *error)
 }
+
+/// The text of an array with these elements, whatever their type.
+pub(super) fn array(elements: impl IntoIterator<Item = impl ToString>) -> String {
+    let quoted = |text: String| format!("\"{}\"", text.replace('\\', r"\\").replace('"', r#"\""#));
+    let elements: Vec<_> =
+        elements.into_iter().map(|element| quoted(element.to_string())).collect();
+    format!("{{{}}}", elements.join(","))
+}
+
+/// Whether the statement failed on a value that its type cannot hold.
+pub(super) fn is_data_exception(error: &BoxError) -> bool {
+    let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
+    code.is_some_and(|code| code.code().starts_with("22"))
+        || matches!(error.downcast_ref(), Some(Error::Invalid(_)))
+}

@@ -6,7 +6,7 @@
 use postgres_protocol::escape::escape_literal;
 
 use super::catalog::Catalog;
-use super::database::Database;
+use super::database::{Database, array};
 use crate::BoxError;
 use crate::step::{Params, quote};
 
@@ -112,7 +112,7 @@ impl<'a> Ddl<'a> {
                 "FOR _page IN 0..pg_relation_size({table}) / 8192 BY 100 LOOP {update}; COMMIT; END LOOP;"
             )
         };
-        let (declare, round) = if self.catalog.part_oids().is_none() {
+        let (declare, round) = if !self.catalog.is_partitioned() && self.catalog.parts.is_empty() {
             ("", pages(&name, &update(table, &column, value, "_page")))
         } else {
             let [column, value] = [&*column, value].map(|sql| sql.replace('%', "%%"));
@@ -176,7 +176,6 @@ impl<'a> Ddl<'a> {
         if !self.catalog.is_partitioned() {
             tables.push((*oid, table));
         }
-        let oids: Vec<_> = tables.iter().map(|(oid, _)| oid.to_string()).collect();
         let mut params = Params::default();
         let sql = format!(
             "SELECT indrelid, indisvalid, format('%s.%I', relnamespace::regnamespace, relname)
@@ -184,7 +183,7 @@ impl<'a> Ddl<'a> {
              WHERE indrelid = ANY ({}::oid[]) AND NOT indisunique AND NOT relispartition
                AND right(pg_get_indexdef(indexrelid), length(ending)) = ending ORDER BY c.oid",
             params.add(column),
-            params.add(format!("{{{}}}", oids.join(",")))
+            params.add(array(tables.iter().map(|(oid, _)| oid)))
         );
         for row in database.query(&sql, &params).await? {
             let (of_table, index): (u32, &str) = (row.try_get(0)?, row.try_get(2)?);

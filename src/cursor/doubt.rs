@@ -20,17 +20,62 @@ pub(super) enum Doubt {
     OtherShard { old: String, new: String },
 
     #[error(
-        "the ids of {table} have gone back, and the cursor would skip new rows; suspend its row, \
+        "the filter has changed, and {table} has rows for the new one that the cursor has gone past. \
+         Put the filter back, and declare another cursor for the new one. To skip those rows \
+         instead, {ACCEPT}"
+    )]
+    OtherFilter { table: String },
+
+    #[error(
+        "{table} has taken the place of {old}, which has rows that the cursor has not delivered. To \
+         deliver them, run: INSERT INTO {table} OVERRIDING SYSTEM VALUE SELECT * FROM {old} o WHERE \
+         {condition}; To skip them, {ACCEPT}"
+    )]
+    Rotated { table: String, old: String, condition: String },
+
+    #[error(
+        "the cursor was declared in another cluster to start at the present, and never ran there; \
+         suspend its row, call set_checkpoint with NULL to start now or with {{\"after_id\": N}} to \
+         start above N, and resume it"
+    )]
+    DeclaredElsewhere,
+
+    #[error(
+        "the rows of {table} with ids from {low} to {high} include {rows} or more that the cursor has \
+         not delivered: they came with an old transaction id, or their filter or shard column changed. \
+         These were written last: SELECT {id} FROM {table} WHERE {id} BETWEEN {low} AND {high} ORDER \
+         BY age(xmin) LIMIT {rows}; Give each one that is new the transaction id \
+         pg_current_xact_id(). If others remain, {ACCEPT}"
+    )]
+    Surplus { table: String, id: String, low: i64, high: i64, rows: u64 },
+
+    #[error(
+        "the row of {table} with id {id} was not this shard's when the shard went past it, and \
+         another shard may have delivered it. If none has, give it the transaction id \
+         pg_current_xact_id(). To skip it and all like it, {ACCEPT}"
+    )]
+    StrayOrMoved { table: String, id: i64 },
+
+    #[error(
+        "the row of {table} with id {id} may have come from another shard that has delivered it, as \
+         a foreign key or a change of type has set its shard column. To deliver it and all like it, \
+         perhaps for the second time, {ACCEPT}"
+    )]
+    NewOrMoved { table: String, id: i64 },
+
+    #[error(
+        "the ids of {table} have gone back below {id}, and the cursor would skip new rows; suspend its row, \
          call set_checkpoint with NULL to start over or with {{\"after_id\": N}} to go on above N, \
          and resume it. The sequence must stand at N or above. If no id was used twice, you can \
          instead set the sequence above every id so far, and then {ACCEPT}"
     )]
-    IdsWentBack { table: String },
+    IdsWentBack { table: String, id: i64 },
 
     #[error(
-        "{part} has joined {table} with rows that the cursor would pass over. To deliver them all, \
-         run: UPDATE {part} SET {xid} = pg_current_xact_id(); To deliver only some or none, update \
-         only those, and then {ACCEPT}"
+        "{part} has joined {table} with rows that the cursor may have delivered. If they were moved \
+         there from the table's other parts, or are not wanted, {ACCEPT}. Only if they are all new, \
+         run: UPDATE {part} SET {xid} = pg_current_xact_id(); To deliver only some, update only \
+         those first"
     )]
     PartJoined { table: String, part: String, xid: String },
 

@@ -30,7 +30,10 @@ impl Handover {
         rows: &[Declared],
         new: &[Shard],
     ) -> Result<Self, Error> {
-        let started: Vec<_> = rows.iter().filter_map(as_stored).collect();
+        // If none has run, those that start at the present still have their declarations.
+        let any_has_run = rows.iter().any(has_run);
+        let started = rows.iter().filter(|row| has_run(row) || !any_has_run);
+        let started: Vec<_> = started.filter_map(as_stored).collect();
         let (Some(model), Some(new)) = (started.first().or(rows.first()), new.first()) else {
             return Err(Error::Invalid("there are no shards to change".to_owned()));
         };
@@ -54,7 +57,7 @@ impl Handover {
         let mut positions = Vec::new();
         for row in &old {
             let position = row.resume(client, &catalog).await?;
-            if row.position.is_some() && position.is_finishing_old_rows() {
+            if has_run(row) && position.is_finishing_old_rows() {
                 return Err(row.refusal(NOT_CAUGHT_UP));
             }
             positions.push(position);
@@ -62,7 +65,7 @@ impl Handover {
         let mut merged = Position {
             table: Some(catalog.name.clone()),
             identity: Some(catalog.identity.clone()),
-            parts: catalog.part_oids(),
+            parts: Some(catalog.part_oids()),
             ..inherited::merge(&positions)
         };
         let mut checked_below = None;
@@ -94,6 +97,10 @@ impl Handover {
 
 const NOT_CAUGHT_UP: &str = "it has yet to catch up after a restore, or with a checkpoint that was \
                              set by hand; let the shards run until it has, and try again";
+
+fn has_run(row: &Declared) -> bool {
+    row.position.as_ref().is_some_and(|stored| stored.declared.is_none())
+}
 
 /// The row with the shard that its checkpoint is of. There is none if it has no checkpoint.
 fn as_stored(row: &Declared) -> Option<Declared> {
@@ -130,14 +137,14 @@ fn one_for_each_shard(
             return Ok(row.clone());
         }
         let key = format!("{prefix}{index}");
-        let Some(row) = rows.iter().find(|row| row.key == key && row.position.is_none()) else {
+        let Some(row) = rows.iter().find(|row| row.key == key && !has_run(row)) else {
             return Err(Error::Invalid(format!(
                 "{} has no row {key:?}, so what it delivered is unknown; declare it again, with a \
                  checkpoint if it had run",
                 shard::describe(shard.as_ref())
             )));
         };
-        if row.cursor.start == Start::Present {
+        if row.cursor.start == Start::Present && row.position.is_none() {
             return Err(row.refusal("it starts at the present but has never run; let it run first"));
         }
         let mut row = row.clone();
@@ -163,11 +170,8 @@ async fn differ(
     if let Some(since) = &merged.new_since {
         suspects += &format!(" OR {xid} >= {}::xid8", params.add(since.xmin));
     }
-    // A running cursor goes by its snapshots above `highest_id` too.
-    let [by_own, by_merged] = [own, merged].map(|position| {
-        let running = Position { highest_id: Some(i64::MAX), ..position.clone() };
-        is_passed_by(&running, source, &mut params)
-    });
+    let [by_own, by_merged] =
+        [own, merged].map(|position| is_passed_by(&position.by_snapshots(), source, &mut params));
     let filter = source.filter(&mut params);
     let sql = format!(
         "SELECT count(*) > 0 FROM {table}

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::delivered::Delivered;
 use super::position::{Position, Window};
 use super::shard::Shard;
 use super::snapshot::Snapshot;
@@ -49,7 +50,11 @@ pub(super) fn merge(old: &[Position]) -> Position {
             .iter()
             .filter_map(|old| old.new_since.clone())
             .reduce(Snapshot::intersection),
+        id_column: old.first().and_then(|old| old.id_column.clone()),
+        filter: old.first().and_then(|old| old.filter.clone()),
+        accepted_at: old.iter().filter_map(|old| old.accepted_at).max(),
         copies: old.iter().filter_map(|old| old.copies).reduce(|a, b| a.union(b)),
+        delivered: Delivered::union(&old.iter().map(|old| &old.delivered).collect::<Vec<_>>()),
         inherited,
         ..Position::default()
     }

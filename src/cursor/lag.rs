@@ -53,7 +53,15 @@ pub(crate) async fn lag_up_to(
                 Some(since) if position.is_finishing_old_rows() => since.xmin.min(seen.xmin),
                 _ => seen.xmin,
             };
-            format!("{xid} >= {} OR {id} > {}::bigint", params.add(from), params.add(highest))
+            let mut recent =
+                format!("{xid} >= {} OR {id} > {}::bigint", params.add(from), params.add(highest));
+            // A shard's or a filter's gaps are full of other cursors' rows.
+            let is_whole = row.cursor.shard.is_none() && source.filter.is_empty();
+            for gap in position.delivered.gaps().into_iter().filter(|_| is_whole) {
+                let (low, high) = (params.add(gap.start()), params.add(gap.end()));
+                recent += &format!(" OR {id} BETWEEN {low}::bigint AND {high}::bigint");
+            }
+            recent
         }
         _ => "true".to_owned(),
     };

@@ -11,6 +11,7 @@ use std::time::Duration;
 use pgfleet_actors::mutex::lock;
 use tokio::time::{Instant, timeout};
 
+use super::database::array;
 use super::snapshot::Snapshot;
 use super::source::Source;
 use crate::step::{Params, Reader};
@@ -103,6 +104,11 @@ impl Lookouts {
 }
 
 impl Watch {
+    /// This cursor's part of the work of one look.
+    pub(super) fn share(&self) -> f64 {
+        1.0 / Arc::strong_count(&self.lookout) as f64
+    }
+
     /// The round as of a recent look, which it makes if need be. It gives `None` if the cursor is
     /// alone on its table. A look that fails counts as news, so each cursor lists for itself and reports
     /// its own error.
@@ -187,11 +193,4 @@ impl Lookout {
             seen.unseen_conditions(xid, "pg_current_snapshot()", params);
         format!("{} OR {}", any(begun_since), any(ended_since))
     }
-}
-
-/// The text of an array with these elements, whatever their type.
-fn array<'a>(elements: impl Iterator<Item = &'a String>) -> String {
-    let quoted =
-        |element: &String| format!("\"{}\"", element.replace('\\', r"\\").replace('"', r#"\""#));
-    format!("{{{}}}", elements.map(quoted).collect::<Vec<_>>().join(","))
 }

@@ -43,6 +43,7 @@
 //!
 //! A cursor that cannot be sure of this stops, and its row's error says why and how to go on.
 
+mod audit;
 mod backlog;
 mod catalog;
 mod config;
@@ -50,12 +51,15 @@ mod copies;
 mod database;
 mod ddl;
 mod declared;
+mod delivered;
 mod doubt;
 mod handover;
 mod inherited;
 mod lag;
 mod layout;
+mod left_behind;
 mod lookout;
+mod moved;
 mod needs;
 mod passed;
 mod position;
@@ -66,6 +70,7 @@ mod shard;
 mod siblings;
 mod snapshot;
 mod source;
+mod start;
 mod trail;
 
 use std::future::{Ready, ready};
@@ -199,20 +204,21 @@ where
             Some(trail) => trail,
             None => Trail::open(&mut self.reader, tick, &self.cursor).await?,
         };
-        let (rows, last) = match trail.next(&mut self.reader, tick, self.cursor.batch_size).await? {
-            Next::Deliver(rows, last) => (rows, last),
-            Next::Reopen => return Ok(false),
-            next @ (Next::Continue | Next::Rest) => {
-                self.trail = Some(trail);
-                return Ok(matches!(next, Next::Rest));
-            }
-        };
-        let (caught_up, handler) = (trail.catches_up_at(last), &self.handler);
+        let (rows, progress) =
+            match trail.next(&mut self.reader, tick, self.cursor.batch_size).await? {
+                Next::Deliver(rows, progress) => (rows, progress),
+                Next::Reopen => return Ok(false),
+                next @ (Next::Continue | Next::Rest) => {
+                    self.trail = Some(trail);
+                    return Ok(matches!(next, Next::Rest));
+                }
+            };
+        let (caught_up, handler) = (trail.catches_up_at(&progress), &self.handler);
         let handle = |step| async move {
             // The rows may have been deleted after they were listed.
             if rows.is_empty() { Ok(()) } else { handler(Batch { step, rows }).await }
         };
-        match trail.deliver(tick, last, handle).await {
+        match trail.deliver(tick, progress, handle).await {
             Ok(()) => {
                 // A backlog may keep the pass going for seconds, and the row has recovered already.
                 tick.healthy();

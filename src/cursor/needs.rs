@@ -2,10 +2,10 @@
 
 use super::Cursor;
 use super::catalog::Catalog;
-use super::database::Database;
+use super::database::{Database, is_data_exception};
 use super::ddl::Ddl;
 use crate::BoxError;
-use crate::step::quote;
+use crate::step::{Params, quote};
 
 const ID_TYPES: &[&str] = &["bigint", "integer", "smallint"];
 
@@ -19,7 +19,9 @@ pub(super) async fn check(
     cursor: &Cursor,
 ) -> Result<(), BoxError> {
     let filtered: Vec<_> = cursor.filters().map(|(column, _)| column).collect();
-    filtered.iter().try_for_each(|column| catalog.column(column).map(drop))?;
+    for (column, value) in cursor.filters() {
+        check_filter(database, catalog, column, &value).await?;
+    }
     if let Some(shard) = &cursor.shard {
         catalog.hash(&shard.by)?;
     }
@@ -69,6 +71,27 @@ pub(super) async fn check(
     notes.insert(0, format!("a cursor cannot follow {} yet.", catalog.name));
     let room = if matches!(database, Database::Pass(..)) { ROOM_IN_A_ROW } else { usize::MAX };
     Err(with_steps(notes.join(" "), &steps, room).into())
+}
+
+/// Refuses a value that its column's type cannot hold. Postgres's own error would quote it.
+async fn check_filter(
+    database: &mut Database<'_>,
+    catalog: &Catalog,
+    name: &str,
+    value: &str,
+) -> Result<(), BoxError> {
+    let (column, mut params) = (catalog.column(name)?, Params::default());
+    if column.is_text() {
+        return Ok(());
+    }
+    let (table, name) = (&catalog.name, quote(name));
+    let sql = format!("SELECT FROM {table} WHERE {name} = {} LIMIT 0", params.add(value));
+    match database.query(&sql, &params).await {
+        Err(error) if is_data_exception(&error) => {
+            Err(format!("the filter on {name} is not a value of type {}", column.type_name).into())
+        }
+        outcome => outcome.map(drop),
+    }
 }
 
 /// The column to use for `role`. If the config names one of the wrong type, such as a uuid key,

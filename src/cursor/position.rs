@@ -1,27 +1,24 @@
-//! A cursor's checkpoint: which rows it has passed, and how that is stored.
-//!
-//! Version 0.1.0 refuses a checkpoint with a field that it does not know. It does not look at
-//! `table`, though, as long as `identity` matches. So the facts that it lacks are stored as a
-//! comment after the table's name: `app.outbox /* {"parts":[16391]} */`. If `identity` does not
-//! match, that version stops at such a name, rather than go on without those facts.
-//!
-//! A shard's checkpoint does have fields of its own, since that version must not go on from it.
+//! A cursor's checkpoint: which rows it has passed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::Catalog;
 use super::copies::XidRange;
+use super::delivered::Delivered;
 use super::inherited::Inherited;
 use super::shard::Shard;
 use super::snapshot::Snapshot;
+use super::start::Declaration;
 
 /// A row is passed if its id is at most `after_id`; or if its id is at most `highest_id` and
-/// `seen` sees its transaction, or `window` or `inherited` covers it. `new_since` makes one exception.
+/// `seen` sees its transaction, or `window` or `inherited` covers it. `new_since` makes one exception,
+/// and no row in a gap of `delivered` is passed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Stored", into = "Stored")]
+// Ignoring a typing error in a checkpoint that is set by hand would deliver the whole table again.
+#[serde(default, deny_unknown_fields, expecting = "a cursor's checkpoint")]
 pub(super) struct Position {
     /// The table's name, to notice a config that names another. An operator leaves it out to
     /// accept the table as it stands.
@@ -35,23 +32,43 @@ pub(super) struct Position {
     pub(super) highest_id: Option<i64>,
     pub(super) seen: Option<Snapshot>,
     pub(super) window: Option<Window>,
-    /// The table's sequence was found behind the cursor. It stays set when the sequence catches
-    /// up, since the rows inserted meanwhile would be skipped.
-    pub(super) ids_went_back: bool,
+    pub(super) delivered: Delivered,
+    /// The ids among which an audit found a row in doubt. Each start checks them again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) in_doubt: Option<RangeInclusive<i64>>,
+    /// The table's sequence was found below this id, which the cursor had passed. It stays set when
+    /// the sequence catches up, since the rows inserted meanwhile would be skipped.
+    pub(super) ids_went_back: Option<i64>,
+    /// The id column and the filter under which the rows were passed.
+    pub(super) id_column: Option<String>,
+    pub(super) filter: Option<BTreeMap<String, String>>,
     /// The oids of the partitions and child tables whose rows the snapshots account for.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) parts: Option<BTreeSet<u32>>,
     /// Set when new rows may have low ids. A row that was inserted in this cluster after this
     /// snapshot is new, whatever `after_id` and the snapshots from before a restore say.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) new_since: Option<Snapshot>,
     /// The transaction ids of the restored rows that `new_since` does not see.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) copies: Option<XidRange>,
     /// An operator's word that the low rows up to this transaction id are not new. It moves
     /// `new_since`, and is not written back.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) copies_up_to: Option<u64>,
     /// The shard whose rows all this speaks of.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) shard: Option<Shard>,
+    /// A shard has no doubt about shard values that changed before this transaction id, at which it
+    /// began or its table was accepted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) accepted_at: Option<u64>,
     /// How far the shards before a `reshard` had come, until the first window after it closes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) inherited: Vec<Inherited>,
+    /// All that is stored of a cursor that starts at the present, until it first runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) declared: Option<Declaration>,
 }
 
 /// The rows that `to` sees and `seen` does not are being delivered, and are done up to `last_id`.
@@ -63,17 +80,50 @@ pub(super) struct Window {
 
 impl Position {
     /// The name of the table that this position is of, unless that is the given one: restored
-    /// under the same name, or renamed.
+    /// under the same name, or renamed. A position that has passed nothing suits any table.
     pub(super) fn other_table(&self, catalog: &Catalog) -> Option<&str> {
         let is_same_table = self.identity.as_ref() == Some(&catalog.identity);
-        self.table.as_deref().filter(|&name| name != catalog.name && !is_same_table)
+        let has_passed_rows = self.newest().is_some() || self.after_id.is_some();
+        self.table
+            .as_deref()
+            .filter(|&name| name != catalog.name && !is_same_table && has_passed_rows)
     }
 
     /// Whether a cursor with this shard may go on from here. One that was set by hand suits any.
     pub(super) fn suits(&self, shard: Option<&Shard>) -> bool {
-        let is_set_by_hand =
-            self.table.is_none() && self.identity.is_none() && self.highest_id.is_none();
-        self.shard.as_ref() == shard || self.shard.is_none() && is_set_by_hand
+        self.shard.as_ref() == shard || self.shard.is_none() && self.is_set_by_hand()
+    }
+
+    pub(super) fn is_set_by_hand(&self) -> bool {
+        self.table.is_none() && self.identity.is_none() && self.highest_id.is_none()
+    }
+
+    /// Whether an operator has accepted the table as it stands, or set the whole checkpoint.
+    pub(super) fn is_accepted(&self) -> bool {
+        self.table.is_none()
+    }
+
+    /// Without what was known of the table before an operator accepted it.
+    pub(super) fn into_accepted(self) -> Self {
+        let delivered = Delivered::default();
+        Self { delivered, in_doubt: None, parts: None, new_since: None, copies: None, ..self }
+    }
+
+    /// As a running cursor lists rows: it goes by its snapshots above `highest_id` too.
+    pub(super) fn running(&self) -> Self {
+        Self { highest_id: Some(i64::MAX), ..self.clone() }
+    }
+
+    /// The position that has passed every row which no listing will find, delivered or not.
+    pub(super) fn by_snapshots(&self) -> Self {
+        Self { delivered: Delivered::default(), ..self.running() }
+    }
+
+    /// Whether the cursor may have come to this row already.
+    pub(super) fn has_gone_past(&self, id: i64, xid: u64) -> bool {
+        Some(id) <= self.after_id
+            || self.seen.as_ref().is_some_and(|seen| seen.sees(xid))
+            || self.window.as_ref().is_some_and(|open| id <= open.last_id && open.to.sees(xid))
     }
 
     /// Whether the snapshots are from before a restore, and the rows that they left are not done.
@@ -93,161 +143,5 @@ impl Position {
         let awaits_low_ids = self.new_since.is_some() && !self.is_finishing_old_rows();
         let after_id = self.after_id.filter(|_| !awaits_low_ids);
         after_id.max(self.window.as_ref().map(|window| window.last_id))
-    }
-}
-
-/// The JSON form. A new field in an unsharded checkpoint would stop the replicas of version 0.1.0.
-#[derive(Serialize, Deserialize)]
-#[serde(expecting = "a cursor's checkpoint")]
-struct Stored {
-    table: Option<String>,
-    identity: Option<String>,
-    after_id: Option<i64>,
-    highest_id: Option<i64>,
-    seen: Option<Snapshot>,
-    window: Option<Window>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    ids_went_back: bool,
-    #[serde(skip_serializing)]
-    copies_up_to: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    shard: Option<Shard>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    inherited: Vec<Inherited>,
-    /// The fields of later versions. They are not written back, as they would be out of date.
-    #[serde(flatten, skip_serializing)]
-    unknown: BTreeMap<String, IgnoredAny>,
-}
-
-/// The comment after the table's name.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-struct Comment {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    parts: Option<BTreeSet<u32>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    new_since: Option<Snapshot>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    copies: Option<XidRange>,
-}
-
-impl From<Position> for Stored {
-    fn from(position: Position) -> Self {
-        let Position { identity, after_id, highest_id, seen, window, ids_went_back, .. } = position;
-        let comment = Comment {
-            parts: position.parts,
-            new_since: position.new_since,
-            copies: position.copies,
-        };
-        let table = match (position.table, serde_json::to_string(&comment)) {
-            (Some(name), Ok(json)) if comment != Comment::default() => {
-                Some(format!("{name} /* {json} */"))
-            }
-            (name, _) => name,
-        };
-        let (copies_up_to, unknown) = (None, BTreeMap::new());
-        Self {
-            table,
-            identity,
-            after_id,
-            highest_id,
-            seen,
-            window,
-            ids_went_back,
-            copies_up_to,
-            shard: position.shard,
-            inherited: position.inherited,
-            unknown,
-        }
-    }
-}
-
-impl TryFrom<Stored> for Position {
-    type Error = String;
-
-    fn try_from(stored: Stored) -> Result<Self, String> {
-        let Stored {
-            table,
-            identity,
-            after_id,
-            highest_id,
-            seen,
-            window,
-            ids_went_back,
-            copies_up_to,
-            shard,
-            inherited,
-            unknown,
-        } = stored;
-        let earlier = inherited.iter().filter_map(|old| old.shard.as_ref());
-        earlier.chain(&shard).try_for_each(Shard::check).map_err(|error| error.to_string())?;
-        if shard.is_none() && !inherited.is_empty() {
-            return Err("only a shard's checkpoint can have `inherited`".to_owned());
-        }
-        // In a checkpoint that no cursor wrote, an unknown field is a typing error. Ignoring it
-        // would deliver the whole table again.
-        let is_set_by_hand = table.is_none() && identity.is_none() && highest_id.is_none();
-        let stray =
-            unknown.keys().next().map(String::as_str).or(copies_up_to.map(|_| "copies_up_to"));
-        if let Some(field) = stray.filter(|_| is_set_by_hand) {
-            return Err(format!("unknown field `{}`, expected `after_id`", field.escape_debug()));
-        }
-        // A name cannot end like a comment, as it would then be in quotes.
-        let commented =
-            table.as_deref().and_then(|text| text.strip_suffix(" */")?.rsplit_once(" /* "));
-        let (table, Comment { parts, new_since, copies }) = match commented {
-            Some((name, json)) => {
-                let comment = serde_json::from_str(json).map_err(|error| error.to_string())?;
-                (Some(name.to_owned()), comment)
-            }
-            None => (table, Comment::default()),
-        };
-        Ok(Self {
-            table,
-            identity,
-            after_id,
-            highest_id,
-            seen,
-            window,
-            ids_went_back,
-            parts,
-            new_since,
-            copies,
-            copies_up_to,
-            shard,
-            inherited,
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn a_checkpoint_of_the_first_version_is_written_back_as_it_was() {
-        let stored = json!({
-            "table": "public.event", "identity": "7/5/16390", "after_id": null, "highest_id": 9,
-            "seen": "740:745:740,742", "window": {"to": "750:750:", "last_id": 8},
-        });
-        let position = Position::deserialize(&stored).unwrap();
-        assert_eq!(serde_json::to_value(position).unwrap(), stored);
-    }
-
-    #[test]
-    fn a_name_that_looks_like_a_comment_stays_apart_from_the_comment() {
-        for parts in [None, Some(BTreeSet::new()), Some([7, 9].into())] {
-            let table = Some(r#"public."a /* {""parts"":[1]} */""#.to_owned());
-            let position = Position { table, parts, ..Position::default() };
-            let stored = serde_json::to_value(&position).unwrap();
-            assert_eq!(Position::deserialize(stored).unwrap(), position);
-        }
-    }
-
-    #[test]
-    fn a_later_version_may_add_to_the_comment() {
-        let stored = json!({"table": r#"public.event /* {"parts":[7],"shards":4} */"#});
-        assert_eq!(Position::deserialize(stored).unwrap().parts, Some([7].into()));
     }
 }

@@ -1,19 +1,21 @@
 //! Decides whether a stored position can be trusted on the table as it is.
 //!
 //! A position is right as long as rows enter the table only by being inserted, and new ids stay
-//! above its `after_id`. A restore, a swapped table, an attached partition or a sequence that is
-//! set back can each make it count rows as passed that were never delivered. A cursor, `lag` and
-//! `passed` all start here, and get either a position that accounts for every row or a [`Doubt`].
+//! above its `after_id`. Its record of delivered ids catches the rows that come in another way under
+//! new ids. But a restore, a swapped table, an attached partition or a sequence that is set back can
+//! also bring rows under ids that it has passed. A cursor, `lag` and `passed` all start here, and
+//! get either a position that accounts for every row or a [`Doubt`].
 
-use super::catalog::{Catalog, Part};
-use super::database::Database;
+use super::catalog::{Catalog, Part, cluster_in};
+use super::database::{Database, array};
+use super::delivered::Delivered;
 use super::doubt::Doubt;
 use super::position::Position;
-use super::rule::{is_inserted_here, is_new, is_passed_by};
+use super::rule::{is_in_gap, is_inserted_here, is_new, is_passed_by};
 use super::shard::describe;
 use super::snapshot::Snapshot;
 use super::source::Source;
-use super::{Cursor, copies};
+use super::{Cursor, Start, audit, copies, left_behind};
 use crate::BoxError;
 use crate::step::Params;
 
@@ -34,6 +36,15 @@ pub(super) async fn resume(
     stored: &Position,
     foreign_id: Option<i64>,
 ) -> Result<Resumed, BoxError> {
+    let source = Source::new(catalog, cursor)?;
+    let stored = &match &stored.declared {
+        Some(declared) if cursor.start == Start::Present => {
+            declared.position(database, catalog, cursor, &source).await?
+        }
+        Some(_) => Position::default(),
+        None if stored.is_accepted() => stored.clone().into_accepted(),
+        None => stored.clone(),
+    };
     if let Some(old) = stored.other_table(catalog) {
         return Err(Doubt::OtherTable { old: old.to_owned(), new: catalog.name.clone() }.into());
     }
@@ -42,7 +53,11 @@ pub(super) async fn resume(
         return Err(Doubt::OtherShard { old, new }.into());
     }
     for shard in stored.inherited.iter().filter_map(|old| old.shard.as_ref()) {
+        shard.check()?;
         catalog.hash(&shard.by)?;
+    }
+    if stored.shard.is_none() && !stored.inherited.is_empty() {
+        return Err("only a shard's checkpoint can have `inherited`".into());
     }
     // Copies of one server share an identity, so a dump may have moved between two of them.
     let snapshots_hold = stored.identity.as_ref() == Some(&catalog.identity)
@@ -52,11 +67,17 @@ pub(super) async fn resume(
     let passed_by_id = ceiling.max(stored.after_id);
 
     let rising = catalog.rising_ids(database, &cursor.id_column).await?;
-    if stored.ids_went_back || rising.is_some_and(|ids| Some(ids.last_id) < passed_by_id) {
-        return Err(Doubt::IdsWentBack { table: catalog.name.clone() }.into());
+    let is_behind = rising.is_some_and(|ids| Some(ids.last_id) < passed_by_id);
+    if let Some(id) = stored.ids_went_back.or(passed_by_id.filter(|_| is_behind)) {
+        return Err(Doubt::IdsWentBack { table: catalog.name.clone(), id }.into());
+    }
+    if !stored.is_accepted() {
+        // A replaced table's new rows may have transaction ids that the old snapshots see.
+        let passed = if snapshots_hold { stored.running() } else { stored.clone() };
+        left_behind::check_filter(database, catalog, &source, &passed).await?;
+        left_behind::check_renamed_table(database, catalog, &source, stored).await?;
     }
 
-    let source = Source::new(catalog, cursor)?;
     let mut check = Check { database, catalog, source, stored };
     let mut new_since = if stored.identity.is_some() && !snapshots_hold {
         check.replaced_table(rising.is_some()).await?
@@ -69,9 +90,8 @@ pub(super) async fn resume(
         // Another cluster's rows were loaded into a live table, whose open transactions may still
         // commit ids below the ceiling.
         new_since = newest.cloned();
-    } else if let Some(seen) = seen.filter(|_| rising.is_none() || check.is_accepted()) {
-        // Accepting the table removes the stored `new_since`, which is kept with its name.
-        new_since = new_since.filter(|_| !check.is_accepted()).or(Some(seen.clone()));
+    } else if let Some(seen) = seen.filter(|_| rising.is_none() || stored.is_accepted()) {
+        new_since = new_since.filter(|_| !stored.is_accepted()).or(Some(seen.clone()));
     } else if rising.is_none() {
         new_since = new_since.or(Some(catalog.present.clone()));
     }
@@ -82,22 +102,51 @@ pub(super) async fn resume(
         });
     }
 
+    let Check { database, source, .. } = check;
+    let is_new_to_table = stored.is_accepted() || !snapshots_hold;
+    let accepted_at = is_new_to_table.then_some(catalog.present.xmax).or(stored.accepted_at);
     let mut position = Position {
+        delivered: delivered(database, &source, cursor, stored).await?,
+        id_column: Some(cursor.id_column.clone()),
+        filter: Some(cursor.filters().map(|(column, value)| (column.to_owned(), value)).collect()),
+        accepted_at: accepted_at.filter(|_| cursor.shard.is_some()),
         table: Some(catalog.name.clone()),
         identity: (!has_old_rows).then(|| catalog.identity.clone()),
-        parts: catalog.part_oids(),
+        parts: Some(catalog.part_oids()),
         new_since: new_since.filter(|_| passed_by_id.is_some()),
         copies: stored.copies.filter(|_| snapshots_hold || stored.is_finishing_old_rows()),
         copies_up_to: None,
         shard: cursor.shard.clone(),
         ..stored.clone()
     };
-    let Check { database, source, .. } = check;
     if has_old_rows || position.new_since != stored.new_since {
         position.copies = copies::find(database, &source, &position).await?;
     }
     copies::check(database, &source, &position).await?;
+    if let Some(ids) = position.in_doubt.clone() {
+        audit::check_counts(database, &source, &position, ids).await?;
+    }
     Ok(Resumed { position, ceiling, sequence: rising.map(|ids| ids.sequence) })
+}
+
+/// The stored record of delivered ids. If there is none that holds, a new one begins above the rows
+/// that were passed or are to be skipped.
+async fn delivered(
+    database: &mut Database<'_>,
+    source: &Source,
+    cursor: &Cursor,
+    stored: &Position,
+) -> Result<Delivered, BoxError> {
+    let passed_to = stored.highest_id.max(stored.after_id);
+    let has_other_ids = stored.id_column.as_ref().is_some_and(|name| *name != cursor.id_column);
+    if has_other_ids || stored.is_accepted() && !stored.is_set_by_hand() {
+        let sql = format!("SELECT {}", source.highest_id());
+        let highest_id = database.query_one(&sql, &Params::default()).await?.try_get(0)?;
+        return Ok(Delivered::above(passed_to.max(highest_id)));
+    }
+    // Only an operator sets `after_id` above `highest_id`.
+    let holds = stored.delivered != Delivered::default() && stored.after_id <= stored.highest_id;
+    Ok(if holds { stored.delivered.clone() } else { Delivered::above(passed_to) })
 }
 
 /// Looks for rows in doubt. Each check returns the [`Position::new_since`] to go on with.
@@ -135,11 +184,6 @@ impl Span {
 }
 
 impl Check<'_, '_> {
-    /// Whether an operator has accepted the table as it stands.
-    fn is_accepted(&self) -> bool {
-        self.stored.table.is_none()
-    }
-
     /// The table is not the one that the position was taken on. Its old rows are told from new ones
     /// by id if ids only grow, and otherwise by whether they were inserted here.
     async fn replaced_table(&mut self, ids_rise: bool) -> Result<Option<Snapshot>, BoxError> {
@@ -149,15 +193,14 @@ impl Check<'_, '_> {
         self.rows_awaited_before_the_restore().await?;
         let created_at = self.catalog.present.widen(self.catalog.created_by);
         let low = self.low_rows(created_at, highest_id).await?;
-        let cluster = |identity: &'_ str| identity.split('/').next().map(str::to_owned);
         let is_same_cluster =
-            self.stored.identity.as_deref().and_then(cluster) == cluster(&self.catalog.identity);
+            self.stored.identity.as_deref().map(cluster_in) == Some(self.catalog.cluster());
         // Another cluster's transaction ids can look like this one's by chance.
         let low_rows = if is_same_cluster { low.count } else { low.certain };
         if ids_rise && low_rows == 0 {
             return Ok(None);
         }
-        if !self.is_accepted() {
+        if !self.stored.is_accepted() {
             if let Some(span) = &low.uncertain {
                 return Err(self.old_or_new(span, highest_id));
             }
@@ -179,10 +222,11 @@ impl Check<'_, '_> {
         let by_snapshot = Position { after_id: None, new_since: None, ..self.stored.clone() };
         let is_passed = is_passed_by(&by_snapshot, &self.source, &mut params);
         let filter = self.source.filter(&mut params);
+        let is_in_gap = is_in_gap(self.stored, &self.source, &mut params);
         let sql = format!(
             "SELECT count(*), min({xid}::text::bigint), max({xid}::text::bigint) FROM {table}
              WHERE {filter} AND {id} <= {}::bigint AND NOT pg_visible_in_snapshot({xid}, {}::pg_snapshot)
-               AND NOT {is_passed} AND NOT xmin = {xid}::xid",
+               AND NOT {is_passed} AND NOT {is_in_gap} AND NOT xmin = {xid}::xid",
             params.add(after_id),
             params.add(since)
         );
@@ -229,12 +273,13 @@ impl Check<'_, '_> {
         Doubt::OldOrNew { table: table.clone(), xid: xid.clone(), rows: *count, condition }.into()
     }
 
-    /// A part that joins the table brings rows whose transactions the cursor may have gone past.
+    /// A part that joins the table brings rows whose ids the cursor may have delivered. Whether they
+    /// are the same rows is not known, except that rows can come from a default partition.
     async fn joined_parts(&mut self) -> Result<Option<Snapshot>, BoxError> {
         let (catalog, stored) = (self.catalog, self.stored);
         let has_joined = |part: &&Part| match (&stored.parts, stored.newest()) {
             (Some(known), _) => !known.contains(&part.oid),
-            // The table had no parts, or version 0.1.0 stored the position.
+            // The checkpoint was stored without a list.
             (None, Some(newest)) if stored.identity.is_some() => {
                 !newest.sees(catalog.joined_at(part))
             }
@@ -244,14 +289,9 @@ impl Check<'_, '_> {
         let Some(first_join) = joined.iter().map(|part| catalog.joined_at(part)).min() else {
             return Ok(stored.new_since.clone());
         };
-        // Rows that an operator gave a new `xid` are to be delivered even if their ids are low. And
-        // a running cursor goes by its snapshots above `highest_id` too.
+        // Rows that an operator gave a new `xid` are to be delivered even if their ids are low.
         let since = stored.new_since.clone().unwrap_or(Snapshot::before(first_join));
-        let running = Position {
-            highest_id: Some(i64::MAX),
-            new_since: Some(since.clone()),
-            ..stored.clone()
-        };
+        let running = Position { new_since: Some(since.clone()), ..stored.running() };
         let mut new_since = stored.new_since.clone();
         for (part, bounds) in self.filled(&joined).await? {
             let (Source { table, id, xid, .. }, mut params) = (&self.source, Params::default());
@@ -263,18 +303,25 @@ impl Check<'_, '_> {
                 Some(after_id) => format!("{id} <= {}::bigint", params.add(after_id)),
                 None => "false".to_owned(),
             };
+            let is_in_doubt = match catalog.has_default_partition {
+                true => format!(
+                    "({id} <= {}::bigint OR EXISTS (SELECT FROM {table} twin
+                                                    WHERE twin.{id} = t.{id} AND twin.tableoid <> t.tableoid))",
+                    params.add(stored.delivered.unknown_to.unwrap_or(i64::MIN))
+                ),
+                false => "true".to_owned(),
+            };
             // The role may have no right on the part itself. The bounds spare the other partitions.
             let (filter, oid) = (self.source.filter(&mut params), params.add(part.oid));
             let rows = format!(
-                "SELECT FROM {table} WHERE {bounds} AND tableoid = {oid}::oid AND {filter}"
+                "SELECT FROM {table} t WHERE {bounds} AND tableoid = {oid}::oid AND {filter}"
             );
             let sql = format!(
-                "SELECT EXISTS ({rows} AND ({is_old} OR {is_low}) AND {is_passed})
-                        OR EXISTS ({rows} AND {xid} >= pg_snapshot_xmax(pg_current_snapshot())),
+                "SELECT EXISTS ({rows} AND ({is_old} OR {is_low}) AND {is_passed} AND {is_in_doubt}),
                         EXISTS ({rows} AND {is_low} AND {is_new})"
             );
             let row = self.database.query_one(&sql, &params).await?;
-            if row.try_get(0)? && !self.is_accepted() {
+            if row.try_get(0)? && !self.stored.is_accepted() {
                 let (table, part, xid) = (table.clone(), part.name.clone(), xid.clone());
                 return Err(Doubt::PartJoined { table, part, xid }.into());
             }
@@ -290,12 +337,11 @@ impl Check<'_, '_> {
         &mut self,
         parts: &[&'p Part],
     ) -> Result<Vec<(&'p Part, String)>, BoxError> {
-        let oids: Vec<_> = parts.iter().map(|part| part.oid.to_string()).collect();
         let mut params = Params::default();
         let sql = format!(
             "SELECT oid, coalesce(pg_get_partition_constraintdef(oid), 'true') FROM unnest({}::oid[]) oid
              WHERE pg_relation_size(oid) > 0",
-            params.add(format!("{{{}}}", oids.join(",")))
+            params.add(array(parts.iter().map(|part| part.oid)))
         );
         let mut filled = Vec::new();
         for row in self.database.query(&sql, &params).await? {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::delivered::multirange;
 use super::inherited;
 use super::position::Position;
 use super::source::Source;
@@ -33,11 +34,12 @@ pub(super) fn fields(position: &Position) -> Value {
         "after_id": after_id, "highest_id": highest_id, "seen": seen,
         "window_to": window_to, "last_id": last_id,
         "new_since": new_since, "finishing": position.is_finishing_old_rows(),
+        "gaps": multirange(position.delivered.gaps()),
     })
 }
 
 /// The names and SQL types of the [`fields`].
-pub(super) const FIELDS: [(&str, &str); 7] = [
+pub(super) const FIELDS: [(&str, &str); 8] = [
     ("after_id", "bigint"),
     ("highest_id", "bigint"),
     ("last_id", "bigint"),
@@ -45,6 +47,7 @@ pub(super) const FIELDS: [(&str, &str); 7] = [
     ("window_to", "pg_snapshot"),
     ("new_since", "pg_snapshot"),
     ("finishing", "boolean"),
+    ("gaps", "int8multirange"),
 ];
 
 /// Whether the row is passed. `field` gives the expression for a field of this name and type, and
@@ -56,21 +59,26 @@ pub(super) fn is_passed(
     inherited: Option<&str>,
     field: impl Fn(&str, &str) -> String,
 ) -> String {
-    let [after, highest, last, seen, to, since, finishing] =
+    let [after, highest, last, seen, to, since, finishing, gaps] =
         FIELDS.map(|(name, of_type)| field(name, of_type));
     let inherited = inherited.map(|inherited| format!(" OR {inherited}")).unwrap_or_default();
     let by_snapshot = format!(
         "{id} <= {highest} AND (pg_visible_in_snapshot({xid}, {seen}){inherited}
              OR {id} <= {last} AND pg_visible_in_snapshot({xid}, {to}))"
     );
-    let by_either = format!("{id} <= {after} OR {by_snapshot}");
-    if !has_new_since {
-        return format!("coalesce({by_either}, false)");
+    let mut by_any = format!("{id} <= {after} OR {by_snapshot}");
+    if has_new_since {
+        let is_new = is_new(xid, &since);
+        by_any =
+            format!("CASE WHEN {is_new} THEN NOT {finishing} AND {by_snapshot} ELSE {by_any} END");
     }
-    let is_new = is_new(xid, &since);
-    format!(
-        "coalesce(CASE WHEN {is_new} THEN NOT {finishing} AND {by_snapshot} ELSE {by_either} END, false)"
-    )
+    format!("coalesce(({by_any}) AND NOT {id}::bigint <@ {gaps}, false)")
+}
+
+/// Whether the row's id is one that the position has certainly not delivered.
+pub(super) fn is_in_gap(position: &Position, source: &Source, params: &mut Params) -> String {
+    let gaps = params.add(multirange(position.delivered.gaps()));
+    format!("({}::bigint <@ {gaps}::int8multirange)", source.id)
 }
 
 /// Whether this one position has passed the row.

@@ -1,13 +1,16 @@
-//! What a cursor with no checkpoint checks before it starts on rows that others may have had.
+//! A shard's siblings, and what a cursor checks before it starts on rows that they may have had.
 //!
 //! If the number of shards is edited, the old rows stop, since their checkpoints name the old
 //! shards. But a row that the same edit added has no checkpoint to stop it, so it looks at theirs.
 
 use std::time::Duration;
 
+use pgfleet_actors::json;
 use serde_json::json;
 use tokio::time::timeout;
 
+use super::database::Database;
+use super::position::Position;
 use super::shard::{Shard, describe};
 use crate::step::{Params, Reader, quote};
 use crate::{BoxError, Tick, Transaction};
@@ -59,7 +62,6 @@ pub(super) async fn check_shard(
 }
 
 /// An app that still declares a cursor which has since been split into shards must not run it.
-/// The database suspends such a row as it is declared, but someone may resume it.
 pub(super) async fn check_unsharded(reader: &mut Reader, tick: &Tick) -> Result<(), BoxError> {
     let (schema, mut params) = (quote(tick.schema()), Params::default());
     let first_shard = format!("{}/0", tick.key());
@@ -74,6 +76,37 @@ pub(super) async fn check_unsharded(reader: &mut Reader, tick: &Tick) -> Result<
         true => Ok(()),
         false => Err(refusal(None, &first_shard)),
     }
+}
+
+/// The checkpoints of the other shards of this one's cursor.
+pub(super) async fn positions(
+    database: &mut Database<'_>,
+    tick: &Tick,
+    shard: &Shard,
+) -> Result<Vec<Position>, BoxError> {
+    let (schema, mut params) = (quote(tick.schema()), Params::default());
+    let prefix = shard.prefix_in(tick.key());
+    let sql = format!(
+        "SELECT other.key, c.value::text FROM {schema}.worker own JOIN {schema}.worker other ON {SAME_ROWS}
+         JOIN {schema}.checkpoint c ON (c.kind, c.key, c.slot) = (other.kind, other.key, 0)
+         WHERE own.kind = {} AND own.key = {} AND starts_with(other.key, {}) AND c.value ? 'shard'",
+        params.add(tick.kind()),
+        params.add(tick.key()),
+        params.add(prefix.unwrap_or_default())
+    );
+    let mut positions = Vec::new();
+    for row in database.query(&sql, &params).await? {
+        let key: &str = row.try_get(0)?;
+        let position: Position = json::from_str(row.try_get(1)?)
+            .map_err(|error| format!("cannot read the checkpoint of the shard {key:?}: {error}"))?;
+        let is_sibling = |other: &Shard| {
+            other.split() == shard.split() && other != shard && other.prefix_in(key) == prefix
+        };
+        if position.shard.as_ref().is_some_and(is_sibling) {
+            positions.push(position);
+        }
+    }
+    Ok(positions)
 }
 
 fn refusal(shard: Option<&Shard>, other: &str) -> BoxError {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::database::array;
 use crate::step::Params;
 
 /// A `pg_snapshot`, which says which transactions had ended at some moment.
@@ -32,6 +33,12 @@ impl Snapshot {
         Self { xmin: self.xmin.min(xmax), xmax, running }
     }
 
+    /// Sees what this one sees, apart from `xid`. A snapshot never lists its own transaction.
+    pub(super) fn without(self, xid: Option<u64>) -> Self {
+        let Some(xid) = xid.filter(|&xid| xid > 0) else { return self };
+        self.intersection(Self { xmin: xid, xmax: u64::MAX, running: vec![xid] })
+    }
+
     /// Sees the transactions that both see.
     pub(super) fn intersection(self, other: Self) -> Self {
         let xmax = self.xmax.min(other.xmax);
@@ -60,7 +67,7 @@ impl Snapshot {
     }
 
     /// The running transactions, with commas between them.
-    pub(super) fn running(&self) -> String {
+    fn running(&self) -> String {
         self.running.iter().map(u64::to_string).collect::<Vec<_>>().join(",")
     }
 
@@ -73,8 +80,7 @@ impl Snapshot {
         to: &str,
         params: &mut Params,
     ) -> [String; 2] {
-        let (from, running) =
-            (params.add(self.xmax), params.add(format!("{{{}}}", self.running())));
+        let (from, running) = (params.add(self.xmax), params.add(array(&self.running)));
         [
             format!("{xid} >= {from}::xid8 AND {xid} < pg_snapshot_xmax({to})"),
             // The first ANY gives the planner values. The second keeps the scan off the rows of a
@@ -117,7 +123,7 @@ impl TryFrom<String> for Snapshot {
             let running = running.collect::<Option<_>>()?;
             Some(Self { xmin: xmin.parse().ok()?, xmax: xmax.parse().ok()?, running })
         };
-        parse().filter(Self::is_valid).ok_or_else(|| format!("{text:?} is not a snapshot"))
+        parse().filter(Self::is_valid).ok_or_else(|| "this is not a snapshot".to_owned())
     }
 }
 

@@ -5,12 +5,15 @@
 //! use an index are written so that they cannot: `id + 0`, `(...) IS TRUE`, a snapshot function.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 
 use super::backlog::{Listing, MOST_RUNS, Path};
-use super::catalog::Catalog;
+use super::catalog::{Catalog, Column};
+use super::database::array;
 use super::layout::Pieces;
+use super::moved::Rewritten;
 use super::position::Position;
 use super::shard::Shard;
 use super::snapshot::Snapshot;
@@ -30,6 +33,10 @@ pub(super) struct Source {
     shard: Option<Shard>,
     /// For a shard, SQL for the hash of each column that has one.
     hashes: BTreeMap<String, String>,
+    /// For a shard, SQL for [`Rewritten::may_have_moved`].
+    may_have_moved: Option<String>,
+    /// Whether ids come from an ordinary sequence that this role may not look at.
+    pub(super) has_hidden_sequence: bool,
     /// One of the server's background processes, which a crash replaces.
     pub(super) witness: Option<i32>,
     /// The layout under which the table was checked, and the pieces that it has.
@@ -43,9 +50,39 @@ pub(super) struct Source {
 pub(super) struct Opening {
     pub(super) epoch: String,
     pub(super) present: Snapshot,
-    pub(super) highest_id: Option<i64>,
     /// The highest id among rows whose transaction has not happened here: restored ones.
     pub(super) foreign_id: Option<i64>,
+}
+
+/// A row of the table.
+pub(super) struct Fetched {
+    pub(super) id: i64,
+    /// Only a shard asks.
+    pub(super) rewritten: Option<Rewritten>,
+    row: tokio_postgres::Row,
+}
+
+impl Fetched {
+    /// From the columns that [`Source::select`] gives.
+    fn read(row: tokio_postgres::Row) -> Result<Self, BoxError> {
+        let rewritten = match row.try_get::<_, Option<Vec<i64>>>(2)?.as_deref() {
+            Some(&[xid, by, moved]) => Some(Rewritten {
+                xid: xid.try_into()?,
+                by: by.try_into()?,
+                may_have_moved: moved == 1,
+            }),
+            _ => None,
+        };
+        Ok(Self { id: row.try_get(0)?, rewritten, row })
+    }
+
+    pub(super) fn parse<T: DeserializeOwned>(&self, table: &str) -> Result<T, BoxError> {
+        let id = self.id;
+        json::from_str(self.row.try_get(1)?).map_err(|error| {
+            format!("the row of {table} with id {id} does not fit the handler's type: {error}")
+                .into()
+        })
+    }
 }
 
 /// The rows that `to` sees and the position has not seen, above one id and up to another.
@@ -63,7 +100,14 @@ impl Source {
             Some(shard) => catalog.hash(&shard.by).map(|_| catalog.hashes())?,
             None => BTreeMap::new(),
         };
+        let may_have_moved = match &cursor.shard {
+            Some(Shard { by, .. }) => Some(catalog.column(by)?.may_have_changed(&quote(by))),
+            None => None,
+        };
+        let id_column = catalog.column(&cursor.id_column);
         Ok(Self {
+            may_have_moved,
+            has_hidden_sequence: id_column.is_ok_and(Column::has_hidden_sequence),
             table: catalog.name.clone(),
             id: quote(&cursor.id_column),
             xid: quote(&cursor.xid_column),
@@ -145,34 +189,46 @@ impl Source {
         reader: &mut Reader,
         tick: &Tick,
     ) -> Result<Opening, BoxError> {
-        let (Self { table, id, xid, .. }, mut params) = (&*self, Params::default());
-        let schema = quote(tick.schema());
-        let (epoch, filter) = (self.epoch(tick, &mut params), self.filter(&mut params));
+        let (schema, mut params) = (quote(tick.schema()), Params::default());
+        let (epoch, foreign_id) = (self.epoch(tick, &mut params), self.foreign_id(&mut params));
         let sql = format!(
-            "SELECT {epoch}, pg_current_snapshot()::text, (SELECT max({id})::bigint FROM {table}),
-                    (SELECT max({id} + 0)::bigint FROM {table} WHERE {filter}
-                       AND {xid} BETWEEN pg_snapshot_xmax(pg_current_snapshot()) AND '{}'),
-                    {schema}._crash_witness()",
-            Snapshot::EVERYTHING.xmax
+            "SELECT {epoch}, pg_current_snapshot()::text, {foreign_id}, {schema}._crash_witness()"
         );
         let row = reader.query_one(tick, &sql, &params).await?;
-        self.witness = row.try_get(4)?;
+        self.witness = row.try_get(3)?;
         Ok(Opening {
             epoch: row.try_get(0)?,
             present: row.try_get::<_, String>(1)?.try_into()?,
-            highest_id: row.try_get(2)?,
-            foreign_id: row.try_get(3)?,
+            foreign_id: row.try_get(2)?,
         })
     }
 
-    /// The highest id in the whole table.
-    pub(super) async fn highest_id(
+    /// Whether the epoch and the table are still as they were when the cursor opened it.
+    pub(super) async fn is_as_opened(
         &self,
         reader: &mut Reader,
         tick: &Tick,
-    ) -> Result<Option<i64>, BoxError> {
-        let sql = format!("SELECT max({})::bigint FROM {}", self.id, self.table);
-        Ok(reader.query_one(tick, &sql, &Params::default()).await?.try_get(0)?)
+        opened_in: &str,
+    ) -> Result<bool, BoxError> {
+        let mut params = Params::default();
+        let (epoch, layout) = (self.epoch(tick, &mut params), self.has_same_layout(&mut params));
+        let sql = format!("SELECT {epoch} = {} AND {layout}", params.add(opened_in));
+        Ok(reader.query_one(tick, &sql, &params).await?.try_get(0)?)
+    }
+
+    /// Selects the highest id in the whole table.
+    pub(super) fn highest_id(&self) -> String {
+        format!("(SELECT max({})::bigint FROM {})", self.id, self.table)
+    }
+
+    /// Selects [`Opening::foreign_id`].
+    pub(super) fn foreign_id(&self, params: &mut Params) -> String {
+        let (Self { table, id, xid, .. }, filter) = (self, self.filter(params));
+        format!(
+            "(SELECT max({id} + 0)::bigint FROM {table} WHERE {filter}
+                AND {xid} BETWEEN pg_snapshot_xmax(pg_current_snapshot()) AND '{}')",
+            Snapshot::EVERYTHING.xmax
+        )
     }
 
     /// Lists the ids within the bounds, or gives `None` if the epoch or the table has changed. This
@@ -233,50 +289,76 @@ impl Source {
         Ok(Some(listing))
     }
 
-    /// Reads the window's rows with these ids, which are in order. As JSON, a column of any type
-    /// arrives without a look-up of that type. It gives `None` if the table has changed.
-    pub(super) async fn fetch<T: DeserializeOwned>(
+    /// Selects the cursor's rows. As JSON, a column of any type arrives without a look-up of that type.
+    fn select(&self, params: &mut Params) -> String {
+        let (Self { table, id, xid, .. }, filter) = (self, self.filter(params));
+        let rewritten = self.may_have_moved.as_ref().map_or("NULL::bigint[]".to_owned(), |moved| {
+            format!(
+                "CASE WHEN NOT xmin = {xid}::xid THEN ARRAY[{xid}::text::bigint, xmin::text::bigint, {moved}::integer] END"
+            )
+        });
+        // Floats are written rounded if extra_float_digits is below 1. The setting lasts for this
+        // statement alone, and the CASE makes it come first.
+        format!(
+            "SELECT t.{id}::bigint,
+                    CASE WHEN (SELECT set_config('extra_float_digits', '1', true)) = '1' THEN row_to_json(t.*)::text END,
+                    {rewritten}
+             FROM {table} t WHERE ({filter}) IS TRUE"
+        )
+    }
+
+    /// Reads the first strays among these ids: rows that no listing will find, and that are undelivered.
+    pub(super) async fn fetch_strays(
+        &self,
+        reader: &mut Reader,
+        tick: &Tick,
+        position: &Position,
+        ids: &RangeInclusive<i64>,
+        most: usize,
+    ) -> Result<Vec<Fetched>, BoxError> {
+        let (id, mut params) = (&self.id, Params::default());
+        let (select, is_in_gap) =
+            (self.select(&mut params), rule::is_in_gap(position, self, &mut params));
+        let is_passed = rule::is_passed_by(&position.by_snapshots(), self, &mut params);
+        let sql = format!(
+            "{select} AND {is_in_gap} AND {is_passed} AND t.{id} BETWEEN {}::bigint AND {}::bigint
+             ORDER BY t.{id} FETCH FIRST {most} ROWS WITH TIES",
+            params.add(ids.start()),
+            params.add(ids.end())
+        );
+        reader.query(tick, &sql, &params).await?.into_iter().map(Fetched::read).collect()
+    }
+
+    /// Reads the window's rows with these ids, which are in order. It gives `None` if the table has
+    /// changed.
+    pub(super) async fn fetch(
         &self,
         reader: &mut Reader,
         tick: &Tick,
         (position, to): (&Position, &Snapshot),
         ids: &[i64],
-    ) -> Result<Option<Vec<T>>, BoxError> {
+    ) -> Result<Option<Vec<Fetched>>, BoxError> {
         let [Some(&first), Some(&last)] = [ids.first(), ids.last()] else {
             return Ok(Some(Vec::new()));
         };
-        let (Self { table, id, .. }, mut params) = (self, Params::default());
-        let (filter, to) = (self.filter(&mut params), snapshot(Some(to), &mut params));
-        let visible = self.visible(position, &to, &mut params);
-        // Floats are written rounded if extra_float_digits is below 1. The setting lasts for this
-        // statement alone, and the CASE makes it come first.
-        let select = format!(
-            "SELECT t.{id}::bigint,
-                    CASE WHEN (SELECT set_config('extra_float_digits', '1', true)) = '1' THEN row_to_json(t.*)::text END
-             FROM {table} t WHERE ({filter}) IS TRUE AND {visible}"
-        );
+        let (id, mut params) = (&self.id, Params::default());
+        let (select, to) = (self.select(&mut params), snapshot(Some(to), &mut params));
+        let select = format!("{select} AND {}", self.visible(position, &to, &mut params));
         // A range if the ids nearly fill one, and otherwise a look-up for each. Given a list of
         // them, the planner scans a table that it believes to be small.
         let sql = if last.abs_diff(first) / 4 < ids.len() as u64 {
             let (first, last) = (params.add(first), params.add(last));
             format!("{select} AND t.{id} BETWEEN {first}::bigint AND {last}::bigint ORDER BY 1")
         } else {
-            let list: Vec<_> = ids.iter().map(i64::to_string).collect();
             format!(
                 "SELECT found.* FROM unnest({}::bigint[]) wanted (id),
                      LATERAL ({select} AND t.{id} = wanted.id OFFSET 0) found ORDER BY 1",
-                params.add(format!("{{{}}}", list.join(",")))
+                params.add(array(ids))
             )
         };
-        let parse = |row: &tokio_postgres::Row| -> Result<T, BoxError> {
-            let id: i64 = row.try_get(0)?;
-            json::from_str(row.try_get(1)?).map_err(|error| {
-                format!("the row of {table} with id {id} does not fit the handler's type: {error}")
-                    .into()
-            })
-        };
         let rows = reader.query(tick, &sql, &params).await?;
-        let mut found = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<i64>, _>>()?;
+        let rows = rows.into_iter().map(Fetched::read).collect::<Result<Vec<_>, _>>()?;
+        let mut found: Vec<_> = rows.iter().map(|row| row.id).collect();
         found.dedup();
         // A row that is missing was deleted, unless it was hidden or detached. And a statement that
         // waited for a change of policies or parts may have seen the catalog from before it, so
@@ -290,7 +372,7 @@ impl Source {
                 return Ok(None);
             }
         }
-        rows.iter().map(parse).collect::<Result<_, _>>().map(Some)
+        Ok(Some(rows))
     }
 
     fn visible(&self, position: &Position, to: &str, params: &mut Params) -> String {

@@ -2,18 +2,21 @@
 //!
 //! It takes a snapshot, delivers in id order the rows that this one sees and the previous one did
 //! not, and takes the next. A late commit is simply in a later window, and nothing is waited for.
+//! Between windows it [audits](super::audit) the table for rows that came in another way.
 //!
 //! A restore leaves the table with another cluster's transaction ids, which new rows may repeat.
 //! So the cursor first finishes the old rows, which the old position still sorts: those up to the
 //! highest id that was delivered, or that has a transaction id from the future. It then follows the
 //! rows above that ceiling as if from the beginning, along with any new rows below it.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
+use super::audit::{self, Audit, Findings};
 use super::backlog::{Backlog, Path};
 use super::catalog::Catalog;
 use super::database::Database;
@@ -22,13 +25,17 @@ use super::lookout::{Round, Watch};
 use super::position::{Position, Window};
 use super::resume::{Resumed, resume};
 use super::snapshot::Snapshot;
-use super::source::{Bounds, Source};
-use super::{Cursor, Start, copies, needs, siblings};
-use crate::step::{Checkpoint, Reader, Step, StepError, TableEpoch};
+use super::source::{Bounds, Fetched, Source};
+use super::start::Declaration;
+use super::{Cursor, Start, copies, moved, needs, siblings};
+use crate::step::{Checkpoint, Params, Reader, Step, StepError, TableEpoch};
 use crate::{BoxError, Tick};
 
 /// How often a shard that has no rows to deliver stores how far the table has grown.
 const IDLE_SAVE: Duration = Duration::from_secs(60);
+
+/// The least work that a batch is, counted in idle listings.
+const BATCH_WORK: f64 = 2.0;
 
 pub(super) struct Trail {
     source: Source,
@@ -47,6 +54,17 @@ pub(super) struct Trail {
     /// Whether it has found no row since then, and so may have something to store.
     may_have_grown: bool,
     watch: Option<Watch>,
+    audit: Audit,
+    /// The shared look found no news, and this tick goes on only for the audit.
+    only_audits: bool,
+    /// The ids among which strays are being delivered. There is no backlog meanwhile.
+    strays: Option<RangeInclusive<i64>>,
+}
+
+/// Where a batch takes the cursor.
+pub(super) struct Progress {
+    position: Box<Position>,
+    last_id: i64,
 }
 
 /// What the look that the table's cursors share says to a tick.
@@ -59,8 +77,8 @@ pub(super) enum SharedLook {
 
 /// What a cursor should do next.
 pub(super) enum Next<T> {
-    /// Deliver these rows, and then commit up to this id.
-    Deliver(Vec<T>, i64),
+    /// Deliver these rows, and commit this with them.
+    Deliver(Vec<T>, Progress),
     /// Ask again.
     Continue,
     /// Nothing is waiting.
@@ -83,29 +101,21 @@ impl Trail {
         let opening = source.open(reader, tick).await?;
         catalog.present = opening.present;
         let (mut checkpoint, stored) = Checkpoint::load::<Position>(tick).await?;
-        let starts_here = stored.is_none() && cursor.start == Start::Present;
-        let start = match &stored {
-            Some(stored) => stored.clone(),
-            None if starts_here => Position {
-                identity: Some(catalog.identity.clone()),
-                seen: Some(catalog.present.clone()),
-                after_id: opening.foreign_id,
-                highest_id: opening.highest_id,
-                shard: cursor.shard.clone(),
-                ..Position::default()
-            },
-            None => Position::default(),
-        };
+        let start = stored.clone().unwrap_or_else(|| Position {
+            declared: (cursor.start == Start::Present).then(|| Declaration::now(&catalog)),
+            ..Position::default()
+        });
+        let stored = stored.filter(|stored| stored.declared.is_none());
 
         let mut database = Database::Pass(reader, tick);
         let resumed = resume(&mut database, &catalog, cursor, &start, opening.foreign_id).await;
         if let Err(error) = &resumed
-            && matches!(error.downcast_ref(), Some(Doubt::IdsWentBack { .. }))
-            && !start.ids_went_back
+            && let Some(&Doubt::IdsWentBack { id, .. }) = error.downcast_ref()
+            && start.ids_went_back.is_none()
         {
-            checkpoint.save(tick, &Position { ids_went_back: true, ..start.clone() }).await?;
+            checkpoint.save(tick, &Position { ids_went_back: Some(id), ..start.clone() }).await?;
         }
-        let Resumed { position, ceiling, sequence } = resumed?;
+        let Resumed { mut position, ceiling, sequence } = resumed?;
         source.sequence = sequence;
 
         let (identity, epoch) = (catalog.identity, opening.epoch);
@@ -113,6 +123,9 @@ impl Trail {
         checkpoint.table = Some(TableEpoch { name, witness, epoch: epoch.clone() });
         let mut trail = Self {
             watch: tick.connections.lookouts.watch(&source, &epoch),
+            audit: Audit::new(stored.is_some()),
+            only_audits: false,
+            strays: position.in_doubt.take().filter(|_| !position.is_finishing_old_rows()),
             source,
             identity,
             epoch,
@@ -140,7 +153,7 @@ impl Trail {
             (Some(_), _) => {}
         }
         // What was just established holds for this moment, and the next batch may be weeks away.
-        if starts_here || stored.is_some_and(|stored| trail.knows_more_than(&stored)) {
+        if stored.is_none_or(|stored| trail.knows_more_than(&stored)) {
             trail.checkpoint.save(tick, &trail.position).await?;
         }
         Ok(trail)
@@ -148,13 +161,16 @@ impl Trail {
 
     /// A part that has left does not count. While the stored checkpoint lists it, it can come back.
     fn knows_more_than(&self, stored: &Position) -> bool {
-        let Position { table, identity, new_since, copies, parts, .. } = &self.position;
+        let Position { table, identity, new_since, copies, parts, filter, delivered, .. } =
+            &self.position;
         let has_new_part = parts
             .as_ref()
             .is_some_and(|parts| stored.parts.as_ref().is_none_or(|known| !parts.is_subset(known)));
         has_new_part
             || stored.copies_up_to.is_some()
             || *copies != stored.copies
+            || *filter != stored.filter
+            || delivered.unknown_to != stored.delivered.unknown_to
             || (table, identity, new_since) != (&stored.table, &stored.identity, &stored.new_since)
     }
 
@@ -168,6 +184,11 @@ impl Trail {
         }
         match watch.round(&self.source, tick).await {
             round @ Some(_) if round == caught_up_in => {
+                self.audit.earn(watch.share());
+                if self.audit.is_due() {
+                    self.only_audits = true;
+                    return SharedLook::MayHaveNews(round);
+                }
                 watch.caught_up_in = round;
                 SharedLook::NoNews
             }
@@ -183,12 +204,16 @@ impl Trail {
 
     /// Whether a listing that found no row would also change nothing that has to be stored.
     fn waits_only_for_new_rows(&self) -> bool {
-        let Position { seen, window, inherited, .. } = &self.position;
-        let is_between_windows = seen.is_some() && window.is_none() && self.backlog.is_none();
-        let is_catching_up =
-            self.ceiling.is_some() || !inherited.is_empty() || copies::any_ahead(&self.position);
+        let is_catching_up = self.strays.is_some()
+            || !self.position.inherited.is_empty()
+            || copies::any_ahead(&self.position);
         let should_note_growth = self.may_have_grown && self.idle_save_at <= Instant::now();
-        is_between_windows && !is_catching_up && !should_note_growth
+        self.is_between_windows() && !is_catching_up && !should_note_growth
+    }
+
+    fn is_between_windows(&self) -> bool {
+        let Position { seen, window, .. } = &self.position;
+        seen.is_some() && window.is_none() && self.backlog.is_none() && self.ceiling.is_none()
     }
 
     /// Until [`deliver`](Self::deliver) succeeds, it gives the same rows again.
@@ -198,6 +223,20 @@ impl Trail {
         tick: &Tick,
         most: usize,
     ) -> Result<Next<T>, BoxError> {
+        let only_audits = std::mem::take(&mut self.only_audits);
+        let may_audit = self.strays.is_none() && self.is_between_windows() && self.audit.is_due();
+        if may_audit && !self.audit(reader, tick).await? {
+            return Ok(Next::Reopen);
+        }
+        if let Some(ids) = &self.strays {
+            let rows = self.source.fetch_strays(reader, tick, &self.position, ids, most).await?;
+            match rows.last().map(|row| row.id) {
+                Some(last) => return self.batch(reader, tick, rows, last).await,
+                None => self.strays = None,
+            }
+        } else if only_audits {
+            return Ok(Next::Rest);
+        }
         let is_fresh = !self.stale && self.position.window.is_none() && self.ceiling.is_none();
         if !self.list(reader, tick).await? {
             return Ok(Next::Reopen);
@@ -228,7 +267,65 @@ impl Trail {
             return Ok(if is_fresh { Next::Rest } else { Next::Continue });
         };
         let rows = self.source.fetch(reader, tick, (&self.position, &backlog.to), &ids).await?;
-        Ok(rows.map_or(Next::Reopen, |rows| Next::Deliver(rows, last)))
+        match rows {
+            Some(rows) => self.batch(reader, tick, rows, last).await,
+            None => Ok(Next::Reopen),
+        }
+    }
+
+    /// Makes a batch of these rows, which are all that there are up to `last_id`.
+    async fn batch<T: DeserializeOwned>(
+        &mut self,
+        reader: &mut Reader,
+        tick: &Tick,
+        rows: Vec<Fetched>,
+        last_id: i64,
+    ) -> Result<Next<T>, BoxError> {
+        let mut position = self.delivered_to(last_id);
+        for same_id in rows.chunk_by(|a, b| a.id == b.id) {
+            position.delivered.add(same_id[0].id);
+            position.highest_id = position.highest_id.max(Some(same_id[0].id));
+        }
+        let (mut database, own) = (Database::Pass(reader, tick), (&self.source, &self.position));
+        let are_strays = self.strays.is_some();
+        let rows = moved::leave_out_delivered(&mut database, tick, own, rows, are_strays).await;
+        if let Err(error) = &rows
+            && let Some(&Doubt::StrayOrMoved { id, .. }) = error.downcast_ref()
+        {
+            self.note_doubt(tick, id..=id).await?;
+        }
+        let rows =
+            rows?.iter().map(|row| row.parse(&self.source.table)).collect::<Result<_, _>>()?;
+        Ok(Next::Deliver(rows, Progress { position: Box::new(position), last_id }))
+    }
+
+    /// Audits one slice of the table. Returns whether the cursor can go on without opening it anew.
+    async fn audit(&mut self, reader: &mut Reader, tick: &Tick) -> Result<bool, BoxError> {
+        let mut database = Database::Pass(reader, tick);
+        let findings = self.audit.step(&mut database, &self.source, &self.position).await?;
+        if findings == Findings::default() {
+            return Ok(true);
+        }
+        if findings.has_foreign_row || !self.source.is_as_opened(reader, tick, &self.epoch).await? {
+            return Ok(false);
+        }
+        for &(span, passed) in &findings.recounts {
+            if let Some(doubt) = audit::surplus(&self.source, span, passed) {
+                self.note_doubt(tick, span.ids()).await?;
+                return Err(doubt.into());
+            }
+            self.position.delivered.lower(span, passed);
+        }
+        if !findings.recounts.is_empty() {
+            self.checkpoint.save(tick, &self.position).await?;
+        }
+        self.strays = findings.strays;
+        Ok(true)
+    }
+
+    /// Without this the next attempt would go on, until its audit had come as far.
+    async fn note_doubt(&mut self, tick: &Tick, ids: RangeInclusive<i64>) -> Result<(), BoxError> {
+        self.checkpoint.save(tick, &Position { in_doubt: Some(ids), ..self.position.clone() }).await
     }
 
     /// No index finds a shard's rows. If one that gets none never stored its place, its next start
@@ -241,7 +338,8 @@ impl Trail {
             return Ok(false);
         }
         self.idle_save_at = Instant::now() + IDLE_SAVE;
-        let highest_id = self.source.highest_id(reader, tick).await?;
+        let sql = format!("SELECT {}", self.source.highest_id());
+        let highest_id = reader.query_one(tick, &sql, &Params::default()).await?.try_get(0)?;
         let has_grown = highest_id > self.position.highest_id;
         self.position.highest_id = self.position.highest_id.max(highest_id);
         Ok(has_grown)
@@ -264,6 +362,7 @@ impl Trail {
         let Some(listing) = self.source.list(reader, tick, bounds, path, &self.epoch).await? else {
             return Ok(false);
         };
+        self.audit.earn(1.0);
         match &mut self.backlog {
             Some(backlog) => backlog.extend(path, listing),
             None => self.backlog = Some(Backlog::new(listing)),
@@ -271,13 +370,13 @@ impl Trail {
         Ok(true)
     }
 
-    /// Whether committing up to `last` leaves the cursor caught up: the batch was all that a new
+    /// Whether committing this leaves the cursor caught up: the batch was all that a new
     /// snapshot showed.
-    pub(super) fn catches_up_at(&self, last: i64) -> bool {
+    pub(super) fn catches_up_at(&self, progress: &Progress) -> bool {
         !self.stale
             && self.position.window.is_none()
             && self.ceiling.is_none()
-            && self.backlog.as_ref().is_some_and(|backlog| backlog.ends_at(last))
+            && self.backlog.as_ref().is_some_and(|backlog| backlog.ends_at(progress.last_id))
     }
 
     /// Keeps the listed ids for a later pass.
@@ -286,21 +385,24 @@ impl Trail {
         self
     }
 
-    /// Runs the handler, and records with its writes that the window is delivered up to `last`.
+    /// Runs the handler, and records the progress with its writes.
     pub(super) async fn deliver<Fut>(
         &mut self,
         tick: &Tick,
-        last: i64,
+        Progress { position, last_id }: Progress,
         handler: impl FnOnce(Arc<Step>) -> Fut,
     ) -> Result<(), StepError>
     where
         Fut: Future<Output = Result<(), BoxError>>,
     {
-        let position = self.delivered_to(last);
         self.checkpoint.advance(tick, &position, handler).await?;
-        self.position = position;
+        self.position = *position;
+        self.audit.earn(BATCH_WORK);
+        if let Some(ids) = &mut self.strays {
+            *ids = last_id..=*ids.end();
+        }
         if let Some(backlog) = &mut self.backlog {
-            backlog.advance(last);
+            backlog.advance(last_id);
             if backlog.is_done() {
                 self.drop_backlog();
             }
@@ -338,15 +440,13 @@ impl Trail {
     fn above_ceiling(&self, position: Position) -> Position {
         let after_id = position.after_id.max(self.ceiling);
         Position {
-            table: position.table,
             identity: Some(self.identity.clone()),
             after_id,
             highest_id: after_id,
-            parts: position.parts,
-            new_since: position.new_since,
-            copies: position.copies,
-            shard: position.shard,
-            ..Position::default()
+            seen: None,
+            window: None,
+            inherited: Vec::new(),
+            ..position
         }
     }
 }

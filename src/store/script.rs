@@ -20,6 +20,7 @@ const DEFINITIONS: &[&str] = &[
     include_str!("sql/rows.sql"),
     include_str!("sql/feed.sql"),
     include_str!("sql/schedules.sql"),
+    include_str!("sql/cursors.sql"),
     include_str!("sql/leases.sql"),
     include_str!("sql/sessions.sql"),
     include_str!("sql/placement.sql"),

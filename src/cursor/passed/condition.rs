@@ -40,6 +40,7 @@ impl Condition {
         for mut row in rows {
             row.position.take_if(|position| position.other_table(&catalog).is_some());
             let position = row.resume(client, &catalog).await?;
+            row.check_counts(client, &catalog, &position).await?;
             cursors.push((row.cursor, position));
         }
         let has_new_since = cursors.iter().any(|(_, position)| position.new_since.is_some());

@@ -10,7 +10,7 @@ WITH related AS (
                  WHERE t.relname = follow::name AND n.nspname = coalesce(schema::name, n.nspname)
                    AND t.relkind IN ('r', 'p')) AS named,
            -- The config named a table when this was stored, although that may have been dropped since.
-           split_part(c.value ->> 'table', ' /* ', 1)
+           c.value ->> 'table'
                = coalesce(quote_ident(schema), split_part(c.value ->> 'table', '.', 1)) || '.' || quote_ident(follow) AS has_run
     FROM {{schema}}.worker w
     CROSS JOIN LATERAL (VALUES (w.config ->> 'follow', w.config ->> 'schema')) config (follow, schema)

@@ -8,6 +8,20 @@ ALTER TABLE lease_load DROP COLUMN IF EXISTS plain_slots;
 ALTER TABLE claim_placement DROP COLUMN IF EXISTS has_requires;
 ALTER TABLE offer DROP COLUMN IF EXISTS has_requires;
 
+-- A cursor's checkpoint had some fields as JSON in a comment after its table's name, and `ids_went_back`
+-- was a flag. An app's own checkpoints stay as they are: a cursor's has these keys, and its kind follows a table.
+UPDATE saved_checkpoint s
+SET value = s.value || coalesce(jsonb_build_object('table', old.commented[1]) || old.commented[2]::jsonb, '{}')
+         || CASE WHEN old.went_back THEN jsonb_build_object('ids_went_back', coalesce(
+                     nullif(greatest(s.value -> 'highest_id', s.value -> 'after_id'), 'null'), '0')) ELSE '{}' END
+FROM (SELECT worker_id, value -> 'ids_went_back' = 'true' AS went_back,
+             regexp_match(value ->> 'table', '^(.*) /\* (\{(?:"parts":\[(?:\d+(?:,\d+)*)?\](?:,(?=")|(?=\})))?'
+                 '(?:"new_since":"[0-9:,]+"(?:,(?=")|(?=\})))?(?:"copies":\{"first":\d+,"last":\d+\})?\}) \*/$') AS commented
+      FROM saved_checkpoint JOIN worker ON id = worker_id
+      WHERE slot = 0 AND kind IN (SELECT kind FROM worker WHERE config ? 'follow')
+        AND jsonb_typeof(value) = 'object' AND value ?& '{identity,after_id,highest_id,seen,window}') old
+WHERE s.worker_id = old.worker_id AND s.slot = 0 AND (old.commented IS NOT NULL OR old.went_back);
+
 -- The functions that are gone, or whose parameters or results have changed.
 DROP FUNCTION IF EXISTS
     _join(text, text, text[], text[], bigint, bigint),

@@ -71,5 +71,5 @@ END $$;
 
 -- A trigger fires without this right, which would only let a role put it on a table of its own.
 REVOKE EXECUTE ON FUNCTION
-    _stamp_insert, _stamp_update, _note_removals, _forget_removal, _log_rows, _notify, _hold_at_commit
+    _stamp_insert, _stamp_update, _note_removals, _forget_removal, _note_cursor_start, _log_rows, _notify, _hold_at_commit
 FROM PUBLIC;

@@ -25,17 +25,6 @@ BEGIN
     END IF;
     -- This is what `_next_row_id` does, without the cost of switching to its owner and settings for each row.
     NEW.id := _row_id_from(nextval('row_id'));
-    -- An older version of the app may still declare a cursor that has been split into shards. A replica of
-    -- 0.1.0 would run it from the start, so it is stopped here. Refusing it would fail that app's start.
-    IF NEW.config ? 'follow' AND NOT NEW.config ? 'shard' THEN
-        IF EXISTS (SELECT FROM worker WHERE kind = NEW.kind AND key = NEW.key || '/0' AND config ? 'shard'
-                     AND config -> 'follow' = NEW.config -> 'follow'
-                     AND (config ->> 'schema' = NEW.config ->> 'schema') IS NOT FALSE
-                     AND coalesce(config -> 'filter', '{}') = coalesce(NEW.config -> 'filter', '{}')) THEN
-            NEW.suspended := true;
-            NEW.suspended_reason := 'this cursor has been split into shards, and would deliver their rows again; remove it';
-        END IF;
-    END IF;
     RETURN NEW;
 END $$;
 CREATE OR REPLACE TRIGGER stamp_insert BEFORE INSERT ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_insert();
@@ -53,7 +42,8 @@ BEGIN
         IS DISTINCT FROM (OLD.id, OLD.scope, OLD.requires, OLD.target, OLD.suspended) THEN
         NEW.switched_at := now();
     END IF;
-    IF (NEW.id, NEW.config) IS DISTINCT FROM (OLD.id, OLD.config) THEN
+    -- As text, since jsonb takes 5.0 and 5 for equal, and a worker may not.
+    IF (NEW.id, NEW.config::text) IS DISTINCT FROM (OLD.id, OLD.config::text) THEN
         NEW.configured_at := statement_timestamp();
         -- A schedule whose other fields change still owes the firings since its expression was set.
         NEW.expression_set_at := CASE WHEN NEW.id = OLD.id AND _schedule_of(NEW.config) = _schedule_of(OLD.config)
@@ -157,7 +147,7 @@ BEGIN
             FROM worker w
             WHERE w.kind = d.kind AND w.key = d.key
               AND (d.scope <> w.scope OR d.poll_rate <> _micros(w.poll_rate)
-                   OR d.target <> coalesce(w.target, -1) OR d.config::jsonb <> w.config
+                   OR d.target <> coalesce(w.target, -1) OR d.config::jsonb::text <> w.config::text
                    OR d.requires::jsonb <> w.requires OR d.weight <> w.weight)
             FOR NO KEY UPDATE
         ) w

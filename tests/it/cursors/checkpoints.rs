@@ -1,4 +1,4 @@
-//! Checkpoints that are shared with version 0.1.0, and with later versions.
+//! Checkpoints that are set by hand, or that earlier formats stored.
 
 use serde_json::{Value, json};
 
@@ -9,44 +9,36 @@ async fn stored(sql: &Client) -> Value {
     value(sql, "SELECT value FROM pgfleet.checkpoint WHERE key = 'x'").await
 }
 
-/// How version 0.1.0 names the table `event`. It takes any other text for a restore.
-const IDENTITY: &str = "SELECT concat_ws('/', (pg_control_system()).system_identifier,
+/// How a checkpoint names the table `event`.
+pub(super) const IDENTITY: &str = "SELECT concat_ws('/', (pg_control_system()).system_identifier,
     (SELECT oid FROM pg_database WHERE datname = current_database()), 'event'::regclass::oid)";
 
 #[tokio::test]
-async fn fields_of_a_later_version_are_tolerated_but_a_typing_error_is_not() {
+async fn a_typing_error_in_a_checkpoint_does_not_start_the_cursor_over() {
     let (db, sql) = database().await;
     insert(&sql, 2).await;
     let fleet = following(db.url()).await;
     delivers(&sql, "x", 1..=2).await;
-    let mut later = stored(&sql).await;
-    later["shards"] = json!({"of": 4});
-    later["window"] = json!({"to": later["seen"], "last_id": 2, "began": "today"});
-    set_checkpoint(&sql, "x", &format!("'{later}'")).await;
-    assert_eq!(lag(&sql, "x").await, 0);
-    insert(&sql, 1).await;
-    delivers(&sql, "x", 1..=3).await;
-
-    set_checkpoint(&sql, "x", r#"'{"afterid": 3}'"#).await;
-    refuses(&sql, "unknown field `afterid`").await;
-    assert_eq!(delivered(&sql, "x").await, [1, 2, 3]);
+    set_checkpoint(&sql, "x", r#"'{"afterid": 2}'"#).await;
+    refuses(&sql, "afterid").await;
+    assert_eq!(delivered(&sql, "x").await, [1, 2]);
     fleet.shutdown().await.unwrap();
 }
 
 #[tokio::test]
-async fn a_checkpoint_has_only_the_fields_that_the_first_version_reads() {
-    let (db, sql) = partitioned().await;
-    sql.batch_execute("ALTER SEQUENCE event_id_seq CACHE 10").await.unwrap();
+async fn an_after_id_that_is_added_to_a_checkpoint_skips_the_rows_up_to_it() {
+    let (db, sql) = database().await;
     insert(&sql, 1).await;
     let fleet = following(db.url()).await;
-    delivers(&sql, "x", [3]).await;
-    set_checkpoint(&sql, "x", r#"'{"after_id": 2}'"#).await;
-    delivers(&sql, "x", [3, 3]).await;
-    let stored = stored(&sql).await;
-    let mut fields: Vec<_> = stored.as_object().unwrap().keys().collect();
-    fields.sort();
-    assert_eq!(fields, ["after_id", "highest_id", "identity", "seen", "table", "window"]);
-    assert_eq!(stored["identity"], value::<String>(&sql, IDENTITY).await);
+    delivers(&sql, "x", [1]).await;
+    fleet.shutdown().await.unwrap();
+    insert(&sql, 3).await;
+    let mut edited = stored(&sql).await;
+    edited["after_id"] = json!(3);
+    set_checkpoint(&sql, "x", &format!("'{edited}'")).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", [1, 4]).await;
+    assert_eq!(passed(&sql).await, [1, 2, 3, 4]);
     fleet.shutdown().await.unwrap();
 }
 

@@ -1,5 +1,6 @@
 //! Cursors on real Postgres.
 
+mod changes;
 mod checkpoints;
 mod cost;
 mod existing_tables;
@@ -15,8 +16,11 @@ mod restore;
 mod row_security;
 mod shards;
 mod shared_look;
+mod start;
+mod strays;
 mod tables;
 mod updated_copies;
+mod upgrade;
 
 use std::time::Duration;
 
@@ -153,6 +157,12 @@ async fn accept(sql: &Client) {
     let set = async || sql.batch_execute(&statement).await;
     eventually("the checkpoint to be set", set, Result::is_ok).await.unwrap();
     sql.batch_execute("UPDATE pgfleet.worker SET suspended = false").await.unwrap();
+}
+
+/// Leaves the checkpoints with no record of delivered ids, as if those had been given up.
+async fn forget_delivered_ids(sql: &Client) {
+    let forget = "UPDATE pgfleet.saved_checkpoint SET value = value - 'delivered'";
+    sql.batch_execute(forget).await.unwrap();
 }
 
 async fn use_transaction_ids(sql: &Client, count: u32) {

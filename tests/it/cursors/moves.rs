@@ -137,3 +137,58 @@ async fn a_cursor_goes_on_by_itself_after_pg_upgrade() {
     delivers(&sql, "x", [2, 52, 3, 4, 53]).await;
     fleet.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn rows_that_a_live_subscription_brings_are_delivered() {
+    let publisher = TempPostgres::builder().setting("wal_level", "logical");
+    let (old, new) = tokio::join!(TestDb::private_with(publisher), TestDb::private());
+    let ((old, source), (new, sql)) = tokio::join!(with_tables(old), with_tables(new));
+    use_transaction_ids(&sql, 1000).await;
+    insert(&source, 1).await;
+    source.batch_execute("CREATE PUBLICATION app FOR TABLE event").await.unwrap();
+    let subscribe = format!("CREATE SUBSCRIPTION app CONNECTION '{}' PUBLICATION app", old.url());
+    sql.batch_execute(&subscribe).await.unwrap();
+    let fleet = following(new.url()).await;
+    for last in 1..=3 {
+        delivers(&sql, "x", 1..=last).await;
+        insert(&source, 1).await;
+    }
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn rows_that_a_physical_clone_takes_before_the_cursor_starts_there_are_delivered() {
+    let (mut db, sql) = with_tables(TestDb::private().await).await;
+    insert(&sql, 2).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", 1..=2).await;
+    fleet.shutdown().await.unwrap();
+    let folder = db.server().socket_dir().to_owned();
+    let (data, clone) = (folder.join("data"), folder.join("clone"));
+    db.server_mut().crash().unwrap();
+    assert!(Command::new("cp").arg("-a").args([&data, &clone]).status().unwrap().success());
+    db.server_mut().restart().unwrap();
+
+    let sql = db.client().await;
+    use_transaction_ids(&sql, 200).await;
+    insert_ids(&sql, &[3]).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", 1..=3).await;
+    fleet.shutdown().await.unwrap();
+    let checkpoint: String =
+        value(&sql, "SELECT quote_literal(value) FROM pgfleet.checkpoint").await;
+    let xid: String = value(&sql, "SELECT xid::text FROM event WHERE id = 3").await;
+    db.server_mut().crash().unwrap();
+    std::fs::remove_dir_all(&data).unwrap();
+    std::fs::rename(&clone, &data).unwrap();
+    db.server_mut().restart().unwrap();
+
+    let sql = db.client().await;
+    sql.batch_execute(&format!("INSERT INTO event (id, xid) VALUES (3, '{xid}')")).await.unwrap();
+    set_checkpoint(&sql, "x", &checkpoint).await;
+    insert_ids(&sql, &[4, 5, 6]).await;
+    use_transaction_ids(&sql, 500).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", [1, 2, 4, 5, 6]).await;
+    fleet.shutdown().await.unwrap();
+}

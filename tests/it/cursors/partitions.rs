@@ -28,7 +28,7 @@ async fn following_past_side(db: &TestDb, sql: &Client) -> Fleet {
 }
 
 #[tokio::test]
-async fn a_filled_partition_stops_the_cursor_and_the_statement_in_the_error_delivers_it() {
+async fn the_rows_of_a_filled_partition_are_delivered() {
     let nested =
         "CREATE TABLE middle PARTITION OF event FOR VALUES IN ('side') PARTITION BY RANGE (id);
                   ALTER TABLE middle ATTACH PARTITION side DEFAULT";
@@ -37,8 +37,6 @@ async fn a_filled_partition_stops_the_cursor_and_the_statement_in_the_error_deli
         let (db, sql) = partitioned().await;
         let fleet = following_past_side(&db, &sql).await;
         sql.batch_execute(attach).await.unwrap();
-        let error = refuses(&sql, JOINED).await;
-        sql.batch_execute(statement_in(&error)).await.unwrap();
         delivers(&sql, "x", [3, 1, 2]).await;
         fleet.shutdown().await.unwrap();
     }
@@ -55,6 +53,7 @@ async fn a_partition_that_is_attached_while_no_cursor_runs_is_noticed_and_can_be
     slow.batch_execute("COMMIT").await.unwrap();
     assert_eq!(earlier.delete(&sql).await.unwrap(), 1);
 
+    forget_delivered_ids(&sql).await;
     insert(&sql, 1).await;
     let fleet = following(db.url()).await;
     refuses(&sql, JOINED).await;
@@ -123,16 +122,16 @@ async fn rows_that_a_partition_gained_while_it_was_detached_are_not_lost() {
 }
 
 #[tokio::test]
-async fn a_filled_table_that_starts_to_inherit_stops_the_cursor() {
+async fn a_child_with_ids_that_were_delivered_stops_the_cursor() {
     let (db, sql) = database().await;
     let create = "CREATE TABLE side (LIKE event INCLUDING DEFAULTS);
-                  INSERT INTO side (id) SELECT nextval('event_id_seq') FROM generate_series(1, 2)";
+                  INSERT INTO side (id) VALUES (1), (3); SELECT setval('event_id_seq', 2)";
     sql.batch_execute(create).await.unwrap();
     let fleet = following_past_side(&db, &sql).await;
     sql.batch_execute("ALTER TABLE side INHERIT event").await.unwrap();
     let error = refuses(&sql, JOINED).await;
     sql.batch_execute(statement_in(&error)).await.unwrap();
-    delivers(&sql, "x", [3, 1, 2]).await;
+    delivers(&sql, "x", [3, 1, 3]).await;
     fleet.shutdown().await.unwrap();
 }
 
@@ -148,5 +147,36 @@ async fn a_foreign_partition_is_refused() {
     sql.batch_execute("ALTER TABLE event DETACH PARTITION far").await.unwrap();
     insert(&sql, 1).await;
     delivers(&sql, "x", [3]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_first_child_that_joins_inside_a_savepoint_is_noticed() {
+    let (db, sql) = database().await;
+    let create = "CREATE TABLE side (LIKE event INCLUDING DEFAULTS);
+                  INSERT INTO side (id) SELECT nextval('event_id_seq') FROM generate_series(1, 2)";
+    sql.batch_execute(create).await.unwrap();
+    let slow = db.client().await;
+    slow.batch_execute("BEGIN; SAVEPOINT nested; ALTER TABLE side INHERIT event").await.unwrap();
+    let fleet = following_past_side(&db, &sql).await;
+    slow.batch_execute("COMMIT").await.unwrap();
+    delivers(&sql, "x", [3, 1, 2]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn rows_that_are_moved_out_of_a_default_partition_are_not_delivered_again() {
+    let (db, sql) = partitioned().await;
+    let fill = "TRUNCATE side; CREATE TABLE rest PARTITION OF event DEFAULT;
+                INSERT INTO event (tenant) VALUES ('side'), ('side'), ('side')";
+    sql.batch_execute(fill).await.unwrap();
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", 3..=5).await;
+    let split = format!(
+        "LOCK event; WITH moved AS (DELETE FROM rest RETURNING *) INSERT INTO side TABLE moved; {ATTACH}"
+    );
+    sql.batch_execute(&split).await.unwrap();
+    insert(&sql, 1).await;
+    delivers(&sql, "x", 3..=6).await;
     fleet.shutdown().await.unwrap();
 }

@@ -177,17 +177,24 @@ async fn ids_that_are_given_out_in_blocks_are_delivered_once_across_a_restore() 
 #[tokio::test]
 async fn a_row_that_may_be_restored_or_new_stops_the_cursor_until_the_operator_decides() {
     let (old, new) = tokio::join!(delivered_in_blocks(BLOCKS), TestDb::private());
-    for (name, expected) in [("deliver", &[4, 5, 54][..]), ("pass", &[5, 54])] {
+    for (name, expected) in
+        [("known", &[4, 5, 54][..]), ("deliver", &[4, 5, 54]), ("pass", &[5, 54])]
+    {
         let url = restore(&old, &new, name).await;
         let sql = connect(&url).await;
+        if name != "known" {
+            forget_delivered_ids(&sql).await;
+        }
         let nested = "BEGIN; SAVEPOINT nested; INSERT INTO event (id) VALUES (4); COMMIT";
         sql.batch_execute(nested).await.unwrap();
         insert_ids(&sql, &[5, 54]).await;
         let fleet = following(&url).await;
-        let error = refuses(&sql, "cannot tell whether").await;
-        match name {
-            "deliver" => assert_eq!(sql.execute(statement_in(&error), &[]).await.unwrap(), 1),
-            _ => accept(&sql).await,
+        if name != "known" {
+            let error = refuses(&sql, "cannot tell whether").await;
+            match name {
+                "deliver" => assert_eq!(sql.execute(statement_in(&error), &[]).await.unwrap(), 1),
+                _ => accept(&sql).await,
+            }
         }
         delivers(&sql, "x", [&[2, 52, 3, 53], expected].concat()).await;
         fleet.shutdown().await.unwrap();

@@ -222,10 +222,6 @@ async fn shards_that_an_edit_adds_do_not_start_over_on_delivered_rows() {
             declare(&fleet, "x/2", Cursor::new("event").shard("tenant", 2, 4)).await;
             fails_with(&sql, "x/2", "would be delivered twice").await;
             declare(&fleet, "x", Cursor::new("event")).await;
-            let reason =
-                "SELECT suspended_reason FROM pgfleet.worker WHERE key = 'x' AND suspended";
-            assert!(value::<String>(&sql, reason).await.contains("split into shards"));
-            fleet.send(pgfleet::Resume::new("follow", "x")).await.unwrap();
             fails_with(&sql, "x", "would be delivered twice").await;
         }
         fleet.send(shards(4)).await.unwrap();
@@ -276,24 +272,5 @@ async fn a_shard_that_is_finishing_restored_rows_does_not_count_new_ones_among_t
     let fleet = start(replica(&url, "b", LONG)).await;
     eventually_eq("the lag", async || lag(&sql, "x").await, 0).await;
     assert_eq!(delivered(&sql, "x").await, [1, 3, 4]);
-    fleet.shutdown().await.unwrap();
-}
-
-#[tokio::test]
-async fn an_unsharded_config_and_checkpoint_have_only_the_fields_of_the_first_version() {
-    let config = json!({
-        "follow": "event", "id_column": "id", "xid_column": "xid", "start": "beginning", "batch_size": 500,
-    });
-    assert_eq!(json!(Cursor::new("event")), config);
-    let sharded = json!(Cursor::new("event").shard("account", 0, 4));
-    assert_eq!(sharded["shard"], json!({"by": "account", "index": 0, "of": 4}));
-
-    let (db, sql) = database().await;
-    insert(&sql, 1).await;
-    let fleet = following(db.url()).await;
-    delivers(&sql, "x", [1]).await;
-    let fields = "SELECT ARRAY(SELECT jsonb_object_keys(value) FROM pgfleet.checkpoint ORDER BY 1)";
-    let known = ["after_id", "highest_id", "identity", "seen", "table", "window"];
-    assert_eq!(value::<Vec<String>>(&sql, fields).await, known);
     fleet.shutdown().await.unwrap();
 }

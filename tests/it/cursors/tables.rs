@@ -18,7 +18,7 @@ async fn a_bad_config_fails_that_row_alone_and_names_the_cause() {
         (json!({"follow": "event", "fliter": {}}), "unknown field `fliter`"),
         (json!({"follow": "event", "filter": {"tenent": "a"}}), "has no column \"tenent\""),
         (json!({"follow": "event", "filter": {"tenant": null}}), "must be a string, a number"),
-        (json!({"follow": "event", "filter": {"id": "one"}}), "invalid input syntax"),
+        (json!({"follow": "event", "filter": {"id": "one"}}), "is not a value of type bigint"),
         (json!({"follow": "event", "id_column": "tenant"}), "is of type text, not bigint"),
         (json!({"follow": "event", "batch_size": 0}), "batch_size is 0"),
     ];

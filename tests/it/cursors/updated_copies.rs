@@ -94,3 +94,37 @@ async fn an_update_of_every_row_by_the_very_transaction_that_a_copy_names_is_not
     delivers(&sql, "x", [&RESTORED[..], &[4]].concat()).await;
     fleet.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_copy_that_its_namesake_updates_is_noticed_by_a_role_that_cannot_read_the_sequence() {
+    let (old, new) = tokio::join!(TestDb::private(), TestDb::private());
+    let (old, sql) = with_tables(old).await;
+    use_transaction_ids(&sql, 3000).await;
+    insert(&sql, 1).await;
+    let fleet = following(old.url()).await;
+    delivers(&sql, "x", [1]).await;
+    fleet.shutdown().await.unwrap();
+
+    let url = restore(&old, &new, "restored").await;
+    let sql = connect(&url).await;
+    let grants = "CREATE ROLE least LOGIN PASSWORD 'pw'; GRANT USAGE ON SCHEMA pgfleet TO least;
+        GRANT ALL ON ALL TABLES IN SCHEMA pgfleet TO least; GRANT ALL ON ALL SEQUENCES IN SCHEMA pgfleet TO least;
+        GRANT ALL ON ALL FUNCTIONS IN SCHEMA pgfleet TO least;
+        GRANT SELECT ON event TO least; GRANT ALL ON projection, projection_n_seq TO least";
+    sql.batch_execute(grants).await.unwrap();
+    let url = format!("{}/restored", new.url_as("least", "pw").rsplit_once('/').unwrap().0);
+    let fleet = following(&url).await;
+    insert(&sql, 1).await;
+    delivers(&sql, "x", [1, 2]).await;
+    fleet.shutdown().await.unwrap();
+    let update = "DO $$ DECLARE first xid8 := (SELECT xid FROM event WHERE id = 1); BEGIN
+                      WHILE pg_current_xact_id() < first LOOP COMMIT; END LOOP;
+                      UPDATE event SET tenant = 'b', xid = pg_current_xact_id() WHERE id = 1;
+                  END $$";
+    sql.batch_execute(update).await.unwrap();
+    let fleet = following(&url).await;
+    pass_over(&sql, &fails_with(&sql, "x", "cannot tell whether").await).await;
+    insert(&sql, 1).await;
+    delivers(&sql, "x", [1, 2, 3]).await;
+    fleet.shutdown().await.unwrap();
+}

@@ -1,0 +1,59 @@
+//! Rows whose shard value has changed, so that they have moved from one shard to another.
+//!
+//! A shard that is ahead finds such a row as a stray, and one that is behind finds it in a window.
+//! Each asks the other shards' checkpoints whether they have delivered it.
+
+use super::database::Database;
+use super::delivered::Answer;
+use super::doubt::Doubt;
+use super::position::Position;
+use super::siblings;
+use super::source::{Fetched, Source};
+use crate::{BoxError, Tick};
+
+/// What a shard reads of a row that was last written by another transaction than its `xid`.
+pub(super) struct Rewritten {
+    pub(super) xid: u64,
+    /// The low bits of that transaction's id.
+    pub(super) by: u32,
+    /// Whether a foreign key or a change of the column's type may have set its shard value.
+    pub(super) may_have_moved: bool,
+}
+
+/// Leaves out the rows that another shard has delivered.
+pub(super) async fn leave_out_delivered(
+    database: &mut Database<'_>,
+    tick: &Tick,
+    (source, position): (&Source, &Position),
+    rows: Vec<Fetched>,
+    are_strays: bool,
+) -> Result<Vec<Fetched>, BoxError> {
+    let any_rewritten = rows.iter().any(|row| row.rewritten.is_some());
+    let Some(shard) = position.shard.as_ref().filter(|_| any_rewritten) else { return Ok(rows) };
+    let others = siblings::positions(database, tick, shard).await?;
+    let has_repeats = others.iter().chain([position]).any(|any| any.delivered.has_repeats);
+    let seen = position.seen.as_ref().filter(|_| !position.is_finishing_old_rows());
+    let trusted_to = position.accepted_at.max(seen.map(|seen| seen.xmin));
+
+    let mut kept = Vec::new();
+    for row in rows {
+        let Some(Rewritten { xid, by, may_have_moved }) = row.rewritten else {
+            kept.push(row);
+            continue;
+        };
+        let ahead = others.iter().filter(|other| other.has_gone_past(row.id, xid));
+        let answer = ahead.map(|other| other.delivered.has(row.id)).max().unwrap_or(Answer::No);
+        // A new row that uses an old id again must not be taken for the old row.
+        let is_same_row = !has_repeats && Some(row.id) > position.delivered.highest();
+        let is_recent = trusted_to.is_none_or(|xid| by.wrapping_sub(xid as u32) < 1 << 31);
+        let (table, id) = (source.table.clone(), row.id);
+        match answer {
+            Answer::No => kept.push(row),
+            Answer::Yes if are_strays || is_same_row => {}
+            _ if are_strays => return Err(Doubt::StrayOrMoved { table, id }.into()),
+            _ if may_have_moved && is_recent => return Err(Doubt::NewOrMoved { table, id }.into()),
+            _ => kept.push(row),
+        }
+    }
+    Ok(kept)
+}

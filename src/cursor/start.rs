@@ -1,0 +1,64 @@
+//! Where a cursor that starts at the present begins: at its declaration.
+
+use serde::{Deserialize, Serialize};
+
+use super::Cursor;
+use super::catalog::Catalog;
+use super::database::Database;
+use super::doubt::Doubt;
+use super::position::Position;
+use super::snapshot::Snapshot;
+use super::source::Source;
+use crate::BoxError;
+use crate::step::Params;
+
+/// The moment of a declaration. The trigger `note_cursor_start` stores it as the first checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Declaration {
+    cluster: String,
+    snapshot: Snapshot,
+    /// The declaring transaction. Its own rows are delivered.
+    xid: Option<u64>,
+}
+
+impl Declaration {
+    /// For a cursor whose checkpoint was cleared.
+    pub(super) fn now(catalog: &Catalog) -> Self {
+        Self { cluster: catalog.cluster().to_owned(), snapshot: catalog.present.clone(), xid: None }
+    }
+
+    /// The position that has passed every row from before the declaration.
+    pub(super) async fn position(
+        &self,
+        database: &mut Database<'_>,
+        catalog: &Catalog,
+        cursor: &Cursor,
+        source: &Source,
+    ) -> Result<Position, BoxError> {
+        if self.cluster != catalog.cluster() || self.snapshot.xmax > catalog.present.xmax {
+            return Err(Doubt::DeclaredElsewhere.into());
+        }
+        let mut seen = self.snapshot.clone().without(self.xid);
+        // If the table got its `xid` column afterwards, its old rows have that step's transaction id.
+        let [created_at, column_at] =
+            [catalog.created_by, catalog.column(&cursor.xid_column)?.changed_by]
+                .map(|xid| catalog.present.widen(xid));
+        if seen.sees(created_at) && !seen.sees(column_at) {
+            seen = catalog.present.up_to(column_at);
+        }
+        let mut params = Params::default();
+        let sql = format!("SELECT {}, {}", source.highest_id(), source.foreign_id(&mut params));
+        let row = database.query_one(&sql, &params).await?;
+        Ok(Position {
+            table: Some(catalog.name.clone()),
+            identity: Some(catalog.identity.clone()),
+            parts: Some(catalog.part_oids()),
+            seen: Some(seen),
+            highest_id: row.try_get(0)?,
+            after_id: row.try_get(1)?,
+            shard: cursor.shard.clone(),
+            ..Position::default()
+        })
+    }
+}

@@ -1,0 +1,23 @@
+-- What the database does for cursors as they are declared.
+
+-- A cursor that starts at the present gets the moment of its declaration as its first checkpoint.
+-- A row that is loaded from a backup brings its own.
+CREATE OR REPLACE FUNCTION _note_cursor_start() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    IF NEW.config - '{follow,schema,id_column,xid_column,filter,shard,start,batch_size}'::text[] = '{}' THEN
+        INSERT INTO saved_checkpoint (worker_id, slot, value)
+        VALUES (NEW.id, 0, jsonb_build_object('declared', jsonb_build_object(
+            'cluster', (pg_control_system()).system_identifier::text,
+            'snapshot', pg_current_snapshot()::text,
+            'xid', pg_current_xact_id()::text::bigint)))
+        ON CONFLICT DO NOTHING;
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER note_cursor_start AFTER INSERT ON worker FOR EACH ROW
+    WHEN (NEW.config @> '{"start": "present"}' AND NEW.config ? 'follow' AND NEW.switched_at = now())
+    EXECUTE FUNCTION _note_cursor_start();
+CREATE OR REPLACE TRIGGER note_cursor_change AFTER UPDATE ON worker FOR EACH ROW
+    WHEN (NEW.config @> '{"start": "present"}' AND NEW.config ? 'follow' AND (NEW.id, NEW.config) <> (OLD.id, OLD.config))
+    EXECUTE FUNCTION _note_cursor_start();

@@ -1,0 +1,36 @@
+//! A cursor that starts at the present.
+
+use super::*;
+
+const DECLARE: &str = r#"INSERT INTO pgfleet.worker (kind, key, poll_rate, config)
+                         VALUES ('follow', 'x', '20 ms', '{"follow": "event", "start": "present"}')"#;
+
+#[tokio::test]
+async fn the_present_is_the_declaration_and_includes_the_declaring_transaction() {
+    let (db, sql) = database().await;
+    Fleet::builder(db.url()).start().await.unwrap().shutdown().await.unwrap();
+    let declaring = db.client().await;
+    declaring.batch_execute("BEGIN; INSERT INTO event DEFAULT VALUES").await.unwrap();
+    insert(&sql, 1).await;
+    declaring.batch_execute(&format!("{DECLARE}; COMMIT")).await.unwrap();
+    insert(&sql, 1).await;
+    assert_eq!((lag(&sql, "x").await, passed(&sql).await), (2, vec![2]));
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    delivers(&sql, "x", [1, 3]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn rows_that_get_their_xid_column_after_the_declaration_are_not_new() {
+    let (db, sql) = database().await;
+    Fleet::builder(db.url()).start().await.unwrap().shutdown().await.unwrap();
+    insert(&sql, 2).await;
+    let add = "ALTER TABLE event ADD xid xid8 NOT NULL DEFAULT pg_current_xact_id(); CREATE INDEX ON event (xid)";
+    for step in ["ALTER TABLE event DROP xid", DECLARE, add] {
+        sql.batch_execute(step).await.unwrap();
+    }
+    insert(&sql, 1).await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    delivers(&sql, "x", [3]).await;
+    fleet.shutdown().await.unwrap();
+}
