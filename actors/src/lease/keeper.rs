@@ -15,8 +15,8 @@ use rand::{RngExt, SeedableRng};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::Lease;
 use super::sessions::Sessions;
+use super::{Lease, Sent};
 use crate::replica::Replica;
 use crate::retry::{around, pick};
 use crate::store::Store;
@@ -138,7 +138,7 @@ impl Renewals {
                 return self.health.set(Health::Stalled);
             }
             match timeout_at(lease.give_up_at(), self.renew(store, sessions)).await {
-                Ok(Some(at)) if lease.extend(at) => sent = at,
+                Ok(Some(renewal)) if lease.extend(renewal) => sent = renewal.at,
                 Ok(None) => return lease.lapse(),
                 _ => return,
             }
@@ -147,15 +147,11 @@ impl Renewals {
 
     /// Tries until the database answers. Returns when the confirmed renewal was sent, or `None` if
     /// the lease has expired.
-    async fn renew(
-        &mut self,
-        store: &dyn Store,
-        sessions: &mut Option<Sessions>,
-    ) -> Option<Instant> {
+    async fn renew(&mut self, store: &dyn Store, sessions: &mut Option<Sessions>) -> Option<Sent> {
         let ttl = self.lease.ttl;
         let mut failures = 0_u32;
         loop {
-            let sent = Instant::now();
+            let sent = Sent::now();
             let answer = match sessions {
                 Some(sessions) => attempt(&self.lease, sessions.renew(store)).await,
                 None => attempt(&self.lease, store.renew(self.lease.id)).await,
@@ -166,7 +162,7 @@ impl Renewals {
             }
             failures = failures.saturating_add(1);
             let waits = self.config.database_retry.window(failures, self.config.jitter_fraction);
-            wait_until(sent + pick(&waits, self.rng.random()).min(ttl / 20), sessions).await;
+            wait_until(sent.at + pick(&waits, self.rng.random()).min(ttl / 20), sessions).await;
         }
     }
 }

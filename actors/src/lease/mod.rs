@@ -2,7 +2,8 @@
 //!
 //! The database is the authority on expiry: a lease lasts one TTL from its last renewal, on the
 //! database's clock. The holder cannot see that clock, so it counts on its own monotonic one from
-//! *before* it sent the renewal, which can only err on the early side.
+//! *before* it sent the renewal, which can only err on the early side. It adds any time that
+//! the machine has slept.
 //!
 //! | Time since a confirmed renewal was sent | What happens |
 //! | --- | --- |
@@ -20,6 +21,7 @@
 //!
 //! With a `crash_grace`, a witness may end the lease sooner. [`sessions`] has the holder's part in that.
 
+mod clock;
 mod keeper;
 mod pause;
 mod sessions;
@@ -50,7 +52,10 @@ pub struct Lease {
     pub tag: String,
     ttl: Duration,
     origin: Instant,
-    /// Microseconds from `origin` until passes must have stopped. Zero once it has lapsed.
+    /// Reads how long the machine has slept so far.
+    slept: fn() -> Duration,
+    /// Microseconds from `origin` until passes must have stopped, plus what `slept` gave as the last
+    /// renewal was sent. Zero once it has lapsed.
     trusted: AtomicU64,
     /// Microseconds from `origin` until the actors last took in the outcome of a renewal.
     attended: AtomicU64,
@@ -61,16 +66,34 @@ pub struct Lease {
     renewal_wanted: Notify,
 }
 
+/// When a lease or a renewal was asked for, and how long the machine had slept by then.
+#[derive(Clone, Copy)]
+struct Sent {
+    at: Instant,
+    slept: Duration,
+}
+
+impl Sent {
+    fn now() -> Self {
+        Self { slept: clock::slept(), at: Instant::now() }
+    }
+}
+
 impl Lease {
     /// A lease that was asked for at `sent`.
-    pub fn new(Grant { id, tag }: Grant, ttl: Duration, sent: Instant) -> Self {
-        let (trusted, attended) = (micros(ttl * 9 / 10).into(), 0.into());
+    pub fn new(grant: Grant, ttl: Duration, sent: Instant) -> Self {
+        Self::asked_for(grant, ttl, Sent { at: sent, ..Sent::now() })
+    }
+
+    fn asked_for(Grant { id, tag }: Grant, ttl: Duration, sent: Sent) -> Self {
+        let (trusted, attended) = (micros(sent.slept + ttl * 9 / 10).into(), 0.into());
         let (pause, session_found_gone, renewal_wanted) = Default::default();
         Self {
             id,
             tag,
             ttl,
-            origin: sent,
+            origin: sent.at,
+            slept: clock::slept,
             trusted,
             attended,
             pause,
@@ -81,7 +104,8 @@ impl Lease {
 
     /// When passes must have stopped, unless a renewal comes first.
     pub(crate) fn deadline(&self) -> Instant {
-        self.origin + Duration::from_micros(self.trusted.load(Ordering::Acquire))
+        let trusted = Duration::from_micros(self.trusted.load(Ordering::Acquire));
+        self.origin + trusted.saturating_sub((self.slept)())
     }
 
     pub(crate) fn is_live(&self) -> bool {
@@ -110,8 +134,8 @@ impl Lease {
     }
 
     /// Takes in a confirmed renewal, unless it comes too late to be trusted.
-    fn extend(&self, sent: Instant) -> bool {
-        let extended = micros(sent - self.origin + self.ttl * 9 / 10);
+    fn extend(&self, sent: Sent) -> bool {
+        let extended = micros(sent.at - self.origin + sent.slept + self.ttl * 9 / 10);
         // Another thread may make it lapse at this very moment, and that must stand.
         let unless_lapsed = |trusted| (trusted > 0).then_some(extended);
         Instant::now() < self.give_up_at()
@@ -143,9 +167,9 @@ pub(crate) async fn take(
     replaces: Option<LeaseId>,
 ) -> Result<Arc<Lease>, Error> {
     let candidate = replica.candidate(replaces);
-    let (ttl, sent) = (candidate.ttl, Instant::now());
+    let (ttl, sent) = (candidate.ttl, Sent::now());
     let grant = keeper.run(replica, async move |store| store.join(&candidate).await).await?;
-    Ok(Arc::new(Lease::new(grant, ttl, sent)))
+    Ok(Arc::new(Lease::asked_for(grant, ttl, sent)))
 }
 
 /// Takes a lease in place of a lost one, however long that takes.
@@ -230,21 +254,34 @@ mod tests {
     async fn a_slow_reply_counts_from_when_the_renewal_was_sent() {
         let lease = lease();
         sleep(Duration::from_secs(10)).await;
-        let sent = Instant::now();
+        let sent = Sent::now();
         sleep(Duration::from_secs(4)).await;
         assert!(lease.extend(sent));
-        assert_eq!(lease.deadline(), sent + Duration::from_secs(27));
+        assert_eq!(lease.deadline(), sent.at + Duration::from_secs(27));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn time_asleep_counts_against_the_lease_until_the_next_renewal() {
+        let (mut lease, at) = (lease(), Instant::now());
+        lease.slept = || Duration::from_secs(20);
+        assert_eq!(lease.deadline(), at + Duration::from_secs(7));
+        assert!(lease.extend(Sent { at, slept: Duration::from_secs(20) }));
+        assert_eq!(lease.deadline(), at + Duration::from_secs(27));
+
+        lease.slept = || Duration::from_secs(3600);
+        assert!(!lease.is_live());
+        assert!(!lease.extend(Sent { at, slept: Duration::from_secs(3600) }));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_lease_that_was_given_up_never_revives() {
         let late = lease();
         sleep(Duration::from_secs(24)).await;
-        assert!(!late.extend(Instant::now()));
+        assert!(!late.extend(Sent::now()));
 
         let lapsed = lease();
         lapsed.lapse();
-        assert!(!lapsed.extend(Instant::now()));
+        assert!(!lapsed.extend(Sent::now()));
         assert!(!lapsed.is_live());
     }
 }
