@@ -140,13 +140,13 @@ async fn main() -> Result<(), BoxError> {
     println!("listening on http://{address}");
 
     if std::env::args().any(|argument| argument == "--serve") {
-        fleet.shutdown_on_signal().await?;
+        fleet.wait_for_signal().await?;
     } else {
         tour(address).await?;
-        fleet.shutdown().await?;
     }
+    // The last requests may still need the fleet and its pool.
     stop.stop(true).await;
-    Ok(())
+    Ok(fleet.shutdown().await?)
 }
 
 /// Uses the app as a client would.

@@ -190,11 +190,17 @@ impl Fleet {
     /// [`start`](Builder::start) began counts too. So does one that came since an earlier call was
     /// dropped, as happens in a `select!` loop.
     pub async fn shutdown_on_signal(&self) -> Result<(), Error> {
+        self.wait_for_signal().await?;
+        self.shutdown().await
+    }
+
+    /// As [`shutdown_on_signal`](Self::shutdown_on_signal), but leaves the fleet running. A web server
+    /// can then finish its requests, which may need the fleet, before it calls [`shutdown`](Self::shutdown).
+    pub async fn wait_for_signal(&self) -> Result<(), Error> {
         tokio::select! {
             outcome = self.stopped() => outcome,
             signal = self.0.signals.wait() => {
-                signal.map_err(|error| Error::Invalid(format!("cannot listen for signals: {error}")))?;
-                self.shutdown().await
+                signal.map_err(|error| Error::Invalid(format!("cannot listen for signals: {error}")))
             }
         }
     }

@@ -14,6 +14,7 @@ use pgfleet::{BoxError, Fleet};
 use sqlx::PgPool;
 use sqlx::postgres::PgConnectOptions;
 use tokio::net::TcpListener;
+use tokio::sync::oneshot;
 
 use self::routes::App;
 
@@ -32,22 +33,21 @@ async fn main() -> Result<(), BoxError> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?;
     let app = App { fleet: fleet.clone(), pool: pool.clone() };
-    // The server stops once the fleet has handed its rows over.
-    let until_stopped = {
-        let fleet = fleet.clone();
-        async move { drop(fleet.stopped().await) }
-    };
+    let (stop, stopping) = oneshot::channel::<()>();
     let server = axum::serve(listener, routes::router(app.clone()));
-    let server = tokio::spawn(server.with_graceful_shutdown(until_stopped).into_future());
+    let server =
+        tokio::spawn(server.with_graceful_shutdown(async { drop(stopping.await) }).into_future());
     println!("listening on http://{address}");
 
     if std::env::args().any(|argument| argument == "--serve") {
-        fleet.shutdown_on_signal().await?;
+        fleet.wait_for_signal().await?;
     } else {
         tour::run(address, &app).await?;
-        fleet.shutdown().await?;
     }
+    // The last requests may still need the fleet, and the last passes the pool.
+    drop(stop);
     server.await??;
+    fleet.shutdown().await?;
     pool.close().await;
     Ok(())
 }

@@ -65,3 +65,12 @@ fn a_block_that_rustdoc_would_skip_is_found() {
     assert_eq!(problems(&block("sql"), false), [""; 0]);
     assert_eq!(problems("```sql\n", true).len(), 1);
 }
+
+#[test]
+fn the_web_examples_stop_their_server_before_the_fleet() {
+    for (path, stop) in [("web.rs", ".stop(true).await"), ("axum/main.rs", "server.await")] {
+        let path = format!("{}/examples/{path}", env!("CARGO_MANIFEST_DIR"));
+        let source = std::fs::read_to_string(&path).unwrap();
+        assert!(source.find(stop).unwrap() < source.find("fleet.shutdown").unwrap(), "{path}");
+    }
+}

@@ -25,6 +25,8 @@ enum Behaviour {
     HangsAfterShutdown,
     /// It shuts down, and then starts a second fleet that waits for a signal too.
     StartsAgain,
+    /// It goes on using the fleet after a signal, as a web server's last requests do.
+    FinishesRequests,
     /// It sends itself SIGTERM while the fleet starts.
     SignalledEarly,
     /// It sends itself Ctrl-C, whose handlers are held up for a while.
@@ -67,6 +69,14 @@ impl Replica {
             Behaviour::StartsAgain => {
                 serve(builder().start().await?, "ready").await?;
                 serve(builder().start().await?, "ready again").await
+            }
+            Behaviour::FinishesRequests => {
+                let fleet = builder().start().await?;
+                futures_util::future::join(fleet.wait_for_signal(), async { say(&"ready") })
+                    .await
+                    .0?;
+                fleet.send(Declare::new("other", "x")).await?;
+                Ok(fleet.shutdown().await?)
             }
             Behaviour::SignalledEarly => {
                 let own_id = rustix::process::getpid();
@@ -149,6 +159,13 @@ async fn a_second_ctrl_c_ends_a_process_that_hangs_after_its_shutdown() {
     let steps = [("ready", Signal::INT), ("shut down", Signal::INT)];
     let status = exit_after(child(&db, Behaviour::HangsAfterShutdown), &steps).await;
     assert_eq!(status.code(), Some(130));
+}
+
+#[tokio::test]
+async fn waiting_for_a_signal_leaves_the_fleet_running() {
+    let db = TestDb::new().await;
+    let child = child(&db, Behaviour::FinishesRequests);
+    assert!(exit_after(child, &[("ready", Signal::TERM)]).await.success());
 }
 
 #[tokio::test]
