@@ -43,6 +43,8 @@ CREATE OR REPLACE FUNCTION _row_states(of_kind text, within text, search text, r
                     ELSE (SELECT count(r.active_since)::integer FROM serving r
                           WHERE _is_eligible(r.kinds, r.scope, r.labels, w.kind, w.scope, w.requires)) END AS wanted,
                failing.worker_id IS NOT NULL AS is_failing, failing.since AS failing_since, failing.waits,
+               w.target IS NULL AND EXISTS (
+                   SELECT FROM stored_mail m WHERE m.worker_id = w.id AND m.state = 'waiting' AND m.deadline IS NULL OFFSET 0) AS has_stranded_mail,
                stuck.since AS stuck_since
         FROM chosen w
         LEFT JOIN (SELECT worker_id, array_agg(lease_id) AS leases FROM claim
@@ -63,7 +65,7 @@ CREATE OR REPLACE FUNCTION _row_states(of_kind text, within text, search text, r
     SELECT w.id, w.kind, w.key,
            CASE WHEN w.suspended THEN 'suspended'
                 WHEN w.target = 0 THEN 'disabled'
-                WHEN w.held > 0 THEN CASE WHEN w.is_failing THEN 'failing' WHEN w.held < w.wanted THEN 'short' ELSE 'running' END
+                WHEN w.held > 0 THEN CASE WHEN w.is_failing OR w.has_stranded_mail THEN 'failing' WHEN w.held < w.wanted THEN 'short' ELSE 'running' END
                 -- These two settle most rows without a look at each replica.
                 WHEN w.kind <> ALL (ARRAY(SELECT DISTINCT unnest(kinds) FROM serving)) THEN 'unserved'
                 WHEN w.requires = '{}' AND w.kind = ANY (ARRAY(SELECT DISTINCT unnest(kinds) FROM serving WHERE scope = '')) THEN 'short'
@@ -74,7 +76,7 @@ CREATE OR REPLACE FUNCTION _row_states(of_kind text, within text, search text, r
                 THEN (SELECT bool_and(((r.room -> w.kind)::numeric < w.weight) IS TRUE) FROM serving r
                       WHERE r.active_since IS NOT NULL AND _is_eligible(r.kinds, r.scope, r.labels, w.kind, w.scope, w.requires)
                         AND r.id IS DISTINCT FROM w.first_holder AND array_position(w.other_holders, r.id) IS NULL) END IS TRUE,
-           w.waits IS TRUE AND w.held >= w.wanted,
+           w.waits IS TRUE AND w.held >= w.wanted AND NOT w.has_stranded_mail,
            -- A row may have been inserted with a time in the future, which would hide it for ever.
            CASE WHEN recent_from IS NULL OR w.switched_at > now() + interval '1 minute' THEN false
                 WHEN w.switched_at >= recent_from THEN true

@@ -91,8 +91,11 @@ SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_r
                           -- The sum keeps the planner from walking the whole index on `at`.
                           (SELECT max(h.at + interval '0') FROM claim_log h WHERE h.kind = w.kind AND h.key = w.key))
        END AS since,
-       coalesce(c.holders, '{}') AS holders, coalesce(t.failures, 0) AS failures,
-       t.last_error, t.last_error_at, t.retry_at, t.last_run_at,
+       coalesce(c.holders, '{}') AS holders, greatest(t.failures, mail.is_stranded::integer) AS failures,
+       CASE WHEN mail.is_stranded
+            THEN 'mail is waiting, and a row with no limit takes none; give it a target, or drop the mail'
+            ELSE t.last_error END AS last_error,
+       CASE WHEN mail.is_stranded THEN w.switched_at ELSE t.last_error_at END AS last_error_at, t.retry_at, t.last_run_at,
        w.requires, w.weight, s.wait_reason,
        -- It is all one subquery, so that a reader who does not ask for it pays nothing.
        (SELECT nullif(CASE WHEN t.failures > 0 OR this.schedule IS NULL THEN (
@@ -141,6 +144,8 @@ LATERAL (
       AND CASE WHEN w.target IS NULL THEN -t.slot IN (SELECT l.id FROM lease l WHERE _is_live(l))
                ELSE t.slot BETWEEN 0 AND w.target - 1 END
 ) t,
+LATERAL (SELECT w.target IS NULL AND EXISTS (
+    SELECT FROM stored_mail m WHERE m.worker_id = w.id AND m.state = 'waiting' AND m.deadline IS NULL OFFSET 0) AS is_stranded) mail,
 LATERAL (
     -- At the top of the view, this WITH would make a query with a LIMIT work out every row.
     WITH serving AS MATERIALIZED (
@@ -159,7 +164,7 @@ LATERAL (
         WHEN w.suspended THEN 'suspended'
         WHEN w.target = 0 THEN 'disabled'
         WHEN c.holders IS NULL THEN CASE WHEN EXISTS (SELECT FROM eligible) THEN 'short' ELSE 'unserved' END
-        WHEN t.is_failing THEN 'failing'
+        WHEN t.is_failing OR mail.is_stranded THEN 'failing'
         WHEN cardinality(c.holders) < coalesce(w.target, (SELECT count(active_since) FROM eligible)) THEN 'short'
         ELSE 'running' END AS state,
         -- A row with no limit falls short whenever a replica joins.

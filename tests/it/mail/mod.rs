@@ -5,6 +5,7 @@ mod asks;
 mod keeping;
 mod limits;
 mod order;
+mod stranded;
 
 use std::time::Duration;
 
