@@ -208,7 +208,8 @@ impl Builder {
         let is_own = self.pool.is_none();
         let pool =
             self.pool.unwrap_or_else(|| connector.pool("pgfleet pass", self.pool_size.min(10_000)));
-        let connections = Connections::new(pool.clone(), schema.clone(), runtime.clone());
+        let connections =
+            Connections::new(pool.clone(), is_own, &connector, schema.clone(), runtime.clone());
         let setup = Setup {
             name: self.name.unwrap_or_else(default_name),
             scope: self.scope,

@@ -101,10 +101,10 @@ pub use crate::step::SqlxTransactionRef;
 pub use crate::store::{migration_sql, migration_sql_from};
 pub use crate::tick::Tick;
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
-pub use crate::transaction::sqlx::{
-    SqlxConnection, SqlxPool, SqlxTransaction, SqlxTransactionError,
-};
-pub use crate::transaction::{Transaction, TransactionError};
+pub use crate::transaction::SqlxTransactionError;
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+pub use crate::transaction::sqlx::{SqlxConnection, SqlxPool, SqlxTransaction};
+pub use crate::transaction::{FencedError, Transaction, TransactionError};
 pub use crate::worker::{Claimed, Worker};
 
 /// Compiles the code in the README and the manual. A test fails if a page with Rust is missing here.

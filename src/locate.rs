@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use deadpool_postgres::Object;
 use tokio::time::timeout;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
+use crate::borrowed::Lent;
 use crate::connect::pool_cause;
 use crate::store::{explain_on, translate};
 use crate::transaction::Connections;
@@ -66,8 +66,8 @@ async fn query(
     let pool = &connections.pool;
     let mut is_last_try = false;
     loop {
-        let client = match timeout(DEADLINE, pool.get()).await {
-            Ok(Ok(client)) => client,
+        let lent = match timeout(DEADLINE, pool.get()).await {
+            Ok(Ok(client)) => Lent::new(client, None),
             Ok(Err(_)) if pool.is_closed() => return Err(Error::Stopped),
             Ok(Err(error)) => return Err(Error::Unavailable(pool_cause(error))),
             Err(_) => {
@@ -75,7 +75,7 @@ async fn query(
                 return Err(Error::Unavailable(why.into()));
             }
         };
-        let answer = match timeout(DEADLINE, client.query_typed(sql, &params)).await {
+        let answer = match timeout(DEADLINE, lent.client().query_typed(sql, &params)).await {
             Ok(answer) => answer.map_err(translate),
             Err(_) => Err(Error::Unavailable(format!("no answer in {DEADLINE:?}").into())),
         };
@@ -83,12 +83,15 @@ async fn query(
             Err(Error::Unavailable(_)) => {}
             // A restore may have taken the schema back to a version that lacks these columns.
             Err(refusal @ Error::Database { .. }) => {
-                return Err(explain_on(&client, &connections.schema, refusal).await);
+                return Err(explain_on(lent.client(), &connections.schema, refusal).await);
             }
-            answer => return answer,
+            answer => {
+                lent.give_back();
+                return answer;
+            }
         }
         // What broke this connection has most likely broken the idle ones too.
-        drop(Object::take(client));
+        drop(lent);
         pool.retain(|_, _| false);
         if is_last_try {
             return answer;

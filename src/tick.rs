@@ -10,7 +10,8 @@ use tokio_postgres::IsolationLevel;
 use crate::transaction::{Connections, parse_checkpoint};
 use crate::worker::parse_config;
 use crate::{
-    Ask, BoxError, Connection, Error, Mail, RowMessage, StopReason, Transaction, TransactionError,
+    Ask, BoxError, Connection, Error, FencedError, Mail, RowMessage, StopReason, Transaction,
+    TransactionError,
 };
 
 /// One tick of a claimed row: who it is, the way to the database, and the signal to stop.
@@ -21,11 +22,25 @@ use crate::{
 pub struct Tick {
     pub(crate) pass: Pass,
     pub(crate) connections: Arc<Connections>,
+    /// Whether a firing or a batch gave it out.
+    pub(crate) is_in_handler: bool,
 }
 
 impl Tick {
     pub(crate) fn new(pass: Pass, connections: Arc<Connections>) -> Self {
-        Self { pass, connections }
+        Self { pass, connections, is_in_handler: false }
+    }
+
+    /// A copy for the handler of a firing or a batch.
+    pub(crate) fn for_handler(&self) -> Self {
+        Self { is_in_handler: true, ..self.clone() }
+    }
+
+    /// A handler's writes must commit together with the record of its firing or batch.
+    fn refuse_in_handler<E>(&self) -> Result<(), FencedError<E>> {
+        let why = "what a handler writes or sends through its tick would be repeated after a crash; \
+                   use `transaction()` or `sqlx_transaction(..)` of the firing or batch itself";
+        if self.is_in_handler { Err(FencedError::Invalid(why.into())) } else { Ok(()) }
     }
 
     /// The row's kind.
@@ -88,7 +103,11 @@ impl Tick {
 
     /// Begins a transaction that commits only while this claim stands, at the database's default
     /// isolation level.
+    ///
+    /// The tick of a firing or a batch refuses this and [`send`](Self::send). Use the firing's or the
+    /// batch's own transaction.
     pub async fn transaction(&self) -> Result<Transaction, TransactionError> {
+        self.refuse_in_handler()?;
         Transaction::begin(self, None).await
     }
 
@@ -97,6 +116,7 @@ impl Tick {
         &self,
         isolation: IsolationLevel,
     ) -> Result<Transaction, TransactionError> {
+        self.refuse_in_handler()?;
         Transaction::begin(self, Some(isolation)).await
     }
 
@@ -107,6 +127,7 @@ impl Tick {
         &self,
         pool: &P,
     ) -> Result<crate::SqlxTransaction<P>, crate::SqlxTransactionError<P::Error>> {
+        self.refuse_in_handler()?;
         crate::SqlxTransaction::begin(self, pool).await
     }
 
@@ -164,10 +185,10 @@ impl Tick {
         parse_checkpoint(json.as_deref())
     }
 
-    /// Borrows a connection from the pool, for reads. What it writes is not fenced.
+    /// Borrows a connection from the pool, for reads. What it writes is not fenced, and a transaction
+    /// that is left open on it is rolled back.
     pub async fn connection(&self) -> Result<Connection, TransactionError> {
-        let (client, loan) = self.connections.lend(self).await?;
-        Ok(Connection::new(client, loan, self.pass.clone()))
+        Ok(Connection::new(self.connections.lend(self).await?, self.clone()))
     }
 }
 

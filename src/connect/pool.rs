@@ -25,6 +25,7 @@ impl Connector {
         let manager = Manager::from_connect(Config::new(), connect, ManagerConfig::default());
         Pool::builder(manager)
             .max_size(max_size)
+            .post_recycle(crate::borrowed::rollback_hook())
             .runtime(Runtime::Tokio1)
             .build()
             .expect("building fails only without a runtime")

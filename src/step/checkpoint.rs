@@ -140,7 +140,9 @@ async fn check_recorded(
     // This is also how the instance learns of a lost claim, as it cannot read the driver's error.
     let stored = tick.checkpoint::<serde_json::Value>().await;
     handled?;
-    if stored? != Some(serde_json::from_str(expected.get())?) || is_waiting(tick, request).await? {
+    if stored? != Some(pgfleet_actors::json::from_str(expected.get())?)
+        || is_waiting(tick, request).await?
+    {
         return Err("the handler took a receipt and returned Ok, but no transaction that called \
                     record_progress with it has committed; it will be run again"
             .into());

@@ -44,7 +44,7 @@ enum Driver {
 impl Step {
     fn new(tick: &Tick, receipt: String, wrote_as: Option<String>) -> Self {
         Self {
-            tick: tick.clone(),
+            tick: tick.for_handler(),
             receipt,
             wrote_as,
             driver: OnceLock::new(),
@@ -96,7 +96,7 @@ impl Step {
 async fn begin(tick: &Tick, wrote_as: Option<&str>) -> Result<Transaction, TransactionError> {
     match wrote_as {
         Some(role) => Transaction::begin_after_write(tick, role).await,
-        None => tick.transaction().await,
+        None => Transaction::begin(tick, None).await,
     }
 }
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use tokio::time::timeout;
-use tokio_postgres::error::Severity;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Client, Row};
 
+use crate::transaction::DriverError;
 use crate::{BoxError, Tick};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -101,14 +101,13 @@ async fn on_live_connection(tick: &Tick, sql: &str, params: &Params) -> Result<V
     let mut attempts = 0;
     loop {
         attempts += 1;
-        let mut connection = tick.connection().await?;
         // If the statement is abandoned, the connection closes, so that no borrower waits behind it.
-        connection.set_reusable(false);
-        let outcome = params.query(&connection, sql).await;
-        let is_broken = outcome.as_ref().is_err_and(|error| {
-            error.as_db_error().and_then(|error| error.parsed_severity()) != Some(Severity::Error)
-        });
-        connection.set_reusable(!is_broken);
+        let lent = tick.connections.lend(tick).await?;
+        let outcome = params.query(lent.client(), sql).await;
+        let is_broken = outcome.as_ref().is_err_and(|error| !error.is_plain_error());
+        if !is_broken {
+            lent.give_back();
+        }
         if !is_broken || attempts == 3 {
             return Ok(outcome?);
         }

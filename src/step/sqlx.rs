@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::{Driver, Step};
-use crate::SqlxTransactionError::SecondTransaction;
+use crate::FencedError::SecondTransaction;
 use crate::{BoxError, Error, RowMessage, SqlxPool, SqlxTransaction, SqlxTransactionError};
 
 /// Holds the transaction between the handler's calls, whichever version of sqlx it is on.
@@ -49,7 +49,7 @@ impl Step {
         // Waiting would hang a handler that still has the result of its last call.
         let mut slot = self.sqlx.0.try_lock().map_err(|_| SecondTransaction)?;
         if slot.is_none() {
-            *slot = Some(Box::new(self.tick.sqlx_transaction(pool).await?));
+            *slot = Some(Box::new(SqlxTransaction::begin(&self.tick, pool).await?));
         }
         let tx = MutexGuard::try_map(slot, |slot| {
             let open: &mut dyn Any = slot.as_deref_mut()?;

@@ -1,24 +1,25 @@
 //! The pool that passes borrow from, and the cleaning up after transactions that they abandon.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use deadpool_postgres::{Object, Pool, PoolError};
 use pgfleet_actors::mutex::lock;
-use pgfleet_actors::pass::Loan;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::Type;
 
-use super::error::is_refusal;
+use super::database::{FleetDatabase, identify};
+use super::error::{DriverError, FencedError::Unavailable, silence};
 use super::turns::Turns;
 use crate::borrowed::Lent;
-use crate::connect::{describe, describe_pool};
+use crate::connect::{Connector, pool_cause};
 use crate::cursor::Lookouts;
 use crate::store::Schema;
-use crate::{RetryPolicy, Tick, TransactionError};
+use crate::{Cause, RetryPolicy, Tick, TransactionError};
 
 /// The longest wait for a connection, or for a statement that may have to wait for locks or a disk.
 pub(super) const SLOW: Duration = Duration::from_secs(30);
@@ -34,7 +35,10 @@ pub(crate) struct Connections {
     pub(crate) schema: Schema,
     /// The looks for news that the cursors on this pool share.
     pub(crate) lookouts: Lookouts,
-    runtime: Handle,
+    pub(crate) runtime: Handle,
+    pub(super) database: FleetDatabase,
+    /// Whether `pool` is known to lead to that database.
+    is_pool_checked: AtomicBool,
     turns: Turns,
     #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
     pub(super) sqlx_turns: Turns,
@@ -44,6 +48,8 @@ pub(crate) struct Connections {
     /// Transactions whose COMMIT may still be on its way, by token and name. The fence would let
     /// one through, so its claim reads and begins nothing until it has ended.
     in_doubt: Mutex<Vec<(i64, String)>>,
+    /// The tokens under which a pass has committed around the fence. Each retry would do it again.
+    escaped: Mutex<BTreeSet<i64>>,
 }
 
 /// A transaction's application_name, by which it can be found and ended.
@@ -53,29 +59,57 @@ pub(super) struct Name {
 }
 
 impl Connections {
-    pub(crate) fn new(pool: Pool, schema: Schema, runtime: Handle) -> Arc<Self> {
+    /// `is_own` says that `connector` made the pool.
+    pub(crate) fn new(
+        pool: Pool,
+        is_own: bool,
+        connector: &Connector,
+        schema: Schema,
+        runtime: Handle,
+    ) -> Arc<Self> {
         Arc::new(Self {
             pool,
             schema,
             lookouts: Lookouts::default(),
             runtime,
+            database: FleetDatabase::new(connector),
+            is_pool_checked: is_own.into(),
             turns: Turns::default(),
             #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
             sqlx_turns: Turns::default(),
             numbers_made: 0.into(),
             spare_numbers: Mutex::default(),
             in_doubt: Mutex::default(),
+            escaped: Mutex::default(),
         })
     }
 
     /// Borrows a connection without waiting for any kind's turn.
-    pub(crate) async fn get(&self) -> Result<Object, TransactionError> {
+    pub(crate) async fn get(&self) -> Result<Object, Cause> {
         in_time(self.pool.get()).await
     }
 
     /// Borrows a connection for a pass, in its kind's turn.
-    pub(crate) async fn lend(&self, tick: &Tick) -> Result<(Object, Loan), TransactionError> {
-        Ok((in_time(self.turns.get(&self.pool, &tick.pass)).await?, tick.pass.note_loan()))
+    pub(crate) async fn lend(&self, tick: &Tick) -> Result<Lent, TransactionError> {
+        let client = in_time(self.turns.get(&self.pool, &tick.pass)).await.map_err(Unavailable)?;
+        let lent = Lent::new(client, Some(tick.pass.note_loan()));
+        if !self.is_pool_checked.load(Ordering::Relaxed) {
+            self.check_pool(lent.client()).await?;
+        }
+        Ok(lent)
+    }
+
+    async fn check_pool(&self, client: &Object) -> Result<(), TransactionError> {
+        match timeout(QUICK, identify(client)).await.map_err(|_| Unavailable(silence(QUICK)))? {
+            Ok(found) => {
+                self.database.check(&found).await?;
+                self.is_pool_checked.store(true, Ordering::Relaxed);
+                Ok(())
+            }
+            Err(error) if error.is_refusal() => Err(Unavailable(error.into_cause())),
+            // The borrower finds out that the connection is dead, and knows whether to take another.
+            Err(_) => Ok(()),
+        }
     }
 
     /// Names a new transaction. Names are used again, as pg_stat_statements keeps an entry for each
@@ -89,6 +123,19 @@ impl Connections {
     /// Takes back the name of a transaction that has ended.
     pub(super) fn recycle(&self, name: &Name) {
         lock(&self.spare_numbers).push(name.number);
+    }
+
+    /// Takes in the mark that a transaction's rollback has selected. Its own name is there only if the
+    /// pass had committed it.
+    pub(super) fn rolled_back(&self, token: i64, name: &Name, mark: &str) {
+        if mark == name.text {
+            lock(&self.escaped).insert(token);
+        }
+    }
+
+    /// Whether a pass has sent COMMIT itself under this claim.
+    pub(super) fn has_escaped(&self, token: i64) -> bool {
+        lock(&self.escaped).contains(&token)
     }
 
     /// Borrows a connection and then runs what `sql` gives, which must be safe to repeat: a pool hands out dead
@@ -119,11 +166,10 @@ impl Connections {
         sql: impl Fn() -> String,
         ends_in_check: bool,
     ) -> Result<(Lent, Option<String>), TransactionError> {
-        self.settle_doubts(tick).await?;
-        let mut why = String::new();
+        self.settle_doubts(tick).await.map_err(Unavailable)?;
+        let mut why = Cause::from("");
         for _ in 0..3 {
-            let (client, loan) = self.lend(tick).await?;
-            let lent = Lent::new(client, Some(loan));
+            let lent = self.lend(tick).await?;
             why = match timeout(QUICK, lent.client().simple_query(&sql())).await {
                 Ok(Ok(answer)) => {
                     let mut values = answer.iter().filter_map(|message| match message {
@@ -135,19 +181,19 @@ impl Connections {
                     }
                     "the server is read-only".into()
                 }
-                Ok(Err(error)) if is_refusal(&error) => {
+                Ok(Err(error)) if error.is_refusal() => {
                     return Err(TransactionError::refused(error, tick));
                 }
-                Ok(Err(error)) => describe(&error),
-                Err(_) => format!("no answer in {QUICK:?}"),
+                Ok(Err(error)) => error.into_cause(),
+                Err(_) => silence(QUICK),
             };
             self.close_idle();
         }
-        Err(TransactionError::Unavailable(why))
+        Err(Unavailable(why))
     }
 
     /// Returns once no earlier COMMIT under this claim can still take effect.
-    pub(super) async fn settle_doubts(&self, tick: &Tick) -> Result<(), TransactionError> {
+    pub(super) async fn settle_doubts(&self, tick: &Tick) -> Result<(), Cause> {
         let doubts: Vec<_> =
             self.doubts().iter().filter(|(token, _)| *token == tick.token()).cloned().collect();
         for (_, name) in doubts {
@@ -165,22 +211,25 @@ impl Connections {
         lock(&self.in_doubt)
     }
 
-    /// Ends an abandoned transaction in the background. `rollback` says whether the server
-    /// confirmed it. `committing` is its token, if its COMMIT was sent and not answered.
+    /// Ends an abandoned transaction in the background. `rollback` gives its mark, if the server
+    /// confirmed it. `committing` says that its COMMIT was sent and not answered.
     pub(super) fn abandon(
         self: &Arc<Self>,
-        rollback: impl Future<Output = bool> + Send + 'static,
+        rollback: impl Future<Output = Option<String>> + Send + 'static,
+        token: i64,
         name: Name,
-        committing: Option<i64>,
+        committing: bool,
     ) {
-        self.doubts().extend(committing.map(|token| (token, name.text.clone())));
+        self.doubts().extend(committing.then(|| (token, name.text.clone())));
         let this = self.clone();
         self.runtime.spawn(async move {
-            match timeout(Duration::from_secs(1), rollback).await {
-                Ok(true) if committing.is_none() => return this.recycle(&name),
-                // The next pass may be ending it by name just now, so the name is not used again.
-                Ok(true) => return this.doubts().retain(|(_, doubted)| *doubted != name.text),
-                _ => {}
+            if let Ok(Some(mark)) = timeout(Duration::from_secs(1), rollback).await {
+                this.rolled_back(token, &name, &mark);
+                return match committing {
+                    false => this.recycle(&name),
+                    // The next pass may be ending it by name just now, so the name is not used again.
+                    true => this.doubts().retain(|(_, doubted)| *doubted != name.text),
+                };
             }
             // Closing our end does not stop a running statement, and may never reach the server.
             for failures in 1..=12 {
@@ -193,7 +242,7 @@ impl Connections {
     }
 
     /// Makes sure, from another connection, that the transaction has ended one way or the other.
-    async fn settle(&self, name: &str) -> Result<(), TransactionError> {
+    async fn settle(&self, name: &str) -> Result<(), Cause> {
         let lent = Lent::new(self.get().await?, None);
         let sql = format!("SELECT {}._settle($1)", self.schema);
         let why =
@@ -203,21 +252,20 @@ impl Connections {
                     self.doubts().retain(|(_, doubted)| doubted != name);
                     return Ok(());
                 }
-                Ok(Err(error)) => describe(&error),
-                Err(_) => format!("no answer in {QUICK:?}"),
+                Ok(Err(error)) => error.into_cause(),
+                Err(_) => silence(QUICK),
             };
         self.close_idle();
-        Err(TransactionError::Unavailable(format!("an earlier commit is still in doubt: {why}")))
+        Err(Cause::worded(format!("an earlier commit is still in doubt: {why}"), why))
     }
 }
 
-async fn in_time(
+pub(super) async fn in_time(
     borrow: impl Future<Output = Result<Object, PoolError>>,
-) -> Result<Object, TransactionError> {
-    match timeout(SLOW, borrow).await {
-        Ok(got) => got.map_err(|error| TransactionError::Unavailable(describe_pool(&error))),
-        Err(_) => {
-            Err(TransactionError::Unavailable(format!("the pool gave no connection in {SLOW:?}")))
-        }
-    }
+) -> Result<Object, Cause> {
+    timeout(SLOW, borrow).await.map_err(|_| no_connection())?.map_err(pool_cause)
+}
+
+pub(super) fn no_connection() -> Cause {
+    format!("the pool gave no connection in {SLOW:?}").into()
 }

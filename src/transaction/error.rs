@@ -1,52 +1,59 @@
-//! How a fenced transaction can fail.
+//! How a fenced transaction can fail, on either driver.
+
+use std::fmt;
 
 use pgfleet_actors::is_retryable_sqlstate;
 use tokio_postgres::error::Severity;
 
-use super::fence::notice_lost_claim;
 use crate::connect::describe;
-use crate::store::translate;
-use crate::{Error, Tick};
+use crate::store::translate_refusal;
+use crate::{Cause, Error, StopReason, Tick};
 
-/// Why a fenced transaction did not commit, or is not known to have.
+/// The SQLSTATE that the fence raises.
+const CLAIM_LOST: &str = "PF001";
+
+/// The error of a [`Transaction`](super::Transaction).
+pub type TransactionError = FencedError<tokio_postgres::Error>;
+
+/// The error of a [`SqlxTransaction`](crate::SqlxTransaction). `E` is `sqlx::Error`.
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+pub type SqlxTransactionError<E> = FencedError<E>;
+
+/// Why a fenced transaction did not commit, or is not known to have. `E` is the driver's error.
 ///
-/// Its text includes the cause. For `Aborted` and `Checkpoint`, that cause is also its
+/// Its text includes the cause. If a driver or serde_json reported that, their error is its
 /// [`source`](std::error::Error::source).
-#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum TransactionError {
+pub enum FencedError<E> {
     /// The claim was taken over, or the row removed. Nothing was committed, and nothing ever will
     /// be under this token. The instance stops when the pass ends.
-    #[error("the claim is lost; nothing was committed")]
     ClaimLost,
 
     /// The transaction was rolled back: a statement in it failed, it could not be serialized, or
     /// its connection broke before the commit. Nothing was committed, and it can be tried again.
-    #[error("the transaction was aborted: {}", describe(.0))]
-    Aborted(#[source] tokio_postgres::Error),
+    Aborted(E),
 
     /// The commit was sent, and no answer came. It may have taken effect. A checkpoint that was
     /// saved in it tells which.
-    #[error("the commit may or may not have taken effect: {0}")]
-    OutcomeUnknown(String),
+    OutcomeUnknown(Cause),
 
     /// No working connection was to be had, or it fell silent before the commit. Nothing was
     /// committed.
-    #[error("the database is unavailable: {0}")]
-    Unavailable(String),
+    Unavailable(Cause),
 
     /// The checkpoint does not convert to or from its type. The stored one stays as it is.
-    #[error("the checkpoint is not valid: {0}")]
-    Checkpoint(#[source] serde_json::Error),
+    Checkpoint(serde_json::Error),
 
-    /// The handler of a firing or a batch asked for a transaction or a receipt when it had another.
-    #[error(
-        "a firing or a batch is recorded in one transaction, and this one is already using another"
-    )]
+    /// The handler of a firing or a batch asked for a transaction or a receipt when it had another,
+    /// or has not dropped what its last call of `sqlx_transaction` returned.
     SecondTransaction,
+
+    /// The app's code or settings would get around the fence, as a pool on another database does.
+    /// The text says what to change.
+    Invalid(String),
 }
 
-impl TransactionError {
+impl<E: DriverError> FencedError<E> {
     /// Whether nothing was committed, and the same work may succeed in a new transaction: as after
     /// a failure to serialize, a deadlock, a time-out or a broken connection.
     ///
@@ -55,39 +62,140 @@ impl TransactionError {
     /// that failed, because only that statement's own error says why.
     pub fn is_retryable(&self) -> bool {
         match self {
-            Self::Aborted(error) => match error.code() {
-                Some(code) => is_retryable_sqlstate(code.code()),
-                None => error.is_closed(),
-            },
+            Self::Aborted(error) => {
+                error.sqlstate().map_or_else(|| error.is_broken(), is_retryable_sqlstate)
+            }
             Self::Unavailable(_) => true,
             Self::ClaimLost
             | Self::OutcomeUnknown(_)
             | Self::Checkpoint(_)
-            | Self::SecondTransaction => false,
+            | Self::SecondTransaction
+            | Self::Invalid(_) => false,
         }
     }
 
-    /// For a statement that commits nothing, or that the server refused.
-    pub(super) fn refused(error: tokio_postgres::Error, tick: &Tick) -> Self {
-        let sqlstate = error.code().map(|code| code.code());
-        if notice_lost_claim(sqlstate, tick) { Self::ClaimLost } else { Self::Aborted(error) }
+    /// For a statement that commits nothing, or that the server refused. If the fence refused it, the
+    /// instance is told to stop.
+    pub(super) fn refused(error: E, tick: &Tick) -> Self {
+        if error.sqlstate() != Some(CLAIM_LOST) {
+            return Self::Aborted(error);
+        }
+        tick.pass.cancel(StopReason::ClaimLost);
+        Self::ClaimLost
     }
 
     /// The answer to a row message.
     pub(crate) fn into_answer(self) -> Error {
         match self {
             Self::ClaimLost => Error::ClaimLost,
-            Self::Aborted(error) => translate(error),
-            Self::Unavailable(why) => Error::Unavailable(why.into()),
-            other => Error::Unavailable(crate::Cause::new(other)),
+            Self::Aborted(error) => error.into_answer(),
+            Self::Unavailable(why) => Error::Unavailable(why),
+            Self::Invalid(why) => Error::Invalid(why),
+            other => Error::Unavailable(Cause::worded(other.to_string(), other)),
         }
     }
 }
 
-/// Whether the server itself refused the statement and carries on. A fatal error can come after
-/// the commit is on disk, and a pooler reports a lost server under class 08.
-pub(super) fn is_refusal(error: &tokio_postgres::Error) -> bool {
-    error.as_db_error().is_some_and(|error| {
-        error.parsed_severity() == Some(Severity::Error) && !error.code().code().starts_with("08")
-    })
+impl<E: DriverError> fmt::Display for FencedError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ClaimLost => f.write_str("the claim is lost; nothing was committed"),
+            Self::Aborted(error) => write!(f, "the transaction was aborted: {}", error.describe()),
+            Self::OutcomeUnknown(why) => {
+                write!(f, "the commit may or may not have taken effect: {why}")
+            }
+            Self::Unavailable(why) => write!(f, "the database is unavailable: {why}"),
+            Self::Checkpoint(error) => write!(f, "the checkpoint is not valid: {error}"),
+            Self::SecondTransaction => f.write_str(
+                "a firing or a batch is recorded in one transaction, and this one is already using another",
+            ),
+            Self::Invalid(why) => f.write_str(why),
+        }
+    }
+}
+
+// A driver's own `Debug` has Postgres's DETAIL, which can quote a row.
+impl<E: DriverError> fmt::Debug for FencedError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ClaimLost => f.write_str("ClaimLost"),
+            Self::Aborted(error) => f.debug_tuple("Aborted").field(&error.describe()).finish(),
+            Self::OutcomeUnknown(why) => f.debug_tuple("OutcomeUnknown").field(why).finish(),
+            Self::Unavailable(why) => f.debug_tuple("Unavailable").field(why).finish(),
+            Self::Checkpoint(error) => f.debug_tuple("Checkpoint").field(error).finish(),
+            Self::SecondTransaction => f.write_str("SecondTransaction"),
+            Self::Invalid(why) => f.debug_tuple("Invalid").field(why).finish(),
+        }
+    }
+}
+
+impl<E: DriverError> std::error::Error for FencedError<E> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Aborted(error) => Some(error),
+            Self::OutcomeUnknown(why) | Self::Unavailable(why) => why.source(),
+            Self::Checkpoint(error) => Some(error),
+            Self::ClaimLost | Self::SecondTransaction | Self::Invalid(_) => None,
+        }
+    }
+}
+
+/// What we ask of a driver's error. It cannot be named outside the crate, so it is no promise.
+pub trait DriverError: std::error::Error + Send + Sync + Sized + 'static {
+    /// The SQLSTATE and the message, if the server sent the error.
+    fn server_error(&self) -> Option<(&str, &str)>;
+
+    /// Whether the server sent it with the severity ERROR, which does not end the session.
+    fn is_plain_error(&self) -> bool;
+
+    /// Whether the connection broke.
+    fn is_broken(&self) -> bool;
+
+    /// Its whole message.
+    fn describe(&self) -> String;
+
+    fn sqlstate(&self) -> Option<&str> {
+        self.server_error().map(|(sqlstate, _)| sqlstate)
+    }
+
+    /// Whether the server itself refused the statement and carries on. A fatal error can come after
+    /// the commit is on disk, and a pooler reports a lost server under class 08.
+    fn is_refusal(&self) -> bool {
+        self.is_plain_error() && self.sqlstate().is_some_and(|code| !code.starts_with("08"))
+    }
+
+    fn into_cause(self) -> Cause {
+        Cause::worded(self.describe(), self)
+    }
+
+    /// The answer to a row message.
+    fn into_answer(self) -> Error {
+        match self.server_error().map(|(code, message)| (code.to_owned(), message.to_owned())) {
+            Some((sqlstate, message)) => translate_refusal(&sqlstate, message, self),
+            None => Error::Unavailable(self.into_cause()),
+        }
+    }
+}
+
+impl DriverError for tokio_postgres::Error {
+    fn server_error(&self) -> Option<(&str, &str)> {
+        self.as_db_error().map(|error| (error.code().code(), error.message()))
+    }
+
+    fn is_plain_error(&self) -> bool {
+        self.as_db_error().is_some_and(|error| error.parsed_severity() == Some(Severity::Error))
+    }
+
+    fn is_broken(&self) -> bool {
+        self.is_closed()
+    }
+
+    fn describe(&self) -> String {
+        describe(self)
+    }
+}
+
+/// The cause of a statement's time-out.
+pub(super) fn silence(waited: std::time::Duration) -> Cause {
+    format!("no answer in {waited:?}").into()
 }

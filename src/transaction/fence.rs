@@ -6,21 +6,31 @@
 //!
 //! A pass may switch to a role that has no rights on our schema. So each of our statements runs
 //! under the role that the transaction began with, and leaves the pass its own.
+//!
+//! Postgres cannot be made to refuse a COMMIT that the pass sends itself, short of taking the snapshot
+//! before the pass can choose an isolation level. So the transaction sets a *mark* on its session, which
+//! our commit clears and a rollback undoes. A mark that is still there shows such a COMMIT.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
+use pgfleet_actors::json;
 use pgfleet_actors::mail::Taken;
 use pgfleet_actors::mutex::lock;
 use postgres_protocol::escape::escape_literal;
+use serde::Serialize;
 
 use super::connections::Name;
 use crate::store::Schema;
 use crate::store::command::{Value, Values};
-use crate::{Error, StopReason, Tick};
+use crate::{Error, FencedError, StopReason, Tick};
 
-/// The SQLSTATE that the fence raises.
-const CLAIM_LOST: &str = "PF001";
+/// The SQLSTATE of our commit, if the pass has ended the transaction itself.
+pub(super) const ENDED_BY_PASS: &str = "25000";
+
+/// Follows ROLLBACK. It selects the mark, and clears it.
+pub(super) const TAKE_MARK: &str =
+    "SELECT coalesce(pg_catalog.current_setting('pgfleet.mark', true), ''); RESET pgfleet.mark";
 
 /// The SQLSTATE of a second answer to mail.
 const ALREADY_ANSWERED: &str = "PF003";
@@ -44,10 +54,14 @@ pub(super) struct Fence {
 }
 
 impl Fence {
-    /// Gives `None` if the claim has been given up. A task that outlives its pass could otherwise
-    /// keep the claim locked, commit after commit, and so keep it from being released.
-    pub(super) fn new(tick: &Tick) -> Option<Self> {
-        (!tick.pass.hold().is_given_up()).then(|| Self {
+    /// Fails if the claim has been given up. A task that outlives its pass could otherwise keep the
+    /// claim locked, commit after commit, and so keep it from being released.
+    pub(super) fn new<E>(tick: &Tick) -> Result<Self, FencedError<E>> {
+        if tick.pass.hold().is_given_up() {
+            return Err(FencedError::ClaimLost);
+        }
+        refuse_if_escaped(tick)?;
+        Ok(Self {
             tick: tick.clone(),
             name: OnceLock::new(),
             first_role: String::new(),
@@ -68,7 +82,7 @@ impl Fence {
 
     pub(super) fn naming_sql(&self) -> String {
         let name = self.name.get_or_init(|| self.tick.connections.name(&self.tick));
-        format!("SET LOCAL application_name = '{}'", name.text)
+        format!("SET LOCAL application_name = '{0}'; SET pgfleet.mark = '{0}'", name.text)
     }
 
     pub(super) fn began_as(&mut self, role: Option<&str>) {
@@ -95,7 +109,8 @@ impl Fence {
         let record =
             |receipt| format!("{schema}._record_progress({token}, {}), ", escape_literal(receipt));
         format!(
-            "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL role = {}; SELECT {}{schema}._hold({token}, true); COMMIT",
+            "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL role = {}; RESET pgfleet.mark; \
+             SELECT {}{schema}._hold({token}, true); COMMIT",
             self.first_role,
             receipt.map(record).unwrap_or_default(),
         )
@@ -105,6 +120,19 @@ impl Fence {
     /// after the transaction has ended, tells the two apart.
     pub(super) fn fresh_look_sql(&self) -> String {
         format!("SELECT {}._claim_of({})", self.schema(), self.tick.token())
+    }
+
+    /// The JSON of a checkpoint to save.
+    pub(super) fn checkpoint_json<E>(
+        &self,
+        value: &(impl Serialize + ?Sized),
+    ) -> Result<String, FencedError<E>> {
+        if self.tick.is_in_handler {
+            let why = "a schedule or a cursor keeps its own position in the row's checkpoint; \
+                       write the handler's state to a table instead";
+            return Err(FencedError::Invalid(why.into()));
+        }
+        json::to_string(value).map_err(FencedError::Checkpoint)
     }
 
     pub(super) fn note_suspension(&self) {
@@ -147,23 +175,34 @@ impl Fence {
         self.name.get().into_iter().for_each(|name| self.tick.connections.recycle(name));
     }
 
-    /// Ends the transaction in the background. `rollback` says whether the server confirmed it.
-    pub(super) fn abandon(&mut self, rollback: impl Future<Output = bool> + Send + 'static) {
-        let committing = self.committing.then(|| self.tick.token());
+    /// The server has confirmed the rollback, and given this mark.
+    pub(super) fn rolled_back(&self, mark: &str) {
+        if let Some(name) = self.name.get() {
+            self.tick.connections.rolled_back(self.tick.token(), name, mark);
+        }
+        self.ended();
+    }
+
+    /// Ends the transaction in the background. `rollback` gives the mark, if the server confirmed it.
+    pub(super) fn abandon(
+        &mut self,
+        rollback: impl Future<Output = Option<String>> + Send + 'static,
+    ) {
         // One that has no name has not begun.
         if let Some(name) = self.name.take() {
-            self.tick.connections.abandon(rollback, name, committing);
+            self.tick.connections.abandon(rollback, self.tick.token(), name, self.committing);
         }
     }
 }
 
-/// Whether the SQLSTATE is the fence's. If it is, the instance is told to stop.
-pub(super) fn notice_lost_claim(sqlstate: Option<&str>, tick: &Tick) -> bool {
-    let is_lost = sqlstate == Some(CLAIM_LOST);
-    if is_lost {
-        tick.pass.cancel(StopReason::ClaimLost);
+pub(super) fn refuse_if_escaped<E>(tick: &Tick) -> Result<(), FencedError<E>> {
+    let why = "a pass sent COMMIT itself, so its writes were committed around the fence, and a retry \
+               would repeat them; it gets no further transaction under this claim. End a transaction \
+               only with commit(), and nest one with a savepoint";
+    match tick.connections.has_escaped(tick.token()) {
+        true => Err(FencedError::Invalid(why.into())),
+        false => Ok(()),
     }
-    is_lost
 }
 
 /// Postgres stores no NUL.

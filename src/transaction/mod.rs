@@ -1,6 +1,7 @@
 //! The fenced transaction, on tokio-postgres. The fence costs it no round trip.
 
 mod connections;
+mod database;
 mod error;
 mod fence;
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
@@ -11,21 +12,27 @@ use std::ops::Deref;
 
 use deadpool_postgres::Object;
 use futures_util::future::join;
+use pgfleet_actors::json;
 use pgfleet_actors::mail::Taken;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, IsolationLevel, Row};
+use tokio_postgres::{Client, IsolationLevel, Row, SimpleQueryMessage};
 
 pub(crate) use self::connections::Connections;
 use self::connections::{QUICK, SLOW};
-pub use self::error::TransactionError;
-use self::error::is_refusal;
-use self::fence::{Fence, LOAD_CHECKPOINT, SAVE_CHECKPOINT, SUSPEND, storable};
+pub(crate) use self::error::DriverError;
+#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+pub use self::error::SqlxTransactionError;
+use self::error::silence;
+pub use self::error::{FencedError, TransactionError};
+use self::fence::{
+    ENDED_BY_PASS, Fence, LOAD_CHECKPOINT, SAVE_CHECKPOINT, SUSPEND, TAKE_MARK, refuse_if_escaped,
+    storable,
+};
 use crate::borrowed::Lent;
-use crate::connect::describe;
 use crate::store::command;
 use crate::{Error, RowMessage, Tick};
 
@@ -33,9 +40,9 @@ use crate::{Error, RowMessage, Tick};
 ///
 /// It dereferences to a pooled client, so it has tokio-postgres's query methods and deadpool's
 /// `prepare_cached`. Give [`client`](Self::client) to a helper that takes tokio-postgres's
-/// `GenericClient`, and `&*tx` to one that takes deadpool's. Savepoints are fine, but do not send
-/// `COMMIT` yourself or set `application_name`: that goes around the fence. `SET LOCAL ROLE` is fine
-/// too, and that role needs no rights on pgfleet's schema.
+/// `GenericClient`, and `&*tx` to one that takes deadpool's. Savepoints are fine. So is
+/// `SET LOCAL ROLE`, and that role needs no rights on pgfleet's schema. A pass that sends `COMMIT` itself
+/// gets [`Invalid`](FencedError::Invalid) from then on.
 ///
 /// Dropping it rolls it back, at any point, and the pool never gets a dirty connection.
 #[must_use = "a transaction rolls back unless it is committed"]
@@ -49,7 +56,7 @@ impl Transaction {
         tick: &Tick,
         isolation: Option<IsolationLevel>,
     ) -> Result<Self, TransactionError> {
-        let mut fence = Fence::new(tick).ok_or(TransactionError::ClaimLost)?;
+        let mut fence = Fence::new(tick)?;
         let level = match isolation {
             None => "",
             Some(IsolationLevel::ReadUncommitted | IsolationLevel::ReadCommitted) => {
@@ -70,7 +77,7 @@ impl Transaction {
         tick: &Tick,
         role: &str,
     ) -> Result<Self, TransactionError> {
-        let mut fence = Fence::new(tick).ok_or(TransactionError::ClaimLost)?;
+        let mut fence = Fence::new(tick)?;
         let sql = || format!("BEGIN; {}", fence.naming_sql());
         let lent = tick.connections.open_after_write(tick, sql).await?;
         fence.began_as(Some(role));
@@ -94,7 +101,7 @@ impl Transaction {
         &self,
         value: &T,
     ) -> Result<(), TransactionError> {
-        let json = serde_json::to_string(value).map_err(TransactionError::Checkpoint)?;
+        let json = self.fence.checkpoint_json(value)?;
         self.call(SAVE_CHECKPOINT, Some(&json)).await.map(drop)
     }
 
@@ -138,7 +145,7 @@ impl Transaction {
             Ok((switched, done)) => switched
                 .and(done)
                 .map_err(|error| TransactionError::refused(error, &self.fence.tick)),
-            Err(_) => Err(TransactionError::Unavailable(format!("no answer in {SLOW:?}"))),
+            Err(_) => Err(TransactionError::Unavailable(silence(SLOW))),
         }
     }
 
@@ -161,10 +168,10 @@ impl Transaction {
                 self.fence.committed();
                 return Ok(());
             }
-            Ok(Err(error)) if is_refusal(&error) || !self.fence.committing => error,
-            Ok(Err(error)) => return Err(TransactionError::OutcomeUnknown(describe(&error))),
+            Ok(Err(error)) if error.is_refusal() || !self.fence.committing => error,
+            Ok(Err(error)) => return Err(TransactionError::OutcomeUnknown(error.into_cause())),
             Err(_) => {
-                return Err(TransactionError::OutcomeUnknown(format!("no answer in {SLOW:?}")));
+                return Err(TransactionError::OutcomeUnknown(silence(SLOW)));
             }
         };
         self.fence.committing = false;
@@ -177,7 +184,12 @@ impl Transaction {
         }
     }
 
-    async fn explain(&self, error: tokio_postgres::Error) -> TransactionError {
+    async fn explain(self, error: tokio_postgres::Error) -> TransactionError {
+        if error.sqlstate() == Some(ENDED_BY_PASS) {
+            let tick = self.fence.tick.clone();
+            self.rollback().await;
+            return refuse_if_escaped(&tick).err().unwrap_or(FencedError::Aborted(error));
+        }
         if error.code() == Some(&SqlState::T_R_SERIALIZATION_FAILURE) {
             let sql = format!("ROLLBACK; {}", self.fence.fresh_look_sql());
             if let Ok(Err(second)) = timeout(QUICK, self.batch_execute(&sql)).await
@@ -192,17 +204,26 @@ impl Transaction {
 
     /// Rolls back, and waits for the server to say so. Dropping does the same in the background.
     pub async fn rollback(mut self) {
-        if let Ok(Ok(())) = timeout(QUICK, self.batch_execute("ROLLBACK")).await {
+        if let Ok(Some(mark)) = timeout(QUICK, roll_back(&self)).await {
+            self.fence.rolled_back(&mark);
             self.give_back();
-            self.fence.ended();
         }
     }
 }
 
+/// Gives the mark, if the server confirmed the rollback.
+async fn roll_back(client: &Client) -> Option<String> {
+    let answer = client.simple_query(&format!("ROLLBACK; {TAKE_MARK}")).await.ok()?;
+    answer.iter().find_map(|message| match message {
+        SimpleQueryMessage::Row(row) => row.get(0).map(str::to_owned),
+        _ => None,
+    })
+}
+
 pub(crate) fn parse_checkpoint<T: DeserializeOwned>(
-    json: Option<&str>,
+    text: Option<&str>,
 ) -> Result<Option<T>, TransactionError> {
-    json.map(serde_json::from_str).transpose().map_err(TransactionError::Checkpoint)
+    text.map(json::from_str).transpose().map_err(FencedError::Checkpoint)
 }
 
 impl Deref for Transaction {
@@ -217,11 +238,9 @@ impl Drop for Transaction {
     fn drop(&mut self) {
         if let Some(lent) = self.lent.take() {
             self.fence.abandon(async move {
-                let has_ended = lent.client().batch_execute("ROLLBACK").await.is_ok();
-                if has_ended {
-                    lent.give_back();
-                }
-                has_ended
+                let mark = roll_back(lent.client()).await?;
+                lent.give_back();
+                Some(mark)
             });
         }
     }

@@ -30,7 +30,8 @@ RETURN pg_advisory_xact_lock('saved_checkpoint'::regclass::oid::integer, (token 
 CREATE OR REPLACE FUNCTION save_checkpoint(token bigint, value jsonb) RETURNS void LANGUAGE sql
 BEGIN ATOMIC
     SELECT fence(token), _lock_checkpoint(token);
-    SELECT _save_checkpoint(token, value);
+    -- A checkpoint may be all that a pass stores, so this call can stand alone.
+    SELECT _save_checkpoint(token, value), set_config('pgfleet.fenced_at', '', true);
 END;
 COMMENT ON FUNCTION save_checkpoint IS 'Fences this transaction, and saves the checkpoint of the token''s slot in it.';
 

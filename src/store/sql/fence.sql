@@ -75,10 +75,28 @@ BEGIN
         USING ERRCODE = 'lock_not_available';
 END $$;
 
+-- Whether the transaction is ending in the statement that called `fence`, with no BEGIN and none of the
+-- app's tables written. Whatever the caller writes next would then commit apart from it.
+CREATE OR REPLACE FUNCTION _fence_stands_alone() RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF current_setting('pgfleet.fenced_at', true) IS DISTINCT FROM extract(epoch FROM statement_timestamp())::text
+        OR current_query() ~* '(^|;)\s*(begin|start)\M' THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (
+        SELECT FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
+        WHERE l.pid = pg_backend_pid() AND l.mode NOT IN ('AccessShareLock', 'SIReadLock') AND c.relkind IN ('r', 'p', 'f')
+          AND c.relnamespace <> (SELECT relnamespace FROM pg_class WHERE oid = 'claim'::regclass));
+END $$;
+
 -- It runs as its owner, since the transaction may have switched to a role with no rights here.
 CREATE OR REPLACE FUNCTION _hold_at_commit() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
     PERFORM _hold(NEW.token, false);
+    IF _fence_stands_alone() THEN
+        RAISE 'pgfleet: fence and record_progress must be called in the transaction that does the work; send BEGIN first'
+            USING ERRCODE = 'no_active_sql_transaction';
+    END IF;
     RETURN NULL;
 END $$;
 -- A deferred trigger cannot be replaced.
@@ -98,6 +116,9 @@ DECLARE
 BEGIN
     PERFORM set_config('application_name', tag || ':' || held.token || ':', true)
     FROM lease WHERE id = held.lease_id AND NOT starts_with(current_setting('application_name'), tag);
+    PERFORM set_config('pgfleet.fenced_at', extract(epoch FROM statement_timestamp())::text, true);
+    -- An earlier SET CONSTRAINTS ALL IMMEDIATE would otherwise run the check now.
+    SET CONSTRAINTS fence DEFERRED;
     INSERT INTO pending_fence VALUES (held.token) RETURNING ctid INTO queued;
     DELETE FROM pending_fence WHERE ctid = queued;
 END $$;

@@ -1,6 +1,6 @@
 //! The few things that we ask of sqlx, for each version of it that is supported.
 //!
-//! The traits `Pool`, `Connection` and `DriverError` cannot be named outside the crate, so they are
+//! The traits `Pool` and `Connection` cannot be named outside the crate, so they are
 //! no promise. Statements with parameters are sent unnamed, which inside a transaction works behind
 //! any pooler.
 
@@ -10,6 +10,7 @@ use futures_util::future::BoxFuture;
 use self_cell::{MutBorrow, self_cell};
 
 use crate::store::command::{Value, Values};
+use crate::transaction::error::DriverError;
 
 /// sqlx's `PgPool`, in each version whose feature is on.
 pub trait SqlxPool: Pool {}
@@ -25,6 +26,9 @@ pub trait Pool: Send + Sync + 'static {
 
     fn size(&self) -> usize;
     fn begin(&self) -> BoxFuture<'_, Result<Self::Transaction, Self::Error>>;
+
+    /// Whether the error says that the pool had no connection to give.
+    fn gave_none(error: &Self::Error) -> bool;
 
     /// Returns the connection to the pool, and leaves it to sqlx to roll the transaction back.
     fn give_back(tx: Self::Transaction);
@@ -59,21 +63,6 @@ pub trait Connection: Send {
 pub struct Selected {
     pub(super) text: Option<String>,
     pub(super) number: Option<i64>,
-}
-
-pub trait DriverError: std::error::Error + Send + Sync + Sized + 'static {
-    /// The SQLSTATE and the message, if the server sent the error.
-    fn server_error(&self) -> Option<(&str, &str)>;
-
-    /// Whether the server itself refused the statement and carries on. A fatal error can come after
-    /// the commit is on disk, and a pooler reports a lost server under class 08.
-    fn is_refusal(&self) -> bool;
-
-    /// Whether the connection broke.
-    fn is_io(&self) -> bool;
-
-    /// Whether the pool had no connection to give.
-    fn is_from_pool(&self) -> bool;
 }
 
 /// `$sql` turns a `String` that we have built into what that version takes as a statement.
@@ -139,6 +128,10 @@ macro_rules! support {
                     })
                 }
 
+                fn gave_none(error: &Error) -> bool {
+                    matches!(error, Error::PoolTimedOut | Error::PoolClosed)
+                }
+
                 fn give_back(tx: Begun) {
                     let mut lent = tx.into_owner().into_inner();
                     drop(lent.0.take_if(|connection| !connection.is_in_transaction()));
@@ -195,19 +188,19 @@ macro_rules! support {
                     Some((error.code(), error.message()))
                 }
 
-                fn is_refusal(&self) -> bool {
+                fn is_plain_error(&self) -> bool {
                     let error = self.as_database_error().and_then(|error| error.try_downcast_ref());
                     error.is_some_and(|error: &PgDatabaseError| {
-                        error.severity() == PgSeverity::Error && !error.code().starts_with("08")
+                        error.severity() == PgSeverity::Error
                     })
                 }
 
-                fn is_io(&self) -> bool {
+                fn is_broken(&self) -> bool {
                     matches!(self, Error::Io(_))
                 }
 
-                fn is_from_pool(&self) -> bool {
-                    matches!(self, Error::PoolTimedOut | Error::PoolClosed)
+                fn describe(&self) -> String {
+                    self.to_string()
                 }
             }
 

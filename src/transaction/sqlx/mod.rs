@@ -1,27 +1,46 @@
 //! The fenced transaction, on the app's own sqlx pool.
 //!
 //! It wraps a transaction that sqlx began, so that sqlx makes a savepoint of any that the app nests in it.
+//!
+//! If such a nested `begin()` fails, sqlx rolls the whole transaction back, and each later statement
+//! would commit on its own. So while the transaction is open, its session is read-only by default.
 
 mod driver;
-mod error;
 
 use std::ops::{Deref, DerefMut};
 
+use pgfleet_actors::json;
 use pgfleet_actors::mail::Taken;
 use pgfleet_actors::pass::Loan;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use self::driver::{Connection, DriverError, Selected};
+use self::driver::{Connection, Selected};
 pub use self::driver::{SqlxConnection, SqlxPool};
-pub use self::error::SqlxTransactionError;
-use self::error::SqlxTransactionError::{Checkpoint, ClaimLost, OutcomeUnknown, Unavailable};
-use super::connections::{QUICK, SLOW};
-use super::fence::{Fence, LOAD_CHECKPOINT, SAVE_CHECKPOINT, SUSPEND, storable};
+use super::connections::{QUICK, SLOW, no_connection};
+use super::database::IDENTIFY;
+use super::error::FencedError::{Aborted, Checkpoint, ClaimLost, OutcomeUnknown, Unavailable};
+use super::error::{DriverError, SqlxTransactionError, silence};
+use super::fence::{
+    ENDED_BY_PASS, Fence, LOAD_CHECKPOINT, SAVE_CHECKPOINT, SUSPEND, TAKE_MARK, refuse_if_escaped,
+    storable,
+};
 use crate::store::Schema;
 use crate::store::command::{self, Value, Values};
-use crate::{Error, RowMessage, Tick, TransactionError};
+use crate::{Cause, Error, RowMessage, Tick};
+
+/// Makes the session read-only by default, unless it is a pooler's, which other clients share.
+///
+/// sqlx sets `extra_float_digits` as it logs in, and a pooler does not pass that on. `pg_settings` is
+/// slow, so the session keeps the answer.
+const MAKE_READ_ONLY: &str = "SELECT CASE WHEN coalesce(\
+         nullif(pg_catalog.current_setting('pgfleet.is_direct', true), ''), \
+         pg_catalog.set_config('pgfleet.is_direct', (SELECT (source = 'client')::text \
+             FROM pg_catalog.pg_settings WHERE name = 'extra_float_digits'), false))::boolean \
+     THEN pg_catalog.set_config('default_transaction_read_only', 'on', false) ELSE '' END";
+
+const MAKE_WRITABLE: &str = "RESET default_transaction_read_only";
 
 const ENDED_BY_SQLX: &str =
     "sqlx rolled the fenced transaction back, because a nested begin() failed or was dropped";
@@ -43,13 +62,12 @@ const ENDED_BY_SQLX: &str =
 /// ```
 ///
 /// `tx.begin()` makes a savepoint, and `SET TRANSACTION ISOLATION LEVEL` works as the first statement.
-/// `SET LOCAL ROLE` is fine too. Do not send `COMMIT` yourself or set `application_name`: that goes
-/// around the fence. Dropping it rolls it back.
+/// `SET LOCAL ROLE` is fine too. Dropping it rolls it back.
 ///
 /// # Panics
 ///
 /// If a nested `begin()` fails or is dropped before it returns, sqlx rolls the whole transaction back.
-/// Further statements would each commit on their own, unfenced, so `&mut *tx` panics from then on.
+/// `&mut *tx` panics from then on, and a function that already has the connection finds it read-only.
 #[must_use = "a transaction rolls back unless it is committed"]
 pub struct SqlxTransaction<P: SqlxPool> {
     fence: Fence,
@@ -64,50 +82,57 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         tick: &Tick,
         pool: &P,
     ) -> Result<Self, SqlxTransactionError<P::Error>> {
-        tick.connections.settle_doubts(tick).await.map_err(|error| match error {
-            TransactionError::Unavailable(why) => Unavailable(why),
-            other => Unavailable(other.to_string()),
-        })?;
-        let mut why = String::new();
+        tick.connections.settle_doubts(tick).await.map_err(Unavailable)?;
+        let mut why = Cause::from("");
         for _ in 0..3 {
             why = match timeout(SLOW, begin_in_turn(tick, pool)).await {
                 Ok(Ok(inner)) => {
-                    let Some(fence) = Fence::new(tick) else {
-                        P::give_back(inner);
-                        return Err(ClaimLost);
+                    let fence = match Fence::new(tick) {
+                        Ok(fence) => fence,
+                        Err(refusal) => {
+                            P::give_back(inner);
+                            return Err(refusal);
+                        }
                     };
                     let _loan = tick.pass.note_loan();
                     let mut tx = Self { fence, inner: Some(inner), is_mid_call: false, _loan };
-                    let Err(why) = tx.open().await else { return Ok(tx) };
-                    // That closes the connection, so that the pool opens another.
-                    tx.inner = None;
-                    why
+                    match tx.open().await {
+                        Ok(database) => {
+                            return tick.connections.database.check(&database).await.map(|()| tx);
+                        }
+                        Err(why) => {
+                            // That closes the connection, so that the pool opens another.
+                            tx.inner = None;
+                            why
+                        }
+                    }
                 }
-                Ok(Err(error)) if error.is_from_pool() => {
-                    return Err(Unavailable(error.to_string()));
+                Ok(Err(error)) if P::gave_none(&error) => {
+                    return Err(Unavailable(error.into_cause()));
                 }
                 // A pool that does not test its connections hands out dead ones.
-                Ok(Err(error)) => error.to_string(),
-                Err(_) => {
-                    return Err(Unavailable(format!("the pool gave no connection in {SLOW:?}")));
-                }
+                Ok(Err(error)) => error.into_cause(),
+                Err(_) => return Err(Unavailable(no_connection())),
             };
         }
         Err(Unavailable(why))
     }
 
-    /// Names the transaction, or says why its connection is of no use.
-    async fn open(&mut self) -> Result<(), String> {
-        let sql = format!("{}; SHOW transaction_read_only", self.fence.opening_sql());
+    /// Names the transaction and returns which database it is in, or says why its connection is of no use.
+    async fn open(&mut self) -> Result<String, Cause> {
+        // The chained transaction has no snapshot yet, and stays writable.
+        let sql = format!(
+            "SHOW transaction_read_only; {IDENTIFY}; {MAKE_READ_ONLY}; COMMIT AND CHAIN; {}",
+            self.fence.opening_sql()
+        );
         let answer = timeout(QUICK, self.connection().batch(sql)).await;
-        match answer.map_err(|_| format!("no answer in {QUICK:?}"))?.as_deref() {
-            Ok([role, is_read_only]) if is_read_only == "off" => {
+        match answer.map_err(|_| silence(QUICK))?.map_err(DriverError::into_cause)?.as_slice() {
+            [is_read_only, database, _, role] if is_read_only == "off" => {
                 self.fence.began_as(Some(role));
-                Ok(())
+                Ok(database.clone())
             }
             // After a failover it leads to the old server, whose checkpoints are stale.
-            Ok(_) => Err("the server is read-only".into()),
-            Err(error) => Err(error.to_string()),
+            _ => Err("the server is read-only".into()),
         }
     }
 
@@ -115,8 +140,8 @@ impl<P: SqlxPool> SqlxTransaction<P> {
     pub async fn checkpoint<T: DeserializeOwned>(
         &mut self,
     ) -> Result<Option<T>, SqlxTransactionError<P::Error>> {
-        let json = self.call(LOAD_CHECKPOINT, None).await?.text;
-        json.as_deref().map(serde_json::from_str).transpose().map_err(Checkpoint)
+        let text = self.call(LOAD_CHECKPOINT, None).await?.text;
+        text.as_deref().map(json::from_str).transpose().map_err(Checkpoint)
     }
 
     /// As [`Transaction::save_checkpoint`](crate::Transaction::save_checkpoint).
@@ -124,7 +149,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         &mut self,
         value: &T,
     ) -> Result<(), SqlxTransactionError<P::Error>> {
-        let json = serde_json::to_string(value).map_err(Checkpoint)?;
+        let json = self.fence.checkpoint_json(value)?;
         self.call(SAVE_CHECKPOINT, Some(json)).await.map(drop)
     }
 
@@ -174,7 +199,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
             self.connection().select(sql, params).await
         };
         let answer = timeout(SLOW, both).await;
-        let answer = answer.map_err(|_| Unavailable(format!("no answer in {SLOW:?}")))?;
+        let answer = answer.map_err(|_| Unavailable(silence(SLOW)))?;
         self.is_mid_call = false;
         answer.map_err(|error| SqlxTransactionError::refused(error, &self.fence.tick))
     }
@@ -185,10 +210,8 @@ impl<P: SqlxPool> SqlxTransaction<P> {
 
     fn check_usable(&mut self) -> Result<(), SqlxTransactionError<P::Error>> {
         if !self.connection().has_transaction() {
-            // A helper that kept its `&mut PgConnection` may have gone on writing.
-            return Err(OutcomeUnknown(format!(
-                "{ENDED_BY_SQLX}; any statement since then has committed on its own"
-            )));
+            // Behind a pooler, a helper that kept its `&mut PgConnection` may have gone on writing.
+            return Err(OutcomeUnknown(ENDED_BY_SQLX.into()));
         }
         if self.is_mid_call {
             return Err(Unavailable("an earlier call in this transaction was cut short".into()));
@@ -209,7 +232,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         self.check_usable()?;
         // sqlx believes that its transaction is still open. The chained one is empty, and is there
         // for sqlx to roll back as it returns the connection to the pool.
-        let sql = format!("{} AND CHAIN", self.fence.commit_sql(receipt));
+        let sql = format!("{MAKE_WRITABLE}; {} AND CHAIN", self.fence.commit_sql(receipt));
         self.fence.committing = true;
         let error = match timeout(SLOW, self.connection().batch(sql)).await {
             Ok(Ok(_)) => {
@@ -218,15 +241,20 @@ impl<P: SqlxPool> SqlxTransaction<P> {
                 return Ok(());
             }
             Ok(Err(error)) if error.is_refusal() => error,
-            Ok(Err(error)) => return Err(OutcomeUnknown(error.to_string())),
-            Err(_) => return Err(OutcomeUnknown(format!("no answer in {SLOW:?}"))),
+            Ok(Err(error)) => return Err(OutcomeUnknown(error.into_cause())),
+            Err(_) => return Err(OutcomeUnknown(silence(SLOW))),
         };
         self.fence.committing = false;
         Err(self.explain(error).await)
     }
 
-    async fn explain(&mut self, error: P::Error) -> SqlxTransactionError<P::Error> {
-        if error.server_error().is_some_and(|(sqlstate, _)| sqlstate == "40001") {
+    async fn explain(mut self, error: P::Error) -> SqlxTransactionError<P::Error> {
+        if error.sqlstate() == Some(ENDED_BY_PASS) {
+            let tick = self.fence.tick.clone();
+            self.rollback().await;
+            return refuse_if_escaped(&tick).err().unwrap_or(Aborted(error));
+        }
+        if error.sqlstate() == Some("40001") {
             let sql = format!("ROLLBACK; BEGIN; {}", self.fence.fresh_look_sql());
             if let Ok(Err(second)) = timeout(QUICK, self.connection().batch(sql)).await
                 && let ClaimLost = SqlxTransactionError::refused(second, &self.fence.tick)
@@ -239,9 +267,9 @@ impl<P: SqlxPool> SqlxTransaction<P> {
 
     /// Rolls back, and waits for the server to say so. Dropping does the same in the background.
     pub async fn rollback(mut self) {
-        if let Ok(true) = timeout(QUICK, roll_back(self.connection())).await {
-            self.inner.take().into_iter().for_each(P::give_back);
-            self.fence.ended();
+        if let Ok(Some(mark)) = timeout(QUICK, roll_back(self.connection())).await {
+            self.fence.rolled_back(&mark);
+            self.inner.take().into_iter().for_each(give_back_rolled_back::<P>);
         }
     }
 }
@@ -251,12 +279,20 @@ async fn begin_in_turn<P: SqlxPool>(tick: &Tick, pool: &P) -> Result<P::Transact
     pool.begin().await
 }
 
-/// Returns whether the server confirmed it.
-async fn roll_back(connection: &mut impl Connection) -> bool {
+/// Gives the mark, if the server confirmed the rollback.
+async fn roll_back(connection: &mut impl Connection) -> Option<String> {
     // The error of a statement that was dropped would pass for the rollback's.
     connection.drain().await;
     // As in `commit`, sqlx is left an empty transaction to end.
-    connection.has_transaction() && connection.batch("ROLLBACK; BEGIN".into()).await.is_ok()
+    let sql = format!("ROLLBACK; BEGIN; {TAKE_MARK}; {MAKE_WRITABLE}; COMMIT AND CHAIN");
+    connection.batch(sql).await.ok()?.pop()
+}
+
+/// Closes the connection instead if sqlx would not end the empty transaction.
+fn give_back_rolled_back<P: SqlxPool>(tx: P::Transaction) {
+    if tx.has_transaction() {
+        P::give_back(tx);
+    }
 }
 
 /// Runs a row message on a connection of the app.
@@ -267,7 +303,7 @@ pub(crate) async fn send_in(
 ) -> Result<u64, Error> {
     let query = |sql, params| async move {
         let selected = connection.as_connection().select(sql, params).await;
-        Ok(selected.map_err(error::translate)?.number)
+        Ok(selected.map_err(DriverError::into_answer)?.number)
     };
     command::check_and_apply(schema, message, query).await
 }
@@ -295,11 +331,9 @@ impl<P: SqlxPool> Drop for SqlxTransaction<P> {
     fn drop(&mut self) {
         if let Some(mut inner) = self.inner.take() {
             self.fence.abandon(async move {
-                let has_ended = roll_back(&mut *inner).await;
-                if has_ended {
-                    P::give_back(inner);
-                }
-                has_ended
+                let mark = roll_back(&mut *inner).await?;
+                give_back_rolled_back::<P>(inner);
+                Some(mark)
             });
         }
     }

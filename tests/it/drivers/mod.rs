@@ -1,6 +1,7 @@
 //! Writing through other drivers than tokio-postgres.
 
 mod diesel_example;
+mod handlers;
 mod receipts;
 
 // The same cases run on each version of sqlx.
@@ -8,6 +9,7 @@ mod receipts;
 mod sqlx_0_8 {
     use ::sqlx_0_8 as sqlx;
 
+    mod escapes;
     mod messages;
     mod pool;
     mod steps;
@@ -19,6 +21,7 @@ mod sqlx_0_8 {
 mod sqlx_0_9 {
     use ::sqlx;
 
+    mod escapes;
     mod macros;
     mod messages;
     mod pool;

@@ -205,6 +205,18 @@ async fn a_client_that_gives_up_its_login_is_not_taken_for_a_crash() {
 }
 
 #[tokio::test]
+async fn a_receipt_is_refused_outside_a_transaction() {
+    let db = TestDb::new().await;
+    let (sql, mut puppet) = (five_events(&db).await, Puppet::claim(&db).await);
+    let alone = puppet.tick(async |batch| {
+        let call = sql.execute("SELECT pgfleet.record_progress($1)", &[&batch.receipt]).await;
+        Err(sqlstate(call.map(drop)).into())
+    });
+    assert_eq!(alone.await.unwrap_err(), "25P01");
+    puppet.catch_up(&sql).await;
+}
+
+#[tokio::test]
 async fn text_that_is_no_receipt_is_refused() {
     let db = TestDb::new().await;
     let (sql, _puppet) = (five_events(&db).await, Puppet::claim(&db).await);

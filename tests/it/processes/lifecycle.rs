@@ -108,9 +108,11 @@ async fn a_restart_under_the_same_name_inherits_no_token() {
     let new = writer(&sql, old).await;
 
     assert_eq!(history(&sql).await, "a claimed, a expired, a claimed");
-    let fence = async |token: i64| sql.execute("SELECT pgfleet.fence($1)", &[&token]).await;
-    assert_eq!(fence(old).await.unwrap_err().code().unwrap().code(), "PF001");
+    let fence = async |token: i64| {
+        sql.batch_execute(&format!("BEGIN; SELECT pgfleet.fence({token}); COMMIT")).await
+    };
     fence(new).await.unwrap();
+    assert_eq!(fence(old).await.unwrap_err().code().unwrap().code(), "PF001");
 }
 
 /// Debian keeps it in a folder for each architecture, Fedora in `lib64`.

@@ -128,7 +128,7 @@ async fn a_dead_or_read_only_connection_is_replaced_and_a_useless_pool_is_unavai
     writing(&tick, &pool, 2).await.commit().await.unwrap();
 
     let why_not = async |pool: &PgPool| match tick.sqlx_transaction(pool).await {
-        Err(SqlxTransactionError::Unavailable(why)) => why,
+        Err(SqlxTransactionError::Unavailable(why)) => why.to_string(),
         other => panic!("{other:?}"),
     };
     let standby = db.url().parse::<PgConnectOptions>().unwrap();

@@ -4,8 +4,10 @@ use std::error::Error;
 use std::panic::AssertUnwindSafe;
 
 use futures_util::FutureExt;
-use pgfleet::SqlxTransactionError::{self, Aborted, ClaimLost, OutcomeUnknown, Unavailable};
-use pgfleet::{Drain, ManagerConfig, SqlxTransaction, StopReason, Tick, Wake};
+use pgfleet::FencedError::{Aborted, ClaimLost, OutcomeUnknown, Unavailable};
+use pgfleet::{
+    Drain, ManagerConfig, SqlxTransaction, SqlxTransactionError, StopReason, Tick, Wake,
+};
 
 use super::pool::{pool, write, writing};
 use super::sqlx::{self, Connection, Executor, PgPool, Row};
