@@ -125,7 +125,6 @@ impl KindCounts {
             State::Unserved => self.unserved,
             State::Suspended => self.suspended,
             State::Disabled => self.disabled,
-            State::Unknown => 0,
         }
     }
 }

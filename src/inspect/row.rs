@@ -146,7 +146,7 @@ impl Row {
             WaitReason::NoRoom => {
                 format!("no {other}replica has room for its weight of {}", self.weight)
             }
-            WaitReason::Pending | WaitReason::Unknown => return None,
+            WaitReason::Pending => return None,
         })
     }
 }

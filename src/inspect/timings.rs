@@ -56,8 +56,6 @@ impl TopQuery {
 }
 
 /// The slowest and the costliest rows, and the load of each replica and kind.
-///
-/// Replicas of version 0.1.0 store no timings.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Top {

@@ -14,20 +14,16 @@ macro_rules! words {
         #[non_exhaustive]
         pub enum $name {
             $($(#[$meaning])* #[serde(rename = $word)] $variant,)+
-            /// A word that a later version of the schema has added.
-            #[serde(rename = "unknown", other)]
-            Unknown,
         }
 
         impl $name {
-            /// Every word that this version knows.
+            /// Every word.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
             /// The word, as the views have it.
             pub fn as_str(self) -> &'static str {
                 match self {
                     $(Self::$variant => $word,)+
-                    Self::Unknown => "unknown",
                 }
             }
         }

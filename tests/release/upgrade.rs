@@ -52,6 +52,15 @@ async fn upgrade_under(release: Version) {
 
     // With no new replica up yet, only the migration can keep the old ones from their rows.
     frozen.signal(Signal::CONT);
+    let old_tokens =
+        "SELECT token FROM pgfleet.history WHERE event = 'claimed' AND replica = 'old-frozen'";
+    let replica = db.connect(REPLICA).await;
+    for token in db.column::<i64>(old_tokens).await {
+        let fenced =
+            replica.batch_execute(&format!("BEGIN; SELECT pgfleet.fence({token}); COMMIT")).await;
+        assert_eq!(fenced.unwrap_err().code().unwrap().code(), "PF001");
+        replica.batch_execute("ROLLBACK").await.unwrap();
+    }
     let late_starter = Replica::spawn(&db, release, "old-late", &[]);
     late_starter.logs("so upgrade it").await;
     assert!(!late_starter.stop().await);
