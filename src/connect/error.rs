@@ -136,11 +136,3 @@ pub(crate) fn pool_cause(error: PoolError) -> crate::Cause {
         other => crate::Cause::new(other),
     }
 }
-
-/// The whole message of a failed `pool.get()`.
-pub(crate) fn describe_pool(error: &PoolError) -> String {
-    match error {
-        PoolError::Backend(error) => describe(error),
-        other => other.to_string(),
-    }
-}

@@ -27,9 +27,7 @@ use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 use tokio_postgres::{Client, Config, Socket, config::SslMode as Wire, error::SqlState};
 
-pub(crate) use self::error::{
-    ConnStringError, ConnectError, cause, describe, describe_pool, pool_cause,
-};
+pub(crate) use self::error::{ConnStringError, ConnectError, cause, describe, pool_cause};
 use self::{
     error::{Cause, Failure},
     log::BackgroundLog,

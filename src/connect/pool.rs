@@ -19,7 +19,7 @@ use super::{ConnectError, Connector, describe};
 
 impl Connector {
     /// A pool that makes its connections through [`Self::connect`], on the runtime that calls
-    /// `get`. [`describe_pool`](super::describe_pool) tells why a `get` failed.
+    /// `get`. [`pool_cause`](super::pool_cause) tells why a `get` failed.
     pub(crate) fn pool(&self, role: &'static str, max_size: usize) -> Pool {
         let connect = Pooled { connector: self.clone(), role };
         let manager = Manager::from_connect(Config::new(), connect, ManagerConfig::default());

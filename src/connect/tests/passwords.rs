@@ -4,7 +4,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::{logs::Logs, *};
-use crate::connect::describe_pool;
+use crate::connect::pool_cause;
 
 /// A server on which the user `app` needs the password `first`, and a trusted superuser's client.
 async fn server() -> (TempPostgres, Client) {
@@ -94,11 +94,11 @@ async fn a_callback_that_fails_or_hangs_is_the_pools_error() {
     let connector = connector(&format!("host='{}' user=u", dir.path().display()));
     let fails = Arc::new(|| std::future::ready(Err("no token".into())).boxed());
     let error = connector.clone().password_source(fails).pool("test", 1).get().await.unwrap_err();
-    assert_eq!(describe_pool(&error), "the password callback failed: no token");
+    assert_eq!(&*pool_cause(error), "the password callback failed: no token");
 
     let hangs = Arc::new(|| std::future::pending().boxed());
     let error = connector.password_source(hangs).pool("test", 1).get().await.unwrap_err();
-    assert_eq!(describe_pool(&error), "the password callback gave no answer within 5s");
+    assert_eq!(&*pool_cause(error), "the password callback gave no answer within 5s");
 }
 
 #[tokio::test]
@@ -109,7 +109,7 @@ async fn a_pool_connects_under_its_role_or_tells_why_not() {
     assert_eq!(row.get::<_, &str>(0), "pooled");
 
     let error = as_app(&server, "password=wrong").pool("pooled", 1).get().await.unwrap_err();
-    assert_says(&describe_pool(&error), "password authentication failed");
+    assert_says(&pool_cause(error), "password authentication failed");
 }
 
 #[tokio::test]
