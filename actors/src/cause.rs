@@ -5,7 +5,10 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-/// What lies behind an error. It displays as, and dereferences to, the whole of what went wrong.
+use crate::secrets::mask;
+
+/// What lies behind an error. It displays as, and dereferences to, the whole of what went wrong,
+/// with secrets masked.
 ///
 /// If a driver reported it, the driver's error is the [`source`](Error::source), both of this and
 /// of the error that holds this. Two causes are equal if their words are.
@@ -35,7 +38,7 @@ impl From<String> for Cause {
 
 impl From<&str> for Cause {
     fn from(words: &str) -> Self {
-        Self { words: words.into(), source: None }
+        Self { words: mask(words).into(), source: None }
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use crate::BoxError;
 use crate::cause::{chain, describe_chain};
 use crate::row::LONGEST;
+use crate::secrets::mask;
 
 /// The most bytes of an error's text that are kept.
 const MOST_BYTES: usize = 2000;
@@ -65,12 +66,10 @@ impl Failure {
     }
 }
 
-/// One bounded line, without control characters or the passwords in URLs.
+/// One bounded line, without control characters or secrets.
 pub(crate) fn clean(text: &str) -> String {
     let mut line = String::new();
-    for c in
-        text.split_inclusive(char::is_whitespace).map(hide_password).collect::<String>().chars()
-    {
+    for c in mask(text).chars() {
         if line.len() >= MOST_BYTES {
             line.push('…');
             break;
@@ -78,16 +77,6 @@ pub(crate) fn clean(text: &str) -> String {
         if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
     }
     line
-}
-
-fn hide_password(word: &str) -> String {
-    let hidden = || {
-        let (scheme, rest) = word.split_once("://")?;
-        let (credentials, place) = rest.rsplit_once('@')?;
-        let (user, _) = credentials.split_once(':')?;
-        Some(format!("{scheme}://{user}:***@{place}"))
-    };
-    hidden().unwrap_or_else(|| word.to_owned())
 }
 
 #[cfg(test)]
@@ -114,7 +103,7 @@ mod tests {
     #[test]
     fn the_text_is_one_bounded_line_without_passwords() {
         assert_eq!(clean("a\0\n\x1b[0m"), "a\\u{0}\\n\\u{1b}[0m");
-        assert_eq!(clean("at amqp://me:s@cret@host/q now"), "at amqp://me:***@host/q now");
+        assert_eq!(clean("at amqp://me:s@cret@host/q now"), "at amqp://***@host/q now");
         assert!(clean(&"é".repeat(100_000)).len() < MOST_BYTES + 16);
     }
 }

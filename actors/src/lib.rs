@@ -37,6 +37,7 @@ mod retry;
 pub mod row;
 mod row_log;
 mod run;
+pub mod secrets;
 mod session;
 mod setup;
 #[cfg(feature = "sim")]

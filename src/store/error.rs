@@ -1,5 +1,7 @@
 //! Sorts the driver's errors into ours.
 
+use pgfleet_actors::secrets::without_input;
+
 use crate::connect::{cause, describe};
 use crate::{Cause, Error};
 
@@ -34,6 +36,7 @@ pub(crate) fn translate_refusal(
     message: String,
     error: impl std::error::Error + Send + Sync + 'static,
 ) -> Error {
+    let message = without_input(sqlstate, &message);
     // The DETAIL of a violated constraint quotes the row, and a config may hold credentials.
     let quotes_row = sqlstate.starts_with("23");
     sort(sqlstate, if quotes_row { message.into() } else { Cause::worded(message, error) })

@@ -242,7 +242,7 @@ impl TestInstance {
         let (kind, key, slot) = (&*hold.kind, &*hold.key, hold.slot.map(i64::from));
         let params = [(&kind as _, Type::TEXT), (&key as _, Type::TEXT), (&slot as _, Type::INT8)];
         match self.connections.get().await?.query_typed(&sql, &params).await?.first() {
-            Some(row) => Ok(Some(serde_json::from_str(row.try_get(0)?)?)),
+            Some(row) => Ok(Some(pgfleet_actors::json::from_str(row.try_get(0)?)?)),
             None => Ok(None),
         }
     }

@@ -91,19 +91,13 @@ async fn a_failure_gives_its_cause_once() {
     let fleet = replica(db.url(), "a", LONG).worker_fn("job", fail).start().await.unwrap();
     let mut events = fleet.send(Subscribe).await.unwrap();
     let aborted = "the transaction was aborted: duplicate key value violates unique constraint \
-                   \"once_n_key\" (detail: Key (n)=(1) already exists.)";
+                   \"once_n_key\"";
     for (row, expected) in [
         ("aborted", aborted),
         ("wrapped", aborted),
         ("driver", "db error: ERROR: division by zero"),
-        (
-            "config",
-            "the row's config is not valid: invalid type: map, expected a boolean at line 1 column 0",
-        ),
-        (
-            "checkpoint",
-            "the checkpoint is not valid: invalid type: integer `7`, expected a boolean at line 1 column 1",
-        ),
+        ("config", "the row's config is not valid: invalid type: map, expected a boolean"),
+        ("checkpoint", "the checkpoint is not valid: invalid type: integer, expected a boolean"),
     ] {
         fleet.send(Declare::new("job", row)).await.unwrap();
         let error = loop {

@@ -28,5 +28,6 @@ mod single_tick;
 mod temp_postgres;
 #[cfg(target_os = "linux")]
 mod temp_postgres_cleanup;
+mod values;
 mod views;
 mod waking;

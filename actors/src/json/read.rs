@@ -1,25 +1,61 @@
 //! Reads JSON as `serde_json` does, except that no number changes.
 //!
-//! `serde_json` turns every fraction into an `f64`, and not always the nearest. Its features that
-//! avoid this would change how the app parses its own JSON. So this hands `serde_json` one value at
-//! a time, and reads the numbers itself from their text.
+//! `serde_json` turns every fraction into an `f64`. Its feature that avoids this would change how the
+//! app parses its own JSON. So this hands `serde_json` one value at a time, and reads the numbers
+//! itself from their text.
 
 use std::fmt;
 
 use serde::de::{
-    self, DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess,
-    VariantAccess, Visitor,
+    self, Deserialize, DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, MapAccess,
+    SeqAccess, VariantAccess, Visitor,
 };
 use serde_json::de::StrRead;
 use serde_json::value::RawValue;
-use serde_json::{Error, Number};
+use serde_json::{Error, Number, Value};
 
-/// The deepest nesting that is read, as in `serde_json`. It keeps the stack from overflowing.
-const MOST_LEVELS: u8 = 128;
+use super::{MOST_LEVELS, misfit, too_deep};
 
-/// Reads one valid JSON value, with no space around it.
+/// The most numbers that one value is read again for; see [`Context::floats`].
+const MOST_RETRIES: usize = 100;
+
+/// Reads one valid JSON value, with no space around it. An error names the field and the types.
 pub fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
-    T::deserialize(Exact { text, levels_left: MOST_LEVELS })
+    T::deserialize(Exact::new(text, &[])).or_else(|_| read_again(text))
+}
+
+/// The slow way, which keeps track of the field that it is in.
+#[cold]
+fn read_again<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+    let mut floats = Vec::new();
+    loop {
+        let error = match serde_path_to_error::deserialize(Exact::new(text, &floats)) {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        let message = misfit::message(error.inner());
+        match misfit::string_for_float(&message).map(str::to_owned) {
+            Some(found) if floats.len() < MOST_RETRIES && !floats.contains(&found) => {
+                floats.push(found);
+            }
+            _ => {
+                let whole = Value::deserialize(Exact::new(text, &[]));
+                let why = match whole {
+                    Ok(_) if is_ours::<T>() => {
+                        misfit::explain(&message, error.path(), &Value::Null)
+                    }
+                    Ok(whole) => misfit::explain(&message, error.path(), &whole),
+                    Err(unreadable) => misfit::message(&unreadable),
+                };
+                return Err(de::Error::custom(why));
+            }
+        }
+    }
+}
+
+/// The library's own types quote only what is no secret, such as a cron expression.
+fn is_ours<T>() -> bool {
+    std::any::type_name::<T>().trim_start_matches("core::option::Option<").starts_with("pgfleet::")
 }
 
 /// As [`from_str`], for text that may not be UTF-8, as from a database in `SQL_ASCII`.
@@ -31,10 +67,27 @@ pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
 #[derive(Clone, Copy)]
 struct Exact<'de> {
     text: &'de str,
+    context: Context<'de>,
+}
+
+#[derive(Clone, Copy)]
+struct Context<'de> {
     levels_left: u8,
+    /// The values to give as floats where they would be strings. serde reads the fields of a tagged
+    /// enum or a flattened struct before it knows their types, so only its error shows that a long
+    /// number or a NaN was meant for a float.
+    floats: &'de [String],
 }
 
 impl<'de> Exact<'de> {
+    fn new(text: &'de str, floats: &'de [String]) -> Self {
+        Self { text, context: Context { levels_left: MOST_LEVELS, floats } }
+    }
+
+    fn is_wanted_as_float(self) -> bool {
+        self.context.floats.iter().any(|float| float == self.text.trim_matches('"'))
+    }
+
     fn is_number(self) -> bool {
         self.text.starts_with(|first: char| first == '-' || first.is_ascii_digit())
     }
@@ -44,11 +97,10 @@ impl<'de> Exact<'de> {
     }
 
     /// Makes a visitor get the values inside this one as `Exact` too.
-    fn nest<V>(self, visitor: V) -> Result<Nested<V>, Error> {
-        let levels_left = self.levels_left.checked_sub(1);
-        let levels_left =
-            levels_left.ok_or_else(|| de::Error::custom("recursion limit exceeded"))?;
-        Ok(Nested { inner: visitor, levels_left })
+    fn nest<V>(self, visitor: V) -> Result<Nested<'de, V>, Error> {
+        let levels_left = self.context.levels_left.checked_sub(1);
+        let levels_left = levels_left.ok_or_else(|| de::Error::custom(too_deep()))?;
+        Ok(Nested { inner: visitor, context: Context { levels_left, ..self.context } })
     }
 
     /// The nearest float. Postgres writes those that JSON lacks as strings.
@@ -113,6 +165,10 @@ impl<'de> Deserializer<'de> for Exact<'de> {
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         if self.text.starts_with(['[', '{']) {
             self.plain().deserialize_any(self.nest(visitor)?)
+        } else if self.is_wanted_as_float()
+            && let Some(float) = self.float()?
+        {
+            visitor.visit_f64(float)
         } else if !self.is_number() {
             self.plain().deserialize_any(visitor)
         } else if let Ok(integer) = self.text.parse() {
@@ -198,31 +254,29 @@ impl<'de> Deserializer<'de> for Exact<'de> {
 }
 
 /// Wraps each of serde's go-betweens on the way down to the next value, which is then `Exact`.
-struct Nested<T> {
+struct Nested<'de, T> {
     inner: T,
-    levels_left: u8,
+    context: Context<'de>,
 }
 
-impl<T> Nested<T> {
-    fn wrap<U>(&self, inner: U) -> Nested<U> {
-        Nested { inner, levels_left: self.levels_left }
+impl<'de, T> Nested<'de, T> {
+    fn wrap<U>(&self, inner: U) -> Nested<'de, U> {
+        Nested { inner, context: self.context }
     }
 }
 
-impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Nested<S> {
+impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Nested<'de, S> {
     type Value = S::Value;
 
     fn deserialize<D: Deserializer<'de>>(self, plain: D) -> Result<S::Value, D::Error> {
-        let text = <&RawValue as de::Deserialize>::deserialize(plain)?.get();
-        self.inner.deserialize(Exact { text, levels_left: self.levels_left }).map_err(|error| {
-            // Its place counts from the start of this value. The outermost one gives the real place.
-            let place = format!(" at line {} column {}", error.line(), error.column());
-            de::Error::custom(error.to_string().trim_end_matches(&place))
-        })
+        let text = <&RawValue>::deserialize(plain)?.get();
+        self.inner
+            .deserialize(Exact { text, context: self.context })
+            .map_err(|error| de::Error::custom(misfit::message(&error)))
     }
 }
 
-impl<'de, V: Visitor<'de>> Visitor<'de> for Nested<V> {
+impl<'de, V: Visitor<'de>> Visitor<'de> for Nested<'de, V> {
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -245,7 +299,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Nested<V> {
     }
 }
 
-impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Nested<A> {
+impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Nested<'de, A> {
     type Error = A::Error;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
@@ -256,7 +310,7 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Nested<A> {
     }
 }
 
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for Nested<A> {
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for Nested<'de, A> {
     type Error = A::Error;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
@@ -271,20 +325,20 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Nested<A> {
     }
 }
 
-impl<'de, A: EnumAccess<'de>> EnumAccess<'de> for Nested<A> {
+impl<'de, A: EnumAccess<'de>> EnumAccess<'de> for Nested<'de, A> {
     type Error = A::Error;
-    type Variant = Nested<A::Variant>;
+    type Variant = Nested<'de, A::Variant>;
 
     fn variant_seed<S: DeserializeSeed<'de>>(
         self,
         seed: S,
     ) -> Result<(S::Value, Self::Variant), A::Error> {
         let (name, inner) = self.inner.variant_seed(seed)?;
-        Ok((name, Nested { inner, levels_left: self.levels_left }))
+        Ok((name, Nested { inner, context: self.context }))
     }
 }
 
-impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Nested<A> {
+impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Nested<'de, A> {
     type Error = A::Error;
 
     fn unit_variant(self) -> Result<(), A::Error> {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::from_str;
+use super::{from_str, to_string};
 
 #[test]
 fn every_float_is_read_back_from_its_shortest_text() {
@@ -17,6 +17,13 @@ fn every_float_is_read_back_from_its_shortest_text() {
         assert_eq!(from_str::<[f64; 1]>(&text).unwrap(), [float]);
         assert_eq!(from_str::<Value>(&text).unwrap(), json!([float]));
     }
+}
+
+#[test]
+fn a_large_float_is_written_with_its_point() {
+    let floats = (1e16, -1.2345678901234568e17, 1.5e-7, 1e13_f32, 0.1_f32);
+    let text = "[10000000000000000.0,-123456789012345680.0,1.5e-7,10000000000000.0,0.1]";
+    assert_eq!(to_string(&floats).unwrap(), text);
 }
 
 #[test]
@@ -81,11 +88,37 @@ fn every_shape_of_type_is_read_as_serde_json_reads_it() {
 }
 
 #[test]
-fn what_does_not_fit_is_an_error_that_says_where() {
-    let error = from_str::<Vec<Vec<u8>>>(r#"[[1], [2, "three"]]"#).unwrap_err().to_string();
-    assert!(error.contains("\"three\", expected u8 at line 1 column 1"), "{error}");
+fn what_does_not_fit_is_an_error_that_says_where_and_quotes_no_value() {
+    #[derive(Debug, Deserialize)]
+    #[serde(try_from = "String")]
+    struct Link;
+    impl TryFrom<String> for Link {
+        type Error = String;
+        fn try_from(text: String) -> Result<Self, String> {
+            Err(format!("{text:?}, or {}, has no scheme", text.to_uppercase()))
+        }
+    }
+    fn error<T: serde::de::DeserializeOwned>(text: &str) -> String {
+        from_str::<T>(text).err().unwrap().to_string()
+    }
+    assert_eq!(
+        error::<Vec<Vec<u8>>>(r#"[[1], [2, "a\", expected b"]]"#),
+        "field `[1][1]`: invalid type: string, expected u8"
+    );
+    assert_eq!(error::<u8>("4242"), "invalid value: integer, expected u8");
+    assert_eq!(error::<f64>(r#""0.5""#), "invalid type: string, expected f64");
+    assert_eq!(
+        error::<[Link; 1]>(
+            r#"["a b\nc"]"#
+        ),
+        "field `[0]`: *** or *** has no scheme"
+    );
+    assert_eq!(
+        error::<BTreeMap<String, bool>>(r#"{"ann@a.test": 1.5}"#),
+        "field `***`: invalid type: floating point, expected a boolean"
+    );
     assert!(from_str::<f64>("1e400").unwrap_err().to_string().contains("too large"));
     assert!(from_str::<f32>("1e39").is_err());
     let deep = "[".repeat(5_000) + &"]".repeat(5_000);
-    assert!(from_str::<Value>(&deep).unwrap_err().to_string().contains("recursion limit"));
+    assert!(from_str::<Value>(&deep).unwrap_err().to_string().contains("128 levels"));
 }
