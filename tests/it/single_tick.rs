@@ -161,9 +161,13 @@ async fn a_schedule_fires_at_once_from_an_old_checkpoint() {
     let mut instance = TestInstance::claim(builder, yearly).await.unwrap();
     let sql = db.client().await;
     sql.batch_execute("CREATE TABLE log ()").await.unwrap();
-    instance.set_checkpoint(&serde_json::json!({"after": "2000-01-01T00:00:00Z"})).await.unwrap();
-    for _ in 0..2 {
-        instance.tick().await.unwrap();
-        assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM log").await, 1);
+    let old = serde_json::json!({"after": "2000-01-01T00:00:00Z"});
+    // The second time, the worker has already read its checkpoint.
+    for firings in [1, 2] {
+        instance.set_checkpoint(&old).await.unwrap();
+        for _ in 0..2 {
+            instance.tick().await.unwrap();
+            assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM log").await, firings);
+        }
     }
 }

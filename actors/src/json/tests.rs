@@ -107,12 +107,7 @@ fn what_does_not_fit_is_an_error_that_says_where_and_quotes_no_value() {
     );
     assert_eq!(error::<u8>("4242"), "invalid value: integer, expected u8");
     assert_eq!(error::<f64>(r#""0.5""#), "invalid type: string, expected f64");
-    assert_eq!(
-        error::<[Link; 1]>(
-            r#"["a b\nc"]"#
-        ),
-        "field `[0]`: *** or *** has no scheme"
-    );
+    assert_eq!(error::<[Link; 1]>(r#"["a b\nc"]"#), "field `[0]`: *** or *** has no scheme");
     assert_eq!(
         error::<BTreeMap<String, bool>>(r#"{"ann@a.test": 1.5}"#),
         "field `***`: invalid type: floating point, expected a boolean"
