@@ -77,10 +77,11 @@ fn mask_input(text: &str) -> String {
 }
 
 /// A message of Postgres, in any language, less the input that it quotes if it is about bad data.
-/// Code 22023 is about a function's argument or a setting, which it names.
 pub fn without_input(sqlstate: &str, message: &str) -> String {
+    // These quote the name of an encoding, an argument or a setting.
+    let quotes_name = matches!(sqlstate, "22021" | "22P05" | "22023");
     let quotes_input =
-        sqlstate.starts_with("22") && sqlstate != "22023" && !message.starts_with("pgfleet: ");
+        sqlstate.starts_with("22") && !quotes_name && !message.starts_with("pgfleet: ");
     if quotes_input { mask_quoted(message) } else { message.to_owned() }
 }
 

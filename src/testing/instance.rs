@@ -247,9 +247,12 @@ impl TestInstance {
         }
     }
 
-    /// Saves a checkpoint, as an earlier holder might have left it. Call it before the first tick,
-    /// as a worker may keep what it has read.
+    /// Saves a checkpoint, as an earlier holder might have left it. A worker may keep what it
+    /// has read, so one that is already built is stopped as for a move, and the next tick builds another.
     pub async fn set_checkpoint<T: Serialize + ?Sized>(&self, value: &T) -> Result<(), BoxError> {
+        if let Some(mut worker) = self.worker.lock().await.take() {
+            worker.stop(StopReason::Moved).await;
+        }
         let tx = Tick::new(self.pass.clone(), self.connections.clone()).transaction().await?;
         tx.save_checkpoint(value).await?;
         Ok(tx.commit().await?)

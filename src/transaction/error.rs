@@ -3,6 +3,7 @@
 use std::fmt;
 
 use pgfleet_actors::is_retryable_sqlstate;
+use pgfleet_actors::secrets::{mask, without_input};
 use tokio_postgres::error::Severity;
 
 use crate::connect::describe;
@@ -100,7 +101,7 @@ impl<E: DriverError> fmt::Display for FencedError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ClaimLost => f.write_str("the claim is lost; nothing was committed"),
-            Self::Aborted(error) => write!(f, "the transaction was aborted: {}", error.describe()),
+            Self::Aborted(error) => write!(f, "the transaction was aborted: {}", error.masked()),
             Self::OutcomeUnknown(why) => {
                 write!(f, "the commit may or may not have taken effect: {why}")
             }
@@ -119,7 +120,7 @@ impl<E: DriverError> fmt::Debug for FencedError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ClaimLost => f.write_str("ClaimLost"),
-            Self::Aborted(error) => f.debug_tuple("Aborted").field(&error.describe()).finish(),
+            Self::Aborted(error) => f.debug_tuple("Aborted").field(&error.masked()).finish(),
             Self::OutcomeUnknown(why) => f.debug_tuple("OutcomeUnknown").field(why).finish(),
             Self::Unavailable(why) => f.debug_tuple("Unavailable").field(why).finish(),
             Self::Checkpoint(error) => f.debug_tuple("Checkpoint").field(error).finish(),
@@ -154,6 +155,11 @@ pub trait DriverError: std::error::Error + Send + Sync + Sized + 'static {
     /// Its whole message.
     fn describe(&self) -> String;
 
+    /// Its message, without the input that it quotes or any secret.
+    fn masked(&self) -> String {
+        mask(&without_input(self.sqlstate().unwrap_or_default(), &self.describe()))
+    }
+
     fn sqlstate(&self) -> Option<&str> {
         self.server_error().map(|(sqlstate, _)| sqlstate)
     }
@@ -165,7 +171,7 @@ pub trait DriverError: std::error::Error + Send + Sync + Sized + 'static {
     }
 
     fn into_cause(self) -> Cause {
-        Cause::worded(self.describe(), self)
+        Cause::worded(self.masked(), self)
     }
 
     /// The answer to a row message.

@@ -68,6 +68,18 @@ async fn one_worker_serves_every_tick_and_the_next_holder_goes_on_from_its_check
 }
 
 #[tokio::test]
+async fn setting_the_checkpoint_replaces_a_worker_that_may_have_kept_the_old_one() {
+    let db = TestDb::new().await;
+    let (builder, mut farewells) = adder(&db);
+    let mut instance = TestInstance::claim(builder, row()).await.unwrap();
+    instance.tick().await.unwrap();
+    instance.set_checkpoint(&100).await.unwrap();
+    assert_eq!(farewells.try_recv(), Ok((1, StopReason::Moved)));
+    instance.tick().await.unwrap();
+    assert_eq!(instance.checkpoint().await.unwrap(), Some(105));
+}
+
+#[tokio::test]
 async fn a_lost_claim_meets_the_fence_and_frees_the_row() {
     let db = TestDb::new().await;
     let mut old = TestInstance::claim(adder(&db).0, row()).await.unwrap();
@@ -161,13 +173,9 @@ async fn a_schedule_fires_at_once_from_an_old_checkpoint() {
     let mut instance = TestInstance::claim(builder, yearly).await.unwrap();
     let sql = db.client().await;
     sql.batch_execute("CREATE TABLE log ()").await.unwrap();
-    let old = serde_json::json!({"after": "2000-01-01T00:00:00Z"});
-    // The second time, the worker has already read its checkpoint.
-    for firings in [1, 2] {
-        instance.set_checkpoint(&old).await.unwrap();
-        for _ in 0..2 {
-            instance.tick().await.unwrap();
-            assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM log").await, firings);
-        }
+    instance.set_checkpoint(&serde_json::json!({"after": "2000-01-01T00:00:00Z"})).await.unwrap();
+    for _ in 0..2 {
+        instance.tick().await.unwrap();
+        assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM log").await, 1);
     }
 }
