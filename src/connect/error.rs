@@ -4,7 +4,7 @@ use std::{fmt::Write, io, time::Duration};
 
 use deadpool_postgres::PoolError;
 use pgfleet_actors::describe_chain;
-use tokio_postgres::error::SqlState;
+use tokio_postgres::error::{Severity, SqlState};
 
 use super::BoxError;
 
@@ -104,7 +104,7 @@ fn summarize(failures: &[Failure]) -> String {
     }
 }
 
-/// The whole message of an error: the server's own with its detail and hint, or the I/O cause.
+/// The whole message of an error: the server's own with its hint, or the I/O cause.
 pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
     if let Some(cause) = super::pool::connect_error(error) {
         return cause.to_string();
@@ -116,7 +116,9 @@ pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
         };
     };
     let mut text = server.message().to_owned();
-    for (label, part) in [("detail", server.detail()), ("hint", server.hint())] {
+    // The detail of a statement's error can quote a row. That of a refused login cannot.
+    let detail = server.detail().filter(|_| server.parsed_severity() == Some(Severity::Fatal));
+    for (label, part) in [("detail", detail), ("hint", server.hint())] {
         if let Some(part) = part {
             let _ = write!(text, " ({label}: {part})");
         }

@@ -156,10 +156,10 @@ async fn the_session_has_the_settings_that_were_given() {
 }
 
 #[tokio::test]
-async fn a_server_error_is_described_with_its_detail_and_hint() {
+async fn a_server_error_is_described_with_its_hint_and_without_its_detail() {
     let server = trusting().start().unwrap();
     let client = open(&connector(&local(&[server.port()], ""))).await.unwrap();
     let raise = "DO $$ BEGIN RAISE 'no' USING DETAIL = 'why', HINT = 'how'; END $$";
     let error = client.batch_execute(raise).await.unwrap_err();
-    assert_eq!(describe(&error), "no (detail: why) (hint: how)");
+    assert_eq!(describe(&error), "no (hint: how)");
 }

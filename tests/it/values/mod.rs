@@ -2,4 +2,3 @@
 
 mod round_trips;
 mod secrets;
-mod upgrade;
