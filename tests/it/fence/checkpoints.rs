@@ -167,7 +167,7 @@ async fn failures_and_a_named_retry_time_survive_a_handoff() {
     let mut b = Holder::start(replica(db.url(), "b", LONG)).await;
     assert!(holds(&b.fleet, &["x"]).await.instances[0].failures > 0);
     let error: String = value(&sql, "SELECT last_error FROM pgfleet.worker_state").await;
-    assert_eq!(error, "retry after 2s: 429 from\\nhttps://me:***@api");
+    assert_eq!(error, "retry after 2s: 429 from\\nhttps://***@api");
     b.fleet.send(Wake::new("job", "x")).await.unwrap();
     b.tick().await;
     assert!(failed_at.elapsed() >= DELAY, "{:?}", failed_at.elapsed());
