@@ -209,7 +209,7 @@ pub(super) async fn check_counts(
 }
 
 /// From this column and the next.
-fn count_at(row: &tokio_postgres::Row, at: usize) -> Result<Count, BoxError> {
+pub(super) fn count_at(row: &tokio_postgres::Row, at: usize) -> Result<Count, BoxError> {
     let (ids, xor): (i64, Option<i64>) = (row.try_get(at)?, row.try_get(at + 1)?);
     Ok(Count { ids: ids.unsigned_abs(), xor: xor.unwrap_or(0) as u16 })
 }

@@ -6,11 +6,10 @@ use super::catalog::Catalog;
 use super::database::{Database, into_error};
 use super::position::Position;
 use super::resume::resume;
-use super::source::Source;
-use super::{Cursor, Table, audit, json};
+use super::{Cursor, Table, json};
+use crate::Error;
 use crate::step::{Params, quote};
 use crate::store::translate;
-use crate::{BoxError, Error};
 
 /// A cursor's row, with its checkpoint.
 #[derive(Clone)]
@@ -59,27 +58,10 @@ impl Declared {
         let stored = self.position.clone().unwrap_or_default();
         let resumed =
             resume(&mut Database::Client(client), catalog, &self.cursor, &stored, None).await;
-        resumed.map(|resumed| resumed.position).map_err(|error| self.blame(error))
-    }
-
-    /// Refuses a position that counts rows as passed which it has not delivered. It reads them all.
-    pub(super) async fn check_counts(
-        &self,
-        client: &Client,
-        catalog: &Catalog,
-        position: &Position,
-    ) -> Result<(), Error> {
-        let (mut database, source) =
-            (Database::Client(client), Source::new(catalog, &self.cursor)?);
-        let checked = audit::check_counts(&mut database, &source, position, i64::MIN..=i64::MAX);
-        checked.await.map_err(|error| self.blame(error))
-    }
-
-    fn blame(&self, error: BoxError) -> Error {
-        match into_error(error) {
+        resumed.map(|resumed| resumed.position).map_err(|error| match into_error(error) {
             Error::Invalid(why) => self.refusal(&why),
             error => error,
-        }
+        })
     }
 
     pub(super) fn refusal(&self, why: &str) -> Error {

@@ -2,18 +2,25 @@
 
 use tokio_postgres::Client;
 
-use super::database::{Database, into_error};
+use super::database::{Database, array, into_error};
 use super::declared::{Declared, describe, value};
 use super::source::Source;
 use super::{Start, needs, rule};
 use crate::Error;
 use crate::step::{Params, quote};
 
+/// The gaps of a filtered cursor or a shard are full of other cursors' rows, so only those among
+/// this many of its newest ids are searched.
+const NEWEST_IDS: i64 = 10_000;
+
 /// Counts the committed rows that this cursor has yet to deliver. `schema` is the fleet's.
 ///
 /// It goes by the stored checkpoint, so it works from any process, and while the row is suspended
 /// or unheld. It takes time in proportion to the lag. Whatever stops the cursor because rows are in
 /// doubt is an error here too, and so is row security that may hide rows from `client`.
+///
+/// For a filtered cursor or a shard, a row that came with an old transaction id counts only if its
+/// id is within 10,000 of the highest that was delivered, or above it.
 pub async fn lag(client: &Client, schema: &str, kind: &str, key: &str) -> Result<u64, Error> {
     lag_up_to(client, schema, kind, key, u64::MAX).await
 }
@@ -53,20 +60,26 @@ pub(crate) async fn lag_up_to(
                 Some(since) if position.is_finishing_old_rows() => since.xmin.min(seen.xmin),
                 _ => seen.xmin,
             };
-            let mut recent =
-                format!("{xid} >= {} OR {id} > {}::bigint", params.add(from), params.add(highest));
-            // A shard's or a filter's gaps are full of other cursors' rows.
-            let is_whole = row.cursor.shard.is_none() && source.filter.is_empty();
-            for gap in position.delivered.gaps().into_iter().filter(|_| is_whole) {
-                let (low, high) = (params.add(gap.start()), params.add(gap.end()));
-                recent += &format!(" OR {id} BETWEEN {low}::bigint AND {high}::bigint");
-            }
-            recent
+            format!("{xid} >= {} OR {id} > {}::bigint", params.add(from), params.add(highest))
         }
         _ => "true".to_owned(),
     };
+    // Rows that came with an old transaction id are in the gaps between the delivered ids.
+    let is_whole = row.cursor.shard.is_none() && source.filter.is_empty();
+    let highest = position.highest_id.unwrap_or(i64::MIN);
+    let lowest = if is_whole { i64::MIN } else { highest.saturating_sub(NEWEST_IDS) };
+    let gaps = position.delivered.gaps().into_iter();
+    let (lows, highs): (Vec<_>, Vec<_>) =
+        gaps.map(|gap| (lowest.max(*gap.start()), highest.min(*gap.end()))).unzip();
+    let (lows, highs) = (params.add(array(lows)), params.add(array(highs)));
     let sql = format!(
-        "SELECT count(*) FROM (SELECT FROM {table} WHERE {filter} AND ({recent}) AND NOT {passed} LIMIT {}) waiting",
+        "SELECT count(*) FROM (
+             SELECT FROM {table} WHERE {filter} AND ({recent}) AND NOT {passed}
+             UNION ALL
+             SELECT FROM unnest({lows}::bigint[], {highs}::bigint[]) \"pgfleet gap\" (low, high), LATERAL (
+                 SELECT FROM {table} WHERE {id} BETWEEN \"pgfleet gap\".low AND \"pgfleet gap\".high
+                   AND ({filter} AND NOT ({recent})) IS TRUE OFFSET 0) stray
+             LIMIT {}) waiting",
         i64::try_from(most).map_or("ALL".to_owned(), |most| most.to_string())
     );
     Ok(value::<i64>(client, &sql, &params).await?.unsigned_abs())

@@ -9,6 +9,7 @@ use tokio_postgres::types::FromSqlOwned;
 
 use crate::Error;
 use crate::cursor::catalog::Catalog;
+use crate::cursor::database::array;
 use crate::cursor::declared::{Declared, query, value};
 use crate::cursor::{Cursor, Table};
 use crate::step::{Params, quote};
@@ -22,6 +23,9 @@ pub(super) struct Followers {
     pub(super) rows: Vec<Declared>,
 }
 
+/// The kind and key of each cursor, and whether several schemas have a table of the name that it gives.
+type Keys = BTreeMap<(String, String), bool>;
+
 /// Finds them. The second result is a condition that holds until one of those fleets' cursors is
 /// declared, changed or rewound.
 pub(super) async fn find(
@@ -30,8 +34,7 @@ pub(super) async fn find(
     catalog: &Catalog,
 ) -> Result<(Vec<Followers>, String), Error> {
     let related = related_tables(client, catalog).await?;
-    let oids: Vec<_> = related.keys().map(u32::to_string).collect();
-    let oids = format!("{{{}}}", oids.join(","));
+    let oids = array(related.keys());
     let mut schemas = other_fleets(client, own_schema, catalog, &oids).await?;
     schemas.push(own_schema.to_owned());
 
@@ -48,9 +51,14 @@ pub(super) async fn find(
             let mut params = Params::default();
             let which = format!(
                 "(w.kind, w.key) IN (SELECT k ->> 0, k ->> 1 FROM jsonb_array_elements({}::jsonb) k)",
-                params.add(json!(keys))
+                params.add(json!(Vec::from_iter(keys.keys())))
             );
-            let rows = Declared::read(client, (schema, "worker"), &which, &params).await?;
+            let mut rows = Declared::read(client, (schema, "worker"), &which, &params).await?;
+            for Declared { kind, key, position, .. } in &mut rows {
+                // Until such a cursor has run, nothing says which table its starting point is in.
+                let is_ambiguous = keys.get(&(kind.clone(), key.clone())) == Some(&true);
+                position.take_if(|position| is_ambiguous && position.table.is_none());
+            }
             let are_own = schema == own_schema && *oid == catalog.oid;
             found.push(Followers { table: table.clone(), are_own, rows });
         }
@@ -113,17 +121,19 @@ async fn keys_by_table(
     schema: &str,
     catalog: &Catalog,
     related: &str,
-) -> Result<BTreeMap<u32, Vec<(String, String)>>, Error> {
+) -> Result<BTreeMap<u32, Keys>, Error> {
     let sql = include_str!("followers.sql").replace("{{schema}}", &quote(schema));
     let mut params = Params::default();
     params.add(related);
     params.add(&catalog.identity);
-    let mut keys = BTreeMap::<_, Vec<_>>::new();
+    let mut keys = BTreeMap::<_, Keys>::new();
     for row in &query(client, &sql, &params).await? {
         let (kind, key): (String, String) = (get(row, 0)?, get(row, 1)?);
         if let Some(oid) = get(row, 2)? {
-            keys.entry(oid).or_default().push((kind, key));
-        } else if get(row, 4)? || serde_json::from_str::<Cursor>(&get::<String>(row, 3)?).is_ok() {
+            keys.entry(oid).or_default().insert((kind, key), get(row, 3)?);
+        } else if get(row, 5)?
+            || pgfleet_actors::json::from_str::<Cursor>(&get::<String>(row, 4)?).is_ok()
+        {
             return Err(Error::Invalid(format!(
                 "row {key:?} of kind {kind:?} in the schema {schema:?} looks like a cursor, but its \
                  config names no table, so it may be meant for {}. Correct its `follow` and \

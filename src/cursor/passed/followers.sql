@@ -20,12 +20,11 @@ WITH related AS (
                      WHERE config ? 'follow' OR jsonb_typeof(config) = 'string' AND config #>> '{}' ~ '"follow" *:')
        OR c.value ->> 'identity' IN (SELECT identity FROM related)
 )
-SELECT kind, key, r.oid, NULL, true FROM candidate CROSS JOIN unnest(named) n (oid) JOIN related r USING (oid)
-UNION
-SELECT kind, key, r.oid, NULL, true FROM candidate JOIN related r USING (identity)
+SELECT kind, key, oid, cardinality(named) > 1 AS is_ambiguous, NULL AS config, NULL AS is_surely_cursor
+FROM (SELECT kind, key, named, oid FROM candidate CROSS JOIN unnest(named) n (oid) JOIN related USING (oid)
+      UNION SELECT kind, key, named, oid FROM candidate JOIN related USING (identity)) follower
 UNION ALL
--- The last column says whether anything but the config's form shows that the row is a cursor.
-SELECT kind, key, NULL, config::text,
+SELECT kind, key, NULL, NULL, config::text,
        kind IN (SELECT kind FROM candidate WHERE named <> '{}')
        OR EXISTS (SELECT FROM related WHERE strpos(lower(coalesce(follow, config::text)), lower(relname)) > 0)
 FROM candidate WHERE named = '{}' AND has_run IS NOT TRUE

@@ -2,6 +2,7 @@
 
 mod condition;
 mod followers;
+mod group;
 
 use serde_json::Value;
 use tokio_postgres::Client;
@@ -61,7 +62,7 @@ pub async fn passed(
 }
 
 /// The rows of a table that every cursor had passed when [`passed`] was asked.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Passed {
     /// The fleet's schema and the table, to ask again.
     asked: (String, Table),
@@ -121,5 +122,12 @@ impl Passed {
     /// The `jsonb` value for the [`condition`](Self::condition).
     pub fn parameter(&self) -> &Value {
         &self.parameter
+    }
+}
+
+// The cursors' filters may hold anything.
+impl std::fmt::Debug for Passed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Passed").field("table", &self.table).finish_non_exhaustive()
     }
 }

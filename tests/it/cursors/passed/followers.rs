@@ -167,3 +167,18 @@ async fn a_fleet_that_cannot_be_read_stops_pruning_only_if_it_can_read_the_table
     fleet.shutdown().await.unwrap();
     theirs.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_cursor_that_has_never_run_passes_no_row_of_a_table_that_only_has_the_same_name() {
+    let (db, sql) = database().await;
+    let create = "CREATE SCHEMA archive; CREATE TABLE archive.event (LIKE event INCLUDING ALL);
+                  INSERT INTO archive.event DEFAULT VALUES";
+    sql.batch_execute(create).await.unwrap();
+    let fleet = Fleet::builder(db.url()).start().await.unwrap();
+    declare(&fleet, "x", Cursor::new("event").start(Start::Present)).await;
+    declare(&fleet, "y", Cursor::new("event")).await;
+    set_checkpoint(&sql, "y", r#"'{"after_id": 1}'"#).await;
+    let passed = cursor::passed(&sql, "pgfleet", ("archive", "event")).await.unwrap();
+    assert_eq!(passed.delete(&sql).await.unwrap(), 0);
+    fleet.shutdown().await.unwrap();
+}

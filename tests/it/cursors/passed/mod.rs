@@ -2,6 +2,7 @@
 
 mod deleting;
 mod followers;
+mod imports;
 
 use pgfleet::{Error, Remove, Suspend};
 
