@@ -54,8 +54,7 @@ async fn main() -> Result<(), BoxError> {
     let acme = Schedule::new("* * * * * *")?.time_zone("America/New_York")?.missed(Missed::All);
     let globex = Schedule::new("* * * * * *")?.time_zone("Asia/Tokyo")?;
     for (tenant, schedule) in [("acme", acme), ("globex", globex)] {
-        let row = Declare::new("report", tenant).poll_rate(Duration::from_millis(100));
-        fleet.send(row.config(schedule)).await?;
+        fleet.send(Declare::new("report", tenant).config(schedule)).await?;
     }
     timeout(Duration::from_secs(10), reports(&fleet, 2)).await??;
 

@@ -30,6 +30,10 @@ use crate::{BoxError, StopReason, Tick};
 /// }
 /// ```
 pub trait Worker: Send + 'static {
+    /// Only pgfleet's own schedules set this.
+    #[doc(hidden)]
+    const IS_SCHEDULE: bool = false;
+
     /// Runs one pass. Passes of one instance never overlap.
     ///
     /// An error is stored with the row, and delays the next tick by the kind's `tick_retry`. An
@@ -141,6 +145,10 @@ where
             let built = Built { worker: building.await?, connections: self.connections.clone() };
             Ok(Box::new(built) as _)
         })
+    }
+
+    fn builds_schedules(&self) -> bool {
+        W::IS_SCHEDULE
     }
 }
 

@@ -87,6 +87,8 @@ pub enum Action {
     /// Give each an extra firing, and wake it. A named row must be a schedule with room for the
     /// request. Of a whole kind, other rows are passed over, unless none is a schedule.
     Fire,
+    /// Withdraw the requested firings of each, and wake those that had any. It counts the requests.
+    WithdrawFirings,
 }
 
 impl Command {

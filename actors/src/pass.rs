@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::mail::{MailClient, Mailbox};
 use crate::mutex::lock;
 use crate::row::Token;
-use crate::run::KEPT_SUCCESSES;
+use crate::run::{Fired, KEPT_SUCCESSES};
 use crate::store::Claim;
 use crate::summary::Timings;
 use crate::{BoxError, Lease};
@@ -23,6 +23,12 @@ use crate::{BoxError, Lease};
 pub trait Factory: Send + Sync {
     /// Builds the worker for the claim and config of `pass`.
     fn build(&self, pass: Pass) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>>;
+
+    /// Whether its workers are schedules. Only a pass of such a worker knows when it is due, so it
+    /// gets a tick as soon as it is built, and after each backoff. Its runs are its firings.
+    fn builds_schedules(&self) -> bool {
+        false
+    }
 }
 
 /// A built worker. It is only called, and dropped, on the app's runtime.
@@ -155,8 +161,8 @@ impl Hold {
         }
     }
 
-    /// Whether the running tick came from the `poll_rate` alone, and so answers no wake or mail. A tick
-    /// that a test runs by hand is never such a one.
+    /// Whether the running tick came from the `poll_rate` or a schedule's due time, and so answers no
+    /// wake or mail. A tick that a test runs by hand is never such a one.
     pub fn is_regular_tick(&self) -> bool {
         self.is_regular_tick.load(Ordering::Relaxed)
     }
@@ -186,11 +192,16 @@ struct PassState {
     /// Wakes the running job when `aborted` is set.
     job_waker: AtomicWaker,
     /// Present if the worker is a schedule. It is boxed, as most are not.
-    firings: OnceLock<Box<Mutex<Firings>>>,
+    schedule: OnceLock<Box<Mutex<ScheduleNotes>>>,
 }
 
-/// When each firing of the running pass began, and how long it took.
-type Firings = Vec<(Instant, Duration)>;
+/// What a schedule's running pass has to tell its instance.
+#[derive(Default)]
+pub(crate) struct ScheduleNotes {
+    /// When each firing began, and how long it took.
+    pub(crate) firings: Vec<(Instant, Duration, Fired)>,
+    pub(crate) due_at: Option<Instant>,
+}
 
 impl Pass {
     /// Creates one for a worker that has not been told to stop.
@@ -204,7 +215,7 @@ impl Pass {
             aborted: AtomicBool::new(false),
             loans: AtomicU32::new(0),
             job_waker: AtomicWaker::new(),
-            firings: OnceLock::new(),
+            schedule: OnceLock::new(),
         }))
     }
 
@@ -277,24 +288,24 @@ impl Pass {
         !self.0.awaits_health.load(Ordering::SeqCst)
     }
 
-    /// Says that the worker is a schedule, so that its runs are its firings and not its passes.
-    pub fn count_firings_as_runs(&self) {
-        self.0.firings.get_or_init(Box::default);
+    /// Asks for an extra tick after `wait`, if the running pass succeeds. The request holds until the
+    /// next tick, and the regular ticks stay as they are.
+    pub fn tick_within(&self, wait: Duration) {
+        lock(self.0.schedule.get_or_init(Box::default)).due_at = Instant::now().checked_add(wait);
     }
 
     /// Notes that a firing which began at this time has just succeeded.
-    pub fn note_firing(&self, began: Instant) {
-        let mut firings = lock(self.0.firings.get_or_init(Box::default));
+    pub fn note_firing(&self, began: Instant, fired: Fired) {
+        let firings = &mut lock(self.0.schedule.get_or_init(Box::default)).firings;
         if firings.len() == KEPT_SUCCESSES {
             firings.remove(0);
         }
-        firings.push((began, began.elapsed()));
+        firings.push((began, began.elapsed(), fired));
     }
 
-    /// The firings since this was last called, or `None` if the worker is not a schedule.
-    pub(crate) fn take_firings(&self) -> Option<Firings> {
-        let mut firings = lock(self.0.firings.get()?);
-        Some(std::mem::take(&mut firings))
+    /// What was noted since this was last called.
+    pub(crate) fn take_schedule_notes(&self) -> ScheduleNotes {
+        self.0.schedule.get().map(|notes| std::mem::take(&mut *lock(notes))).unwrap_or_default()
     }
 
     /// Notes that the worker has borrowed a connection, until the [`Loan`] is dropped.

@@ -2,7 +2,7 @@
 //! of slow rows and schedules.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
@@ -27,6 +27,17 @@ pub struct Run {
     pub at: Instant,
     /// How long the last took. `None` while an overlong job is still running.
     pub duration: Option<Duration>,
+    /// Present for a schedule's firing that succeeded. It is boxed, as most runs are not.
+    pub fired: Option<Box<Fired>>,
+}
+
+/// Which firing a [`Run`] was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fired {
+    /// The time that it was for.
+    pub time: SystemTime,
+    /// How many firings were passed over before it.
+    pub missed: u32,
 }
 
 /// What a [`Run`] records.
@@ -80,7 +91,15 @@ mod tests {
     fn waiting_runs_are_bounded_and_successes_push_out_no_failure() {
         let now = Instant::now();
         let run = |number, outcome, count| {
-            vec![Run { number, outcome, count, first_at: now, at: now, duration: None }]
+            vec![Run {
+                number,
+                outcome,
+                count,
+                first_at: now,
+                at: now,
+                duration: None,
+                fired: None,
+            }]
         };
         let mut runs = Vec::new();
         (1..=3).for_each(|count| merge_runs(&mut runs, run(0, RunOutcome::StuckInPass, count)));

@@ -16,7 +16,7 @@ pub use crate::member::{KindHealth, Load, Member};
 use crate::pass::StopReason;
 pub use crate::report::{Record, Report};
 use crate::row::{Details, Labels, Row, RowId, Token};
-pub use crate::run::{Run, RunOutcome};
+pub use crate::run::{Fired, Run, RunOutcome};
 pub use crate::session::{Session, Sighting, Sightings, Vantage};
 pub use crate::summary::{KindSummary, Summary, Totals};
 

@@ -135,7 +135,7 @@ impl Source for ClaimEvent {
 impl Source for Run {
     const VIEW: &str = "run";
     const COLUMNS: &str = "kind, key, slot, outcome, at, date_part('epoch', duration) AS duration, \
-        count, first_at, replica, error, stuck_in";
+        count, first_at, replica, error, stuck_in, firing_time, missed";
     const SORT_KEY: SortKey = &[KIND, KEY, AT, SLOT, OUTCOME, RUN_ON];
 }
 

@@ -97,6 +97,11 @@ pub struct Run {
     pub error: Option<String>,
     /// Which job was stuck.
     pub stuck_in: Option<StuckIn>,
+    /// The time that a schedule's successful firing was for.
+    #[serde(default, with = "json")]
+    pub firing_time: Option<Timestamp>,
+    /// How many firings were passed over before it. The count stops at 10,000.
+    pub missed: Option<u32>,
 }
 
 /// A slot's checkpoint, from the view `checkpoint`.

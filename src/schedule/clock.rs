@@ -1,4 +1,4 @@
-//! Tells, without a statement, whether it is worth asking the database for the time.
+//! Estimates the database's time without a statement, to tell when it is worth asking.
 
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
@@ -28,22 +28,40 @@ impl Local {
 
 /// The last reading of the database's clock, shared by a kind's rows on one replica.
 #[derive(Default)]
-pub(super) struct Clock(Mutex<Option<(Local, Timestamp)>>);
+pub(super) struct Clock(Mutex<Option<Sample>>);
+
+/// The database's clock read `answer` at some moment from `asked` to `answered`.
+#[derive(Clone, Copy)]
+struct Sample {
+    asked: Local,
+    answered: Local,
+    answer: Timestamp,
+}
 
 impl Clock {
-    /// `asked` is from before the statement was sent, so a slow answer makes nothing late.
+    /// `asked` is from before the statement was sent.
     pub(super) fn set(&self, asked: Local, answer: Timestamp) {
-        *self.reading() = Some((asked, answer));
+        *self.reading() = Some(Sample { asked, answered: Local::now(), answer });
     }
 
+    /// How long until the database's clock has reached `time`. It errs towards late, so that a tick
+    /// after this wait finds its firing due.
+    pub(super) fn time_until(&self, time: Timestamp) -> Duration {
+        self.reading().map_or(Duration::ZERO, |Sample { answered, answer, .. }| {
+            let ahead = Duration::try_from(time.duration_since(answer)).unwrap_or_default();
+            ahead.saturating_sub(Local::now().since(answered))
+        })
+    }
+
+    /// It errs towards yes, so that a slow answer makes nothing late.
     pub(super) fn may_have_reached(&self, time: Timestamp, now: Local) -> bool {
-        self.reading().is_none_or(|(asked, answer)| {
+        self.reading().is_none_or(|Sample { asked, answer, .. }| {
             let elapsed = now.since(asked);
             elapsed >= TRUSTED || answer.checked_add(elapsed).ok().is_none_or(|guess| guess >= time)
         })
     }
 
-    fn reading(&self) -> MutexGuard<'_, Option<(Local, Timestamp)>> {
+    fn reading(&self) -> MutexGuard<'_, Option<Sample>> {
         lock(&self.0)
     }
 }

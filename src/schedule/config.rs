@@ -9,10 +9,13 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
-use super::expression;
+use super::{expression, spelling};
 use crate::Error;
 
 const GRACE: SignedDuration = SignedDuration::from_mins(1);
+
+/// Files of the system's zone database that are copies of whichever zone the host was set up with.
+const HOSTS_OWN_ZONES: [&str; 2] = ["localtime", "posixrules"];
 
 /// The config of a schedule's row. Every value of this type is valid.
 ///
@@ -37,6 +40,12 @@ pub struct Schedule {
     /// Kept as text, so that no number is rounded.
     pub(super) data: Option<Arc<RawValue>>,
 }
+
+/// A schedule as a row has it. Its spelling is not checked, since the row may have had it before
+/// that spelling was refused.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "Written")]
+pub struct StoredSchedule(pub Schedule);
 
 // The data may hold credentials.
 impl std::fmt::Debug for Schedule {
@@ -68,10 +77,15 @@ impl Schedule {
     /// from `@hourly`, `@daily`, `@weekly`, `@monthly` or `@yearly`. It is in UTC, unless the text
     /// begins with a zone, as `CRON_TZ=Europe/Oslo 0 2 * * *` does.
     ///
-    /// It refuses an expression that is malformed or never comes true, such as `0 0 31 2 *`.
+    /// It refuses an expression that is malformed, never comes true (`0 0 31 2 *`), does not mean what
+    /// it seems to (`*/90 * * * *`), or that cron programs read differently. The error says what to write.
     pub fn new(cron: &str) -> Result<Self, Error> {
-        let refuse =
-            |why: &str| Error::Invalid(format!("the cron expression {cron:?} is not valid: {why}"));
+        Self::read(cron, None)?.checked()
+    }
+
+    /// Takes any spelling that can be read.
+    pub(super) fn read(cron: &str, time_zone: Option<&str>) -> Result<Self, Error> {
+        let refuse = |why: &str| invalid_expression(cron, why);
         let (zone_name, expression) = expression::split_zone(cron);
         let schedule = Self {
             expression: expression.to_owned(),
@@ -84,15 +98,35 @@ impl Schedule {
             data: None,
         };
         // A schedule whose years are over is still valid, so the search starts long ago.
-        match schedule.next_after(Timestamp::UNIX_EPOCH) {
-            Some(_) => Ok(schedule),
-            None => Err(refuse("no date matches it")),
+        match (schedule.next_after(Timestamp::UNIX_EPOCH), time_zone) {
+            (None, _) => Err(refuse("no date matches it")),
+            (_, Some(name)) => schedule.in_zone(name),
+            (_, None) => Ok(schedule),
         }
+    }
+
+    fn checked(self) -> Result<Self, Error> {
+        self.check_spelling().map(|()| self)
+    }
+
+    pub(super) fn check_spelling(&self) -> Result<(), Error> {
+        if HOSTS_OWN_ZONES.iter().any(|own| own.eq_ignore_ascii_case(&self.zone_name)) {
+            return Err(Error::Invalid(format!(
+                "the time zone {:?} is each host's own, so replicas could disagree; \
+                 give an IANA name such as \"Europe/Oslo\"",
+                self.zone_name
+            )));
+        }
+        spelling::check(&self.expression).map_err(|why| invalid_expression(&self.expression, &why))
     }
 
     /// Reads the expression in this IANA time zone, such as `Europe/Oslo`. It is an error if the
     /// expression names another.
-    pub fn time_zone(mut self, name: &str) -> Result<Self, Error> {
+    pub fn time_zone(self, name: &str) -> Result<Self, Error> {
+        self.in_zone(name)?.checked()
+    }
+
+    fn in_zone(mut self, name: &str) -> Result<Self, Error> {
         if self.zone_is_from_expression && !self.zone_name.eq_ignore_ascii_case(name) {
             return Err(Error::Invalid(format!(
                 "the cron expression names the zone {:?}, but time_zone is {name:?}; remove one",
@@ -139,9 +173,23 @@ impl Schedule {
         found.ok().map(|firing| firing.timestamp())
     }
 
+    pub(super) fn expression_and_zone(&self) -> (String, String) {
+        (self.expression.clone(), self.zone_name.clone())
+    }
+
+    /// Whether some second of the minute is in both expressions.
+    pub(super) fn shares_a_second_with(&self, other: &Self) -> bool {
+        let has = |schedule: &Self, second| schedule.cron.pattern.second_match(second) == Ok(true);
+        (0..60).any(|second| has(self, second) && has(other, second))
+    }
+
     fn whole_second(&self, time: Timestamp) -> Option<jiff::ZonedDateTime> {
         Some(Timestamp::from_second(time.as_second()).ok()?.to_zoned_datetime(self.zone.clone()))
     }
+}
+
+fn invalid_expression(cron: &str, why: &str) -> Error {
+    Error::Invalid(format!("the cron expression {cron:?} is not valid: {why}"))
 }
 
 /// The zone with this name in the system's database, or else in the compiled-in copy. Some systems
@@ -167,7 +215,6 @@ struct Written {
     missed: Missed,
     #[serde(default, deserialize_with = "read_grace", skip_serializing_if = "Option::is_none")]
     grace: Option<SignedDuration>,
-    /// Version 0.1.0 refuses this field, so a schedule without data leaves it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     data: Option<Box<RawValue>>,
 }
@@ -199,15 +246,21 @@ impl TryFrom<Written> for Schedule {
     type Error = Error;
 
     fn try_from(written: Written) -> Result<Self, Error> {
+        StoredSchedule::try_from(written)?.0.checked()
+    }
+}
+
+impl TryFrom<Written> for StoredSchedule {
+    type Error = Error;
+
+    fn try_from(written: Written) -> Result<Self, Error> {
         let grace = written.grace.unwrap_or(GRACE);
         if grace.is_negative() {
             return Err(Error::Invalid(format!("grace is {grace:#}; it cannot be negative")));
         }
-        let mut schedule = Self::new(&written.cron)?;
-        if let Some(name) = &written.time_zone {
-            schedule = schedule.time_zone(name)?;
-        }
-        Ok(Self { grace, missed: written.missed, data: written.data.map(Arc::from), ..schedule })
+        let schedule = Schedule::read(&written.cron, written.time_zone.as_deref())?;
+        let data = written.data.map(Arc::from);
+        Ok(Self(Schedule { grace, missed: written.missed, data, ..schedule }))
     }
 }
 

@@ -91,7 +91,7 @@ fn explain_nickname(expression: &str) -> String {
 }
 
 /// The expression that fires once in each `period`, if the period divides a minute, hour or day.
-fn fields_for_period(period: SignedDuration) -> Option<String> {
+pub(super) fn fields_for_period(period: SignedDuration) -> Option<String> {
     let seconds =
         Some(period.as_secs()).filter(|&whole| whole > 0 && period.subsec_nanos() == 0)?;
     let step = |unit: i64, cycle: i64| {

@@ -87,6 +87,12 @@ impl Field {
         })
     }
 
+    /// The value's name if it has one, or else its number.
+    pub fn spell(&self, value: u32) -> String {
+        let named = (self.first..).zip(self.names).find(|(own, _)| *own == value);
+        named.map_or_else(|| value.to_string(), |(_, name)| (*name).to_owned())
+    }
+
     /// The value of a number or a name, if it lies in the cycle. Weekday 7 is Sunday, and so 0.
     pub fn value(&self, text: &str) -> Option<u32> {
         let named = (self.first..).zip(self.names).find(|(_, name)| **name == text);

@@ -4,12 +4,13 @@ use std::any::type_name;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use jiff::{Timestamp, ZonedDateTime};
+use jiff::ZonedDateTime;
+use pgfleet_actors::json;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::Schedule;
-use crate::cursor::json;
+use super::progress::Due;
 use crate::step::Step;
 use crate::{BoxError, Tick, Transaction, TransactionError};
 
@@ -18,6 +19,7 @@ pub struct Firing {
     step: Arc<Step>,
     time: ZonedDateTime,
     system_time: SystemTime,
+    missed: u32,
     is_requested: bool,
     data: Option<Arc<RawValue>>,
 }
@@ -26,13 +28,14 @@ impl Firing {
     pub(super) fn new(
         step: Arc<Step>,
         schedule: &Schedule,
-        time: Timestamp,
+        Due { time, missed }: Due,
         is_requested: bool,
     ) -> Result<Self, BoxError> {
         Ok(Self {
             step,
             time: time.to_zoned_datetime(schedule.zone.clone()),
             system_time: time.try_into()?,
+            missed,
             is_requested,
             data: schedule.data.clone(),
         })
@@ -52,6 +55,12 @@ impl Firing {
     /// The same time, in the type that tokio-postgres takes for a `timestamptz`.
     pub fn system_time(&self) -> SystemTime {
         self.system_time
+    }
+
+    /// How many regular firings the [`Missed`](super::Missed) policy has passed over since the last
+    /// one that ran. The count stops at 10,000, and is 0 for a requested firing.
+    pub fn missed(&self) -> u32 {
+        self.missed
     }
 
     /// Whether this is an extra firing that [`Fire`](crate::Fire) asked for.

@@ -22,7 +22,7 @@
 //! # Ok(()) }
 //! ```
 //!
-//! A firing runs at the row's first tick after its time, by the database's clock. A new or changed
+//! A firing runs at its time, by the database's clock, whatever the row's `poll_rate`. A new
 //! expression counts from when it was written. A firing that fails is retried for the same time
 //! before any later one runs, and [`Missed`] says what becomes of those that fell due meanwhile.
 //! [`Fire`](crate::Fire) asks for an extra one.
@@ -36,22 +36,25 @@ mod on_time;
 mod producer;
 mod progress;
 mod reading;
+mod spelling;
 #[cfg(test)]
 mod tests;
-mod warnings;
+mod timetable;
 
 use std::future::{Ready, ready};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 /// The crate of the times in this module.
 pub use jiff;
 
 use self::clock::Clock;
+#[doc(hidden)]
+pub use self::config::StoredSchedule;
 pub use self::config::{Missed, Schedule};
 pub use self::firing::Firing;
 #[doc(hidden)]
 pub use self::producer::Producer;
-use self::warnings::Warnings;
+use self::producer::Shared;
 use crate::step::check_first_slot;
 use crate::{BoxError, Claimed};
 
@@ -59,19 +62,15 @@ use crate::{BoxError, Claimed};
 /// [`Builder::worker`](crate::Builder::worker).
 pub fn worker<F, Fut>(
     handler: F,
-) -> impl Fn(Claimed<Schedule>) -> Ready<Result<Producer<F>, BoxError>> + Send + Sync + 'static
+) -> impl Fn(Claimed<StoredSchedule>) -> Ready<Result<Producer<F>, BoxError>> + Send + Sync + 'static
 where
     F: Fn(Firing) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
-    let (handler, clock) = (Arc::new(handler), Arc::new(Clock::default()));
-    let warnings = Arc::new(Warnings::default());
+    let shared =
+        Arc::new(Shared { handler, clock: Clock::default(), spelling_warning: Once::new() });
     move |row| {
-        warnings.check(&row.kind, &row.key, &row.config.expression);
-        ready(
-            check_first_slot(&row, "schedule").map(|()| {
-                Producer::new(handler.clone(), clock.clone(), warnings.clone(), row.config)
-            }),
-        )
+        let checked = check_first_slot(&row, "schedule");
+        ready(checked.map(|()| Producer::new(shared.clone(), row.config.0)))
     }
 }

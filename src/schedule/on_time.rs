@@ -8,18 +8,18 @@ use std::time::SystemTime;
 use jiff::Timestamp;
 use serde_json::value::to_raw_value;
 
-use super::Schedule;
 use super::clock::{Clock, Local};
 use super::progress::Progress;
+use super::timetable::Timetable;
 use crate::step::{Checkpoint, Params, Reader, quote};
 use crate::{BoxError, Tick};
 
 pub(super) enum OnTime {
-    /// The firing for `time` is stored as pending. `done` is what its transaction must record.
-    Begun { checkpoint: Box<Checkpoint>, done: Progress, time: Timestamp },
+    /// `progress` is stored, with the firing as pending.
+    Begun { checkpoint: Box<Checkpoint>, progress: Progress },
     /// By the database's clock, it is not due.
     NotYet,
-    /// It is late, the checkpoint is another, or the statement failed. A whole pass finds out which.
+    /// It is late, the checkpoint or the expression is another, or the statement failed.
     Otherwise,
 }
 
@@ -27,18 +27,19 @@ pub(super) async fn begin(
     reader: &mut Reader,
     clock: &Clock,
     tick: &Tick,
-    schedule: &Schedule,
+    timetable: &Timetable<'_>,
     stored: &Progress,
 ) -> OnTime {
-    let Some((begun, on_time)) = stored.when_on_time(schedule) else { return OnTime::Otherwise };
+    let Some((begun, on_time)) = stored.when_on_time(timetable) else { return OnTime::Otherwise };
     let attempt = async {
         let (value, mut params) = (to_raw_value(&begun)?, Params::default());
         let sql = format!(
-            "SELECT * FROM {}._begin_firing({}, {}, {}, {}, {})",
+            "SELECT * FROM {}._begin_firing({}, {}, {}, {}, {}, {})",
             quote(tick.schema()),
             params.add(tick.token()),
             params.add(to_raw_value(stored)?),
             params.add(&value),
+            params.add(timetable.set_at),
             params.add(on_time.start),
             params.add(on_time.end),
         );
@@ -48,9 +49,7 @@ pub(super) async fn begin(
         clock.set(asked, now);
         Ok::<_, BoxError>(if row.try_get("has_begun")? {
             let checkpoint = Box::new(Checkpoint::just_stored(value, row.try_get("role")?));
-            let mut done = begun;
-            done.pending = None;
-            OnTime::Begun { checkpoint, done, time: on_time.start }
+            OnTime::Begun { checkpoint, progress: begun }
         } else if now < on_time.start {
             OnTime::NotYet
         } else {

@@ -1,27 +1,37 @@
 //! One schedule's passes: the regular firings that are due, and then the requested ones.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use jiff::Timestamp;
+use pgfleet_actors::store::Fired;
 use tokio::time::Instant;
 
 use super::clock::{Clock, Local};
 use super::on_time::{self, OnTime};
-use super::progress::Progress;
+use super::progress::{Due, Progress};
 use super::reading::Reading;
-use super::warnings::Warnings;
+use super::timetable::Timetable;
 use super::{Firing, Missed, Schedule};
-use crate::step::{Checkpoint, Reader, ScheduleStep, StepError, tick_again};
+use crate::step::{Checkpoint, Reader, StepError};
 use crate::{BoxError, Tick, Worker};
 
 /// The most regular firings in one pass, and the most requested ones.
-pub(super) const BATCH: usize = 100;
+const BATCH: usize = 100;
+
+/// How soon a worker whose config is out of date looks again, unless it has been replaced by then.
+const OUTDATED_WAIT: Duration = Duration::from_secs(1);
+
+/// What the rows of one kind share on one replica.
+pub(super) struct Shared<F> {
+    pub(super) handler: F,
+    pub(super) clock: Clock,
+    pub(super) spelling_warning: Once,
+}
 
 /// The [`Worker`] behind one schedule's row, as [`worker`](super::worker) builds it.
 pub struct Producer<F> {
-    handler: Arc<F>,
-    clock: Arc<Clock>,
-    warnings: Arc<Warnings>,
+    shared: Arc<Shared<F>>,
     schedule: Schedule,
     reader: Reader,
     /// Set by a pass that has left nothing to do. After any other, the next pass starts from the
@@ -32,11 +42,11 @@ pub struct Producer<F> {
     held_up_since: Option<Timestamp>,
 }
 
+/// Until the next firing is due, only a wake gives a tick something to do.
 struct Idle {
-    /// Until then, only a wake gives a tick something to do.
-    until: Timestamp,
     /// What is stored.
     progress: Progress,
+    expression_set_at: Timestamp,
 }
 
 impl<F, Fut> Producer<F>
@@ -44,34 +54,109 @@ where
     F: Fn(Firing) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
-    pub(super) fn new(
-        handler: Arc<F>,
-        clock: Arc<Clock>,
-        warnings: Arc<Warnings>,
-        schedule: Schedule,
-    ) -> Self {
-        let reader = Reader::default();
-        Self { handler, clock, warnings, schedule, reader, idle: None, held_up_since: None }
+    pub(super) fn new(shared: Arc<Shared<F>>, schedule: Schedule) -> Self {
+        Self { shared, schedule, reader: Reader::default(), idle: None, held_up_since: None }
     }
 
-    fn may_be_due(&self, time: Timestamp) -> bool {
-        self.clock.may_have_reached(time, Local::now())
+    fn may_be_due(&self, progress: &Progress) -> bool {
+        self.shared.clock.may_have_reached(progress.due_at(), Local::now())
     }
 
-    /// Runs the next firing if it is on time, which takes fewer statements than a whole pass. Returns
-    /// whether that has left nothing to do.
-    async fn fire_on_time(&mut self, tick: &Tick, idle: Idle) -> Result<bool, BoxError> {
-        let found =
-            on_time::begin(&mut self.reader, &self.clock, tick, &self.schedule, &idle.progress);
-        self.idle = match found.await {
-            OnTime::Begun { mut checkpoint, done, time } => {
-                self.fire(tick, &mut checkpoint, &done, time, false).await?;
-                Some(Idle { until: done.due_at(&self.schedule), progress: done })
+    /// Runs the next firing if it is on time, which takes fewer statements than a whole pass.
+    /// Returns `None` if a whole pass is needed.
+    async fn fire_on_time(&mut self, tick: &Tick, idle: Idle) -> Result<Option<Idle>, BoxError> {
+        let (schedule, set_at) = (&self.schedule, idle.expression_set_at);
+        let timetable = Timetable { schedule, set_at, earlier: Vec::new() };
+        let clock = &self.shared.clock;
+        match on_time::begin(&mut self.reader, clock, tick, &timetable, &idle.progress).await {
+            OnTime::Begun { mut checkpoint, mut progress } => {
+                if let Some(due) = progress.take_pending(&timetable) {
+                    self.fire(tick, &mut checkpoint, &progress, due).await?;
+                }
+                Ok(Some(Idle { progress, ..idle }))
             }
-            OnTime::NotYet => Some(idle),
-            OnTime::Otherwise => None,
-        };
-        Ok(self.idle.is_some())
+            OnTime::NotYet => Ok(Some(idle)),
+            OnTime::Otherwise => Ok(None),
+        }
+    }
+
+    /// Runs what is due by the stored checkpoint. Unless that leaves the row idle, it asks for a tick.
+    async fn whole_pass(&mut self, tick: &Tick) -> Result<Option<Idle>, BoxError> {
+        let (mut checkpoint, stored) = Checkpoint::load::<Progress>(tick).await?;
+        let mut reading = Reading::take(&mut self.reader, &self.shared.clock, tick).await?;
+        if reading.is_worker_outdated {
+            tick.pass.tick_within(OUTDATED_WAIT);
+            return Ok(None);
+        }
+        self.check_spelling(tick, reading.was_accepted)?;
+        let Reading { now, expression_set_at, poll_rate, was_accepted, .. } = reading;
+
+        let (mut progress, timetable) =
+            Progress::resume(stored.clone(), &self.schedule, expression_set_at, &reading.earlier);
+        let held_up = now.duration_since(self.held_up_since.take().unwrap_or(now).min(now));
+        progress.choose(&timetable, now, poll_rate.saturating_add(held_up));
+        if stored.as_ref() != Some(&progress) {
+            progress.request = None;
+            checkpoint.save(tick, &progress).await?;
+        }
+        let mut has_fired = false;
+        for _ in 0..BATCH {
+            let Some(due) = progress.take_pending(&timetable) else { break };
+            // The other policies go by how late it is, and `now` may be long past.
+            if self.schedule.missed == Missed::All {
+                progress.choose(&timetable, now, poll_rate);
+            }
+            self.fire(tick, &mut checkpoint, &progress, due).await?;
+            has_fired = true;
+        }
+
+        for place in 0..BATCH {
+            // A request may have been withdrawn during the last firing.
+            if has_fired && reading.request.is_some() {
+                reading = Reading::take(&mut self.reader, &self.shared.clock, tick).await?;
+            }
+            let Some(time) = reading.request else { break };
+            // Each pass runs at least one, or a schedule that is always behind would run none.
+            if reading.is_worker_outdated || place > 0 && self.may_be_due(&progress) {
+                break;
+            }
+            self.held_up_since = Some(now);
+            progress.request = Some(time);
+            self.fire(tick, &mut checkpoint, &progress, Due { time, missed: 0 }).await?;
+            has_fired = true;
+        }
+        if !self.may_be_due(&progress) {
+            self.held_up_since = None;
+        }
+        // A backlog is worked off in passes of bounded length, so that other rows get their turn.
+        if progress.has_pending() || reading.request.is_some() {
+            tick.pass.tick_within(Duration::ZERO);
+            return Ok(None);
+        }
+        if progress.due_at() == Timestamp::MAX && !was_accepted && timetable.was_set_too_late() {
+            return Err("the schedule will never fire: its last time had passed when it was set; \
+                        give it a later time, or remove the row"
+                .into());
+        }
+        Ok(Some(Idle { progress, expression_set_at }))
+    }
+
+    fn check_spelling(&self, tick: &Tick, was_accepted: bool) -> Result<(), BoxError> {
+        match self.schedule.check_spelling() {
+            Err(error) if was_accepted => {
+                self.shared.spelling_warning.call_once(|| {
+                    tracing::warn!(
+                        kind = tick.kind(),
+                        key = tick.key(),
+                        %error,
+                        "the schedule keeps its times, but a new one with its spelling is refused. \
+                         Other rows of the kind may have such a spelling too"
+                    );
+                });
+                Ok(())
+            }
+            checked => Ok(checked?),
+        }
     }
 
     /// Runs the handler, and records `progress` in its transaction.
@@ -80,28 +165,20 @@ where
         tick: &Tick,
         checkpoint: &mut Checkpoint,
         progress: &Progress,
-        time: Timestamp,
-        is_requested: bool,
+        due: Due,
     ) -> Result<(), BoxError> {
         if let Some(reason) = tick.stop_reason() {
             return Err(reason.into());
         }
-        checkpoint.schedule = Some(self.step(progress, is_requested.then_some(time)));
+        let fired = Fired { time: due.time.try_into()?, missed: due.missed };
+        let is_requested = progress.request.is_some();
         let run = |step| async move {
-            (self.handler)(Firing::new(step, &self.schedule, time, is_requested)?).await
+            (self.shared.handler)(Firing::new(step, &self.schedule, due, is_requested)?).await
         };
         let began = Instant::now();
         checkpoint.advance(tick, progress, run).await.map_err(StepError::into_cause)?;
-        tick.pass.note_firing(began);
+        tick.pass.note_firing(began, fired);
         Ok(())
-    }
-
-    fn step(&self, progress: &Progress, request: Option<Timestamp>) -> ScheduleStep {
-        let due = progress.due_at(&self.schedule);
-        ScheduleStep {
-            due_at: if due == Timestamp::MAX { "infinity".into() } else { due.to_string() },
-            request: request.map(|time| time.to_string()),
-        }
     }
 }
 
@@ -110,62 +187,22 @@ where
     F: Fn(Firing) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
+    const IS_SCHEDULE: bool = true;
+
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
-        tick.pass.count_firings_as_runs();
         // Every request comes with a wake.
         let may_have_requests = !tick.pass.hold().is_regular_tick();
-        if !may_have_requests && self.idle.as_ref().is_some_and(|idle| !self.may_be_due(idle.until))
-        {
-            return Ok(());
+        self.idle = match self.idle.take().filter(|_| !may_have_requests) {
+            Some(idle) if !self.may_be_due(&idle.progress) => Some(idle),
+            Some(idle) if self.held_up_since.is_none() => self.fire_on_time(&tick, idle).await?,
+            _ => None,
+        };
+        if self.idle.is_none() {
+            self.idle = self.whole_pass(&tick).await?;
         }
-        if let Some(idle) =
-            self.idle.take().filter(|_| !may_have_requests && self.held_up_since.is_none())
-            && self.fire_on_time(&tick, idle).await?
-        {
-            return Ok(());
+        if let Some(idle) = &self.idle {
+            tick.pass.tick_within(self.shared.clock.time_until(idle.progress.due_at()));
         }
-        let (mut checkpoint, stored) = Checkpoint::load::<Progress>(&tick).await?;
-        let reading = Reading::take(&mut self.reader, &self.clock, &tick).await?;
-        let Reading { now, expression_set_at, poll_rate, .. } = reading;
-
-        let mut progress = Progress::resume(stored.clone(), &self.schedule, expression_set_at);
-        let held_up = now.duration_since(self.held_up_since.take().unwrap_or(now).min(now));
-        progress.choose(&self.schedule, now, poll_rate.saturating_add(held_up));
-        if stored.as_ref() != Some(&progress) || !reading.has_due_at {
-            checkpoint.schedule = Some(self.step(&progress, None));
-            checkpoint.save(&tick, &progress).await?;
-        }
-        for _ in 0..BATCH {
-            let Some(time) = progress.pending.take() else { break };
-            // The other policies go by how late it is, and `now` may be long past.
-            if self.schedule.missed == Missed::All {
-                progress.choose(&self.schedule, now, poll_rate);
-            }
-            self.fire(&tick, &mut checkpoint, &progress, time, false).await?;
-        }
-
-        let due = progress.due_at(&self.schedule);
-        let mut has_more = progress.pending.is_some() || reading.has_more_requests;
-        for (place, &time) in reading.requests.iter().enumerate() {
-            // Each pass runs at least one, or a schedule that is always behind would run none.
-            if place > 0 && self.may_be_due(due) {
-                has_more = true;
-                break;
-            }
-            self.held_up_since = Some(now);
-            self.fire(&tick, &mut checkpoint, &progress, time, true).await?;
-        }
-        if !self.may_be_due(due) {
-            self.held_up_since = None;
-        }
-        if has_more {
-            return tick_again(&mut self.reader, &tick).await;
-        }
-        if due == Timestamp::MAX && self.schedule.next_after(expression_set_at).is_none() {
-            let what = "the schedule will never fire: its last time was before it was declared";
-            self.warnings.warn(tick.kind(), tick.key(), what.to_owned());
-        }
-        self.idle = Some(Idle { until: due, progress });
         Ok(())
     }
 }

@@ -5,22 +5,27 @@ use std::time::SystemTime;
 use jiff::{SignedDuration, Timestamp};
 
 use super::clock::{Clock, Local};
-use super::producer::BATCH;
+use super::progress::Earlier;
 use crate::step::{Params, Reader, quote};
 use crate::{BoxError, Tick};
+
+/// The version of the schema since which a spelling that misleads is refused.
+const REFUSING_SINCE: u32 = 3;
 
 /// The database's time, and the row as it is then.
 pub(super) struct Reading {
     pub(super) now: Timestamp,
     pub(super) expression_set_at: Timestamp,
+    /// The row's expressions before that, oldest first.
+    pub(super) earlier: Vec<Earlier>,
+    /// Whether the expression was accepted before the schema had that version, and so keeps its times.
+    pub(super) was_accepted: bool,
     pub(super) poll_rate: SignedDuration,
-    /// Whether the time of the next firing is stored beside the checkpoint. Version 0.1.0 and
-    /// `set_checkpoint` clear it.
-    pub(super) has_due_at: bool,
-    /// The requested firings that this pass may run, oldest first.
-    pub(super) requests: Vec<Timestamp>,
-    /// Whether others may be waiting, which another pass must run.
-    pub(super) has_more_requests: bool,
+    /// The oldest requested firing.
+    pub(super) request: Option<Timestamp>,
+    /// Whether the row has a newer config than the worker, and that may matter: its expression may be
+    /// another, or a request may have come with new data.
+    pub(super) is_worker_outdated: bool,
 }
 
 impl Reading {
@@ -31,13 +36,12 @@ impl Reading {
     ) -> Result<Self, BoxError> {
         let (schema, mut params) = (quote(tick.schema()), Params::default());
         let sql = format!(
-            "SELECT clock_timestamp(), coalesce(expression_set_at, configured_at),
-                    (extract(epoch FROM poll_rate) * 1e6)::bigint, coalesce(expression_set_at, configured_at)::text,
-                    (SELECT due_at FROM {schema}.saved_checkpoint WHERE worker_id = id AND slot = 0) IS NOT NULL,
-                    requests, CASE WHEN requests <> '{{}}' THEN config::text END
-             FROM {schema}.worker,
-             LATERAL (SELECT ARRAY(SELECT asked_at FROM {schema}.fire_request
-                                   WHERE worker_id = id ORDER BY asked_at LIMIT {BATCH}) AS requests OFFSET 0) waiting
+            "SELECT clock_timestamp(), set_at, set_at::text AS written, earlier_expressions::text,
+                    set_at < (SELECT applied_at FROM {schema}.migration WHERE version = {REFUSING_SINCE}) AS was_accepted,
+                    {schema}._micros(poll_rate) AS poll_rate, request,
+                    CASE WHEN num_nonnulls(request, earlier_expressions) > 0 THEN config::text END AS config
+             FROM {schema}.worker, coalesce(expression_set_at, configured_at) AS set_at,
+             LATERAL (SELECT min(asked_at) AS request FROM {schema}.fire_request WHERE worker_id = id) waiting
              WHERE kind = {} AND key = {}",
             params.add(tick.kind()),
             params.add(tick.key()),
@@ -47,29 +51,26 @@ impl Reading {
         reader.reset();
         let now = row.try_get::<_, SystemTime>(0)?.try_into()?;
         clock.set(asked, now);
-        let set_at = row.try_get::<_, SystemTime>(1).ok().and_then(|at| at.try_into().ok());
+        let set_at = row.try_get::<_, SystemTime>("set_at").ok().and_then(|at| at.try_into().ok());
         let Some(expression_set_at) = set_at else {
-            let written: &str = row.try_get(3)?;
+            let written: &str = row.try_get("written")?;
             return Err(format!(
                 "the row's configured_at is {written}, and firings cannot count from that; \
                  set it to a date, such as now()"
             )
             .into());
         };
-        let mut requests: Vec<SystemTime> = row.try_get(5)?;
-        let mut has_more_requests = requests.len() == BATCH;
-        // A request may have come with new data, so it is left for the worker that is built from that.
-        if row.try_get::<_, Option<&str>>(6)?.is_some_and(|config| config != tick.pass.config()) {
-            requests.clear();
-            has_more_requests = true;
-        }
+        let earlier: Option<&str> = row.try_get("earlier_expressions")?;
+        let request: Option<SystemTime> = row.try_get("request")?;
+        let config: Option<&str> = row.try_get("config")?;
         Ok(Self {
             now,
             expression_set_at,
-            poll_rate: SignedDuration::from_micros(row.try_get(2)?),
-            has_due_at: row.try_get(4)?,
-            requests: requests.into_iter().map(Timestamp::try_from).collect::<Result<_, _>>()?,
-            has_more_requests,
+            earlier: earlier.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default(),
+            was_accepted: row.try_get::<_, Option<bool>>("was_accepted")? == Some(true),
+            poll_rate: SignedDuration::from_micros(row.try_get("poll_rate")?),
+            request: request.map(Timestamp::try_from).transpose()?,
+            is_worker_outdated: config.is_some_and(|config| config != tick.pass.config()),
         })
     }
 }

@@ -192,9 +192,9 @@ fn random_expression(rng: &mut StdRng) -> String {
     (0..fields).map(&mut field).collect::<Vec<_>>().join(" ")
 }
 
-/// Version 0.1.0 gave the text straight to croner, with these options.
+/// The rows of format 1 were read by croner alone, with these options.
 #[test]
-fn an_expression_that_version_0_1_0_accepts_keeps_its_meaning() {
+fn a_stored_expression_keeps_its_meaning() {
     let old =
         CronParser::builder().year(Year::Disallowed).fixed_time_rule(FixedTimeRule::NoWildcard);
     let zone = TimeZone::get("America/New_York").unwrap();
@@ -209,7 +209,7 @@ fn an_expression_that_version_0_1_0_accepts_keeps_its_meaning() {
         if old_next(Timestamp::UNIX_EPOCH).is_none() {
             continue;
         }
-        let new = Schedule::new(&cron).unwrap().time_zone("America/New_York").unwrap();
+        let new = Schedule::read(&cron, Some("America/New_York")).unwrap();
         // Just before each of a year's clock changes.
         for from in ["2026-03-08T06:59:58Z", "2026-11-01T05:59:58Z"] {
             let expected = std::iter::successors(old_next(from.parse().unwrap()), |&t| old_next(t));
@@ -263,4 +263,67 @@ fn any_text_is_refused_without_control_characters_or_fires_in_order() {
             }
         }
     }
+}
+
+#[test]
+fn a_spelling_that_misleads_is_refused_with_what_to_write() {
+    for (cron, parts) in [
+        ("*/90 * * * *", ["`0 * * * *`", "poll_rate"]),
+        ("0 */36 * * *", ["`0 0 * * *`", "every 36 hours"]),
+        ("*/120 * * * *", ["`0 * * * *`", "`0 */2 * * *`"]),
+        ("*/45 * * * *", ["`0,45 * * * *`", "every 45 minutes"]),
+        ("1,10-50/90 * * * * *", ["`1,10 * * * * *`", "every 90 seconds"]),
+        ("0 0 */30 * *", ["`0 0 1,31 * *`", "every 30 days"]),
+        ("0 0 9 ? * 2-6", ["`0 0 9 ? * MON-FRI`", "`0 0 9 ? * TUE-SAT`"]),
+        ("0 15 10 ? * 6L", ["`0 15 10 ? * FRI#L`", "`0 15 10 ? * SAT#L`"]),
+        ("0 0 9 * * 1#2,7 *", ["`0 0 9 * * SUN#2,SAT *`", "`0 0 9 * * MON#2,SUN *`"]),
+        ("0 0 1-7 * */7", ["`0 0 1-7 * +*/7`", "`0 0 1-7 * SUN-SAT/7`"]),
+        ("0 0 */2 * MON", ["`0 0 */2 * +MON`", "`0 0 1-31/2 * MON`"]),
+        ("TZ=localtime @daily", ["each host", "Europe/Oslo"]),
+    ] {
+        let errors = [Schedule::new(cron).map_err(|e| e.to_string()), read(json!({"cron": cron}))];
+        for error in errors.map(|schedule| schedule.expect_err(cron)) {
+            assert!(parts.iter().all(|part| error.contains(part)), "{parts:?} is not in {error}");
+            for advice in error.split('`').skip(1).step_by(2) {
+                assert!(Schedule::new(advice).is_ok(), "{advice}");
+            }
+        }
+    }
+    assert!(Schedule::new("@daily").unwrap().time_zone("LocalTime").is_err());
+    for cron in [
+        "*/7 * * * *",
+        "*/60 */24 * * *",
+        "0-59/45 * * * *",
+        "0 9 ? * 2-6",
+        "0 0 9 * * 2-6",
+        "0 0 9 ? * 0,6",
+        "0 0 9 ? * 1-7",
+        "0 0 9 ? * MON#2",
+        "0 0 9 ? * */2",
+        "0 0 1,15 * MON",
+        "0 0 */2 * *",
+        "0 0 */1 * */1",
+    ] {
+        assert!(Schedule::new(cron).is_ok(), "{cron}");
+    }
+}
+
+/// A stored row is respelled by the advice, so one piece of that must name the times that it has.
+#[test]
+fn a_refusal_offers_a_spelling_with_the_same_times() {
+    let (mut rng, mut compared) = (StdRng::seed_from_u64(3), 0);
+    for _ in 0..2500 {
+        let cron = random_expression(&mut rng);
+        let Ok(stored) = Schedule::read(&cron, None) else { continue };
+        let Err(error) = stored.check_spelling().map_err(|error| error.to_string()) else {
+            continue;
+        };
+        let times = |schedule: &Schedule| firings(schedule, "2026-01-01T00:00Z", 8);
+        let mut advice = error.split('`').skip(1).step_by(2);
+        let is_same =
+            |advice| Schedule::read(advice, None).is_ok_and(|new| times(&new) == times(&stored));
+        assert!(advice.any(is_same), "{error}");
+        compared += 1;
+    }
+    assert!(compared > 200, "only {compared} expressions were refused");
 }

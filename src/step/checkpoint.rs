@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::{Params, Reader, Step, quote};
+use super::Step;
 use crate::transaction::parse_checkpoint;
 use crate::{BoxError, Tick, TransactionError};
 
@@ -15,21 +15,8 @@ pub(crate) struct Checkpoint {
     stored: Option<Box<RawValue>>,
     /// For a cursor, what must still hold when it commits.
     pub(crate) table: Option<TableEpoch>,
-    /// For a schedule, what is recorded beside the checkpoint.
-    pub(crate) schedule: Option<ScheduleStep>,
     /// The role that has just stored it outside a step, for the next step's transaction.
     stored_as: Option<String>,
-}
-
-/// What a schedule cannot put in its checkpoint, because version 0.1.0 would refuse that. Each
-/// time is text for a `timestamptz`.
-#[derive(Serialize)]
-#[cfg_attr(not(feature = "schedule"), allow(dead_code))]
-pub(crate) struct ScheduleStep {
-    /// The first regular firing that is unfinished after this step.
-    pub(crate) due_at: String,
-    /// The request that this step answers, and so deletes.
-    pub(crate) request: Option<String>,
 }
 
 /// A table, with what the SQL function `_table_epoch` said of it.
@@ -49,8 +36,6 @@ struct Receipt<'a> {
     to: &'a RawValue,
     #[serde(skip_serializing_if = "Option::is_none")]
     table: Option<&'a TableEpoch>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    schedule: Option<&'a ScheduleStep>,
 }
 
 /// Why a step failed.
@@ -74,13 +59,13 @@ impl Checkpoint {
     ) -> Result<(Self, Option<T>), TransactionError> {
         let stored = tick.checkpoint::<Box<RawValue>>().await?;
         let value = parse_checkpoint(stored.as_deref().map(RawValue::get))?;
-        Ok((Self { stored, table: None, schedule: None, stored_as: None }, value))
+        Ok((Self { stored, table: None, stored_as: None }, value))
     }
 
     /// For a value that a statement of this pass has just stored, as this role.
     #[cfg(feature = "schedule")]
     pub(crate) fn just_stored(value: Box<RawValue>, role: String) -> Self {
-        Self { stored: Some(value), table: None, schedule: None, stored_as: Some(role) }
+        Self { stored: Some(value), table: None, stored_as: Some(role) }
     }
 
     /// Stores `value` in a transaction of its own.
@@ -106,14 +91,12 @@ impl Checkpoint {
         let unwritable = |error| StepError::NotRecorded(TransactionError::Checkpoint(error).into());
         let to = to_raw_value(value).map_err(unwritable)?;
         let (from, table) = (self.stored.as_deref(), self.table.as_ref());
-        let schedule = self.schedule.as_ref();
-        let receipt = Receipt { token: tick.token(), from, to: &to, table, schedule };
+        let receipt = Receipt { token: tick.token(), from, to: &to, table };
         let receipt = serde_json::to_string(&receipt).map_err(unwritable)?;
         let step = Arc::new(Step::new(tick, receipt, self.stored_as.take()));
         let handled = handler(step.clone()).await;
         if step.gave_receipt() {
-            let request = schedule.and_then(|schedule| schedule.request.as_deref());
-            check_recorded(tick, &to, request, handled).await.map_err(StepError::Unsure)?;
+            check_recorded(tick, &to, handled).await.map_err(StepError::Unsure)?;
         } else {
             handled.map_err(StepError::NotRecorded)?;
             // Whoever still had it could write on the connection after the commit, unfenced.
@@ -134,31 +117,15 @@ impl Checkpoint {
 async fn check_recorded(
     tick: &Tick,
     expected: &RawValue,
-    request: Option<&str>,
     handled: Result<(), BoxError>,
 ) -> Result<(), BoxError> {
     // This is also how the instance learns of a lost claim, as it cannot read the driver's error.
     let stored = tick.checkpoint::<serde_json::Value>().await;
     handled?;
-    if stored? != Some(pgfleet_actors::json::from_str(expected.get())?)
-        || is_waiting(tick, request).await?
-    {
+    if stored? != Some(pgfleet_actors::json::from_str(expected.get())?) {
         return Err("the handler took a receipt and returned Ok, but no transaction that called \
                     record_progress with it has committed; it will be run again"
             .into());
     }
     Ok(())
-}
-
-/// Whether the row still has this request for a firing.
-async fn is_waiting(tick: &Tick, request: Option<&str>) -> Result<bool, BoxError> {
-    let Some(request) = request else { return Ok(false) };
-    let (schema, mut params) = (quote(tick.schema()), Params::default());
-    let sql = format!(
-        "SELECT FROM {schema}.fire_request
-         WHERE worker_id = (SELECT worker_id FROM {schema}.claim WHERE token = {}) AND asked_at = {}",
-        params.add(tick.token()),
-        params.add(request),
-    );
-    Ok(!Reader::default().query(tick, &sql, &params).await?.is_empty())
 }

@@ -10,8 +10,6 @@ use std::sync::OnceLock;
 pub(crate) use postgres_protocol::escape::escape_identifier as quote;
 use tokio::sync::OnceCell;
 
-#[cfg(feature = "schedule")]
-pub(crate) use self::checkpoint::ScheduleStep;
 pub(crate) use self::checkpoint::{Checkpoint, StepError, TableEpoch};
 pub(crate) use self::sql::{Params, Reader};
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]

@@ -50,6 +50,7 @@ where
                 Action::SetTarget(target) => ("target", None, limit(*target).map(i64::from)),
                 Action::Wake => ("wake", None, None),
                 Action::Fire => ("fire", None, None),
+                Action::WithdrawFirings => ("withdraw_firings", None, None),
             };
             let params = Values(vec![
                 Value::Text(Some(name.to_owned())),

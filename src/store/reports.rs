@@ -1,6 +1,6 @@
 //! Reports and summaries, as the JSON that their SQL functions take.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use pgfleet_actors::store::{KindSummary, Record, Report, Run, RunOutcome, Totals};
 use serde::Serialize;
@@ -43,6 +43,15 @@ struct RunJson {
     micros: Option<i64>,
     #[serde(flatten)]
     incident: Option<IncidentJson>,
+    #[serde(flatten)]
+    fired: Option<FiredJson>,
+}
+
+/// The fields of a schedule's firing. Its time is by the database's clock, in microseconds since 1970.
+#[derive(Debug, Serialize)]
+struct FiredJson {
+    firing_time: i64,
+    missed: u32,
 }
 
 /// The fields of a run that is not a success.
@@ -95,6 +104,10 @@ fn encode_run(run: &Run, now: Instant, text: fn(&str) -> String) -> RunJson {
             count: run.count,
             first_ago: micros(now - run.first_at),
             error: run.error().map(text),
+        }),
+        fired: run.fired.as_deref().map(|fired| FiredJson {
+            firing_time: micros(fired.time.duration_since(UNIX_EPOCH).unwrap_or_default()),
+            missed: fired.missed,
         }),
     }
 }

@@ -23,6 +23,8 @@ pub(super) struct Agenda {
     pub(super) wake: Option<Wake>,
     /// From when mail needs a tick. That tick is timed as one for a wake request is.
     pub(super) mail_tick_at: Option<Instant>,
+    /// When a schedule is due. That tick is timed in the same way.
+    pub(super) due_tick_at: Option<Instant>,
     /// Why the worker must be replaced before the next tick.
     pub(super) rebuild: Option<StopReason>,
     /// Why the instance must stop.
@@ -38,6 +40,7 @@ impl Agenda {
         build_at: None,
         wake: None,
         mail_tick_at: None,
+        due_tick_at: None,
         rebuild: None,
         stop: None,
         deadline: None,
@@ -52,6 +55,7 @@ impl Agenda {
                 build_at: None,
                 wake: None,
                 mail_tick_at: None,
+                due_tick_at: None,
                 rebuild: None,
                 stop: None,
                 deadline: None,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::run::{Run, RunOutcome};
+use crate::run::{Fired, Run, RunOutcome};
 
 /// A word with at least this many digits is taken for an id or a time.
 const DIGITS_OF_AN_ID: usize = 6;
@@ -29,6 +29,13 @@ struct Recent {
 impl Journal {
     pub(super) fn succeeded(&mut self, began: Instant, duration: Duration) {
         self.note(None, RunOutcome::Succeeded, began, Some(duration));
+    }
+
+    pub(super) fn fired(&mut self, began: Instant, duration: Duration, fired: Fired) {
+        self.succeeded(began, duration);
+        if let Some(run) = self.recent().unreported.last_mut() {
+            run.fired = Some(Box::new(fired));
+        }
     }
 
     /// It is dated by its end, as a long-running pass may have begun weeks ago.
@@ -86,7 +93,15 @@ impl Journal {
             }
             None => {
                 self.entries += 1;
-                Run { number: self.entries, outcome, count: 1, first_at: at, at, duration }
+                Run {
+                    number: self.entries,
+                    outcome,
+                    count: 1,
+                    first_at: at,
+                    at,
+                    duration,
+                    fired: None,
+                }
             }
         };
         // It is nearly always the only one, and a million of these may wait to be stored.

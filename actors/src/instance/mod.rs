@@ -99,6 +99,7 @@ impl InstanceActor {
         let build_wait = build_wait.max(past.retry_in.unwrap_or_default());
         let mut agenda = LazyAgenda::default();
         agenda.build_at = (!passes_failed).then_some(now + build_wait);
+        agenda.due_tick_at = kind.factory.builds_schedules().then_some(now + build_wait);
         agenda.wake = claim.woken.map(|mark| Wake { arrived: now, mark });
         agenda.mail_tick_at = (claim.has_mail && hold.mailbox.announce(None)).then_some(now);
         Self {
@@ -147,7 +148,15 @@ impl InstanceActor {
     }
 
     fn next_tick_with(&self, wake: Option<&Wake>) -> Instant {
-        self.cadence.next(earliest([wake.map(|wake| wake.arrived), self.agenda.mail_tick_at]))
+        let woken = wake.map(|wake| wake.arrived);
+        self.cadence.next(earliest([woken, self.agenda.mail_tick_at, self.agenda.due_tick_at]))
+    }
+
+    /// Gives a schedule an extra tick at this time, in place of any that it has asked for.
+    fn tick_schedule_at(&mut self, at: Instant) {
+        if self.kind.factory.builds_schedules() {
+            self.agenda.due_tick_at = Some(at);
+        }
     }
 
     fn next_alarm(&self, now: Instant) -> Option<Instant> {
@@ -242,6 +251,7 @@ impl InstanceActor {
         self.cadence.advance(now);
         self.pass.hold().ticks.fetch_add(1, Relaxed);
         self.pass.hold().busy.store(true, Relaxed);
+        self.agenda.due_tick_at = None;
         let is_for_mail = self.agenda.mail_tick_at.take().is_some();
         self.pass.hold().is_regular_tick.store(self.agenda.wake.is_none() && !is_for_mail, Relaxed);
         self.pass.hold().mailbox.begin_pass();

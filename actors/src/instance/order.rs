@@ -68,6 +68,7 @@ impl InstanceActor {
         self.agenda.new_config = Some(details.config);
         self.agenda.rebuild = Some(StopReason::ConfigChanged);
         self.agenda.build_at = Some(self.cadence.retry_at().unwrap_or(now));
+        self.tick_schedule_at(now);
         // The new config may correct what made the passes fail, so it skips the backoff.
         let passes_failed = self.pass.hold().failures.load(Relaxed) > 0 && !self.only_builds_failed;
         let long_running = self.kind.options.long_running;

@@ -15,7 +15,7 @@ use crate::Event;
 use crate::alarm::earliest;
 use crate::failure::Failure;
 use crate::mail::PassEnd;
-use crate::pass::StopReason;
+use crate::pass::{ScheduleNotes, StopReason};
 use crate::replica::{Registered, Replica};
 use crate::row_log::{Topic, log_row};
 use crate::store::{Record, RunOutcome};
@@ -139,14 +139,16 @@ impl InstanceActor {
     ) {
         let ran = ran.unwrap_or(began..now);
         self.pass.hold().busy.store(false, Relaxed);
-        match (self.pass.take_firings(), &outcome) {
-            (Some(firings), _) => {
-                firings.into_iter().for_each(|(began, took)| self.journal.succeeded(began, took));
-            }
-            (None, Outcome::Succeeded) if self.is_slow() => {
+        let ScheduleNotes { firings, due_at } = self.pass.take_schedule_notes();
+        for (began, took, fired) in firings {
+            self.journal.fired(began, took, fired);
+        }
+        if matches!(outcome, Outcome::Succeeded) {
+            // A config that changed during the pass has asked for a tick already.
+            self.agenda.due_tick_at = earliest([self.agenda.due_tick_at, due_at]);
+            if self.is_slow() && !self.kind.factory.builds_schedules() {
                 self.journal.succeeded(ran.start, ran.end - ran.start);
             }
-            (None, _) => {}
         }
         match outcome {
             Outcome::Succeeded => self.pass_succeeded(began, wake, now),
@@ -189,6 +191,7 @@ impl InstanceActor {
         self.only_builds_failed = false;
         let backoff = self.count_failure(&failure, ran);
         self.cadence.failed(now, backoff, failure.retry_after);
+        self.tick_schedule_at(now + backoff);
         self.put_mail_back(PassEnd::Failed, now);
         self.agenda.build_at = None;
         // The config changed meanwhile. The new one has not failed, so it skips the backoff.
@@ -260,7 +263,7 @@ impl InstanceActor {
             error,
             last_run,
             retry_at: self.cadence.retry_at().filter(|_| failures > 0),
-            next_tick: earliest([Some(self.cadence.next(None)), next_build])
+            next_tick: earliest([Some(self.cadence.next(self.agenda.due_tick_at)), next_build])
                 .filter(|_| failures > 0 || !self.kind.options.long_running),
         }
     }

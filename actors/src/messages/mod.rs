@@ -8,7 +8,9 @@ use actix::Message;
 
 pub use declare::{Declare, DeclareMany};
 pub use mail::{Ask, Tell};
-pub use rows::{Fire, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake};
+pub use rows::{
+    Fire, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake, WithdrawFirings,
+};
 
 use crate::command::Command;
 use crate::{Error, Events, Status};

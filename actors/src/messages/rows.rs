@@ -111,6 +111,12 @@ row_message! {
     Fire() => Action::Fire
 }
 
+row_message! {
+    /// Withdraws the firings that [`Fire`] asked for and that have not committed, and answers with how
+    /// many there were. One that is running goes on, but its transaction cannot commit.
+    WithdrawFirings() => Action::WithdrawFirings
+}
+
 /// Moves one running row to another replica, with its checkpoint, even if its kind is pinned.
 ///
 /// It answers 1 once the holder has been asked, and 0 if the row already runs on the replica that

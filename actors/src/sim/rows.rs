@@ -56,7 +56,9 @@ impl Tables {
                 if let Action::Fire = action {
                     ids = self.rows_to_fire(ids, named)?;
                 }
-                ids.into_iter().filter(|&id| self.act(id, action, named)).count()
+                let requests = ids.iter().map(|id| self.rows[id].fire_requests as usize).sum();
+                let changed = ids.into_iter().filter(|&id| self.act(id, action, named)).count();
+                if let Action::WithdrawFirings = action { requests } else { changed }
             }
             Command::Move { kind, key, to } => {
                 let unknown = || Error::UnknownRow { kind: kind.clone(), key: key.clone() };
@@ -205,6 +207,11 @@ impl Tables {
             Action::Fire => {
                 self.rows.entry(id).and_modify(|stored| stored.fire_requests += 1);
                 self.act(id, &Action::Wake, named)
+            }
+            Action::WithdrawFirings => {
+                let stored = self.rows.get_mut(&id);
+                stored.is_some_and(|stored| std::mem::take(&mut stored.fire_requests) > 0)
+                    && self.act(id, &Action::Wake, named)
             }
             Action::Suspend(reason) => self.update(id, |stored| {
                 if !stored.row.suspended || (named && reason.is_some()) {

@@ -18,6 +18,7 @@ mod outages;
 mod placement;
 mod reports;
 mod restores;
+mod schedules;
 mod seeing;
 mod shutdown;
 mod simulation;

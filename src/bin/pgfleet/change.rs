@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use pgfleet::inspect::{Instance, Query};
 use pgfleet::tokio_postgres::types::Type;
-use pgfleet::{Declare, Fire, MANAGER_KIND, Remove, Resume, RowMessage, Suspend, Wake};
+use pgfleet::{
+    Declare, Fire, MANAGER_KIND, Remove, Resume, RowMessage, Suspend, Wake, WithdrawFirings,
+};
 use tokio::time::{Instant, sleep};
 
 use crate::args::{self, Rows};
@@ -41,7 +43,10 @@ pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> 
         message = message.weight(weight);
     }
     if let Some(config) = args.config {
-        message = message.config(args::json("the config", config)?);
+        let config = args::json("the config", config)?;
+        #[cfg(feature = "schedule")]
+        crate::schedule::check(db, (&args.kind, &args.key), args.if_absent, &config).await?;
+        message = message.config(config);
     }
     if args.if_absent {
         message = message.if_absent();
@@ -150,6 +155,15 @@ pub async fn fire(db: &Database, rows: Rows) -> Result<(), Failure> {
     report("asked to fire", fired.await?, found)?;
     not_running::explain(db, &rows.kind, rows.key.as_ref()).await;
     Ok(())
+}
+
+pub async fn withdraw(db: &Database, rows: Rows) -> Result<(), Failure> {
+    find(db, &rows).await?;
+    let message = match &rows.key {
+        Some(key) => WithdrawFirings::new(&rows.kind, key).if_exists(),
+        None => WithdrawFirings::kind(&rows.kind),
+    };
+    say(&format!("withdrew {}", count(send(db, message).await?, "requested firing")))
 }
 
 pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {

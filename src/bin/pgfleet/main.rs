@@ -67,6 +67,7 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::Resume { rows, reason } => change::resume(&db, rows, reason).await,
         Command::Wake { rows } => change::wake(&db, rows).await,
         Command::Fire { rows } => change::fire(&db, rows).await,
+        Command::Withdraw { rows } => change::withdraw(&db, rows).await,
         Command::Tell(message) => mail::tell(&db, message).await,
         Command::Ask(message) => mail::ask(&db, message).await,
         Command::Mail(command) => mail::run(&db, command).await,

@@ -1,9 +1,13 @@
-//! What `declare` says of a schedule.
+//! What `declare` refuses of a schedule, and says of one.
+
+use std::time::SystemTime;
 
 use jiff::Timestamp;
 use jiff::tz::{TimeZone, TimeZoneDatabase};
-use pgfleet::schedule::Schedule;
+use pgfleet::schedule::{Schedule, StoredSchedule};
+use pgfleet::tokio_postgres::types::Type;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use crate::database::{Database, Filter};
@@ -21,6 +25,49 @@ struct Stored {
     zone: Option<String>,
 }
 
+/// Refuses a schedule that would fail or never fire. An expression that the row has already only
+/// needs to be readable.
+pub async fn check(
+    db: &Database,
+    (kind, key): (&str, &str),
+    if_absent: bool,
+    config: &RawValue,
+) -> Result<(), Failure> {
+    let sql = format!(
+        "SELECT now(), EXISTS (
+             SELECT FROM {0}.worker WHERE kind = $1 AND key = $2 AND ($4 OR {0}._schedule_of(config) = typed))
+         FROM {0}._schedule_of($3::jsonb) AS typed WHERE typed IS NOT NULL",
+        db.schema
+    );
+    let params = [
+        (&kind as _, Type::TEXT),
+        (&key as _, Type::TEXT),
+        (&config.get() as _, Type::TEXT),
+        (&if_absent as _, Type::BOOL),
+    ];
+    let look = db.transaction(async |client| Ok(client.query_typed_opt(&sql, &params).await?));
+    let Some(found) = look.await? else { return Ok(()) };
+    let (config, now) = (config.get(), found.try_get::<_, SystemTime>(0)?);
+    if found.try_get(1)? {
+        return parse::<StoredSchedule>(config).map(drop).map_err(Failure::Usage);
+    }
+    let schedule: Schedule = parse(config).map_err(Failure::Usage)?;
+    match now.try_into().ok().and_then(|now| schedule.next_after(now)) {
+        Some(_) => Ok(()),
+        None => {
+            Err(Failure::Usage("the schedule would never fire: its last time has passed".into()))
+        }
+    }
+}
+
+/// The error leaves out the place, as a stored config is not the text that was typed.
+fn parse<T: DeserializeOwned>(config: &str) -> Result<T, String> {
+    serde_json::from_str(config).map_err(|error| {
+        let place = format!(" at line {} column {}", error.line(), error.column());
+        error.to_string().trim_end_matches(&place).to_owned()
+    })
+}
+
 /// Prints the row's next firings, or why it will have none. It says nothing of a row with no `cron`.
 pub async fn show_next_firings(db: &Database, row: &Filter) -> Result<(), Failure> {
     let sql = format!(
@@ -31,16 +78,12 @@ pub async fn show_next_firings(db: &Database, row: &Filter) -> Result<(), Failur
     // The row has been declared, so a look that fails does not fail the command.
     let Ok(answer) = db.sql.select(&sql, row).await else { return Ok(()) };
     let Some(Stored { config, zone }) = answer.parse()?.pop() else { return Ok(()) };
-    match serde_json::from_str(config.get()) {
-        Ok(schedule) => print(&schedule, zone.as_deref().unwrap_or("UTC"), answer.now),
-        Err(error) => {
-            // The place is in the stored config, and not in the text that was typed.
-            let place = format!(" at line {} column {}", error.line(), error.column());
-            let error = error.to_string();
-            note(&format!(
-                "if this row is a schedule, it will fail: {}",
-                error.trim_end_matches(&place)
-            ));
+    match parse(config.get()) {
+        Ok(StoredSchedule(schedule)) => {
+            print(&schedule, zone.as_deref().unwrap_or("UTC"), answer.now)
+        }
+        Err(why) => {
+            note(&format!("if this row is a schedule, it will fail: {why}"));
             Ok(())
         }
     }

@@ -154,12 +154,16 @@ pub fn repeats(run: &Run) -> String {
     }
 }
 
-/// A run's error, or what was stuck.
+/// A run's error, what was stuck, or which firing it was.
 pub fn run_detail(run: &Run) -> String {
     match (run.stuck_in, run.duration) {
         (Some(job), Some(_)) => format!("its {job} was overlong"),
         (Some(job), None) => format!("its {job} is overlong, and has not been seen to end"),
-        (None, _) => run.error.clone().unwrap_or_default(),
+        (None, _) => match (run.firing_time, run.missed) {
+            (Some(time), Some(missed @ 1..)) => format!("for {time:.0}, after {missed} missed"),
+            (Some(time), _) => format!("for {time:.0}"),
+            (None, _) => run.error.clone().unwrap_or_default(),
+        },
     }
 }
 

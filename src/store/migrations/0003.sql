@@ -31,3 +31,17 @@ DROP FUNCTION IF EXISTS
     _look(bigint, text, boolean, boolean, bigint), _find_free(bigint, bigint, bigint[], boolean[], jsonb),
     _claim(bigint, bigint, bigint[], boolean[], jsonb), _claims(bigint, bigint, bigint, bigint),
     _claimable(bigint, bigint[]), _loads();
+
+-- Schedules.
+ALTER TABLE worker ADD COLUMN earlier_expressions jsonb;
+COMMENT ON COLUMN worker.earlier_expressions IS 'Internal. A schedule''s last 16 expressions before this one, which may still be owed firings.';
+ALTER TABLE recent_success ADD COLUMN IF NOT EXISTS firing_times timestamptz[], ADD COLUMN IF NOT EXISTS missed integer[];
+UPDATE saved_checkpoint SET value = value || jsonb_build_object('due_at', floor(extract(epoch FROM due_at))::bigint)
+WHERE isfinite(due_at);
+-- The view reads the column. Dropping the view would lose its grants, so it is blank until it is defined afresh.
+DO $$ BEGIN
+    EXECUTE format('CREATE OR REPLACE VIEW worker_state %s AS SELECT (NULL::worker_state).*',
+                   (SELECT 'WITH (' || array_to_string(reloptions, ', ') || ')' FROM pg_class WHERE oid = 'worker_state'::regclass));
+END $$;
+DROP FUNCTION IF EXISTS _put_checkpoint(bigint, bigint, jsonb), _begin_firing(bigint, jsonb, jsonb, timestamptz, timestamptz);
+ALTER TABLE saved_checkpoint DROP COLUMN due_at;

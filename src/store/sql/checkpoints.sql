@@ -11,7 +11,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _put_checkpoint(of_row bigint, of_slot bigint, new_value jsonb) RETURNS void LANGUAGE sql
 BEGIN ATOMIC
     INSERT INTO saved_checkpoint (worker_id, slot, value) VALUES (of_row, of_slot, new_value)
-    ON CONFLICT (worker_id, slot) DO UPDATE SET value = excluded.value, saved_at = now(), due_at = NULL;
+    ON CONFLICT (worker_id, slot) DO UPDATE SET value = excluded.value, saved_at = now();
 END;
 
 CREATE OR REPLACE FUNCTION _save_checkpoint(token bigint, value jsonb) RETURNS void
@@ -88,6 +88,7 @@ BEGIN
     ELSIF NOT found_row.suspended THEN
         RAISE 'pgfleet: suspend the row before setting its checkpoint' USING ERRCODE = 'object_not_in_prerequisite_state';
     END IF;
+    PERFORM _check_schedule_checkpoint(found_row.id, found_row.config, value) WHERE slot = 0;
     -- A claim whose lease has expired still passes the fence, and no replica may be up to sweep it.
     -- Only this row's go: the caller's transaction may stay open, and must not hold a takeover up.
     WITH gone AS (
@@ -105,8 +106,6 @@ BEGIN
     ELSE
         PERFORM _put_checkpoint(found_row.id, slot, value);
     END IF;
-    -- It is also the way to give up on a requested firing that cannot succeed.
-    DELETE FROM fire_request f WHERE f.worker_id = found_row.id AND set_checkpoint.slot = 0;
     -- This may be the repair, which should not wait out the backoff.
     UPDATE track_record t SET failures = 0, failing_since = NULL, only_builds = false, failed_on = NULL, next_tick_at = NULL
     WHERE t.worker_id = found_row.id AND t.slot = set_checkpoint.slot;

@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION _note_cursor_start() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    IF NEW.config - '{follow,schema,id_column,xid_column,filter,shard,start,batch_size}'::text[] = '{}' THEN
+    IF _sort_of(NEW.config) = 'cursor' THEN
         INSERT INTO saved_checkpoint (worker_id, slot, value)
         VALUES (NEW.id, 0, jsonb_build_object('declared', jsonb_build_object(
             'cluster', (pg_control_system()).system_identifier::text,

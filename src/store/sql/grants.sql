@@ -3,7 +3,7 @@
 --
 -- Most functions run with the caller's rights, and so give it no power. Those here that run as
 -- their owner change nothing for a role that lacks a replica's grants, apart from drawing a row id.
--- `fire` and the functions of asks.sql are the exceptions, and say whom they serve.
+-- `fire`, `withdraw_firings` and the functions of asks.sql are the exceptions, and say whom they serve.
 --
 -- A team may have closed a public function on purpose, so those are opened only in a new schema, and
 -- `wake` and `tell`, which run as their owner, not even there.
@@ -29,7 +29,8 @@ GRANT EXECUTE ON FUNCTION
     -- asks.sql
     _require_sender, _send_asks, _lapse_asks, _withdraw_asks, _collect_replies, _sweep_asks,
     -- schedules.sql
-    _schedule_of, _has_room_to_fire, fire, _fire_rows,
+    _schedule_of, _check_schedule_checkpoint, _has_room_to_fire, _require_right_to_fire, fire, _fire_rows, withdraw_firings,
+    _take_request, _begin_firing,
     -- leases.sql
     _is_live_at, _is_live, _is_draining, _member_ids, _commit_durably, _lock_claims, _terminate, _free, _drain,
     _join, _renew, _end_lease, _sweep,
@@ -43,7 +44,7 @@ GRANT EXECUTE ON FUNCTION
     _claimable, _may_claim, _unfilled, _vacancies, _admit, _make_claims, _claim_picks, _claims_page, _raise_epoch, _standing,
     _claim_manager,
     -- runs.sql
-    _store_runs, _store_summary, _sweep_runs,
+    _last_successes, _store_runs, _store_summary, _sweep_runs,
     -- reports.sql
     _judge_health, _report, _release,
     -- fence.sql
@@ -51,7 +52,7 @@ GRANT EXECUTE ON FUNCTION
     -- checkpoints.sql
     _slot_of, _put_checkpoint, _save_checkpoint, _lock_checkpoint, _load_checkpoint, _suspend,
     -- progress.sql
-    _crash_witness, _table_epoch, _record_progress, _begin_firing, record_progress,
+    _crash_witness, _table_epoch, _record_progress, record_progress, _sort_of,
     -- tidy.sql
     _round_is_due, _prune_changes, _merge_wakes, _sweep_removals, _sweep_placement, _restore_setting, _tidy,
     -- reconcile.sql
@@ -71,5 +72,5 @@ END $$;
 
 -- A trigger fires without this right, which would only let a role put it on a table of its own.
 REVOKE EXECUTE ON FUNCTION
-    _stamp_insert, _stamp_update, _note_removals, _forget_removal, _note_cursor_start, _log_rows, _notify, _hold_at_commit
+    _stamp_insert, _stamp_update, _check_years, _check_target, _note_removals, _forget_removal, _note_cursor_start, _log_rows, _notify, _hold_at_commit
 FROM PUBLIC;

@@ -24,14 +24,12 @@ END $$;
 
 -- Replaces the checkpoint with the receipt's `to`, but only if it is still the receipt's `from`, which is
 -- left out if there was none. So of all the attempts at one firing or batch only one can commit, even if an
--- abandoned attempt is still running on another thread. A requested firing leaves the checkpoint as it is,
--- and takes its request instead.
+-- abandoned attempt is still running on another thread.
 CREATE OR REPLACE FUNCTION _record_progress(of_token bigint, receipt jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     held claim;
     followed jsonb := receipt -> 'table';
-    request text := receipt #>> '{schedule,request}';
 BEGIN
     -- Outside the handler's transaction, this would commit without the handler's writes.
     IF NOT _is_named() THEN
@@ -49,38 +47,15 @@ BEGIN
         AND followed ->> 'epoch' <> _table_epoch((followed ->> 'name')::regclass, (followed ->> 'witness')::integer) THEN
         RAISE 'pgfleet: the server restarted or the table was rewritten during the batch' USING ERRCODE = 'PF002';
     END IF;
-    INSERT INTO saved_checkpoint AS s (worker_id, slot, value, due_at)
-    VALUES (held.worker_id, _slot_of(held), receipt -> 'to', (receipt #>> '{schedule,due_at}')::timestamptz)
-    ON CONFLICT (worker_id, slot) DO UPDATE SET value = excluded.value, saved_at = now(), due_at = excluded.due_at
+    INSERT INTO saved_checkpoint AS s (worker_id, slot, value)
+    VALUES (held.worker_id, _slot_of(held), receipt -> 'to')
+    ON CONFLICT (worker_id, slot) DO UPDATE SET value = excluded.value, saved_at = now()
     WHERE s.value = receipt -> 'from' OR s.xmin = pg_current_xact_id()::xid;
     IF NOT FOUND THEN
         RAISE 'pgfleet: another transaction has recorded this firing or batch, or changed its checkpoint' USING ERRCODE = 'PF002';
     END IF;
-    -- The setting lets one transaction record the same receipt twice, as it may any other.
-    IF request IS NOT NULL AND current_setting('pgfleet.request_taken', true) IS DISTINCT FROM of_token || request THEN
-        DELETE FROM fire_request WHERE worker_id = held.worker_id AND asked_at = request::timestamptz;
-        IF NOT FOUND THEN
-            RAISE 'pgfleet: another transaction has recorded this firing, or dropped its request' USING ERRCODE = 'PF002';
-        END IF;
-        PERFORM set_config('pgfleet.request_taken', of_token || request, true);
-    END IF;
-END $$;
-
--- Notes that a schedule's firing has begun, by replacing its checkpoint `before` with `after`. It does so
--- only while the time is from `due` up to `until`. The caller commits at once, so this holds the fence.
-CREATE OR REPLACE FUNCTION _begin_firing(
-    of_token bigint, before jsonb, after jsonb, due timestamptz, until timestamptz,
-    OUT has_begun boolean, OUT clock timestamptz, OUT role text
-) LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
-BEGIN
-    clock := clock_timestamp();
-    role := current_setting('role');
-    UPDATE saved_checkpoint SET value = after, saved_at = now(), due_at = due
-    WHERE worker_id = (SELECT worker_id FROM claim WHERE token = of_token) AND slot = 0 AND value = before
-      AND clock >= due AND clock < until;
-    has_begun := FOUND;
-    IF has_begun THEN
-        PERFORM _hold(of_token, false);
+    IF receipt -> 'to' ? 'request' THEN
+        PERFORM _take_request(held.worker_id, receipt #>> '{to,request}');
     END IF;
 END $$;
 
@@ -96,3 +71,28 @@ BEGIN
     PERFORM _record_progress(token, receipt::jsonb);
 END $$;
 COMMENT ON FUNCTION record_progress IS 'Fences this transaction, and records in it the firing or batch of this receipt.';
+
+-- Each slot has a checkpoint of its own, so a second instance of a schedule or a cursor would do everything again.
+-- A row that has such a target already, or is loaded from a backup, is let be: its holders refuse the other slots.
+CREATE OR REPLACE FUNCTION _check_target() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    sort text := _sort_of(NEW.config);
+BEGIN
+    IF sort IS NOT NULL AND (CASE TG_OP WHEN 'INSERT' THEN NEW.switched_at = now()
+                             ELSE (NEW.target, sort) IS DISTINCT FROM (OLD.target, _sort_of(OLD.config)) END) THEN
+        RAISE 'the row of kind % with key % has the config of a %, which runs on one replica at a time; give it a target of 1, or 0 to disable it',
+            to_json(NEW.kind), to_json(NEW.key), sort USING ERRCODE = 'check_violation';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER check_target AFTER INSERT OR UPDATE OF target, config ON worker
+    FOR EACH ROW WHEN (NEW.target IS NULL OR NEW.target > 1) EXECUTE FUNCTION _check_target();
+
+-- `schedule` or `cursor`, if the config has only the fields of one.
+CREATE OR REPLACE FUNCTION _sort_of(config jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    IF jsonb_typeof(config -> 'follow') IS DISTINCT FROM 'string' THEN
+        RETURN CASE WHEN _schedule_of(config) IS NOT NULL THEN 'schedule' END;
+    END IF;
+    RETURN CASE WHEN config - '{follow,schema,id_column,xid_column,filter,shard,start,batch_size}'::text[] = '{}' THEN 'cursor' END;
+END $$;

@@ -48,8 +48,17 @@ BEGIN
         -- A schedule whose other fields change still owes the firings since its expression was set.
         NEW.expression_set_at := CASE WHEN NEW.id = OLD.id AND _schedule_of(NEW.config) = _schedule_of(OLD.config)
                                       THEN coalesce(OLD.expression_set_at, OLD.configured_at) END;
+        IF NEW.id <> OLD.id THEN
+            NEW.earlier_expressions := NULL;
+        ELSIF NEW.expression_set_at IS NULL AND _schedule_of(OLD.config) IS NOT NULL THEN
+            NEW.earlier_expressions := jsonb_path_query_array(
+                coalesce(OLD.earlier_expressions, '[]') || jsonb_build_object(
+                    'schedule', _schedule_of(OLD.config), 'since', coalesce(OLD.expression_set_at, OLD.configured_at)),
+                '$[last - 15 to last]');
+        END IF;
     ELSIF NEW.configured_at <> OLD.configured_at THEN
         NEW.expression_set_at := NULL;
+        NEW.earlier_expressions := NULL;
     END IF;
     IF OLD.suspended AND NOT NEW.suspended THEN
         NEW.suspended_reason := NULL;
@@ -207,6 +216,8 @@ BEGIN
         PERFORM wake(kind, key) FROM worker WHERE id = ANY (ids);
     WHEN 'fire' THEN
         RETURN _fire_rows(of_kind, of_key, ids);
+    WHEN 'withdraw_firings' THEN
+        RETURN (SELECT coalesce(sum(withdraw_firings(kind, key)), 0) FROM worker WHERE id = ANY (ids));
     END CASE;
     GET DIAGNOSTICS touched = ROW_COUNT;
     RETURN touched;

@@ -1,5 +1,12 @@
 -- What whoever is on call needs: each row's recent runs, and each replica's summaries of its timings.
 
+-- Adds to one array of `recent_success`, and keeps the last 20. `stored` is NULL if its `how_many` runs lack that fact.
+CREATE OR REPLACE FUNCTION _last_successes(stored anyarray, how_many integer, added anyarray) RETURNS anyarray
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN added IS NOT NULL THEN
+        (coalesce(stored, array_fill(stored[1], ARRAY[how_many])) || added)[how_many + cardinality(added) - 19:] END
+$$;
+
 -- Stores the runs of a batch of reports, whose times are in microseconds before now. A row keeps its
 -- last 50 incidents, and each of its slots the last 20 successes.
 CREATE OR REPLACE FUNCTION _store_runs(reports jsonb) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
@@ -20,17 +27,22 @@ BEGIN
     ), successes AS (
         INSERT INTO recent_success AS s
         SELECT g.worker_id, g.slot, g.token, max(g.number), array_agg(sent - g.ago * micro), array_agg(g.micros),
-               array_fill((TABLE holder), ARRAY[count(*)::integer])
-        FROM (SELECT worker_id, slot, token, (run -> 'number')::bigint AS number, (run -> 'ago')::bigint AS ago, (run -> 'micros')::bigint AS micros
+               array_fill((TABLE holder), ARRAY[count(*)::integer]),
+               CASE WHEN count(g.missed) > 0 THEN array_agg(timestamptz 'epoch' + g.firing_time * micro) END,
+               CASE WHEN count(g.missed) > 0 THEN array_agg(g.missed) END
+        FROM (SELECT worker_id, slot, token, (run -> 'number')::bigint AS number, (run -> 'ago')::bigint AS ago, (run -> 'micros')::bigint AS micros,
+                     (run -> 'firing_time')::bigint AS firing_time, (run -> 'missed')::integer AS missed
               FROM given WHERE run ->> 'outcome' = 'succeeded' ORDER BY worker_id, slot, token, number) g
         LEFT JOIN LATERAL (SELECT token, number FROM recent_success WHERE worker_id = g.worker_id AND slot = g.slot OFFSET 0) stored ON true
         WHERE ((g.token, g.number) > (stored.token, stored.number)) IS NOT FALSE
         GROUP BY g.worker_id, g.slot, g.token
         ON CONFLICT (worker_id, slot) DO UPDATE
         SET token = excluded.token, number = excluded.number,
-            began = (s.began || excluded.began)[cardinality(s.began) + cardinality(excluded.began) - 19:],
-            micros = (s.micros || excluded.micros)[cardinality(s.began) + cardinality(excluded.began) - 19:],
-            replicas = (s.replicas || excluded.replicas)[cardinality(s.began) + cardinality(excluded.began) - 19:]
+            began = _last_successes(s.began, cardinality(s.began), excluded.began),
+            micros = _last_successes(s.micros, cardinality(s.began), excluded.micros),
+            replicas = _last_successes(s.replicas, cardinality(s.began), excluded.replicas),
+            firing_times = _last_successes(s.firing_times, cardinality(s.began), excluded.firing_times),
+            missed = _last_successes(s.missed, cardinality(s.began), excluded.missed)
         WHERE (excluded.token, excluded.number) > (s.token, s.number)
     ), incidents AS (
         INSERT INTO incident AS i

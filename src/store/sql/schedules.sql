@@ -1,4 +1,5 @@
--- What the database knows of schedules: which rows are ones, and the requests for extra firings.
+-- What the database knows of schedules: which rows are ones, what may be entered for them, and the
+-- requests for extra firings.
 
 -- A schedule's expression and zone, in the form that its checkpoint has them. It is NULL for any other
 -- config, even one that has a `cron` among fields of its own.
@@ -15,6 +16,54 @@ BEGIN
     RETURN jsonb_build_array(coalesce(zone_and_rest[2], config ->> 'cron'), coalesce(config ->> 'time_zone', zone_and_rest[1], 'UTC'));
 END $$;
 
+-- Refuses a year that is over, unless the row has that expression already or is loaded from a backup: an app
+-- may declare the same row at every start. A year lasts until it has ended in every time zone.
+CREATE OR REPLACE FUNCTION _check_years() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    schedule jsonb := _schedule_of(NEW.config);
+    years text := (regexp_split_to_array(btrim(schedule ->> 0), '[[:space:]]+'))[7];
+    this_year numeric := extract(year FROM NEW.configured_at AT TIME ZONE 'UTC' - interval '12 hours');
+BEGIN
+    IF (CASE TG_OP WHEN 'INSERT' THEN NEW.switched_at = now() ELSE schedule IS DISTINCT FROM _schedule_of(OLD.config) END)
+        AND (SELECT bool_and((substring(entry FROM '^(?:[0-9]{4}-(?=.)|(?!.*/))([0-9]{4})(?:/[0-9]+)?$')::integer < this_year) IS TRUE)
+             FROM string_to_table(years, ',') AS entry) THEN
+        RAISE 'the schedule of kind % with key % would never fire, as its last year is over; write a later year, or * for every year',
+            to_json(NEW.kind), to_json(NEW.key) USING ERRCODE = 'check_violation';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER check_years AFTER INSERT OR UPDATE OF config ON worker
+    FOR EACH ROW WHEN (NEW.config ->> 'cron' ~ '[0-9]{4}') EXECUTE FUNCTION _check_years();
+
+-- Refuses to set a schedule's checkpoint to what its holder could not read. It also refuses to clear it, which
+-- would repeat firings. A row whose checkpoint has another form is a plain worker with a `cron` of its own.
+CREATE OR REPLACE FUNCTION _check_schedule_checkpoint(of_row bigint, config jsonb, new_value jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    stored jsonb := (SELECT value FROM saved_checkpoint WHERE worker_id = of_row AND slot = 0);
+    with_offset CONSTANT text :=
+        '^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ]([01][0-9]|2[0-3])(:[0-5][0-9]){1,2}((?<=:..:..)\.[0-9]{1,9})?(Z|[+-][0-9]{2}(:?[0-9]{2})?)$';
+    example text := jsonb_build_object('after', to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'));
+    is_valid boolean;
+BEGIN
+    IF _schedule_of(config) IS NULL OR NOT stored ? 'after' OR coalesce(stored, new_value) IS NULL THEN
+        RETURN;
+    ELSIF new_value IS NULL THEN
+        RAISE 'pgfleet: clearing a schedule''s checkpoint would repeat its firings; set the time after which it is to go on, as in %',
+            example USING ERRCODE = 'invalid_parameter_value';
+    END IF;
+    BEGIN
+        is_valid := (SELECT bool_and(CASE WHEN written ~* with_offset THEN isfinite(written::timestamptz) ELSE false END)
+                     FROM unnest(ARRAY[new_value ->> 'after', coalesce(new_value ->> 'pending', new_value ->> 'after')]) AS written);
+    EXCEPTION WHEN data_exception THEN
+        is_valid := false;
+    END;
+    IF NOT is_valid THEN
+        RAISE 'pgfleet: a schedule''s checkpoint needs times with an offset, such as Z or +02:00, as in %', example
+            USING ERRCODE = 'invalid_parameter_value';
+    END IF;
+END $$;
+
 -- Whether fewer than 100 of the row's requests are waiting. It locks nothing, so concurrent callers
 -- may pass that a little. It runs as its owner, as an app's role may not read the requests.
 CREATE OR REPLACE FUNCTION _has_room_to_fire(of_row bigint) RETURNS boolean
@@ -23,15 +72,11 @@ BEGIN
     RETURN NOT EXISTS (SELECT FROM fire_request WHERE worker_id = of_row OFFSET 99);
 END $$;
 
--- It runs as its owner and every role may call it, so it checks the caller itself. A role that may wake
--- any row and rewrite its expression can already make it fire, and so gains no power here.
-CREATE OR REPLACE FUNCTION fire(kind text, key text) RETURNS timestamptz
-LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+-- `fire` and `withdraw_firings` run as their owner and every role may call them, so this checks the caller. A role
+-- that may wake any row and rewrite its expression can already make it fire or stop, and so gains no power here.
+CREATE OR REPLACE FUNCTION _require_right_to_fire() RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
-    fired bigint;
-    is_schedule boolean;
-    firing_time timestamptz;
 BEGIN
     IF NOT (has_function_privilege(caller, 'wake(text, text)'::regprocedure, 'EXECUTE')
             AND has_column_privilege(caller, 'worker'::regclass, 'config', 'UPDATE')) THEN
@@ -42,7 +87,16 @@ BEGIN
         RAISE 'pgfleet: permission denied; the table worker has row security, so only a role with a replica''s grants may fire'
             USING ERRCODE = 'insufficient_privilege';
     END IF;
+END $$;
 
+CREATE OR REPLACE FUNCTION fire(kind text, key text) RETURNS timestamptz
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    fired bigint;
+    is_schedule boolean;
+    firing_time timestamptz;
+BEGIN
+    PERFORM _require_right_to_fire();
     SELECT w.id, _schedule_of(w.config) IS NOT NULL INTO fired, is_schedule
     FROM worker w WHERE w.kind = fire.kind COLLATE "C" AND w.key = fire.key COLLATE "C";
     IF NOT FOUND THEN
@@ -85,4 +139,56 @@ BEGIN
             USING ERRCODE = 'object_not_in_prerequisite_state';
     END IF;
     RETURN (SELECT count(fire(kind, key)) FROM worker WHERE id = ANY (schedules) AND _has_room_to_fire(id));
+END $$;
+
+CREATE OR REPLACE FUNCTION withdraw_firings(kind text, key text) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    of_row bigint;
+    withdrawn bigint;
+BEGIN
+    PERFORM _require_right_to_fire();
+    SELECT w.id INTO of_row FROM worker w WHERE w.kind = withdraw_firings.kind COLLATE "C" AND w.key = withdraw_firings.key COLLATE "C";
+    IF NOT FOUND THEN
+        PERFORM _refuse_unknown_row(kind, key);
+    END IF;
+    DELETE FROM fire_request WHERE worker_id = of_row;
+    GET DIAGNOSTICS withdrawn = ROW_COUNT;
+    -- One of them may have been failing, and the regular firings should not wait out its backoff.
+    PERFORM wake(kind, key) WHERE withdrawn > 0;
+    RETURN withdrawn;
+END $$;
+COMMENT ON FUNCTION withdraw_firings IS 'Withdraws the requested firings of a schedule that have not committed. Returns how many.';
+
+-- Deletes the request that a firing answers, in the transaction that records the firing.
+CREATE OR REPLACE FUNCTION _take_request(of_row bigint, request text) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    -- The setting lets one transaction record the same receipt twice, as it may any other.
+    IF current_setting('pgfleet.request_taken', true) IS DISTINCT FROM of_row || request THEN
+        DELETE FROM fire_request WHERE worker_id = of_row AND asked_at = request::timestamptz;
+        IF NOT FOUND THEN
+            RAISE 'pgfleet: the request for this firing was withdrawn' USING ERRCODE = 'PF002';
+        END IF;
+        PERFORM set_config('pgfleet.request_taken', of_row || request, true);
+    END IF;
+END $$;
+
+-- Notes that a schedule's firing has begun, by replacing its checkpoint `before` with `after`. It does so
+-- only while the time is from `due` up to `until`, and the expression is still the one from `set_at`. The caller
+-- commits at once, so this holds the fence.
+CREATE OR REPLACE FUNCTION _begin_firing(
+    of_token bigint, before jsonb, after jsonb, set_at timestamptz, due timestamptz, until timestamptz,
+    OUT has_begun boolean, OUT clock timestamptz, OUT role text
+) LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    clock := clock_timestamp();
+    role := current_setting('role');
+    UPDATE saved_checkpoint SET value = after, saved_at = now()
+    WHERE worker_id = (SELECT worker_id FROM claim WHERE token = of_token) AND slot = 0 AND value = before
+      AND clock >= due AND clock < until
+      AND (SELECT coalesce(expression_set_at, configured_at) FROM worker WHERE id = worker_id) = set_at;
+    has_begun := FOUND;
+    IF has_begun THEN
+        PERFORM _hold(of_token, false);
+    END IF;
 END $$;

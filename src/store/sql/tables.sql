@@ -28,6 +28,7 @@ CREATE TABLE worker (
     requires         jsonb NOT NULL DEFAULT '{}',
     weight           integer NOT NULL DEFAULT 1,
     expression_set_at timestamptz,
+    earlier_expressions jsonb,
     PRIMARY KEY (kind, key),
     CONSTRAINT kind_is_1_to_128_bytes CHECK (octet_length(kind) BETWEEN 1 AND 128),
     CONSTRAINT kind_prefix_pgfleet_is_reserved CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager'),
@@ -56,6 +57,7 @@ COMMENT ON COLUMN worker.configured_at IS 'When the row was declared, or its con
 COMMENT ON COLUMN worker.requires IS 'The labels that its holder must have, as an object of strings.';
 COMMENT ON COLUMN worker.weight IS 'Its cost against other rows of its kind.';
 COMMENT ON COLUMN worker.expression_set_at IS 'Internal. When a schedule''s expression or zone was set, if that was before configured_at.';
+COMMENT ON COLUMN worker.earlier_expressions IS 'Internal. A schedule''s last 16 expressions before this one, which may still be owed firings.';
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
 
@@ -114,7 +116,7 @@ CREATE TABLE wake_request (
     PRIMARY KEY (worker_id, xid)
 );
 
--- The extra firings that were asked for. Each is deleted by the transaction that records its firing.
+-- The extra firings that were asked for. Each is deleted by the transaction that records its firing, or withdraws it.
 CREATE TABLE fire_request (
     worker_id bigint NOT NULL,
     asked_at  timestamptz NOT NULL,
@@ -281,6 +283,9 @@ CREATE TABLE recent_success (
     began     timestamptz[] NOT NULL,
     micros    bigint[] NOT NULL,
     replicas  text[] NOT NULL,
+    -- Only a schedule has these: the time that each firing was for, and how many were passed over before it.
+    firing_times timestamptz[],
+    missed    integer[],
     PRIMARY KEY (worker_id, slot)
 );
 
@@ -375,8 +380,6 @@ CREATE TABLE saved_checkpoint (
     slot      bigint NOT NULL,
     saved_at  timestamptz NOT NULL DEFAULT now(),
     value     jsonb NOT NULL CONSTRAINT checkpoint_is_at_most_1_mib CHECK (octet_length(value::text) <= 1048576),
-    -- A schedule's first unfinished firing, or infinity after its last. NULL if the writer did not say.
-    due_at    timestamptz,
     PRIMARY KEY (worker_id, slot)
 );
 

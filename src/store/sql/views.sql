@@ -53,14 +53,17 @@ COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or e
 
 CREATE OR REPLACE VIEW run AS
 SELECT w.kind, w.key, CASE WHEN r.slot >= 0 THEN r.slot::integer END AS slot,
-       r.outcome, r.at, r.duration, r.count, r.first_at, r.replica, r.error, r.stuck_in
+       r.outcome, r.at, r.duration, r.count, r.first_at, r.replica, r.error, r.stuck_in, r.firing_time, r.missed
 FROM worker w,
 LATERAL (
-    SELECT slot, outcome, at, CASE WHEN outcome <> 'recovered' THEN duration END AS duration, count, first_at, replica, error, stuck_in
+    SELECT slot, outcome, at, CASE WHEN outcome <> 'recovered' THEN duration END AS duration, count, first_at, replica, error, stuck_in,
+           NULL::timestamptz AS firing_time, NULL::integer AS missed
     FROM incident WHERE worker_id = w.id
     UNION ALL
-    SELECT s.slot, 'succeeded', one.began, one.micros * interval '1 microsecond', 1, one.began, one.replica, NULL, NULL
-    FROM recent_success s, unnest(s.began, s.micros, s.replicas) AS one (began, micros, replica) WHERE s.worker_id = w.id
+    SELECT s.slot, 'succeeded', one.began, one.micros * interval '1 microsecond', 1, one.began, one.replica, NULL, NULL,
+           one.firing_time, one.missed
+    FROM recent_success s, unnest(s.began, s.micros, s.replicas, s.firing_times, s.missed) AS one (began, micros, replica, firing_time, missed)
+    WHERE s.worker_id = w.id
 ) r;
 COMMENT ON VIEW run IS 'Each row''s recent failures, recoveries and overlong jobs, and the runs of slow rows and schedules.';
 
@@ -109,7 +112,7 @@ SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_r
                      AND CASE WHEN w.target IS NULL THEN -r.slot IN (SELECT l.id FROM lease l WHERE _is_live(l))
                               ELSE r.slot BETWEEN 0 AND w.target - 1 END)
                -- A time that was worked out for an earlier expression says nothing.
-               ELSE (SELECT k.due_at FROM saved_checkpoint k
+               ELSE (SELECT to_timestamp(jsonb_path_query_first(k.value, '$.due_at ? (@ >= 0 && @ < 1e11)')::bigint) FROM saved_checkpoint k
                      WHERE k.worker_id = w.id AND k.slot = 0 AND k.value -> 'schedule' = this.schedule)
                END, 'infinity')
         FROM (SELECT _schedule_of(w.config) AS schedule OFFSET 0) this

@@ -31,14 +31,8 @@ async fn declare_prints_the_next_firings_or_why_there_are_none() {
     assert_eq!(times, expected, "{out}");
     assert!(ok(url, "declare report acme --weight 2").await.contains(expected[0]));
 
-    for (config, why) in [
-        (r#"{"cron": "0 0 0 1 1 * 2020"}"#, "no firing left"),
-        (r#"{"cron": "0 0 31 2 *"}"#, "no date matches"),
-        (r#"{"cron": "@daily", "timezone": "UTC"}"#, "unknown field `timezone`"),
-    ] {
-        let ran = declare(url, "odd", config).await;
-        assert!(ran.err.contains(why) && ran.out.lines().count() == 1, "{ran:?}");
-    }
+    let typo = declare(url, "odd", r#"{"cron": "@daily", "timezone": "UTC"}"#).await;
+    assert!(typo.err.contains("unknown field `timezone`"), "{typo:?}");
     for config in [r#""cron""#, r#"["cron"]"#, "7", "{}"] {
         let ran = declare(url, "plain", config).await;
         assert!(!ran.err.contains("schedule") && ran.out.lines().count() == 1, "{ran:?}");
@@ -77,5 +71,48 @@ async fn workers_shows_the_expression_and_the_next_run_and_fire_fires() {
     ok(url, "fire report typo --if-exists").await;
     ok(url, "suspend report acme --wait").await;
     fails(url, "fire report acme", 0, "suspended").await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn what_a_schedule_could_not_use_is_refused_when_it_is_typed() {
+    let db = migrated().await;
+    let url = db.url();
+    for (config, why) in [
+        (r#"{"cron": "0 0 0 1 1 * 2020"}"#, "has passed"),
+        (r#"{"cron": "0 0 31 2 *"}"#, "no date matches"),
+        (r#"{"cron": "*/120 * * * *"}"#, "`0 */2 * * *`"),
+        (r#"{"cron": "@daily", "time_zone": "localtime"}"#, "IANA"),
+    ] {
+        let ran = finish(&mut command(url, &["declare", "report", "x", "--config", config])).await;
+        assert!(ran.code == 2 && ran.err.contains(why), "{ran:?}");
+    }
+    assert_eq!(json(url, "workers").await, serde_json::json!([]));
+
+    declare(url, "x", r#"{"cron": "@daily"}"#).await;
+    fails(url, "declare report x --target 2", 2, "one replica at a time").await;
+    ok(url, "suspend report x").await;
+    fails(url, r#"checkpoint set report x {"after":"2026-03-01T00:00:00"}"#, 1, "offset").await;
+}
+
+#[tokio::test]
+async fn requests_can_be_withdrawn_and_runs_say_what_they_were_for() {
+    let db = migrated().await;
+    let url = db.url();
+    declare(url, "x", r#"{"cron": "0 0 0 1 1 * 2001-2004,2999"}"#).await;
+    for line in ["suspend report x", "fire report x", "fire report x"] {
+        ok(url, line).await;
+    }
+    ok(url, r#"checkpoint set report x {"after":"2000-06-01T00:00:00Z"}"#).await;
+    assert_eq!(ok(url, "withdraw report x").await, "withdrew 2 requested firings\n");
+    assert_eq!(ok(url, "withdraw report --all").await, "withdrew 0 requested firings\n");
+    fails(url, "withdraw report typo", 1, "there is no row").await;
+
+    ok(url, "resume report x").await;
+    let worker = schedule::worker(async |_| Ok(()));
+    let fleet = replica(url, "a", LONG).worker("report", worker).start().await.unwrap();
+    let runs = async || ok(url, "runs").await;
+    eventually("the run", runs, |runs| runs.contains("for 2004-01-01T00:00:00Z, after 3 missed"))
+        .await;
     fleet.shutdown().await.unwrap();
 }

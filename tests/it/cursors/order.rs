@@ -93,7 +93,10 @@ async fn a_second_slot_fails_visibly_and_delivers_nothing_twice() {
     let (db, sql) = database().await;
     insert(&sql, 3).await;
     let (a, b) = (following(db.url()).await, start(replica(db.url(), "b", LONG)).await);
-    a.send(pgfleet::SetTarget::new("follow", "x", 2)).await.unwrap();
+    // Only a row from an upgrade or a backup can have this target.
+    let as_stored = "ALTER TABLE pgfleet.worker DISABLE TRIGGER check_target;
+                     UPDATE pgfleet.worker SET target = 2 WHERE key = 'x'";
+    sql.batch_execute(as_stored).await.unwrap();
     fails_with(&sql, "x", "set the row's target to 1").await;
     delivers(&sql, "x", 1..=3).await;
     a.shutdown().await.unwrap();

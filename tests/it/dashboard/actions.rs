@@ -101,6 +101,9 @@ async fn a_change_sets_only_what_was_changed_and_asks_before_it_lowers_the_targe
     assert_eq!(change("poll_rate=250ms&target=0&weight=1&confirmed_target=0").await.status, 303);
     assert_eq!(settings().await, "00:00:00.25 0 5");
 
+    fleet.send(Declare::new("sync", "x").config(json!({"cron": "@daily"}))).await.unwrap();
+    change("poll_rate=1s&target=2&weight=1").await.assert(400, "one replica at a time");
+
     fleet.send(Remove::new("sync", "x")).await.unwrap();
     change("poll_rate=2s&target=1&weight=1").await.assert(404, "There is no row");
 }

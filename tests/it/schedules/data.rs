@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex};
 
 use pgfleet::Fire;
-use pgfleet::testing::TestInstance;
 use serde::{Deserialize, Serialize};
 
 use super::*;
@@ -78,19 +77,17 @@ async fn changing_the_data_of_a_running_schedule_loses_and_repeats_no_firing() {
 async fn changing_the_data_before_any_replica_has_run_the_row_loses_no_firing() {
     let (db, sql) = database().await;
     let cron = hourly(&sql).await;
-    let rows = [row("data", &cron, Missed::All), row("zone", &cron, Missed::All)];
+    let rows = [row("data", &cron, Missed::All)];
     declare_earlier(&db, "3 hours", rows).await;
     let change = r#"
         UPDATE pgfleet.worker SET config = config || '{"data": 1}';
-        UPDATE pgfleet.worker SET config = config - 'time_zone' || '{"data": 2}';
-        UPDATE pgfleet.worker SET config = config || '{"time_zone": "Etc/GMT+1"}' WHERE key = 'zone'"#;
+        UPDATE pgfleet.worker SET config = config - 'time_zone' || '{"data": 2}'"#;
     sql.batch_execute(change).await.unwrap();
     let fleet = start(replica(db.url(), "a", LONG)).await;
-    until(&sql, "(SELECT count(*) = 2 FROM pgfleet.checkpoint)").await;
+    until(&sql, "(SELECT count(*) = 1 FROM pgfleet.checkpoint)").await;
     ticks_pass(&fleet, 2).await;
     fleet.shutdown().await.unwrap();
     assert_eq!(hours_ago(&sql, "data").await, [2, 1, 0]);
-    assert_eq!(hours_ago(&sql, "zone").await, [0; 0]);
 }
 
 #[tokio::test]

@@ -1,14 +1,18 @@
 //! Schedules on real Postgres. Clock changes are tested on plain values, in the library.
 
+mod changes;
 mod data;
 mod faults;
 mod next_run;
 mod odd_rows;
+mod refusals;
 mod requests;
+mod upgrade;
 
 use std::time::Duration;
 
 use pgfleet::schedule::{self, Firing, Missed, Schedule};
+use pgfleet::testing::TestInstance;
 use pgfleet::{BoxError, Builder, Declare, Fleet, SetTarget, Target};
 use tokio_postgres::Client;
 
@@ -69,6 +73,15 @@ async fn declare_earlier(db: &TestDb, ago: &str, rows: impl IntoIterator<Item = 
     control.shutdown().await.unwrap();
     let backdate = format!("UPDATE pgfleet.worker SET configured_at = now() - interval '{ago}'");
     db.client().await.batch_execute(&backdate).await.unwrap();
+}
+
+/// Claims the row as it is stored, runs one pass, and gives the claim back.
+async fn tick_once(db: &TestDb, key: &str) -> Result<(), BoxError> {
+    let builder = recording(Fleet::builder(db.url()));
+    let mut instance = TestInstance::claim(builder, Declare::new("job", key)).await.unwrap();
+    let outcome = instance.tick().await;
+    instance.lose_claim().await.unwrap();
+    outcome
 }
 
 /// How many whole hours ago each of the row's firings was due, in the order that they ran.
@@ -255,18 +268,32 @@ async fn a_bad_config_written_by_sql_fails_that_row_alone() {
 }
 
 #[tokio::test]
-async fn a_target_above_one_fails_visibly_and_fires_nothing_twice() {
+async fn a_schedule_ticks_when_it_is_due_whatever_its_poll_rate() {
     let (db, sql) = database().await;
-    let (a, b) = (start(replica(db.url(), "a", LONG)), start(replica(db.url(), "b", LONG)));
-    let (a, b) = (a.await, b.await);
-    a.send(row("x", EVERY_SECOND, Missed::All).target(2)).await.unwrap();
-    a.send(row("y", EVERY_SECOND, Missed::All).target(Target::NoLimit)).await.unwrap();
-    fails_with(&sql, "x", "set the row's target to 1").await;
-    fails_with(&sql, "y", "set the row's target to 1").await;
-    fires(&sql, 1).await;
-    a.send(SetTarget::new("job", "x", 1)).await.unwrap();
+    let slow = |cron| row("x", cron, Missed::Latest).poll_rate(Duration::from_secs(3600));
+    let a = start(replica(db.url(), "a", LONG)).await;
+    a.send(slow(NEVER)).await.unwrap();
+    until(&sql, "EXISTS (SELECT FROM pgfleet.checkpoint)").await;
+    a.send(slow(EVERY_SECOND)).await.unwrap();
     fires(&sql, 2).await;
     a.shutdown().await.unwrap();
+    let before = value::<i64>(&sql, "SELECT count(*) FROM fired").await;
+    let b = start(replica(db.url(), "b", LONG)).await;
+    fires(&sql, before + 2).await;
     b.shutdown().await.unwrap();
-    assert_each_second_once(&sql).await;
+}
+
+#[tokio::test]
+async fn a_run_says_which_time_it_was_for_and_how_many_were_passed_over() {
+    let (db, sql) = database().await;
+    let cron = hourly(&sql).await;
+    declare_earlier(&db, "3 hours", [row("x", &cron, Missed::Latest)]).await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    until(&sql, "EXISTS (SELECT FROM pgfleet.run)").await;
+    fleet.send(pgfleet::Fire::new("job", "x")).await.unwrap();
+    until(&sql, "(SELECT count(*) = 2 FROM pgfleet.run)").await;
+    fleet.shutdown().await.unwrap();
+    let missed =
+        "SELECT array_agg(missed ORDER BY n) FROM pgfleet.run JOIN fired ON due = firing_time";
+    assert_eq!(value::<Vec<i32>>(&sql, missed).await, [2, 0]);
 }

@@ -2,7 +2,6 @@
 
 use std::time::SystemTime;
 
-use pgfleet::testing::TestInstance;
 use pgfleet::{Kind, Resume, RetryAfter, RetryPolicy, SetPollRate, Suspend, Tick, Wake};
 
 use super::*;
@@ -44,11 +43,15 @@ async fn a_schedule_shows_its_next_firing_only_while_that_is_true() {
     let first = at("2999-01-01T00:00Z");
     assert_eq!(next_run(&sql, "x").await, first);
 
-    // A holder of version 0.1.0 saves the checkpoint in this way, and says nothing of what is next.
-    let stored = instance.checkpoint::<serde_json::Value>().await.unwrap();
-    instance.set_checkpoint(&stored).await.unwrap();
-    assert_eq!(next_run(&sql, "x").await, None);
-    instance.tick().await.unwrap();
+    // A checkpoint that was edited by hand must not break the view.
+    let mut stored = instance.checkpoint::<serde_json::Value>().await.unwrap().unwrap();
+    let intact = stored.clone();
+    for junk in [serde_json::json!("soon"), serde_json::json!(1e30)] {
+        stored["due_at"] = junk;
+        instance.set_checkpoint(&stored).await.unwrap();
+        assert_eq!(next_run(&sql, "x").await, None);
+    }
+    instance.set_checkpoint(&intact).await.unwrap();
     instance.lose_claim().await.unwrap();
 
     assert_eq!(change(r#"config = config || '{"data": 1}'"#).await, first);
@@ -59,9 +62,6 @@ async fn a_schedule_shows_its_next_firing_only_while_that_is_true() {
     assert_eq!(next_run(&sql, "x").await, None);
     instance.tick().await.unwrap();
     assert_eq!(next_run(&sql, "x").await, at("2998-01-01T00:00Z"));
-    instance.lose_claim().await.unwrap();
-    claim("0 0 0 1 1 * 2020").await.tick().await.unwrap();
-    assert_eq!(next_run(&sql, "x").await, None);
 }
 
 #[tokio::test]

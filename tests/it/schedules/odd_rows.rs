@@ -1,54 +1,8 @@
-//! Rows with a misleading expression, an old zone name or a time that is no date.
-
-use tracing::Level;
+//! Rows with an old zone name or a time that is no date.
 
 use super::*;
 use crate::processes::process::{self, Process, say};
-use crate::support::logs::{Event, Logs};
 use crate::support::wait::within;
-
-/// The warnings of a replica that has run a row for each of these expressions.
-async fn warnings(crons: impl IntoIterator<Item = String>) -> Vec<Event> {
-    let ((db, sql), logs) = (database().await, Logs::capture());
-    let rows: Vec<_> = (crons.into_iter().enumerate())
-        .map(|(key, cron)| row(&key.to_string(), &cron, Missed::Skip).poll_rate(LONG))
-        .collect();
-    let count = i64::try_from(rows.len()).unwrap();
-    declare_earlier(&db, "0", rows).await;
-    let fleet = start(replica(db.url(), "a", LONG)).await;
-    let saved = async || value::<i64>(&sql, "SELECT count(*) FROM pgfleet.checkpoint").await;
-    eventually_eq("checkpoints", saved, count).await;
-    fleet.shutdown().await.unwrap();
-    let mut warnings = logs.at_least(Level::WARN);
-    warnings.retain(|event| event.target.starts_with("pgfleet::schedule"));
-    warnings
-}
-
-#[tokio::test]
-async fn rows_that_share_a_misleading_field_give_one_warning_that_says_what_it_does() {
-    let odd =
-        (0..24).flat_map(|hour| [format!("*/90 {hour} * * *"), format!("0 0 {hour} ? * 2-6")]);
-    let plain = ["*/15 * * * *", "*/60 * * * *", "0 9 * * 2-6", "0 0 9 * * 2", "0 0 9 ? * MON#2"];
-    let warnings = warnings(odd.chain(plain.map(String::from))).await;
-    assert_eq!(warnings.len(), 2, "{warnings:#?}");
-    for part in ["only minute 0 of each hour", "2 is Tuesday and 6 is Saturday"] {
-        let warning = warnings.iter().find(|warning| warning.message.contains(part)).expect(part);
-        assert!(warning.field("key").is_some());
-    }
-}
-
-#[tokio::test]
-async fn warnings_about_different_expressions_stop_at_a_limit() {
-    let warnings = warnings((61..121).map(|step| format!("*/{step} * * * *"))).await;
-    assert_eq!(warnings.len(), 21);
-    assert_eq!(warnings.iter().filter(|event| event.message.contains("not logged")).count(), 1);
-}
-
-#[tokio::test]
-async fn a_schedule_whose_years_were_over_when_it_was_declared_is_warned_of() {
-    let warnings = warnings(["0 0 0 1 1 * 2020".to_owned()]).await;
-    assert!(matches!(&warnings[..], [one] if one.message.contains("never fire")), "{warnings:?}");
-}
 
 #[tokio::test]
 async fn a_configured_at_that_is_no_date_fails_that_row_alone_until_it_is_set() {

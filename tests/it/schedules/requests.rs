@@ -3,8 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use pgfleet::testing::TestInstance;
-use pgfleet::{Error, Fire, Remove, Resume, Suspend};
+use pgfleet::{Error, Fire, Remove, Resume, Suspend, WithdrawFirings};
 use tokio::sync::{mpsc, oneshot};
 
 use super::*;
@@ -28,7 +27,7 @@ async fn waiting(sql: &Client) -> i64 {
 }
 
 async fn checkpoint(sql: &Client) -> String {
-    value(sql, "SELECT value::text FROM pgfleet.checkpoint").await
+    value(sql, "SELECT (value - 'request')::text FROM pgfleet.checkpoint").await
 }
 
 /// A running firing: whether it was requested, and the way to let it end.
@@ -49,7 +48,7 @@ async fn gated(db: &TestDb) -> (Fleet, mpsc::UnboundedReceiver<Running>) {
 }
 
 #[tokio::test]
-async fn each_request_fires_once_at_once_and_leaves_the_checkpoint_as_it_was() {
+async fn each_request_fires_once_at_once_and_moves_the_checkpoint_no_further() {
     let (db, sql) = database().await;
     let fleet = start(replica(db.url(), "a", LONG)).await;
     fleet.send(quiet()).await.unwrap();
@@ -171,23 +170,15 @@ async fn a_request_that_commits_after_a_later_one_has_fired_is_not_skipped() {
 }
 
 #[tokio::test]
-async fn a_request_outlasts_a_suspension_and_a_holder_that_answers_only_its_wake() {
+async fn a_request_outlasts_a_suspension() {
     let (db, sql) = database().await;
-    // Like a replica of version 0.1.0, this one ticks the row and knows nothing of requests.
-    let old = replica(db.url(), "old", LONG).worker_fn(eager("job"), async |_| Ok(()));
-    let old = old.start().await.unwrap();
-    old.send(quiet()).await.unwrap();
-    let first: SystemTime = value(&sql, FIRE).await;
-    until(&sql, "NOT EXISTS (SELECT FROM pgfleet.wake_request)").await;
-    old.shutdown().await.unwrap();
-
     let fleet = start(replica(db.url(), "a", LONG)).await;
-    eventually_eq("the firings", async || requested(&sql).await, [first]).await;
+    fleet.send(quiet()).await.unwrap();
     fleet.send(Suspend::new("job", "x")).await.unwrap();
     until(&sql, "NOT EXISTS (SELECT FROM pgfleet.instance)").await;
-    let second: SystemTime = value(&sql, FIRE).await;
+    let asked: SystemTime = value(&sql, FIRE).await;
     fleet.send(Resume::new("job", "x")).await.unwrap();
-    eventually_eq("the firings", async || requested(&sql).await, [first, second]).await;
+    eventually_eq("the firings", async || requested(&sql).await, [asked]).await;
     fleet.shutdown().await.unwrap();
 }
 
@@ -229,7 +220,9 @@ async fn the_receipt_of_a_requested_firing_must_be_recorded_and_can_be_only_once
 
     let [first, second] = <[String; 2]>::try_from(receipts.lock().unwrap().clone()).unwrap();
     let twice = "SELECT pgfleet.record_progress($1), pgfleet.record_progress($1)";
+    sql.batch_execute("BEGIN").await.unwrap();
     sql.execute(twice, &[&second]).await.unwrap();
+    sql.batch_execute("COMMIT").await.unwrap();
     let refusal = sql.execute("SELECT pgfleet.record_progress($1)", &[&first]).await.unwrap_err();
     assert_eq!(refusal.code().unwrap().code(), "PF002");
     instance.tick().await.unwrap();
@@ -237,7 +230,7 @@ async fn the_receipt_of_a_requested_firing_must_be_recorded_and_can_be_only_once
 }
 
 #[tokio::test]
-async fn refusals_name_the_row_and_setting_the_checkpoint_drops_the_requests() {
+async fn refusals_name_the_row_and_requests_outlast_setting_the_checkpoint() {
     let (db, sql) = database().await;
     let fleet = Fleet::builder(db.url()).start().await.unwrap();
     fleet.send(Declare::many([quiet(), Declare::new("job", "plain")])).await.unwrap();
@@ -251,8 +244,8 @@ async fn refusals_name_the_row_and_setting_the_checkpoint_drops_the_requests() {
     sql.batch_execute(&format!("{FIRE} FROM generate_series(1, 100)")).await.unwrap();
     let full = fleet.send(Fire::new("job", "x")).await.unwrap_err().to_string();
     assert!(full.contains(r#"key "x" already has 100"#), "{full}");
-    set_checkpoint(&sql, "x", "NULL").await;
-    assert_eq!(waiting(&sql).await, 0);
+    set_checkpoint(&sql, "x", "jsonb_build_object('after', now())").await;
+    assert_eq!(waiting(&sql).await, 100);
 }
 
 #[tokio::test]
@@ -282,4 +275,57 @@ async fn a_removed_rows_requests_never_fire_and_are_swept_even_if_they_commit_la
     eventually_eq("the requests after tidying", tidy, 1).await;
     instance.tick().await.unwrap();
     assert_eq!(requested(&sql).await, [kept]);
+}
+
+#[tokio::test]
+async fn a_withdrawn_request_does_not_begin_and_one_that_has_begun_commits_nothing() {
+    let (db, sql) = database().await;
+    let (fleet, mut running) = gated(&db).await;
+    fleet.send(quiet()).await.unwrap();
+    sql.batch_execute(&[FIRE; 3].join(";")).await.unwrap();
+    let (_, finish) = within("the first request", running.recv()).await.unwrap();
+    assert_eq!(fleet.send(WithdrawFirings::new("job", "x")).await, Ok(3));
+    let kept: SystemTime = value(&sql, FIRE).await;
+    finish.send(()).unwrap();
+    within("the last request", running.recv()).await.unwrap().1.send(()).unwrap();
+    eventually_eq("the firings", async || requested(&sql).await, [kept]).await;
+
+    assert_eq!(value::<i64>(&sql, "SELECT pgfleet.withdraw_firings('job', 'x')").await, 0);
+    let unknown = fleet.send(WithdrawFirings::new("job", "typo")).await;
+    assert!(matches!(unknown, Err(Error::UnknownRow { .. })), "{unknown:?}");
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_request_that_is_withdrawn_between_two_firings_of_a_pass_does_not_reach_the_handler() {
+    let (db, sql) = database().await;
+    let calls = Arc::new(Mutex::new(0));
+    let count = calls.clone();
+    let withdrawing = schedule::worker(move |firing| {
+        *count.lock().unwrap() += 1;
+        async move {
+            let others = "DELETE FROM pgfleet.fire_request WHERE asked_at > $1";
+            firing.transaction().await?.execute(others, &[&firing.system_time()]).await?;
+            Ok(())
+        }
+    });
+    let builder = Fleet::builder(db.url()).worker("job", withdrawing);
+    let mut instance = TestInstance::claim(builder, quiet()).await.unwrap();
+    sql.batch_execute(&[FIRE; 2].join(";")).await.unwrap();
+    instance.tick().await.unwrap();
+    assert_eq!(*calls.lock().unwrap(), 1);
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_fire_may_not_withdraw() {
+    let (db, sql) = database().await;
+    declare_earlier(&db, "0", [quiet()]).await;
+    let role = format!("{}_reader", db.name());
+    let setup = format!(
+        "{FIRE}; CREATE ROLE {role}; GRANT USAGE ON SCHEMA pgfleet TO {role}; SET ROLE {role}"
+    );
+    sql.batch_execute(&setup).await.unwrap();
+    let refusal =
+        sql.batch_execute("SELECT pgfleet.withdraw_firings('job', 'x')").await.unwrap_err();
+    assert_eq!(refusal.code().unwrap().code(), "42501");
 }

@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use super::{Backend, Client, HOUR, KIND, OTHER};
 use crate::Error;
 use crate::command::Command;
-use crate::messages::{Declare, Fire, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake};
+use crate::messages::{
+    Declare, Fire, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake, WithdrawFirings,
+};
 use crate::row::{Row, Target};
 use crate::store::Report;
 
@@ -145,6 +147,8 @@ pub async fn only_a_schedule_with_room_can_be_fired(backend: &impl Backend) {
     }
     assert!(refusal(Fire::new(KIND, "b")).await.contains("100 requested firings"));
     assert_eq!(client.apply(Fire::kind(KIND)).await, 1);
+    assert_eq!(client.apply(WithdrawFirings::new(KIND, "b")).await, 100);
+    assert_eq!(client.apply(WithdrawFirings::kind(KIND)).await, 2);
 }
 
 /// A holder may answer the wake, and lose the row before it has fired.

@@ -59,6 +59,7 @@ struct State {
     on_build: Option<Script>,
     on_tick: Option<Script>,
     hook_takes: Duration,
+    runs_schedules: bool,
     notes: Vec<Note>,
     /// How many builds and how many passes each key has had, on all replicas.
     counts: BTreeMap<Arc<str>, [usize; 2]>,
@@ -114,6 +115,11 @@ impl App {
     /// Every pass runs until it is told to stop.
     pub fn passes_wait(&self) {
         self.on_tick(async |pass, _| Err(pass.cancelled().await.into()));
+    }
+
+    /// Every kind's workers count as schedules.
+    pub fn run_schedules(&self) {
+        self.state().runs_schedules = true;
     }
 
     pub fn hooks_take(&self, duration: Duration) {
@@ -309,6 +315,10 @@ impl Factory for Code {
             self.note(&pass, What::Built(pass.config().into()));
             Ok(Box::new(Worker { code: self.clone(), pass }) as Box<dyn Runner>)
         })
+    }
+
+    fn builds_schedules(&self) -> bool {
+        self.app.state().runs_schedules
     }
 }
 

@@ -119,6 +119,12 @@ pub enum Command {
         #[command(flatten)]
         rows: Rows,
     },
+    /// Withdraw the extra firings that were asked for and have not committed
+    #[command(override_usage = "pgfleet withdraw [OPTIONS] <KIND> <KEY | --all>")]
+    Withdraw {
+        #[command(flatten)]
+        rows: Rows,
+    },
     /// Send a row's worker mail, and print its id
     Tell(mail::Message),
     /// Send a row's worker mail, and print its reply as JSON. It waits for --timeout
