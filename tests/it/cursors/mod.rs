@@ -11,6 +11,7 @@ mod numbers;
 mod order;
 mod partitions;
 mod passed;
+mod random;
 mod reshard;
 mod restore;
 mod row_security;
