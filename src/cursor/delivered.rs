@@ -98,8 +98,9 @@ impl Delivered {
         union
     }
 
+    /// The highest id in the record.
     pub(super) fn highest(&self) -> Option<i64> {
-        self.spans.last().map(|span| span.high).or(self.unknown_to)
+        self.spans.last().map(|span| span.high)
     }
 
     pub(super) fn has(&self, id: i64) -> Answer {
@@ -161,6 +162,12 @@ impl Delivered {
         if let Some(span) = self.spans.iter_mut().find(|own| **own == span) {
             span.count = Some(count);
         }
+    }
+
+    /// Lets each counted span have any rows, until it is next counted.
+    pub(super) fn forget_counts(&mut self) {
+        let counts = self.spans.iter_mut().filter_map(|span| span.count.as_mut());
+        counts.for_each(|count| count.ids = u64::MAX);
     }
 
     /// The spans that only count their rows.

@@ -73,7 +73,7 @@ pub(super) enum Doubt {
 
     #[error(
         "{part} has joined {table} with rows that the cursor may have delivered. If they were moved \
-         there from the table's other parts, or are not wanted, {ACCEPT}. Only if they are all new, \
+         there from the table's other parts, or delivered before, {ACCEPT}. Only if they are all new, \
          run: UPDATE {part} SET {xid} = pg_current_xact_id(); To deliver only some, update only \
          those first"
     )]

@@ -53,12 +53,15 @@ pub(super) async fn check_renamed_table(
     stored: &Position,
 ) -> Result<(), BoxError> {
     let old = stored.identity.as_deref().filter(|_| stored.table.as_ref() == Some(&catalog.name));
-    let Some(oid) = old.and_then(|old| catalog.other_oid_in(old)) else { return Ok(()) };
     let mut params = Params::default();
+    let oid = match (old.and_then(|old| catalog.other_oid_in(old)), &stored.rotated_to) {
+        (Some(oid), _) => format!("{}::oid", params.add(oid)),
+        (None, Some(name)) => format!("to_regclass({}::text)", params.add(name)),
+        (None, None) => return Ok(()),
+    };
     let sql = format!(
         "SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class
-         WHERE oid = {}::oid AND relkind IN ('r', 'p')",
-        params.add(oid)
+         WHERE oid = {oid} AND relkind IN ('r', 'p')"
     );
     let Some(row) = database.query(&sql, &params).await?.pop() else { return Ok(()) };
     let old: String = row.try_get(0)?;

@@ -39,6 +39,9 @@ pub(super) struct Position {
     /// The table's sequence was found below this id, which the cursor had passed. It stays set when
     /// the sequence catches up, since the rows inserted meanwhile would be skipped.
     pub(super) ids_went_back: Option<i64>,
+    /// The table that had this one's name, while that has undelivered rows. A restore loses its oid.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) rotated_to: Option<String>,
     /// The id column and the filter under which the rows were passed.
     pub(super) id_column: Option<String>,
     pub(super) filter: Option<BTreeMap<String, String>>,
@@ -104,9 +107,9 @@ impl Position {
     }
 
     /// Without what was known of the table before an operator accepted it.
-    pub(super) fn into_accepted(self) -> Self {
-        let delivered = Delivered::default();
-        Self { delivered, in_doubt: None, parts: None, new_since: None, copies: None, ..self }
+    pub(super) fn into_accepted(mut self) -> Self {
+        self.delivered.forget_counts();
+        Self { parts: None, new_since: None, copies: None, ..self }
     }
 
     /// As a running cursor lists rows: it goes by its snapshots above `highest_id` too.

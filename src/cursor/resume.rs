@@ -6,9 +6,11 @@
 //! also bring rows under ids that it has passed. A cursor, `lag` and `passed` all start here, and
 //! get either a position that accounts for every row or a [`Doubt`].
 
+use std::collections::BTreeMap;
+
 use super::catalog::{Catalog, Part, cluster_in};
 use super::database::{Database, array};
-use super::delivered::Delivered;
+use super::delivered::{Answer, Delivered};
 use super::doubt::Doubt;
 use super::position::Position;
 use super::rule::{is_in_gap, is_inserted_here, is_new, is_passed_by};
@@ -108,7 +110,8 @@ pub(super) async fn resume(
     let mut position = Position {
         delivered: delivered(database, &source, cursor, stored).await?,
         id_column: Some(cursor.id_column.clone()),
-        filter: Some(cursor.filters().map(|(column, value)| (column.to_owned(), value)).collect()),
+        filter: Some(filter_of(cursor)),
+        rotated_to: None,
         accepted_at: accepted_at.filter(|_| cursor.shard.is_some()),
         table: Some(catalog.name.clone()),
         identity: (!has_old_rows).then(|| catalog.identity.clone()),
@@ -129,6 +132,10 @@ pub(super) async fn resume(
     Ok(Resumed { position, ceiling, sequence: rising.map(|ids| ids.sequence) })
 }
 
+fn filter_of(cursor: &Cursor) -> BTreeMap<String, String> {
+    cursor.filters().map(|(column, value)| (column.to_owned(), value)).collect()
+}
+
 /// The stored record of delivered ids. If there is none that holds, a new one begins above the rows
 /// that were passed or are to be skipped.
 async fn delivered(
@@ -139,13 +146,21 @@ async fn delivered(
 ) -> Result<Delivered, BoxError> {
     let passed_to = stored.highest_id.max(stored.after_id);
     let has_other_ids = stored.id_column.as_ref().is_some_and(|name| *name != cursor.id_column);
-    if has_other_ids || stored.is_accepted() && !stored.is_set_by_hand() {
+    // Accepting the table skips rows in gaps only if those are what stopped the cursor.
+    let has_other_filter = stored.filter.as_ref().is_some_and(|old| *old != filter_of(cursor));
+    let doubts_a_stray = stored
+        .in_doubt
+        .as_ref()
+        .is_some_and(|ids| stored.delivered.has(*ids.start()) == Answer::No);
+    let has_no_record = stored.delivered == Delivered::default();
+    let skips = has_other_filter || doubts_a_stray || has_no_record && !stored.is_set_by_hand();
+    if has_other_ids || stored.is_accepted() && skips {
         let sql = format!("SELECT {}", source.highest_id());
         let highest_id = database.query_one(&sql, &Params::default()).await?.try_get(0)?;
         return Ok(Delivered::above(passed_to.max(highest_id)));
     }
     // Only an operator sets `after_id` above `highest_id`.
-    let holds = stored.delivered != Delivered::default() && stored.after_id <= stored.highest_id;
+    let holds = !has_no_record && stored.after_id <= stored.highest_id;
     Ok(if holds { stored.delivered.clone() } else { Delivered::above(passed_to) })
 }
 

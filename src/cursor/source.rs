@@ -190,7 +190,8 @@ impl Source {
         tick: &Tick,
     ) -> Result<Opening, BoxError> {
         let (schema, mut params) = (quote(tick.schema()), Params::default());
-        let (epoch, foreign_id) = (self.epoch(tick, &mut params), self.foreign_id(&mut params));
+        let (epoch, foreign_id) =
+            (self.epoch(tick, &mut params), self.foreign_id("true", &mut params));
         let sql = format!(
             "SELECT {epoch}, pg_current_snapshot()::text, {foreign_id}, {schema}._crash_witness()"
         );
@@ -221,11 +222,11 @@ impl Source {
         format!("(SELECT max({})::bigint FROM {})", self.id, self.table)
     }
 
-    /// Selects [`Opening::foreign_id`].
-    pub(super) fn foreign_id(&self, params: &mut Params) -> String {
+    /// Selects [`Opening::foreign_id`] among the rows that meet the condition.
+    pub(super) fn foreign_id(&self, condition: &str, params: &mut Params) -> String {
         let (Self { table, id, xid, .. }, filter) = (self, self.filter(params));
         format!(
-            "(SELECT max({id} + 0)::bigint FROM {table} WHERE {filter}
+            "(SELECT max({id} + 0)::bigint FROM {table} WHERE {filter} AND {condition}
                 AND {xid} BETWEEN pg_snapshot_xmax(pg_current_snapshot()) AND '{}')",
             Snapshot::EVERYTHING.xmax
         )

@@ -48,7 +48,9 @@ impl Declaration {
             seen = catalog.present.up_to(column_at);
         }
         let mut params = Params::default();
-        let sql = format!("SELECT {}, {}", source.highest_id(), source.foreign_id(&mut params));
+        let was_there = format!("age(xmin) > age('{}'::xid)", seen.xmax as u32);
+        let foreign_id = source.foreign_id(&was_there, &mut params);
+        let sql = format!("SELECT {}, {foreign_id}", source.highest_id());
         let row = database.query_one(&sql, &params).await?;
         Ok(Position {
             table: Some(catalog.name.clone()),

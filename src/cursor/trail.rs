@@ -109,11 +109,18 @@ impl Trail {
 
         let mut database = Database::Pass(reader, tick);
         let resumed = resume(&mut database, &catalog, cursor, &start, opening.foreign_id).await;
-        if let Err(error) = &resumed
-            && let Some(&Doubt::IdsWentBack { id, .. }) = error.downcast_ref()
-            && start.ids_went_back.is_none()
-        {
-            checkpoint.save(tick, &Position { ids_went_back: Some(id), ..start.clone() }).await?;
+        // The next attempt might not find these causes again.
+        let noted = match resumed.as_ref().err().and_then(|error| error.downcast_ref()) {
+            Some(&Doubt::IdsWentBack { id, .. }) => {
+                Some(Position { ids_went_back: Some(id), ..start.clone() })
+            }
+            Some(Doubt::Rotated { old, .. }) => {
+                Some(Position { rotated_to: Some(old.clone()), ..start.clone() })
+            }
+            _ => None,
+        };
+        if let Some(noted) = noted.filter(|noted| *noted != start) {
+            checkpoint.save(tick, &noted).await?;
         }
         let Resumed { mut position, ceiling, sequence } = resumed?;
         source.sequence = sequence;

@@ -140,6 +140,10 @@ async fn a_filter_value_that_does_not_fit_its_column_is_not_quoted() {
     fleet.shutdown().await.unwrap();
 }
 
+const ROTATE: &str = "INSERT INTO event DEFAULT VALUES; ALTER TABLE event RENAME TO last_year;
+                      CREATE TABLE event (LIKE last_year INCLUDING ALL);
+                      ALTER TABLE event ALTER id RESTART WITH 100";
+
 #[tokio::test]
 async fn a_table_that_is_rotated_with_a_row_undelivered_stops_the_cursor_until_that_is_copied() {
     for before in [0, 2] {
@@ -148,16 +152,27 @@ async fn a_table_that_is_rotated_with_a_row_undelivered_stops_the_cursor_until_t
         let fleet = following(db.url()).await;
         delivers(&sql, "x", 1..=before.into()).await;
         ticks_pass(&fleet, 1).await;
-        let rotate = "INSERT INTO event DEFAULT VALUES; ALTER TABLE event RENAME TO last_year;
-                      CREATE TABLE event (LIKE last_year INCLUDING ALL);
-                      ALTER TABLE event ALTER id RESTART WITH 100";
-        sql.batch_execute(rotate).await.unwrap();
+        sql.batch_execute(ROTATE).await.unwrap();
         insert(&sql, 1).await;
         let error = refuses(&sql, "public.last_year").await;
         sql.batch_execute(statement_in(&error)).await.unwrap();
         delivers(&sql, "x", (1..=i64::from(before) + 1).chain([100])).await;
         fleet.shutdown().await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_cursor_that_stopped_at_a_rotation_stays_stopped_after_a_restore() {
+    let (db, sql) = database().await;
+    insert(&sql, 1).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", [1]).await;
+    sql.batch_execute(ROTATE).await.unwrap();
+    refuses(&sql, "public.last_year").await;
+    fleet.shutdown().await.unwrap();
+    let url = super::restore::restore(&db, &db, &format!("{}_copy", db.name())).await;
+    let refusal = cursor::lag(&connect(&url).await, "pgfleet", "follow", "x").await.unwrap_err();
+    assert!(refusal.to_string().contains("public.last_year"), "{refusal}");
 }
 
 #[tokio::test]

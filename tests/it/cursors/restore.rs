@@ -215,8 +215,7 @@ async fn a_second_restore_does_not_hide_a_low_id_that_was_waiting() {
     let url = restore_from(&url, &new, "second").await;
     let sql = connect(&url).await;
     let fleet = following(&url).await;
-    let error = refuses(&sql, "cannot tell whether").await;
-    sql.batch_execute(&format!("{} AND id = 4", statement_in(&error))).await.unwrap();
+    refuses(&sql, "cannot tell whether").await;
     accept(&sql).await;
     delivers(&sql, "x", [2, 52, 3, 53, 54, 4]).await;
     fleet.shutdown().await.unwrap();

@@ -34,3 +34,16 @@ async fn rows_that_get_their_xid_column_after_the_declaration_are_not_new() {
     delivers(&sql, "x", [3]).await;
     fleet.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_row_from_another_cluster_that_comes_before_the_first_tick_hides_no_other() {
+    let (db, sql) = database().await;
+    Fleet::builder(db.url()).start().await.unwrap().shutdown().await.unwrap();
+    let foreign = "INSERT INTO event (xid) VALUES ('4000000000')";
+    for step in [foreign, DECLARE, "INSERT INTO event DEFAULT VALUES", foreign] {
+        sql.batch_execute(step).await.unwrap();
+    }
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    delivers(&sql, "x", [3, 2]).await;
+    fleet.shutdown().await.unwrap();
+}
