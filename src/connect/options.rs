@@ -26,7 +26,7 @@ pub(super) fn gather(params: &Params) -> Option<String> {
     (!options.is_empty()).then(|| options.join(" "))
 }
 
-/// The settings that the server would take from `options`, by name.
+/// The settings that a session gets from `options`, by name.
 fn settings(options: &str) -> BTreeMap<String, String> {
     let (mut words, mut word, mut chars) = (Vec::new(), String::new(), options.chars());
     while let Some(c) = chars.next() {
@@ -41,7 +41,13 @@ fn settings(options: &str) -> BTreeMap<String, String> {
         let (name, value) = word.split_once('=')?;
         Some((name.replace('-', "_").to_ascii_lowercase(), value.to_owned()))
     };
-    words.into_iter().chain([word]).filter_map(setting).collect()
+    let mut settings: BTreeMap<_, _> =
+        words.into_iter().chain([word]).filter_map(setting).collect();
+    // Each transaction sets these afresh, so no session has them.
+    for name in ["transaction_isolation", "transaction_read_only", "transaction_deferrable"] {
+        settings.remove(name);
+    }
+    settings
 }
 
 /// Fails if the session lacks one of the settings. A pooler can be told to drop them, and with

@@ -25,8 +25,12 @@ async fn a_setting_that_a_pooler_drops_is_an_error_unless_the_session_has_it_any
         let client = direct.pool().get().await.unwrap();
         assert_eq!(value::<String>(&client, "SHOW search_path").await, "\"My App\"");
     }
-    // Hosts route by options that are no settings.
-    for parameter in ["lock_timeout=60000", "options=endpoint%3Dep-1%20--cluster%3Da"] {
+    for parameter in [
+        "lock_timeout=60000",
+        // Hosts route by options that are no settings.
+        "options=endpoint%3Dep-1%20--cluster%3Da",
+        "options=-ctransaction_isolation%3Dserializable",
+    ] {
         Fleet::builder(with(bouncer.url(), parameter)).start().await.unwrap();
     }
 }
