@@ -6,6 +6,7 @@ use std::time::Duration;
 use pgfleet::{Ask, Declare, Error, Fleet, Remove, Tick, Wake};
 use tokio_postgres::error::SqlState;
 
+use crate::support::backup::{FORMAT_1, FORMAT_2};
 use crate::support::cli::{fails, ok, run};
 use crate::support::db::{TestDb, connect};
 use crate::support::fleet::{LONG, holds, replica, value};
@@ -50,6 +51,53 @@ async fn each_role_does_its_job_with_the_documented_grants_and_no_more() {
 async fn the_documented_grants_suffice_where_new_functions_are_closed_to_the_public() {
     each_role_does_its_job("ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC")
         .await;
+}
+
+#[tokio::test]
+async fn a_role_with_only_usage_is_refused_by_every_function_that_writes_as_its_owner() {
+    let db = TestDb::private().await;
+    ok(db.url(), "migrate").await;
+    let admin = db.client().await;
+    let role = "CREATE ROLE guest LOGIN PASSWORD 'pw'; GRANT USAGE ON SCHEMA pgfleet TO guest";
+    admin.batch_execute(role).await.unwrap();
+    // The first only draws a number, and the second does nothing for a role that is no replica.
+    let calls = "SELECT array_agg(format('SELECT %s(%s)', oid::regproc,
+                     (SELECT string_agg('NULL::' || t::regtype, ', ') FROM unnest(proargtypes) AS t)))
+                 FROM pg_proc
+                 WHERE pronamespace = 'pgfleet'::regnamespace AND prosecdef AND provolatile = 'v'
+                   AND proname NOT IN ('_next_row_id', '_note_refusal')";
+    let calls: Vec<String> = value(&admin, calls).await;
+    assert!(calls.iter().any(|call| call.contains("pgfleet.wake(")), "{calls:?}");
+    let guest = connect(&db.url_as("guest", "pw")).await;
+    for call in calls {
+        let refusal = guest.batch_execute(&call).await.expect_err(&call);
+        assert_eq!(refusal.code(), Some(&SqlState::INSUFFICIENT_PRIVILEGE), "{call}");
+    }
+}
+
+#[tokio::test]
+async fn an_upgrade_keeps_wake_for_the_roles_that_could_call_it_and_closes_it_to_later_ones() {
+    let db = TestDb::private().await;
+    let admin = db.client().await;
+    admin.batch_execute(r#"CREATE ROLE "Old app"; CREATE ROLE later"#).await.unwrap();
+    let closed = "REVOKE EXECUTE ON FUNCTION pgfleet.wake FROM PUBLIC";
+    let open_to_all = "GRANT USAGE ON SCHEMA pgfleet TO PUBLIC";
+    for (format, change, expected) in [
+        (FORMAT_1, "", [true, false]),
+        (FORMAT_2, "", [true, false]),
+        (FORMAT_2, closed, [false, false]),
+        (FORMAT_2, open_to_all, [true, true]),
+    ] {
+        admin.batch_execute(format).await.unwrap();
+        let grant = format!(r#"GRANT USAGE ON SCHEMA pgfleet TO "Old app"; {change}"#);
+        admin.batch_execute(&grant).await.unwrap();
+        ok(db.url(), "migrate").await;
+        let may_wake =
+            "SELECT array_agg(has_function_privilege(role, 'pgfleet.wake(text, text)', 'EXECUTE'))
+                        FROM unnest('{Old app, later}'::name[]) AS role";
+        assert_eq!(value::<Vec<bool>>(&admin, may_wake).await, expected, "{change}");
+        admin.batch_execute("DROP SCHEMA pgfleet CASCADE").await.unwrap();
+    }
 }
 
 async fn each_role_does_its_job(migrators_defaults: &str) {

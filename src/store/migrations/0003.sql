@@ -45,3 +45,22 @@ DO $$ BEGIN
 END $$;
 DROP FUNCTION IF EXISTS _put_checkpoint(bigint, bigint, jsonb), _begin_firing(bigint, jsonb, jsonb, timestamptz, timestamptz);
 ALTER TABLE saved_checkpoint DROP COLUMN due_at;
+
+-- `wake` was open to every role that could use the schema. Those roles keep it, and later ones need a grant.
+DO $$
+DECLARE
+    schema_user text;
+BEGIN
+    IF has_function_privilege('public', 'wake(text, text)', 'EXECUTE')
+        AND NOT has_schema_privilege('public', current_schema(), 'USAGE') THEN
+        REVOKE EXECUTE ON FUNCTION wake FROM PUBLIC;
+        FOR schema_user IN
+            SELECT grantee::regrole::text FROM pg_namespace, aclexplode(coalesce(nspacl, acldefault('n', nspowner)))
+            WHERE nspname = current_schema() AND privilege_type = 'USAGE'
+            -- This one may use every schema with no grant on it.
+            UNION SELECT 'pg_write_all_data' FROM pg_auth_members WHERE roleid = 'pg_write_all_data'::regrole
+        LOOP
+            EXECUTE 'GRANT EXECUTE ON FUNCTION wake TO ' || schema_user;
+        END LOOP;
+    END IF;
+END $$;

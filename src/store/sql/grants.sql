@@ -66,7 +66,7 @@ TO PUBLIC;
 DO $$ BEGIN
     IF current_setting('pgfleet.upgrading', true) IS DISTINCT FROM 'on' THEN
         GRANT EXECUTE ON FUNCTION drain, fence, save_checkpoint, load_checkpoint, set_checkpoint TO PUBLIC;
-        REVOKE EXECUTE ON FUNCTION tell FROM PUBLIC;
+        REVOKE EXECUTE ON FUNCTION wake, tell FROM PUBLIC;
     END IF;
 END $$;
 
