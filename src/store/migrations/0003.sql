@@ -22,6 +22,29 @@ FROM (SELECT worker_id, value -> 'ids_went_back' = 'true' AS went_back,
         AND jsonb_typeof(value) = 'object' AND value ?& '{identity,after_id,highest_id,seen,window}') old
 WHERE s.worker_id = old.worker_id AND s.slot = 0 AND (old.commented IS NOT NULL OR old.went_back);
 
+-- Errors that were stored may hold values and secrets. Each loses its URLs, and all that follows the first
+-- place where a secret may begin.
+DO $mask$
+DECLARE
+    secret_start text := $$((?:
+        \\nDETAIL:\s | \(detail:\s | [?&#][\w-]+= | bearer\s | KEY----- | :\svalue\s(?=") | (?:literal|out\sof\srange):\s
+        | (?:password|passwd|pwd|passphrase|secret|token|key|credentials?|signature|authorization|cookie)[\\"'\s]*[=:]
+        | invalid\s(?:type|value):\s | invalid\sinput\s | unknown\svariant\s
+        | (?:is\snot\svalid|read\sthe\sbody|handler's\stype):\s(?!missing\sfield)
+        | \m(?=(?:eyJ|[sr]k[_-]|whsec_|gh[pos]_|github_pat_|glpat-|xox[bp]-|shpat_|A[KS]IA|AIza)[\w-]{12})
+    )).*$$;
+    place record;
+BEGIN
+    FOR place IN VALUES ('track_record', 'last_error'), ('incident', 'error'), ('stored_mail', 'refusal') LOOP
+        EXECUTE format(
+            $$WITH text_of AS MATERIALIZED (
+                  SELECT %2$I AS stored, regexp_replace(regexp_replace(%2$I, '://[^[:space:]]+', '://***', 'g'), $1, $2, 'ix') AS masked
+                  FROM %1$I GROUP BY 1)
+              UPDATE %1$I SET %2$I = masked FROM text_of WHERE %2$I = stored AND masked <> stored$$,
+            place.column1, place.column2) USING secret_start, $$\1***$$;
+    END LOOP;
+END $mask$;
+
 -- The functions that are gone, or whose parameters or results have changed.
 DROP FUNCTION IF EXISTS
     _join(text, text, text[], text[], bigint, bigint),

@@ -2,3 +2,4 @@
 
 mod round_trips;
 mod secrets;
+mod upgrade;
