@@ -6,6 +6,7 @@ use std::time::Duration;
 use croner::Cron;
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 use jiff::{SignedDuration, Timestamp};
+use pgfleet_actors::json;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
@@ -154,7 +155,7 @@ impl Schedule {
     /// Sets the app's own settings, which the handler reads with
     /// [`Firing::data`](super::Firing::data). It is an error if they do not serialize to JSON.
     pub fn data(mut self, data: impl Serialize) -> Result<Self, Error> {
-        let json = serde_json::value::to_raw_value(&data).map_err(|error| {
+        let json = json::to_string(&data).and_then(RawValue::from_string).map_err(|error| {
             Error::Invalid(format!("the schedule's data does not serialize to JSON: {error}"))
         })?;
         self.data = (json.get() != "null").then(|| json.into());

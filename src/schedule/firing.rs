@@ -74,9 +74,8 @@ impl Firing {
     /// No number is rounded: one that a [`serde_json::Value`] cannot hold arrives as a string.
     pub fn data<T: DeserializeOwned>(&self) -> Result<T, BoxError> {
         match &self.data {
-            Some(data) => json::from_str(data.get()).map_err(|error| {
-                format!("the schedule's data is not valid: {}", without_value(&error)).into()
-            }),
+            Some(data) => json::from_str(data.get())
+                .map_err(|error| format!("the schedule's data is not valid: {error}").into()),
             None => json::from_str("null").or_else(|_| json::from_str("{}")).map_err(|_| {
                 format!("the schedule has no `data`, and the handler needs a {}", type_name::<T>())
                     .into()
@@ -124,17 +123,5 @@ impl std::fmt::Debug for Firing {
         let mut fields = f.debug_struct("Firing");
         fields.field("tick", self.tick()).field("time", &self.time);
         fields.field("is_requested", &self.is_requested).finish_non_exhaustive()
-    }
-}
-
-/// serde quotes the value that it could not read, which may be a credential.
-fn without_value(error: &serde_json::Error) -> String {
-    let text = error.to_string();
-    let quotes_value = ["invalid type", "invalid value", "unknown variant"]
-        .iter()
-        .any(|start| text.starts_with(start));
-    match text.rsplit_once(", expected ").filter(|_| quotes_value) {
-        Some((_, wanted)) => format!("expected {wanted}"),
-        None => text,
     }
 }

@@ -160,6 +160,9 @@ pub fn run_detail(run: &Run) -> String {
         (Some(job), Some(_)) => format!("its {job} was overlong"),
         (Some(job), None) => format!("its {job} is overlong, and has not been seen to end"),
         (None, _) => match (run.firing_time, run.missed) {
+            (Some(time), Some(most @ 10_000..)) => {
+                format!("for {time:.0}, after at least {most} missed")
+            }
             (Some(time), Some(missed @ 1..)) => format!("for {time:.0}, after {missed} missed"),
             (Some(time), _) => format!("for {time:.0}"),
             (None, _) => run.error.clone().unwrap_or_default(),

@@ -62,7 +62,7 @@ async fn cursor_on_events(builder: Builder) -> TestInstance {
 
 /// Claims a schedule of the kind `job`, which owes the firings of 1 January 2001, 2002 and 2003.
 async fn schedule_three_years_behind(builder: Builder) -> TestInstance {
-    let yearly = Schedule::new("0 0 0 1 1 * 2001-2003").unwrap().missed(Missed::All);
+    let yearly = Schedule::new("0 0 0 1 1 * 2001-2003,2999").unwrap().missed(Missed::All);
     let instance = TestInstance::claim(builder, Declare::new("job", "x").config(yearly)).await;
     let instance = instance.unwrap();
     instance.set_checkpoint(&serde_json::json!({"after": "2000-06-01T00:00:00Z"})).await.unwrap();

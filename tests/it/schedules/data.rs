@@ -32,7 +32,8 @@ async fn data_arrives_typed_with_no_number_rounded() {
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     struct Numbers(u128, i64, Vec<f64>);
     let db = TestDb::new().await;
-    let numbers = Numbers(u128::MAX, i64::MIN, vec![0.1 + 0.2, 1.2345678901234567e300, 5e-324]);
+    let numbers =
+        Numbers(u128::MAX, i64::MIN, vec![0.1 + 0.2, 1.2345678901234567e300, 5e-324, f64::MAX]);
     let schedule = Schedule::new(NEVER).unwrap().data(&numbers).unwrap();
     assert_eq!(read(&db, "typed", schedule).await, Ok(numbers));
 
