@@ -11,9 +11,11 @@ use crate::support::fleet::status;
 type Tags = BTreeSet<i64>;
 
 /// After this many passes a cursor has looked for rows that came with an old transaction id.
-const PASSES_TO_NOTICE: u32 = 16;
+const PASSES_TO_NOTICE: u32 = 20;
+/// One whose record has many gaps takes longer, but also looks when it starts.
+const PASSES_TO_RESTART: u32 = 50;
 /// After this many, a row that it has not delivered counts as skipped.
-const MOST_PASSES: u32 = 100;
+const MOST_PASSES: u32 = 600;
 
 const NEW_XID: &str = "pg_current_xact_id()";
 
@@ -180,6 +182,9 @@ impl World<'_> {
         self.note_rows().await;
         let least = if self.plan.is_ordinary { 2 } else { PASSES_TO_NOTICE };
         for passes in 1..=MOST_PASSES {
+            if passes == PASSES_TO_RESTART {
+                self.restart().await;
+            }
             let failing = self.one_more_pass().await;
             if passes < least {
                 continue;
