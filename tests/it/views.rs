@@ -164,7 +164,7 @@ async fn a_row_with_no_limit_follows_the_live_replicas() {
     expire(&sql, "c").await;
 
     let fail = "SELECT pgfleet._report(jsonb_build_array(jsonb_build_object(
-                    'token', token, 'sequence', 1, 'failures', 1, 'error', 'disk full')))
+                    'token', token, 'sequence', 1, 'failures', 1, 'only_builds', false, 'error', 'disk full')))
                 FROM pgfleet.instance WHERE replica = 'b'";
     sql.batch_execute(fail).await.unwrap();
     assert_eq!(states(&sql).await, "x failing b+a, y short");

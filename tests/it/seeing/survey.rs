@@ -18,10 +18,10 @@ const RANDOM_FLEET: &str = r#"
     CREATE OR REPLACE FUNCTION pg_temp.lately() RETURNS timestamptz LANGUAGE sql
         AS $$ SELECT now() - pg_temp.pick('1 hour', '1 hour', '1 second')::interval $$;
     SET session_replication_role = replica;
-    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, draining, labels, ceilings)
+    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, draining, labels, ceilings, version, format)
     SELECT pg_temp.pick('a', 'b', 'c'), pg_temp.pick('', '', 'eu'), pg_temp.pick('{x}', '{y}', '{x,y}')::text[], '{}', '1 hour',
            CASE WHEN random() < 0.8 THEN now() + '1 hour' ELSE pg_temp.lately() END, random() < 0.15,
-           pg_temp.pick('{}', '{"gpu": "1"}')::jsonb, pg_temp.pick('{}', '{"x": 3}', '{"x": 3, "y": 1}')::jsonb
+           pg_temp.pick('{}', '{"gpu": "1"}')::jsonb, pg_temp.pick('{}', '{"x": 3}', '{"x": 3, "y": 1}')::jsonb, '', 3
     FROM generate_series(1, floor(random() * 6)::integer);
     INSERT INTO worker (kind, key, scope, target, suspended, requires, weight, switched_at)
     SELECT pg_temp.pick('x', 'x', 'y', 'z'), 'row-' || n, pg_temp.pick('', 'eu', 'eu/a', 'us'), pg_temp.pick('1', '1', '2', '3', '0', NULL)::integer,
@@ -33,7 +33,7 @@ const RANDOM_FLEET: &str = r#"
     SELECT w, l, CASE WHEN target IS NULL THEN -l ELSE row_number() OVER (PARTITION BY w ORDER BY l) - (w % 5 > 0)::integer END,
            kind, key, pg_temp.lately()
     FROM (SELECT w.id AS w, l.id AS l, w.kind, w.key, w.target, random() AS luck FROM worker w, lease l ORDER BY w.key, l.id) pairs WHERE luck < 0.3;
-    INSERT INTO lease_load SELECT id, 'x', floor(random() * 4), 0, 0, 0 FROM lease;
+    INSERT INTO lease_load SELECT id, 'x', floor(random() * 4), 0, 0 FROM lease;
     INSERT INTO claim_log (at, event, kind, key, slot, token) SELECT pg_temp.lately(), 'released', kind, key, 0, id FROM worker WHERE random() < 0.3;
     INSERT INTO track_record (worker_id, slot, token, sequence, failures, failing_since, last_error)
     SELECT worker_id, slot, token, 1, 2, pg_temp.lately(), 'no' FROM claim WHERE worker_id <> 0 AND random() < 0.25;
