@@ -27,8 +27,11 @@ fn a_schedule_ticks_when_it_is_due_and_keeps_its_regular_ticks() {
         w.apply(row("x").poll_rate(secs(10)));
         let _a = w.start("a").await;
         tokio::time::sleep_until(start + millis(50_001)).await;
-        let (due, regular): (Vec<_>, Vec<_>) =
-            w.app.ticks("x").into_iter().partition(|&at| (at - start).as_millis() % 2000 == 0);
+        let (due, regular): (Vec<_>, Vec<_>) = w
+            .app
+            .ticks("x")
+            .into_iter()
+            .partition(|&at| (at - start).as_millis().is_multiple_of(2000));
         assert_eq!((due.len(), regular.len()), (25, 5));
         assert_gaps(&regular, &[10.0; 4], 0.0);
     });
