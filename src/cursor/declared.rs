@@ -1,12 +1,13 @@
 //! Cursors as any process can see them: their rows and their stored checkpoints.
 
+use pgfleet_actors::json;
 use tokio_postgres::{Client, Row};
 
 use super::catalog::Catalog;
 use super::database::{Database, into_error};
 use super::position::Position;
 use super::resume::resume;
-use super::{Cursor, Table, json};
+use super::{Cursor, Table};
 use crate::Error;
 use crate::step::{Params, quote};
 use crate::store::translate;
@@ -42,7 +43,7 @@ impl Declared {
             };
             let cursor: Cursor = json::from_str(text(2)?).map_err(|error| refuse(&error))?;
             cursor.check().map_err(|error| refuse(&error))?;
-            let position = serde_json::from_str(text(3)?).map_err(|error| refuse(&error))?;
+            let position = json::from_str(text(3)?).map_err(|error| refuse(&error))?;
             Ok(Self { kind, key, cursor, position })
         };
         query(client, &sql, params).await?.iter().map(read).collect()

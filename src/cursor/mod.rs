@@ -78,7 +78,6 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use pgfleet_actors::json;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 

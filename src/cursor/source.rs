@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use pgfleet_actors::json;
 use serde::de::DeserializeOwned;
 
 use super::backlog::{Listing, MOST_RUNS, Path};
@@ -17,7 +18,7 @@ use super::moved::Rewritten;
 use super::position::Position;
 use super::shard::Shard;
 use super::snapshot::Snapshot;
-use super::{Cursor, copies, inherited, json, rule};
+use super::{Cursor, copies, inherited, rule};
 use crate::step::{Params, Reader, quote};
 use crate::{BoxError, Error, Tick};
 
