@@ -22,9 +22,10 @@ use crate::step::Params;
 const NEWEST_ROWS: i64 = 500;
 const OLDER_ROWS: i64 = 2000;
 
-/// A slice waits until the cursor has done this much other work, counted in idle listings, and one
-/// more listing for each span or gap and for each so many rows that the last slice read.
+/// A slice waits until the cursor has done this much other work, counted in idle listings, and more
+/// for each span or gap and for each so many rows that the last slice read.
 const WORK_FOR_A_SLICE: f64 = 15.0;
+const WORK_FOR_A_SPAN: f64 = 2.0;
 const ROWS_FOR_A_LISTING: f64 = 40.0;
 const MOST_CREDIT: f64 = 10.0 * WORK_FOR_A_SLICE;
 
@@ -122,7 +123,9 @@ impl Audit {
         }
         self.is_turn_of_older = from.is_none();
         let spans_read = cut.map_or(spans.len(), |cut| cut.place + 1);
-        self.credit -= WORK_FOR_A_SLICE + spans_read as f64 + rows_read as f64 / ROWS_FOR_A_LISTING;
+        self.credit -= WORK_FOR_A_SLICE
+            + spans_read as f64 * WORK_FOR_A_SPAN
+            + rows_read as f64 / ROWS_FOR_A_LISTING;
         // More are likely to follow, as from a subscription.
         if findings.strays.is_some() {
             self.credit = MOST_CREDIT;

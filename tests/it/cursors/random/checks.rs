@@ -11,11 +11,11 @@ use crate::support::fleet::status;
 type Tags = BTreeSet<i64>;
 
 /// After this many passes a cursor has looked for rows that came with an old transaction id.
-const PASSES_TO_NOTICE: u32 = 20;
+const PASSES_TO_NOTICE: u32 = 24;
 /// One whose record has many gaps takes longer, but also looks when it starts.
 const PASSES_TO_RESTART: u32 = 50;
 /// After this many, a row that it has not delivered counts as skipped.
-const MOST_PASSES: u32 = 600;
+const MOST_PASSES: u32 = 1000;
 
 const NEW_XID: &str = "pg_current_xact_id()";
 
@@ -25,9 +25,9 @@ pub struct Ledger {
     /// The tenant of each row that has been in the table, unless the app or pruning took it out.
     rows: BTreeMap<i64, String>,
     cursors: BTreeMap<&'static str, Account>,
-    /// A tag for each time that the operator gave its row a new transaction id. Any cursor may then
-    /// deliver it once more.
-    renewed: Vec<i64>,
+    /// A tag for each time that the operator agreed to have its row again, such as by giving it a
+    /// new transaction id.
+    may_repeat: Vec<i64>,
 }
 
 #[derive(Default)]
@@ -88,8 +88,8 @@ impl World<'_> {
             let (mut tags, mut delivered) =
                 (value::<Vec<i64>>(&self.sql, &select).await, Tags::new());
             tags.retain(|&tag| !delivered.insert(tag));
-            for renewed in &self.ledger.renewed {
-                tags.iter().position(|tag| tag == renewed).map(|at| tags.remove(at));
+            for allowed in &self.ledger.may_repeat {
+                tags.iter().position(|tag| tag == allowed).map(|at| tags.remove(at));
             }
             assert!(tags.is_empty(), "{name} delivered the rows {tags:?} twice");
             let rows = self.ledger.rows.range(excused_up_to + 1..);
@@ -140,6 +140,9 @@ impl World<'_> {
                     let accepted =
                         "(SELECT value - 'table' - 'ids_went_back' FROM pgfleet.checkpoint c
                                      WHERE c.key = worker.key)";
+                    if error.contains("perhaps for the second time") {
+                        self.ledger.may_repeat.extend(self.ledger.rows.keys());
+                    }
                     set_checkpoint(&self.sql, &key, accepted).await;
                     self.begin_anew(name, Start::Present).await;
                 }
@@ -155,7 +158,7 @@ impl World<'_> {
             let owed = Vec::from_iter(self.owed().await.remove(name).unwrap_or_default());
             let renew = "UPDATE event SET xid = pg_current_xact_id() WHERE tag = ANY ($1)";
             self.sql.execute(renew, &[&owed]).await.unwrap();
-            self.ledger.renewed.extend(owed);
+            self.ledger.may_repeat.extend(owed);
         } else {
             self.run(statement_in(error)).await;
         }

@@ -42,6 +42,8 @@ pub struct World<'a> {
     /// The numbers of the tables `part_N` that belong to the followed table, and of those outside.
     inside: Vec<u32>,
     outside: Vec<u32>,
+    /// Those of the tables `former_N`, which had the followed table's name.
+    former: Vec<u32>,
     parts: u32,
     account_is_uuid: bool,
     asked: Option<Passed>,
@@ -114,6 +116,7 @@ impl<'a> World<'a> {
             is_attaching: false,
             inside: Vec::new(),
             outside: Vec::new(),
+            former: Vec::new(),
             parts: 1,
             account_is_uuid: false,
             asked: None,
@@ -201,7 +204,9 @@ impl<'a> World<'a> {
 
     /// Changes a column's type in the followed table and in those outside.
     async fn change_type(&mut self, column: &str, to: &str) {
-        let tables = self.outside.iter().map(|n| format!("part_{n}")).chain(["event".to_owned()]);
+        let outside = self.outside.iter().map(|n| format!("part_{n}"));
+        let former = self.former.iter().map(|n| format!("former_{n}"));
+        let tables = outside.chain(former).chain(["event".to_owned()]);
         let change =
             |table| format!("ALTER TABLE {table} ALTER {column} TYPE {to} USING {column}::{to};");
         self.alter(&tables.map(change).collect::<String>()).await;
@@ -414,6 +419,7 @@ impl<'a> World<'a> {
                 self.commit_all().await;
                 self.note_rows().await;
                 let n = self.new_table_outside().await;
+                self.former.push(n);
                 self.alter(&format!(
                     "INSERT INTO part_{n} SELECT * FROM event WHERE {copies};
                      ALTER TABLE event RENAME TO former_{n}; ALTER TABLE part_{n} RENAME TO event"
