@@ -6,6 +6,7 @@
 use super::database::Database;
 use super::delivered::Answer;
 use super::doubt::Doubt;
+use super::inherited::Inherited;
 use super::position::Position;
 use super::siblings;
 use super::source::{Fetched, Source};
@@ -42,9 +43,14 @@ pub(super) async fn leave_out_delivered(
             continue;
         };
         let ahead = others.iter().filter(|other| other.has_gone_past(row.id, xid));
+        // After a reshard, the shard's own record has the ids that the old shards delivered.
+        let mut old_snapshots = position.inherited.iter().filter_map(Inherited::newest);
+        let is_inherited = old_snapshots.any(|snapshot| snapshot.sees(xid));
+        let ahead = ahead.chain(is_inherited.then_some(position));
         let answer = ahead.map(|other| other.delivered.has(row.id)).max().unwrap_or(Answer::No);
         // A new row that uses an old id again must not be taken for the old row.
-        let is_same_row = !has_repeats && Some(row.id) > position.delivered.highest();
+        let is_same_row =
+            !has_repeats && (is_inherited || Some(row.id) > position.delivered.highest());
         let is_recent = trusted_to.is_none_or(|xid| by.wrapping_sub(xid as u32) < 1 << 31);
         let (table, id) = (source.table.clone(), row.id);
         match answer {

@@ -20,6 +20,7 @@ use super::audit::{self, Audit, Findings};
 use super::backlog::{Backlog, Path};
 use super::catalog::Catalog;
 use super::database::Database;
+use super::delivered::Answer;
 use super::doubt::Doubt;
 use super::lookout::{Round, Watch};
 use super::position::{Position, Window};
@@ -288,11 +289,8 @@ impl Trail {
         rows: Vec<Fetched>,
         last_id: i64,
     ) -> Result<Next<T>, BoxError> {
-        let mut position = self.delivered_to(last_id);
-        for same_id in rows.chunk_by(|a, b| a.id == b.id) {
-            position.delivered.add(same_id[0].id);
-            position.highest_id = position.highest_id.max(Some(same_id[0].id));
-        }
+        let mut ids: Vec<_> = rows.iter().map(|row| row.id).collect();
+        ids.dedup();
         let (mut database, own) = (Database::Pass(reader, tick), (&self.source, &self.position));
         let are_strays = self.strays.is_some();
         let rows = moved::leave_out_delivered(&mut database, tick, own, rows, are_strays).await;
@@ -301,8 +299,17 @@ impl Trail {
         {
             self.note_doubt(tick, id..=id).await?;
         }
+        let (rows, mut position) = (rows?, self.delivered_to(last_id));
+        for id in ids {
+            // A row that was left out has not come a second time.
+            let is_kept = || rows.binary_search_by_key(&id, |row| row.id).is_ok();
+            if position.delivered.has(id) != Answer::Yes || is_kept() {
+                position.delivered.add(id);
+            }
+            position.highest_id = position.highest_id.max(Some(id));
+        }
         let rows =
-            rows?.iter().map(|row| row.parse(&self.source.table)).collect::<Result<_, _>>()?;
+            rows.iter().map(|row| row.parse(&self.source.table)).collect::<Result<_, _>>()?;
         Ok(Next::Deliver(rows, Progress { position: Box::new(position), last_id }))
     }
 

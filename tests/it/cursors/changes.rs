@@ -53,6 +53,17 @@ async fn rows_that_change_shards_while_one_is_behind_are_delivered_once() {
 }
 
 #[tokio::test]
+async fn rows_that_change_shards_just_before_a_reshard_are_delivered_once() {
+    let (db, mut sql) = one_shard_behind("", 100, "x/1").await;
+    sql.batch_execute(TO_UUID).await.unwrap();
+    cursor::reshard(&mut sql, "pgfleet", "follow", "x", "tenant", 3).await.unwrap();
+    let fleet = start(replica(db.url(), "b", LONG)).await;
+    eventually_eq("the passed rows", async || passed(&sql).await.len(), 100).await;
+    all_delivered_once(&sql).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn shards_stop_if_more_rows_change_shards_than_their_checkpoints_list() {
     for (setup, change, behind, stops, reason) in [
         ("", TO_UUID, "x/1", "x/1", "may have come from another shard"),
