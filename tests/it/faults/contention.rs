@@ -140,7 +140,8 @@ async fn reconciles_and_renewals_stay_quick_under_an_old_snapshot() {
     a_minute_passes(&sql).await;
     assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM pgfleet.change").await, 0);
 
-    let mark: String = value(&sql, "SELECT pg_current_snapshot()::text").await;
+    let mark: String =
+        value(&sql, "SELECT pg_current_snapshot() || '@' || pgfleet._server_run()").await;
     let lease: i64 = value(&sql, "SELECT id FROM pgfleet.replica").await;
     let renewal = pages(&sql, &format!("SELECT pgfleet._renew({lease})")).await;
     let reconcile = pages(
