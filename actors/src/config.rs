@@ -109,7 +109,7 @@ impl ManagerConfig {
     }
 
     /// How long the history of claims is kept. 24 hours by default. Among replicas that differ,
-    /// the shortest applies.
+    /// the longest applies, until a day after its last replica was active.
     pub fn history_retention(mut self, retention: Duration) -> Self {
         self.history_retention = retention;
         self

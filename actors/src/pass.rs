@@ -48,7 +48,7 @@ pub enum StopReason {
     Shutdown,
     /// The replica was told to drain.
     Drain,
-    /// The row moves to another replica, to even the spread.
+    /// The row moves to another replica to even the spread, or to its slot 0 because nobody else took that.
     Rebalance,
     /// The row was removed, or moved to a scope outside this replica's chain.
     Removed,

@@ -111,6 +111,10 @@ pub trait Store: MailStore {
     /// The leases that hold these rows, or have an offer of one.
     async fn holders(&self, rows: &[RowId]) -> Result<Vec<(RowId, LeaseId)>, Error>;
 
+    /// Those of `rows` whose slot 0 has no claim, and whose highest claimed slot is this lease's.
+    async fn without_first_slot(&self, lease: LeaseId, rows: &[RowId])
+    -> Result<Vec<RowId>, Error>;
+
     /// Records that the lease is about to give rows to other members. From then on each counts in
     /// its recipient's load instead. Its [release](Self::release) opens the offer: for
     /// [`OFFER_TIME`], only the recipient can claim that slot. Freeing it in any other way drops it.
@@ -231,7 +235,7 @@ pub struct Request {
     pub members: bool,
     /// Look at the leases' sessions.
     pub sessions: bool,
-    /// History older than this is swept.
+    /// History older than this is swept, unless another replica has asked for longer within a day.
     pub history_retention: Duration,
 }
 

@@ -83,14 +83,14 @@ impl Firing {
         }
     }
 
-    /// The tick that this firing runs in, for its token and its signal to stop. A transaction from it
-    /// does not record the firing, so what that writes happens only at least once.
+    /// The tick that this firing runs in, for its token and its signal to stop. It gives no transaction
+    /// and sends no message, as those would not record the firing.
     pub fn tick(&self) -> &Tick {
         &self.step.tick
     }
 
     /// The fenced transaction that records this firing. It opens at the first call, and commits
-    /// when the handler returns `Ok`. The row's checkpoint is the schedule's own: do not save one.
+    /// when the handler returns `Ok`. The row's checkpoint is the schedule's own, so it saves no other.
     /// A statement that fails aborts it, so put one that may fail in a savepoint.
     pub async fn transaction(&self) -> Result<&Transaction, TransactionError> {
         self.step.transaction().await

@@ -232,6 +232,16 @@ impl Store for PgStore {
         self.holders_of(rows).await
     }
 
+    async fn without_first_slot(
+        &self,
+        lease: LeaseId,
+        rows: &[RowId],
+    ) -> Result<Vec<RowId>, Error> {
+        let params = [(&lease.0 as _, Type::INT8), (&ids(rows) as _, Type::INT8_ARRAY)];
+        let found = self.claims.query(&self.call("_without_first_slot($1, $2)"), &params).await?;
+        found.iter().map(|row| row.field(0).map(RowId)).collect()
+    }
+
     async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
         self.make_offers(offers).await
     }

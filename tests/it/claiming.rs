@@ -124,6 +124,37 @@ async fn history_is_swept_once_it_is_past_its_retention() {
 }
 
 #[tokio::test]
+async fn the_longest_retention_among_the_replicas_applies() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let keeping = async |name, hours: u64| {
+        let config = quick(LONG).history_retention(Duration::from_secs(hours * 3600));
+        idle(replica(db.url(), name, LONG).config(config)).await
+    };
+    let long = keeping("long", 48).await;
+    long.send(Declare::many(["old", "new"].map(|key| Declare::new("k", key)))).await.unwrap();
+    holds(&long, &["new", "old"]).await;
+    let short = keeping("short", 1).await;
+
+    let age = "UPDATE pgfleet.claim_log SET at = at - CASE key WHEN 'old' THEN interval '49 h' ELSE '47 h' END";
+    sql.batch_execute(age).await.unwrap();
+    short.send(Reconcile).await.unwrap();
+    let aged = "SELECT ARRAY(SELECT key FROM pgfleet.history WHERE at < now() - interval '1 h')";
+    let keys = async || value::<Vec<String>>(&sql, aged).await;
+    eventually_eq("the history", keys, ["new"]).await;
+    short.send(Reconcile).await.unwrap();
+    assert_eq!(keys().await, ["new"]);
+
+    // It outlasts a restart, but not a day.
+    long.shutdown().await.unwrap();
+    sql.batch_execute("SELECT pgfleet._tidy(0)").await.unwrap();
+    assert_eq!(keys().await, ["new"]);
+    let later = "UPDATE pgfleet.horizon SET retention_asked_at = now() - interval '25 h'";
+    sql.batch_execute(later).await.unwrap();
+    eventually_eq("the history", keys, [""; 0]).await;
+}
+
+#[tokio::test]
 async fn rows_are_still_claimed_while_tidying_fails() {
     let db = TestDb::new().await;
     let fleet = idle(replica(db.url(), "a", LONG)).await;

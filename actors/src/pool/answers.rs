@@ -68,6 +68,9 @@ impl Pool {
                 Some(Call::FindFree { lease, epoch, rows })
             }
             CallKind::Offer => self.plan_offers(lease.filter(|_| mark.is_some())?.id, moment.now),
+            CallKind::FirstSlots => {
+                self.first_slot_call(lease.filter(|_| mark.is_some())?.id, moment.now)
+            }
             CallKind::Audit => self.audit_call(lease.filter(|_| mark.is_some())?.id),
         }
     }
@@ -80,7 +83,7 @@ impl Pool {
             None => self.calls.failed(now, |failures| self.rules.database_wait(failures, moment)),
         }
         match (call, answer) {
-            (call, None) => self.call_failed(call),
+            (call, None) => self.call_failed(call, now),
             (Call::Release { releases, .. }, Some(Answer::Released { reported, locked })) => {
                 match reported {
                     Some(Ok(())) => self.reports_stored(),
@@ -102,11 +105,13 @@ impl Pool {
             (Call::Offer(offers), Some(Answer::Offered(offered))) => {
                 self.offered(&offers, offered, now);
             }
+            (Call::FirstSlots(..), Some(Answer::Rows(rows))) => self.move_to_first_slots(rows, now),
             (Call::Versions { after, .. }, Some(Answer::Versions(versions))) => {
                 self.compare_versions(after, versions);
             }
             (Call::ClaimsChecksum(_), Some(Answer::ClaimsChecksum(sum))) => {
-                self.compare_claims(sum)
+                self.compare_claims(sum);
+                self.check_all_first_slots_later(now);
             }
             _ => {}
         }
@@ -114,7 +119,7 @@ impl Pool {
     }
 
     /// Notes what is still to be done.
-    fn call_failed(&mut self, call: Call) {
+    fn call_failed(&mut self, call: Call, now: Instant) {
         if self.mode.lease().is_none() {
             return;
         }
@@ -124,6 +129,9 @@ impl Pool {
             Call::Resync { after_miss: true, .. } => self.calls.resync_after_miss_failed(),
             Call::Reweigh(_, rows) => self.claims.to_reweigh.extend(rows),
             Call::Holders(_) | Call::Offer(_) => self.giving.plan_again(),
+            Call::FirstSlots(_, rows) => {
+                rows.into_iter().for_each(|id| self.check_first_slot_later(id, now));
+            }
             Call::FindFree { rows, .. } => self.try_again(rows),
             Call::Claim { attempt, .. } => {
                 self.try_again(attempt.picks.into_iter().flat_map(|pick| pick.rows));
@@ -196,7 +204,7 @@ impl Pool {
         moment: Moment<'_>,
     ) {
         let won_any = !claims.is_empty();
-        claims.into_iter().for_each(|claim| self.start(claim, lease));
+        claims.into_iter().for_each(|claim| self.start(claim, lease, moment.now));
         let overdue: BTreeSet<_> = overdue.iter().collect();
         for id in picks.iter().flat_map(|pick| &pick.rows) {
             match overdue.contains(id) {
@@ -260,7 +268,7 @@ impl Pool {
             let (id, token, offered) = (claim.row, claim.token, claim.offered);
             match self.claims.running.get(&id).filter(|running| running.hold.token == token) {
                 Some(running) => self.confirm(running.hold.busy.load(Relaxed), claim, after_miss),
-                None if Some(token) > highest_seen => self.start(claim, lease),
+                None if Some(token) > highest_seen => self.start(claim, lease, now),
                 None => {
                     self.backoff.forget(&mut self.rows, id);
                     self.outbox.release(id, token, StopReason::ClaimLost);

@@ -22,6 +22,7 @@ pub(super) enum CallKind {
     Claim,
     FindFree,
     Offer,
+    FirstSlots,
     Audit,
 }
 
@@ -129,6 +130,7 @@ impl CallOrder {
                 CallKind::Claim,
                 CallKind::FindFree,
                 CallKind::Offer,
+                CallKind::FirstSlots,
                 CallKind::Audit,
             ]),
             Resync::Owed => tasks.push(CallKind::Resync),

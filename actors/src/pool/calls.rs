@@ -38,6 +38,8 @@ pub(super) enum Call {
     Holders(Vec<RowId>),
     /// Records to whom rows are about to be given.
     Offer(Offers),
+    /// Asks in which of these rows the lease should move to slot 0.
+    FirstSlots(LeaseId, Vec<RowId>),
     /// One page of an audit of the rows.
     Versions { lease: LeaseId, after: RowId },
     /// The last step of an audit.
@@ -52,6 +54,7 @@ pub(super) enum Answer {
     Free(Free),
     Holders(Vec<(RowId, LeaseId)>),
     Offered(Offered),
+    Rows(Vec<RowId>),
     Versions(Versions),
     ClaimsChecksum(ClaimsChecksum),
 }
@@ -109,6 +112,9 @@ impl Call {
             Self::Claim { attempt, .. } => Answer::Claims(store.claim(attempt).await?),
             Self::Holders(rows) => Answer::Holders(store.holders(rows).await?),
             Self::Offer(offers) => Answer::Offered(store.offer(offers).await?),
+            Self::FirstSlots(lease, rows) => {
+                Answer::Rows(store.without_first_slot(*lease, rows).await?)
+            }
             Self::Versions { lease, after } => {
                 Answer::Versions(store.versions(*lease, *after).await?)
             }

@@ -49,8 +49,12 @@ impl Pool {
         self.reweigh_dropped_rows(&changed, missed);
 
         changed.into_iter().for_each(|id| self.backoff.hasten(&self.rows, id));
-        freed.into_iter().for_each(|id| self.backoff.freed(&self.rows, id));
+        for id in freed {
+            self.backoff.freed(&self.rows, id);
+            self.check_first_slot_later(id, now);
+        }
         if missed {
+            self.check_all_first_slots_later(now);
             self.backoff.hasten_all(&self.rows);
             self.missed();
         }

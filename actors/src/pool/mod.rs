@@ -10,6 +10,7 @@
 //! | [`listing`], [`answers`], [`offers`] | What it makes of a listing, of the store's answers, and of the members' loads |
 //! | [`rows`], [`backoff`] | The listed rows, and when each that it does not hold is tried next |
 //! | [`counts`] | Whether a retry can be declined without a look-up |
+//! | [`first_slot`] | Moving to a row's slot 0 when nobody else takes it |
 //! | [`audit`] | The periodic check of the rows and the claims against the store |
 //! | [`calls`], [`call_order`] | The calls to the store, and which comes next |
 //! | [`outbox`], [`reporter`] | The releases and reports that are still to be stored |
@@ -22,6 +23,7 @@ mod backoff;
 mod call_order;
 mod calls;
 mod counts;
+mod first_slot;
 mod listing;
 mod messages;
 mod offers;

@@ -12,6 +12,7 @@ use super::backoff::Backoff;
 use super::call_order::CallOrder;
 use super::calls::Chosen;
 use super::counts::Counts;
+use super::first_slot::FirstSlotChecks;
 use super::offers::Giving;
 use super::outbox::Outbox;
 use super::reporter::Reporter;
@@ -35,6 +36,7 @@ pub(super) struct Pool {
     pub(super) counts: Counts,
     pub(super) audit: Option<Audit>,
     pub(super) claims: Claims,
+    pub(super) first_slot_checks: FirstSlotChecks,
     pub(super) outbox: Outbox,
     pub(super) calls: CallOrder,
     pub(super) meanwhile: Meanwhile,
@@ -171,6 +173,7 @@ impl Pool {
             counts: Counts::default(),
             audit: None,
             claims: Claims::default(),
+            first_slot_checks: FirstSlotChecks::new(),
             outbox: Outbox::default(),
             calls: CallOrder::default(),
             meanwhile: Meanwhile::default(),
@@ -215,6 +218,7 @@ impl Pool {
         }
         (self.rows, self.backoff, self.counts, self.audit, self.claims.chosen) = Default::default();
         self.claims.to_reweigh.clear();
+        self.first_slot_checks.clear();
         self.stop_giving();
         if self.mode.lease().is_some() {
             self.owe_drain_if_draining();
@@ -255,7 +259,7 @@ impl Pool {
     }
 
     /// Starts the instance for a claim, or releases the claim if things have changed meanwhile.
-    pub(super) fn start(&mut self, mut claim: Claim, lease: &Arc<Lease>) {
+    pub(super) fn start(&mut self, mut claim: Claim, lease: &Arc<Lease>, now: Instant) {
         let id = claim.row;
         self.claims.highest_token = self.claims.highest_token.max(Some(claim.token));
         self.backoff.forget(&mut self.rows, id);
@@ -283,6 +287,7 @@ impl Pool {
         }
         let stays = claim.arrival == Arrival::Moved;
         self.claims.running.insert(id, Running { hold: hold.clone(), stopping: false, stays });
+        self.check_first_slot_later(id, now);
         if !claim.failed_on.is_empty() {
             self.claims.failed_on.insert(id, std::mem::take(&mut claim.failed_on));
         }

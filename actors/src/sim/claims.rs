@@ -39,6 +39,14 @@ impl Tables {
         tokens.into_iter().flatten().map(|token| &self.claims[token])
     }
 
+    /// The holder of the row's highest claimed slot, if slot 0 has no claim.
+    pub(super) fn next_for_first_slot(&self, row: RowId) -> Option<LeaseId> {
+        let claims =
+            || self.claims_by_name(row).map(|own| &own.holding).filter(|own| own.row == row);
+        let highest = claims().max_by_key(|own| own.slot)?;
+        claims().all(|own| own.slot > Some(0)).then_some(highest.lease)
+    }
+
     pub(super) fn claim_of(&self, lease: LeaseId, row: RowId) -> Option<&StoredClaim> {
         self.claims_by_name(row).find(|own| (own.holding.lease, own.holding.row) == (lease, row))
     }

@@ -150,18 +150,13 @@ impl Tables {
     fn send_ask(&mut self, asker: AskerId, ask: &NewAsk) -> Result<SentAsk, AskProblem> {
         let id = self.recipient(&ask.kind, &ask.key)?;
         let row = &self.rows[&id].row;
-        let claims =
-            || self.claims_by_name(id).map(|claim| &claim.holding).filter(|claim| claim.row == id);
-        let is_held =
-            claims().any(|claim| claim.slot == Some(0) && self.live(claim.lease).is_some());
-        let holds_another = |lease| {
-            claims().any(|claim| {
-                claim.lease == lease && claim.slot > Some(0) && claim.slot < row.target
-            })
-        };
-        let could_take = self.leases.iter().any(|(&id, lease)| {
-            lease.is_live() && !lease.is_draining() && lease.is_eligible(row) && !holds_another(id)
+        let is_held = self.claims_by_name(id).map(|claim| &claim.holding).any(|claim| {
+            claim.row == id && claim.slot == Some(0) && self.live(claim.lease).is_some()
         });
+        let could_take = self
+            .leases
+            .values()
+            .any(|lease| lease.is_live() && !lease.is_draining() && lease.is_eligible(row));
         if row.suspended {
             return Err(AskProblem::Suspended);
         } else if row.target == Some(0) || !(is_held || could_take) {

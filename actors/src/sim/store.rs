@@ -126,6 +126,19 @@ impl Store for MemoryStore {
         Ok(rows.iter().flat_map(holders).collect())
     }
 
+    async fn without_first_slot(
+        &self,
+        lease: LeaseId,
+        rows: &[RowId],
+    ) -> Result<Vec<RowId>, Error> {
+        let tables = self.db.tables();
+        Ok(rows
+            .iter()
+            .copied()
+            .filter(|&row| tables.next_for_first_slot(row) == Some(lease))
+            .collect())
+    }
+
     async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
         Ok(self.db.tables().offer(offers))
     }

@@ -2,6 +2,7 @@
 
 use pgfleet_actors::messages::{Declare, SetTarget};
 use pgfleet_actors::row::Target;
+use pgfleet_actors::sim::Holding;
 use tokio::time::Instant;
 
 use crate::support::*;
@@ -63,6 +64,31 @@ fn a_slot_that_changes_hands_waits_for_the_surplus_to_stop() {
             w.claims().iter().map(|claim| claim.slot).collect::<Vec<_>>(),
             [Some(1), Some(0)]
         );
+    });
+}
+
+#[test]
+fn one_holder_moves_to_slot_0_only_if_no_other_replica_takes_it() {
+    world(async |w| {
+        w.apply(row("x").target(3));
+        let [a, _b, c, d] = four(w).await;
+        let settled = async || {
+            sleep(secs(10)).await;
+            let held = |claim: &Holding| format!("{}{}", claim.holder, claim.slot.unwrap());
+            let mut all: Vec<_> = w.claims().iter().map(held).collect();
+            all.sort();
+            all
+        };
+        assert_eq!(settled().await, ["a0", "b1", "c2"]);
+        a.shut_down().await.unwrap();
+        assert_eq!(settled().await, ["b1", "c2", "d0"]);
+        d.shut_down().await.unwrap();
+        assert_eq!(settled().await, ["b1", "c0"]);
+        c.shut_down().await.unwrap();
+        assert_eq!(settled().await, ["b0"]);
+        let still = w.claims();
+        sleep(secs(3600)).await;
+        assert_eq!(w.claims(), still);
     });
 }
 

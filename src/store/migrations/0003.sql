@@ -45,6 +45,9 @@ BEGIN
     END LOOP;
 END $mask$;
 
+ALTER TABLE horizon ADD COLUMN IF NOT EXISTS longest_retention bigint NOT NULL DEFAULT 0,
+    ADD COLUMN IF NOT EXISTS retention_asked_at timestamptz NOT NULL DEFAULT '-infinity';
+
 -- The functions that are gone, or whose parameters or results have changed.
 DROP FUNCTION IF EXISTS
     _join(text, text, text[], text[], bigint, bigint),

@@ -32,11 +32,8 @@ BEGIN
                     -- A holder that drains may still answer, or the next one will.
                     WHEN (SELECT bool_or((SELECT _is_live(l) FROM lease l WHERE l.id = c.lease_id))
                           FROM claim c WHERE c.worker_id = w.id AND c.slot + 0 = 0) THEN NULL
-                    -- A replica that holds another slot of the row cannot take slot 0.
                     WHEN NOT EXISTS (SELECT FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
-                                       AND _is_eligible(l.kinds, l.scope, l.labels, w.kind, w.scope, w.requires)
-                                       AND NOT EXISTS (SELECT FROM claim c WHERE c.worker_id = w.id AND c.lease_id + 0 = l.id
-                                                         AND c.slot + 0 BETWEEN 1 AND w.target - 1)) THEN 'unserved' END
+                                       AND _is_eligible(l.kinds, l.scope, l.labels, w.kind, w.scope, w.requires)) THEN 'unserved' END
         INTO row_id, problem
         FROM worker w WHERE w.kind = kinds[place] AND w.key = keys[place] AND w.kind <> 'pgfleet.manager';
         IF NOT FOUND THEN

@@ -245,6 +245,13 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Those of `ids` whose slot 0 has no claim, and whose highest claimed slot is this lease's.
+CREATE OR REPLACE FUNCTION _without_first_slot(holder bigint, ids bigint[]) RETURNS SETOF bigint
+LANGUAGE sql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' SET enable_seqscan = off SET jit = off AS $$
+    SELECT worker_id FROM claim WHERE worker_id = ANY (ids)
+    GROUP BY worker_id HAVING min(slot) > 0 AND max(slot) = max(slot) FILTER (WHERE lease_id = holder)
+$$;
+
 -- After this, every attempt and offer of an earlier epoch has either committed or never will.
 CREATE OR REPLACE FUNCTION _raise_epoch(holder bigint, new_epoch bigint) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'

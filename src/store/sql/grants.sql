@@ -42,7 +42,7 @@ GRANT EXECUTE ON FUNCTION
     move(text, text, text),
     -- claims.sql
     _claimable, _may_claim, _unfilled, _vacancies, _admit, _make_claims, _claim_picks, _claims_page, _raise_epoch, _standing,
-    _claim_manager,
+    _claim_manager, _without_first_slot,
     -- runs.sql
     _last_successes, _store_runs, _store_summary, _sweep_runs,
     -- reports.sql
@@ -54,7 +54,7 @@ GRANT EXECUTE ON FUNCTION
     -- progress.sql
     _crash_witness, _table_epoch, _record_progress, record_progress, _sort_of,
     -- tidy.sql
-    _round_is_due, _prune_changes, _merge_wakes, _sweep_removals, _sweep_placement, _restore_setting, _tidy,
+    _round_is_due, _retention, _must_ask_for, _prune_changes, _merge_wakes, _sweep_removals, _sweep_placement, _restore_setting, _tidy,
     -- reconcile.sql
     _listing, _row_ids, _rows_by_id,
     -- audit.sql

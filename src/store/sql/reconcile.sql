@@ -20,8 +20,6 @@ DECLARE
     run text := _server_run();
     present pg_snapshot := pg_current_snapshot();
     previous pg_snapshot := _snapshot_in(since, run);
-    -- The extra second lets history go in batches.
-    too_old timestamptz := statement_timestamp() - retention * interval '1 microsecond' - interval '1 second';
     -- A reader that has more news than this waiting lists afresh instead.
     most_news CONSTANT bigint := 250000;
     pruned pg_snapshot;
@@ -32,7 +30,10 @@ BEGIN
     SELECT h.pruned, l.any_expired IS TRUE, l.has_own IS TRUE,
            h.one IS NULL OR _round_is_due(h.marked, h.marked_at)
                OR num_nonnulls(h.next_change, h.last_wake_id, h.last_removal, h.asks_due_at) > 0
-               OR (SELECT min(at) FROM claim_log WHERE at >= h.history_floor AND at < too_old) IS NOT NULL
+               OR _must_ask_for(retention, h.longest_retention, h.retention_asked_at)
+               -- The extra second lets history go in batches.
+               OR (SELECT min(at) FROM claim_log WHERE at >= h.history_floor AND at < statement_timestamp()
+                       - (_retention(retention, h.longest_retention, h.retention_asked_at) + 1000000) * interval '1 microsecond') IS NOT NULL
     INTO pruned, leases_due, lease_exists, tidying_due
     FROM (SELECT bool_or(NOT _is_live(l)) AS any_expired, bool_or(l.id = holder) AS has_own FROM lease l) l
     LEFT JOIN horizon h ON h.one;

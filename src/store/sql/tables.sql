@@ -91,7 +91,10 @@ CREATE TABLE horizon (
     last_wake_id  bigint,
     last_wake_xid xid8,
     last_removal  bigint,
-    asks_due_at   timestamptz
+    asks_due_at   timestamptz,
+    -- The longest `history_retention` among the replicas, in microseconds, and when one last asked for it.
+    longest_retention  bigint NOT NULL DEFAULT 0,
+    retention_asked_at timestamptz NOT NULL DEFAULT '-infinity'
 );
 INSERT INTO horizon DEFAULT VALUES;
 

@@ -9,6 +9,15 @@ CREATE OR REPLACE FUNCTION _round_is_due(marked pg_snapshot, marked_at timestamp
 RETURN marked_at NOT BETWEEN statement_timestamp() - interval '1 minute' AND statement_timestamp() + interval '1 minute'
     OR pg_snapshot_xmax(marked) > pg_snapshot_xmax(pg_current_snapshot());
 
+-- How long history is kept, in microseconds, if the caller asks for `own`. A longer time that another
+-- replica has asked for stands for a day, so that its history survives its restart.
+CREATE OR REPLACE FUNCTION _retention(own bigint, longest bigint, asked_at timestamptz) RETURNS bigint LANGUAGE sql STABLE
+RETURN CASE WHEN asked_at > statement_timestamp() - interval '1 day' THEN greatest(own, longest) ELSE own END;
+
+-- Whether the caller's retention is the one that applies, and has not been stored within the last hour.
+CREATE OR REPLACE FUNCTION _must_ask_for(own bigint, longest bigint, asked_at timestamptz) RETURNS boolean LANGUAGE sql STABLE
+RETURN own = _retention(own, longest, asked_at) AND (own <> longest OR asked_at < statement_timestamp() - interval '1 hour');
+
 -- Drops entries that `seen` sees, which every reader has had a minute to read, and entries with
 -- another server's transaction ids. Returns where to go on, or NULL if none is left.
 CREATE OR REPLACE FUNCTION _prune_changes(seen pg_snapshot, start xid8, most integer) RETURNS xid8
@@ -140,7 +149,7 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cach
 DECLARE
     batch CONSTANT integer := 20000;
     before_any_id CONSTANT bigint := -9223372036854775807;
-    too_old timestamptz := _from_now(-retention);
+    too_old timestamptz;
     h horizon;
 BEGIN
     -- A schema that was loaded without its data, or emptied by a test cleaner, lacks this row.
@@ -148,6 +157,11 @@ BEGIN
     SELECT * INTO h FROM horizon WHERE one FOR UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
         RETURN;
+    END IF;
+    too_old := _from_now(-_retention(retention, h.longest_retention, h.retention_asked_at));
+    -- Every replica reads this row each second, so it is written no more often than need be.
+    IF _must_ask_for(retention, h.longest_retention, h.retention_asked_at) THEN
+        UPDATE horizon SET longest_retention = retention, retention_asked_at = now() WHERE one;
     END IF;
     DELETE FROM claim_log WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM claim_log WHERE at >= h.history_floor AND at < too_old ORDER BY at LIMIT batch FOR UPDATE SKIP LOCKED));

@@ -21,6 +21,26 @@ pub async fn the_lowest_free_slot_is_taken_with_a_higher_token(backend: &impl Ba
     assert!(first.token < second.token && second.token < third.token);
 }
 
+/// So only one of the holders moves.
+pub async fn the_holder_of_the_highest_slot_is_told_of_a_free_slot_0(backend: &impl Backend) {
+    let [a, b, c] = clients(backend).await;
+    let row = a.declare("a", 3).await;
+    let (first, _, third) = (a.claim(row).await, b.claim(row).await, c.claim(row).await);
+    let told = async || {
+        let ask = [&a, &b, &c].map(async |client| {
+            client.store.without_first_slot(client.lease, &[row]).await.unwrap() == [row]
+        });
+        join_all(ask).await
+    };
+    assert_eq!(told().await, [false; 3]);
+    a.release(&first).await;
+    assert_eq!(told().await, [false, false, true]);
+    c.release(&third).await;
+    assert_eq!(told().await, [false, true, false]);
+    c.claim(row).await;
+    assert_eq!(told().await, [false; 3]);
+}
+
 /// A claimant that loses a race for one slot may need another attempt for the next.
 pub async fn racing_claimants_never_exceed_a_target(backend: &impl Backend) {
     let clients: [_; 6] = clients(backend).await;

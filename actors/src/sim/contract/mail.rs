@@ -137,12 +137,12 @@ pub async fn mail_that_cannot_be_delivered_is_refused_on_sending(backend: &impl 
         }
     }
 
-    // The only replica holds slot 1, and so cannot take slot 0.
+    // The only replica holds slot 1, and will move to slot 0.
     let (other, shared) = (Client::new(backend).await, client.declare("shared", 2).await);
     other.claim(shared).await;
     client.claim(shared).await;
     other.store.leave(other.lease).await.unwrap();
-    assert_eq!(client.ask(KIND, "shared", HOUR).await, Err(AskProblem::Unserved));
+    assert!(client.ask(KIND, "shared", HOUR).await.is_ok());
 
     // A row is served while it is free, and while a draining replica still holds it.
     let row = client.declare("a", 1).await;

@@ -85,6 +85,7 @@ macro_rules! store_contract {
         );
         $crate::store_contract!(#[$test] $backend, claims:
             the_lowest_free_slot_is_taken_with_a_higher_token
+            the_holder_of_the_highest_slot_is_told_of_a_free_slot_0
             racing_claimants_never_exceed_a_target
             rows_that_should_not_run_are_declined
             surplus_claims_count_against_a_lower_target

@@ -140,6 +140,16 @@ impl Store for Link {
         self.send(Call::Holders, async move |store| store.holders(&rows).await).await
     }
 
+    async fn without_first_slot(
+        &self,
+        lease: LeaseId,
+        rows: &[RowId],
+    ) -> Result<Vec<RowId>, Error> {
+        let rows = rows.to_vec();
+        self.send(Call::Holders, async move |store| store.without_first_slot(lease, &rows).await)
+            .await
+    }
+
     async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
         let offers = offers.clone();
         self.send(Call::Offer, async move |store| store.offer(&offers).await).await
