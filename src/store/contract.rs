@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use async_trait::async_trait;
 use pgfleet_actors::row::Token;
 use pgfleet_actors::sim::contract::{Backend, Reach};
-use pgfleet_actors::store::{LeaseId, Store};
+use pgfleet_actors::store::Store;
 use tokio_postgres::{Client, NoTls};
 
 use super::{PgStore, Schema};
