@@ -178,7 +178,8 @@ impl Builder {
         })
     }
 
-    /// Connects, migrates, takes a lease and reconciles once.
+    /// Connects, migrates, takes a lease and reconciles once. A migration first waits until the
+    /// replicas of an older version have stopped, and logs their names.
     ///
     /// It fails promptly if a setting is impossible or the database is out of reach. Once it has
     /// started, the fleet rides out every outage by itself.
