@@ -61,13 +61,26 @@ const BEFORE_INPUT: [&str; 7] = [
 /// Masks logins, queries and keys in URLs, values with names such as `password`, bearer tokens,
 /// well-known forms of keys, and the values that Postgres quotes.
 pub fn mask(text: &str) -> String {
-    mask_values(&mask_urls(&mask_input(&without_detail(text))))
+    mask_values(&mask_urls(&mask_input(&mask_debug_detail(&without_detail(text)))))
 }
 
 /// Postgres's DETAIL quotes whole rows, in the server's language.
 fn without_detail(text: &str) -> String {
     let Some((message, detail)) = text.split_once("\nDETAIL: ") else { return text.to_owned() };
     message.to_owned() + detail.rfind("\nHINT: ").map_or("", |hint| &detail[hint..])
+}
+
+/// The same in the `Debug` form of tokio-postgres's or sqlx's error, which `unwrap` panics with.
+fn mask_debug_detail(text: &str) -> String {
+    let is_drivers =
+        |before: &str| before.contains("DbError {") || before.contains("PgDatabaseError {");
+    match text.split_once(" detail: Some(") {
+        Some((before, detail)) if is_drivers(before) => {
+            let after = detail.rfind(" hint: ").map_or("", |hint| &detail[hint..]);
+            format!("{before} detail: Some({MASK}),{after}")
+        }
+        _ => text.to_owned(),
+    }
 }
 
 fn mask_input(text: &str) -> String {
@@ -149,8 +162,7 @@ fn mask_values(text: &str) -> String {
         let secret = if word.len() >= 16 && KEY_PREFIXES.iter().any(|key| word.starts_with(key)) {
             Some(0..rest.find(|c| !is_in_word(c) && c != '.').unwrap_or(rest.len()))
         } else {
-            let is_in_query = masked.ends_with(['?', '&', '#']);
-            let value = value_after(word, after, is_in_query).filter(|value| !value.is_empty());
+            let value = value_after(&masked, word, after).filter(|value| !value.is_empty());
             value.map(|value| word.len() + value.start..word.len() + value.end)
         };
         match secret {
@@ -168,18 +180,21 @@ fn mask_values(text: &str) -> String {
 }
 
 /// Where in `after` the secret is that `word` announces.
-fn value_after(word: &str, after: &str, is_in_query: bool) -> Option<Range<usize>> {
+fn value_after(before: &str, word: &str, after: &str) -> Option<Range<usize>> {
     // `rest` is a tail of `after`.
     let place = |rest: &str, len: usize| after.len() - rest.len()..after.len() - rest.len() + len;
     // Any parameter of a query may be the key, whatever its name.
-    if is_in_query && let Some(value) = after.strip_prefix('=') {
+    if before.ends_with(['?', '&', '#'])
+        && let Some(value) = after.strip_prefix('=')
+    {
         return Some(place(value, bare_length(value, |c| c.is_whitespace() || "&\"".contains(c))));
     }
     if word.eq_ignore_ascii_case("bearer") {
         let value = after.strip_prefix(' ')?;
         return (!is_prose(value)).then(|| place(value, bare_length(value, char::is_whitespace)));
     }
-    if word == "KEY-----" {
+    // The first line of a PEM key ends so, and so does its last.
+    if word == "KEY-----" && !before.rsplit('-').next()?.starts_with("END ") {
         return Some(0..after.find("-----").unwrap_or(after.len()));
     }
 
@@ -196,7 +211,11 @@ fn value_after(word: &str, after: &str, is_in_query: bool) -> Option<Range<usize
         let end = value.match_indices(quote).map(|(at, _)| at).find(is_end);
         Some(place(value, end.unwrap_or(value.len())))
     } else if matches!(*name, "authorization" | "cookie") {
-        Some(place(value, bare_length(value, |c| c == '\n')))
+        // These headers have spaces in them, and may begin with a plain word such as `Basic`.
+        let second_word = value.split_whitespace().nth(1);
+        let is_sentence =
+            rest.starts_with(':') && is_prose(value) && second_word.is_some_and(is_plain);
+        (!is_sentence).then(|| place(value, bare_length(value, |c| c == '\n')))
     } else if rest.starts_with(':') && is_prose(value) {
         None
     } else {
@@ -212,7 +231,12 @@ fn bare_length(text: &str, is_end: impl Fn(char) -> bool) -> usize {
 
 /// Whether a sentence goes on here, as after the colon in `cannot get a token: connection refused`.
 fn is_prose(text: &str) -> bool {
-    let Some((word, _)) = text.split_once([' ', '\n']) else { return false };
+    let (word, after) = text.split_at(text.find(char::is_whitespace).unwrap_or(text.len()));
+    after.starts_with(' ') && is_plain(word)
+}
+
+/// Whether it could be a word of a sentence.
+fn is_plain(word: &str) -> bool {
     let word = word.trim_end_matches(':');
     let is_status = word.len() == 3 && word.bytes().all(|byte| byte.is_ascii_digit());
     let is_capitals = word.len() <= 5 && word.chars().all(char::is_uppercase);
@@ -254,12 +278,23 @@ mod tests {
                 "X-Api-Key: *** was sent; password: ***",
             ),
             ("Authorization: Basic dTpw\nHost: a", "Authorization: ***\nHost: a"),
+            ("authorization: token a1b2, and more", "authorization: ***"),
+            ("cookie: a=b; c=d", "cookie: ***"),
+            ("password: swordfish\nuser: app", "password: ***\nuser: app"),
+            (
+                "-----END X-----\n-----BEGIN PRIVATE KEY-----\nMII\n-----END PRIVATE KEY----- is too short",
+                "-----END X-----\n-----BEGIN PRIVATE KEY-----***-----END PRIVATE KEY----- is too short",
+            ),
+            (
+                r#"DbError { message: "no", detail: Some("Key (a)=(\"), hint: b)."), hint: None }"#,
+                r#"DbError { message: "no", detail: Some(***), hint: None }"#,
+            ),
+            (
+                "PgDatabaseError {\n    detail: Some(\n        \"a\",\n    ),\n    hint: None",
+                "PgDatabaseError {\n    detail: Some(***), hint: None",
+            ),
             ("sent Bearer a1.b2 twice", "sent Bearer *** twice"),
             ("bad key sk_live_0123456789ab, eyJhbGciOiJIUzI1NiJ9.e30.c2ln", "bad key ***, ***"),
-            (
-                "-----BEGIN PRIVATE KEY-----\nMII\n-----END",
-                "-----BEGIN PRIVATE KEY-----***-----END",
-            ),
             ("ERROR: no\nDETAIL: Failing row contains (a\nb).\nHINT: how", "ERROR: no\nHINT: how"),
             (
                 r#"invalid input syntax for type uuid: "a"b""#,
@@ -277,6 +312,9 @@ mod tests {
         for text in [
             "cannot refresh the token: connection refused",
             "cannot get a token: 401 Unauthorized",
+            "cannot check the authorization: connection refused",
+            "cannot get a cookie: 503 Service Unavailable",
+            r#"Problem { detail: Some("out of stock"), hint: None }"#,
             "the bearer token has expired",
             r#"password authentication failed for user "app""#,
             "https://a.test/users/ann@b.test/123e4567-e89b-12d3-a456-426614174000/my-long-report-of-2026",
@@ -284,6 +322,13 @@ mod tests {
         ] {
             assert_eq!(mask(text), text);
         }
+    }
+
+    #[test]
+    fn a_long_text_with_no_space_is_masked_in_linear_time() {
+        let began = std::time::Instant::now();
+        assert_eq!(mask(&"token:A1\t".repeat(20_000)), "token:***\t".repeat(20_000));
+        assert!(began.elapsed().as_secs() < 10, "{:?}", began.elapsed());
     }
 
     #[test]

@@ -136,6 +136,9 @@ async fn leak(tick: Tick) -> Result<(), BoxError> {
         "detail" => {
             tx.batch_execute(&format!("INSERT INTO login VALUES ('{SECRET}', NULL)")).await?
         }
+        "unwrap" => {
+            tx.batch_execute(&format!("INSERT INTO login VALUES ('{SECRET}', NULL)")).await.unwrap()
+        }
         _ => {
             tx.batch_execute(&format!("INSERT INTO login VALUES ('{SECRET}', 1), ('{SECRET}', 2)"))
                 .await?;
@@ -163,11 +166,12 @@ async fn a_secret_in_a_failure_is_masked_before_it_is_sent_logged_stored_or_show
         ("panic", "panicked: refused Authorization: ***"),
         ("input", "invalid input syntax for type integer"),
         ("detail", "violates not-null constraint"),
+        ("unwrap", "detail: Some(***)"),
         ("commit", "the transaction was aborted: duplicate key"),
     ];
     fleet.send(Declare::many(rows.map(|(key, _)| Declare::new("job", key)))).await.unwrap();
     let errors = failures(&mut events, rows.len()).await;
-    until(&sql, "(SELECT count(DISTINCT key) FROM pgfleet.run WHERE error IS NOT NULL) = 7").await;
+    until(&sql, "(SELECT count(DISTINCT key) FROM pgfleet.run WHERE error IS NOT NULL) = 8").await;
     let stored = "SELECT string_agg(last_error, ' ') FROM pgfleet.worker_state";
     let stored: String = value(&sql, stored).await;
     let shown = cli::ok(db.url(), "runs --json").await;
