@@ -75,8 +75,8 @@ BEGIN
         USING ERRCODE = 'lock_not_available';
 END $$;
 
--- Whether the transaction is ending in the statement that called `fence`, with no BEGIN and none of the
--- app's tables written. Whatever the caller writes next would then commit apart from it.
+-- Whether the transaction is ending in the statement that called `fence`, with no BEGIN, and has written
+-- only what `record_progress` does. Whatever the caller writes next would then commit apart from it.
 CREATE OR REPLACE FUNCTION _fence_stands_alone() RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     IF current_setting('pgfleet.fenced_at', true) IS DISTINCT FROM extract(epoch FROM statement_timestamp())::text
@@ -86,7 +86,7 @@ BEGIN
     RETURN NOT EXISTS (
         SELECT FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
         WHERE l.pid = pg_backend_pid() AND l.mode NOT IN ('AccessShareLock', 'SIReadLock') AND c.relkind IN ('r', 'p', 'f')
-          AND c.relnamespace <> (SELECT relnamespace FROM pg_class WHERE oid = 'claim'::regclass));
+          AND c.oid <> ALL ('{claim,worker,pending_fence,saved_checkpoint,fire_request}'::regclass[]));
 END $$;
 
 -- It runs as its owner, since the transaction may have switched to a role with no rights here.
@@ -116,7 +116,9 @@ DECLARE
 BEGIN
     PERFORM set_config('application_name', tag || ':' || held.token || ':', true)
     FROM lease WHERE id = held.lease_id AND NOT starts_with(current_setting('application_name'), tag);
-    PERFORM set_config('pgfleet.fenced_at', extract(epoch FROM statement_timestamp())::text, true);
+    -- A function of the app's that calls this is the whole of the work, even when it finds nothing to write.
+    PERFORM set_config('pgfleet.fenced_at', extract(epoch FROM statement_timestamp())::text, true)
+    WHERE current_query() ~* '\m(fence|record_progress)\M';
     -- An earlier SET CONSTRAINTS ALL IMMEDIATE would otherwise run the check now.
     SET CONSTRAINTS fence DEFERRED;
     INSERT INTO pending_fence VALUES (held.token) RETURNING ctid INTO queued;

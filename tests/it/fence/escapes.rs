@@ -132,3 +132,27 @@ async fn the_sql_fence_is_refused_outside_a_transaction() {
     }
     assert_eq!((entries(&sql).await, tick.checkpoint().await.unwrap()), (vec![1, 1], Some(7)));
 }
+
+#[tokio::test]
+async fn one_statement_that_does_all_the_work_needs_no_begin() {
+    let db = TestDb::new().await;
+    let sql = ledger(&db).await;
+    let mut a = Holder::start(replica(db.url(), "a", LONG).schema("public")).await;
+    let token = a.run("x").await.token();
+    let function = "CREATE FUNCTION write_all(token bigint, numbers bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+                    BEGIN
+                        PERFORM fence(token);
+                        IF numbers <> '{}' THEN INSERT INTO ledger (n) SELECT unnest(numbers); END IF;
+                    END $$";
+    sql.batch_execute(function).await.unwrap();
+    let mut refused = Vec::new();
+    for whole in [
+        format!("WITH written AS (INSERT INTO ledger (n) VALUES (1)) SELECT fence({token})"),
+        format!("SELECT fence({token}), tell('job', 'x', '1')"),
+        format!("SELECT write_all({token}, '{{2}}')"),
+        format!("SELECT write_all({token}, '{{}}')"),
+    ] {
+        refused.extend(sql.execute(&whole, &[]).await.err().map(|_| whole));
+    }
+    assert_eq!((refused, entries(&sql).await), (vec![], vec![1, 2]));
+}
