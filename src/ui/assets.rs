@@ -25,6 +25,8 @@ pub(super) fn href(name: &str) -> String {
 pub(super) fn find(name: &str, version: &str) -> Option<Response> {
     let (_, content_type, content) = ASSETS.into_iter().find(|asset| asset.0 == name)?;
     // During a deploy, the page may have come from a replica of another version.
-    let caching = if version == *VERSION { "max-age=31536000, immutable" } else { "no-store" };
+    // It is private, as a proxy's cache would hand the login's cookie to others.
+    let caching =
+        if version == *VERSION { "private, max-age=31536000, immutable" } else { "no-store" };
     Some(Response::new(200, content_type, caching, content.into()))
 }

@@ -46,6 +46,14 @@ async fn with_no_password_only_the_printed_link_logs_in() {
     let (cookie, suspend) = (cookie(&entry), format!("POST {SUSPEND}"));
     let row = request(app, &format!("GET {ROW}"), &[&cookie], "").await;
     assert!(row.status == 200 && !row.body.contains("secret-config"), "{row:?}");
+    // A proxy's cache must not keep a reply that has the cookie in it.
+    let styles = row.body.split('"').find(|link| link.starts_with("app.css?")).unwrap();
+    let styles = request(app, &format!("GET /{styles}"), &[&cookie], "").await;
+    assert!(
+        styles.header("cache-control").starts_with("private"),
+        "{}",
+        styles.header("cache-control")
+    );
     request(app, &suspend, &[&cookie, "Sec-Fetch-Site: same-site"], "")
         .await
         .assert(403, "own page");
