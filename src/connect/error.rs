@@ -116,8 +116,10 @@ pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
         };
     };
     let mut text = server.message().to_owned();
-    // The detail of a statement's error can quote a row. That of a refused login cannot.
-    let detail = server.detail().filter(|_| server.parsed_severity() == Some(Severity::Fatal));
+    // The detail of a statement's error can quote a row. That of a refused login or a NUL cannot.
+    let is_harmless = server.parsed_severity() == Some(Severity::Fatal)
+        || *server.code() == SqlState::UNTRANSLATABLE_CHARACTER;
+    let detail = server.detail().filter(|_| is_harmless);
     for (label, part) in [("detail", detail), ("hint", server.hint())] {
         if let Some(part) = part {
             let _ = write!(text, " ({label}: {part})");
