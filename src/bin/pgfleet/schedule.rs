@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 use pgfleet::schedule::{Schedule, StoredSchedule};
 use pgfleet::tokio_postgres::types::Type;
+use pgfleet_actors::json;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use crate::database::{Database, Filter};
@@ -48,24 +48,17 @@ pub async fn check(
     let look = db.transaction(async |client| Ok(client.query_typed_opt(&sql, &params).await?));
     let Some(found) = look.await? else { return Ok(()) };
     let (config, now) = (config.get(), found.try_get::<_, SystemTime>(0)?);
+    let refuse = |why: serde_json::Error| Failure::Usage(why.to_string());
     if found.try_get(1)? {
-        return parse::<StoredSchedule>(config).map(drop).map_err(Failure::Usage);
+        return json::from_str::<StoredSchedule>(config).map(drop).map_err(refuse);
     }
-    let schedule: Schedule = parse(config).map_err(Failure::Usage)?;
+    let schedule: Schedule = json::from_str(config).map_err(refuse)?;
     match now.try_into().ok().and_then(|now| schedule.next_after(now)) {
         Some(_) => Ok(()),
         None => {
             Err(Failure::Usage("the schedule would never fire: its last time has passed".into()))
         }
     }
-}
-
-/// The error leaves out the place, as a stored config is not the text that was typed.
-fn parse<T: DeserializeOwned>(config: &str) -> Result<T, String> {
-    serde_json::from_str(config).map_err(|error| {
-        let place = format!(" at line {} column {}", error.line(), error.column());
-        error.to_string().trim_end_matches(&place).to_owned()
-    })
 }
 
 /// Prints the row's next firings, or why it will have none. It says nothing of a row with no `cron`.
@@ -78,7 +71,7 @@ pub async fn show_next_firings(db: &Database, row: &Filter) -> Result<(), Failur
     // The row has been declared, so a look that fails does not fail the command.
     let Ok(answer) = db.sql.select(&sql, row).await else { return Ok(()) };
     let Some(Stored { config, zone }) = answer.parse()?.pop() else { return Ok(()) };
-    match parse(config.get()) {
+    match json::from_str(config.get()) {
         Ok(StoredSchedule(schedule)) => {
             print(&schedule, zone.as_deref().unwrap_or("UTC"), answer.now)
         }
