@@ -57,6 +57,8 @@ pub(super) struct Column {
     /// Whether its collation, if it has one, takes only identical texts for equal.
     is_deterministic: bool,
     pub(super) not_null: bool,
+    /// Whether a sequence fills it, or it has a unique index to itself.
+    pub(super) is_unique: bool,
     /// The low bits of the id of the transaction that added or last altered it.
     pub(super) changed_by: u32,
     /// Whether a foreign key can set it to NULL.

@@ -41,6 +41,12 @@ SELECT json_build_object(
                    ) AND NOT (c.relkind = 'r' AND c.relhassubclass AND EXISTS ({{with_parts}}
                        SELECT FROM part JOIN pg_attribute pa ON pa.attrelid = part.oid
                        WHERE pa.attname = a.attname AND NOT pa.attnotnull)),
+                   'is_unique', a.attidentity <> '' OR EXISTS (
+                       SELECT FROM pg_attrdef
+                       WHERE adrelid = c.oid AND adnum = a.attnum AND starts_with(pg_get_expr(adbin, c.oid), 'nextval(')
+                   ) OR EXISTS (
+                       SELECT FROM pg_index
+                       WHERE indrelid = c.oid AND indisunique AND indnkeyatts = 1 AND indkey[0] = a.attnum AND indpred IS NULL),
                    'changed_by', a.xmin::text::bigint,
                    'is_set_null_by_key', EXISTS (
                        SELECT FROM pg_constraint

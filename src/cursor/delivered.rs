@@ -24,7 +24,10 @@ pub(super) struct Delivered {
     spans: Vec<Span>,
     /// An id has come a second time, so ids may not stand for rows.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(super) has_repeats: bool,
+    has_repeats: bool,
+    /// It began as a [`union`](Self::union), so it also has ids that other shards delivered.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_union: bool,
 }
 
 /// The ids from `low` to `high`, stored as `low..high` or `low..high:ids:xor`.
@@ -75,13 +78,13 @@ impl Default for Delivered {
 impl Delivered {
     /// An empty record of the ids above this one.
     pub(super) fn above(unknown_to: Option<i64>) -> Self {
-        Self { unknown_to, spans: Vec::new(), has_repeats: false }
+        Self { unknown_to, spans: Vec::new(), has_repeats: false, is_union: false }
     }
 
     /// The record of several cursors together.
     pub(super) fn union(records: &[&Self]) -> Self {
         let mut union = Self::above(records.iter().filter_map(|record| record.unknown_to).max());
-        union.has_repeats = records.iter().any(|record| record.has_repeats);
+        (union.has_repeats, union.is_union) = (Self::may_repeat(records), true);
         let mut spans: Vec<_> = records.iter().flat_map(|record| &record.spans).copied().collect();
         spans.retain(|span| Some(span.high) > union.unknown_to);
         spans.sort_by_key(|span| span.low);
@@ -96,6 +99,12 @@ impl Delivered {
         }
         union.shorten(union.highest().unwrap_or(0));
         union
+    }
+
+    /// Whether the shards with these records may have to deliver an id that one of them has already.
+    /// That includes a shard that was rewound after a reshard, whose old ids the others still have.
+    pub(super) fn may_repeat(records: &[&Self]) -> bool {
+        records.iter().any(|record| record.has_repeats || record.is_union != records[0].is_union)
     }
 
     /// The highest id in the record.

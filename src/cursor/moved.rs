@@ -4,7 +4,7 @@
 //! Each asks the other shards' checkpoints whether they have delivered it.
 
 use super::database::Database;
-use super::delivered::Answer;
+use super::delivered::{Answer, Delivered};
 use super::doubt::Doubt;
 use super::inherited::Inherited;
 use super::position::Position;
@@ -32,7 +32,8 @@ pub(super) async fn leave_out_delivered(
     let any_rewritten = rows.iter().any(|row| row.rewritten.is_some());
     let Some(shard) = position.shard.as_ref().filter(|_| any_rewritten) else { return Ok(rows) };
     let others = siblings::positions(database, tick, shard).await?;
-    let has_repeats = others.iter().chain([position]).any(|any| any.delivered.has_repeats);
+    let records: Vec<_> = others.iter().chain([position]).map(|any| &any.delivered).collect();
+    let has_repeats = Delivered::may_repeat(&records);
     let seen = position.seen.as_ref().filter(|_| !position.is_finishing_old_rows());
     let trusted_to = position.accepted_at.max(seen.map(|seen| seen.xmin));
 
@@ -55,7 +56,7 @@ pub(super) async fn leave_out_delivered(
         let (table, id) = (source.table.clone(), row.id);
         match answer {
             Answer::No => kept.push(row),
-            Answer::Yes if are_strays || is_same_row => {}
+            Answer::Yes if source.has_unique_ids && (are_strays || is_same_row) => {}
             _ if are_strays => return Err(Doubt::StrayOrMoved { table, id }.into()),
             _ if may_have_moved && is_recent => return Err(Doubt::NewOrMoved { table, id }.into()),
             _ => kept.push(row),

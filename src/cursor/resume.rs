@@ -61,6 +61,13 @@ pub(super) async fn resume(
     if stored.shard.is_none() && !stored.inherited.is_empty() {
         return Err("only a shard's checkpoint can have `inherited`".into());
     }
+    if stored.is_set_by_hand() && stored.copies_up_to.is_some() {
+        return Err(
+            "a checkpoint with only `copies_up_to` would deliver every row again; add that \
+                    key to the checkpoint that the cursor had, or set `after_id`"
+                .into(),
+        );
+    }
     // Copies of one server share an identity, so a dump may have moved between two of them.
     let snapshots_hold = stored.identity.as_ref() == Some(&catalog.identity)
         && stored.newest().is_none_or(|newest| newest.xmax <= catalog.present.xmax);

@@ -38,6 +38,8 @@ pub(super) struct Source {
     may_have_moved: Option<String>,
     /// Whether ids come from an ordinary sequence that this role may not look at.
     pub(super) has_hidden_sequence: bool,
+    /// Whether an id stands for one row. It does not if each tenant numbers its own rows.
+    pub(super) has_unique_ids: bool,
     /// One of the server's background processes, which a crash replaces.
     pub(super) witness: Option<i32>,
     /// The layout under which the table was checked, and the pieces that it has.
@@ -108,6 +110,7 @@ impl Source {
         let id_column = catalog.column(&cursor.id_column);
         Ok(Self {
             may_have_moved,
+            has_unique_ids: id_column.as_ref().is_ok_and(|column| column.is_unique),
             has_hidden_sequence: id_column.is_ok_and(Column::has_hidden_sequence),
             table: catalog.name.clone(),
             id: quote(&cursor.id_column),

@@ -20,12 +20,15 @@ pub(super) struct Declaration {
     snapshot: Snapshot,
     /// The declaring transaction. Its own rows are delivered.
     xid: Option<u64>,
+    /// Whether every row of the table had its transaction id by then.
+    had_xid_column: bool,
 }
 
 impl Declaration {
     /// For a cursor whose checkpoint was cleared.
     pub(super) fn now(catalog: &Catalog) -> Self {
-        Self { cluster: catalog.cluster().to_owned(), snapshot: catalog.present.clone(), xid: None }
+        let (cluster, snapshot) = (catalog.cluster().to_owned(), catalog.present.clone());
+        Self { cluster, snapshot, xid: None, had_xid_column: true }
     }
 
     /// The position that has passed every row from before the declaration.
@@ -44,7 +47,7 @@ impl Declaration {
         let [created_at, column_at] =
             [catalog.created_by, catalog.column(&cursor.xid_column)?.changed_by]
                 .map(|xid| catalog.present.widen(xid));
-        if seen.sees(created_at) && !seen.sees(column_at) {
+        if !self.had_xid_column && seen.sees(created_at) && !seen.sees(column_at) {
             seen = catalog.present.up_to(column_at);
         }
         let mut params = Params::default();

@@ -10,7 +10,12 @@ BEGIN
         VALUES (NEW.id, 0, jsonb_build_object('declared', jsonb_build_object(
             'cluster', (pg_control_system()).system_identifier::text,
             'snapshot', pg_current_snapshot()::text,
-            'xid', pg_current_xact_id()::text::bigint)))
+            'xid', pg_current_xact_id()::text::bigint,
+            -- By name, since the replicas' search path is unknown. A column from this transaction does not count.
+            'had_xid_column', EXISTS (
+                SELECT FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace JOIN pg_attribute a ON a.attrelid = t.oid
+                WHERE t.relname = (NEW.config ->> 'follow')::name AND n.nspname = coalesce((NEW.config ->> 'schema')::name, n.nspname)
+                  AND a.attname = coalesce(NEW.config ->> 'xid_column', 'xid')::name AND a.attnotnull AND age(a.xmin) > 0))))
         ON CONFLICT DO NOTHING;
     END IF;
     RETURN NULL;

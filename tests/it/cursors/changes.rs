@@ -1,6 +1,6 @@
 //! Changes that give a row to another shard, another filter or another table.
 
-use super::shards::{all_delivered_once, declare_shards};
+use super::shards::{TENANTS, all_delivered_once, declare_shards};
 use super::*;
 
 /// Two shards by `tenant`, which have had `rows` rows, except that the one `behind` has had none.
@@ -206,5 +206,43 @@ async fn an_id_that_may_still_be_null_somewhere_is_refused() {
         .await
         .unwrap();
     delivers(&sql, "x", [7]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_shard_that_is_rewound_after_a_reshard_replays_rows_that_were_updated() {
+    let (db, mut sql) = database().await;
+    sql.batch_execute(&format!("{TENANTS}; {TENANTS}")).await.unwrap();
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", 1..=8).await;
+    sql.batch_execute("UPDATE event SET tenant = tenant WHERE id < 8").await.unwrap();
+    cursor::reshard(&mut sql, "pgfleet", "follow", "x", "tenant", 2).await.unwrap();
+    set_checkpoint(&sql, "x/1", "NULL").await;
+    eventually_eq("the shard's lag", async || lag(&sql, "x/1").await, 0).await;
+    assert_eq!(delivered(&sql, "x/1").await, [2, 4, 6, 8]);
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_row_is_not_taken_for_another_shards_row_that_has_the_same_id() {
+    let (db, sql) = database().await;
+    let number_each_tenant = "ALTER TABLE event DROP CONSTRAINT event_pkey, ALTER id DROP IDENTITY;
+                              ALTER TABLE event ADD PRIMARY KEY (id, tenant);
+                              INSERT INTO event (id, tenant) VALUES (1, 'f')";
+    sql.batch_execute(number_each_tenant).await.unwrap();
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    declare_shards(&fleet, Cursor::new("event"), 2).await;
+    delivers(&sql, "x/0", [1]).await;
+    sql.batch_execute("UPDATE pgfleet.worker SET suspended = key = 'x/1'").await.unwrap();
+    let running = "SELECT count(*) FROM pgfleet.instance WHERE key = 'x/1'";
+    eventually_eq("the shard to stop", async || value::<i64>(&sql, running).await, 0).await;
+
+    let in_savepoint =
+        "BEGIN; SAVEPOINT nested; INSERT INTO event (id, tenant) VALUES (1, 'g'), (2, 'f'); COMMIT";
+    sql.batch_execute(in_savepoint).await.unwrap();
+    delivers(&sql, "x/0", [1, 2]).await;
+    sql.batch_execute("UPDATE pgfleet.worker SET suspended = false").await.unwrap();
+    eventually_eq("the shard's lag", async || lag(&sql, "x/1").await, 0).await;
+    assert_eq!(delivered(&sql, "x/1").await, [1]);
     fleet.shutdown().await.unwrap();
 }

@@ -21,6 +21,8 @@ async fn a_typing_error_in_a_checkpoint_does_not_start_the_cursor_over() {
     delivers(&sql, "x", 1..=2).await;
     set_checkpoint(&sql, "x", r#"'{"afterid": 2}'"#).await;
     refuses(&sql, "afterid").await;
+    set_checkpoint(&sql, "x", r#"'{"copies_up_to": 2}'"#).await;
+    refuses(&sql, "only `copies_up_to`").await;
     assert_eq!(delivered(&sql, "x").await, [1, 2]);
     fleet.shutdown().await.unwrap();
 }
