@@ -36,7 +36,8 @@ impl Reading {
     ) -> Result<Self, BoxError> {
         let (schema, mut params) = (quote(tick.schema()), Params::default());
         let sql = format!(
-            "SELECT clock_timestamp(), set_at, set_at::text AS written, earlier_expressions::text,
+            "SELECT clock_timestamp(), set_at, set_at::text AS written,
+                    CASE WHEN {schema}._converts_to_utf8(earlier_expressions::text) THEN earlier_expressions::text END AS earlier_expressions,
                     set_at < (SELECT applied_at FROM {schema}.migration WHERE version = {REFUSING_SINCE}) AS was_accepted,
                     {schema}._micros(poll_rate) AS poll_rate, request,
                     CASE WHEN num_nonnulls(request, earlier_expressions) > 0 THEN config::text END AS config

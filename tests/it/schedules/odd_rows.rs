@@ -1,7 +1,8 @@
-//! Rows with an old zone name or a time that is no date.
+//! Rows with an old zone name, a time that is no date, or text that is not UTF-8.
 
 use super::*;
 use crate::processes::process::{self, Process, say};
+use crate::support::db::connect;
 use crate::support::wait::within;
 
 #[tokio::test]
@@ -49,4 +50,21 @@ async fn a_zone_that_the_system_lacks_comes_from_the_compiled_in_copy() {
     let midnights = within("the child's answer", child.hear()).await.unwrap();
     let expected = ["2026-01-02T00:00:00Z", "2026-01-01T18:30:00Z", "2026-01-02T06:00:00Z"];
     assert_eq!(midnights, expected.map(|time| Some(time.to_owned())));
+}
+
+#[tokio::test]
+async fn a_row_whose_expression_was_not_utf8_runs_once_that_is_corrected() {
+    let db = TestDb::new().await;
+    let create =
+        format!("CREATE DATABASE {}_ascii ENCODING SQL_ASCII TEMPLATE template0", db.name());
+    db.client().await.batch_execute(&create).await.unwrap();
+    let url = format!("{}_ascii", db.url());
+    let correct = format!(
+        r#"INSERT INTO pgfleet.worker (kind, key, config) VALUES ('job', 'x', E'{{"cron": "0\xa02 * * *"}}');
+           UPDATE pgfleet.worker SET config = '{{"cron": "{NEVER}"}}' WHERE kind = 'job'"#
+    );
+    let script = pgfleet::migration_sql("pgfleet").unwrap() + &correct;
+    connect(&url).await.batch_execute(&script).await.unwrap();
+    let claim = TestInstance::claim(recording(Fleet::builder(url)), Declare::new("job", "x"));
+    claim.await.unwrap().tick().await.unwrap();
 }
