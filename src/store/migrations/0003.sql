@@ -10,17 +10,19 @@ ALTER TABLE offer DROP COLUMN IF EXISTS has_requires;
 
 -- A cursor's checkpoint had some fields as JSON in a comment after its table's name, and `ids_went_back`
 -- was a flag. An app's own checkpoints stay as they are: a cursor's has these keys, and its kind follows a table.
+-- An older process would overlook the new fields when it prunes, but it fails on a flag that is null.
 UPDATE saved_checkpoint s
 SET value = s.value || coalesce(jsonb_build_object('table', old.commented[1]) || old.commented[2]::jsonb, '{}')
-         || CASE WHEN old.went_back THEN jsonb_build_object('ids_went_back', coalesce(
-                     nullif(greatest(s.value -> 'highest_id', s.value -> 'after_id'), 'null'), '0')) ELSE '{}' END
-FROM (SELECT worker_id, value -> 'ids_went_back' = 'true' AS went_back,
-             regexp_match(value ->> 'table', '^(.*) /\* (\{(?:"parts":\[(?:\d+(?:,\d+)*)?\](?:,(?=")|(?=\})))?'
-                 '(?:"new_since":"[0-9:,]+"(?:,(?=")|(?=\})))?(?:"copies":\{"first":\d+,"last":\d+\})?\}) \*/$') AS commented
+         || jsonb_build_object('ids_went_back', CASE WHEN old.flag = 'true' THEN coalesce(
+                nullif(greatest(s.value -> 'highest_id', s.value -> 'after_id'), 'null'), '0') END)
+FROM (SELECT worker_id, value -> 'ids_went_back' AS flag,
+             regexp_match(value ->> 'table', replace('^(.*) /\* (\{(?:"parts":\[(?:NUMBER(?:,NUMBER)*)?\](?:,(?=")|(?=\})))?'
+                 '(?:"new_since":"[0-9:,]+"(?:,(?=")|(?=\})))?(?:"copies":\{"first":NUMBER,"last":NUMBER\})?\}) \*/$',
+                 'NUMBER', '(?:0|[1-9][0-9]{0,19})')) AS commented
       FROM saved_checkpoint JOIN worker ON id = worker_id
       WHERE slot = 0 AND kind IN (SELECT kind FROM worker WHERE config ? 'follow')
         AND jsonb_typeof(value) = 'object' AND value ?& '{identity,after_id,highest_id,seen,window}') old
-WHERE s.worker_id = old.worker_id AND s.slot = 0 AND (old.commented IS NOT NULL OR old.went_back);
+WHERE s.worker_id = old.worker_id AND s.slot = 0 AND (old.commented IS NOT NULL OR jsonb_typeof(old.flag) = 'boolean');
 
 -- Errors that were stored may hold values and secrets. Each loses its URLs, and all that follows the first
 -- place where a secret may begin.
@@ -29,19 +31,29 @@ DECLARE
     secret_start text := $$((?:
         \\nDETAIL:\s | \(detail:\s | [?&#][\w-]+= | bearer\s | KEY----- | :\svalue\s(?=") | (?:literal|out\sof\srange):\s
         | (?:password|passwd|pwd|passphrase|secret|token|key|credentials?|signature|authorization|cookie)[\\"'\s]*[=:]
-        | invalid\s(?:type|value):\s | invalid\sinput\s | unknown\svariant\s
+        | invalid\s(?:type|value):\s | invalid\sinput\s | unknown\svariant\s | \sdetail:\s(?=Some\()
         | (?:is\snot\svalid|read\sthe\sbody|handler's\stype):\s(?!missing\sfield)
         | \m(?=(?:eyJ|[sr]k[_-]|whsec_|gh[pos]_|github_pat_|glpat-|xox[bp]-|shpat_|A[KS]IA|AIza)[\w-]{12})
     )).*$$;
     place record;
+    pages_at_once CONSTANT integer := 200;
+    -- This can take minutes, and the client gives up on a migration that says nothing.
+    next_warning timestamptz := clock_timestamp() + interval '1 second';
 BEGIN
     FOR place IN VALUES ('track_record', 'last_error'), ('incident', 'error'), ('stored_mail', 'refusal') LOOP
-        EXECUTE format(
-            $$WITH text_of AS MATERIALIZED (
-                  SELECT %2$I AS stored, regexp_replace(regexp_replace(%2$I, '://[^[:space:]]+', '://***', 'g'), $1, $2, 'ix') AS masked
-                  FROM %1$I GROUP BY 1)
-              UPDATE %1$I SET %2$I = masked FROM text_of WHERE %2$I = stored AND masked <> stored$$,
-            place.column1, place.column2) USING secret_start, $$\1***$$;
+        FOR page IN 0..pg_relation_size(place.column1) / current_setting('block_size')::integer BY pages_at_once LOOP
+            EXECUTE format(
+                $$WITH text_of AS MATERIALIZED (
+                      SELECT %2$I AS stored, regexp_replace(regexp_replace(%2$I, '://[^[:space:]]+', '://***', 'g'), $1, $2, 'ix') AS masked
+                      FROM %1$I WHERE ctid >= $3 AND ctid < $4 GROUP BY 1)
+                  UPDATE %1$I SET %2$I = masked FROM text_of WHERE ctid >= $3 AND ctid < $4 AND %2$I = stored AND masked <> stored$$,
+                place.column1, place.column2)
+            USING secret_start, $$\1***$$, format('(%s,0)', page)::tid, format('(%s,0)', page + pages_at_once)::tid;
+            IF clock_timestamp() >= next_warning THEN
+                RAISE WARNING 'the migration is masking the errors that were stored' USING ERRCODE = '01PF1';
+                next_warning := clock_timestamp() + interval '10 seconds';
+            END IF;
+        END LOOP;
     END LOOP;
 END $mask$;
 

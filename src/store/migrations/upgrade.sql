@@ -1,13 +1,19 @@
 -- A statement that waits for a lock makes all later ones wait behind it, the app's too. So this asks for
--- its locks with a short time-out. If that passes, it lets go of everything, waits until the transactions
--- that are in its way have ended, and begins again.
+-- all its locks before any work, with a short time-out. If that passes, it lets go of everything, waits until
+-- the transactions that are in its way have ended, and begins again with the lock that it did not get.
 DECLARE
-    tables CONSTANT text[] := '{worker, lease, claim, claim_log, saved_checkpoint, track_record, incident, kind_summary, horizon}';
+    tables CONSTANT text[] := '{worker, lease, claim, saved_checkpoint, track_record, horizon, holding, lease_load,
+                               claim_placement, offer, recent_success, stored_mail}';
     views CONSTANT text[] := '{replica, instance, checkpoint, history, worker_state, mail, run, activity, row_activity}';
     callers_role CONSTANT text := current_setting('role');
     -- What is added must belong to the role that owns the rest.
     table_owner CONSTANT name := (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = to_regclass('lease'));
-    lock_patience text := '20ms';
+    -- A reader locks a view before its tables, and would keep it while it waits for them.
+    lock_order text[] := views || tables;
+    locking text := lock_order[1];
+    -- It stays below the server's deadlock_timeout, so that no transaction of the app is chosen to fail.
+    lock_patience interval := '20 ms';
+    locks_due_at timestamptz;
     next_warning timestamptz := clock_timestamp() + interval '1 second';
     stored_version integer;
     older_replicas text;
@@ -23,7 +29,7 @@ BEGIN
     END IF;
     LOOP
         BEGIN
-            PERFORM set_config('role', table_owner, true), set_config('lock_timeout', lock_patience, true);
+            PERFORM set_config('role', table_owner, true), set_config('lock_timeout', '50ms', true);
             PERFORM pg_advisory_xact_lock(hashtextextended('pgfleet migrate', 0));
             stored_version := coalesce((SELECT max(version) FROM migration), 1);
             -- The table is empty in a schema that was dumped without its data.
@@ -58,10 +64,15 @@ BEGIN
                 END LOOP;
                 PERFORM set_config('role', table_owner, true);
 
-                LOCK worker IN ACCESS EXCLUSIVE MODE;
-                -- The waits add up to less than the server's deadlock_timeout, so no transaction of the app is chosen to fail.
+                locks_due_at := clock_timestamp() + lock_patience;
+                FOREACH locking IN ARRAY lock_order LOOP
+                    CONTINUE WHEN to_regclass(locking) IS NULL;
+                    PERFORM set_config('lock_timeout', greatest(ceil(extract(epoch FROM locks_due_at - clock_timestamp()) * 1000), 1)::text, true);
+                    -- This changes nothing. LOCK would take a view's tables too.
+                    EXECUTE format('ALTER TABLE %I OWNER TO %I', locking,
+                                   (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = to_regclass(locking)));
+                END LOOP;
                 SET LOCAL lock_timeout = '50ms';
-                LOCK lease, claim IN ACCESS EXCLUSIVE MODE;
             END LOOP;
 
             UPDATE lease SET ended = true;
@@ -76,6 +87,8 @@ BEGIN
 {definitions}
             $definitions$ || coalesce(view_options, '');
             SET LOCAL pgfleet.upgrading = off;
+            -- The transaction may have waited for long, and what was stored meanwhile is older than the migration.
+            UPDATE migration SET applied_at = clock_timestamp() WHERE version > stored_version;
 
             -- A claim passes the fence until it is freed, even after its lease has ended.
             SET LOCAL enable_seqscan = off;
@@ -84,7 +97,8 @@ BEGIN
             PERFORM _free(ARRAY(SELECT token FROM claim), 'expired', '{upgrade}', false);
             EXIT;
         EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-            lock_patience := '700ms';
+            lock_patience := '700 ms';
+            lock_order := locking || array_remove(lock_order, locking);
         END;
 
         -- Transactions that begin during the wait are not waited for, or a busy app would never let it end.
@@ -100,7 +114,7 @@ BEGIN
                        ORDER BY xact_start))[:5], ', ')
             INTO awaited, blockers
             FROM (SELECT DISTINCT virtualtransaction, pid
-                  FROM pg_locks l JOIN unnest(tables || views) AS name ON l.relation = to_regclass(name)
+                  FROM pg_locks l JOIN unnest(lock_order) AS name ON l.relation = to_regclass(name)
                   WHERE l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
                     AND granted AND pid IS DISTINCT FROM pg_backend_pid()
                     AND (awaited IS NULL OR virtualtransaction = ANY (awaited))) holders

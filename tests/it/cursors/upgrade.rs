@@ -53,3 +53,32 @@ async fn a_comment_becomes_fields_and_an_apps_own_checkpoint_stays_as_it_is() {
     delivers(&sql, "x", [3, 53, 60]).await;
     fleet.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn an_odd_checkpoint_fails_no_upgrade_and_one_that_is_rewritten_has_no_flag() {
+    let (db, sql) = database().await;
+    sql.batch_execute(FORMAT_2).await.unwrap();
+    let checkpoint = |more: Value| {
+        let mut all = json!({"identity": "1", "after_id": null, "highest_id": 9, "seen": null, "window": null});
+        all.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        all
+    };
+    let not_json = json!({"table": r#"event /* {"parts":[007]} */"#});
+    // An older process that prunes would overlook `new_since` as a field, but cannot read a null flag.
+    let cases = [
+        (not_json.clone(), not_json),
+        (json!({"ids_went_back": false}), json!({"ids_went_back": null})),
+        (
+            json!({"table": r#"event /* {"new_since":"5:5:"} */"#}),
+            json!({"table": "event", "new_since": "5:5:", "ids_went_back": null}),
+        ),
+    ];
+    let store = r#"WITH w AS (INSERT INTO pgfleet.worker (kind, key, config) VALUES ('follow', $1, '{"follow": "event"}') RETURNING id)
+                   INSERT INTO pgfleet.saved_checkpoint (worker_id, slot, value) SELECT id, 0, $2 FROM w"#;
+    for (key, (old, _)) in cases.iter().enumerate() {
+        sql.execute(store, &[&key.to_string(), &checkpoint(old.clone())]).await.unwrap();
+    }
+    Fleet::builder(db.url()).start().await.unwrap().shutdown().await.unwrap();
+    let migrated = "SELECT array_agg(value ORDER BY key) FROM pgfleet.checkpoint";
+    assert_eq!(value::<Vec<Value>>(&sql, migrated).await, cases.map(|(_, new)| checkpoint(new)));
+}

@@ -312,6 +312,26 @@ async fn a_migration_finds_its_turn_among_transactions_of_the_app_that_always_ov
 }
 
 #[tokio::test]
+async fn a_migration_finds_its_turn_while_monitors_keep_reading_the_views() {
+    for (_, schema) in FORMATS {
+        let (db, sql) = with_schema(schema).await;
+        let mut monitors = tokio::task::JoinSet::new();
+        for view in ["worker_state", "checkpoint"] {
+            let (client, read) = (db.client().await, format!("SELECT FROM pgfleet.{view}"));
+            monitors.spawn(async move {
+                loop {
+                    client.batch_execute(&read).await.unwrap();
+                    sleep(Duration::from_millis(10)).await;
+                }
+            });
+        }
+        within("the migration", Fleet::builder(db.url()).start()).await.unwrap();
+        assert_eq!(version(&sql).await, 3);
+        assert!(monitors.try_join_next().is_none(), "a monitor failed");
+    }
+}
+
+#[tokio::test]
 async fn grants_from_before_the_upgrade_still_suffice_and_give_no_new_power() {
     let db = TestDb::private().await;
     let admin = db.client().await;

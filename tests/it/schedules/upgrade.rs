@@ -85,3 +85,16 @@ async fn requests_the_next_run_and_rows_that_could_not_be_entered_go_on() {
                   DELETE FROM pgfleet.worker; INSERT INTO pgfleet.worker TABLE backup";
     sql.batch_execute(reload).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_schedule_that_is_stored_while_the_migration_waits_keeps_its_spelling() {
+    let (db, sql) = database().await;
+    sql.batch_execute(FORMAT_2).await.unwrap();
+    let migrator = db.client().await;
+    migrator.batch_execute("BEGIN").await.unwrap();
+    let declare = r#"INSERT INTO pgfleet.worker (kind, key, config) VALUES ('job', 'x', '{"cron": "*/90 * * * *"}')"#;
+    sql.batch_execute(declare).await.unwrap();
+    let upgrade = pgfleet::migration_sql_from("pgfleet", 2).unwrap();
+    migrator.batch_execute(&(upgrade + "COMMIT")).await.unwrap();
+    tick_once(&db, "x").await.unwrap();
+}

@@ -4,9 +4,10 @@ use pgfleet::Fleet;
 
 use crate::support::backup::{FORMAT_1, FORMAT_2};
 use crate::support::db::TestDb;
+use crate::support::logs::Logs;
 
 /// What was stored, and what is left of it.
-const ERRORS: [(&str, &str); 9] = [
+const ERRORS: [(&str, &str); 10] = [
     ("url (https://api.test/v1?api_key=hunter2): timed out", "url (https://*** timed out"),
     ("cannot reach host=db.test password='hunter2 b'", "cannot reach host=db.test password=***"),
     (r#"panicked: {"apiKey": "hunter2"}"#, r#"panicked: {"apiKey":***"#),
@@ -17,6 +18,10 @@ const ERRORS: [(&str, &str); 9] = [
     (
         "the checkpoint is not valid: missing field `a`",
         "the checkpoint is not valid: missing field `a`",
+    ),
+    (
+        r#"DbError { message: "no", detail: Some("Key (a)=(hunter2)") }"#,
+        r#"DbError { message: "no", detail: ***"#,
     ),
     ("the API said no", "the API said no"),
 ];
@@ -55,4 +60,22 @@ async fn the_migration_masks_the_errors_that_were_stored() {
             }
         }
     }
+}
+
+/// A migration that says nothing for long is taken for a lost connection.
+#[tokio::test]
+async fn a_migration_that_is_slow_to_mask_many_errors_says_that_it_is_at_work() {
+    let (db, logs) = (TestDb::new().await, Logs::capture());
+    let sql = db.client().await;
+    let stored = "
+        INSERT INTO pgfleet.track_record (worker_id, slot, token, sequence, failures, last_error)
+        SELECT n, 0, 1, 1, 1, 'token=' || repeat(n || ' hunter2', 100) FROM generate_series(1, 3000) AS n;
+        CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(1.1); RETURN NULL; END';
+        CREATE TRIGGER slow AFTER UPDATE ON pgfleet.track_record
+            FOR EACH ROW WHEN (NEW.worker_id = 1) EXECUTE FUNCTION slow()";
+    sql.batch_execute(&[FORMAT_2, stored].concat()).await.unwrap();
+    Fleet::builder(db.url()).start().await.unwrap().shutdown().await.unwrap();
+    assert!(!logs.containing("is masking the errors").is_empty());
+    let left = "SELECT DISTINCT last_error FROM pgfleet.track_record";
+    assert_eq!(sql.query_one(left, &[]).await.unwrap().get::<_, &str>(0), "token=***");
 }
