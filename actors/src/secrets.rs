@@ -61,7 +61,8 @@ const BEFORE_INPUT: [&str; 7] = [
 /// Masks logins, queries and keys in URLs, values with names such as `password`, bearer tokens,
 /// well-known forms of keys, and the values that Postgres quotes.
 pub fn mask(text: &str) -> String {
-    mask_values(&mask_urls(&mask_input(&mask_debug_detail(&without_detail(text)))))
+    let text = mask_input(&mask_debug_detail(&without_detail(text)));
+    mask_values(&mask_urls(&mask_debug_urls(&text)))
 }
 
 /// Postgres's DETAIL quotes whole rows, in the server's language.
@@ -119,13 +120,37 @@ fn mask_urls(text: &str) -> String {
         }
         let (host, path) = url.split_at(url.find(['/', '?', '#']).unwrap_or(url.len()));
         masked += host;
-        // A webhook has its key in its path.
-        for piece in path.split_inclusive(|c| !is_in_word(c)) {
-            let word = piece.trim_end_matches(|c| !is_in_word(c));
-            masked += if looks_random(word) { MASK } else { word };
-            masked += &piece[word.len()..];
-        }
+        masked += &mask_path(path);
         masked += after;
+    }
+    masked
+}
+
+/// A webhook has its key in its path.
+fn mask_path(path: &str) -> String {
+    let pieces = path.split_inclusive(|c| !is_in_word(c)).flat_map(|piece| {
+        let word = piece.trim_end_matches(|c| !is_in_word(c));
+        [if looks_random(word) { MASK } else { word }, &piece[word.len()..]]
+    });
+    pieces.collect()
+}
+
+/// The `Debug` form of the crate `url` has a field for each part. reqwest's errors panic with it.
+fn mask_debug_urls(text: &str) -> String {
+    let mut parts = text.split("Url {");
+    let mut masked = parts.next().unwrap_or_default().to_owned();
+    for mut rest in parts {
+        masked += "Url {";
+        for field in [" username: ", " path: ", " query: ", " fragment: "] {
+            let Some((_, value)) = rest.split_once(field) else { break };
+            let quoted = value.trim_start_matches("Some(").trim_start().strip_prefix('"');
+            let Some(quoted) = quoted.filter(|quoted| !quoted.starts_with('"')) else { continue };
+            let (value, after) = quoted.split_at(quoted.find('"').unwrap_or(quoted.len()));
+            masked += &rest[..rest.len() - quoted.len()];
+            masked += &if field == " path: " { mask_path(value) } else { MASK.to_owned() };
+            rest = after;
+        }
+        masked += rest;
     }
     masked
 }
@@ -243,7 +268,7 @@ fn is_plain(word: &str) -> bool {
     let is_word = word.len() <= 16
         && word.starts_with(char::is_alphabetic)
         && word.chars().skip(1).all(char::is_lowercase);
-    is_status || is_capitals || is_word
+    is_status || is_capitals || is_word || word.len() == 1
 }
 
 #[cfg(test)]
@@ -293,6 +318,10 @@ mod tests {
                 "PgDatabaseError {\n    detail: Some(\n        \"a\",\n    ),\n    hint: None",
                 "PgDatabaseError {\n    detail: Some(***), hint: None",
             ),
+            (
+                r#"Url { scheme: "https", username: "t0k", password: None, host: Some(Domain("a.test")), port: None, path: "/T0/aBcDeFgHiJkLmNoPqRsTuVwX/x", query: Some("appid=x&q=y"), fragment: None }"#,
+                r#"Url { scheme: "https", username: "***", password: ***, host: Some(Domain("a.test")), port: None, path: "/T0/***/x", query: Some("***"), fragment: None }"#,
+            ),
             ("sent Bearer a1.b2 twice", "sent Bearer *** twice"),
             ("bad key sk_live_0123456789ab, eyJhbGciOiJIUzI1NiJ9.e30.c2ln", "bad key ***, ***"),
             ("ERROR: no\nDETAIL: Failing row contains (a\nb).\nHINT: how", "ERROR: no\nHINT: how"),
@@ -316,6 +345,7 @@ mod tests {
             "cannot get a cookie: 503 Service Unavailable",
             r#"Problem { detail: Some("out of stock"), hint: None }"#,
             "the bearer token has expired",
+            "unexpected token: < at line 1",
             r#"password authentication failed for user "app""#,
             "https://a.test/users/ann@b.test/123e4567-e89b-12d3-a456-426614174000/my-long-report-of-2026",
             r#"relation "secret" does not exist; key=acme; Token::new failed; é?"#,
