@@ -85,8 +85,9 @@ fn behind(schema: &Schema, found: u32, why: &str) -> Error {
         0 => ("holds no fleet; if the name and the database are right, it".into(), String::new()),
         _ => (format!("is at version {found} and"), format!(" --from {found}")),
     };
+    let drain = if found > 0 { " (with --drain if older replicas are running)" } else { "" };
     Error::Schema(format!(
-        "schema {schema} {state} needs migration {}{why}; run `pgfleet migrate` as a role that may, \
+        "schema {schema} {state} needs migration {}{why}; run `pgfleet migrate`{drain} as a role that may, \
          or apply the output of `pgfleet migrate --print{from}`",
         found + 1
     ))

@@ -129,9 +129,12 @@ async fn the_printed_upgrade_applies_once_and_only_to_the_version_that_it_is_for
         let print = format!("migrate --print --from {from}");
         assert!(advice.contains(&print), "{advice}");
 
-        let other = migration_sql_from("pgfleet", 3 - from.unsigned_abs()).unwrap();
-        let wrong = sql.batch_execute(&other).await.unwrap_err();
-        assert!(wrong.as_db_error().unwrap().hint().unwrap().contains(&print), "{wrong:?}");
+        for other in [0, 3 - from.unsigned_abs()] {
+            let other = migration_sql_from("pgfleet", other).unwrap();
+            let wrong = sql.batch_execute(&other).await.unwrap_err();
+            let hint = wrong.as_db_error().unwrap().hint();
+            assert!(hint.is_some_and(|hint| hint.contains(&print)), "{hint:?}");
+        }
 
         let script = ok("", &print).await;
         sql.batch_execute("SET default_transaction_isolation = serializable").await.unwrap();
