@@ -50,11 +50,11 @@ pub(super) enum Doubt {
     Surplus { table: String, id: String, low: i64, high: i64, rows: u64 },
 
     #[error(
-        "the row of {table} with id {id} was not this shard's when the shard went past it, and \
-         another shard may have delivered it. If none has, give it the transaction id \
-         pg_current_xact_id(). To skip it and all like it, {ACCEPT}"
+        "rows of {table} have turned up behind this shard. If their shard column was changed, another \
+         shard may have delivered them: to skip them, {ACCEPT}. If they were imported, they are new, so \
+         run: {renew};"
     )]
-    StrayOrMoved { table: String, id: i64 },
+    StrayOrMoved { table: String, id: i64, renew: String },
 
     #[error(
         "the row of {table} with id {id} may have come from another shard that has delivered it, as \

@@ -12,6 +12,9 @@ use super::siblings;
 use super::source::{Fetched, Source};
 use crate::{BoxError, Tick};
 
+/// This many fit in a stored error.
+const MOST_IDS_IN_AN_ERROR: usize = 60;
+
 /// What a shard reads of a row that was last written by another transaction than its `xid`.
 pub(super) struct Rewritten {
     pub(super) xid: u64,
@@ -37,7 +40,7 @@ pub(super) async fn leave_out_delivered(
     let seen = position.seen.as_ref().filter(|_| !position.is_finishing_old_rows());
     let trusted_to = position.accepted_at.max(seen.map(|seen| seen.xmin));
 
-    let mut kept = Vec::new();
+    let (mut kept, mut in_doubt) = (Vec::new(), Vec::new());
     for row in rows {
         let Some(Rewritten { xid, by, may_have_moved }) = row.rewritten else {
             kept.push(row);
@@ -57,10 +60,17 @@ pub(super) async fn leave_out_delivered(
         match answer {
             Answer::No => kept.push(row),
             Answer::Yes if source.has_unique_ids && (are_strays || is_same_row) => {}
-            _ if are_strays => return Err(Doubt::StrayOrMoved { table, id }.into()),
+            _ if are_strays => in_doubt.push(id),
             _ if may_have_moved && is_recent => return Err(Doubt::NewOrMoved { table, id }.into()),
             _ => kept.push(row),
         }
     }
-    Ok(kept)
+    let Some(&first) = in_doubt.first() else { return Ok(kept) };
+    let Source { table, id, xid, .. } = source;
+    let ids: Vec<_> = in_doubt.iter().take(MOST_IDS_IN_AN_ERROR).map(i64::to_string).collect();
+    let renew = format!(
+        "UPDATE {table} SET {xid} = pg_current_xact_id() WHERE {id} IN ({})",
+        ids.join(", ")
+    );
+    Err(Doubt::StrayOrMoved { table: table.clone(), id: first, renew }.into())
 }

@@ -21,6 +21,9 @@ use super::{Cursor, Start, audit, copies, left_behind};
 use crate::BoxError;
 use crate::step::Params;
 
+/// How far back a cursor reads when it begins its record in the middle of a table.
+const IDS_BELOW_A_NEW_RECORD: i64 = 10_000;
+
 pub(super) struct Resumed {
     pub(super) position: Position,
     /// After a restore, the id up to which there are old rows to finish.
@@ -129,6 +132,9 @@ pub(super) async fn resume(
         shard: cursor.shard.clone(),
         ..stored.clone()
     };
+    if stored.delivered == Delivered::default() && !stored.is_accepted() {
+        position.delivered = with_newest_rows(database, &source, &position).await?;
+    }
     if has_old_rows || position.new_since != stored.new_since {
         position.copies = copies::find(database, &source, &position).await?;
     }
@@ -169,6 +175,32 @@ async fn delivered(
     // Only an operator sets `after_id` above `highest_id`.
     let holds = !has_no_record && stored.after_id <= stored.highest_id;
     Ok(if holds { stored.delivered.clone() } else { Delivered::above(passed_to) })
+}
+
+/// A new record, with the passed rows among the ids just below its beginning. The other ids there
+/// may have been drawn for rows that are yet to be imported.
+async fn with_newest_rows(
+    database: &mut Database<'_>,
+    source: &Source,
+    position: &Position,
+) -> Result<Delivered, BoxError> {
+    let Some(high) = position.delivered.unknown_to else { return Ok(position.delivered.clone()) };
+    let low =
+        high.saturating_sub(IDS_BELOW_A_NEW_RECORD).max(position.after_id.unwrap_or(i64::MIN));
+    let (Source { table, id, .. }, mut params) = (source, Params::default());
+    let (filter, is_passed) =
+        (source.filter(&mut params), is_passed_by(position, source, &mut params));
+    let sql = format!(
+        "SELECT ARRAY(SELECT DISTINCT {id}::bigint FROM {table}
+                      WHERE {id} > {}::bigint AND {id} <= {}::bigint AND {filter} AND {is_passed} ORDER BY 1)",
+        params.add(low),
+        params.add(high)
+    );
+    let mut record = Delivered::above(Some(low));
+    for id in database.query_one(&sql, &params).await?.try_get::<_, Vec<i64>>(0)? {
+        record.add(id);
+    }
+    Ok(record)
 }
 
 /// Looks for rows in doubt. Each check returns the [`Position::new_since`] to go on with.
@@ -299,8 +331,14 @@ impl Check<'_, '_> {
     /// are the same rows is not known, except that rows can come from a default partition.
     async fn joined_parts(&mut self) -> Result<Option<Snapshot>, BoxError> {
         let (catalog, stored) = (self.catalog, self.stored);
+        // A second restore gives every part another oid, and there is no identity yet that would show it.
+        let is_restored_again = stored.is_finishing_old_rows()
+            && stored
+                .parts
+                .as_ref()
+                .is_some_and(|known| !known.is_empty() && known.is_disjoint(&catalog.part_oids()));
         let has_joined = |part: &&Part| match (&stored.parts, stored.newest()) {
-            (Some(known), _) => !known.contains(&part.oid),
+            (Some(known), _) => !is_restored_again && !known.contains(&part.oid),
             // The checkpoint was stored without a list.
             (None, Some(newest)) if stored.identity.is_some() => {
                 !newest.sees(catalog.joined_at(part))

@@ -222,6 +222,34 @@ async fn a_second_restore_does_not_hide_a_low_id_that_was_waiting() {
 }
 
 #[tokio::test]
+async fn partitions_do_not_stop_a_cursor_that_is_restored_again_before_it_has_caught_up() {
+    let (db, sql) = super::partitions::partitioned().await;
+    insert(&sql, 1).await;
+    let fleet = following(db.url()).await;
+    delivers(&sql, "x", [3]).await;
+    fleet.shutdown().await.unwrap();
+    let behind = "INSERT INTO event SELECT FROM generate_series(4, 5);
+                  UPDATE pgfleet.saved_checkpoint SET value = jsonb_set(value, '{highest_id}', '5')";
+    sql.batch_execute(behind).await.unwrap();
+
+    let url = restore(&db, &db, &format!("{}_first", db.name())).await;
+    let worker = cursor::worker(|batch: Batch<Event>| async move {
+        if batch.rows()[0].id == 5 { Err("not yet".into()) } else { project(&batch).await }
+    });
+    let fleet = replica(&url, "a", LONG).worker(eager("follow"), worker).start().await.unwrap();
+    declare(&fleet, "x", Cursor::new("event").batch_size(1)).await;
+    fails_with(&connect(&url).await, "x", "not yet").await;
+    fleet.shutdown().await.unwrap();
+
+    let url = restore_from(&url, &db, &format!("{}_second", db.name())).await;
+    let sql = connect(&url).await;
+    assert_eq!(passed(&sql).await, [3, 4]);
+    let fleet = following(&url).await;
+    delivers(&sql, "x", [3, 4, 5]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn rows_that_are_loaded_from_another_cluster_do_not_hide_a_late_commit() {
     let (db, sql) = database().await;
     insert(&sql, 1).await;

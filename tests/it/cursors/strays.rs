@@ -94,3 +94,52 @@ async fn updates_and_deletes_stop_nothing_and_earlier_deletes_hide_no_row() {
     delivers(&sql, "x", (1..400).step_by(2).chain([400])).await;
     fleet.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn rows_that_were_staged_before_a_start_at_the_present_are_delivered_when_they_come() {
+    let (db, sql) = database().await;
+    insert(&sql, 1).await;
+    let stage = format!("{STAGING}; INSERT INTO staging SELECT FROM generate_series(2, 3)");
+    sql.batch_execute(&stage).await.unwrap();
+    insert(&sql, 1).await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    declare(&fleet, "x", Cursor::new("event").start(Start::Present)).await;
+    insert(&sql, 1).await;
+    delivers(&sql, "x", [5]).await;
+    fleet.shutdown().await.unwrap();
+
+    sql.batch_execute("INSERT INTO event TABLE staging").await.unwrap();
+    assert_eq!(passed(&sql).await, [1, 4, 5]);
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    delivers(&sql, "x", [5, 2, 3]).await;
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_shard_that_stops_at_imported_rows_gives_the_statement_that_delivers_them() {
+    let (db, sql) = database().await;
+    let fill = |table, rows| {
+        format!(
+            "INSERT INTO {table} (tenant) SELECT (ARRAY['f', 'g', 'a', 'c'])[n % 4 + 1] FROM generate_series(1, {rows}) n"
+        )
+    };
+    let stage = [STAGING.into(), fill("event", 20), fill("staging", 30), fill("event", 20)];
+    sql.batch_execute(&stage.join(";")).await.unwrap();
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    super::shards::declare_shards(&fleet, Cursor::new("event"), 2).await;
+    super::shards::all_delivered_once(&sql).await;
+    fleet.shutdown().await.unwrap();
+
+    // As if the other shard's record had long been reduced to a count.
+    let blur = r#"UPDATE pgfleet.saved_checkpoint SET value = jsonb_set(value, '{delivered}', '{"unknown_to": 70, "spans": []}')
+                  WHERE value #>> '{shard,index}' = '1';
+                  INSERT INTO event TABLE staging;
+                  UPDATE event SET xid = pg_current_xact_id() WHERE id IN (SELECT id FROM staging)
+                     AND tenant IN (SELECT e.tenant FROM event e JOIN projection p USING (id) WHERE p.key = 'x/1')"#;
+    sql.batch_execute(blur).await.unwrap();
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    let error = fails_with(&sql, "x/0", "another shard may have delivered").await;
+    sql.batch_execute(statement_in(&error)).await.unwrap();
+    super::shards::all_delivered_once(&sql).await;
+    fleet.shutdown().await.unwrap();
+}
