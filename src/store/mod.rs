@@ -43,9 +43,7 @@ use tokio_postgres::row::RowIndex;
 use tokio_postgres::types::{FromSql, Json, Type};
 
 use self::control::Controls;
-pub(crate) use self::error::translate;
-#[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
-pub(crate) use self::error::translate_refusal;
+pub(crate) use self::error::{translate, translate_refusal};
 use self::lane::{Lane, Source};
 #[cfg(feature = "cli")]
 pub use self::migrate::drain_and_migrate;

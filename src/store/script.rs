@@ -50,7 +50,6 @@ pub(crate) enum OlderReplicas {
     /// It runs only once they have all stopped.
     Await,
     /// It asks them to drain, and runs once they hold nothing.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the CLI drains them"))]
     Drain,
 }
 
