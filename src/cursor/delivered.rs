@@ -124,7 +124,17 @@ impl Delivered {
         self.spans.partition_point(|span| span.high < id)
     }
 
-    pub(super) fn add(&mut self, id: i64) {
+    /// Records the ids of one batch.
+    pub(super) fn add(&mut self, ids: impl IntoIterator<Item = i64>) {
+        let mut latest = None;
+        for id in ids {
+            self.insert(id);
+            latest = Some(id);
+        }
+        self.shorten(latest.unwrap_or_default());
+    }
+
+    fn insert(&mut self, id: i64) {
         if Some(id) <= self.unknown_to {
             return;
         }
@@ -140,7 +150,6 @@ impl Delivered {
                         self.close_gap_before(at);
                     }
                 }
-                self.shorten(id);
             }
         }
     }
@@ -155,9 +164,19 @@ impl Delivered {
                 let width = after.high.abs_diff(before.low) as f64;
                 gap * width / (latest.saturating_sub(after.high) as f64).max(f64::EPSILON)
             };
-            let gaps = (1..self.spans.len()).map(|at| (at, worth(at)));
-            let Some((at, _)) = gaps.min_by(|a, b| a.1.total_cmp(&b.1)) else { return };
-            self.close_gap_before(at);
+            let mut gaps: Vec<_> = (1..self.spans.len()).map(|at| (at, worth(at))).collect();
+            gaps.sort_by(|a, b| a.1.total_cmp(&b.1));
+            // Closing a gap changes what its neighbours are worth, so they wait for the next round.
+            let mut closes = vec![false; self.spans.len() + 1];
+            for &(at, _) in &gaps[..self.spans.len() - MOST_SPANS] {
+                closes[at] = !closes[at - 1] && !closes[at + 1];
+            }
+            for (span, closes) in std::mem::take(&mut self.spans).into_iter().zip(closes) {
+                match self.spans.last_mut().filter(|_| closes) {
+                    Some(last) => *last = last.join(span),
+                    None => self.spans.push(span),
+                }
+            }
         }
     }
 
@@ -293,7 +312,7 @@ mod tests {
                 for n in 0..random.random_range(0..1400) {
                     let id = n - random.random_range(0..100);
                     if random.random_bool(0.5) && ids.insert(id) {
-                        record.add(id);
+                        record.add([id]);
                     }
                 }
                 assert_true_of(&record, &ids);
@@ -306,21 +325,22 @@ mod tests {
 
     #[test]
     fn a_wide_gap_and_the_latest_gaps_outlast_the_others() {
-        let mut record = Delivered::above(None);
-        (1..20_000)
-            .step_by(2)
-            .filter(|id| !(1000..3000).contains(id))
-            .for_each(|id| record.add(id));
-        assert_eq!(
-            [2, 2000, 19_998].map(|id| record.has(id)),
-            [Answer::Maybe, Answer::No, Answer::No]
-        );
+        let ids: Vec<_> = (1..20_000).step_by(2).filter(|id| !(1000..3000).contains(id)).collect();
+        for batch_size in [1, 500, 10_000] {
+            let mut record = Delivered::above(None);
+            ids.chunks(batch_size).for_each(|batch| record.add(batch.iter().copied()));
+            assert_eq!(
+                [2, 2000, 19_998].map(|id| record.has(id)),
+                [Answer::Maybe, Answer::No, Answer::No]
+            );
+            assert_true_of(&record, &ids.iter().copied().collect());
+        }
     }
 
     #[test]
     fn the_ends_of_bigint_are_ids_like_any_other() {
         let mut record = Delivered::above(None);
-        [i64::MAX, i64::MIN].into_iter().for_each(|id| record.add(id));
+        record.add([i64::MAX, i64::MIN]);
         assert_eq!(record.gaps(), [i64::MIN + 1..=i64::MAX - 1]);
         assert_eq!(Delivered::union(&[&record, &Delivered::default()]).gaps(), []);
     }

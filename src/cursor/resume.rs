@@ -197,9 +197,7 @@ async fn with_newest_rows(
         params.add(high)
     );
     let mut record = Delivered::above(Some(low));
-    for id in database.query_one(&sql, &params).await?.try_get::<_, Vec<i64>>(0)? {
-        record.add(id);
-    }
+    record.add(database.query_one(&sql, &params).await?.try_get::<_, Vec<i64>>(0)?);
     Ok(record)
 }
 

@@ -300,14 +300,11 @@ impl Trail {
             self.note_doubt(tick, id..=id).await?;
         }
         let (rows, mut position) = (rows?, self.delivered_to(last_id));
-        for id in ids {
-            // A row that was left out has not come a second time.
-            let is_kept = || rows.binary_search_by_key(&id, |row| row.id).is_ok();
-            if position.delivered.has(id) != Answer::Yes || is_kept() {
-                position.delivered.add(id);
-            }
-            position.highest_id = position.highest_id.max(Some(id));
-        }
+        position.highest_id = position.highest_id.max(ids.last().copied());
+        // A row that was left out has not come a second time.
+        let is_kept = |id| rows.binary_search_by_key(&id, |row| row.id).is_ok();
+        ids.retain(|&id| position.delivered.has(id) != Answer::Yes || is_kept(id));
+        position.delivered.add(ids);
         let rows =
             rows.iter().map(|row| row.parse(&self.source.table)).collect::<Result<_, _>>()?;
         Ok(Next::Deliver(rows, Progress { position: Box::new(position), last_id }))
