@@ -8,16 +8,16 @@ use crate::database::{APP, Database, MONITOR};
 use crate::programs::Version;
 
 /// Functions that a release lacked, that run as their owner, and that every role may call, so that
-/// the grants which a team has made go on sufficing. Each checks for itself that the
-/// caller has a replica's grants, which tests/it/recovery/upgrades.rs tests. `fire` checks that the
-/// caller could already make the row fire, by changing its expression, and the last three that it
-/// may call `tell`, which tests/it/grants.rs tests.
-const OPEN_TO_ALL: [&str; 8] = [
+/// the grants which a team has made go on sufficing. Each checks its caller itself. The first four ask
+/// for a replica's grants, the next two for the rights that could already make a schedule fire, and
+/// the last three for the right to call `tell`.
+const OPEN_TO_ALL: [&str; 9] = [
     "_prepare_tokens",
     "_prepare_lease_id",
     "_note_refusal",
     "_restore_setting",
     "fire",
+    "withdraw_firings",
     "_send_asks",
     "_withdraw_asks",
     "_collect_replies",
@@ -61,6 +61,7 @@ pub async fn assert_the_monitor_only_reads(db: &Database, key: &str) {
     for statement in [
         format!("SELECT pgfleet.wake('step', '{key}')"),
         format!("SELECT pgfleet.fire('step', '{key}')"),
+        format!("SELECT pgfleet.withdraw_firings('step', '{key}')"),
         format!("SELECT pgfleet.tell('step', '{key}', '1')"),
         format!("SELECT pgfleet.set_checkpoint('step', '{key}', '0')"),
         "SELECT pgfleet.save_checkpoint(max(token), '0') FROM pgfleet.instance".to_owned(),

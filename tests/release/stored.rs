@@ -89,6 +89,7 @@ async fn opens_whole_and_goes_on(release: Version, migration: Migration) {
 
     let (before, powers) = (contents(&db, release, release).await, grants::powers(&db).await);
     db.migrate(migration).await;
+    let before = with_quoted_rows_masked(&before);
     let lost = losses("", &before, &contents(&db, release, Version::Today).await, &MOVING);
     assert!(lost.is_empty(), "the migration changed data: {lost:#?}");
     grants::assert_no_new_power(&db, &powers).await;
@@ -177,6 +178,16 @@ async fn store_with(db: &Database, release: Version) {
     // The views go by the clock, so they keep still only when the lease has run out.
     let live = "SELECT name FROM pgfleet.replica WHERE state <> 'expired'";
     until_none(db, "the crashed replica's lease to expire", live).await;
+}
+
+/// The one change that the migration is meant to make here: stored errors quote no row of a table.
+fn with_quoted_rows_masked(contents: &Value) -> Value {
+    let text = contents.to_string();
+    let (start, rest) = text.split_once("Failing row contains ").unwrap();
+    let after_rows =
+        rest.split("Failing row contains ").map(|part| part.split_once(").").unwrap().1);
+    let masked: Vec<_> = std::iter::once(start).chain(after_rows).collect();
+    serde_json::from_str(&masked.join("***")).unwrap()
 }
 
 /// All that `release` made public, as SQL reads it and as the CLI of `reader` does.
