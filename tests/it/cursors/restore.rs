@@ -229,6 +229,7 @@ async fn partitions_do_not_stop_a_cursor_that_is_restored_again_before_it_has_ca
     delivers(&sql, "x", [3]).await;
     fleet.shutdown().await.unwrap();
     let behind = "INSERT INTO event SELECT FROM generate_series(4, 5);
+                  UPDATE pgfleet.worker SET config = jsonb_set(config, '{batch_size}', '1') WHERE key = 'x';
                   UPDATE pgfleet.saved_checkpoint SET value = jsonb_set(value, '{highest_id}', '5')";
     sql.batch_execute(behind).await.unwrap();
 
@@ -237,7 +238,6 @@ async fn partitions_do_not_stop_a_cursor_that_is_restored_again_before_it_has_ca
         if batch.rows()[0].id == 5 { Err("not yet".into()) } else { project(&batch).await }
     });
     let fleet = replica(&url, "a", LONG).worker(eager("follow"), worker).start().await.unwrap();
-    declare(&fleet, "x", Cursor::new("event").batch_size(1)).await;
     fails_with(&connect(&url).await, "x", "not yet").await;
     fleet.shutdown().await.unwrap();
 
