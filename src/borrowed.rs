@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use deadpool_postgres::{ClientWrapper, Hook, HookError, Object, StatementCache};
 use pgfleet_actors::mutex::lock;
-use pgfleet_actors::pass::Loan;
+use pgfleet_actors::worker::Loan;
 use tokio::time::timeout;
 
 use crate::Tick;

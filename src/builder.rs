@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use deadpool_postgres::Pool;
 use pgfleet_actors::Setup;
-use pgfleet_actors::row::Labels;
+use pgfleet_actors::model::Labels;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::runtime::Handle;
 

@@ -71,6 +71,7 @@ mod host;
 mod lease_thread;
 mod locate;
 mod mail;
+mod schema;
 mod signals;
 mod step;
 mod store;
@@ -82,8 +83,7 @@ pub use pgfleet_actors::messages::{
     Ask, Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove, Resume, RowMessage,
     SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake, WithdrawFirings,
 };
-pub use pgfleet_actors::pass::StopReason;
-pub use pgfleet_actors::row::{MANAGER_KIND, Target};
+pub use pgfleet_actors::model::{MANAGER_KIND, StopReason, Target};
 pub use pgfleet_actors::{
     BackoffStatus, BoxError, Cause, Error, Event, Events, Health, InstanceStatus, Kind, Manager,
     ManagerConfig, ReplicaState, RetryAfter, RetryPolicy, RunnerConfig, Status,

@@ -1,7 +1,8 @@
 //! Mail as a pass gets it, and the ways to answer it.
 
 use futures_util::future::BoxFuture;
-use pgfleet_actors::mail::{Answer, Taken, reply_json};
+use pgfleet_actors::mail::{Taken, reply_json};
+use pgfleet_actors::store::Answer;
 use serde::Serialize;
 
 use crate::{Error, Transaction};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pgfleet_actors::mail;
-use pgfleet_actors::pass::Pass;
+use pgfleet_actors::worker::WorkerContext;
 use serde::de::DeserializeOwned;
 use tokio_postgres::IsolationLevel;
 
@@ -20,14 +20,14 @@ use crate::{
 /// holds for its transactions.
 #[derive(Clone)]
 pub struct Tick {
-    pub(crate) pass: Pass,
+    pub(crate) pass: WorkerContext,
     pub(crate) connections: Arc<Connections>,
     /// Whether a firing or a batch gave it out.
     pub(crate) is_in_handler: bool,
 }
 
 impl Tick {
-    pub(crate) fn new(pass: Pass, connections: Arc<Connections>) -> Self {
+    pub(crate) fn new(pass: WorkerContext, connections: Arc<Connections>) -> Self {
         Self { pass, connections, is_in_handler: false }
     }
 
@@ -45,17 +45,17 @@ impl Tick {
 
     /// The row's kind.
     pub fn kind(&self) -> &str {
-        &self.pass.hold().kind
+        &self.pass.claim().kind
     }
 
     /// The row's key.
     pub fn key(&self) -> &str {
-        &self.pass.hold().key
+        &self.pass.claim().key
     }
 
     /// Which of the row's `target` slots this is, from 0. A row with no limit has none.
     pub fn slot(&self) -> Option<u32> {
-        self.pass.hold().slot
+        self.pass.claim().slot
     }
 
     /// The claim's token: unique in the schema, and higher than any before it on this slot.
@@ -63,7 +63,7 @@ impl Tick {
     /// Pass it to the SQL function `fence` from another driver, or to a system outside Postgres
     /// that can refuse a lower one than it has seen.
     pub fn token(&self) -> i64 {
-        self.pass.hold().token.0
+        self.pass.claim().token.0
     }
 
     /// The name of the schema that the fleet lives in.
@@ -166,7 +166,7 @@ impl Tick {
     ///
     /// This row's own mail waits meanwhile, so two rows that ask each other both time out.
     pub async fn ask<R: DeserializeOwned>(&self, ask: Ask<R>) -> Result<R, Error> {
-        self.pass.hold().mailbox.client().ask(ask).await?.await
+        self.pass.claim().mailbox.client().ask(ask).await?.await
     }
 
     /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use pgfleet_actors::json;
-use pgfleet_actors::pass::{Factory, Pass, Runner};
+use pgfleet_actors::worker::{Factory, Runner, WorkerContext};
 use serde::de::DeserializeOwned;
 
 use crate::transaction::Connections;
@@ -132,9 +132,9 @@ where
     F: Fn(Claimed<C>) -> Fut + Send + Sync,
     Fut: Future<Output = Result<W, BoxError>> + Send,
 {
-    fn build(&self, pass: Pass) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
+    fn build(&self, pass: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
         Box::pin(async move {
-            let hold = pass.hold();
+            let hold = pass.claim();
             let building = (self.build)(Claimed {
                 kind: hold.kind.to_string(),
                 key: hold.key.to_string(),
@@ -158,7 +158,7 @@ struct Built<W> {
 }
 
 impl<W: Worker> Runner for Built<W> {
-    fn tick(&mut self, pass: Pass) -> BoxFuture<'_, Result<(), BoxError>> {
+    fn tick(&mut self, pass: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>> {
         Box::pin(self.worker.tick(Tick::new(pass, self.connections.clone())))
     }
 

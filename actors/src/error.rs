@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::Cause;
 use crate::mail::MAILBOX_LIMIT;
-use crate::pass::StopReason;
+use crate::model::StopReason;
 
 /// Any error that a pass or a worker's constructor returns.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

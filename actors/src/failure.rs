@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::BoxError;
 use crate::cause::{chain, describe_chain};
-use crate::row::LONGEST;
+use crate::model::LONGEST;
 use crate::secrets::mask;
 
 /// The most bytes of an error's text that are kept.

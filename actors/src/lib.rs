@@ -6,55 +6,42 @@
 //!                      ↺ Reconcile          ↺ RetryClaim               ↺ every poll_rate
 //! ```
 //!
-//! The actors reach the database through [`store::Store`] and the app through [`pass::Factory`].
+//! The actors reach the database through [`store::Store`] and the app through [`worker::Factory`].
 //! Nothing here iterates a hash map or reads the wall clock, so a seed replays a run exactly.
 
-mod alarm;
-mod audit;
 mod cause;
-pub mod command;
 mod config;
 mod error;
-mod event;
 mod failure;
 mod instance;
 pub mod json;
-mod kind;
 mod lease;
 pub mod mail;
 mod manager;
-mod member;
 pub mod messages;
-mod metrics;
+pub mod model;
 pub mod mutex;
-mod outage;
-pub mod pass;
+mod observe;
 mod planner;
 mod pool;
 mod replica;
-mod report;
-mod retry;
-pub mod row;
-mod row_log;
-mod run;
 pub mod secrets;
-mod session;
 mod setup;
 #[cfg(feature = "sim")]
 pub mod sim;
-mod status;
 pub mod store;
-mod subscribers;
-mod summary;
+pub mod worker;
 
 pub use cause::{Cause, describe_chain};
+pub use config::kind::Kind;
+pub use config::retry::RetryPolicy;
 pub use config::{ManagerConfig, RunnerConfig};
 pub use error::{BoxError, Error, is_retryable_sqlstate};
-pub use event::{Event, Events};
 pub use failure::RetryAfter;
-pub use kind::Kind;
 pub use lease::{Lease, LeaseKeeper};
 pub use manager::{Manager, shut_down};
-pub use retry::RetryPolicy;
+pub use observe::event::{Event, Events};
+pub use observe::status::{
+    BackoffStatus, Health, HealthProbe, InstanceStatus, ReplicaState, Status,
+};
 pub use setup::{Running, Setup};
-pub use status::{BackoffStatus, Health, HealthProbe, InstanceStatus, ReplicaState, Status};

@@ -9,10 +9,10 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use crate::lease::KeeperHandle;
-use crate::pass::Factory;
+use crate::model::{Labels, check_labels, check_period, check_scope, check_size, check_text};
 use crate::replica::Replica;
-use crate::row::{Labels, check_labels, check_period, check_scope, check_size, check_text};
 use crate::store::Store;
+use crate::worker::Factory;
 use crate::{Error, HealthProbe, Kind, LeaseKeeper, Manager, ManagerConfig, RunnerConfig};
 
 /// Everything that a replica starts from.

@@ -8,7 +8,7 @@ use crate::{BoxError, Error, Tick};
 
 pub(super) enum Database<'a> {
     /// The pool of a running cursor.
-    Pass(&'a mut Reader, &'a Tick),
+    WorkerContext(&'a mut Reader, &'a Tick),
     /// The connection that an app gave to `lag` or `passed`.
     Client(&'a Client),
 }
@@ -16,7 +16,7 @@ pub(super) enum Database<'a> {
 impl Database<'_> {
     pub(super) async fn query(&mut self, sql: &str, params: &Params) -> Result<Vec<Row>, BoxError> {
         match self {
-            Self::Pass(reader, tick) => reader.query(tick, sql, params).await,
+            Self::WorkerContext(reader, tick) => reader.query(tick, sql, params).await,
             Self::Client(client) => {
                 params.query(client, sql).await.map_err(|error| translate(error).into())
             }

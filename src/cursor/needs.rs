@@ -69,7 +69,8 @@ pub(super) async fn check(
         return Ok(());
     }
     notes.insert(0, format!("a cursor cannot follow {} yet.", catalog.name));
-    let room = if matches!(database, Database::Pass(..)) { ROOM_IN_A_ROW } else { usize::MAX };
+    let room =
+        if matches!(database, Database::WorkerContext(..)) { ROOM_IN_A_ROW } else { usize::MAX };
     Err(with_steps(notes.join(" "), &steps, room).into())
 }
 

@@ -95,8 +95,9 @@ impl Trail {
         tick: &Tick,
         cursor: &Cursor,
     ) -> Result<Self, BoxError> {
-        let mut catalog = Catalog::read(&mut Database::Pass(reader, tick), &cursor.table()).await?;
-        needs::check(&mut Database::Pass(reader, tick), &catalog, cursor).await?;
+        let mut catalog =
+            Catalog::read(&mut Database::WorkerContext(reader, tick), &cursor.table()).await?;
+        needs::check(&mut Database::WorkerContext(reader, tick), &catalog, cursor).await?;
         let mut source = Source::new(&catalog, cursor)?;
         // The epoch is read first, so that a checkpoint from an earlier one cannot pass for current.
         let opening = source.open(reader, tick).await?;
@@ -108,7 +109,7 @@ impl Trail {
         });
         let stored = stored.filter(|stored| stored.declared.is_none());
 
-        let mut database = Database::Pass(reader, tick);
+        let mut database = Database::WorkerContext(reader, tick);
         let resumed = resume(&mut database, &catalog, cursor, &start, opening.foreign_id).await;
         // The next attempt might not find these causes again.
         let noted = match resumed.as_ref().err().and_then(|error| error.downcast_ref()) {
@@ -184,7 +185,7 @@ impl Trail {
 
     /// A tick that was asked for never goes by an earlier look.
     pub(super) async fn shared_look(&mut self, tick: &Tick) -> SharedLook {
-        let may_rest = tick.pass.hold().is_regular_tick() && self.waits_only_for_new_rows();
+        let may_rest = tick.pass.claim().is_regular_tick() && self.waits_only_for_new_rows();
         let Some(watch) = &mut self.watch else { return SharedLook::MayHaveNews(None) };
         let caught_up_in = watch.caught_up_in.take();
         if !may_rest {
@@ -258,7 +259,7 @@ impl Trail {
             let is_first = self.position.seen.is_none() && self.position.after_id.is_some();
             let had_ceiling = self.ceiling.is_some();
             // Once a snapshot that sees a copy is stored, an update of that copy raises no doubt.
-            let mut database = Database::Pass(reader, tick);
+            let mut database = Database::WorkerContext(reader, tick);
             let passes_copy =
                 copies::any_before(&mut database, &self.source, &self.position, &backlog.to)
                     .await?;
@@ -291,7 +292,8 @@ impl Trail {
     ) -> Result<Next<T>, BoxError> {
         let mut ids: Vec<_> = rows.iter().map(|row| row.id).collect();
         ids.dedup();
-        let (mut database, own) = (Database::Pass(reader, tick), (&self.source, &self.position));
+        let (mut database, own) =
+            (Database::WorkerContext(reader, tick), (&self.source, &self.position));
         let are_strays = self.strays.is_some();
         let rows = moved::leave_out_delivered(&mut database, tick, own, rows, are_strays).await;
         if let Err(error) = &rows
@@ -312,7 +314,7 @@ impl Trail {
 
     /// Audits one slice of the table. Returns whether the cursor can go on without opening it anew.
     async fn audit(&mut self, reader: &mut Reader, tick: &Tick) -> Result<bool, BoxError> {
-        let mut database = Database::Pass(reader, tick);
+        let mut database = Database::WorkerContext(reader, tick);
         let findings = self.audit.step(&mut database, &self.source, &self.position).await?;
         if findings == Findings::default() {
             return Ok(true);

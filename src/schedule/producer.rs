@@ -191,7 +191,7 @@ where
 
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
         // Every request comes with a wake.
-        let may_have_requests = !tick.pass.hold().is_regular_tick();
+        let may_have_requests = !tick.pass.claim().is_regular_tick();
         self.idle = match self.idle.take().filter(|_| !may_have_requests) {
             Some(idle) if !self.may_be_due(&idle.progress) => Some(idle),
             Some(idle) if self.held_up_since.is_none() => self.fire_on_time(&tick, idle).await?,

@@ -1,7 +1,7 @@
 //! The statements of an audit.
 
-use pgfleet_actors::row::{RowId, RowVersion};
-use pgfleet_actors::store::{ClaimsChecksum, LeaseId, Versions};
+use pgfleet_actors::model::{LeaseId, RowId, RowVersion};
+use pgfleet_actors::store::{ClaimsChecksum, Versions};
 use tokio_postgres::types::{FromSql, Type};
 
 use super::{Fields, PgStore, first};

@@ -2,9 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use pgfleet_actors::pass::StopReason;
-use pgfleet_actors::row::{RowId, Token};
-use pgfleet_actors::store::{Arrival, Attempt, Claim, Free, LeaseId, Mark, Past, Vacancy};
+use pgfleet_actors::model::{LeaseId, RowId, StopReason, Token};
+use pgfleet_actors::store::{Arrival, Attempt, Claim, Free, Mark, Past, Vacancy};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use pgfleet_actors::command::{Action, Command, Declaration};
-use pgfleet_actors::row::Target;
+use pgfleet_actors::model::Target;
+use pgfleet_actors::store::command::{Action, Command, Declaration};
 use serde_json::json;
 use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use async_trait::async_trait;
-use pgfleet_actors::row::Token;
+use pgfleet_actors::model::Token;
 use pgfleet_actors::sim::contract::{Backend, Reach};
 use pgfleet_actors::store::Store;
 use tokio_postgres::{Client, NoTls};

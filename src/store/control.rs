@@ -6,7 +6,7 @@
 
 use std::rc::Rc;
 
-use pgfleet_actors::command::Command;
+use pgfleet_actors::store::command::Command;
 use tokio::sync::Semaphore;
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;

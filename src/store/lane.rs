@@ -31,7 +31,7 @@ const DURABLY: &str = "SELECT pg_catalog.set_config('synchronous_commit', 'on', 
                        WHERE pg_catalog.current_setting('synchronous_commit') = 'off'";
 
 /// Only Postgres 17 and later have this setting.
-pub(super) const NO_TRANSACTION_TIMEOUT: &str = "SELECT pg_catalog.set_config('transaction_timeout', '0', true) \
+pub(crate) const NO_TRANSACTION_TIMEOUT: &str = "SELECT pg_catalog.set_config('transaction_timeout', '0', true) \
      WHERE pg_catalog.current_setting('transaction_timeout', true) IS NOT NULL";
 
 /// The SQLSTATE of the warnings that our functions raise for the log.
@@ -41,12 +41,12 @@ const OUR_WARNING: &str = "01PF1";
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 /// A connection that is closed when dropped, even if a statement is under way.
-pub(super) struct Connection {
-    pub(super) client: Client,
+pub(crate) struct Connection {
+    pub(crate) client: Client,
     /// No other connection of this process has the same.
     id: u64,
     /// Whether it is known to lead straight to the server, and not to a pooler.
-    pub(super) is_direct: bool,
+    pub(crate) is_direct: bool,
     driver: JoinHandle<()>,
     /// The driver holds the sender, and never sends.
     driver_runs: watch::Receiver<()>,
@@ -60,17 +60,17 @@ pub(super) struct Connection {
 
 impl Connection {
     /// Notes that no statement is under way.
-    pub(super) fn finished(&self) {
+    pub(crate) fn finished(&self) {
         self.busy.set(false);
     }
 
     /// Waits until either end has closed it.
-    pub(super) async fn closed(&self) {
+    pub(crate) async fn closed(&self) {
         let _ = self.driver_runs.clone().changed().await;
     }
 
     /// Waits until one of our functions raises a warning.
-    pub(super) async fn warned(&self) {
+    pub(crate) async fn warned(&self) {
         self.warnings.notified().await;
     }
 }
@@ -86,34 +86,34 @@ impl Drop for Connection {
 
 /// Where the lanes of one store get their connections. Clones retire their connections together.
 #[derive(Clone)]
-pub(super) struct Source {
-    pub(super) connector: Connector,
+pub(crate) struct Source {
+    pub(crate) connector: Connector,
     /// Rises whenever the open connections are retired.
     generation: watch::Sender<u64>,
 }
 
 impl Source {
-    pub(super) fn new(connector: Connector) -> Rc<Self> {
+    pub(crate) fn new(connector: Connector) -> Rc<Self> {
         Rc::new(Self { connector, generation: watch::Sender::new(0) })
     }
 
     /// Gives up the open connections, as they may lead to a server that is no longer the primary.
-    pub(super) fn retire(&self) {
+    pub(crate) fn retire(&self) {
         self.generation.send_modify(|generation| *generation += 1);
     }
 
     /// Waits until the connections that are open now are retired.
-    pub(super) async fn retired(&self) {
+    pub(crate) async fn retired(&self) {
         let _ = self.generation.subscribe().changed().await;
     }
 
-    pub(super) fn has_retired(&self, connection: &Connection) -> bool {
+    pub(crate) fn has_retired(&self, connection: &Connection) -> bool {
         connection.generation != *self.generation.borrow()
     }
 
     /// Awaits an answer, but not for long once the connections are retired: a server that was
     /// replaced may never give one.
-    pub(super) async fn unless_replaced<T>(
+    pub(crate) async fn unless_replaced<T>(
         &self,
         answer: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
@@ -129,7 +129,7 @@ impl Source {
     }
 
     /// Sends one statement. The connection stays busy if no answer comes.
-    pub(super) async fn send(
+    pub(crate) async fn send(
         &self,
         connection: &Connection,
         sql: &str,
@@ -170,7 +170,7 @@ impl Source {
         })
     }
 
-    pub(super) async fn open(&self, role: &str) -> Result<Connection, Error> {
+    pub(crate) async fn open(&self, role: &str) -> Result<Connection, Error> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let connected = self.connector.connect(role).await;
         let (client, mut connection) =
@@ -218,7 +218,7 @@ fn log_once(logged: &mut BTreeSet<String>, warning: &str) {
     }
 }
 
-pub(super) struct Lane {
+pub(crate) struct Lane {
     source: Rc<Source>,
     role: &'static str,
     idle: RefCell<Vec<Connection>>,
@@ -226,7 +226,7 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub(super) fn new(source: &Rc<Source>, role: &'static str, connections: usize) -> Self {
+    pub(crate) fn new(source: &Rc<Source>, role: &'static str, connections: usize) -> Self {
         Self {
             source: source.clone(),
             role,
@@ -236,12 +236,12 @@ impl Lane {
     }
 
     /// Runs one of our functions, which bound their own waits for locks.
-    pub(super) async fn query(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>, Error> {
+    pub(crate) async fn query(&self, sql: &str, params: &Params<'_>) -> Result<Vec<Row>, Error> {
         self.source.unless_replaced(self.run(sql, params, None)).await
     }
 
     /// Runs a statement that the server itself must give up on by `deadline`.
-    pub(super) async fn query_within(
+    pub(crate) async fn query_within(
         &self,
         deadline: Duration,
         sql: &str,
@@ -251,7 +251,7 @@ impl Lane {
     }
 
     /// Like [`query`](Self::query), but only on the connection with this id. `None` if that is gone.
-    pub(super) async fn query_on(
+    pub(crate) async fn query_on(
         &self,
         id: u64,
         sql: &str,
@@ -268,12 +268,12 @@ impl Lane {
     }
 
     /// The id of the connection that last answered, unless it leads to a pooler.
-    pub(super) fn direct_connection(&self) -> Option<u64> {
+    pub(crate) fn direct_connection(&self) -> Option<u64> {
         self.idle.borrow().last().filter(|idle| idle.is_direct).map(|idle| idle.id)
     }
 
     /// Takes a connection out of the lane for good, or opens one.
-    pub(super) async fn take(&self) -> Result<Connection, Error> {
+    pub(crate) async fn take(&self) -> Result<Connection, Error> {
         if let Some(connection) = self.take_idle(|_| true) {
             return Ok(connection);
         }
@@ -330,6 +330,6 @@ impl Lane {
     }
 }
 
-pub(super) fn silence(waited: Duration) -> Error {
+pub(crate) fn silence(waited: Duration) -> Error {
     Error::Unavailable(format!("no answer in {waited:?}").into())
 }

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
-use pgfleet_actors::store::{LeaseId, Notification};
+use pgfleet_actors::model::LeaseId;
+use pgfleet_actors::store::Notification;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{AsyncMessage, Client};
 

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use pgfleet_actors::mail::MailId;
-use pgfleet_actors::row::{Row, RowId};
-use pgfleet_actors::store::{FreedCount, LeaseId, Listing, Mark, Request, Standing};
+use pgfleet_actors::model::{LeaseId, Row, RowId};
+use pgfleet_actors::store::{FreedCount, Listing, MailId, Mark, Request, Standing};
 use tokio::time::Instant;
 use tokio_postgres::types::Type;
 
@@ -68,7 +67,9 @@ impl PgStore {
             looked = self.look(request).await?;
         }
         let sessions = match request.sessions {
-            true => self.sightings(first(&looked)?, server_run(first(&looked)?.field("mark")?))?,
+            true => {
+                self.session_states(first(&looked)?, server_run(first(&looked)?.field("mark")?))?
+            }
             false => None,
         };
         if first(&looked)?.field("tidying_due")? {

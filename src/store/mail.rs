@@ -1,11 +1,11 @@
 //! The statements for mail.
 
 use async_trait::async_trait;
-use pgfleet_actors::mail::{
+use pgfleet_actors::model::RowId;
+use pgfleet_actors::store::{
     Answer, Answered, Answering, AskProblem, AskerId, Incoming, MailId, MailStore, NewAsk, Page,
     Read, Replies, SentAsk,
 };
-use pgfleet_actors::row::RowId;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 

@@ -9,16 +9,13 @@ mod contract;
 mod control;
 mod error;
 mod handshake;
-mod lane;
+pub(crate) mod lane;
 mod listen;
 mod listing;
 mod mail;
-mod migrate;
 mod offers;
 mod page;
 mod reports;
-mod schema;
-mod script;
 mod sessions;
 
 use std::cell::{Cell, RefCell};
@@ -28,13 +25,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::LocalBoxStream;
-use pgfleet_actors::command::Command;
-use pgfleet_actors::pass::StopReason;
-use pgfleet_actors::row::{RowId, Token};
+use pgfleet_actors::model::{LeaseId, RowId, StopReason, Token};
+use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, LeaseId, Listing, Mark, Notification,
-    Offered, Offers, Report, Request, Session, Sightings, Standing, Store, Summary, Vantage,
-    Versions,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, Listing, Mark, Notification,
+    ObserverConnection, Offered, Offers, Report, Request, Session, SessionStates, Standing, Store,
+    Summary, Versions,
 };
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
@@ -45,14 +41,15 @@ use tokio_postgres::types::{FromSql, Json, Type};
 use self::control::Controls;
 pub(crate) use self::error::{translate, translate_refusal};
 use self::lane::{Lane, Source};
-#[cfg(feature = "cli")]
-pub use self::migrate::drain_and_migrate;
-pub(crate) use self::migrate::explain_on;
-pub(crate) use self::schema::Schema;
-use self::script::{LATEST, OlderReplicas};
-pub use self::script::{migration_sql, migration_sql_from};
 use crate::Error;
 use crate::connect::Connector;
+pub(crate) use crate::schema::Schema;
+use crate::schema::migrate;
+#[cfg(feature = "cli")]
+pub use crate::schema::migrate::drain_and_migrate;
+pub(crate) use crate::schema::migrate::explain_on;
+use crate::schema::script::{LATEST, OlderReplicas};
+pub use crate::schema::script::{migration_sql, migration_sql_from};
 
 pub(crate) struct PgStore {
     schema: Schema,
@@ -158,17 +155,17 @@ impl Store for PgStore {
         self.session().await
     }
 
-    async fn look_at_sessions(&self) -> Result<Option<Sightings>, Error> {
+    async fn read_sessions(&self) -> Result<Option<SessionStates>, Error> {
         self.sight_sessions().await
     }
 
-    async fn end_abandoned(
+    async fn end_lease_if_session_closed(
         &self,
-        vantage: &Vantage,
+        observer: &ObserverConnection,
         lease: LeaseId,
         number: u64,
     ) -> Result<bool, Error> {
-        self.look_a_last_time(vantage, lease, number).await
+        self.look_a_last_time(observer, lease, number).await
     }
 
     async fn drain(&self, lease: LeaseId) -> Result<(), Error> {

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use pgfleet_actors::row::RowId;
-use pgfleet_actors::store::{LeaseId, Offered, Offers};
+use pgfleet_actors::model::{LeaseId, RowId};
+use pgfleet_actors::store::{Offered, Offers};
 use tokio_postgres::types::Type;
 
 use super::page::PAGE;

@@ -1,7 +1,6 @@
 //! What the pages of rows and of claims share: their size, and the details of a held row.
 
-use pgfleet_actors::row::Details;
-use pgfleet_actors::store::LeaseId;
+use pgfleet_actors::model::{Details, LeaseId};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 

@@ -4,7 +4,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use pgfleet_actors::store::{LeaseId, Session, Sighting, Sightings, Vantage};
+use pgfleet_actors::model::LeaseId;
+use pgfleet_actors::store::{ObserverConnection, Session, SessionState, SessionStates};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
@@ -66,40 +67,44 @@ impl PgStore {
         }
     }
 
-    pub(super) async fn sight_sessions(&self) -> Result<Option<Sightings>, Error> {
+    pub(super) async fn sight_sessions(&self) -> Result<Option<SessionStates>, Error> {
         let sql = self.call_with_sessions("_server_run() AS run", true);
         let rows = self.reconciles.query(&sql, &[]).await?;
-        self.sightings(first(&rows)?, first(&rows)?.field("run")?)
+        self.session_states(first(&rows)?, first(&rows)?.field("run")?)
     }
 
     /// Reads the column `sessions`. Nothing may be awaited between that statement and this call,
     /// or the lane may have another connection by then.
-    pub(super) fn sightings(&self, row: &Row, run: &str) -> Result<Option<Sightings>, Error> {
+    pub(super) fn session_states(
+        &self,
+        row: &Row,
+        run: &str,
+    ) -> Result<Option<SessionStates>, Error> {
         let Some(connection) = self.reconciles.direct_connection() else { return Ok(None) };
         let found: Vec<(LeaseId, u64, i64, bool)> = parse(row.field("sessions")?)?;
-        let sighting = |(lease, number, grace, is_open)| Sighting {
+        let sighting = |(lease, number, grace, is_open)| SessionState {
             lease,
             number,
             grace: duration(grace),
             is_open,
         };
-        let vantage = Vantage { connection, server_run: run.into() };
-        Ok(Some(Sightings { vantage, sessions: found.into_iter().map(sighting).collect() }))
+        let observer = ObserverConnection { connection, server_run: run.into() };
+        Ok(Some(SessionStates { observer, sessions: found.into_iter().map(sighting).collect() }))
     }
 
     pub(super) async fn look_a_last_time(
         &self,
-        vantage: &Vantage,
+        observer: &ObserverConnection,
         lease: LeaseId,
         number: u64,
     ) -> Result<bool, Error> {
         let params = [
             (&lease.0 as _, Type::INT8),
             (&number.cast_signed() as _, Type::INT8),
-            (&&*vantage.server_run as _, Type::TEXT),
+            (&&*observer.server_run as _, Type::TEXT),
         ];
         let sql = self.call("_end_abandoned($1, $2, $3)");
-        match self.reconciles.query_on(vantage.connection, &sql, &params).await? {
+        match self.reconciles.query_on(observer.connection, &sql, &params).await? {
             Some(rows) => first(&rows)?.field(0),
             None => Ok(false),
         }

@@ -9,11 +9,11 @@ use std::time::Duration;
 use deadpool_postgres::Pool;
 use futures_util::future::BoxFuture;
 use pgfleet_actors::Lease;
-use pgfleet_actors::command::Command;
 use pgfleet_actors::mail::{MailSetup, PassEnd};
-use pgfleet_actors::pass::{Factory, Hold, Pass, Runner};
-use pgfleet_actors::row::{Row, RowId};
-use pgfleet_actors::store::{Attempt, Candidate, LeaseId, Listing, Mark, Pick, Request, Store};
+use pgfleet_actors::model::{LeaseId, Row, RowId};
+use pgfleet_actors::store::command::Command;
+use pgfleet_actors::store::{Attempt, Candidate, Listing, Mark, Pick, Request, Store};
+use pgfleet_actors::worker::{Factory, HeldClaim, Runner, WorkerContext};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
@@ -66,7 +66,7 @@ pub struct TestInstance {
     // the mutex only makes this `Sync`, which a worker need not be.
     worker: Mutex<Option<Box<dyn Runner>>>,
     factory: Arc<dyn Factory>,
-    pass: Pass,
+    pass: WorkerContext,
     row: RowId,
     connections: Arc<Connections>,
     store: StoreThread,
@@ -131,8 +131,8 @@ impl TestInstance {
         let claim = claim.ok_or_else(|| refusal(&row.key, "its target is filled"))?;
         let details = claim.details.as_ref().ok_or_else(|| refusal(&row.key, "it was removed"))?;
         let lease = Arc::new(Lease::new(grant, TTL, Instant::now()));
-        let hold = Hold::new(row.kind, &row.key, &claim, lease, store.mail.clone());
-        let pass = Pass::new(Arc::new(hold), details.config.clone());
+        let hold = HeldClaim::new(row.kind, &row.key, &claim, lease, store.mail.clone());
+        let pass = WorkerContext::new(Arc::new(hold), details.config.clone());
         Ok(Self { worker: Mutex::default(), factory, pass, row: row.id, connections, store })
     }
 
@@ -159,7 +159,7 @@ impl TestInstance {
             let mut running = pin!(async {
                 tokio::select! {
                     biased;
-                    never = announce_mail(pass.hold()) => match never {},
+                    never = announce_mail(pass.claim()) => match never {},
                     outcome = self.run_pass() => outcome,
                 }
             });
@@ -172,7 +172,7 @@ impl TestInstance {
                 }
             }
         };
-        pass.hold().mailbox.end_pass(PassEnd::Succeeded);
+        pass.claim().mailbox.end_pass(PassEnd::Succeeded);
         // If the test has stopped its server, the pass's own result is the one to give.
         if let Ok(Some(reason)) = self.stored_stop_reason(outcome.is_err()).await {
             pass.cancel(reason);
@@ -191,7 +191,7 @@ impl TestInstance {
     /// Asks the database why the instance should stop. A pass that works through SQL or another
     /// driver cannot tell its `Tick` what it did or found.
     async fn stored_stop_reason(&self, has_failed: bool) -> Result<Option<StopReason>, Error> {
-        let (lease, id) = (self.pass.hold().lease.id, self.row);
+        let (lease, id) = (self.pass.claim().lease.id, self.row);
         let look = async move |store: &PgStore| {
             Ok(match list_rows(store, lease).await?.rows.iter().find(|row| row.id == id) {
                 None => Some(StopReason::Removed),
@@ -207,7 +207,7 @@ impl TestInstance {
     /// Puts mail in the row's mailbox, for the next tick. Mail that is sent in any other way, as
     /// with [`Fleet::send`](crate::Fleet::send), gets there too, and also reaches a running pass.
     pub async fn tell(&self, body: impl Serialize) -> Result<(), Error> {
-        let hold = self.pass.hold();
+        let hold = self.pass.claim();
         let command = Command::from(Tell::new(&*hold.kind, &*hold.key, body));
         command.check()?;
         self.store.run(async move |store| store.apply(&command).await).await.map(drop)
@@ -227,14 +227,14 @@ impl TestInstance {
         &self,
         body: impl Serialize,
     ) -> Result<BoxFuture<'static, Result<R, Error>>, Error> {
-        let hold = self.pass.hold();
+        let hold = self.pass.claim();
         let ask = Ask::new(&*hold.kind, &*hold.key, body);
         Ok(Box::pin(self.store.mail.ask(ask).await?))
     }
 
     /// The checkpoint that this slot has now, whoever saved it.
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, BoxError> {
-        let hold = self.pass.hold();
+        let hold = self.pass.claim();
         let sql = format!(
             "SELECT value::text FROM {}.checkpoint WHERE kind = $1 AND key = $2 AND slot = $3",
             self.connections.schema
@@ -261,7 +261,7 @@ impl TestInstance {
     /// Takes the claim away without telling the worker, as after a long pause. Its next pass still
     /// runs, and meets the fence. Another `TestInstance` can now claim the row.
     pub async fn lose_claim(&self) -> Result<(), Error> {
-        let claim = [(self.pass.hold().token, StopReason::ClaimLost)];
+        let claim = [(self.pass.claim().token, StopReason::ClaimLost)];
         match self.store.run(async move |store| store.release(&claim).await).await?.len() {
             0 => Ok(()),
             locked => Err(Error::Unreleased(locked)),
@@ -283,7 +283,7 @@ impl TestInstance {
 }
 
 /// Nothing reconciles, so this keeps telling a running pass that there may be mail.
-async fn announce_mail(hold: &Hold) -> Infallible {
+async fn announce_mail(hold: &HeldClaim) -> Infallible {
     while hold.slot == Some(0) {
         hold.mailbox.announce(None);
         sleep(MAIL_POLL).await;
@@ -321,7 +321,7 @@ fn refusal(key: &str, why: &str) -> Error {
 
 impl std::fmt::Debug for TestInstance {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Hold { kind, key, token, .. } = self.pass.hold();
+        let HeldClaim { kind, key, token, .. } = self.pass.claim();
         let mut fields = f.debug_struct("TestInstance");
         fields.field("kind", kind).field("key", key).field("token", &token.0);
         fields.finish_non_exhaustive()

@@ -117,7 +117,7 @@ impl Connections {
     pub(super) fn name(&self, tick: &Tick) -> Name {
         let spare = lock(&self.spare_numbers).pop();
         let number = spare.unwrap_or_else(|| self.numbers_made.fetch_add(1, Ordering::Relaxed));
-        Name { number, text: format!("{}:tx{number}:", tick.pass.hold().lease.tag) }
+        Name { number, text: format!("{}:tx{number}:", tick.pass.claim().lease.tag) }
     }
 
     /// Takes back the name of a transaction that has ended.

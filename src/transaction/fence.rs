@@ -57,7 +57,7 @@ impl Fence {
     /// Fails if the claim has been given up. A task that outlives its pass could otherwise keep the
     /// claim locked, commit after commit, and so keep it from being released.
     pub(super) fn new<E>(tick: &Tick) -> Result<Self, FencedError<E>> {
-        if tick.pass.hold().is_given_up() {
+        if tick.pass.claim().is_given_up() {
             return Err(FencedError::ClaimLost);
         }
         refuse_if_escaped(tick)?;

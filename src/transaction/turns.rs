@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use deadpool_postgres::{Object, Pool, PoolError, TimeoutType};
 use pgfleet_actors::mutex::lock;
-use pgfleet_actors::pass::Pass;
+use pgfleet_actors::worker::WorkerContext;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
@@ -20,7 +20,7 @@ pub(super) struct Turns(Mutex<BTreeMap<KindAndSize, Arc<Semaphore>>>);
 type KindAndSize = (Arc<str>, usize);
 
 impl Turns {
-    pub(super) async fn get(&self, pool: &Pool, pass: &Pass) -> Result<Object, PoolError> {
+    pub(super) async fn get(&self, pool: &Pool, pass: &WorkerContext) -> Result<Object, PoolError> {
         let turn = self.wait(pass, pool.status().max_size);
         let _place = match pool.timeouts().wait {
             Some(limit) => {
@@ -33,12 +33,16 @@ impl Turns {
 
     /// Waits until the pass may join the queue of a pool of this size. It keeps its place there
     /// until the result is dropped.
-    pub(super) async fn wait(&self, pass: &Pass, size: usize) -> Option<OwnedSemaphorePermit> {
+    pub(super) async fn wait(
+        &self,
+        pass: &WorkerContext,
+        size: usize,
+    ) -> Option<OwnedSemaphorePermit> {
         // Behind its kind's backlog, this pass would keep the connection that it has from them all.
         if pass.has_connection() {
             return None;
         }
-        self.places(&pass.hold().kind, size).acquire_owned().await.ok()
+        self.places(&pass.claim().kind, size).acquire_owned().await.ok()
     }
 
     fn places(&self, kind: &Arc<str>, size: usize) -> Arc<Semaphore> {

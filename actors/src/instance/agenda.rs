@@ -10,7 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
-use crate::pass::StopReason;
+use crate::model::StopReason;
 use crate::store::Mark;
 
 pub(super) struct Agenda {

@@ -17,7 +17,7 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep_until};
 
 use super::{InstanceActor, State};
-use crate::row::RowId;
+use crate::model::RowId;
 
 /// Nanoseconds since the [`Alarms`] were made. That is half the size of an `Instant`. It is never
 /// zero, so that an `Option` of it takes no more room.

@@ -16,7 +16,7 @@ impl InstanceActor {
         job: impl Future<Output = JobResult> + 'static,
         ctx: &mut Context<Self>,
     ) {
-        if self.pass.hold().failures.load(Relaxed) == 0 && !self.on_trial {
+        if self.pass.claim().failures.load(Relaxed) == 0 && !self.on_trial {
             return self.await_job(job, ctx);
         }
         // The dispatcher starts the job only once this actor has yielded, so no call is missed.

@@ -13,8 +13,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
 use crate::failure::Failure;
-use crate::pass::{Pass, Runner, StopReason};
+use crate::model::StopReason;
 use crate::replica::Registered;
+use crate::worker::{Runner, WorkerContext};
 use crate::{BoxError, Lease};
 
 /// A worker between two jobs. A worker's `Drop` is the app's code too, so dropping this wrapper
@@ -60,7 +61,7 @@ pub(super) type JobResult = Result<Finished, Option<Failure>>;
 /// A build or a tick. Each has the kind's whole time-out.
 pub(super) struct Job {
     pub(super) kind: Arc<Registered>,
-    pub(super) pass: Pass,
+    pub(super) pass: WorkerContext,
     pub(super) task: Task,
 }
 
@@ -85,7 +86,7 @@ impl Job {
     }
 }
 
-async fn build(kind: &Registered, pass: &Pass) -> Finished {
+async fn build(kind: &Registered, pass: &WorkerContext) -> Finished {
     let mut runner = None;
     let body = async {
         runner = Some(kind.factory.build(pass.clone()).await?);
@@ -96,7 +97,12 @@ async fn build(kind: &Registered, pass: &Pass) -> Finished {
     Finished { worker, outcome, ran: None }
 }
 
-async fn tick(kind: &Registered, pass: &Pass, mut worker: IdleWorker, due: Instant) -> Finished {
+async fn tick(
+    kind: &Registered,
+    pass: &WorkerContext,
+    mut worker: IdleWorker,
+    due: Instant,
+) -> Finished {
     // The worker is taken out of its wrapper, so that a panic drops it here and now, before the
     // instance can build the next one.
     let mut runner = worker.runner.take();
@@ -114,7 +120,7 @@ async fn tick(kind: &Registered, pass: &Pass, mut worker: IdleWorker, due: Insta
     kind.metrics.tick_duration.record(duration);
     // A pass that is meant to go on for days is not a slow one.
     let duration = if kind.options.long_running { Duration::ZERO } else { duration };
-    pass.hold().timings.add_pass(duration, lateness);
+    pass.claim().timings.add_pass(duration, lateness);
     worker.runner = runner;
     Finished { worker: Some(worker), outcome, ran: Some(began..ended) }
 }
@@ -122,12 +128,12 @@ async fn tick(kind: &Registered, pass: &Pass, mut worker: IdleWorker, due: Insta
 /// Runs the app's code under the kind's time-out.
 async fn run_to_outcome(
     kind: &Registered,
-    pass: &Pass,
+    pass: &WorkerContext,
     body: Pin<&mut impl Future<Output = Result<(), BoxError>>>,
 ) -> Outcome {
     let body = poll_while_allowed(pass, body);
     let ended = match kind.options.timeout {
-        Some(limit) => Box::pin(within(limit, &pass.hold().lease, body)).await.ok_or(limit),
+        Some(limit) => Box::pin(within(limit, &pass.claim().lease, body)).await.ok_or(limit),
         None => Ok(body.await),
     };
     match ended {
@@ -172,13 +178,13 @@ async fn within<F: Future>(limit: Duration, lease: &Lease, body: F) -> Option<F:
 /// Polls `body` only while the lease is live and the job is not aborted. Otherwise gives `None`.
 /// While the lease's passes are paused, it waits.
 fn poll_while_allowed<F: Future>(
-    pass: &Pass,
+    pass: &WorkerContext,
     mut body: Pin<&mut F>,
 ) -> impl Future<Output = Option<F::Output>> {
     poll_fn(move |cx| {
         // This is read first, because a lease that lapses ends its pause.
-        let is_paused = pass.hold().lease.pause.holds_back(cx.waker());
-        if !pass.hold().lease.is_live() {
+        let is_paused = pass.claim().lease.pause.holds_back(cx.waker());
+        if !pass.claim().lease.is_live() {
             pass.cancel(StopReason::LeaseLost);
             return Poll::Ready(None);
         }
@@ -189,7 +195,7 @@ fn poll_while_allowed<F: Future>(
         if !is_paused {
             let began = Instant::now();
             polled = body.as_mut().poll(cx).map(Some);
-            pass.hold().timings.add_poll(began.elapsed());
+            pass.claim().timings.add_poll(began.elapsed());
         }
         if polled.is_pending() {
             pass.wake_on_abort(cx.waker());

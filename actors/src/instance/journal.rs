@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::run::{Fired, Run, RunOutcome};
+use crate::store::{Fired, Run, RunOutcome};
 
 /// A word with at least this many digits is taken for an id or a time.
 const DIGITS_OF_AN_ID: usize = 6;

@@ -37,11 +37,11 @@ use self::job::{IdleWorker, Job, JobResult, Task, panic_failure};
 use self::journal::Journal;
 pub(crate) use self::order::Order;
 pub(crate) use self::shared::{Notice, Shared};
-use crate::alarm::earliest;
-use crate::pass::{Hold, Pass, StopReason};
+use crate::model::{Details, RowId, StopReason};
 use crate::replica::Registered;
-use crate::row::{Details, RowId};
+use crate::replica::alarm::earliest;
 use crate::store::{Arrival, Claim, RunOutcome};
+use crate::worker::{HeldClaim, WorkerContext};
 
 /// The time that a stop hook gets even if the pass used up the deadline.
 const HOOK_GRACE: Duration = Duration::from_secs(1);
@@ -55,7 +55,7 @@ pub(crate) struct InstanceActor {
     kind: Arc<Registered>,
     row: RowId,
     /// The claim, and the config that the worker was built from.
-    pass: Pass,
+    pass: WorkerContext,
     worker: Option<IdleWorker>,
     agenda: LazyAgenda,
     cadence: Cadence,
@@ -72,7 +72,7 @@ impl InstanceActor {
     pub(crate) fn new(
         shared: Rc<Shared>,
         kind: Arc<Registered>,
-        hold: Arc<Hold>,
+        hold: Arc<HeldClaim>,
         claim: Claim,
         details: Details,
     ) -> Self {
@@ -106,7 +106,7 @@ impl InstanceActor {
             shared,
             kind,
             row: claim.row,
-            pass: Pass::new(hold, details.config),
+            pass: WorkerContext::new(hold, details.config),
             worker: None,
             agenda,
             cadence,
@@ -235,8 +235,8 @@ impl InstanceActor {
         ctx: &mut Context<Self>,
     ) {
         let purpose = if self.next_tick() <= now {
-            self.pass.hold().busy.store(true, Relaxed);
-            self.pass.hold().mailbox.begin_pass();
+            self.pass.claim().busy.store(true, Relaxed);
+            self.pass.claim().mailbox.begin_pass();
             BuildPurpose::ForTick(self.agenda.wake.take())
         } else {
             BuildPurpose::AheadOfTick
@@ -249,12 +249,15 @@ impl InstanceActor {
 
     fn start_tick(&mut self, tick: Task, now: Instant, ctx: &mut Context<Self>) {
         self.cadence.advance(now);
-        self.pass.hold().ticks.fetch_add(1, Relaxed);
-        self.pass.hold().busy.store(true, Relaxed);
+        self.pass.claim().ticks.fetch_add(1, Relaxed);
+        self.pass.claim().busy.store(true, Relaxed);
         self.agenda.due_tick_at = None;
         let is_for_mail = self.agenda.mail_tick_at.take().is_some();
-        self.pass.hold().is_regular_tick.store(self.agenda.wake.is_none() && !is_for_mail, Relaxed);
-        self.pass.hold().mailbox.begin_pass();
+        self.pass
+            .claim()
+            .is_regular_tick
+            .store(self.agenda.wake.is_none() && !is_for_mail, Relaxed);
+        self.pass.claim().mailbox.begin_pass();
         let long_at = Some(now + self.long_after());
         self.agenda.state =
             State::Ticking(Ticking { began: now, wake: self.agenda.wake.take(), long_at });
@@ -293,7 +296,7 @@ impl InstanceActor {
     }
 
     fn span(&self) -> Span {
-        let Hold { kind, key, token, .. } = self.pass.hold();
+        let HeldClaim { kind, key, token, .. } = self.pass.claim();
         tracing::info_span!(parent: None, "pass", kind = &**kind, key = &**key, token = token.0)
     }
 

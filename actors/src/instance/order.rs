@@ -6,11 +6,9 @@ use actix::{Context, Handler, Message};
 use tokio::time::Instant;
 
 use super::{InstanceActor, State, Wake};
-use crate::alarm::earliest;
-use crate::mail::MailId;
-use crate::pass::StopReason;
-use crate::row::Details;
-use crate::store::Mark;
+use crate::model::{Details, StopReason};
+use crate::replica::alarm::earliest;
+use crate::store::{MailId, Mark};
 
 /// What the pool tells an instance.
 pub(crate) enum Order {
@@ -43,13 +41,13 @@ impl Handler<Order> for InstanceActor {
             }
             Order::Mail(ids) => {
                 let new =
-                    ids.into_iter().filter(|&id| self.pass.hold().mailbox.announce(id)).count();
+                    ids.into_iter().filter(|&id| self.pass.claim().mailbox.announce(id)).count();
                 // A running pass may take it yet, so the mailbox decides when that ends.
                 if new > 0 && !matches!(self.agenda.state, State::Ticking(_)) {
                     self.agenda.mail_tick_at = earliest([self.agenda.mail_tick_at, Some(now)]);
                 }
             }
-            Order::MailWaits => self.pass.hold().mailbox.look_again(),
+            Order::MailWaits => self.pass.claim().mailbox.look_again(),
             Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
         }
         self.step(ctx);
@@ -70,7 +68,8 @@ impl InstanceActor {
         self.agenda.build_at = Some(self.cadence.retry_at().unwrap_or(now));
         self.tick_schedule_at(now);
         // The new config may correct what made the passes fail, so it skips the backoff.
-        let passes_failed = self.pass.hold().failures.load(Relaxed) > 0 && !self.only_builds_failed;
+        let passes_failed =
+            self.pass.claim().failures.load(Relaxed) > 0 && !self.only_builds_failed;
         let long_running = self.kind.options.long_running;
         if passes_failed || long_running {
             self.cadence.make_due(now);

@@ -6,9 +6,8 @@ use actix::{Message, Recipient};
 
 use super::alarms::Alarms;
 use super::dispatch::Dispatcher;
-use crate::pass::StopReason;
+use crate::model::{RowId, StopReason, Token};
 use crate::replica::Replica;
-use crate::row::{RowId, Token};
 use crate::store::{Mark, Record, Run};
 
 /// What an instance tells the pool.

@@ -38,7 +38,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::pass::StopReason;
+    use crate::model::StopReason;
     use crate::{BackoffStatus, Event, InstanceStatus, Status};
 
     #[test]

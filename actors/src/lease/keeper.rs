@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::sessions::Sessions;
 use super::{Lease, Sent};
+use crate::config::retry::{around, pick};
 use crate::replica::Replica;
-use crate::retry::{around, pick};
 use crate::store::Store;
 use crate::{Error, Health, HealthProbe, ManagerConfig};
 

@@ -39,9 +39,10 @@ pub use self::keeper::LeaseKeeper;
 use self::keeper::{Notice, Renewals};
 use self::pause::PassPause;
 use crate::Error;
-use crate::outage::Lane;
+use crate::model::LeaseId;
 use crate::replica::Replica;
-use crate::store::{Grant, LeaseId};
+use crate::replica::outage::Lane;
+use crate::store::Grant;
 
 /// A lease, and how long its holder may trust it.
 #[derive(Debug)]

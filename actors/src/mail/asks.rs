@@ -10,10 +10,11 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
+use super::MailClient;
 use super::batch::{BATCH, outcome_of_each, take_batch};
-use super::{Answer, AskerId, MailClient, MailId, MailStore, NewAsk, SentAsk};
 use crate::Error;
 use crate::messages::Ask;
+use crate::store::{Answer, AskerId, MailId, MailStore, NewAsk, SentAsk};
 
 /// Notifications may be off or lost, so replies are also polled for. The wait is the time since the
 /// last ask was sent, within these bounds.

@@ -5,12 +5,13 @@ use std::rc::Rc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
+use super::Taken;
 use super::batch::{BATCH, outcome_of_each, short_answer, take_batch};
 use super::mailbox::Reading;
-use super::{Answer, Answered, Answering, MailStore, Page, Taken};
 use crate::Error;
-use crate::pass::Pass;
-use crate::row_log::{RowLog, Topic, log_row};
+use crate::observe::row_log::{RowLog, Topic, log_row};
+use crate::store::{Answer, Answered, Answering, MailStore, Page};
+use crate::worker::WorkerContext;
 
 pub(super) struct AnswerRequest {
     pub(super) mail: Taken,
@@ -22,12 +23,13 @@ pub(super) struct AnswerRequest {
 
 pub(super) async fn read_pages(
     store: Rc<dyn MailStore>,
-    mut requests: mpsc::UnboundedReceiver<Pass>,
+    mut requests: mpsc::UnboundedReceiver<WorkerContext>,
 ) {
     let mut waiting = Vec::new();
     while !waiting.is_empty() || requests.recv_many(&mut waiting, BATCH).await > 0 {
         let now = Instant::now();
-        let begin = |pass: &Pass| pass.hold().mailbox.state().begin_read(pass.hold().token, now);
+        let begin =
+            |pass: &WorkerContext| pass.claim().mailbox.state().begin_read(pass.claim().token, now);
         let readings: Vec<_> = waiting.iter().map(begin).collect();
         let reads: Vec<_> = readings.iter().map(|reading| reading.read.clone()).collect();
         let pages = store.read_mail(&reads).await;
@@ -45,8 +47,8 @@ pub(super) async fn read_pages(
     }
 }
 
-fn finish_read(pass: &Pass, reading: Reading, outcome: Result<Page, Error>) {
-    let mailbox = &pass.hold().mailbox;
+fn finish_read(pass: &WorkerContext, reading: Reading, outcome: Result<Page, Error>) {
+    let mailbox = &pass.claim().mailbox;
     mailbox.state().finish_read(reading, outcome, &mailbox.client.0.retry);
     mailbox.changed().notify_waiters();
 }
@@ -60,7 +62,7 @@ pub(super) async fn store_answers(
     while !waiting.is_empty() || requests.recv_many(&mut waiting, BATCH).await > 0 {
         let batch = take_batch(&mut waiting, |request| request.answer.bytes());
         let answering = |AnswerRequest { mail, answer, .. }: &AnswerRequest| Answering {
-            token: mail.pass.hold().token,
+            token: mail.pass.claim().token,
             mail: mail.id,
             answer: answer.clone(),
         };
@@ -81,7 +83,7 @@ struct Recorder {
 impl Recorder {
     fn record(&self, request: &AnswerRequest, outcome: &Result<Answered, Error>) {
         let AnswerRequest { mail, answer, is_unreadable, .. } = request;
-        let hold = mail.pass.hold();
+        let hold = mail.pass.claim();
         match outcome {
             Ok(Answered::Stored | Answered::Gone) => hold.mailbox.state().answered(mail.id),
             Err(error) if *is_unreadable && error.is_retryable() => {

@@ -7,9 +7,10 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{Incoming, MailClient, MailId, Page, Read};
+use super::MailClient;
+use crate::model::Token;
 use crate::mutex::lock;
-use crate::row::Token;
+use crate::store::{Incoming, MailId, Page, Read};
 use crate::{Error, RetryPolicy};
 
 /// A read asks for twice what the pass took of the last page, within these bounds.

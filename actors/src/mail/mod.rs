@@ -14,7 +14,6 @@ mod batch;
 mod delivery;
 mod mailbox;
 mod receive;
-mod store;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -28,14 +27,11 @@ use self::asks::{AskRequest, Asker};
 use self::delivery::AnswerRequest;
 pub use self::mailbox::{Mailbox, PassEnd};
 pub use self::receive::{Taken, receive, try_receive};
-pub use self::store::{
-    Answer, Answered, Answering, AskProblem, AskerId, Incoming, MailId, MailStore, NewAsk, Page,
-    Read, Replies, SentAsk,
-};
-use crate::metrics::{AskMetrics, MailMetrics};
-use crate::pass::Pass;
-use crate::row::{check_key, check_kind};
-use crate::row_log::RowLog;
+use crate::model::{check_key, check_kind};
+use crate::observe::metrics::{AskMetrics, MailMetrics};
+use crate::observe::row_log::RowLog;
+use crate::store::{AskerId, MailStore};
+use crate::worker::WorkerContext;
 use crate::{Error, RetryPolicy, Setup};
 
 /// The most mail that may wait for one row.
@@ -96,7 +92,7 @@ pub fn reply_json(reply: &(impl Serialize + ?Sized)) -> Result<Arc<str>, Error> 
 pub struct MailClient(Arc<Channels>);
 
 struct Channels {
-    reads: mpsc::UnboundedSender<Pass>,
+    reads: mpsc::UnboundedSender<WorkerContext>,
     answers: mpsc::UnboundedSender<AnswerRequest>,
     asks: mpsc::UnboundedSender<AskRequest>,
     asker: AskerId,

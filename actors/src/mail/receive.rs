@@ -8,18 +8,19 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::delivery::AnswerRequest;
 use super::mailbox::Next;
-use super::{Answer, Answered, Incoming, MailId};
 use crate::failure::clean;
-use crate::metrics::MailMetrics;
-use crate::pass::{Pass, StopReason};
+use crate::model::StopReason;
+use crate::observe::metrics::MailMetrics;
+use crate::store::{Answer, Answered, Incoming, MailId};
+use crate::worker::WorkerContext;
 use crate::{Error, json};
 
 /// How long an answer is tried again while the database is unavailable or the mail is locked.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Waits for mail, through any outage. Dropping the future loses none.
-pub async fn receive<T: DeserializeOwned>(pass: &Pass) -> Result<(Taken, T), Error> {
-    let mailbox = &pass.hold().mailbox;
+pub async fn receive<T: DeserializeOwned>(pass: &WorkerContext) -> Result<(Taken, T), Error> {
+    let mailbox = &pass.claim().mailbox;
     loop {
         let changed = mailbox.changed().notified();
         match try_receive(pass).await {
@@ -42,7 +43,9 @@ pub async fn receive<T: DeserializeOwned>(pass: &Pass) -> Result<(Taken, T), Err
 
 /// Takes the next mail, if there is any and the pass has not been told to stop. Mail that is not a
 /// `T` is refused, and passed over. Dropping the future loses no other.
-pub async fn try_receive<T: DeserializeOwned>(pass: &Pass) -> Result<Option<(Taken, T)>, Error> {
+pub async fn try_receive<T: DeserializeOwned>(
+    pass: &WorkerContext,
+) -> Result<Option<(Taken, T)>, Error> {
     while let Some(Incoming { id, body, time_left, .. }) = take(pass).await? {
         let mail = Taken { pass: pass.clone(), id, is_ask: time_left.is_some() };
         let why = match json::from_bytes(&body) {
@@ -55,8 +58,8 @@ pub async fn try_receive<T: DeserializeOwned>(pass: &Pass) -> Result<Option<(Tak
     Ok(None)
 }
 
-async fn take(pass: &Pass) -> Result<Option<Incoming>, Error> {
-    let (hold, mut has_waited) = (pass.hold(), false);
+async fn take(pass: &WorkerContext) -> Result<Option<Incoming>, Error> {
+    let (hold, mut has_waited) = (pass.claim(), false);
     let mailbox = &hold.mailbox;
     if mailbox.is_unused() {
         return Ok(None);
@@ -90,11 +93,11 @@ fn refusal(why: &str) -> Answer {
     Answer::Refusal(clean(why).replace('…', "...").into())
 }
 
-fn metrics(pass: &Pass) -> Option<&MailMetrics> {
-    pass.hold().mailbox.client.0.kind_metrics.get(&pass.hold().kind)
+fn metrics(pass: &WorkerContext) -> Option<&MailMetrics> {
+    pass.claim().mailbox.client.0.kind_metrics.get(&pass.claim().kind)
 }
 
-fn notice_lost_claim(pass: &Pass, error: Error) -> Error {
+fn notice_lost_claim(pass: &WorkerContext, error: Error) -> Error {
     if error == Error::ClaimLost {
         pass.cancel(StopReason::ClaimLost);
     }
@@ -104,7 +107,7 @@ fn notice_lost_claim(pass: &Pass, error: Error) -> Error {
 /// Mail that a pass has taken, without its body.
 #[derive(Clone)]
 pub struct Taken {
-    pub(super) pass: Pass,
+    pub(super) pass: WorkerContext,
     /// Its id.
     pub id: MailId,
     /// Whether its sender waits for an answer.
@@ -136,7 +139,7 @@ impl Taken {
                 Err(error) => return Err(error),
             };
             failures += 1;
-            let wait = self.pass.hold().mailbox.client.0.retry.delay(failures);
+            let wait = self.pass.claim().mailbox.client.0.retry.delay(failures);
             if Instant::now() + wait > gives_up_at {
                 return Err(error);
             }
@@ -147,13 +150,13 @@ impl Taken {
     async fn send(&self, answer: Answer, is_unreadable: bool) -> Result<Answered, Error> {
         let (outcome, stored) = oneshot::channel();
         let request = AnswerRequest { mail: self.clone(), answer, is_unreadable, outcome };
-        let _ = self.pass.hold().mailbox.client.0.answers.send(request);
+        let _ = self.pass.claim().mailbox.client.0.answers.send(request);
         stored.await.unwrap_or(Err(Error::Stopped))
     }
 
     /// Notes that a fenced transaction which answered it has committed.
     pub fn note_fenced_answer(&self) {
-        self.pass.hold().mailbox.state().answered_in_transaction(self.id);
+        self.pass.claim().mailbox.state().answered_in_transaction(self.id);
         self.metrics().inspect(|metrics| metrics.answered.increment(1));
     }
 

@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 
 use super::Manager;
 use crate::Error;
-use crate::command::Command;
 use crate::messages::Ask;
+use crate::store::command::Command;
 
 impl<R: DeserializeOwned + Send + 'static> Handler<Ask<R>> for Manager {
     type Result = UntilAbandoned<Result<R, Error>>;

@@ -4,10 +4,10 @@ use actix::prelude::*;
 
 use super::Manager;
 use super::reconcile::Notified;
-use crate::command::Command;
 use crate::messages::{GetStatus, RowMessage, Subscribe};
 use crate::pool::Describe;
 use crate::store::Notification;
+use crate::store::command::Command;
 use crate::{Error, Events, Status};
 
 impl<M: RowMessage> Handler<M> for Manager {

@@ -2,11 +2,11 @@
 
 mod ask;
 mod control;
+mod crash_watch;
 mod order;
 mod pacer;
 mod reconcile;
 mod shutdown;
-mod witness;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,15 +17,15 @@ use futures_util::StreamExt;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
+use self::crash_watch::CrashWatch;
 use self::order::PendingMessages;
 use self::reconcile::Reconciler;
 pub use self::shutdown::shut_down;
-use self::witness::Witness;
-use crate::alarm::Alarm;
 use crate::lease::KeeperHandle;
-use crate::pass::StopReason;
+use crate::model::StopReason;
 use crate::pool::{Pause, PoolActor};
 use crate::replica::Replica;
+use crate::replica::alarm::Alarm;
 use crate::{Event, Lease, ReplicaState, RetryPolicy, lease};
 
 /// Polling finds everything anyway, so there is no hurry to listen again.
@@ -44,7 +44,7 @@ pub struct Manager {
     lease_task: Option<SpawnHandle>,
     messages: PendingMessages,
     reconciler: Reconciler,
-    witness: Witness,
+    crash_watch: CrashWatch,
     alarm: Alarm,
     /// Why and until when it drains, once it does.
     draining: Option<(StopReason, Instant)>,
@@ -70,7 +70,7 @@ impl Manager {
             lease_task: None,
             messages: PendingMessages::default(),
             reconciler: Reconciler::default(),
-            witness: Witness::default(),
+            crash_watch: CrashWatch::default(),
             alarm: Alarm::default(),
             draining: None,
             shutting_down: false,

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use tokio::sync::watch;
 
-use crate::command::Command;
+use crate::store::command::Command;
 
 /// The messages that have arrived and are not yet answered.
 #[derive(Default)]

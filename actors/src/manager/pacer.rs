@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::alarm::earliest;
+use crate::replica::alarm::earliest;
 
 /// The least time between two reconciles, which bounds what a storm of notifications costs.
 const GAP: Duration = Duration::from_millis(20);

@@ -13,13 +13,12 @@ use tokio::time::{Instant, sleep};
 
 use super::Manager;
 use super::pacer::Pacer;
-use crate::alarm::{Alarm, Alarmed, earliest};
 use crate::lease::renew_once;
 use crate::messages::Reconcile;
-use crate::outage::Lane;
-use crate::pass::StopReason;
+use crate::model::{RowId, StopReason};
 use crate::pool::{BeginAudit, Listed, MayHaveClaims, Missed, WantListed};
-use crate::row::RowId;
+use crate::replica::alarm::{Alarm, Alarmed, earliest};
+use crate::replica::outage::Lane;
 use crate::store::{Listing, Mark, Notification, Request, Standing, Store};
 use crate::{Error, Lease, ReplicaState};
 
@@ -194,8 +193,8 @@ impl Manager {
             return Ok(());
         }
         self.reconciler.completed += 1;
-        if let Some(sightings) = listing.as_mut().and_then(|listing| listing.sessions.take()) {
-            self.take_sightings(sightings);
+        if let Some(session_states) = listing.as_mut().and_then(|listing| listing.sessions.take()) {
+            self.take_sightings(session_states);
         }
         replica.metrics.reconcile_duration.record(now - began);
         self.reconciler.pacer.carry_on(replica.jitter(replica.config.reconcile_interval));

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Manager;
 use crate::messages::Drain;
-use crate::pass::StopReason;
+use crate::model::StopReason;
 use crate::pool::{Await, CountClaims, PoolActor, Until};
 use crate::{Error, ReplicaState, lease};
 

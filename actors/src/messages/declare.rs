@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::RowMessage;
 use crate::Error;
-use crate::command::{Command, Declaration};
-use crate::row::{Labels, Target};
+use crate::model::{Labels, Target};
+use crate::store::command::{Command, Declaration};
 
 /// Creates a row, or sets the fields that it names on the row that exists.
 ///

@@ -8,9 +8,10 @@ use serde::Serialize;
 
 use super::RowMessage;
 use crate::Error;
-use crate::command::{Command, refusal};
-use crate::mail::{NewAsk, Outgoing, to_json};
-use crate::row::check_period;
+use crate::mail::{Outgoing, to_json};
+use crate::model::check_period;
+use crate::store::NewAsk;
+use crate::store::command::{Command, refusal};
 
 fn outgoing(kind: String, key: String, body: &impl Serialize) -> Outgoing {
     Outgoing { kind, key, body: to_json("the body", body) }

@@ -12,7 +12,7 @@ pub use rows::{
     Fire, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake, WithdrawFirings,
 };
 
-use crate::command::Command;
+use crate::store::command::Command;
 use crate::{Error, Events, Status};
 
 /// A control message that changes rows. It is durable, takes effect on whichever replica holds

@@ -6,8 +6,8 @@ use actix::Message;
 
 use super::RowMessage;
 use crate::Error;
-use crate::command::{Action, Command, Selection};
-use crate::row::Target;
+use crate::model::Target;
+use crate::store::command::{Action, Command, Selection};
 
 /// Defines a message with the constructors that they all share.
 macro_rules! row_message {

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::board::Board;
 use super::give::Terms;
+use super::load_table::LoadTable;
 use super::settle::Settle;
 use super::{Census, View};
 use crate::ManagerConfig;
-use crate::store::{KindHealth, LeaseId, Member};
+use crate::model::LeaseId;
+use crate::store::{KindHealth, Member};
 
 /// How long more loaded members have to give their rows first.
 const HEAD_START: Duration = Duration::from_secs(3);
@@ -153,10 +154,10 @@ impl Balancer {
             Search::Due(Some(last)) if now < last + SEARCH_GAP => return false,
             Search::Due(_) | Search::TooSoon | Search::HeldBack(_) => {}
         }
-        let Some(board) = Board::new(View { me, members: &self.members, census }) else {
+        let Some(table) = LoadTable::new(View { me, members: &self.members, census }) else {
             return false;
         };
-        if !self.may_be_above_a_peer(&board) {
+        if !self.may_be_above_a_peer(&table) {
             self.found_nothing(me, now);
             return false;
         }
@@ -170,21 +171,21 @@ impl Balancer {
     }
 
     /// Whether the loads alone leave room for a move, even of a row of weight 1.
-    fn may_be_above_a_peer(&self, board: &Board<'_>) -> bool {
-        let (me, only_reweighed) = (board.me, self.only_reweighed());
-        let ties_count = board.kinds().any(|(kind, _)| !only_reweighed.contains(kind));
-        let mut movable = board
+    fn may_be_above_a_peer(&self, table: &LoadTable<'_>) -> bool {
+        let (me, only_reweighed) = (table.me, self.only_reweighed());
+        let ties_count = table.kinds().any(|(kind, _)| !only_reweighed.contains(kind));
+        let mut movable = table
             .kinds()
             .filter(|(kind, _)| !self.members[me].pinned.iter().any(|own| own == kind));
         movable.any(|(kind, column)| {
-            let own = board.load(column, me);
+            let own = table.load(column, me);
             self.peers().filter(|(_, peer)| peer.runs(kind)).any(|(peer, _)| {
-                let other = board.cell(column, peer);
+                let other = table.cell(column, peer);
                 let lower = other.load.plus(1) < own
                     && (!only_reweighed.contains(kind) || own.is_well_above(other.load));
                 let tied = ties_count
                     && other.load.plus(1) <= own
-                    && board.total(peer).plus(1) < board.total(me);
+                    && table.total(peer).plus(1) < table.total(me);
                 other.health != KindHealth::Sick && other.room > 0 && (lower || tied)
             })
         })

@@ -11,11 +11,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::board::{Board, Ratio};
+use super::load_table::{LoadTable, Ratio};
 use super::{Profile, View};
-use crate::pass::StopReason;
-use crate::row::RowId;
-use crate::store::{KindHealth, LeaseId, Offer};
+use crate::model::{LeaseId, RowId, StopReason};
+use crate::store::{KindHealth, Offer};
 
 /// A row is tried on at most this many other replicas until it next succeeds.
 const MOST_TRIES: usize = 2;
@@ -43,16 +42,16 @@ pub(crate) struct Terms<'a> {
 }
 
 pub(crate) struct Plan<'a> {
-    board: Board<'a>,
+    table: LoadTable<'a>,
     most: usize,
     pub(crate) offers: Vec<Offer>,
     /// Whether it left a move unmade, because a more loaded member should give first.
     pub(crate) held_back: bool,
 }
 
-/// Rows that are the same to a plan. Of two stacks, the first is given up first.
+/// Rows that are the same to a plan. Of two groups, the first is given up first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Stack {
+struct OwnRowGroup {
     column: usize,
     failing: bool,
     weight: Reverse<u64>,
@@ -64,7 +63,7 @@ struct Stack {
     rows: Vec<RowId>,
 }
 
-impl Stack {
+impl OwnRowGroup {
     fn likeness(&self) -> (usize, bool, u64, bool, &[usize]) {
         (self.column, self.failing, self.weight.0, self.busy, &self.recipients)
     }
@@ -73,14 +72,14 @@ impl Stack {
 impl<'a> Plan<'a> {
     /// A plan of at most `most` offers. `None` if this replica is not among the members.
     pub(crate) fn new(view: View<'a>, most: usize) -> Option<Self> {
-        Some(Self { board: Board::new(view)?, most, offers: Vec::new(), held_back: false })
+        Some(Self { table: LoadTable::new(view)?, most, offers: Vec::new(), held_back: false })
     }
 
     /// Offers a row to the member that a `Move` named. The store judges whether that may have it.
     pub(crate) fn move_on_request(&mut self, row: OwnRow<'_>, to: LeaseId) {
-        let place = self.board.view.members.iter().position(|member| member.lease == to);
-        if let (Some(column), Some(place)) = (self.board.column(&row.profile.kind), place) {
-            self.board.hand_over(column, place, row.weight.into());
+        let place = self.table.view.members.iter().position(|member| member.lease == to);
+        if let (Some(column), Some(place)) = (self.table.column(&row.profile.kind), place) {
+            self.table.hand_over(column, place, row.weight.into());
         }
         self.offers.push(Offer { row: row.id, to, reason: StopReason::Moved });
     }
@@ -90,19 +89,19 @@ impl<'a> Plan<'a> {
     /// That is the lightest healthy member that it has not failed on, or else a sick one whose trial
     /// is due. From a sick replica it may also go back to a healthy member that it has left.
     pub(crate) fn try_elsewhere(&mut self, row: OwnRow<'_>) -> bool {
-        let (board, kind, weight) = (&self.board, &row.profile.kind, u64::from(row.weight));
-        let Some(column) = board.column(kind) else {
+        let (table, kind, weight) = (&self.table, &row.profile.kind, u64::from(row.weight));
+        let Some(column) = table.column(kind) else {
             return false;
         };
-        let recipients = self.recipients(row, &board.eligible(row.profile));
+        let recipients = self.recipients(row, &table.eligible(row.profile));
         let is_new = |&member: &usize| {
             row.failed_on.len() < MOST_TRIES
-                && !row.failed_on.contains(&board.view.members[member].lease)
+                && !row.failed_on.contains(&table.view.members[member].lease)
         };
         let untried: Vec<_> = recipients.iter().copied().filter(is_new).collect();
-        let is_due = |&member: &usize| board.cell(column, member).health == KindHealth::DueForTrial;
-        let fallback = || match self.is_healthy(column, board.me) {
-            true => board.lightest(column, weight, untried.iter().copied().filter(is_due)),
+        let is_due = |&member: &usize| table.cell(column, member).health == KindHealth::DueForTrial;
+        let fallback = || match self.is_healthy(column, table.me) {
+            true => table.lightest(column, weight, untried.iter().copied().filter(is_due)),
             false => self.lightest_healthy(column, weight, &recipients),
         };
         let to = self.lightest_healthy(column, weight, &untried).or_else(fallback);
@@ -111,38 +110,38 @@ impl<'a> Plan<'a> {
 
     /// Offers rows until no move of one of `rows` is worth making, or the plan is full.
     pub(crate) fn even_out<'r>(&mut self, rows: impl Iterator<Item = OwnRow<'r>>, terms: &Terms) {
-        let mut stacks = self.stack(rows);
-        let kinds: BTreeMap<_, _> = self.board.kinds().map(|(kind, place)| (place, kind)).collect();
-        for of_kind in stacks.chunk_by_mut(|one, other| one.column == other.column) {
+        let mut groups = self.group(rows);
+        let kinds: BTreeMap<_, _> = self.table.kinds().map(|(kind, place)| (place, kind)).collect();
+        for of_kind in groups.chunk_by_mut(|one, other| one.column == other.column) {
             let kind = kinds[&of_kind[0].column];
             self.even_kind(of_kind, terms.only_reweighed.contains(kind), terms.has_waited);
         }
         if !self.held_back && terms.only_reweighed.len() < kinds.len() {
-            self.even_totals(&mut stacks, terms.has_waited);
+            self.even_totals(&mut groups, terms.has_waited);
         }
     }
 
     fn holds(&self, member: usize, row: OwnRow<'_>) -> bool {
-        row.holders.contains(&self.board.view.members[member].lease)
+        row.holders.contains(&self.table.view.members[member].lease)
     }
 
     fn recipients(&self, row: OwnRow<'_>, eligible: &[usize]) -> Vec<usize> {
-        let may_get = |&member: &usize| member != self.board.me && !self.holds(member, row);
+        let may_get = |&member: &usize| member != self.table.me && !self.holds(member, row);
         eligible.iter().copied().filter(may_get).collect()
     }
 
-    fn stack<'r>(&self, rows: impl Iterator<Item = OwnRow<'r>>) -> Vec<Stack> {
+    fn group<'r>(&self, rows: impl Iterator<Item = OwnRow<'r>>) -> Vec<OwnRowGroup> {
         let mut alike = BTreeMap::<_, (OwnRow<'_>, Vec<RowId>)>::new();
         for row in rows {
             let likeness = (row.weight, row.failing, row.busy, row.holders, row.profile);
             alike.entry(likeness).or_insert((row, Vec::new())).1.push(row.id);
         }
         let mut eligible = BTreeMap::new();
-        let stacks = alike.into_values().filter_map(|(row, rows)| {
+        let groups = alike.into_values().filter_map(|(row, rows)| {
             let eligible =
-                eligible.entry(row.profile).or_insert_with(|| self.board.eligible(row.profile));
-            Some(Stack {
-                column: self.board.column(&row.profile.kind)?,
+                eligible.entry(row.profile).or_insert_with(|| self.table.eligible(row.profile));
+            Some(OwnRowGroup {
+                column: self.table.column(&row.profile.kind)?,
                 failing: row.failing,
                 weight: Reverse(row.weight.into()),
                 busy: row.busy,
@@ -155,17 +154,17 @@ impl<'a> Plan<'a> {
                 rows,
             })
         });
-        let mut stacks: Vec<_> = stacks.collect();
-        stacks.sort();
+        let mut groups: Vec<_> = groups.collect();
+        groups.sort();
         // Rows of different profiles often have the same recipients.
-        stacks.dedup_by(|later, earlier| {
+        groups.dedup_by(|later, earlier| {
             let alike = later.likeness() == earlier.likeness();
             if alike {
                 earlier.rows.append(&mut later.rows);
             }
             alike
         });
-        stacks
+        groups
     }
 
     fn is_full(&self) -> bool {
@@ -173,148 +172,152 @@ impl<'a> Plan<'a> {
     }
 
     fn offer(&mut self, row: RowId, column: usize, to: usize, weight: u64, reason: StopReason) {
-        self.board.hand_over(column, to, weight);
-        self.offers.push(Offer { row, to: self.board.view.members[to].lease, reason });
+        self.table.hand_over(column, to, weight);
+        self.offers.push(Offer { row, to: self.table.view.members[to].lease, reason });
     }
 
-    /// Offers one of the stack's rows. Returns `false` if it has none, or the plan is full.
-    fn give(&mut self, stack: &mut Stack, to: usize) -> bool {
-        let row = if self.is_full() { None } else { stack.rows.pop() };
+    /// Offers one of the group's rows. Returns `false` if it has none, or the plan is full.
+    fn give(&mut self, group: &mut OwnRowGroup, to: usize) -> bool {
+        let row = if self.is_full() { None } else { group.rows.pop() };
         let Some(row) = row else { return false };
-        self.offer(row, stack.column, to, stack.weight.0, StopReason::Rebalance);
+        self.offer(row, group.column, to, group.weight.0, StopReason::Rebalance);
         true
     }
 
     fn is_healthy(&self, column: usize, member: usize) -> bool {
-        self.board.cell(column, member).health == KindHealth::Healthy
+        self.table.cell(column, member).health == KindHealth::Healthy
     }
 
     fn lightest_healthy(&self, column: usize, weight: u64, members: &[usize]) -> Option<usize> {
         let healthy = members.iter().copied().filter(|&member| self.is_healthy(column, member));
-        self.board.lightest(column, weight, healthy)
+        self.table.lightest(column, weight, healthy)
     }
 
     /// The members that this replica shares the load with, and their mean by `measure`. Those above
     /// it are left out once they have had their time.
-    fn company(
+    fn peers_and_mean_load(
         &self,
-        stacks: &[Stack],
+        groups: &[OwnRowGroup],
         measure: impl Fn(usize) -> Ratio,
         has_waited: bool,
     ) -> (Vec<usize>, Ratio) {
-        let me = self.board.me;
+        let me = self.table.me;
         let mut members = BTreeSet::from([me]);
-        for stack in stacks {
-            let sharers = stack.recipients.iter().chain(&stack.holders);
-            members.extend(sharers.filter(|&&member| self.is_healthy(stack.column, member)));
+        for group in groups {
+            let sharers = group.recipients.iter().chain(&group.holders);
+            members.extend(sharers.filter(|&&member| self.is_healthy(group.column, member)));
         }
         members.retain(|&member| !has_waited || (measure(member), member) <= (measure(me), me));
         let mean = Ratio::mean(members.iter().map(|&member| measure(member)));
         (members.into_iter().collect(), mean)
     }
 
-    fn is_highest(&self, company: &[usize], measure: impl Fn(usize) -> Ratio) -> bool {
-        company.iter().max_by_key(|&&member| (measure(member), member)) == Some(&self.board.me)
+    fn is_highest(&self, peers_and_mean_load: &[usize], measure: impl Fn(usize) -> Ratio) -> bool {
+        peers_and_mean_load.iter().max_by_key(|&&member| (measure(member), member))
+            == Some(&self.table.me)
     }
 
-    /// Whether moving one of the stack's rows to `to` lowers the higher of the two loads.
-    fn is_worth_it(&self, stack: &Stack, to: usize, only_reweighed: bool) -> bool {
-        let [own, other] = [self.board.me, to].map(|member| self.board.load(stack.column, member));
-        !stack.rows.is_empty()
-            && self.board.cell(stack.column, to).room >= stack.weight.0
-            && other.plus(stack.weight.0) < own
+    /// Whether moving one of the group's rows to `to` lowers the higher of the two loads.
+    fn is_worth_it(&self, group: &OwnRowGroup, to: usize, only_reweighed: bool) -> bool {
+        let [own, other] = [self.table.me, to].map(|member| self.table.load(group.column, member));
+        !group.rows.is_empty()
+            && self.table.cell(group.column, to).room >= group.weight.0
+            && other.plus(group.weight.0) < own
             && (!only_reweighed || own.is_well_above(other))
     }
 
-    fn even_kind(&mut self, stacks: &mut [Stack], only_reweighed: bool, has_waited: bool) {
-        let (column, me) = (stacks[0].column, self.board.me);
-        self.give_trials(stacks, only_reweighed);
+    fn even_kind(&mut self, groups: &mut [OwnRowGroup], only_reweighed: bool, has_waited: bool) {
+        let (column, me) = (groups[0].column, self.table.me);
+        self.give_trials(groups, only_reweighed);
         // Once one move is worth making, the kind is evened out all the way.
-        let worth_it = |stack: &Stack| {
-            let healthy = stack.recipients.iter().filter(|&&to| self.is_healthy(column, to));
-            healthy.copied().any(|to| self.is_worth_it(stack, to, only_reweighed))
+        let worth_it = |group: &OwnRowGroup| {
+            let healthy = group.recipients.iter().filter(|&&to| self.is_healthy(column, to));
+            healthy.copied().any(|to| self.is_worth_it(group, to, only_reweighed))
         };
-        if !stacks.iter().any(worth_it) {
+        if !groups.iter().any(worth_it) {
             return;
         }
-        let (company, mean) =
-            self.company(stacks, |member| self.board.load(column, member), has_waited);
-        for stack in stacks.iter_mut() {
-            let weight = stack.weight.0;
-            while let Some(to) = self.lightest_healthy(column, weight, &stack.recipients)
-                && self.board.load(column, me).minus(weight) >= mean
-                && self.board.load(column, to).plus(weight) <= mean
-                && self.give(stack, to)
+        let (peers_and_mean_load, mean) =
+            self.peers_and_mean_load(groups, |member| self.table.load(column, member), has_waited);
+        for group in groups.iter_mut() {
+            let weight = group.weight.0;
+            while let Some(to) = self.lightest_healthy(column, weight, &group.recipients)
+                && self.table.load(column, me).minus(weight) >= mean
+                && self.table.load(column, to).plus(weight) <= mean
+                && self.give(group, to)
             {}
         }
-        while let Some((place, to)) = self.best_move(stacks) {
-            if !self.is_highest(&company, |member| self.board.load(column, member)) {
+        while let Some((place, to)) = self.best_move(groups) {
+            if !self.is_highest(&peers_and_mean_load, |member| self.table.load(column, member)) {
                 self.held_back = true;
                 break;
             }
-            if !self.give(&mut stacks[place], to) {
+            if !self.give(&mut groups[place], to) {
                 break;
             }
         }
     }
 
-    /// The move that leaves the higher of the two loads lowest, by its stack's place and recipient.
-    fn best_move(&self, stacks: &[Stack]) -> Option<(usize, usize)> {
-        let moves = stacks.iter().enumerate().filter_map(|(place, stack)| {
-            let (column, weight) = (stack.column, stack.weight.0);
-            let to = self.lightest_healthy(column, weight, &stack.recipients)?;
-            let higher = (self.board.load(column, self.board.me).minus(weight))
-                .max(self.board.load(column, to).plus(weight));
-            let rank = (stack.failing, higher, weight, place);
-            self.is_worth_it(stack, to, false).then_some((rank, (place, to)))
+    /// The move that leaves the higher of the two loads lowest, by its group's place and recipient.
+    fn best_move(&self, groups: &[OwnRowGroup]) -> Option<(usize, usize)> {
+        let moves = groups.iter().enumerate().filter_map(|(place, group)| {
+            let (column, weight) = (group.column, group.weight.0);
+            let to = self.lightest_healthy(column, weight, &group.recipients)?;
+            let higher = (self.table.load(column, self.table.me).minus(weight))
+                .max(self.table.load(column, to).plus(weight));
+            let rank = (group.failing, higher, weight, place);
+            self.is_worth_it(group, to, false).then_some((rank, (place, to)))
         });
         moves.min().map(|(_, best)| best)
     }
 
     /// Gives one light row to each sick member whose trial is due.
-    fn give_trials(&mut self, stacks: &mut [Stack], only_reweighed: bool) {
-        for to in 0..self.board.view.members.len() {
-            if self.board.cell(stacks[0].column, to).health != KindHealth::DueForTrial {
+    fn give_trials(&mut self, groups: &mut [OwnRowGroup], only_reweighed: bool) {
+        for to in 0..self.table.view.members.len() {
+            if self.table.cell(groups[0].column, to).health != KindHealth::DueForTrial {
                 continue;
             }
-            let suitable = stacks.iter_mut().filter(|stack| {
-                !stack.failing
-                    && stack.recipients.contains(&to)
-                    && self.is_worth_it(stack, to, only_reweighed)
+            let suitable = groups.iter_mut().filter(|group| {
+                !group.failing
+                    && group.recipients.contains(&to)
+                    && self.is_worth_it(group, to, only_reweighed)
             });
-            if let Some(stack) = suitable.min_by_key(|stack| (stack.weight.0, stack.busy)) {
-                self.give(stack, to);
+            if let Some(group) = suitable.min_by_key(|group| (group.weight.0, group.busy)) {
+                self.give(group, to);
             }
         }
     }
 
     /// Makes moves that leave the kind as even as it was, and narrow the gap between two totals.
-    fn even_totals(&mut self, stacks: &mut [Stack], has_waited: bool) {
-        let me = self.board.me;
-        let (company, mean) = self.company(stacks, |member| self.board.total(member), has_waited);
+    fn even_totals(&mut self, groups: &mut [OwnRowGroup], has_waited: bool) {
+        let me = self.table.me;
+        let (peers_and_mean_load, mean) =
+            self.peers_and_mean_load(groups, |member| self.table.total(member), has_waited);
         loop {
-            let ties = stacks.iter().enumerate().flat_map(|(place, stack)| {
+            let ties = groups.iter().enumerate().flat_map(|(place, group)| {
                 let plan = &*self;
-                let ties = stack.recipients.iter().filter(move |&&to| plan.breaks_tie(stack, to));
-                ties.map(move |&to| (plan.board.total(to), stack.failing, stack.busy, place, to))
+                let ties = group.recipients.iter().filter(move |&&to| plan.breaks_tie(group, to));
+                ties.map(move |&to| (plan.table.total(to), group.failing, group.busy, place, to))
             });
             let Some((total, _, _, place, to)) = ties.min() else { return };
-            let within_mean = self.board.total(me).minus(1) >= mean && total.plus(1) <= mean;
-            if !within_mean && !self.is_highest(&company, |member| self.board.total(member)) {
+            let within_mean = self.table.total(me).minus(1) >= mean && total.plus(1) <= mean;
+            if !within_mean
+                && !self.is_highest(&peers_and_mean_load, |member| self.table.total(member))
+            {
                 self.held_back = true;
                 return;
             }
-            if !self.give(&mut stacks[place], to) {
+            if !self.give(&mut groups[place], to) {
                 return;
             }
         }
     }
 
-    fn breaks_tie(&self, stack: &Stack, to: usize) -> bool {
-        let (board, weight) = (&self.board, stack.weight.0);
-        let [own, other] = [board.me, to].map(|member| board.cell(stack.column, member));
-        let [own_total, other_total] = [board.me, to].map(|member| board.total(member));
-        !stack.rows.is_empty()
+    fn breaks_tie(&self, group: &OwnRowGroup, to: usize) -> bool {
+        let (table, weight) = (&self.table, group.weight.0);
+        let [own, other] = [table.me, to].map(|member| table.cell(group.column, member));
+        let [own_total, other_total] = [table.me, to].map(|member| table.total(member));
+        !group.rows.is_empty()
             && other.health == KindHealth::Healthy
             && other.room >= weight
             && other.load.plus(weight) == own.load

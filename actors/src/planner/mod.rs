@@ -11,16 +11,16 @@
 //! | [`balancer`], [`settle`] | When to look for rows to give up |
 
 pub(crate) mod balancer;
-mod board;
 pub(crate) mod give;
+mod load_table;
 mod settle;
 pub(crate) mod take;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::row::{Labels, has_labels, in_chain};
-use crate::store::{LeaseId, Member};
+use crate::model::{Labels, LeaseId, has_labels, in_chain};
+use crate::store::Member;
 
 /// What decides where a row may run, and how many times. Rows that agree in it share one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,7 +9,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::RetryPolicy;
-use crate::store::{LeaseId, OFFER_TIME};
+use crate::model::LeaseId;
+use crate::store::OFFER_TIME;
 
 /// A peer is given rows only once it has renewed this often. Its first renewal falls about when the
 /// wait ends, so that alone would pass a replica that crashes soon after, every other time.

@@ -7,9 +7,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::board::Board;
+use super::load_table::LoadTable;
 use super::{Profile, View};
-use crate::row::RowId;
+use crate::model::RowId;
 use crate::store::{KindHealth, Pick, Vacancy};
 
 /// A row with a free slot.
@@ -31,7 +31,7 @@ pub(crate) struct Choice {
 /// Rows that are the same to the deal, so that a member can take any of them. They are dealt in the
 /// order of these fields.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Lot {
+struct FreeRowGroup {
     choices: usize,
     weight: Reverse<u64>,
     column: usize,
@@ -44,16 +44,16 @@ struct Lot {
 /// `more_to_come` says that `rows` are only one batch of those that may be free.
 pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -> Choice {
     let mut choice = Choice::default();
-    let Some(mut board) = Board::new(view) else { return choice };
-    let me = board.me;
+    let Some(mut table) = LoadTable::new(view) else { return choice };
+    let me = table.me;
     let mut eligible = BTreeMap::new();
     let mut at_once = Vec::new();
-    let mut lots = BTreeMap::<Lot, Vec<RowId>>::new();
+    let mut groups = BTreeMap::<FreeRowGroup, Vec<RowId>>::new();
 
     let mut heavy_first: Vec<_> = rows.iter().collect();
     heavy_first.sort_by_key(|row| Reverse(row.weight));
     for &FreeRow { vacancy, profile, weight, overdue } in heavy_first {
-        let (Some(column), weight) = (board.column(&profile.kind), u64::from(weight)) else {
+        let (Some(column), weight) = (table.column(&profile.kind), u64::from(weight)) else {
             continue;
         };
         if vacancy.offered {
@@ -64,23 +64,23 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
         } else if vacancy.open == 0 {
             continue;
         } else if overdue || profile.target.is_none() {
-            board.add(column, me, weight, 1);
+            table.add(column, me, weight, 1);
             at_once.push(vacancy.row);
         } else {
             let mut takers =
-                eligible.entry(profile).or_insert_with(|| board.eligible(profile)).clone();
+                eligible.entry(profile).or_insert_with(|| table.eligible(profile)).clone();
             takers.retain(|&member| !vacancy.holders.contains(&view.members[member].lease));
             let (choices, open) = (takers.len(), vacancy.open);
-            let lot = Lot { choices, weight: Reverse(weight), column, takers, open };
-            lots.entry(lot).or_default().push(vacancy.row);
+            let group = FreeRowGroup { choices, weight: Reverse(weight), column, takers, open };
+            groups.entry(group).or_default().push(vacancy.row);
         }
     }
 
     choice.picks.push(Pick { count: at_once.len(), rows: at_once });
-    let scale = if more_to_come { batches_to_come(&board, &lots) } else { BTreeMap::new() };
-    for (lot, rows) in lots {
-        let like_them = rows.len() as u64 * scale.get(&lot.column).copied().unwrap_or(1);
-        let count = deal(&mut board, &lot, like_them).min(rows.len() as u64) as usize;
+    let scale = if more_to_come { batches_to_come(&table, &groups) } else { BTreeMap::new() };
+    for (group, rows) in groups {
+        let like_them = rows.len() as u64 * scale.get(&group.column).copied().unwrap_or(1);
+        let count = deal(&mut table, &group, like_them).min(rows.len() as u64) as usize;
         choice.picks.push(Pick { rows, count });
     }
     choice.picks.retain(|pick| pick.count > 0);
@@ -89,22 +89,25 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
 
 /// For each kind, about how many batches like this one nobody holds yet. Dealing them all at once
 /// lets a replica take whole batches until it has its part, rather than a part of each.
-fn batches_to_come(board: &Board<'_>, lots: &BTreeMap<Lot, Vec<RowId>>) -> BTreeMap<usize, u64> {
+fn batches_to_come(
+    table: &LoadTable<'_>,
+    groups: &BTreeMap<FreeRowGroup, Vec<RowId>>,
+) -> BTreeMap<usize, u64> {
     let mut batches = BTreeMap::<usize, u64>::new();
-    for (lot, rows) in lots {
-        let slots = u64::from(lot.open).min(lot.choices as u64) * rows.len() as u64;
-        *batches.entry(lot.column).or_default() += lot.weight.0 * slots;
+    for (group, rows) in groups {
+        let slots = u64::from(group.open).min(group.choices as u64) * rows.len() as u64;
+        *batches.entry(group.column).or_default() += group.weight.0 * slots;
     }
     let mut wanted = BTreeMap::<usize, u64>::new();
-    for (profile, amount) in board.view.census.iter().filter(|(profile, _)| profile.is_wanted()) {
-        if let (Some(column), Some(target)) = (board.column(&profile.kind), profile.target) {
-            let slots = u64::from(target).min(board.eligible(profile).len() as u64);
+    for (profile, amount) in table.view.census.iter().filter(|(profile, _)| profile.is_wanted()) {
+        if let (Some(column), Some(target)) = (table.column(&profile.kind), profile.target) {
+            let slots = u64::from(target).min(table.eligible(profile).len() as u64);
             *wanted.entry(column).or_default() += amount.weight * slots;
         }
     }
     for (&column, batch) in &mut batches {
-        let members = 0..board.view.members.len();
-        let held: u64 = members.map(|member| board.load(column, member).amount).sum();
+        let members = 0..table.view.members.len();
+        let held: u64 = members.map(|member| table.load(column, member).amount).sum();
         let unheld = wanted.get(&column).map_or(0, |wanted| wanted.saturating_sub(held));
         *batch = (unheld / (*batch).max(1)).max(1);
     }
@@ -113,29 +116,29 @@ fn batches_to_come(board: &Board<'_>, lots: &BTreeMap<Lot, Vec<RowId>>) -> BTree
 
 /// Deals the open slots of so many rows, at most one of each to a member, and returns how many this
 /// replica gets. A sick member gets only those that no other can take.
-fn deal(board: &mut Board<'_>, lot: &Lot, rows: u64) -> u64 {
-    let (column, weight) = (lot.column, lot.weight.0);
-    let mut slots = rows * u64::from(lot.open);
-    let mut dealt = vec![0; board.view.members.len()];
-    let sizes: u64 = lot.takers.iter().map(|&member| board.total(member).size).sum();
+fn deal(table: &mut LoadTable<'_>, group: &FreeRowGroup, rows: u64) -> u64 {
+    let (column, weight) = (group.column, group.weight.0);
+    let mut slots = rows * u64::from(group.open);
+    let mut dealt = vec![0; table.view.members.len()];
+    let sizes: u64 = group.takers.iter().map(|&member| table.total(member).size).sum();
     for healthy in [true, false] {
         while slots > 0 {
-            let takers = lot.takers.iter().copied().filter(|&member| {
+            let takers = group.takers.iter().copied().filter(|&member| {
                 dealt[member] < rows
-                    && (board.cell(column, member).health == KindHealth::Healthy) == healthy
+                    && (table.cell(column, member).health == KindHealth::Healthy) == healthy
             });
-            let Some(member) = board.lightest(column, weight, takers) else { break };
+            let Some(member) = table.lightest(column, weight, takers) else { break };
             // The lightest member ends up with at least its size's part of what is left, so half of
             // that can go to it in one step.
-            let cell = board.cell(column, member);
+            let cell = table.cell(column, member);
             let part = u128::from(slots) * u128::from(cell.load.size) / u128::from(2 * sizes);
             let step = (part as u64).max(1).min(rows - dealt[member]).min(cell.room / weight);
-            board.add(column, member, weight, step);
+            table.add(column, member, weight, step);
             dealt[member] += step;
             slots -= step;
         }
     }
-    dealt[board.me]
+    dealt[table.me]
 }
 
 #[cfg(test)]

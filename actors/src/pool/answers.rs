@@ -14,11 +14,10 @@ use super::outbox::Releases;
 use super::state::{Action, Meanwhile, Mode, Moment, Pool};
 use crate::Lease;
 use crate::instance::Order;
-use crate::pass::StopReason;
+use crate::model::{LeaseId, RowId, StopReason, Token};
 use crate::planner::View;
 use crate::planner::take::{FreeRow, choose};
-use crate::row::{RowId, Token};
-use crate::store::{Attempt, Claim, Free, LeaseId, Pick, Vacancy};
+use crate::store::{Attempt, Claim, Free, Pick, Vacancy};
 
 impl Pool {
     /// The most urgent call, unless one is under way or there is none to make.

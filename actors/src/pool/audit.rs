@@ -9,8 +9,8 @@ use std::collections::BTreeSet;
 
 use super::calls::Call;
 use super::state::{Action, Pool};
-use crate::row::RowId;
-use crate::store::{ClaimsChecksum, LeaseId, Versions};
+use crate::model::{LeaseId, RowId};
+use crate::store::{ClaimsChecksum, Versions};
 
 /// The next step of an audit.
 #[derive(Clone, Copy)]

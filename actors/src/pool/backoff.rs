@@ -9,8 +9,8 @@ use tokio::time::Instant;
 use super::rows::Rows;
 use super::state::Moment;
 use crate::RetryPolicy;
-use crate::retry::pick;
-use crate::row::RowId;
+use crate::config::retry::pick;
+use crate::model::RowId;
 use crate::store::OFFER_TIME;
 
 /// A row's part of the backoff, which [`Rows`] keeps with the row.

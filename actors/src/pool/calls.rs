@@ -8,9 +8,9 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::outbox::Releases;
-use crate::row::{RowId, Token};
+use crate::model::{LeaseId, RowId, Token};
 use crate::store::{
-    Attempt, Claim, ClaimsChecksum, Free, LeaseId, Offered, Offers, Pick, Report, Store, Versions,
+    Attempt, Claim, ClaimsChecksum, Free, Offered, Offers, Pick, Report, Store, Versions,
 };
 use crate::{Error, Lease};
 

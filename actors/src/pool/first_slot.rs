@@ -9,9 +9,8 @@ use tokio::time::Instant;
 
 use super::calls::{BATCH, Call};
 use super::state::Pool;
-use crate::pass::StopReason;
-use crate::row::RowId;
-use crate::store::{LeaseId, OFFER_TIME};
+use crate::model::{LeaseId, RowId, StopReason};
+use crate::store::OFFER_TIME;
 
 /// The rows whose slot 0 may be free, in the order of the times at which to ask. They need no timer,
 /// as every listing makes the pool look for its next call.

@@ -9,11 +9,9 @@ use super::calls::BATCH;
 use super::state::{Action, Mode, Moment, Pool, objection};
 use crate::Lease;
 use crate::instance::Order;
-use crate::mail::MailId;
-use crate::pass::StopReason;
+use crate::model::{Row, RowId, StopReason, has_labels};
 use crate::planner::Profile;
-use crate::row::{Row, RowId, has_labels};
-use crate::store::{Listing, Mark};
+use crate::store::{Listing, MailId, Mark};
 
 impl Pool {
     /// Touches only the rows that the listing names, so an idle reconcile costs the same at any size.

@@ -8,8 +8,7 @@ use tokio::time::Instant;
 
 use super::PoolActor;
 use super::state::Pool;
-use crate::pass::StopReason;
-use crate::row::RowId;
+use crate::model::{RowId, StopReason};
 use crate::store::Listing;
 use crate::{Lease, Status};
 

@@ -7,7 +7,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | [`state`] | `Pool`, and what starts and stops an instance |
-//! | [`listing`], [`answers`], [`offers`] | What it makes of a listing, of the store's answers, and of the members' loads |
+//! | [`listing`], [`answers`], [`giving`] | What it makes of a listing, of the store's answers, and of the members' loads |
 //! | [`rows`], [`backoff`] | The listed rows, and when each that it does not hold is tried next |
 //! | [`counts`] | Whether a retry can be declined without a look-up |
 //! | [`first_slot`] | Moving to a row's slot 0 when nobody else takes it |
@@ -24,9 +24,9 @@ mod call_order;
 mod calls;
 mod counts;
 mod first_slot;
+mod giving;
 mod listing;
 mod messages;
-mod offers;
 mod outbox;
 mod reporter;
 mod rows;
@@ -47,11 +47,11 @@ pub(crate) use self::messages::{
     WantListed,
 };
 use self::state::{Action, Moment, Pool, Rules};
-use crate::alarm::{Alarm, Alarmed};
 use crate::instance::{InstanceActor, Notice, Order, Shared};
-use crate::outage::Lane;
+use crate::model::RowId;
 use crate::replica::Replica;
-use crate::row::RowId;
+use crate::replica::alarm::{Alarm, Alarmed};
+use crate::replica::outage::Lane;
 use crate::store::{Report, Summary};
 use crate::{Event, Health};
 

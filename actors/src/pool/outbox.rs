@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::pass::StopReason;
-use crate::row::{RowId, Token};
-use crate::run::merge_runs;
-use crate::store::{Mark, Record, Report, Run};
+use crate::model::{RowId, StopReason, Token};
+use crate::store::{Mark, Record, Report, Run, merge_runs};
 
 /// Reports are stored this often at most, however many rows fail or are woken.
 const REPORT_GAP: Duration = Duration::from_secs(1);

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use compact_str::CompactString;
 
 use super::backoff::Wait;
+use crate::model::{RowId, RowVersion};
 use crate::planner::{Census, Profile};
-use crate::row::{RowId, RowVersion};
 
 /// One row, as [`Rows`] lends it out.
 #[derive(Clone, Copy)]

@@ -13,19 +13,19 @@ use super::call_order::CallOrder;
 use super::calls::Chosen;
 use super::counts::Counts;
 use super::first_slot::FirstSlotChecks;
-use super::offers::Giving;
+use super::giving::Giving;
 use super::outbox::Outbox;
 use super::reporter::Reporter;
 use super::rows::Rows;
 use super::summarizer::Summarizer;
-use crate::alarm::earliest;
+use crate::config::retry::pick;
 use crate::instance::Order;
 use crate::mail::MailClient;
-use crate::pass::{Hold, StopReason};
+use crate::model::{Details, Labels, LeaseId, RowId, StopReason, Token};
 use crate::planner::Profile;
-use crate::retry::pick;
-use crate::row::{Details, Labels, RowId, Token};
-use crate::store::{Arrival, Claim, LeaseId, Mark, Record, Run};
+use crate::replica::alarm::earliest;
+use crate::store::{Arrival, Claim, Mark, Record, Run};
+use crate::worker::HeldClaim;
 use crate::{BackoffStatus, Error, InstanceStatus, Kind, Lease, ManagerConfig, Status};
 
 pub(super) struct Pool {
@@ -116,7 +116,7 @@ pub(super) struct Claims {
 
 /// A claim with an instance.
 pub(super) struct Running {
-    pub(super) hold: Arc<Hold>,
+    pub(super) hold: Arc<HeldClaim>,
     pub(super) stopping: bool,
     /// A `Move` brought it here, so balance leaves it until the peers change.
     pub(super) stays: bool,
@@ -136,9 +136,9 @@ pub(super) struct Meanwhile {
 }
 
 pub(super) enum Action {
-    Start(Box<(Arc<Hold>, Claim, Details)>),
+    Start(Box<(Arc<HeldClaim>, Claim, Details)>),
     Order(RowId, Order),
-    Stopped(RowId, Arc<Hold>, StopReason),
+    Stopped(RowId, Arc<HeldClaim>, StopReason),
     Declined {
         row: RowId,
         streak: u32,
@@ -281,7 +281,7 @@ impl Pool {
 
         let kind = row.profile.kind.clone();
         let mail = self.rules.mail.clone();
-        let hold = Arc::new(Hold::new(kind.clone(), row.key, &claim, lease.clone(), mail));
+        let hold = Arc::new(HeldClaim::new(kind.clone(), row.key, &claim, lease.clone(), mail));
         if claim.weight != row.weight {
             self.claims.to_reweigh.insert(id);
         }

@@ -9,9 +9,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::state::Pool;
-use crate::pass::Hold;
-use crate::row::RowId;
-use crate::summary::{KindSummary, Summary, Totals};
+use crate::model::RowId;
+use crate::store::{KindSummary, Summary, Totals};
+use crate::worker::HeldClaim;
 
 /// How many of each kind's slowest rows a summary names, and how many of its costliest.
 const TOP_ROWS: usize = 10;
@@ -53,7 +53,7 @@ impl Summarizer {
     }
 
     /// Takes a claim's timings into the next summary.
-    pub(super) fn collect(&mut self, row: RowId, hold: &Hold) {
+    pub(super) fn collect(&mut self, row: RowId, hold: &HeldClaim) {
         let Some((totals, kind)) = hold.timings.take().zip(self.kinds.get_mut(&hold.kind)) else {
             return;
         };

@@ -8,9 +8,8 @@ use tokio::time::Instant;
 use super::listing::Change;
 use super::tables::{StoredClaim, Tables};
 use super::{Entry, Holding, Step};
-use crate::pass::StopReason;
-use crate::row::{MANAGER_KIND, RowId, Token};
-use crate::store::{Arrival, Attempt, Claim, Free, LeaseId, Past, Standing, Vacancy};
+use crate::model::{LeaseId, MANAGER_KIND, RowId, StopReason, Token};
+use crate::store::{Arrival, Attempt, Claim, Free, Past, Standing, Vacancy};
 
 /// The places on a row that nobody has claimed, as one lease sees them.
 struct Unclaimed {

@@ -2,8 +2,8 @@
 
 use super::Database;
 use super::tables::Tables;
-use crate::mail::{Answer, Answered, MailId};
-use crate::row::Token;
+use crate::model::Token;
+use crate::store::{Answer, Answered, MailId};
 
 /// A fenced transaction between its check and its commit, which has its claim locked.
 pub struct Fence {

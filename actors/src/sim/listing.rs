@@ -7,10 +7,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::tables::{StoredRow, Tables};
-use crate::mail::MailId;
-use crate::row::{Row, RowId};
+use crate::model::{LeaseId, Row, RowId};
 use crate::store::{
-    ClaimsChecksum, FreedCount, LeaseId, Listing, Mark, Notification, Request, Versions,
+    ClaimsChecksum, FreedCount, Listing, MailId, Mark, Notification, Request, Versions,
 };
 
 /// No notification goes out this soon after another to the same, except for freed claims and asks.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::Terms;
 use super::listing::Change;
 use super::tables::{StoredLease, Tables};
-use crate::row::{Row, RowId};
-use crate::store::{Candidate, KindHealth, LeaseId, Load, Mark, Member};
+use crate::model::{LeaseId, Row, RowId};
+use crate::store::{Candidate, KindHealth, Load, Mark, Member};
 
 fn add_to(load: &mut Load, weight: u32, is_on_slot: bool) {
     load.weight += u64::from(weight);

@@ -11,13 +11,13 @@ use super::listing::Change;
 use super::store::MemoryStore;
 use super::tables::Tables;
 use crate::Error;
-use crate::mail::{
-    Answer, Answered, Answering, AskProblem, AskerId, Incoming, MAILBOX_LIMIT, MailId, MailStore,
-    NewAsk, Outgoing, Page, Read, Replies, SentAsk,
-};
+use crate::mail::{MAILBOX_LIMIT, Outgoing};
 use crate::messages::Tell;
-use crate::row::{MANAGER_KIND, RowId, Token};
-use crate::store::Notification;
+use crate::model::{MANAGER_KIND, RowId, Token};
+use crate::store::{
+    Answer, Answered, Answering, AskProblem, AskerId, Incoming, MailId, MailStore, NewAsk,
+    Notification, Page, Read, Replies, SentAsk,
+};
 
 #[derive(Clone, Default)]
 pub(super) struct MailTables {
@@ -60,7 +60,7 @@ impl Uncommitted {
 impl Database {
     /// Tells a row something in a transaction of the app's.
     pub fn begin_tell(&self, tell: Tell) -> Result<Uncommitted, Error> {
-        let crate::command::Command::Tell(mail) = tell.into() else { unreachable!() };
+        let crate::store::command::Command::Tell(mail) = tell.into() else { unreachable!() };
         let (row, id, mail) = self.tables().prepare_tell(&mail)?;
         Ok(Uncommitted { db: self.clone(), row, id, mail })
     }

@@ -29,11 +29,10 @@ pub use self::mail::Uncommitted;
 use self::store::MemoryStore;
 use self::tables::Tables;
 use crate::Error;
-use crate::command::Command;
+use crate::model::{LeaseId, Row, RowId, StopReason, Token};
 use crate::mutex::lock;
-use crate::pass::StopReason;
-use crate::row::{Row, RowId, Token};
-use crate::store::{Candidate, Claim, LeaseId, Member, Store};
+use crate::store::command::Command;
+use crate::store::{Candidate, Claim, Member, Store};
 
 /// A database in memory. A call is made of the same statements as on Postgres, each of which is a
 /// transaction that takes no time and never fails.

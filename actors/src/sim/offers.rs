@@ -10,9 +10,8 @@ use tokio::time::Instant;
 use super::listing::Change;
 use super::tables::{StoredClaim, StoredLease, Tables};
 use crate::Error;
-use crate::pass::StopReason;
-use crate::row::{RowId, Token};
-use crate::store::{KindHealth, LeaseId, Member, OFFER_TIME, Offer, Offered, Offers};
+use crate::model::{LeaseId, RowId, StopReason, Token};
+use crate::store::{KindHealth, Member, OFFER_TIME, Offer, Offered, Offers};
 
 /// An offer whose claim has been released. It stays after it has lapsed, until the slot is claimed.
 #[derive(Clone)]

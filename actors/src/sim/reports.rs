@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::Holding;
 use super::listing::Change;
 use super::tables::{StoredSlot, Tables};
-use crate::row::Token;
+use crate::model::Token;
 use crate::store::{Arrival, Report};
 
 const FIRST_TRIAL_WAIT: Duration = Duration::from_secs(60);

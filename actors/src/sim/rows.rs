@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::listing::Change;
 use super::tables::{StoredRow, Tables};
 use crate::Error;
-use crate::command::{Action, Command, Declaration, Selection};
-use crate::row::{Labels, MANAGER_KIND, Row, RowId, RowVersion, Target};
+use crate::model::{Labels, MANAGER_KIND, Row, RowId, RowVersion, Target};
+use crate::store::command::{Action, Command, Declaration, Selection};
 
 fn limit(target: Target) -> Option<u32> {
     match target {

@@ -8,7 +8,8 @@ use async_trait::async_trait;
 use super::tables::Tables;
 use super::{Database, Step};
 use crate::Error;
-use crate::store::{LeaseId, Session, Sighting, Sightings, Vantage};
+use crate::model::LeaseId;
+use crate::store::{ObserverConnection, Session, SessionState, SessionStates};
 
 /// It is direct, and open until it is dropped.
 pub(super) struct MemorySession {
@@ -68,28 +69,28 @@ impl Drop for MemorySession {
 }
 
 impl Tables {
-    pub(super) fn sightings(&self, connection: u64) -> Sightings {
+    pub(super) fn session_states(&self, connection: u64) -> SessionStates {
         let live = self.leases.iter().filter(|(_, stored)| stored.is_live());
         let sessions = live.filter_map(|(&lease, stored)| {
             let (number, grace) = (stored.session, stored.crash_grace?);
             let is_open = self.open_sessions.contains(&(lease, number));
-            Some(Sighting { lease, number, grace, is_open })
+            Some(SessionState { lease, number, grace, is_open })
         });
-        let vantage = Vantage { connection, server_run: self.run.to_string().into() };
-        Sightings { vantage, sessions: sessions.collect() }
+        let observer = ObserverConnection { connection, server_run: self.run.to_string().into() };
+        SessionStates { observer, sessions: sessions.collect() }
     }
 
-    pub(super) fn end_abandoned(
+    pub(super) fn end_lease_if_session_closed(
         &mut self,
         connection: u64,
-        vantage: &Vantage,
+        observer: &ObserverConnection,
         lease: LeaseId,
         number: u64,
     ) -> bool {
-        let now = self.sightings(connection);
+        let now = self.session_states(connection);
         let is_gone =
-            |seen: &Sighting| (seen.lease, seen.number) == (lease, number) && !seen.is_open;
-        let ends = now.vantage == *vantage && now.sessions.iter().any(is_gone);
+            |seen: &SessionState| (seen.lease, seen.number) == (lease, number) && !seen.is_open;
+        let ends = now.observer == *observer && now.sessions.iter().any(is_gone);
         if ends {
             self.leases.entry(lease).and_modify(|stored| stored.expiry_step = Step::SessionClosed);
             self.end(lease, Step::SessionClosed, self.sweep_limit.unwrap_or(usize::MAX));

@@ -10,13 +10,12 @@ use tokio::sync::mpsc;
 use super::sessions::MemorySession;
 use super::{Database, Step};
 use crate::Error;
-use crate::command::Command;
-use crate::pass::StopReason;
-use crate::row::{RowId, Token};
+use crate::model::{LeaseId, RowId, StopReason, Token};
+use crate::store::command::Command;
 use crate::store::{
-    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, LeaseId, Listing, Notification,
-    Offered, Offers, Report, Request, Session, Sightings, Standing, Store, Summary, Vantage,
-    Versions,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, Listing, Notification,
+    ObserverConnection, Offered, Offers, Report, Request, Session, SessionStates, Standing, Store,
+    Summary, Versions,
 };
 
 pub(super) struct MemoryStore {
@@ -41,17 +40,17 @@ impl Store for MemoryStore {
         Ok(Rc::new(MemorySession::new(self.db.clone())))
     }
 
-    async fn look_at_sessions(&self) -> Result<Option<Sightings>, Error> {
-        Ok(Some(self.db.tables().sightings(self.connection)))
+    async fn read_sessions(&self) -> Result<Option<SessionStates>, Error> {
+        Ok(Some(self.db.tables().session_states(self.connection)))
     }
 
-    async fn end_abandoned(
+    async fn end_lease_if_session_closed(
         &self,
-        vantage: &Vantage,
+        observer: &ObserverConnection,
         lease: LeaseId,
         number: u64,
     ) -> Result<bool, Error> {
-        Ok(self.db.tables().end_abandoned(self.connection, vantage, lease, number))
+        Ok(self.db.tables().end_lease_if_session_closed(self.connection, observer, lease, number))
     }
 
     async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
@@ -75,7 +74,8 @@ impl Store for MemoryStore {
             (self.between)().await?;
         }
         let mut listing = self.db.tables().look(request);
-        listing.sessions = request.sessions.then(|| self.db.tables().sightings(self.connection));
+        listing.sessions =
+            request.sessions.then(|| self.db.tables().session_states(self.connection));
         if listing.missed || !listing.changed.is_empty() {
             (self.between)().await?;
             listing.rows = self.db.tables().rows_for(request.lease, &listing);

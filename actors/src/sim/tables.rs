@@ -13,9 +13,8 @@ use super::mail::MailTables;
 use super::offers::OpenedOffer;
 use super::reports::Sickness;
 use super::{Entry, Holding, Step};
-use crate::pass::StopReason;
-use crate::row::{Details, Row, RowId, Token, has_labels, in_chain};
-use crate::store::{Arrival, Candidate, Grant, LeaseId, Notification, Offer, Record, Standing};
+use crate::model::{Details, LeaseId, Row, RowId, StopReason, Token, has_labels, in_chain};
+use crate::store::{Arrival, Candidate, Grant, Notification, Offer, Record, Standing};
 
 /// A row's kind and key.
 pub(super) type Name = (Arc<str>, Arc<str>);

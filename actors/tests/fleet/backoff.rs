@@ -154,7 +154,7 @@ fn a_claim_that_a_stale_listing_refuses_backs_off() {
         let (_a, b) = contested(w).await;
         sleep(millis(100)).await;
         b.link.always(Call::Reconcile, Fate::Refused);
-        w.apply(row("x").target(pgfleet_actors::row::Target::NoLimit));
+        w.apply(row("x").target(pgfleet_actors::model::Target::NoLimit));
         sleep(secs(20)).await;
         let releases = b.link.times(Call::Release).len();
         assert!((1..10).contains(&releases), "{releases} releases");

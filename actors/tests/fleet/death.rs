@@ -1,6 +1,6 @@
 //! When one part of a replica dies, the rest goes with it, and the app is told.
 
-use pgfleet_actors::pass::StopReason;
+use pgfleet_actors::model::StopReason;
 use pgfleet_actors::{Error, Health};
 use tokio::time::Instant;
 use tracing::Level;
@@ -10,7 +10,7 @@ use crate::support::*;
 /// `kill` strikes while the row `x` is in a pass that never ends. The row `failing` fails.
 fn assert_dies_of(cause: &str, kill: impl FnOnce(&Replica)) {
     world(async |w| {
-        w.app.on_tick(async |pass, _| match &*pass.hold().key {
+        w.app.on_tick(async |pass, _| match &*pass.claim().key {
             "x" => std::future::pending().await,
             _ => Err("boom".into()),
         });

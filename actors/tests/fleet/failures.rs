@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgfleet_actors::messages::Remove;
-use pgfleet_actors::pass::StopReason;
+use pgfleet_actors::model::StopReason;
 use pgfleet_actors::{Event, Kind, RetryAfter, RetryPolicy};
 use tokio::time::Instant;
 use tracing::Level;
@@ -102,7 +102,7 @@ fn the_tick_after_a_named_retry_is_a_whole_period_later() {
 fn a_panic_is_a_failure_that_rebuilds_the_worker_and_harms_no_other_row() {
     world(async |w| {
         w.app.on_tick(async |pass, nth| {
-            assert!(&*pass.hold().key != "x" || nth > 1, "oops");
+            assert!(&*pass.claim().key != "x" || nth > 1, "oops");
             Ok(())
         });
         w.apply(row("x"));
@@ -233,7 +233,7 @@ fn a_kind_can_say_what_is_overlong() {
 fn a_pass_that_ended_in_time_is_not_overlong_however_late_its_instance_learns_of_it() {
     world(async |w| {
         w.app.on_tick(async |pass, _| {
-            sleep(secs(if pass.hold().key == "slow" { 2 } else { 0 })).await;
+            sleep(secs(if pass.claim().key == "slow" { 2 } else { 0 })).await;
             Ok(())
         });
         w.apply(row("slow").poll_rate(HOUR));

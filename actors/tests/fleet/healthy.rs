@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use pgfleet_actors::Kind;
-use pgfleet_actors::pass::Pass;
+use pgfleet_actors::worker::WorkerContext;
 use tracing::Level;
 
 use crate::support::*;
@@ -17,7 +17,7 @@ async fn failures(replica: &Replica) -> u32 {
 }
 
 /// Says that it is healthy ten times a second, until it is told to stop.
-async fn stream(pass: Pass) -> Outcome {
+async fn stream(pass: WorkerContext) -> Outcome {
     while pass.stop_reason().is_none() {
         pass.healthy();
         sleep(millis(100)).await;

@@ -1,6 +1,6 @@
 //! The lease: renewing it, stopping before it expires, and taking a new one.
 
-use pgfleet_actors::pass::StopReason::LeaseLost;
+use pgfleet_actors::model::StopReason::LeaseLost;
 use pgfleet_actors::sim::Step;
 use pgfleet_actors::{Event, Health, ReplicaState};
 use tokio::time::Instant;
@@ -81,7 +81,7 @@ fn passes_stop_before_expiry_while_every_renewal_fails_and_a_stop_hook_hangs() {
     world(async |w| {
         w.app.hooks_take(HOUR);
         w.app.on_tick(async |pass, _| {
-            sleep(if &*pass.hold().key == "busy" { HOUR } else { secs(0) }).await;
+            sleep(if &*pass.claim().key == "busy" { HOUR } else { secs(0) }).await;
             Ok(())
         });
         w.apply(row("busy"));

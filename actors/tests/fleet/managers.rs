@@ -1,7 +1,7 @@
 //! The manager row, and the replicas that stand by.
 
 use pgfleet_actors::messages::{Declare, Reconcile, Remove, Resume, SetTarget, Suspend};
-use pgfleet_actors::row::MANAGER_KIND;
+use pgfleet_actors::model::MANAGER_KIND;
 use pgfleet_actors::{Error, ReplicaState};
 use tokio::time::Instant;
 

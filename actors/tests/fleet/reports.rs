@@ -8,7 +8,7 @@ use crate::support::*;
 
 /// `a` runs `x`, whose passes fail, and every report meets this fate.
 async fn failing_to_report(w: &World, fate: Fate) -> Replica {
-    w.app.on_tick(async |pass, _| match &*pass.hold().key {
+    w.app.on_tick(async |pass, _| match &*pass.claim().key {
         "x" => Err("boom".into()),
         _ => Ok(()),
     });
@@ -93,7 +93,7 @@ fn long_errors_are_stored_in_several_batches() {
     for drains in [false, true] {
         world(async |w| {
             w.app.on_tick(async move |pass, _| {
-                if pass.hold().key.starts_with("waits") {
+                if pass.claim().key.starts_with("waits") {
                     pass.cancelled().await;
                 }
                 Err(RetryAfter::new(HOUR, "e".repeat(1900)).into())

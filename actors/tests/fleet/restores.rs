@@ -1,8 +1,8 @@
 //! A database that goes back in time, by a restore or a failover that loses commits.
 
 use pgfleet_actors::messages::{Declare, Drain, Resume, SetTarget, Suspend};
-use pgfleet_actors::pass::StopReason::{ClaimLost, LeaseLost};
-use pgfleet_actors::row::MANAGER_KIND;
+use pgfleet_actors::model::MANAGER_KIND;
+use pgfleet_actors::model::StopReason::{ClaimLost, LeaseLost};
 use pgfleet_actors::sim::Backup;
 use pgfleet_actors::{Health, ReplicaState};
 use tokio::time::Instant;

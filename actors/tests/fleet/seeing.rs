@@ -142,7 +142,7 @@ fn each_run_of_a_slow_row_is_stored_and_none_of_a_fast_one() {
 fn a_summary_counts_every_pass_once_and_names_only_the_slowest_rows() {
     world(async |w| {
         w.app.on_tick(async |pass, _| {
-            sleep(millis(pass.hold().key.parse()?)).await;
+            sleep(millis(pass.claim().key.parse()?)).await;
             Ok(())
         });
         let a = w.start("a").await;

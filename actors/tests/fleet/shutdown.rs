@@ -1,7 +1,7 @@
 //! Draining and shutting down.
 
 use pgfleet_actors::messages::{Declare, Drain, Subscribe};
-use pgfleet_actors::pass::StopReason;
+use pgfleet_actors::model::StopReason;
 use pgfleet_actors::{Error, Event, Health, ManagerConfig, ReplicaState};
 use tokio::time::Instant;
 
@@ -10,7 +10,7 @@ use crate::support::*;
 /// Runs a row for each time, whose passes take that many seconds.
 async fn busy_for(w: &World, times: &[&str], options: Options) -> Replica {
     w.app.on_tick(async |pass, _| {
-        sleep(secs(pass.hold().key.parse().unwrap())).await;
+        sleep(secs(pass.claim().key.parse().unwrap())).await;
         Ok(())
     });
     w.apply(Declare::many(times.iter().map(|time| row(time))));

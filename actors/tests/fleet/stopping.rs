@@ -1,8 +1,7 @@
 //! How an instance stops: its pass is told why, then its hook, and its claim goes last.
 
 use pgfleet_actors::messages::{Declare, Drain, Remove, SetTarget, Suspend};
-use pgfleet_actors::pass::StopReason;
-use pgfleet_actors::row::MANAGER_KIND;
+use pgfleet_actors::model::{MANAGER_KIND, StopReason};
 use pgfleet_actors::sim::Step;
 use pgfleet_actors::{Event, Kind};
 use tokio::time::Instant;

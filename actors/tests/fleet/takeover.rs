@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pgfleet_actors::messages::Declare;
-use pgfleet_actors::pass::StopReason::LeaseLost;
-use pgfleet_actors::row::MANAGER_KIND;
+use pgfleet_actors::model::MANAGER_KIND;
+use pgfleet_actors::model::StopReason::LeaseLost;
 use pgfleet_actors::sim::Step;
 use pgfleet_actors::{Kind, ManagerConfig, RunnerConfig};
 use tokio::time::Instant;

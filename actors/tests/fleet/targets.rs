@@ -1,7 +1,7 @@
 //! Targets and scopes: who runs a row.
 
 use pgfleet_actors::messages::{Declare, SetTarget};
-use pgfleet_actors::row::Target;
+use pgfleet_actors::model::Target;
 use pgfleet_actors::sim::Holding;
 use tokio::time::Instant;
 
@@ -49,7 +49,7 @@ fn when_a_target_falls_only_the_highest_slots_stop() {
 fn a_slot_that_changes_hands_waits_for_the_surplus_to_stop() {
     world(async |w| {
         w.app.on_tick(async |pass, _| {
-            sleep(secs(if pass.hold().slot == Some(2) { 20 } else { 0 })).await;
+            sleep(secs(if pass.claim().slot == Some(2) { 20 } else { 0 })).await;
             Ok(())
         });
         w.apply(row("x").target(3));

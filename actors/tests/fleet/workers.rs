@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pgfleet_actors::messages::{Declare, Drain, Wake};
-use pgfleet_actors::pass::StopReason::{self, ConfigChanged};
+use pgfleet_actors::model::StopReason::{self, ConfigChanged};
 use pgfleet_actors::{Event, Kind};
 
 use crate::support::What::*;

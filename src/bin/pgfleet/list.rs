@@ -10,8 +10,7 @@ use crate::failure::Failure;
 use crate::records::Tabular;
 use crate::screen::{self, Screen};
 use crate::table::Layout;
-use crate::text::Since;
-use crate::text::escape_json;
+use crate::text::{Since, escape_json};
 
 /// How many lines a table on a terminal has, unless `--limit` says otherwise.
 const SCREENFUL: u32 = 100;

@@ -11,7 +11,7 @@ use std::ops::{Deref, DerefMut};
 
 use pgfleet_actors::json;
 use pgfleet_actors::mail::Taken;
-use pgfleet_actors::pass::Loan;
+use pgfleet_actors::worker::Loan;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;

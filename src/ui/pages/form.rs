@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use maud::{Markup, html};
-use pgfleet_actors::row::in_chain;
+use pgfleet_actors::model::in_chain;
 
 use super::Page;
 use super::parts::{row_name, sentence};

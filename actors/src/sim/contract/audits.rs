@@ -2,7 +2,7 @@
 
 use super::{Backend, Client, HOUR, KIND, clients};
 use crate::messages::{Declare, Remove, SetPollRate, Tell, Wake};
-use crate::row::RowId;
+use crate::model::RowId;
 use crate::store::{ClaimsChecksum, FreedCount, Request};
 
 async fn count(client: &mut Client) -> FreedCount {

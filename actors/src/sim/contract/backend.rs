@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use async_trait::async_trait;
 
-use crate::row::Token;
+use crate::model::Token;
 use crate::sim::{Database, Fence};
 use crate::store::Store;
 

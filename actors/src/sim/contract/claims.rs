@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use super::{Backend, Client, KIND, clients, sorted};
 use crate::messages::{Declare, Remove, SetTarget, Suspend};
-use crate::row::Target;
+use crate::model::Target;
 use crate::store::{Attempt, Claim, Pick};
 
 /// A lease takes at most one slot of a row.

@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 
 use super::{Backend, Client, HOUR, KIND, OTHER};
 use crate::Error;
-use crate::command::Command;
 use crate::messages::{
     Declare, Fire, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake, WithdrawFirings,
 };
-use crate::row::{Row, Target};
+use crate::model::{Row, Target};
 use crate::store::Report;
+use crate::store::command::Command;
 
 fn fields(row: &Row) -> (Duration, Option<u32>, bool, Value) {
     let details = row.details.as_ref().expect("the row is held");

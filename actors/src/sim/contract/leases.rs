@@ -4,7 +4,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Backend, Client, SHORT, candidate, expire};
 use crate::messages::{Declare, Remove, Resume, SetTarget, Suspend};
-use crate::row::MANAGER_KIND;
+use crate::model::MANAGER_KIND;
 use crate::store::{Candidate, Standing};
 
 /// Each renewal counts a whole TTL afresh.

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::{Backend, Client, HOUR, KIND, OTHER, candidate};
 use crate::messages::{Declare, Remove, SetPollRate, Wake};
-use crate::row::Target;
+use crate::model::Target;
 use crate::store::{Listing, Notification, Record, Report, Request};
 
 fn assert_no_news(listing: &Listing) {

@@ -2,7 +2,7 @@
 
 use super::{Backend, Client, KIND, OTHER, candidate, clients, labels};
 use crate::messages::Declare;
-use crate::row::Target;
+use crate::model::Target;
 use crate::store::{Candidate, Load, Member, Vacancy};
 
 /// Each lease is told of the others' scopes, labels, sizes and ceilings.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Backend, Client, Reach, expire};
-use crate::pass::StopReason;
+use crate::model::StopReason;
 use crate::store::{Claim, Standing};
 
 /// Returns the claims of `holder` on two new rows.

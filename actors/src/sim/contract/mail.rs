@@ -7,12 +7,12 @@ use tokio::time::sleep;
 use super::listing::Listener;
 use super::{Backend, Client, HOUR, KIND, clients};
 use crate::Error;
-use crate::mail::{
-    Answer, Answered, Answering, AskProblem, AskerId, MailId, NewAsk, Page, Read, SentAsk,
-};
 use crate::messages::{Declare, Remove, Suspend, Tell};
-use crate::row::Target;
-use crate::store::{Claim, Notification};
+use crate::model::Target;
+use crate::store::{
+    Answer, Answered, Answering, AskProblem, AskerId, Claim, MailId, NewAsk, Notification, Page,
+    Read, SentAsk,
+};
 
 const ASKER: AskerId = AskerId(-77);
 
@@ -121,7 +121,7 @@ pub async fn mail_that_cannot_be_delivered_is_refused_on_sending(backend: &impl 
     client.apply(Declare::new("unknown", "a")).await;
     for (kind, key, problem) in [
         (KIND, "absent", AskProblem::NoRow),
-        (crate::row::MANAGER_KIND, "", AskProblem::NoRow),
+        (crate::model::MANAGER_KIND, "", AskProblem::NoRow),
         (KIND, "everywhere", AskProblem::NoLimit),
         (KIND, "suspended", AskProblem::Suspended),
         (KIND, "disabled", AskProblem::Unserved),

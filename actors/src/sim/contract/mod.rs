@@ -23,13 +23,11 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 pub use self::backend::{Backend, Reach};
-use crate::command::Command;
 use crate::messages::Declare;
-use crate::pass::StopReason;
-use crate::row::{Labels, Row, RowId};
+use crate::model::{Labels, LeaseId, Row, RowId, StopReason};
+use crate::store::command::Command;
 use crate::store::{
-    Attempt, Candidate, Claim, Free, LeaseId, Listing, Load, Mark, Member, Pick, Request, Standing,
-    Store,
+    Attempt, Candidate, Claim, Free, Listing, Load, Mark, Member, Pick, Request, Standing, Store,
 };
 
 /// Defines a test for each rule of the contract, given the test attribute and a [`Backend`].
@@ -310,7 +308,7 @@ impl Client {
         self.look().await.rows.into_iter().find(|row| &*row.key == key).expect("the row is listed")
     }
 
-    async fn declare(&self, key: &str, target: impl Into<crate::row::Target>) -> RowId {
+    async fn declare(&self, key: &str, target: impl Into<crate::model::Target>) -> RowId {
         self.put(key, |row| row.target(target)).await
     }
 

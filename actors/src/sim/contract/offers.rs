@@ -7,9 +7,9 @@ use tokio::time::{Instant, sleep};
 use super::{Backend, Client, KIND, candidate, clients};
 use crate::Error;
 use crate::messages::Move;
-use crate::pass::StopReason::{self, Failing, Moved, Rebalance};
-use crate::row::{RowId, Target};
-use crate::store::{Arrival, Candidate, Claim, LeaseId, OFFER_TIME, Offer, Offers, Vacancy};
+use crate::model::StopReason::{self, Failing, Moved, Rebalance};
+use crate::model::{LeaseId, RowId, Target};
+use crate::store::{Arrival, Candidate, Claim, OFFER_TIME, Offer, Offers, Vacancy};
 
 impl Client {
     fn batch(&self, rows: &[RowId], to: &Self, reason: StopReason) -> Offers {

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{Backend, Client, HOUR, KIND};
 use crate::messages::{Remove, Wake};
-use crate::row::Target;
+use crate::model::Target;
 use crate::store::{Claim, Mark, Past, Record, Report};
 
 /// More than any test takes between two calls.

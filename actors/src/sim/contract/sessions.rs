@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::{Backend, Client, clients};
-use crate::store::{Request, Session, Sighting, Sightings, Standing, Vantage};
+use crate::store::{ObserverConnection, Request, Session, SessionState, SessionStates, Standing};
 
 const GRACE: Duration = Duration::from_millis(1500);
 
@@ -19,44 +19,44 @@ impl Client {
         session
     }
 
-    async fn sightings(&self) -> Sightings {
-        self.store.look_at_sessions().await.unwrap().expect("there is no pooler")
+    async fn session_states(&self) -> SessionStates {
+        self.store.read_sessions().await.unwrap().expect("there is no pooler")
     }
 
     /// Waits until the only watched session is gone, which takes a real server a moment.
-    async fn sees_it_gone(&self) -> Vantage {
+    async fn sees_it_gone(&self) -> ObserverConnection {
         for _ in 0..3000 {
-            let Sightings { vantage, sessions } = self.sightings().await;
-            if matches!(sessions[..], [Sighting { is_open: false, .. }]) {
-                return vantage;
+            let SessionStates { observer, sessions } = self.session_states().await;
+            if matches!(sessions[..], [SessionState { is_open: false, .. }]) {
+                return observer;
             }
             sleep(Duration::from_millis(20)).await;
         }
-        panic!("the session is not gone: {:?}", self.sightings().await);
+        panic!("the session is not gone: {:?}", self.session_states().await);
     }
 
     async fn ends(&self, holder: &Self, number: u64) -> bool {
-        let vantage = self.sightings().await.vantage;
-        self.store.end_abandoned(&vantage, holder.lease, number).await.unwrap()
+        let observer = self.session_states().await.observer;
+        self.store.end_lease_if_session_closed(&observer, holder.lease, number).await.unwrap()
     }
 }
 
 /// A reconcile that asks for it sees the same as a look, and from the same place.
 pub async fn a_recorded_session_is_seen_open_and_then_gone(backend: &impl Backend) {
     let [holder, witness] = clients(backend).await;
-    assert_eq!(witness.sightings().await.sessions, []);
+    assert_eq!(witness.session_states().await.sessions, []);
     let session = holder.renew_on(1, Some(GRACE)).await;
     assert!(session.renew(holder.lease, 1, Some(GRACE)).await.unwrap());
     assert_eq!(witness.members().await[0].renewals, 2);
 
-    let open = witness.sightings().await;
-    let expected = Sighting { lease: holder.lease, number: 1, grace: GRACE, is_open: true };
+    let open = witness.session_states().await;
+    let expected = SessionState { lease: holder.lease, number: 1, grace: GRACE, is_open: true };
     assert_eq!(open.sessions, [expected]);
     let request = Request { sessions: true, ..witness.request() };
     assert_eq!(witness.store.reconcile(&request).await.unwrap().sessions.as_ref(), Some(&open));
     assert_eq!(witness.look().await.sessions, None);
     drop(session);
-    assert_eq!(witness.sees_it_gone().await, open.vantage);
+    assert_eq!(witness.sees_it_gone().await, open.observer);
 }
 
 /// It never revives, and its rows are free at once.
@@ -98,8 +98,8 @@ pub async fn a_late_renewal_does_not_put_an_earlier_session_back(backend: &impl 
     let [holder, witness] = clients(backend).await;
     let _later = holder.renew_on(2, Some(GRACE)).await;
     drop(holder.renew_on(1, Some(GRACE)).await);
-    let expected = Sighting { lease: holder.lease, number: 2, grace: GRACE, is_open: true };
-    assert_eq!(witness.sightings().await.sessions, [expected]);
+    let expected = SessionState { lease: holder.lease, number: 2, grace: GRACE, is_open: true };
+    assert_eq!(witness.session_states().await.sessions, [expected]);
 }
 
 /// Such are the leases with no `crash_grace`, and those behind a pooler.
@@ -108,7 +108,7 @@ pub async fn a_lease_whose_session_is_not_watched_is_never_ended(backend: &impl 
     drop(pooled.renew_on(1, Some(GRACE)).await);
     witness.sees_it_gone().await;
     drop(pooled.renew_on(2, None).await);
-    assert_eq!(witness.sightings().await.sessions, []);
+    assert_eq!(witness.session_states().await.sessions, []);
     for (holder, number) in [(&plain, 0), (&pooled, 1), (&pooled, 2)] {
         assert!(!witness.ends(holder, number).await);
     }
@@ -119,9 +119,11 @@ pub async fn a_last_look_from_elsewhere_ends_nothing(backend: &impl Backend) {
     let [holder, witness, other] = clients(backend).await;
     drop(holder.renew_on(1, Some(GRACE)).await);
     let own = witness.sees_it_gone().await;
-    let earlier_run = Vantage { server_run: "earlier".into(), ..own.clone() };
-    for vantage in [other.sees_it_gone().await, earlier_run] {
-        assert!(!witness.store.end_abandoned(&vantage, holder.lease, 1).await.unwrap());
+    let earlier_run = ObserverConnection { server_run: "earlier".into(), ..own.clone() };
+    for observer in [other.sees_it_gone().await, earlier_run] {
+        assert!(
+            !witness.store.end_lease_if_session_closed(&observer, holder.lease, 1).await.unwrap()
+        );
     }
-    assert!(witness.store.end_abandoned(&own, holder.lease, 1).await.unwrap());
+    assert!(witness.store.end_lease_if_session_closed(&own, holder.lease, 1).await.unwrap());
 }

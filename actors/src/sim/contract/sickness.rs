@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::reports::failed;
 use super::{Backend, Client, HOUR, KIND, OTHER, clients};
 use crate::messages::Move;
-use crate::pass::StopReason::Failing;
+use crate::model::StopReason::Failing;
 use crate::store::KindHealth::{Healthy, Sick};
 use crate::store::{Arrival, Claim, Record};
 

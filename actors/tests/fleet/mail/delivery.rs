@@ -153,7 +153,7 @@ fn a_pass_that_goes_on_gets_mail_again_whose_fenced_answer_a_restore_undid() {
             async move {
                 while let Ok((mail, body)) = receive(&pass).await {
                     seen.add(body);
-                    db.fence(pass.hold().token)
+                    db.fence(pass.claim().token)
                         .unwrap()
                         .commit_answer(mail.id, &Answer::Reply("0".into()));
                     mail.note_fenced_answer();

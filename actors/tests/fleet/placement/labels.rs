@@ -1,7 +1,6 @@
 //! Eligibility, and balance across scopes and labels.
 
-use pgfleet_actors::pass::StopReason;
-use pgfleet_actors::row::Target;
+use pgfleet_actors::model::{StopReason, Target};
 
 use super::*;
 

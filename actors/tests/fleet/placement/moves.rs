@@ -2,7 +2,7 @@
 
 use pgfleet_actors::Error;
 use pgfleet_actors::messages::Move;
-use pgfleet_actors::pass::StopReason;
+use pgfleet_actors::model::StopReason;
 
 use super::*;
 

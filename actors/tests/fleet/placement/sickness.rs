@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pgfleet_actors::RetryAfter;
-use pgfleet_actors::pass::Pass;
 use pgfleet_actors::sim::Step;
 use pgfleet_actors::store::KindHealth;
+use pgfleet_actors::worker::WorkerContext;
 
 use super::*;
 
@@ -15,8 +15,8 @@ use super::*;
 fn break_on(w: &World, bad: &'static str, in_constructor: bool) -> Arc<AtomicBool> {
     let (db, mended) = (w.db.clone(), Arc::new(AtomicBool::new(false)));
     let is_mended = mended.clone();
-    let script = move |pass: Pass, _| {
-        let is_bad = db.name_of(pass.hold().lease.id).is_some_and(|name| name.starts_with(bad));
+    let script = move |pass: WorkerContext, _| {
+        let is_bad = db.name_of(pass.claim().lease.id).is_some_and(|name| name.starts_with(bad));
         std::future::ready(if is_bad && !is_mended.load(Relaxed) {
             Err("boom".into())
         } else {
@@ -226,7 +226,7 @@ fn a_long_running_pass_that_says_it_is_healthy_shows_who_is_sick_and_passes_a_tr
         let (db, mended) = (w.db.clone(), Arc::new(AtomicBool::new(false)));
         let is_mended = mended.clone();
         w.app.on_tick(move |pass, _| {
-            let is_on_a = db.name_of(pass.hold().lease.id).is_some_and(|name| name == "a");
+            let is_on_a = db.name_of(pass.claim().lease.id).is_some_and(|name| name == "a");
             let fails = is_on_a && !is_mended.load(Relaxed);
             async move {
                 if fails {

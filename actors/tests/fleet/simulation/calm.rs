@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use pgfleet_actors::messages::Declare;
-use pgfleet_actors::row::{MANAGER_KIND, Target};
+use pgfleet_actors::model::{MANAGER_KIND, Target};
 use pgfleet_actors::store::KindHealth;
 use pgfleet_actors::{Health, ReplicaState};
 use tokio::time::{Instant, sleep_until};

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use pgfleet_actors::command::Command;
 use pgfleet_actors::messages::{
     Declare, Drain, Reconcile, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake,
 };
-use pgfleet_actors::row::{MANAGER_KIND, RowId, Target};
+use pgfleet_actors::model::{MANAGER_KIND, RowId, Target};
+use pgfleet_actors::store::command::Command;
 use pgfleet_actors::{Error, Kind, ManagerConfig, RetryPolicy, RunnerConfig};
 use tokio::time::Instant;
 

@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use pgfleet_actors::Error;
-use pgfleet_actors::mail::{Answer, Answered, MailId, Taken, receive, try_receive};
+use pgfleet_actors::mail::{Taken, receive, try_receive};
 use pgfleet_actors::messages::{Ask, Tell};
-use pgfleet_actors::pass::{Pass, StopReason};
-use pgfleet_actors::row::{MANAGER_KIND, Row, RowId};
+use pgfleet_actors::model::{MANAGER_KIND, Row, RowId, StopReason};
 use pgfleet_actors::sim::Database;
+use pgfleet_actors::store::{Answer, Answered, MailId};
+use pgfleet_actors::worker::WorkerContext;
 use tokio::time::Instant;
 
 use super::calm::ensure;
@@ -116,10 +117,10 @@ impl Mail {
     }
 
     /// A pass's dealings with its mail. A long-running one goes on until it is told to stop.
-    pub async fn serve(&self, pass: &Pass) -> Outcome {
+    pub async fn serve(&self, pass: &WorkerContext) -> Outcome {
         let mut taken = BTreeSet::new();
         loop {
-            let next = match &*pass.hold().kind {
+            let next = match &*pass.claim().kind {
                 ENDLESS => receive(pass).await.map(Some),
                 _ => try_receive(pass).await,
             };
@@ -139,7 +140,7 @@ impl Mail {
             let reply = Answer::Reply(body.to_string().into());
             match roll {
                 // A long-running pass that ends stays down until its next tick.
-                0 if &*pass.hold().kind != ENDLESS => return Ok(()),
+                0 if &*pass.claim().kind != ENDLESS => return Ok(()),
                 0 | 1 => return Err("it failed on mail".into()),
                 2 => mail.answer(Answer::Refusal(body.to_string().into())).await?,
                 3 => {
@@ -152,9 +153,9 @@ impl Mail {
         }
     }
 
-    fn check(&self, pass: &Pass, mail: &Taken, body: usize, taken: &mut BTreeSet<MailId>) {
+    fn check(&self, pass: &WorkerContext, mail: &Taken, body: usize, taken: &mut BTreeSet<MailId>) {
         self.count("mail taken");
-        let hold = pass.hold();
+        let hold = pass.claim();
         self.require(hold.slot == Some(0), "went to another slot than 0", body);
         self.require(
             taken.insert(mail.id) || self.app.restores() > 0,
@@ -186,8 +187,14 @@ impl Mail {
         self.require(!overtakes, "overtook earlier mail", body);
     }
 
-    fn answer_fenced(&self, pass: &Pass, mail: &Taken, body: usize, reply: &Answer) -> Outcome {
-        match self.db.fence(pass.hold().token).map(|fence| fence.commit_answer(mail.id, reply)) {
+    fn answer_fenced(
+        &self,
+        pass: &WorkerContext,
+        mail: &Taken,
+        body: usize,
+        reply: &Answer,
+    ) -> Outcome {
+        match self.db.fence(pass.claim().token).map(|fence| fence.commit_answer(mail.id, reply)) {
             Some(Answered::Stored) => {
                 self.count("mail answered in a fenced transaction");
                 mail.note_fenced_answer();

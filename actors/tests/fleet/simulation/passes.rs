@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use pgfleet_actors::RetryAfter;
-use pgfleet_actors::pass::{Pass, StopReason};
-use pgfleet_actors::row::Token;
+use pgfleet_actors::model::{StopReason, Token};
 use pgfleet_actors::sim::Database;
+use pgfleet_actors::worker::WorkerContext;
 use tokio::time::{Instant, timeout};
 
 use super::mail::Mail;
@@ -109,14 +109,14 @@ impl Passes {
         Ok(())
     }
 
-    async fn tick(self, pass: Pass) -> Outcome {
+    async fn tick(self, pass: WorkerContext) -> Outcome {
         self.count("passes");
-        let token = pass.hold().token;
+        let token = pass.claim().token;
         if self.state().named.remove(&token).is_some_and(|at| Instant::now() < at) {
-            self.app.violated(format!("a pass came before its named retry: {:?}", pass.hold()));
+            self.app.violated(format!("a pass came before its named retry: {:?}", pass.claim()));
         }
-        let replica = self.db.name_of(pass.hold().lease.id).unwrap_or_default();
-        if self.state().broken.contains(&(replica, pass.hold().kind.to_string())) {
+        let replica = self.db.name_of(pass.claim().lease.id).unwrap_or_default();
+        if self.state().broken.contains(&(replica, pass.claim().kind.to_string())) {
             return Err("it always fails here".into());
         }
         match self.roll() {
@@ -142,8 +142,8 @@ impl Passes {
     }
 
     /// A fenced transaction whose commit takes a while.
-    async fn write(&self, pass: &Pass, takes: Duration) -> Outcome {
-        let hold = pass.hold();
+    async fn write(&self, pass: &WorkerContext, takes: Duration) -> Outcome {
+        let hold = pass.claim();
         let fence = self.db.fence(hold.token);
         if !takes.is_zero() {
             sleep(takes).await;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pgfleet_actors::messages::{Declare, Move};
-use pgfleet_actors::row::{Labels, Row};
+use pgfleet_actors::model::{Labels, Row};
 use pgfleet_actors::sim::Holding;
 use pgfleet_actors::store::{Arrival, KindHealth, Member};
 use pgfleet_actors::{Error, Kind};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use pgfleet_actors::ReplicaState;
 use pgfleet_actors::messages::{Declare, GetStatus};
-use pgfleet_actors::row::{MANAGER_KIND, RowId};
+use pgfleet_actors::model::{MANAGER_KIND, RowId};
 use pgfleet_actors::sim::Backup;
 use tokio::time::Instant;
 

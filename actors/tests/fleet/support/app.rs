@@ -9,10 +9,9 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use pgfleet_actors::BoxError;
-use pgfleet_actors::pass::{Factory, Pass, Runner, StopReason};
-use pgfleet_actors::row::Token;
+use pgfleet_actors::model::{LeaseId, StopReason, Token};
 use pgfleet_actors::sim::{Backup, Database, Step};
-use pgfleet_actors::store::LeaseId;
+use pgfleet_actors::worker::{Factory, Runner, WorkerContext};
 use tokio::time::{Instant, sleep};
 
 use super::process::Process;
@@ -22,7 +21,7 @@ pub type Outcome = Result<(), BoxError>;
 /// A process, a kind and a key.
 type Identity = (u64, Arc<str>, Arc<str>);
 
-type Script = Arc<dyn Fn(Pass, usize) -> BoxFuture<'static, Outcome> + Send + Sync>;
+type Script = Arc<dyn Fn(WorkerContext, usize) -> BoxFuture<'static, Outcome> + Send + Sync>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum What {
@@ -92,7 +91,7 @@ impl App {
     }
 
     /// Scripts every pass. The number counts the passes of its key, from 0.
-    pub fn on_tick<F>(&self, script: impl Fn(Pass, usize) -> F + Send + Sync + 'static)
+    pub fn on_tick<F>(&self, script: impl Fn(WorkerContext, usize) -> F + Send + Sync + 'static)
     where
         F: Future<Output = Outcome> + Send + 'static,
     {
@@ -100,7 +99,7 @@ impl App {
     }
 
     /// Scripts every build, in the same way.
-    pub fn on_build<F>(&self, script: impl Fn(Pass, usize) -> F + Send + Sync + 'static)
+    pub fn on_build<F>(&self, script: impl Fn(WorkerContext, usize) -> F + Send + Sync + 'static)
     where
         F: Future<Output = Outcome> + Send + 'static,
     {
@@ -248,40 +247,40 @@ struct Code {
 }
 
 impl Code {
-    fn note(&self, pass: &Pass, what: What) {
-        let (hold, replica) = (pass.hold(), self.process.name.clone());
+    fn note(&self, pass: &WorkerContext, what: What) {
+        let (hold, replica) = (pass.claim(), self.process.name.clone());
         let (kind, key, token) = (hold.kind.clone(), hold.key.as_str().into(), hold.token);
         self.app.state().notes.push(Note { at: Instant::now(), replica, kind, key, token, what });
     }
 
-    fn require(&self, holds: bool, pass: &Pass, otherwise: &str) {
-        if !holds && !self.app.state().revoked.contains(&pass.hold().token) {
-            self.app.violated(format!("{}: {otherwise}: {:?}", self.process.name, pass.hold()));
+    fn require(&self, holds: bool, pass: &WorkerContext, otherwise: &str) {
+        if !holds && !self.app.state().revoked.contains(&pass.claim().token) {
+            self.app.violated(format!("{}: {otherwise}: {:?}", self.process.name, pass.claim()));
         }
     }
 
     /// Whether a restore took the claim or its lease away, and the replica need not know yet.
-    fn is_excused(&self, pass: &Pass) -> bool {
-        let hold = pass.hold();
+    fn is_excused(&self, pass: &WorkerContext) -> bool {
+        let hold = pass.claim();
         self.process.grace.lasts()
             && (self.app.state().lost.contains(&hold.token) || !self.app.db.is_live(hold.lease.id))
     }
 
-    fn identity(&self, pass: &Pass) -> Identity {
-        (self.process.id, pass.hold().kind.clone(), pass.hold().key.as_str().into())
+    fn identity(&self, pass: &WorkerContext) -> Identity {
+        (self.process.id, pass.claim().kind.clone(), pass.claim().key.as_str().into())
     }
 
-    async fn run(&self, pass: &Pass, is_tick: bool) -> Outcome {
+    async fn run(&self, pass: &WorkerContext, is_tick: bool) -> Outcome {
         let (script, nth) = {
             let mut state = self.app.state();
-            let count = &mut state.counts.entry(pass.hold().key.as_str().into()).or_default()
+            let count = &mut state.counts.entry(pass.claim().key.as_str().into()).or_default()
                 [usize::from(is_tick)];
             let nth = std::mem::replace(count, *count + 1);
             (if is_tick { state.on_tick.clone() } else { state.on_build.clone() }, nth)
         };
         let mut body =
             script.map_or_else(|| async { Ok(()) }.boxed(), |run| run(pass.clone(), nth));
-        let (db, hold) = (&self.app.db, pass.hold());
+        let (db, hold) = (&self.app.db, pass.claim());
         poll_fn(|cx| {
             std::task::ready!(self.process.passes.poll_open(cx));
             let void = self.app.state().void_leases.contains(&hold.lease.id);
@@ -306,10 +305,10 @@ impl Code {
 }
 
 impl Factory for Code {
-    fn build(&self, pass: Pass) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
+    fn build(&self, pass: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
         Box::pin(async move {
             self.run(&pass, false).await.inspect_err(|_| self.note(&pass, What::BuildFailed))?;
-            let token = pass.hold().token;
+            let token = pass.claim().token;
             let is_alone = self.app.state().workers.insert(self.identity(&pass), token).is_none();
             self.require(is_alone, &pass, "a row has two workers in one process");
             self.note(&pass, What::Built(pass.config().into()));
@@ -324,7 +323,7 @@ impl Factory for Code {
 
 struct Worker {
     code: Code,
-    pass: Pass,
+    pass: WorkerContext,
 }
 
 /// Notes the end of a pass, however it comes.
@@ -338,7 +337,7 @@ impl Drop for Running<'_> {
 }
 
 impl Runner for Worker {
-    fn tick(&mut self, pass: Pass) -> BoxFuture<'_, Outcome> {
+    fn tick(&mut self, pass: WorkerContext) -> BoxFuture<'_, Outcome> {
         Box::pin(async move {
             self.code.note(&pass, What::Began);
             let mut running = Running(self, What::Cut);
@@ -365,7 +364,7 @@ impl Drop for Worker {
         code.app.state().workers.remove(&code.identity(pass));
         code.note(pass, What::Dropped);
         // Only an expiry or a restore may take a claim from a worker, which cannot help either.
-        let hold = pass.hold();
+        let hold = pass.claim();
         let lost = code.app.state().lost.contains(&hold.token);
         let in_order = lost || db.stands(hold.token) || !db.is_live(hold.lease.id);
         code.require(in_order, pass, "a claim was released before its worker was dropped");

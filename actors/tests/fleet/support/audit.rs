@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pgfleet_actors::row::{Labels, MANAGER_KIND, Row, Token};
+use pgfleet_actors::model::{Labels, MANAGER_KIND, Row, Token};
 use pgfleet_actors::sim::{Database, Entry, Holding, Step, Terms};
 
 #[derive(Default)]

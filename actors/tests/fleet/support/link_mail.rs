@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use pgfleet_actors::Error;
-use pgfleet_actors::mail::{
+use pgfleet_actors::store::{
     Answered, Answering, AskProblem, AskerId, MailId, MailStore, NewAsk, Page, Read, Replies,
     SentAsk,
 };

@@ -17,10 +17,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pgfleet_actors::command::Command;
 use pgfleet_actors::messages::Declare;
-use pgfleet_actors::row::{Labels, MANAGER_KIND};
+use pgfleet_actors::model::{Labels, MANAGER_KIND};
 use pgfleet_actors::sim::{Database, Entry, Holding, Step};
+use pgfleet_actors::store::command::Command;
 use pgfleet_actors::{Kind, ManagerConfig, RunnerConfig, Setup};
 use tokio::runtime::{Builder, Handle};
 use tokio::task::LocalSet;

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pgfleet_actors::Error;
-use pgfleet_actors::store::{LeaseId, Session, Sightings, Store, Vantage};
+use pgfleet_actors::model::LeaseId;
+use pgfleet_actors::store::{ObserverConnection, Session, SessionStates, Store};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -83,24 +84,28 @@ impl Link {
     }
 
     /// Makes a look one from the connection that the link had when it was sent.
-    pub(super) fn seen_from(&self, connection: u64, look: Option<Sightings>) -> Option<Sightings> {
+    pub(super) fn seen_from(
+        &self,
+        connection: u64,
+        look: Option<SessionStates>,
+    ) -> Option<SessionStates> {
         let mut look = look.filter(|_| !self.connections.is_pooled.get())?;
-        self.connections.inner.set(std::mem::replace(&mut look.vantage.connection, connection));
+        self.connections.inner.set(std::mem::replace(&mut look.observer.connection, connection));
         Some(look)
     }
 
     pub(super) async fn look_a_last_time(
         self: Rc<Self>,
-        vantage: Vantage,
+        observer: ObserverConnection,
         lease: LeaseId,
         number: u64,
     ) -> Result<bool, Error> {
         let link = self.clone();
         let look = async move |store: Rc<dyn Store>| {
             let Connections { reconcile, inner, .. } = &link.connections;
-            let ended = vantage.connection == reconcile.get()
-                && (store.end_abandoned(
-                    &Vantage { connection: inner.get(), ..vantage },
+            let ended = observer.connection == reconcile.get()
+                && (store.end_lease_if_session_closed(
+                    &ObserverConnection { connection: inner.get(), ..observer },
                     lease,
                     number,
                 ))

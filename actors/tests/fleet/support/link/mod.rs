@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use pgfleet_actors::Error;
-use pgfleet_actors::row::Token;
+use pgfleet_actors::model::{LeaseId, Token};
 use pgfleet_actors::sim::Database;
-use pgfleet_actors::store::{LeaseId, Run, Store, Summary};
+use pgfleet_actors::store::{Run, Store, Summary};
 use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, sleep_until};
 

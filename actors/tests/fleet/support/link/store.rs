@@ -6,13 +6,12 @@ use std::rc::Rc;
 use async_trait::async_trait;
 use futures_util::stream::{LocalBoxStream, StreamExt};
 use pgfleet_actors::Error;
-use pgfleet_actors::command::Command;
-use pgfleet_actors::pass::StopReason;
-use pgfleet_actors::row::{RowId, Token};
+use pgfleet_actors::model::{LeaseId, RowId, StopReason, Token};
+use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, LeaseId, Listing, Notification,
-    Offered, Offers, Report, Request, Run, Session, Sightings, Standing, Store, Summary, Vantage,
-    Versions,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, Listing, Notification,
+    ObserverConnection, Offered, Offers, Report, Request, Run, Session, SessionStates, Standing,
+    Store, Summary, Versions,
 };
 use tokio::time::Instant;
 
@@ -37,19 +36,19 @@ impl Store for Link {
         self.this.upgrade().unwrap().connect().await
     }
 
-    async fn look_at_sessions(&self) -> Result<Option<Sightings>, Error> {
+    async fn read_sessions(&self) -> Result<Option<SessionStates>, Error> {
         let connection = self.connections.reconcile.get();
-        let look = self.send(Call::Look, async |store| store.look_at_sessions().await).await?;
+        let look = self.send(Call::Look, async |store| store.read_sessions().await).await?;
         Ok(self.seen_from(connection, look))
     }
 
-    async fn end_abandoned(
+    async fn end_lease_if_session_closed(
         &self,
-        vantage: &Vantage,
+        observer: &ObserverConnection,
         lease: LeaseId,
         number: u64,
     ) -> Result<bool, Error> {
-        self.this.upgrade().unwrap().look_a_last_time(vantage.clone(), lease, number).await
+        self.this.upgrade().unwrap().look_a_last_time(observer.clone(), lease, number).await
     }
 
     async fn drain(&self, lease: LeaseId) -> Result<(), Error> {

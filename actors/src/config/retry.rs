@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::row::check_period;
+use crate::model::check_period;
 
 /// A delay that starts at `base` and doubles with each failure in a row, up to `cap`.
 ///

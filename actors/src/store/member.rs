@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::row::Labels;
-use crate::store::LeaseId;
+use crate::model::{Labels, LeaseId};
 
 /// A live replica, of any scope, that is neither standing by nor draining.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use crate::row::Token;
-use crate::run::Run;
-use crate::store::Mark;
+use crate::model::Token;
+use crate::store::{Mark, Run};
 
 /// What an instance has to store.
 #[derive(Clone, Debug, PartialEq, Eq)]

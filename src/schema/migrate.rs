@@ -7,10 +7,11 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-use super::lane::{Connection, NO_TRANSACTION_TIMEOUT, Source, silence};
+use super::Schema;
 use super::script::{self, LATEST, OlderReplicas};
-use super::{Schema, translate};
 use crate::Error;
+use crate::store::lane::{Connection, NO_TRANSACTION_TIMEOUT, Source, silence};
+use crate::store::translate;
 
 /// How long the server has to say which version the schema is at.
 const VERSION_DEADLINE: Duration = Duration::from_secs(10);
@@ -26,7 +27,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 const OLDER_REPLICAS_RUN: &str = "PF010";
 
 /// Checks the schema, and migrates it if that is needed. With `None` it may not migrate.
-pub(super) async fn prepare(
+pub(crate) async fn prepare(
     source: &Source,
     schema: &Schema,
     migrate: Option<OlderReplicas>,
@@ -61,7 +62,7 @@ pub async fn drain_and_migrate(fleet: crate::Builder) -> Result<(), Error> {
 
 /// Says so if a statement failed because a restore has taken the schema back to an older version,
 /// or a later library has migrated it. It is not migrated from here, as that restore may still be under way.
-pub(super) async fn explain(source: &Source, schema: &Schema, error: Error) -> Error {
+pub(crate) async fn explain(source: &Source, schema: &Schema, error: Error) -> Error {
     if matches!(error, Error::Unavailable(_)) {
         return error;
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::Error;
-use crate::store::LeaseId;
+use crate::model::LeaseId;
 
 /// A connection on which a replica renews its lease, and whose end other replicas can see.
 ///
@@ -35,16 +35,16 @@ pub trait Session {
 
 /// One look at the sessions that the live leases have recorded.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sightings {
+pub struct SessionStates {
     /// Where the look was made from.
-    pub vantage: Vantage,
+    pub observer: ObserverConnection,
     /// One for each lease whose session is watched.
-    pub sessions: Vec<Sighting>,
+    pub sessions: Vec<SessionState>,
 }
 
 /// Where a witness looks from. Looks from different ones say nothing when taken together.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Vantage {
+pub struct ObserverConnection {
     /// Names the witness's own connection.
     pub connection: u64,
     /// Changes whenever the database may have gone back in time.
@@ -53,7 +53,7 @@ pub struct Vantage {
 
 /// What a look found of one lease's session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sighting {
+pub struct SessionState {
     /// The lease.
     pub lease: LeaseId,
     /// The number of the session that it has recorded.

@@ -1,5 +1,14 @@
 //! The one trait through which the actors reach the database, and the values that cross it.
 
+mod audit;
+pub mod command;
+mod mail;
+mod member;
+mod report;
+mod run;
+mod session;
+mod summary;
+
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,17 +17,16 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::stream::LocalBoxStream;
 
+pub use self::audit::*;
+use self::command::Command;
+pub use self::mail::*;
+pub use self::member::*;
+pub use self::report::*;
+pub use self::run::*;
+pub use self::session::*;
+pub use self::summary::*;
 use crate::Error;
-pub use crate::audit::{ClaimsChecksum, FreedCount, Versions};
-use crate::command::Command;
-use crate::mail::{MailId, MailStore};
-pub use crate::member::{KindHealth, Load, Member};
-use crate::pass::StopReason;
-pub use crate::report::{Record, Report};
-use crate::row::{Details, Labels, Row, RowId, Token};
-pub use crate::run::{Fired, Run, RunOutcome};
-pub use crate::session::{Session, Sighting, Sightings, Vantage};
-pub use crate::summary::{KindSummary, Summary, Totals};
+use crate::model::{Details, Labels, LeaseId, Row, RowId, StopReason, Token};
 
 /// How long a free slot is left for the replica that it is offered to, or whose part it is.
 pub const OFFER_TIME: Duration = Duration::from_secs(2);
@@ -46,13 +54,13 @@ pub trait Store: MailStore {
     async fn open_session(&self) -> Result<Rc<dyn Session>, Error>;
 
     /// Looks at the leases' sessions, as a reconcile can. `None` behind a pooler.
-    async fn look_at_sessions(&self) -> Result<Option<Sightings>, Error>;
+    async fn read_sessions(&self) -> Result<Option<SessionStates>, Error>;
 
     /// Ends a live lease, and frees its claims as a sweep does, if the session with this number is
-    /// its recorded one and is gone, and the store still looks from `vantage`. Returns whether it did.
-    async fn end_abandoned(
+    /// its recorded one and is gone, and the store still looks from `observer`. Returns whether it did.
+    async fn end_lease_if_session_closed(
         &self,
-        vantage: &Vantage,
+        observer: &ObserverConnection,
         lease: LeaseId,
         number: u64,
     ) -> Result<bool, Error>;
@@ -162,13 +170,9 @@ pub enum Notification {
     ForLease(LeaseId),
     /// A row that this lease holds was asked something.
     Ask(LeaseId),
-    /// The asker with this [address](crate::mail::AskerId::address) has a reply.
+    /// The asker with this [address](crate::store::AskerId::address) has a reply.
     Reply(u32),
 }
-
-/// Names a lease. A later lease has a higher id.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
-pub struct LeaseId(pub i64);
 
 /// A replica that asks for a lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -267,7 +271,7 @@ pub struct Listing {
     /// or if they or their loads changed.
     pub members: Option<Vec<Member>>,
     /// The leases' sessions, if they were asked for and the store is not behind a pooler.
-    pub sessions: Option<Sightings>,
+    pub sessions: Option<SessionStates>,
 }
 
 /// What [`Store::find_free`] found.

@@ -71,8 +71,8 @@ pub(super) struct Cell {
     pub(super) health: KindHealth,
 }
 
-/// Members are named by their place in the view's list, and kinds by [`Board::column`].
-pub(super) struct Board<'a> {
+/// Members are named by their place in the view's list, and kinds by [`LoadTable::column`].
+pub(super) struct LoadTable<'a> {
     pub(super) view: View<'a>,
     pub(super) me: usize,
     /// Each member's slots of all kinds, over its size.
@@ -81,7 +81,7 @@ pub(super) struct Board<'a> {
     columns: Vec<Vec<Cell>>,
 }
 
-impl<'a> Board<'a> {
+impl<'a> LoadTable<'a> {
     /// `None` if this replica is not among the members.
     pub(super) fn new(view: View<'a>) -> Option<Self> {
         let me = view.members.iter().position(|member| member.lease == view.me)?;

@@ -1,7 +1,7 @@
 //! The witness's side of `crash_grace`: ending the lease of a replica whose session has gone.
 //!
 //! A witness must see a session open, then gone, and then still gone when its holder's grace has
-//! passed, all from one [`Vantage`]. An event that closes every connection closes the witness's too,
+//! passed, all from one [`ObserverConnection`]. An event that closes every connection closes the witness's too,
 //! so it ends no lease, in whatever order the replicas come back.
 //!
 //! The first two looks come with reconciles. A standby makes none, and so looks on a timer. The
@@ -15,12 +15,13 @@ use tokio::time::Instant;
 use super::Manager;
 use super::reconcile::Notified;
 use crate::ReplicaState;
-use crate::alarm::earliest;
-use crate::store::{LeaseId, Notification, Sighting, Sightings, Vantage};
+use crate::model::LeaseId;
+use crate::replica::alarm::earliest;
+use crate::store::{Notification, ObserverConnection, SessionState, SessionStates};
 
 #[derive(Default)]
-pub(super) struct Witness {
-    vantage: Option<Vantage>,
+pub(super) struct CrashWatch {
+    observer: Option<ObserverConnection>,
     /// The leases whose present sessions it has seen open.
     watched: BTreeMap<LeaseId, Watched>,
     /// When a standby next looks, unless a listing comes first.
@@ -36,15 +37,15 @@ struct Watched {
     is_tried: bool,
 }
 
-impl Witness {
+impl CrashWatch {
     /// Takes in a look. `now` must be after its answer came, so that no grace is cut short.
-    fn saw(&mut self, vantage: Vantage, sessions: &[Sighting], now: Instant) {
+    fn saw(&mut self, observer: ObserverConnection, sessions: &[SessionState], now: Instant) {
         let mut earlier = std::mem::take(&mut self.watched);
-        if self.vantage.as_ref() != Some(&vantage) {
+        if self.observer.as_ref() != Some(&observer) {
             earlier.clear();
         }
-        self.vantage = Some(vantage);
-        for &Sighting { lease, number, grace, is_open } in sessions {
+        self.observer = Some(observer);
+        for &SessionState { lease, number, grace, is_open } in sessions {
             let grace_ends = match earlier.remove(&lease).filter(|seen| seen.number == number) {
                 _ if is_open => None,
                 Some(seen) => seen.grace_ends.or(now.checked_add(grace)),
@@ -55,13 +56,13 @@ impl Witness {
     }
 
     /// The leases and sessions whose last look is due. One that fails is due again after the next look.
-    fn take_due(&mut self, now: Instant) -> Vec<(Vantage, LeaseId, u64)> {
-        let Some(vantage) = &self.vantage else { return Vec::new() };
+    fn take_due(&mut self, now: Instant) -> Vec<(ObserverConnection, LeaseId, u64)> {
+        let Some(observer) = &self.observer else { return Vec::new() };
         let due =
             self.watched.iter_mut().filter(|(_, seen)| seen.due().is_some_and(|at| at <= now));
         due.map(|(&lease, seen)| {
             seen.is_tried = true;
-            (vantage.clone(), lease, seen.number)
+            (observer.clone(), lease, seen.number)
         })
         .collect()
     }
@@ -78,7 +79,10 @@ impl Watched {
 }
 
 impl Manager {
-    pub(super) fn take_sightings(&mut self, Sightings { vantage, mut sessions }: Sightings) {
+    pub(super) fn take_sightings(
+        &mut self,
+        SessionStates { observer, mut sessions }: SessionStates,
+    ) {
         let (replica, now) = (&self.replica, Instant::now());
         if let Some(lease) = &self.lease {
             // The server may have closed this replica's own session without its hearing of that.
@@ -88,8 +92,8 @@ impl Manager {
                 }
             }
         }
-        self.witness.saw(vantage, &sessions, now);
-        self.witness.next_look = Some(now + replica.jitter(replica.config.reconcile_interval));
+        self.crash_watch.saw(observer, &sessions, now);
+        self.crash_watch.next_look = Some(now + replica.jitter(replica.config.reconcile_interval));
     }
 
     /// Sends the looks that are due, and sets the alarm for the next.
@@ -98,34 +102,34 @@ impl Manager {
             return;
         }
         let now = Instant::now();
-        for (vantage, lease, number) in self.witness.take_due(now) {
-            self.look_a_last_time(vantage, lease, number, ctx);
+        for (observer, lease, number) in self.crash_watch.take_due(now) {
+            self.look_a_last_time(observer, lease, number, ctx);
         }
-        let looks = self.state == ReplicaState::Standby && !self.witness.is_looking;
-        let mut next_look = looks.then(|| self.witness.next_look.unwrap_or(now));
+        let looks = self.state == ReplicaState::Standby && !self.crash_watch.is_looking;
+        let mut next_look = looks.then(|| self.crash_watch.next_look.unwrap_or(now));
         if next_look.take_if(|at| *at <= now).is_some() {
             self.look_from_standby(ctx);
         }
-        if let Some(at) = earliest([self.witness.next_due(), next_look]) {
+        if let Some(at) = earliest([self.crash_watch.next_due(), next_look]) {
             self.alarm.set(at, ctx);
         }
     }
 
     fn look_from_standby(&mut self, ctx: &mut Context<Self>) {
-        self.witness.is_looking = true;
+        self.crash_watch.is_looking = true;
         let store = self.replica.store.clone();
-        let look = async move { store.look_at_sessions().await };
+        let look = async move { store.read_sessions().await };
         ctx.spawn(look.into_actor(self).map(|answer, this, ctx| {
             let (replica, now) = (this.replica.clone(), Instant::now());
-            this.witness.is_looking = false;
+            this.crash_watch.is_looking = false;
             match answer {
-                Ok(Some(sightings)) => this.take_sightings(sightings),
+                Ok(Some(session_states)) => this.take_sightings(session_states),
                 // It is behind a pooler, and will most likely stay there.
-                Ok(None) => this.witness.next_look = Some(now + replica.runner.retry_delay),
+                Ok(None) => this.crash_watch.next_look = Some(now + replica.runner.retry_delay),
                 Err(error) => {
                     tracing::debug!(replica = replica.name, %error, "cannot look at the sessions");
                     let wait = replica.jitter(replica.config.reconcile_interval);
-                    this.witness.next_look = Some(now + wait);
+                    this.crash_watch.next_look = Some(now + wait);
                 }
             }
             this.step_witness(ctx);
@@ -134,13 +138,13 @@ impl Manager {
 
     fn look_a_last_time(
         &mut self,
-        vantage: Vantage,
+        observer: ObserverConnection,
         lease: LeaseId,
         number: u64,
         ctx: &mut Context<Self>,
     ) {
         let store = self.replica.store.clone();
-        let look = async move { store.end_abandoned(&vantage, lease, number).await };
+        let look = async move { store.end_lease_if_session_closed(&observer, lease, number).await };
         ctx.spawn(look.into_actor(self).map(move |answer, this, ctx| {
             let (replica, replica_id) = (&this.replica.name, lease.0);
             match answer {
@@ -167,11 +171,11 @@ mod tests {
     /// Each look is of a connection, a session's number and whether that is open, and they are a
     /// second apart. Returns the second at which the last look is due.
     fn last_look_after(looks: &[(u64, u64, bool)]) -> Option<u64> {
-        let (mut witness, began) = (Witness::default(), Instant::now());
+        let (mut witness, began) = (CrashWatch::default(), Instant::now());
         for (second, &(connection, number, is_open)) in (0..).zip(looks) {
-            let vantage = Vantage { connection, server_run: "run".into() };
-            let sighting = Sighting { lease: LeaseId(1), number, grace: GRACE, is_open };
-            witness.saw(vantage, &[sighting], began + Duration::from_secs(second));
+            let observer = ObserverConnection { connection, server_run: "run".into() };
+            let sighting = SessionState { lease: LeaseId(1), number, grace: GRACE, is_open };
+            witness.saw(observer, &[sighting], began + Duration::from_secs(second));
         }
         witness.next_due().map(|at| (at - began).as_secs())
     }

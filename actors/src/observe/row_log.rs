@@ -42,7 +42,7 @@ impl Topic {
 /// Logs a line about one row: at `$level` if the topic has lines left, and otherwise at DEBUG.
 macro_rules! log_row {
     ($level:ident, $replica:expr, $topic:expr, $($fields:tt)+) => {{
-        let topic: $crate::row_log::Topic = $topic;
+        let topic: $crate::observe::row_log::Topic = $topic;
         if $replica.row_log.admits(topic) {
             tracing::$level!($($fields)+, "{}", topic.message());
         } else {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::Error;
 use crate::mail::Outgoing;
-use crate::row::{
+use crate::model::{
     Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_period, check_scope,
     check_target, check_text, check_weight,
 };

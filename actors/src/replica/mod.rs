@@ -1,5 +1,8 @@
 //! What the actors of one replica share.
 
+pub(crate) mod alarm;
+pub(crate) mod outage;
+
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -12,15 +15,15 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
+use crate::config::retry::{around, pick};
 use crate::mail::{MailClient, MailSetup};
-use crate::metrics::{KindMetrics, ReplicaMetrics};
-use crate::outage::{Lane, Outage};
-use crate::pass::Factory;
-use crate::retry::{around, pick};
-use crate::row::Labels;
-use crate::row_log::RowLog;
-use crate::store::{Candidate, LeaseId, Store};
-use crate::subscribers::Subscribers;
+use crate::model::{Labels, LeaseId};
+use crate::observe::metrics::{KindMetrics, ReplicaMetrics};
+use crate::observe::row_log::RowLog;
+use crate::observe::subscribers::Subscribers;
+use crate::replica::outage::{Lane, Outage};
+use crate::store::{Candidate, Store};
+use crate::worker::Factory;
 use crate::{
     Error, Event, Events, Health, HealthProbe, Kind, ManagerConfig, RetryPolicy, RunnerConfig,
     Setup,

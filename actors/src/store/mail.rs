@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::Error;
-use crate::row::{RowId, Token};
+use crate::model::{RowId, Token};
 
 /// The calls for mail. As with the rest of the [`Store`](crate::store::Store), each ends by a
 /// deadline, and its outcome is unknown after an error. Told mail is sent as a command.
@@ -96,7 +96,7 @@ pub enum Answer {
 }
 
 impl Answer {
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         let (Self::Reply(text) | Self::Refusal(text)) = self;
         text.len()
     }

@@ -1,6 +1,6 @@
 //! What the store tells a replica so that it can check what it knows, without reading it all again.
 
-use crate::row::{RowId, RowVersion, Token};
+use crate::model::{RowId, RowVersion, Token};
 
 /// How many claims have been freed, counted in two ways.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

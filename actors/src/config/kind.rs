@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 
 use crate::RetryPolicy;
-use crate::row::{MANAGER_KIND, check_duration, check_kind, check_period};
+use crate::model::{MANAGER_KIND, check_duration, check_kind, check_period};
 
 /// A kind's name with its options. A plain name converts into one with the defaults.
 #[derive(Clone, Debug)]

@@ -6,7 +6,7 @@ use super::Schema;
 use crate::Error;
 
 /// The schema's version once this library has migrated it. It works with no other.
-pub(super) const LATEST: u32 = 3;
+pub(crate) const LATEST: u32 = 3;
 
 /// The functions that the tables' defaults and constraints call.
 const BEFORE_TABLES: &str =
@@ -78,12 +78,12 @@ pub fn migration_sql_from(schema: &str, version: u32) -> Result<String, Error> {
     }
 }
 
-pub(super) fn creation(schema: &Schema) -> String {
+pub(crate) fn creation(schema: &Schema) -> String {
     let definitions = [BEFORE_TABLES, TABLES, &definitions()].join("\n");
     framed(schema, &include_str!("migrations/create.sql").replace("{definitions}", &definitions))
 }
 
-pub(super) fn upgrade(schema: &Schema, from: u32, older: OlderReplicas) -> String {
+pub(crate) fn upgrade(schema: &Schema, from: u32, older: OlderReplicas) -> String {
     let due = (2..).zip(MIGRATIONS).filter(|&(version, _)| version > from).map(|(_, sql)| sql);
     let migrations: Vec<_> = std::iter::once(BEFORE_TABLES).chain(due).collect();
     let work = with_latest(include_str!("migrations/upgrade.sql"))
@@ -96,7 +96,7 @@ pub(super) fn upgrade(schema: &Schema, from: u32, older: OlderReplicas) -> Strin
 
 /// Statements whose column `older_replicas` says which replicas an upgrade must wait for. They run as the
 /// schema's owner, so a role that could not go on to migrate is refused before it drains anything.
-pub(super) fn look_at_older_replicas(schema: &Schema, older: OlderReplicas) -> String {
+pub(crate) fn look_at_older_replicas(schema: &Schema, older: OlderReplicas) -> String {
     let drain = match older {
         OlderReplicas::Await => String::new(),
         OlderReplicas::Drain => with_latest(include_str!("migrations/drain.sql")),

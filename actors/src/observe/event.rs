@@ -9,8 +9,8 @@ use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use serde::Serialize;
 
 use crate::json::forms;
-use crate::pass::StopReason;
-use crate::subscribers::Subscriber;
+use crate::model::StopReason;
+use crate::observe::subscribers::Subscriber;
 use crate::{Health, ReplicaState};
 
 /// Something that happened on this replica. A successful tick is not an event.

@@ -11,12 +11,11 @@ use tokio::time::Instant;
 
 use super::calls::{BATCH, Call};
 use super::state::{Action, Mode, Pool, Running};
-use crate::pass::StopReason;
+use crate::model::{Details, LeaseId, RowId, StopReason};
 use crate::planner::View;
 use crate::planner::balancer::{Balancer, Finding};
 use crate::planner::give::{OwnRow, Plan};
-use crate::row::{Details, RowId};
-use crate::store::{KindHealth, LeaseId, Member, Offer, Offered, Offers};
+use crate::store::{KindHealth, Member, Offer, Offered, Offers};
 
 /// A row is tried on another replica after this many failures in a row.
 const FAILURES_TO_LEAVE: u32 = 3;

@@ -1,9 +1,12 @@
 //! A replica's timings.
 
+pub(crate) mod kind;
+pub(crate) mod retry;
+
 use std::time::Duration;
 
 use crate::RetryPolicy;
-use crate::row::{check_duration, check_period};
+use crate::model::{check_duration, check_period};
 
 /// The timings of a replica. Each method says what its default is.
 #[derive(Clone, Debug)]

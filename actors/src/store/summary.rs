@@ -6,8 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use crate::row::RowId;
-use crate::store::LeaseId;
+use crate::model::{LeaseId, RowId};
 
 /// What a replica's passes did since its last summary.
 #[derive(Clone, Debug, PartialEq, Eq)]

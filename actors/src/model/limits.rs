@@ -1,0 +1,90 @@
+//! The limits on a row's and a replica's values.
+//!
+//! The table's constraints are the authority on limits. Checking here too names the row, and does
+//! not abort the caller's transaction.
+
+use std::time::Duration;
+
+use super::{Labels, MANAGER_KIND, Target};
+
+/// The longest `poll_rate`, and the longest wait anywhere in the library.
+pub(crate) const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+
+pub(crate) fn check_text(name: &str, text: &str, most: usize) -> Result<(), String> {
+    if text.len() > most {
+        return Err(format!("{name} is {} bytes long; the limit is {most}", text.len()));
+    }
+    if text.contains('\0') {
+        return Err(format!("{name} holds a NUL character, which Postgres cannot store"));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_kind(kind: &str) -> Result<(), String> {
+    if kind.is_empty() {
+        return Err("kind is empty".into());
+    }
+    if kind.starts_with("pgfleet.") && kind != MANAGER_KIND {
+        return Err("kinds that begin with \"pgfleet.\" are reserved".into());
+    }
+    check_text("kind", kind, 128)
+}
+
+pub(crate) fn check_key(key: &str) -> Result<(), String> {
+    check_text("key", key, 512)
+}
+
+pub(crate) fn check_scope(scope: &str) -> Result<(), String> {
+    check_text("scope", scope, 512)?;
+    if !scope.is_empty() && scope.split('/').any(str::is_empty) {
+        return Err(format!("scope {scope:?} has an empty part; write it as in \"eu/orders\""));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_target(target: Target) -> Result<(), String> {
+    match target {
+        Target::Replicas(n) if n > 10_000 => Err(format!("target is {n}; the limit is 10000")),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn check_weight(weight: u32) -> Result<(), String> {
+    match weight {
+        1..=1_000_000 => Ok(()),
+        _ => Err(format!("weight is {weight}; it must be from 1 to 1000000")),
+    }
+}
+
+pub(crate) fn check_size(size: u32) -> Result<(), String> {
+    match size {
+        1..=1_000_000 => Ok(()),
+        _ => Err(format!("relative_size is {size}; it must be from 1 to 1000000")),
+    }
+}
+
+/// `what` names the set in an error.
+pub(crate) fn check_labels(what: &str, labels: &Labels) -> Result<(), String> {
+    if labels.len() > 32 {
+        return Err(format!("there are {} labels in {what}; the limit is 32", labels.len()));
+    }
+    labels.iter().try_for_each(|(name, value)| {
+        if name.is_empty() {
+            return Err(format!("a label's name in {what} is empty"));
+        }
+        check_text(&format!("a label's name in {what}"), name, 128)?;
+        check_text(&format!("the value of {name:?} in {what}"), value, 512)
+    })
+}
+
+/// Checks that a duration is from `least` to 366 days, which keeps all deadlines from overflowing.
+pub(crate) fn check_duration(name: &str, value: Duration, least: Duration) -> Result<(), String> {
+    if (least..=LONGEST).contains(&value) {
+        return Ok(());
+    }
+    Err(format!("{name} is {value:?}; it must be from {least:?} to 366 days"))
+}
+
+pub(crate) fn check_period(name: &str, value: Duration) -> Result<(), String> {
+    check_duration(name, value, Duration::from_millis(1))
+}

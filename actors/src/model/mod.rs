@@ -1,0 +1,11 @@
+//! The plain values that every other module shares.
+
+mod ids;
+mod limits;
+mod row;
+mod stop_reason;
+
+pub use self::ids::*;
+pub(crate) use self::limits::*;
+pub use self::row::*;
+pub use self::stop_reason::StopReason;

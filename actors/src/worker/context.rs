@@ -1,0 +1,184 @@
+//! What one built worker shares with its instance.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use futures_util::task::AtomicWaker;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::HeldClaim;
+use crate::model::StopReason;
+use crate::mutex::lock;
+use crate::store::{Fired, KEPT_SUCCESSES};
+
+/// What a worker's constructor and all its passes are given: the claim, the config, and whether to
+/// stop. A rebuilt worker gets a new one.
+#[derive(Clone)]
+pub struct WorkerContext(Arc<ContextState>);
+
+struct ContextState {
+    hold: Arc<HeldClaim>,
+    config: Arc<str>,
+    reason: OnceLock<StopReason>,
+    /// Whether the instance is waiting for the running pass to say that it is healthy.
+    awaits_health: AtomicBool,
+    /// Notified when `reason` is set, or `awaits_health` is cleared.
+    on_change: Notify,
+    aborted: AtomicBool,
+    /// How many connections are on loan to the worker.
+    loans: AtomicU32,
+    /// Wakes the running job when `aborted` is set.
+    job_waker: AtomicWaker,
+    /// Present if the worker is a schedule. It is boxed, as most are not.
+    schedule: OnceLock<Box<Mutex<ScheduleNotes>>>,
+}
+
+/// What a schedule's running pass has to tell its instance.
+#[derive(Default)]
+pub(crate) struct ScheduleNotes {
+    /// When each firing began, and how long it took.
+    pub(crate) firings: Vec<(Instant, Duration, Fired)>,
+    pub(crate) due_at: Option<Instant>,
+}
+
+impl WorkerContext {
+    /// Creates one for a worker that has not been told to stop.
+    pub fn new(hold: Arc<HeldClaim>, config: Arc<str>) -> Self {
+        Self(Arc::new(ContextState {
+            hold,
+            config,
+            reason: OnceLock::new(),
+            awaits_health: AtomicBool::new(false),
+            on_change: Notify::new(),
+            aborted: AtomicBool::new(false),
+            loans: AtomicU32::new(0),
+            job_waker: AtomicWaker::new(),
+            schedule: OnceLock::new(),
+        }))
+    }
+
+    /// Creates one under the same claim. It has the same config, unless a new one is given.
+    pub(crate) fn for_next_worker(&self, new_config: Option<Arc<str>>) -> Self {
+        Self::new(self.0.hold.clone(), new_config.unwrap_or_else(|| self.0.config.clone()))
+    }
+
+    /// The claim.
+    pub fn claim(&self) -> &HeldClaim {
+        &self.0.hold
+    }
+
+    /// The JSON text that the worker was built from.
+    pub fn config(&self) -> &str {
+        &self.0.config
+    }
+
+    /// Why the pass should stop, if it should.
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        self.0.reason.get().copied()
+    }
+
+    /// Waits until the pass should stop.
+    pub async fn cancelled(&self) -> StopReason {
+        loop {
+            let notified = self.0.on_change.notified();
+            if let Some(reason) = self.stop_reason() {
+                return reason;
+            }
+            notified.await;
+        }
+    }
+
+    /// Tells the pass to stop. Only the first reason is kept.
+    ///
+    /// A pass may find out before the actors do that its claim is lost or its row is suspended. It
+    /// then calls this itself, and the instance stops when the pass ends.
+    pub fn cancel(&self, reason: StopReason) {
+        if self.0.reason.set(reason).is_ok() {
+            self.0.on_change.notify_waiters();
+        }
+    }
+
+    /// Says that the running pass works. Unless the instance is waiting for that, it only reads a flag.
+    pub fn healthy(&self) {
+        let awaited = &self.0.awaits_health;
+        if awaited.load(Ordering::SeqCst) && awaited.swap(false, Ordering::SeqCst) {
+            self.0.on_change.notify_waiters();
+        }
+    }
+
+    /// Forgets earlier calls of [`healthy`](Self::healthy), and gives a future that waits for the next.
+    pub(crate) fn await_health(&self) -> impl Future<Output = ()> + use<> {
+        self.0.awaits_health.store(true, Ordering::SeqCst);
+        let pass = self.clone();
+        async move {
+            loop {
+                let notified = pass.0.on_change.notified();
+                if pass.has_said_healthy() {
+                    return;
+                }
+                notified.await;
+            }
+        }
+    }
+
+    /// Whether `healthy` was called since [`await_health`](Self::await_health).
+    pub(crate) fn has_said_healthy(&self) -> bool {
+        !self.0.awaits_health.load(Ordering::SeqCst)
+    }
+
+    /// Asks for an extra tick after `wait`, if the running pass succeeds. The request holds until the
+    /// next tick, and the regular ticks stay as they are.
+    pub fn tick_within(&self, wait: Duration) {
+        lock(self.0.schedule.get_or_init(Box::default)).due_at = Instant::now().checked_add(wait);
+    }
+
+    /// Notes that a firing which began at this time has just succeeded.
+    pub fn note_firing(&self, began: Instant, fired: Fired) {
+        let firings = &mut lock(self.0.schedule.get_or_init(Box::default)).firings;
+        if firings.len() == KEPT_SUCCESSES {
+            firings.remove(0);
+        }
+        firings.push((began, began.elapsed(), fired));
+    }
+
+    /// What was noted since this was last called.
+    pub(crate) fn take_schedule_notes(&self) -> ScheduleNotes {
+        self.0.schedule.get().map(|notes| std::mem::take(&mut *lock(notes))).unwrap_or_default()
+    }
+
+    /// Notes that the worker has borrowed a connection, until the [`Loan`] is dropped.
+    pub fn note_loan(&self) -> Loan {
+        self.0.loans.fetch_add(1, Ordering::Relaxed);
+        Loan(self.clone())
+    }
+
+    /// Whether the worker has borrowed a connection and not yet given it back.
+    pub fn has_connection(&self) -> bool {
+        self.0.loans.load(Ordering::Relaxed) > 0
+    }
+
+    /// Makes the running build or pass end without being polled again.
+    pub(crate) fn abort(&self) {
+        self.0.aborted.store(true, Ordering::SeqCst);
+        self.0.job_waker.wake();
+    }
+
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.0.aborted.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn wake_on_abort(&self, waker: &std::task::Waker) {
+        self.0.job_waker.register(waker);
+    }
+}
+
+/// Stands for a connection that a worker has borrowed.
+pub struct Loan(WorkerContext);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.0.loans.fetch_sub(1, Ordering::Relaxed);
+    }
+}

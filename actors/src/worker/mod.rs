@@ -1,0 +1,33 @@
+//! The traits through which the actors call the app's code, and what that code is given.
+
+mod context;
+mod held_claim;
+
+use futures_util::future::BoxFuture;
+
+pub(crate) use self::context::ScheduleNotes;
+pub use self::context::{Loan, WorkerContext};
+pub use self::held_claim::HeldClaim;
+use crate::BoxError;
+use crate::model::StopReason;
+
+/// Builds the workers of one kind. It is only called on the app's runtime.
+pub trait Factory: Send + Sync {
+    /// Builds the worker for the claim and config of `pass`.
+    fn build(&self, pass: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>>;
+
+    /// Whether its workers are schedules. Only a pass of such a worker knows when it is due, so it
+    /// gets a tick as soon as it is built, and after each backoff. Its runs are its firings.
+    fn builds_schedules(&self) -> bool {
+        false
+    }
+}
+
+/// A built worker. It is only called, and dropped, on the app's runtime.
+pub trait Runner: Send {
+    /// Runs one pass.
+    fn tick(&mut self, pass: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>>;
+
+    /// Runs the stop hook.
+    fn stop(&mut self, reason: StopReason) -> BoxFuture<'_, ()>;
+}
