@@ -53,6 +53,9 @@
 //! | `testing` | no | The `testing` module: a throwaway Postgres, and single ticks |
 //! | `cli` | no | The `pgfleet` command |
 
+#[cfg(feature = "inspect")]
+#[doc(hidden)]
+pub mod admin;
 pub mod cursor;
 #[cfg(feature = "inspect")]
 pub mod inspect;
@@ -63,20 +66,11 @@ pub mod testing;
 #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 pub mod ui;
 
-mod borrowed;
-mod builder;
-mod connect;
+mod fenced;
 mod fleet;
-mod host;
-mod lease_thread;
-mod locate;
-mod mail;
+mod pg;
 mod schema;
-mod signals;
-mod step;
 mod store;
-mod tick;
-mod transaction;
 mod worker;
 
 pub use pgfleet_actors::messages::{
@@ -91,21 +85,16 @@ pub use pgfleet_actors::{
 // Their types are part of the API, so an app can name the very versions that pgfleet uses.
 pub use {actix, deadpool_postgres, tokio_postgres};
 
-pub use crate::borrowed::Connection;
-pub use crate::builder::Builder;
-pub use crate::fleet::Fleet;
-pub use crate::locate::Holder;
-pub use crate::mail::{FencedTransaction, Mail};
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
-pub use crate::step::SqlxTransactionRef;
-pub use crate::store::{migration_sql, migration_sql_from};
-pub use crate::tick::Tick;
+pub use crate::fenced::SqlxTransactionError;
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
-pub use crate::transaction::SqlxTransactionError;
+pub use crate::fenced::sqlx::{SqlxConnection, SqlxPool, SqlxTransaction};
+pub use crate::fenced::{FencedError, Transaction, TransactionError};
+pub use crate::fleet::{Builder, Fleet, Holder};
+pub use crate::schema::script::{migration_sql, migration_sql_from};
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
-pub use crate::transaction::sqlx::{SqlxConnection, SqlxPool, SqlxTransaction};
-pub use crate::transaction::{FencedError, Transaction, TransactionError};
-pub use crate::worker::{Claimed, Worker};
+pub use crate::worker::step::SqlxTransactionRef;
+pub use crate::worker::{Claimed, Connection, FencedTransaction, Mail, Tick, Worker};
 
 /// Compiles the code in the README and the manual. A test fails if a page with Rust is missing here.
 #[cfg(all(doctest, unix, feature = "schedule"))]

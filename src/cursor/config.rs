@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::shard::Shard;
-use crate::step::quote;
+use super::shards::shard::Shard;
+use crate::pg::quote;
 use crate::{Declare, Error};
 
 /// The config of a cursor's row. Names are taken exactly as given, as if quoted.
@@ -26,17 +26,17 @@ pub struct Cursor {
     #[serde(skip_serializing_if = "Option::is_none")]
     schema: Option<String>,
     #[serde(default = "id_column")]
-    pub(super) id_column: String,
+    pub(crate) id_column: String,
     #[serde(default = "xid_column")]
-    pub(super) xid_column: String,
+    pub(crate) xid_column: String,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     filter: BTreeMap<String, Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) shard: Option<Shard>,
+    pub(crate) shard: Option<Shard>,
     #[serde(default)]
-    pub(super) start: Start,
+    pub(crate) start: Start,
     #[serde(default = "batch_size")]
-    pub(super) batch_size: usize,
+    pub(crate) batch_size: usize,
 }
 
 // A filter's values may be secret.
@@ -143,7 +143,7 @@ impl Cursor {
     /// splits the rows into. Rows with equal values are in the same shard, and a NULL is in shard 0.
     ///
     /// There can be 1 to 1,024 shards. [`shards`](Self::shards) declares them all. Once they have
-    /// run, only [`reshard`](super::reshard) can change them.
+    /// run, only [`reshard`](super::shards::reshard) can change them.
     pub fn shard(mut self, by: impl Into<String>, index: u32, of: u32) -> Self {
         self.shard = Some(Shard { by: by.into(), index, of });
         self
@@ -185,25 +185,25 @@ impl Cursor {
         self
     }
 
-    pub(super) fn table(&self) -> Table {
+    pub(crate) fn table(&self) -> Table {
         Table { schema: self.schema.clone(), name: self.follow.clone() }
     }
 
     /// Whether the two read the same rows in the same way, apart from their shards.
-    pub(super) fn has_same_rows_as(&self, other: &Self) -> bool {
+    pub(crate) fn has_same_rows_as(&self, other: &Self) -> bool {
         (&self.follow, &self.schema) == (&other.follow, &other.schema)
             && (&self.id_column, &self.xid_column) == (&other.id_column, &other.xid_column)
             && self.filters().eq(other.filters())
     }
 
     /// The filter's columns, and their values as text.
-    pub(super) fn filters(&self) -> impl Iterator<Item = (&str, String)> {
+    pub(crate) fn filters(&self) -> impl Iterator<Item = (&str, String)> {
         self.filter.iter().map(|(column, value)| {
             (column.as_str(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))
         })
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         if !(1..=100_000).contains(&self.batch_size) {
             let size = self.batch_size;
             return Err(Error::Invalid(format!(

@@ -43,35 +43,14 @@
 //!
 //! A cursor that cannot be sure of this stops, and its row's error says why and how to go on.
 
-mod audit;
-mod backlog;
-mod catalog;
+mod checkpoint;
 mod config;
-mod copies;
-mod database;
-mod ddl;
-mod declared;
-mod delivered;
-mod doubt;
-mod handover;
-mod inherited;
-mod lag;
-mod layout;
-mod left_behind;
-mod lookout;
-mod moved;
-mod needs;
-mod passed;
-mod position;
-mod reshard;
-mod resume;
-mod rule;
-mod shard;
-mod siblings;
-mod snapshot;
-mod source;
-mod start;
-mod trail;
+mod deliver;
+mod executor;
+mod progress;
+mod restore;
+mod shards;
+mod table;
 
 use std::future::{Ready, ready};
 use std::marker::PhantomData;
@@ -82,14 +61,13 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 pub use self::config::{Cursor, Start, Table};
-pub use self::lag::lag;
+use self::deliver::delivery::{Delivery, Next, SharedLook};
+pub use self::progress::lag::lag;
 #[cfg(feature = "inspect")]
-pub(crate) use self::lag::lag_up_to;
-pub(crate) use self::lookout::Lookouts;
-pub use self::passed::{Passed, passed};
-pub use self::reshard::reshard;
-use self::trail::{Next, SharedLook, Trail};
-use crate::step::{Reader, Step, StepError, check_first_slot, tick_again};
+pub(crate) use self::progress::lag::lag_up_to;
+pub use self::progress::passed::{Passed, passed};
+pub use self::shards::reshard::reshard;
+use crate::worker::step::{Reader, Step, StepError, check_first_slot, tick_again};
 use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};
 
 /// After this long a pass begins no further batch, and leaves the rest to the next.
@@ -102,7 +80,7 @@ const PASS: Duration = Duration::from_secs(5);
 /// number is rounded on the way: one that a [`serde_json::Value`] cannot hold arrives as a string.
 pub fn worker<T, F, Fut>(
     handler: F,
-) -> impl Fn(Claimed<Cursor>) -> Ready<Result<Advancer<T, F>, BoxError>> + Send + Sync + 'static
+) -> impl Fn(Claimed<Cursor>) -> Ready<Result<CursorWorker<T, F>, BoxError>> + Send + Sync + 'static
 where
     T: DeserializeOwned + Send + 'static,
     F: Fn(Batch<T>) -> Fut + Send + Sync + 'static,
@@ -111,11 +89,11 @@ where
     let handler = Arc::new(handler);
     move |row| {
         let checked = check_first_slot(&row, "cursor").and_then(|()| Ok(row.config.check()?));
-        ready(checked.map(|()| Advancer {
+        ready(checked.map(|()| CursorWorker {
             handler: handler.clone(),
             cursor: row.config,
             reader: Reader::default(),
-            trail: None,
+            delivery: None,
             rows: PhantomData,
         }))
     }
@@ -182,16 +160,16 @@ impl<T> std::fmt::Debug for Batch<T> {
 
 /// The [`Worker`] behind one cursor's row, as [`worker`] builds it.
 #[doc(hidden)]
-pub struct Advancer<T, F> {
+pub struct CursorWorker<T, F> {
     handler: Arc<F>,
     cursor: Cursor,
     reader: Reader,
     /// Taken while it is used, and put back only when it is known to match the stored checkpoint.
-    trail: Option<Trail>,
+    delivery: Option<Delivery>,
     rows: PhantomData<fn(T)>,
 }
 
-impl<T, F, Fut> Advancer<T, F>
+impl<T, F, Fut> CursorWorker<T, F>
 where
     T: DeserializeOwned + Send,
     F: Fn(Batch<T>) -> Fut + Send + Sync,
@@ -199,34 +177,34 @@ where
 {
     /// Delivers at most one batch, and returns whether the cursor has caught up.
     async fn advance(&mut self, tick: &Tick) -> Result<bool, BoxError> {
-        let mut trail = match self.trail.take() {
-            Some(trail) => trail,
-            None => Trail::open(&mut self.reader, tick, &self.cursor).await?,
+        let mut delivery = match self.delivery.take() {
+            Some(delivery) => delivery,
+            None => Delivery::open(&mut self.reader, tick, &self.cursor).await?,
         };
         let (rows, progress) =
-            match trail.next(&mut self.reader, tick, self.cursor.batch_size).await? {
+            match delivery.next(&mut self.reader, tick, self.cursor.batch_size).await? {
                 Next::Deliver(rows, progress) => (rows, progress),
                 Next::Reopen => return Ok(false),
                 next @ (Next::Continue | Next::Rest) => {
-                    self.trail = Some(trail);
+                    self.delivery = Some(delivery);
                     return Ok(matches!(next, Next::Rest));
                 }
             };
-        let (caught_up, handler) = (trail.catches_up_at(&progress), &self.handler);
+        let (caught_up, handler) = (delivery.catches_up_at(&progress), &self.handler);
         let handle = |step| async move {
             // The rows may have been deleted after they were listed.
             if rows.is_empty() { Ok(()) } else { handler(Batch { step, rows }).await }
         };
-        match trail.deliver(tick, progress, handle).await {
+        match delivery.deliver(tick, progress, handle).await {
             Ok(()) => {
                 // A backlog may keep the pass going for seconds, and the row has recovered already.
                 tick.healthy();
-                self.trail = Some(trail);
+                self.delivery = Some(delivery);
                 Ok(caught_up)
             }
             // The retry need not list the window again.
             Err(StepError::NotRecorded(error)) => {
-                self.trail = Some(trail.put_off());
+                self.delivery = Some(delivery.put_off());
                 Err(error)
             }
             Err(StepError::Unsure(error)) => Err(error),
@@ -234,7 +212,7 @@ where
     }
 }
 
-impl<T, F, Fut> Worker for Advancer<T, F>
+impl<T, F, Fut> Worker for CursorWorker<T, F>
 where
     T: DeserializeOwned + Send + 'static,
     F: Fn(Batch<T>) -> Fut + Send + Sync + 'static,
@@ -243,15 +221,15 @@ where
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
         let began = Instant::now();
         let mut round = None;
-        if let Some(trail) = &mut self.trail {
-            match trail.shared_look(&tick).await {
+        if let Some(delivery) = &mut self.delivery {
+            match delivery.shared_look(&tick).await {
                 SharedLook::NoNews => return Ok(()),
                 SharedLook::MayHaveNews(current) => round = current,
             }
         }
         while !self.advance(&tick).await? {
-            // A cursor that opens its table anew may get another lookout, with other rounds.
-            round.take_if(|_| self.trail.is_none());
+            // A cursor that opens its table anew may get another poll, with other rounds.
+            round.take_if(|_| self.delivery.is_none());
             if let Some(reason) = tick.stop_reason() {
                 return Err(reason.into());
             }
@@ -261,16 +239,16 @@ where
                 break;
             }
         }
-        if let Some(trail) = &mut self.trail {
-            trail.note_caught_up(round);
+        if let Some(delivery) = &mut self.delivery {
+            delivery.note_caught_up(round);
         }
         self.reader.reset();
         Ok(())
     }
 }
 
-impl<T, F> std::fmt::Debug for Advancer<T, F> {
+impl<T, F> std::fmt::Debug for CursorWorker<T, F> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Advancer").field("cursor", &self.cursor).finish_non_exhaustive()
+        f.debug_struct("CursorWorker").field("cursor", &self.cursor).finish_non_exhaustive()
     }
 }

@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::database::Database;
-use super::listing::{KEY, KIND, SortKey, Source};
+use super::database::TimedPool;
+use super::listing::{KEY, KIND, Listed, SortKey};
 use super::{State, json};
-use crate::store::translate;
+use crate::pg::translate;
 use crate::{Error, cursor};
 
 /// A lag is counted up to this many rows.
@@ -65,7 +65,7 @@ impl Cursor {
     /// The inner error is this cursor's alone. Each count has its own transaction, so none harms another.
     async fn count_lag(
         &self,
-        db: &Database,
+        db: &TimedPool,
         time_outs: &mut u32,
     ) -> Result<Result<u64, String>, Error> {
         if *time_outs >= MOST_TIME_OUTS {
@@ -92,7 +92,7 @@ impl Cursor {
     }
 }
 
-impl Source for Cursor {
+impl Listed for Cursor {
     const VIEW: &str = "worker_state";
     const COLUMNS: &str = "kind, key, config ->> 'schema' AS schema, config ->> 'follow' AS follow, \
         config -> 'shard' AS shard, state, last_error, \
@@ -101,7 +101,7 @@ impl Source for Cursor {
     const CONDITION: &str = "config ->> 'follow' IS NOT NULL";
     const SORT_KEY: SortKey = &[KIND, KEY];
 
-    async fn complete(db: &Database, cursors: &mut [Self]) -> Result<(), Error> {
+    async fn complete(db: &TimedPool, cursors: &mut [Self]) -> Result<(), Error> {
         let mut time_outs = HashMap::new();
         for cursor in cursors {
             let time_outs = time_outs.entry(cursor.table()).or_default();

@@ -11,15 +11,15 @@ use tokio_postgres::Client;
 use tokio_postgres::types::{ToSql, Type};
 
 use super::filter::Filter;
-use super::text::exact;
-use crate::borrowed::Lent;
-use crate::connect::pool_cause;
-use crate::store::{Schema, explain_on, parse, translate};
+use crate::admin::text::exact;
+use crate::pg::{Lent, parse, pool_cause, translate};
+use crate::schema::Schema;
+use crate::schema::migrate::explain_on;
 use crate::{Error, Fleet};
 
 /// A fleet's pool and schema, with a deadline for each statement.
 #[derive(Clone, Debug)]
-pub struct Database {
+pub struct TimedPool {
     pool: Pool,
     pub(crate) schema: Schema,
     pub(crate) timeout: Duration,
@@ -40,7 +40,7 @@ impl Transaction {
     }
 }
 
-impl Database {
+impl TimedPool {
     /// It borrows from the fleet's pool.
     pub fn new(fleet: &Fleet, timeout: Duration) -> Self {
         Self { pool: fleet.pool().clone(), schema: fleet.checked_schema().clone(), timeout }

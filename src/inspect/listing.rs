@@ -9,7 +9,7 @@ use std::str::FromStr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::database::Database;
+use super::database::TimedPool;
 use super::filter::Filter;
 use super::query::Survey;
 use super::{
@@ -65,7 +65,7 @@ impl FromStr for PageToken {
 pub(super) type SortKey = &'static [(&'static str, &'static str)];
 
 /// Where a record comes from. Nothing outside the crate can name it, which seals [`Record`].
-pub trait Source: Sized + Send {
+pub trait Listed: Sized + Send {
     #[doc(hidden)]
     const VIEW: &str;
     /// Its columns, in which `{schema}` stands for the schema.
@@ -84,7 +84,7 @@ pub trait Source: Sized + Send {
 
     /// Fills in what the view does not have.
     #[doc(hidden)]
-    fn complete(_: &Database, _: &mut [Self]) -> impl Future<Output = Result<(), Error>> + Send {
+    fn complete(_: &TimedPool, _: &mut [Self]) -> impl Future<Output = Result<(), Error>> + Send {
         async { Ok(()) }
     }
 }
@@ -98,7 +98,7 @@ const OUTCOME: (&str, &str) = ("outcome", "text");
 const RUN_ON: (&str, &str) = ("coalesce(replica, '')", "text");
 pub(super) const RUNS_BY_TIME: SortKey = &[AT, KIND, KEY, SLOT, OUTCOME, RUN_ON];
 
-impl Source for Row {
+impl Listed for Row {
     const VIEW: &str = "worker_state";
     const COLUMNS: &str = "kind, key, scope, date_part('epoch', poll_rate) AS poll_rate, target, \
         suspended, suspended_reason, state, since, holders, failures, last_error, last_error_at, \
@@ -110,7 +110,7 @@ impl Source for Row {
     const SORT_KEY: SortKey = &[KIND, KEY];
 }
 
-impl Source for Replica {
+impl Listed for Replica {
     const VIEW: &str = "replica";
     const COLUMNS: &str = "id, name, scope, kinds, state, instances, started_at, renewed_at, \
         expires_at, version, labels, relative_size, weight, load, max_weight, sick_in, \
@@ -118,35 +118,35 @@ impl Source for Replica {
     const SORT_KEY: SortKey = &[("name", "text"), ("id", "bigint")];
 }
 
-impl Source for Instance {
+impl Listed for Instance {
     const VIEW: &str = "instance";
     const COLUMNS: &str = "kind, key, slot, token, replica, replica_id, claimed_at, failures, \
         last_error, last_error_at, replica_labels, removed, stuck_since";
     const SORT_KEY: SortKey = &[KIND, KEY, SLOT, TOKEN];
 }
 
-impl Source for ClaimEvent {
+impl Listed for ClaimEvent {
     const VIEW: &str = "history";
     const COLUMNS: &str = "at, event, kind, key, slot, token, replica, reason";
     const SORT_KEY: SortKey = &[AT, TOKEN, ("event", "text")];
     const IS_DESCENDING: bool = true;
 }
 
-impl Source for Run {
+impl Listed for Run {
     const VIEW: &str = "run";
     const COLUMNS: &str = "kind, key, slot, outcome, at, date_part('epoch', duration) AS duration, \
         count, first_at, replica, error, stuck_in, firing_time, missed";
     const SORT_KEY: SortKey = &[KIND, KEY, AT, SLOT, OUTCOME, RUN_ON];
 }
 
-impl Source for Checkpoint {
+impl Listed for Checkpoint {
     const VIEW: &str = "checkpoint";
     const COLUMNS: &str = "kind, key, slot, saved_at";
     const SECRET: Option<&str> = Some("value");
     const SORT_KEY: SortKey = &[KIND, KEY, SLOT];
 }
 
-impl Source for Mail {
+impl Listed for Mail {
     const VIEW: &str = "mail";
     const COLUMNS: &str = "kind, key, id::text, state, sent_at, \
         date_part('epoch', age) AS age, deadline, set_aside_at, reason";
@@ -154,9 +154,9 @@ impl Source for Mail {
     const SORT_KEY: SortKey = &[KIND, KEY, ("mail.id", "bigint")];
 }
 
-impl Database {
+impl TimedPool {
     /// `SELECT ... FROM ...` for a record, with more columns after its own.
-    pub(super) fn select_from<R: Source>(&self, more_columns: &str) -> String {
+    pub(super) fn select_from<R: Listed>(&self, more_columns: &str) -> String {
         let columns = R::COLUMNS.replace("{schema}", &self.schema.to_string());
         format!("SELECT {columns}{more_columns} FROM {}.{}", self.schema, R::VIEW)
     }
@@ -260,7 +260,7 @@ impl Survey {
     /// SQL for the names of the rows that it finds.
     fn call(
         &self,
-        db: &Database,
+        db: &TimedPool,
         after: Option<Vec<String>>,
         most: u32,
         filter: &mut Filter,
@@ -280,7 +280,7 @@ impl Survey {
     }
 }
 
-impl Database {
+impl TimedPool {
     /// SQL that calls a function of survey.sql, with the rights that `worker_state` would read with.
     pub(super) fn survey(&self, function: &str, arguments: &str) -> String {
         let schema = &self.schema;

@@ -28,8 +28,8 @@
 //! and [`Timestamp`] cannot, such as `infinity`, reads as `Timestamp::MAX` or `Timestamp::MIN`.
 
 mod cursors;
-mod database;
-mod filter;
+pub(crate) mod database;
+pub(crate) mod filter;
 #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 mod handoffs;
 mod json;
@@ -39,7 +39,6 @@ mod query;
 mod records;
 mod replica;
 mod row;
-mod text;
 mod timings;
 mod words;
 
@@ -48,7 +47,7 @@ use std::time::Duration;
 pub use jiff::Timestamp;
 
 pub use self::cursors::Cursor;
-use self::database::Database;
+use self::database::TimedPool;
 #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 pub(crate) use self::handoffs::Handoff;
 pub use self::listing::{Page, PageToken};
@@ -61,16 +60,6 @@ pub use self::timings::{KindTimings, Minute, ReplicaTimings, RowTimings, Timings
 pub use self::words::{ClaimChange, MailState, Outcome, ReplicaState, State, StuckIn, WaitReason};
 use crate::Fleet;
 
-/// What the library shares with its own command. It is not public API, and changes without notice.
-#[doc(hidden)]
-pub mod internal {
-    pub use super::database::{Answer, Database};
-    pub use super::filter::Filter;
-    pub use super::text::*;
-    #[cfg(feature = "cli")]
-    pub use crate::store::drain_and_migrate;
-}
-
 /// Reads the fleet's public views. Get one from [`Fleet::inspect`]. It
 /// is cheap to clone.
 ///
@@ -78,12 +67,12 @@ pub mod internal {
 /// read-only monitor's grants.
 #[derive(Clone, Debug)]
 pub struct Inspector {
-    db: Database,
+    db: TimedPool,
 }
 
 impl Inspector {
     pub(crate) fn new(fleet: &Fleet) -> Self {
-        Self { db: Database::new(fleet, Duration::from_secs(30)) }
+        Self { db: TimedPool::new(fleet, Duration::from_secs(30)) }
     }
 
     /// How long a statement, and the wait for its connection, may each take. 30 s by default.
@@ -94,7 +83,7 @@ impl Inspector {
     }
 
     #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
-    pub(crate) fn database(&self) -> &Database {
+    pub(crate) fn database(&self) -> &TimedPool {
         &self.db
     }
 }

@@ -9,14 +9,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::filter::Filter;
-use super::listing::{RUNS_BY_TIME, SortKey, Source};
+use super::listing::{Listed, RUNS_BY_TIME, SortKey};
 use super::{
     Checkpoint, ClaimChange, ClaimEvent, Cursor, Instance, Mail, MailState, Outcome, PageToken,
     Replica, ReplicaState, Row, Run, State, WaitReason,
 };
 
 /// A type that [`Inspector::list`](super::Inspector::list) can list. Only this crate implements it.
-pub trait Record: Source + Serialize + DeserializeOwned + Send {}
+pub trait Record: Listed + Serialize + DeserializeOwned + Send {}
 
 /// A [`Record`] that belongs to one row.
 pub trait RowRecord: Record {}

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::text::{between, count, pairs};
 use super::{State, StuckIn, WaitReason, json};
+use crate::admin::text::{between, count, pairs};
 
 /// A row with its state, from the view `worker_state`.
 #[derive(Clone, Serialize, Deserialize)]

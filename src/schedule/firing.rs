@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::Schedule;
 use super::progress::Due;
-use crate::step::Step;
+use crate::worker::step::Step;
 use crate::{BoxError, Tick, Transaction, TransactionError};
 
 /// One firing of one row, as the handler gets it.

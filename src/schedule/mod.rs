@@ -55,7 +55,7 @@ pub use self::firing::Firing;
 #[doc(hidden)]
 pub use self::producer::Producer;
 use self::producer::Shared;
-use crate::step::check_first_slot;
+use crate::worker::step::check_first_slot;
 use crate::{BoxError, Claimed};
 
 /// Makes a kind's rows schedules that run `handler`. Give the result to

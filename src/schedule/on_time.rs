@@ -11,7 +11,8 @@ use serde_json::value::to_raw_value;
 use super::clock::{Clock, Local};
 use super::progress::Progress;
 use super::timetable::Timetable;
-use crate::step::{Checkpoint, Params, Reader, quote};
+use crate::pg::{Params, quote};
+use crate::worker::step::{Checkpoint, Reader};
 use crate::{BoxError, Tick};
 
 pub(super) enum OnTime {

@@ -13,7 +13,7 @@ use super::progress::{Due, Progress};
 use super::reading::Reading;
 use super::timetable::Timetable;
 use super::{Firing, Missed, Schedule};
-use crate::step::{Checkpoint, Reader, StepError};
+use crate::worker::step::{Checkpoint, Reader, StepError};
 use crate::{BoxError, Tick, Worker};
 
 /// The most regular firings in one pass, and the most requested ones.

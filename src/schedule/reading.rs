@@ -6,7 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::clock::{Clock, Local};
 use super::progress::Earlier;
-use crate::step::{Params, Reader, quote};
+use crate::pg::{Params, quote};
+use crate::worker::step::Reader;
 use crate::{BoxError, Tick};
 
 /// The version of the schema since which a spelling that misleads is refused.

@@ -10,8 +10,8 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 use super::Schema;
 use super::script::{self, LATEST, OlderReplicas};
 use crate::Error;
-use crate::store::lane::{Connection, NO_TRANSACTION_TIMEOUT, Source, silence};
-use crate::store::translate;
+use crate::pg::lane::{ConnectionSource, NO_TRANSACTION_TIMEOUT, OwnConnection, silence};
+use crate::pg::translate;
 
 /// How long the server has to say which version the schema is at.
 const VERSION_DEADLINE: Duration = Duration::from_secs(10);
@@ -28,7 +28,7 @@ const OLDER_REPLICAS_RUN: &str = "PF010";
 
 /// Checks the schema, and migrates it if that is needed. With `None` it may not migrate.
 pub(crate) async fn prepare(
-    source: &Source,
+    source: &ConnectionSource,
     schema: &Schema,
     migrate: Option<OlderReplicas>,
 ) -> Result<(), Error> {
@@ -57,12 +57,12 @@ pub(crate) async fn prepare(
 #[cfg(feature = "cli")]
 pub async fn drain_and_migrate(fleet: crate::Builder) -> Result<(), Error> {
     let (plan, _) = fleet.plan()?;
-    prepare(&Source::new(plan.connector), &plan.schema, Some(OlderReplicas::Drain)).await
+    prepare(&ConnectionSource::new(plan.connector), &plan.schema, Some(OlderReplicas::Drain)).await
 }
 
 /// Says so if a statement failed because a restore has taken the schema back to an older version,
 /// or a later library has migrated it. It is not migrated from here, as that restore may still be under way.
-pub(crate) async fn explain(source: &Source, schema: &Schema, error: Error) -> Error {
+pub(crate) async fn explain(source: &ConnectionSource, schema: &Schema, error: Error) -> Error {
     if matches!(error, Error::Unavailable(_)) {
         return error;
     }
@@ -95,7 +95,7 @@ fn behind(schema: &Schema, found: u32, why: &str) -> Error {
 }
 
 async fn apply(
-    connection: &Connection,
+    connection: &OwnConnection,
     schema: &Schema,
     older: OlderReplicas,
 ) -> Result<(), Error> {
@@ -135,7 +135,7 @@ async fn apply(
 
 /// Sends `look` until it names no replica.
 async fn await_older_replicas(
-    connection: &Connection,
+    connection: &OwnConnection,
     schema: &Schema,
     look: &str,
 ) -> Result<(), Error> {
@@ -151,7 +151,7 @@ async fn await_older_replicas(
 }
 
 /// Sends statements that may take any time, and returns their column `older_replicas`, if any.
-async fn run(connection: &Connection, sql: &str) -> Result<Option<String>, Error> {
+async fn run(connection: &OwnConnection, sql: &str) -> Result<Option<String>, Error> {
     let silent = async { while timeout(LONGEST_SILENCE, connection.warned()).await.is_ok() {} };
     let answers = tokio::select! {
         answers = connection.client.simple_query(sql) => answers.map_err(translate)?,

@@ -8,8 +8,9 @@ use serde_json::json;
 use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
 
-use super::lane::Params;
-use super::{Fields, Schema, micros};
+use super::{Fields, micros};
+use crate::pg::TypedParams;
+use crate::schema::Schema;
 use crate::{Error, RowMessage};
 
 /// As [`apply`], for a message that goes straight to a connection of the app.
@@ -143,7 +144,7 @@ pub(crate) enum Value {
 
 impl Values {
     /// For tokio-postgres.
-    pub(crate) fn borrow(&self) -> Box<Params<'_>> {
+    pub(crate) fn borrow(&self) -> Box<TypedParams<'_>> {
         self.0.iter().map(Value::typed).collect()
     }
 }

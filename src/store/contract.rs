@@ -10,8 +10,9 @@ use pgfleet_actors::sim::contract::{Backend, Reach};
 use pgfleet_actors::store::Store;
 use tokio_postgres::{Client, NoTls};
 
-use super::{PgStore, Schema};
-use crate::connect::Connector;
+use super::PgStore;
+use crate::pg::Connector;
+use crate::schema::Schema;
 use crate::testing::TempPostgres;
 
 static SERVER: LazyLock<TempPostgres> = LazyLock::new(|| {

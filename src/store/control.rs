@@ -11,9 +11,10 @@ use tokio::sync::Semaphore;
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
-use super::lane::{Lane, Source};
-use super::{Schema, command, first};
+use super::{command, first};
 use crate::Error;
+use crate::pg::lane::{ConnectionSource, Lane};
+use crate::schema::Schema;
 
 const CONNECTIONS: usize = 4;
 
@@ -27,7 +28,7 @@ pub(super) struct Controls {
 }
 
 impl Controls {
-    pub(super) fn new(source: &Rc<Source>) -> Self {
+    pub(super) fn new(source: &Rc<ConnectionSource>) -> Self {
         let lane = Lane::new(source, "pgfleet control", CONNECTIONS);
         Self { lane, may_wait: Semaphore::new(CONNECTIONS - 1) }
     }

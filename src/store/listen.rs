@@ -10,8 +10,8 @@ use pgfleet_actors::store::Notification;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{AsyncMessage, Client};
 
-use super::Schema;
-use super::lane::Source;
+use crate::pg::lane::ConnectionSource;
+use crate::schema::Schema;
 
 /// How often the connection is tested.
 const PING: Duration = Duration::from_secs(10);
@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Yields when it begins to listen and at each notification, until the connection fails.
 pub(super) fn notifications(
-    source: Rc<Source>,
+    source: Rc<ConnectionSource>,
     schema: Schema,
 ) -> LocalBoxStream<'static, Notification> {
     // It stays short, since the connection is read only while the stream is.

@@ -7,9 +7,6 @@ pub(crate) mod command;
 #[cfg(all(test, unix))]
 mod contract;
 mod control;
-mod error;
-mod handshake;
-pub(crate) mod lane;
 mod listen;
 mod listing;
 mod mail;
@@ -19,7 +16,6 @@ mod reports;
 mod sessions;
 
 use std::cell::{Cell, RefCell};
-use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -32,28 +28,20 @@ use pgfleet_actors::store::{
     ObserverConnection, Offered, Offers, Report, Request, Session, SessionStates, Standing, Store,
     Summary, Versions,
 };
-use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use tokio_postgres::Row;
-use tokio_postgres::row::RowIndex;
-use tokio_postgres::types::{FromSql, Json, Type};
+use tokio_postgres::types::{Json, Type};
 
 use self::control::Controls;
-pub(crate) use self::error::{translate, translate_refusal};
-use self::lane::{Lane, Source};
 use crate::Error;
-use crate::connect::Connector;
-pub(crate) use crate::schema::Schema;
-use crate::schema::migrate;
-#[cfg(feature = "cli")]
-pub use crate::schema::migrate::drain_and_migrate;
-pub(crate) use crate::schema::migrate::explain_on;
+use crate::pg::lane::{ConnectionSource, Lane};
+use crate::pg::{Connector, Fields, first, parse};
 use crate::schema::script::{LATEST, OlderReplicas};
-pub use crate::schema::script::{migration_sql, migration_sql_from};
+use crate::schema::{Schema, migrate};
 
 pub(crate) struct PgStore {
     schema: Schema,
-    source: Rc<Source>,
+    source: Rc<ConnectionSource>,
     listen: bool,
     leases: Lane,
     reconciles: Lane,
@@ -75,19 +63,19 @@ impl PgStore {
         migrate: bool,
         listen: bool,
     ) -> Result<Self, Error> {
-        let source = Source::new(connector);
+        let source = ConnectionSource::new(connector);
         migrate::prepare(&source, &schema, migrate.then_some(OlderReplicas::Await)).await?;
         Ok(Self::new(source, schema, listen))
     }
 
     /// Returns what makes a second store on the same schema, whose connections are its own.
     pub(crate) fn for_another_thread(&self) -> impl FnOnce() -> Self + Send + use<> {
-        let (source, schema) = (Source::clone(&self.source), self.schema.clone());
+        let (source, schema) = (ConnectionSource::clone(&self.source), self.schema.clone());
         move || Self::new(Rc::new(source), schema, false)
     }
 
     /// Each lane connects when it is first used.
-    fn new(source: Rc<Source>, schema: Schema, listen: bool) -> Self {
+    fn new(source: Rc<ConnectionSource>, schema: Schema, listen: bool) -> Self {
         Self {
             leases: Lane::new(&source, "pgfleet lease", 1),
             reconciles: Lane::new(&source, "pgfleet reconcile", 1),
@@ -278,29 +266,6 @@ impl Store for PgStore {
     fn listen(&self) -> Option<LocalBoxStream<'static, Notification>> {
         self.listen.then(|| listen::notifications(self.source.clone(), self.schema.clone()))
     }
-}
-
-/// Reads a column without a panic, whatever the schema holds.
-trait Fields {
-    fn field<'a, T: FromSql<'a>>(&'a self, column: impl RowIndex + Display) -> Result<T, Error>;
-}
-
-impl Fields for Row {
-    fn field<'a, T: FromSql<'a>>(&'a self, column: impl RowIndex + Display) -> Result<T, Error> {
-        self.try_get(column).map_err(|error| {
-            Error::Schema(format!("the schema gave an unexpected answer: {error}"))
-        })
-    }
-}
-
-fn first(rows: &[Row]) -> Result<&Row, Error> {
-    rows.first().ok_or_else(|| Error::Schema("the schema gave no answer".into()))
-}
-
-/// Reads an answer that came as JSON.
-pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
-    serde_json::from_str(json)
-        .map_err(|error| Error::Schema(format!("the schema gave an unexpected answer: {error}")))
 }
 
 fn ids(rows: &[RowId]) -> Vec<i64> {

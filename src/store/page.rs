@@ -4,9 +4,9 @@ use pgfleet_actors::model::{Details, LeaseId};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
-use super::lane::Lane;
 use super::{Fields, PgStore, duration};
 use crate::Error;
+use crate::pg::lane::Lane;
 
 /// The most rows in one answer.
 pub(super) const PAGE: usize = 10_000;

@@ -9,14 +9,14 @@ use pgfleet_actors::store::{ObserverConnection, Session, SessionState, SessionSt
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
-use super::lane::{Connection, Source};
 use super::{Fields, PgStore, duration, first, micros, parse};
 use crate::Error;
+use crate::pg::lane::{ConnectionSource, OwnConnection};
 
 /// The lease's connection, taken out of its lane so that no failure closes it.
 struct PgSession {
-    connection: Connection,
-    source: Rc<Source>,
+    connection: OwnConnection,
+    source: Rc<ConnectionSource>,
     renewal: String,
 }
 

@@ -21,8 +21,8 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Type;
 
 use super::store_thread::StoreThread;
+use crate::fenced::Connections;
 use crate::store::PgStore;
-use crate::transaction::Connections;
 use crate::{Ask, BoxError, Builder, Declare, Error, StopReason, Tell, Tick};
 
 /// Nothing renews the lease, so it must outlast any test.

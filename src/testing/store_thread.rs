@@ -10,8 +10,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::LocalSet;
 
 use crate::Error;
-use crate::connect::Connector;
-use crate::store::{PgStore, Schema};
+use crate::pg::Connector;
+use crate::schema::Schema;
+use crate::store::PgStore;
 
 type Job = Box<dyn for<'a> FnOnce(&'a PgStore) -> LocalBoxFuture<'a, ()> + Send>;
 

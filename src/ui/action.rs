@@ -9,8 +9,8 @@ use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
 use super::place::{Place, ReplicaName, RowName, decode, href};
 use super::refusal::Refusal;
 use super::{Access, Dashboard};
-use crate::inspect::internal::{parse_period, parse_target};
-use crate::store::translate;
+use crate::admin::text::{parse_period, parse_target};
+use crate::pg::translate;
 use crate::{Fire, MANAGER_KIND, Resume, Suspend, Target, Wake};
 
 #[derive(Clone, Debug)]

@@ -11,7 +11,7 @@ use pgfleet::{
 use tokio::time::{Instant, sleep};
 
 use crate::args::{self, Rows};
-use crate::database::{Database, Filter};
+use crate::context::{Context, Filter};
 use crate::failure::Failure;
 use crate::not_running;
 use crate::screen::{note, say};
@@ -20,7 +20,7 @@ use crate::text::{count, exact};
 /// The pause between two looks of `--wait`.
 const PAUSE: Duration = Duration::from_millis(200);
 
-pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> {
+pub async fn declare(db: &Context, args: args::Declare) -> Result<(), Failure> {
     let mut message = Declare::new(&args.kind, &args.key);
     if let Some(poll_rate) = args.poll_rate {
         message = message.poll_rate(poll_rate);
@@ -66,7 +66,7 @@ pub async fn declare(db: &Database, args: args::Declare) -> Result<(), Failure> 
     Ok(())
 }
 
-pub async fn remove(db: &Database, rows: Rows, confirm: Option<u64>) -> Result<(), Failure> {
+pub async fn remove(db: &Context, rows: Rows, confirm: Option<u64>) -> Result<(), Failure> {
     let found = find(db, &rows).await?;
     if let Some(key) = &rows.key {
         let removed = send(db, Remove::new(&rows.kind, key).if_exists()).await?;
@@ -97,7 +97,7 @@ pub async fn remove(db: &Database, rows: Rows, confirm: Option<u64>) -> Result<(
 }
 
 pub async fn suspend(
-    db: &Database,
+    db: &Context,
     rows: Rows,
     reason: Option<String>,
     wait: bool,
@@ -118,7 +118,7 @@ pub async fn suspend(
     if wait { stopped(db, &filter(&rows)).await } else { Ok(()) }
 }
 
-pub async fn resume(db: &Database, rows: Rows, reason: Option<String>) -> Result<(), Failure> {
+pub async fn resume(db: &Context, rows: Rows, reason: Option<String>) -> Result<(), Failure> {
     let found = find(db, &rows).await?;
     let mut message = match &rows.key {
         Some(key) => Resume::new(&rows.kind, key).if_exists(),
@@ -130,7 +130,7 @@ pub async fn resume(db: &Database, rows: Rows, reason: Option<String>) -> Result
     report("resumed", send(db, message).await?, found)
 }
 
-pub async fn wake(db: &Database, rows: Rows) -> Result<(), Failure> {
+pub async fn wake(db: &Context, rows: Rows) -> Result<(), Failure> {
     let found = find(db, &rows).await?;
     let message = match &rows.key {
         Some(key) => Wake::new(&rows.kind, key).if_exists(),
@@ -141,7 +141,7 @@ pub async fn wake(db: &Database, rows: Rows) -> Result<(), Failure> {
     Ok(())
 }
 
-pub async fn fire(db: &Database, rows: Rows) -> Result<(), Failure> {
+pub async fn fire(db: &Context, rows: Rows) -> Result<(), Failure> {
     let found = find(db, &rows).await?;
     let message = match &rows.key {
         Some(key) => Fire::new(&rows.kind, key).if_exists(),
@@ -157,7 +157,7 @@ pub async fn fire(db: &Database, rows: Rows) -> Result<(), Failure> {
     Ok(())
 }
 
-pub async fn withdraw(db: &Database, rows: Rows) -> Result<(), Failure> {
+pub async fn withdraw(db: &Context, rows: Rows) -> Result<(), Failure> {
     find(db, &rows).await?;
     let message = match &rows.key {
         Some(key) => WithdrawFirings::new(&rows.kind, key).if_exists(),
@@ -166,7 +166,7 @@ pub async fn withdraw(db: &Database, rows: Rows) -> Result<(), Failure> {
     say(&format!("withdrew {}", count(send(db, message).await?, "requested firing")))
 }
 
-pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
+pub async fn move_row(db: &Context, args: args::Move) -> Result<(), Failure> {
     let args::Move { kind, key, to, wait } = &args;
     let row = format!("kind {kind:?}, key {key:?}");
     let before = holders(db, kind, key).await?;
@@ -214,11 +214,11 @@ pub async fn move_row(db: &Database, args: args::Move) -> Result<(), Failure> {
     }
 }
 
-async fn holders(db: &Database, kind: &str, key: &str) -> Result<Vec<Instance>, Failure> {
+async fn holders(db: &Context, kind: &str, key: &str) -> Result<Vec<Instance>, Failure> {
     Ok(db.inspector.list(&Query::new().kind(kind).key(key).limit(u32::MAX)).await?.items)
 }
 
-pub async fn drain(db: &Database, replica: &str, wait: bool) -> Result<(), Failure> {
+pub async fn drain(db: &Context, replica: &str, wait: bool) -> Result<(), Failure> {
     let sql = format!("SELECT {}.drain($1)", db.schema);
     let told = db.transaction(async |client| {
         Ok(client.query_typed_one(&sql, &[(&replica, Type::TEXT)]).await?.try_get::<_, i64>(0)?)
@@ -245,7 +245,7 @@ fn filter(rows: &Rows) -> Filter {
 }
 
 /// Counts the selected rows. To find none is an error, as the name is most likely mistyped.
-async fn find(db: &Database, rows: &Rows) -> Result<u64, Failure> {
+async fn find(db: &Context, rows: &Rows) -> Result<u64, Failure> {
     match db.sql.count("worker", &filter(rows)).await? {
         0 if !rows.if_exists => Err(unknown(&rows.kind, rows.key.as_deref())),
         found => Ok(found),
@@ -258,7 +258,7 @@ pub fn unknown(kind: &str, key: Option<&str>) -> Failure {
 }
 
 /// Sends a message under `--timeout`, so that the server drops a change that took too long.
-async fn send(db: &Database, message: impl RowMessage) -> Result<u64, Failure> {
+async fn send(db: &Context, message: impl RowMessage) -> Result<u64, Failure> {
     db.transaction(async |client| Ok(db.fleet.send_in(client, message).await?)).await
 }
 
@@ -270,7 +270,7 @@ fn report(verb: &str, changed: u64, found: u64) -> Result<(), Failure> {
 }
 
 /// Waits until no instance passes the filter.
-async fn stopped(db: &Database, filter: &Filter) -> Result<(), Failure> {
+async fn stopped(db: &Context, filter: &Filter) -> Result<(), Failure> {
     let deadline = Instant::now() + db.timeout;
     loop {
         match db.sql.count("instance", filter).await? {

@@ -5,12 +5,12 @@ use pgfleet::tokio_postgres::types::Type;
 
 use crate::args::{self, Checkpoint, Slot};
 use crate::change::unknown;
-use crate::database::{Database, Filter};
+use crate::context::{Context, Filter};
 use crate::failure::Failure;
 use crate::screen::say;
 use crate::text::escape_json;
 
-pub async fn run(db: &Database, command: Checkpoint) -> Result<(), Failure> {
+pub async fn run(db: &Context, command: Checkpoint) -> Result<(), Failure> {
     match command {
         Checkpoint::Get(slot) => get(db, &slot).await,
         Checkpoint::Set { slot, value } => {
@@ -20,7 +20,7 @@ pub async fn run(db: &Database, command: Checkpoint) -> Result<(), Failure> {
     }
 }
 
-async fn get(db: &Database, slot: &Slot) -> Result<(), Failure> {
+async fn get(db: &Context, slot: &Slot) -> Result<(), Failure> {
     if let Some(value) = read(db, slot).await? {
         return say(&value);
     }
@@ -31,7 +31,7 @@ async fn get(db: &Database, slot: &Slot) -> Result<(), Failure> {
 }
 
 /// Prints the value that it replaces, which is the only way back from a mistake.
-async fn set(db: &Database, slot: &Slot, value: Option<&str>) -> Result<(), Failure> {
+async fn set(db: &Context, slot: &Slot, value: Option<&str>) -> Result<(), Failure> {
     let old = read(db, slot).await?;
     let sql = format!("SELECT {}.set_checkpoint($1, $2, $3::jsonb, $4)", db.schema);
     let params = [
@@ -48,7 +48,7 @@ async fn set(db: &Database, slot: &Slot, value: Option<&str>) -> Result<(), Fail
     }
 }
 
-async fn read(db: &Database, slot: &Slot) -> Result<Option<String>, Failure> {
+async fn read(db: &Context, slot: &Slot) -> Result<Option<String>, Failure> {
     let query = Query::<inspect::Checkpoint>::new().kind(&slot.kind).key(&slot.key);
     let query = query.slot(slot.slot.unsigned_abs()).with_value();
     let found = db.inspector.list(&query).await?.items.pop();

@@ -5,7 +5,7 @@ use pgfleet::inspect::{
 };
 
 use crate::args::{History, Instances, Limit, Listing, Replicas, Runs, Workers};
-use crate::database::Database;
+use crate::context::Context;
 use crate::failure::Failure;
 use crate::records::Tabular;
 use crate::screen::{self, Screen};
@@ -35,7 +35,7 @@ pub fn narrowed<R: RowRecord>(query: Query<R>, listing: &Listing) -> Query<R> {
     given(query, listing.key_prefix.as_ref(), Query::key_prefix)
 }
 
-pub async fn workers(db: &Database, args: Workers) -> Result<(), Failure> {
+pub async fn workers(db: &Context, args: Workers) -> Result<(), Failure> {
     let mut query = Query::<Row>::new().states(args.state).wait_reasons(args.wait_reason);
     query = given(query, args.scope, Query::<Row>::scope);
     query = given(query, args.replica, Query::<Row>::replica);
@@ -51,18 +51,18 @@ pub async fn workers(db: &Database, args: Workers) -> Result<(), Failure> {
     print(db, narrowed(query, &args.listing), &args.listing).await
 }
 
-pub async fn replicas(db: &Database, args: Replicas) -> Result<(), Failure> {
+pub async fn replicas(db: &Context, args: Replicas) -> Result<(), Failure> {
     let query = given(Query::<Replica>::new().states(args.state), args.kind, Query::runs_kind);
     let query = given(query, args.scope, Query::<Replica>::scope);
     Printer::new(Some(Limit::All), args.json).print(db, query).await
 }
 
-pub async fn instances(db: &Database, args: Instances) -> Result<(), Failure> {
+pub async fn instances(db: &Context, args: Instances) -> Result<(), Failure> {
     let query = given(Query::new(), args.replica, Query::<Instance>::replica);
     print(db, narrowed(query, &args.listing), &args.listing).await
 }
 
-pub async fn runs(db: &Database, args: Runs) -> Result<(), Failure> {
+pub async fn runs(db: &Context, args: Runs) -> Result<(), Failure> {
     let names_a_key = args.row_key.is_some() || args.listing.key.is_some();
     let mut query = narrowed(Query::<Run>::new().outcomes(args.outcome), &args.listing);
     query = given(given(query, args.row_kind, Query::kind), args.row_key, Query::key);
@@ -79,15 +79,15 @@ pub async fn runs(db: &Database, args: Runs) -> Result<(), Failure> {
     printer.print_latest(db, query.clone(), query.latest_first()).await
 }
 
-pub async fn checkpoints(db: &Database, args: Listing) -> Result<(), Failure> {
+pub async fn checkpoints(db: &Context, args: Listing) -> Result<(), Failure> {
     print(db, narrowed(Query::<Checkpoint>::new().with_value(), &args), &args).await
 }
 
-pub async fn cursors(db: &Database, args: Listing) -> Result<(), Failure> {
+pub async fn cursors(db: &Context, args: Listing) -> Result<(), Failure> {
     print(db, narrowed(Query::<Cursor>::new(), &args), &args).await
 }
 
-pub async fn history(db: &Database, args: History) -> Result<(), Failure> {
+pub async fn history(db: &Context, args: History) -> Result<(), Failure> {
     let mut query = narrowed(Query::<ClaimEvent>::new().events(args.event), &args.listing);
     query = given(query, args.replica, Query::<ClaimEvent>::replica);
     query = given(query, args.since, |query, since| match since {
@@ -99,7 +99,7 @@ pub async fn history(db: &Database, args: History) -> Result<(), Failure> {
 }
 
 pub async fn print<R: Tabular>(
-    db: &Database,
+    db: &Context,
     query: Query<R>,
     listing: &Listing,
 ) -> Result<(), Failure> {
@@ -126,11 +126,7 @@ impl Printer {
         Self { screen, json, most, shown: 0, layout: None }
     }
 
-    async fn print<R: Tabular>(
-        mut self,
-        db: &Database,
-        mut query: Query<R>,
-    ) -> Result<(), Failure> {
+    async fn print<R: Tabular>(mut self, db: &Context, mut query: Query<R>) -> Result<(), Failure> {
         let mut size = if self.json { SCREENFUL } else { LARGEST_PAGE };
         loop {
             let left = self.most.map_or(u32::MAX, |most| most - self.shown as u32);
@@ -150,7 +146,7 @@ impl Printer {
     /// With a limit it prints the latest, in the order of time. With none it prints `all`.
     async fn print_latest<R: Tabular>(
         mut self,
-        db: &Database,
+        db: &Context,
         all: Query<R>,
         latest_first: Query<R>,
     ) -> Result<(), Failure> {

@@ -7,7 +7,7 @@ use pgfleet::{Ask, Error};
 use serde_json::value::RawValue;
 
 use crate::args::{self, Listing, one_of};
-use crate::database::{Database, Filter};
+use crate::context::{Context, Filter};
 use crate::failure::Failure;
 use crate::screen::{self, note, say};
 use crate::text::{count, escape_json};
@@ -60,7 +60,7 @@ pub struct Chosen {
 }
 
 /// Prints the mail's id.
-pub async fn tell(db: &Database, Message { kind, key, body }: Message) -> Result<(), Failure> {
+pub async fn tell(db: &Context, Message { kind, key, body }: Message) -> Result<(), Failure> {
     let body = args::json("the body", body)?;
     let sql = format!("SELECT {}.tell($1, $2, $3::jsonb)", db.schema);
     let params = [&*kind, &*key, body.get()];
@@ -74,7 +74,7 @@ pub async fn tell(db: &Database, Message { kind, key, body }: Message) -> Result
 }
 
 /// Prints the reply, and nothing else.
-pub async fn ask(db: &Database, Message { kind, key, body }: Message) -> Result<(), Failure> {
+pub async fn ask(db: &Context, Message { kind, key, body }: Message) -> Result<(), Failure> {
     let ask = Ask::new(kind, key, args::json("the body", body)?).timeout(db.timeout);
     // Ending in order withdraws the ask.
     let reply: Result<Box<RawValue>, Error> = tokio::select! {
@@ -86,7 +86,7 @@ pub async fn ask(db: &Database, Message { kind, key, body }: Message) -> Result<
     screen::print(&(escape_json(reply?.get()) + "\n"))
 }
 
-pub async fn run(db: &Database, command: Command) -> Result<(), Failure> {
+pub async fn run(db: &Context, command: Command) -> Result<(), Failure> {
     match command {
         Command::List { listing, state, bodies } => {
             let query = list::narrowed(Query::<Mail>::new().states(state), &listing);
@@ -97,7 +97,7 @@ pub async fn run(db: &Database, command: Command) -> Result<(), Failure> {
     }
 }
 
-async fn change(db: &Database, chosen: &Chosen, function: &str, done: &str) -> Result<(), Failure> {
+async fn change(db: &Context, chosen: &Chosen, function: &str, done: &str) -> Result<(), Failure> {
     let Chosen { kind, key, id, .. } = chosen;
     let places = if id.is_some() { "$1, $2, $3" } else { "$1, $2" };
     let sql = format!("SELECT {}.{function}({places})", db.schema);

@@ -4,7 +4,7 @@
 mod args;
 mod change;
 mod checkpoint;
-mod database;
+mod context;
 mod failure;
 mod list;
 mod log;
@@ -25,10 +25,10 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
-use pgfleet::inspect::internal as text;
+use pgfleet::admin::text;
 
 use crate::args::{Cli, Command};
-use crate::database::Database;
+use crate::context::Context;
 use crate::failure::Failure;
 
 #[tokio::main(flavor = "current_thread")]
@@ -48,7 +48,7 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         return screen::print(&pgfleet::migration_sql_from(&connection.schema, from)?);
     }
     log::show();
-    let db = Database::open(&connection, &command).await?;
+    let db = Context::open(&connection, &command).await?;
     let outcome = match command {
         Command::Status(args) => status::status(&db, args).await,
         Command::Check(args) => status::check(&db, args).await,

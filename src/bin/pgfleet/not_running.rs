@@ -3,7 +3,7 @@
 use pgfleet::inspect::{Query, Row, State, WaitReason};
 use serde::Deserialize;
 
-use crate::database::{Database, Filter};
+use crate::context::{Context, Filter};
 use crate::failure::Failure;
 use crate::screen::note;
 use crate::text::count;
@@ -12,7 +12,7 @@ use crate::text::count;
 ///
 /// The change has been made, so a look that fails does not fail the command. The table is read
 /// first, as a role that only declares and wakes may not read `worker_state`.
-pub async fn explain(db: &Database, kind: &String, key: Option<&String>) {
+pub async fn explain(db: &Context, kind: &String, key: Option<&String>) {
     let _ = match key {
         Some(key) => explain_row(db, kind, key).await,
         None => explain_kind(db, &Filter::row(Some(kind), None)).await,
@@ -23,7 +23,7 @@ pub async fn explain(db: &Database, kind: &String, key: Option<&String>) {
 const HAS_NO_TAKER: &str =
     "(state = 'unserved' OR holders = '{}' AND wait_reason IN ('standby', 'no_room'))";
 
-async fn explain_row(db: &Database, kind: &String, key: &String) -> Result<(), Failure> {
+async fn explain_row(db: &Context, kind: &String, key: &String) -> Result<(), Failure> {
     #[derive(Deserialize)]
     struct Switches {
         suspended: bool,
@@ -55,7 +55,7 @@ async fn explain_row(db: &Database, kind: &String, key: &String) -> Result<(), F
     Ok(())
 }
 
-async fn explain_kind(db: &Database, filter: &Filter) -> Result<(), Failure> {
+async fn explain_kind(db: &Context, filter: &Filter) -> Result<(), Failure> {
     for (relation, condition, why) in [
         ("worker", "suspended", "suspended"),
         ("worker", "target = 0 AND NOT suspended", "disabled"),

@@ -8,12 +8,12 @@ use serde::Deserialize;
 use tokio::time::timeout;
 
 use crate::args::Reshard;
-use crate::database::{Database, Filter, silence};
+use crate::context::{Context, Filter, silence};
 use crate::failure::Failure;
 use crate::screen;
 use crate::text::count;
 
-pub async fn reshard(db: &Database, args: Reshard) -> Result<(), Failure> {
+pub async fn reshard(db: &Context, args: Reshard) -> Result<(), Failure> {
     #[derive(Deserialize)]
     struct Found {
         by: Option<String>,

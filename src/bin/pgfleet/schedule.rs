@@ -10,7 +10,7 @@ use pgfleet_actors::json;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::database::{Database, Filter};
+use crate::context::{Context, Filter};
 use crate::failure::Failure;
 use crate::screen::{note, say};
 use crate::text::between;
@@ -28,7 +28,7 @@ struct Stored {
 /// Refuses a schedule that would fail or never fire. An expression that the row has already only
 /// needs to be readable.
 pub async fn check(
-    db: &Database,
+    db: &Context,
     (kind, key): (&str, &str),
     if_absent: bool,
     config: &RawValue,
@@ -62,7 +62,7 @@ pub async fn check(
 }
 
 /// Prints the row's next firings, or why it will have none. It says nothing of a row with no `cron`.
-pub async fn show_next_firings(db: &Database, row: &Filter) -> Result<(), Failure> {
+pub async fn show_next_firings(db: &Context, row: &Filter) -> Result<(), Failure> {
     let sql = format!(
         "SELECT config - 'data' AS config, {0}._schedule_of(config) ->> 1 AS zone
          FROM {0}.worker WHERE {row} AND config -> 'cron' IS NOT NULL",

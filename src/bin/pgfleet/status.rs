@@ -4,7 +4,7 @@ use pgfleet::MANAGER_KIND;
 use pgfleet::inspect::{Check, KindCounts, Overview, Replica, State};
 
 use crate::args::{self, Watch};
-use crate::database::Database;
+use crate::context::Context;
 use crate::failure::Failure;
 use crate::list::given;
 use crate::records::{self, Tabular, style};
@@ -13,7 +13,7 @@ use crate::table::Table;
 use crate::text::{self, count};
 use crate::watch;
 
-pub async fn check(db: &Database, args: args::Check) -> Result<(), Failure> {
+pub async fn check(db: &Context, args: args::Check) -> Result<(), Failure> {
     let is_narrowed = args.kind.is_some() || args.scope.is_some();
     let mut check = given(Check::new().grace(args.grace), args.kind, Check::kind);
     check = given(check, args.scope, Check::scope);
@@ -30,7 +30,7 @@ pub async fn check(db: &Database, args: args::Check) -> Result<(), Failure> {
     if overview.problem_rows == 0 { Ok(()) } else { Err(Failure::Unhealthy) }
 }
 
-pub async fn status(db: &Database, args: Watch) -> Result<(), Failure> {
+pub async fn status(db: &Context, args: Watch) -> Result<(), Failure> {
     let read = async || db.inspector.overview(&Check::new()).await;
     watch::show(&args, read, |overview| draw(overview, db.fleet.schema())).await
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pgfleet::inspect::{RowTimings, Timings, Top, TopQuery};
 
-use crate::database::Database;
+use crate::context::Context;
 use crate::failure::Failure;
 use crate::list::given;
 use crate::records::key;
@@ -13,7 +13,7 @@ use crate::table::Table;
 use crate::text::{exact, measured, rounded};
 use crate::{args, watch};
 
-pub async fn top(db: &Database, args: args::Top) -> Result<(), Failure> {
+pub async fn top(db: &Context, args: args::Top) -> Result<(), Failure> {
     let is_narrowed = args.kind.is_some() || args.replica.is_some();
     let query = TopQuery::new().since(args.since).limit(args.limit);
     let query = given(given(query, args.kind, TopQuery::kind), args.replica, TopQuery::replica);

@@ -7,7 +7,7 @@ use clap::Args;
 use pgfleet::ui::{Access, Dashboard};
 use tokio::net::TcpListener;
 
-use crate::database::Database;
+use crate::context::Context;
 use crate::failure::Failure;
 use crate::screen::{note, say};
 
@@ -32,7 +32,7 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
     address.map_err(|_| "give an IP address and a port, as in 127.0.0.1:7447 or [::1]:7447")
 }
 
-pub async fn serve(db: &Database, options: Options) -> Result<(), Failure> {
+pub async fn serve(db: &Context, options: Options) -> Result<(), Failure> {
     let Options { listen, read_only, show_secrets } = options;
     let password = match env::var(PASSWORD) {
         Err(VarError::NotUnicode(_)) => {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 
 use super::parts::{card, empty, number};
-use crate::inspect::internal::{measured, rounded};
+use crate::admin::text::{measured, rounded};
 use crate::inspect::{Minute, Timings};
 
 struct Chart {

@@ -8,7 +8,7 @@ use pgfleet_actors::model::in_chain;
 use super::Page;
 use super::parts::{row_name, sentence};
 use super::row::of_row;
-use crate::inspect::internal::{self as text, escape};
+use crate::admin::text::{self as text, escape};
 use crate::inspect::{Inspector, Query, Replica, ReplicaState, Row};
 use crate::ui::Access;
 use crate::ui::action::{Action, Fields, Verb};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use maud::{DOCTYPE, Markup, html};
 
 use super::Page;
-use crate::inspect::internal::escape;
+use crate::admin::text::escape;
 use crate::ui::action::Done;
 use crate::ui::place::Place;
 use crate::ui::{Access, assets};

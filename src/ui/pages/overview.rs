@@ -6,7 +6,7 @@ use super::parts::{
     self, ago, card, counted, empty, number, replica_link, row_link, sentence, table,
 };
 use super::{Page, charts, replicas};
-use crate::inspect::internal::{self as text, escape};
+use crate::admin::text::{self as text, escape};
 use crate::inspect::{
     Check, ClaimChange, Handoff, Inspector, Mail, MailState, Minute, Overview, Query, ReplicaState,
     State, Top, TopQuery,

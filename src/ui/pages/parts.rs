@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use maud::{Markup, html};
 
-use crate::inspect::internal::{self as text, escape};
+use crate::admin::text::{self as text, escape};
 use crate::inspect::{Row, RowTimings};
 use crate::ui::action::Action;
 use crate::ui::place::{Place, ReplicaName, RowName};

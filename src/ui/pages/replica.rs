@@ -5,7 +5,7 @@ use maud::{Markup, html};
 
 use super::parts::{self, ago, card, empty, fact, number};
 use super::{Page, charts, replicas};
-use crate::inspect::internal::{between, escape, exact};
+use crate::admin::text::{between, escape, exact};
 use crate::inspect::{
     self, ClaimEvent, Inspector, Minute, Query, Replica, ReplicaState, Row, Top, TopQuery,
 };

@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use super::Page;
 use super::parts::{badge, counted, empty, labels, number, replica_link, table};
 use crate::Error;
-use crate::inspect::internal::{between, escape, measured, rounded};
+use crate::admin::text::{between, escape, measured, rounded};
 use crate::inspect::{self, Inspector, Query, Replica, ReplicaState, Top, TopQuery};
 use crate::ui::Access;
 use crate::ui::place::Search;

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 use super::Page;
 use super::parts::{self, ago, badge, card, fact, lines, sentence};
 use super::row_records::{self as records, Listed};
-use crate::inspect::internal::{self as text, escape};
+use crate::admin::text::{self as text, escape};
 use crate::inspect::{
     Checkpoint, ClaimEvent, Cursor, Inspector, Instance, Mail, Query, Row, RowRecord, RowTimings,
     Run, State, TopQuery,

@@ -8,7 +8,7 @@ use super::parts::{
     ago, badge, empty, labels, lines, moment, number, replica_link, sentence, table,
 };
 use crate::Error;
-use crate::inspect::internal::{self as text, escape};
+use crate::admin::text::{self as text, escape};
 use crate::inspect::{Checkpoint, ClaimEvent, Inspector, Instance, Mail, Query, Record, Run};
 
 /// The most characters of a config, a checkpoint or a body that a page shows.

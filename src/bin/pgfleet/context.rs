@@ -1,0 +1,82 @@
+//! The way to the database that the command line names.
+
+use std::time::Duration;
+
+use pgfleet::Fleet;
+use pgfleet::admin;
+use pgfleet::inspect::Inspector;
+use pgfleet::tokio_postgres::Client;
+use postgres_protocol::escape::escape_identifier;
+use tokio::time::timeout;
+
+pub use self::admin::Filter;
+use crate::args::{Command, ConnectionArgs};
+use crate::failure::Failure;
+use crate::text;
+
+pub struct Context {
+    pub fleet: Fleet,
+    pub inspector: Inspector,
+    /// For what a command that changes things must look up, with no more than its own grants.
+    pub sql: admin::TimedPool,
+    /// The schema as a quoted identifier.
+    pub schema: String,
+    pub timeout: Duration,
+}
+
+impl Context {
+    pub async fn open(connection: &ConnectionArgs, command: &Command) -> Result<Self, Failure> {
+        let variable = |name| std::env::var(name).ok().filter(|url| !url.is_empty());
+        let url = (connection.database_url.clone())
+            .or_else(|| variable("PGFLEET_DATABASE_URL"))
+            .or_else(|| variable("DATABASE_URL"))
+            // An unset shell variable must not lead to whichever server is the local default.
+            .filter(|url| !url.trim().is_empty())
+            .ok_or_else(|| {
+                let ways = "give --database-url, or set PGFLEET_DATABASE_URL or DATABASE_URL";
+                Failure::Usage(format!("no database was named: {ways}"))
+            })?;
+        let builder = || Fleet::builder(&url).schema(&connection.schema).listen(false);
+        let checked = timeout(connection.timeout, builder().migrate(false).start()).await;
+        let fleet = match (checked.map_err(|_| silence(connection.timeout))?, command) {
+            // A migration waits for as long as it must, and says what for.
+            (Err(pgfleet::Error::Schema(_)), Command::Migrate { drain, .. }) => {
+                if *drain {
+                    admin::drain_and_migrate(builder()).await?;
+                }
+                builder().start().await?
+            }
+            (checked, _) => checked?,
+        };
+        Ok(Self {
+            inspector: fleet.inspect().timeout(connection.timeout),
+            sql: admin::TimedPool::new(&fleet, connection.timeout),
+            fleet,
+            schema: escape_identifier(&connection.schema),
+            timeout: connection.timeout,
+        })
+    }
+
+    pub async fn close(self) {
+        // It holds no lease, so this only says goodbye to the server.
+        let _ = self.fleet.shutdown().await;
+    }
+
+    /// Runs `body` in a transaction under `--timeout`, which commits if it succeeds.
+    pub async fn transaction<T>(
+        &self,
+        body: impl AsyncFnOnce(&Client) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let transaction = self.sql.begin().await?;
+        let work = async {
+            let value = body(transaction.client()).await?;
+            transaction.commit().await?;
+            Ok(value)
+        };
+        self.sql.in_time(work).await
+    }
+}
+
+pub fn silence(waited: Duration) -> Failure {
+    Failure::CouldNot(format!("the database gave no answer in {}", text::exact(waited)))
+}

@@ -1,0 +1,7 @@
+//! Delivering: finding the rows that come next, and checking that none was missed.
+
+pub(super) mod audit;
+pub(super) mod backlog;
+pub(super) mod delivery;
+pub(super) mod poll;
+pub(super) mod queries;

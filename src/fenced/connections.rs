@@ -1,0 +1,274 @@
+//! The pool that passes borrow from, and the cleaning up after transactions that they abandon.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use deadpool_postgres::{Object, Pool, PoolError};
+use pgfleet_actors::mutex::lock;
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+use tokio_postgres::SimpleQueryMessage;
+use tokio_postgres::types::Type;
+
+use super::database::{FleetDatabase, identify};
+use super::error::FencedError::Unavailable;
+use super::error::silence;
+use super::turns::Turns;
+use crate::pg::{Connector, DriverError, Lent, pool_cause};
+use crate::schema::Schema;
+use crate::{Cause, RetryPolicy, Tick, TransactionError};
+
+/// The longest wait for a connection, or for a statement that may have to wait for locks or a disk.
+pub(super) const BLOCKING_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The longest wait for a statement that has nothing to wait for.
+pub(super) const PROMPT_TIMEOUT: Duration = Duration::from_secs(5);
+
+const SETTLE_RETRY: RetryPolicy =
+    RetryPolicy::new(Duration::from_millis(200), Duration::from_secs(10));
+
+pub(crate) struct Connections {
+    pub(crate) pool: Pool,
+    pub(crate) schema: Schema,
+    pub(crate) runtime: Handle,
+    pub(super) database: FleetDatabase,
+    /// Whether `pool` is known to lead to that database.
+    is_pool_checked: AtomicBool,
+    turns: Turns,
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    pub(super) sqlx_turns: Turns,
+    numbers_made: AtomicU64,
+    /// Numbers whose transactions have ended for certain, and that nobody will try to end.
+    spare_numbers: Mutex<Vec<u64>>,
+    /// Transactions whose COMMIT may still be on its way, by token and name. The fence would let
+    /// one through, so its claim reads and begins nothing until it has ended.
+    in_doubt: Mutex<Vec<(i64, String)>>,
+    /// The tokens under which a pass has committed around the fence. Each retry would do it again.
+    escaped: Mutex<BTreeSet<i64>>,
+}
+
+/// A transaction's application_name, by which it can be found and ended.
+pub(super) struct Name {
+    number: u64,
+    pub(super) text: String,
+}
+
+impl Connections {
+    /// `is_own` says that `connector` made the pool.
+    pub(crate) fn new(
+        pool: Pool,
+        is_own: bool,
+        connector: &Connector,
+        schema: Schema,
+        runtime: Handle,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            pool,
+            schema,
+            runtime,
+            database: FleetDatabase::new(connector),
+            is_pool_checked: is_own.into(),
+            turns: Turns::default(),
+            #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+            sqlx_turns: Turns::default(),
+            numbers_made: 0.into(),
+            spare_numbers: Mutex::default(),
+            in_doubt: Mutex::default(),
+            escaped: Mutex::default(),
+        })
+    }
+
+    /// Borrows a connection without waiting for any kind's turn.
+    pub(crate) async fn get(&self) -> Result<Object, Cause> {
+        in_time(self.pool.get()).await
+    }
+
+    /// Borrows a connection for a pass, in its kind's turn.
+    pub(crate) async fn lend(&self, tick: &Tick) -> Result<Lent, TransactionError> {
+        let client = in_time(self.turns.get(&self.pool, &tick.pass)).await.map_err(Unavailable)?;
+        let lent = Lent::new(client, Some(tick.pass.note_loan()));
+        if !self.is_pool_checked.load(Ordering::Relaxed) {
+            self.check_pool(lent.client()).await?;
+        }
+        Ok(lent)
+    }
+
+    async fn check_pool(&self, client: &Object) -> Result<(), TransactionError> {
+        match timeout(PROMPT_TIMEOUT, identify(client))
+            .await
+            .map_err(|_| Unavailable(silence(PROMPT_TIMEOUT)))?
+        {
+            Ok(found) => {
+                self.database.check(&found).await?;
+                self.is_pool_checked.store(true, Ordering::Relaxed);
+                Ok(())
+            }
+            Err(error) if error.is_refusal() => Err(Unavailable(error.into_cause())),
+            // The borrower finds out that the connection is dead, and knows whether to take another.
+            Err(_) => Ok(()),
+        }
+    }
+
+    /// Names a new transaction. Names are used again, as pg_stat_statements keeps an entry for each
+    /// distinct SET, and a new one for every transaction would push the app's own out.
+    pub(super) fn name(&self, tick: &Tick) -> Name {
+        let spare = lock(&self.spare_numbers).pop();
+        let number = spare.unwrap_or_else(|| self.numbers_made.fetch_add(1, Ordering::Relaxed));
+        Name { number, text: format!("{}:tx{number}:", tick.pass.claim().lease.tag) }
+    }
+
+    /// Takes back the name of a transaction that has ended.
+    pub(super) fn recycle(&self, name: &Name) {
+        lock(&self.spare_numbers).push(name.number);
+    }
+
+    /// Takes in the mark that a transaction's rollback has selected. Its own name is there only if the
+    /// pass had committed it.
+    pub(super) fn rolled_back(&self, token: i64, name: &Name, mark: &str) {
+        if mark == name.text {
+            lock(&self.escaped).insert(token);
+        }
+    }
+
+    /// Whether a pass has sent COMMIT itself under this claim.
+    pub(super) fn has_escaped(&self, token: i64) -> bool {
+        lock(&self.escaped).contains(&token)
+    }
+
+    /// Borrows a connection and then runs what `sql` gives, which must be safe to repeat: a pool hands out dead
+    /// connections. Returns the value that it selects.
+    ///
+    /// A connection that has turned read-only is replaced too. After a failover it leads to the old
+    /// server, whose checkpoints are stale.
+    pub(crate) async fn open(
+        &self,
+        tick: &Tick,
+        sql: impl Fn() -> String,
+    ) -> Result<(Lent, Option<String>), TransactionError> {
+        self.open_checking(tick, || format!("{}; SHOW transaction_read_only", sql()), true).await
+    }
+
+    /// As [`open`](Self::open), for a pass that has just written through this pool.
+    pub(crate) async fn open_after_write(
+        &self,
+        tick: &Tick,
+        sql: impl Fn() -> String,
+    ) -> Result<Lent, TransactionError> {
+        Ok(self.open_checking(tick, sql, false).await?.0)
+    }
+
+    async fn open_checking(
+        &self,
+        tick: &Tick,
+        sql: impl Fn() -> String,
+        ends_in_check: bool,
+    ) -> Result<(Lent, Option<String>), TransactionError> {
+        self.settle_doubts(tick).await.map_err(Unavailable)?;
+        let mut why = Cause::from("");
+        for _ in 0..3 {
+            let lent = self.lend(tick).await?;
+            why = match timeout(PROMPT_TIMEOUT, lent.client().simple_query(&sql())).await {
+                Ok(Ok(answer)) => {
+                    let mut values = answer.iter().filter_map(|message| match message {
+                        SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten()),
+                        _ => None,
+                    });
+                    if !ends_in_check || values.next_back() == Some(Some("off")) {
+                        return Ok((lent, values.next().flatten().map(str::to_owned)));
+                    }
+                    "the server is read-only".into()
+                }
+                Ok(Err(error)) if error.is_refusal() => {
+                    return Err(TransactionError::refused(error, tick));
+                }
+                Ok(Err(error)) => error.into_cause(),
+                Err(_) => silence(PROMPT_TIMEOUT),
+            };
+            self.close_idle();
+        }
+        Err(Unavailable(why))
+    }
+
+    /// Returns once no earlier COMMIT under this claim can still take effect.
+    pub(super) async fn settle_doubts(&self, tick: &Tick) -> Result<(), Cause> {
+        let doubts: Vec<_> =
+            self.doubts().iter().filter(|(token, _)| *token == tick.token()).cloned().collect();
+        for (_, name) in doubts {
+            self.settle(&name).await?;
+        }
+        Ok(())
+    }
+
+    /// What broke one connection has most likely broken the idle ones too.
+    fn close_idle(&self) {
+        self.pool.retain(|_, _| false);
+    }
+
+    fn doubts(&self) -> MutexGuard<'_, Vec<(i64, String)>> {
+        lock(&self.in_doubt)
+    }
+
+    /// Ends an abandoned transaction in the background. `rollback` gives its mark, if the server
+    /// confirmed it. `committing` says that its COMMIT was sent and not answered.
+    pub(super) fn abandon(
+        self: &Arc<Self>,
+        rollback: impl Future<Output = Option<String>> + Send + 'static,
+        token: i64,
+        name: Name,
+        committing: bool,
+    ) {
+        self.doubts().extend(committing.then(|| (token, name.text.clone())));
+        let this = self.clone();
+        self.runtime.spawn(async move {
+            if let Ok(Some(mark)) = timeout(Duration::from_secs(1), rollback).await {
+                this.rolled_back(token, &name, &mark);
+                return match committing {
+                    false => this.recycle(&name),
+                    // The next pass may be ending it by name just now, so the name is not used again.
+                    true => this.doubts().retain(|(_, doubted)| *doubted != name.text),
+                };
+            }
+            // Closing our end does not stop a running statement, and may never reach the server.
+            for failures in 1..=12 {
+                if this.settle(&name.text).await.is_ok() || this.pool.is_closed() {
+                    return;
+                }
+                sleep(SETTLE_RETRY.delay(failures)).await;
+            }
+        });
+    }
+
+    /// Makes sure, from another connection, that the transaction has ended one way or the other.
+    async fn settle(&self, name: &str) -> Result<(), Cause> {
+        let lent = Lent::new(self.get().await?, None);
+        let sql = format!("SELECT {}._settle($1)", self.schema);
+        let why = match timeout(
+            PROMPT_TIMEOUT,
+            lent.client().execute_typed(&sql, &[(&name, Type::TEXT)]),
+        )
+        .await
+        {
+            Ok(Ok(_)) => {
+                lent.give_back();
+                self.doubts().retain(|(_, doubted)| doubted != name);
+                return Ok(());
+            }
+            Ok(Err(error)) => error.into_cause(),
+            Err(_) => silence(PROMPT_TIMEOUT),
+        };
+        self.close_idle();
+        Err(Cause::worded(format!("an earlier commit is still in doubt: {why}"), why))
+    }
+}
+
+pub(super) async fn in_time(
+    borrow: impl Future<Output = Result<Object, PoolError>>,
+) -> Result<Object, Cause> {
+    timeout(BLOCKING_TIMEOUT, borrow).await.map_err(|_| no_connection())?.map_err(pool_cause)
+}
+
+pub(super) fn no_connection() -> Cause {
+    format!("the pool gave no connection in {BLOCKING_TIMEOUT:?}").into()
+}

@@ -1,0 +1,263 @@
+//! Sets up a [`Fleet`].
+
+use std::sync::Arc;
+
+use deadpool_postgres::Pool;
+use pgfleet_actors::Setup;
+use pgfleet_actors::model::Labels;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use tokio::runtime::Handle;
+
+use super::host::{Host, Plan};
+use super::signals::StopSignals;
+use crate::fenced::Connections;
+use crate::pg::{Connector, PasswordSource};
+use crate::schema::Schema;
+use crate::worker::{self, FnWorker, Unbound};
+use crate::{BoxError, Claimed, Error, Fleet, Kind, ManagerConfig, RunnerConfig, Tick, Worker};
+
+/// The settings and kinds of a [`Fleet`]. Mistakes in them are reported by [`start`](Self::start).
+#[must_use]
+pub struct Builder {
+    connection: String,
+    password: Option<PasswordSource>,
+    name: Option<String>,
+    schema: String,
+    scope: String,
+    labels: Labels,
+    size: u32,
+    config: ManagerConfig,
+    runner: RunnerConfig,
+    pool: Option<Pool>,
+    pool_size: usize,
+    runtime: Option<Handle>,
+    migrate: bool,
+    listen: bool,
+    kinds: Vec<(Kind, Unbound)>,
+}
+
+impl Builder {
+    pub(crate) fn new(connection: String) -> Self {
+        Self {
+            connection,
+            password: None,
+            name: None,
+            schema: "pgfleet".into(),
+            scope: String::new(),
+            labels: Labels::new(),
+            size: 1,
+            config: ManagerConfig::default(),
+            runner: RunnerConfig::default(),
+            pool: None,
+            pool_size: 10,
+            runtime: None,
+            migrate: true,
+            listen: true,
+            kinds: Vec::new(),
+        }
+    }
+
+    /// The replica's name in the views and the history. By default, the host name and process id.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// The schema that everything lives in, `pgfleet` by default. Each schema is its own fleet.
+    pub fn schema(mut self, schema: impl Into<String>) -> Self {
+        self.schema = schema.into();
+        self
+    }
+
+    /// The replica's scope, a path such as `eu/orders`. It runs the rows in that scope, in those
+    /// above it and in those below it. The default is the root, which runs them all.
+    ///
+    /// So a scope alone does not keep a row off a replica. For that, use a [`label`](Self::label).
+    pub fn scope(mut self, scope: impl Into<String>) -> Self {
+        self.scope = scope.into();
+        self
+    }
+
+    /// Gives the replica a label, such as its region or its address. Rows can
+    /// [require](crate::Declare::requires) labels, and [`Fleet::locate`] returns a holder's.
+    ///
+    /// A replica has at most 32, with names of 1 to 128 bytes and values of up to 512. A name that
+    /// is given again takes the later value. Labels show in the views, so keep secrets out of them.
+    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// The replica's size against the others, from 1, the default, to 1,000,000. One of size 2 is
+    /// given twice the weight of one of size 1.
+    pub fn relative_size(mut self, size: u32) -> Self {
+        self.size = size;
+        self
+    }
+
+    /// The replica's timings.
+    pub fn config(mut self, config: ManagerConfig) -> Self {
+        self.config = config;
+        self
+    }
+
+    /// How the replica stands by when its scope's manager row has a limit.
+    pub fn runner_config(mut self, config: RunnerConfig) -> Self {
+        self.runner = config;
+        self
+    }
+
+    /// Lets passes borrow from the app's own pool, which must lead to the same database.
+    /// Coordination never uses it, so exhausting it costs no claim.
+    pub fn pool(mut self, pool: Pool) -> Self {
+        self.pool = Some(pool);
+        self
+    }
+
+    /// The size of the pool that pgfleet makes for passes if the app gives none. 10 by default.
+    pub fn pool_size(mut self, connections: usize) -> Self {
+        self.pool_size = connections;
+        self
+    }
+
+    /// The runtime that passes run on. By default, the one that is current at [`start`](Self::start).
+    pub fn runtime(mut self, runtime: Handle) -> Self {
+        self.runtime = Some(runtime);
+        self
+    }
+
+    /// Supplies the password at each connect, for tokens that expire. It runs on the app's runtime.
+    ///
+    /// While it fails, or takes longer than a quarter of a second, the last password that it gave
+    /// is tried. So a blocked runtime costs no lease as long as that password is good.
+    pub fn password<F, Fut>(mut self, password: F) -> Self
+    where
+        F: Fn() -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<String, BoxError>> + Send + 'static,
+    {
+        self.password = Some(Arc::new(move || Box::pin(password())));
+        self
+    }
+
+    /// Whether to create and update the schema, as by default. With `false` it is only verified.
+    pub fn migrate(mut self, migrate: bool) -> Self {
+        self.migrate = migrate;
+        self
+    }
+
+    /// Whether to LISTEN for changes, as by default. Without it they are found one reconcile
+    /// later at most. Switch it off behind a pooler in transaction mode.
+    pub fn listen(mut self, listen: bool) -> Self {
+        self.listen = listen;
+        self
+    }
+
+    /// Registers a kind whose rows each get a [`Worker`], built from the row's typed config.
+    ///
+    /// If the config is not a `C`, or `build` fails, that row alone fails, and is tried again.
+    pub fn worker<C, W, F, Fut>(mut self, kind: impl Into<Kind>, build: F) -> Self
+    where
+        C: DeserializeOwned + 'static,
+        W: Worker,
+        F: Fn(Claimed<C>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<W, BoxError>> + Send + 'static,
+    {
+        self.kinds.push((kind.into(), worker::from_constructor(build)));
+        self
+    }
+
+    /// Registers a kind whose pass is a function, with no state between ticks.
+    pub fn worker_fn<F, Fut>(self, kind: impl Into<Kind>, pass: F) -> Self
+    where
+        F: Fn(Tick) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), BoxError>> + Send + 'static,
+    {
+        let pass = Arc::new(pass);
+        self.worker(kind, move |_: Claimed<IgnoredAny>| {
+            std::future::ready(Ok(FnWorker(pass.clone())))
+        })
+    }
+
+    /// Connects, migrates, takes a lease and reconciles once. A migration first waits until the
+    /// replicas of an older version have stopped, and logs their names.
+    ///
+    /// It fails promptly if a setting is impossible or the database is out of reach. Once it has
+    /// started, the fleet rides out every outage by itself.
+    pub async fn start(self) -> Result<Fleet, Error> {
+        let signals = StopSignals::new();
+        let (plan, connections) = self.plan()?;
+        let (host, started) = Host::start(plan).await?;
+        Ok(Fleet::new(host, started, connections, signals))
+    }
+
+    /// Checks the settings, and connects to nothing yet.
+    pub(crate) fn plan(self) -> Result<(Plan, Arc<Connections>), Error> {
+        let runtime = self.runtime.or_else(|| Handle::try_current().ok()).ok_or_else(|| {
+            Error::Invalid(
+                "there is no tokio runtime for the passes; start inside one, or give one".into(),
+            )
+        })?;
+        if self.pool_size == 0 {
+            return Err(Error::Invalid("pool_size is 0, so no pass could get a connection".into()));
+        }
+        let schema = Schema::new(&self.schema)?;
+        let mut connector =
+            Connector::new(&self.connection).map_err(|error| Error::Invalid(error.to_string()))?;
+        if let Some(password) = self.password {
+            connector = connector.password_source(on_runtime(password, runtime.clone()));
+        }
+        let is_own = self.pool.is_none();
+        let pool =
+            self.pool.unwrap_or_else(|| connector.pool("pgfleet pass", self.pool_size.min(10_000)));
+        let connections =
+            Connections::new(pool.clone(), is_own, &connector, schema.clone(), runtime.clone());
+        let setup = Setup {
+            name: self.name.unwrap_or_else(default_name),
+            scope: self.scope,
+            labels: self.labels,
+            size: self.size,
+            config: self.config,
+            runner: self.runner,
+            kinds: self
+                .kinds
+                .into_iter()
+                .map(|(kind, bind)| (kind, bind(connections.clone())))
+                .collect(),
+            runtime,
+            seed: rand::random(),
+        };
+        setup.check()?;
+        let (migrate, listen, own_pool) = (self.migrate, self.listen, is_own.then_some(pool));
+        Ok((Plan { setup, connector, schema, migrate, listen, own_pool }, connections))
+    }
+}
+
+fn default_name() -> String {
+    format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id())
+}
+
+/// The callback is the app's code, so it stays off the library's thread.
+fn on_runtime(password: PasswordSource, runtime: Handle) -> PasswordSource {
+    Arc::new(move || {
+        let password = password.clone();
+        let mut task = tokio::task::JoinSet::new();
+        task.spawn_on(async move { password().await }, &runtime);
+        Box::pin(async move {
+            task.join_next()
+                .await
+                .and_then(Result::ok)
+                .unwrap_or_else(|| Err("the callback panicked".into()))
+        })
+    })
+}
+
+// The connection string holds a password.
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let kinds: Vec<_> = self.kinds.iter().map(|(kind, _)| kind.name()).collect();
+        let mut fields = f.debug_struct("Builder");
+        fields.field("name", &self.name).field("schema", &self.schema).field("scope", &self.scope);
+        fields.field("labels", &self.labels).field("relative_size", &self.size);
+        fields.field("config", &self.config).field("kinds", &kinds).finish_non_exhaustive()
+    }
+}

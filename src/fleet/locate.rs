@@ -1,0 +1,111 @@
+//! Finds the replicas that hold a row.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tokio_postgres::Row;
+use tokio_postgres::types::Type;
+
+use crate::fenced::Connections;
+use crate::pg::{Lent, pool_cause, translate};
+use crate::schema::migrate::explain_on;
+use crate::{BoxError, Error, MANAGER_KIND};
+
+/// The longest wait for a connection, and then for its answer.
+const DEADLINE: Duration = Duration::from_secs(5);
+
+/// A live replica's claim on a row, as [`Fleet::locate`](crate::Fleet::locate) finds it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holder {
+    /// The replica's name.
+    pub replica: String,
+    /// The replica's labels.
+    pub labels: BTreeMap<String, String>,
+    /// The slot that it holds, unless the row has no limit.
+    pub slot: Option<u32>,
+    /// The claim's token. A later holder of the slot has a higher one.
+    pub token: i64,
+}
+
+pub(crate) async fn locate(
+    connections: &Connections,
+    kind: &str,
+    key: &str,
+) -> Result<Vec<Holder>, Error> {
+    if kind == MANAGER_KIND {
+        let why = "a manager row has no holder to route to; the view `replica` says who is active";
+        return Err(Error::Invalid(why.into()));
+    }
+    let schema = &connections.schema;
+    let sql = format!(
+        "SELECT i.replica, i.replica_labels::text, i.slot, i.token
+         FROM {schema}.worker w
+         LEFT JOIN {schema}.instance i ON i.kind = w.kind AND i.key = w.key AND NOT i.removed
+         WHERE w.kind = $1 AND w.key = $2
+         ORDER BY i.slot, i.token"
+    );
+    let rows = query(connections, &sql, kind, key).await?;
+    if rows.is_empty() {
+        return Err(Error::UnknownRow { kind: kind.into(), key: key.into() });
+    }
+    let holders: Result<_, _> = rows.iter().filter_map(|row| holder(row).transpose()).collect();
+    holders.map_err(|error| Error::Schema(format!("the schema gave an unexpected answer: {error}")))
+}
+
+/// Tries a second connection if the first is broken, as a pool hands out dead ones.
+async fn query(
+    connections: &Connections,
+    sql: &str,
+    kind: &str,
+    key: &str,
+) -> Result<Vec<Row>, Error> {
+    let params = [(&kind as _, Type::TEXT), (&key as _, Type::TEXT)];
+    let pool = &connections.pool;
+    let mut is_last_try = false;
+    loop {
+        let lent = match timeout(DEADLINE, pool.get()).await {
+            Ok(Ok(client)) => Lent::new(client, None),
+            Ok(Err(_)) if pool.is_closed() => return Err(Error::Stopped),
+            Ok(Err(error)) => return Err(Error::Unavailable(pool_cause(error))),
+            Err(_) => {
+                let why = format!("the pool gave no connection in {DEADLINE:?}");
+                return Err(Error::Unavailable(why.into()));
+            }
+        };
+        let answer = match timeout(DEADLINE, lent.client().query_typed(sql, &params)).await {
+            Ok(answer) => answer.map_err(translate),
+            Err(_) => Err(Error::Unavailable(format!("no answer in {DEADLINE:?}").into())),
+        };
+        match answer {
+            Err(Error::Unavailable(_)) => {}
+            // A restore may have taken the schema back to a version that lacks these columns.
+            Err(refusal @ Error::Database { .. }) => {
+                return Err(explain_on(lent.client(), &connections.schema, refusal).await);
+            }
+            answer => {
+                lent.give_back();
+                return answer;
+            }
+        }
+        // What broke this connection has most likely broken the idle ones too.
+        drop(lent);
+        pool.retain(|_, _| false);
+        if is_last_try {
+            return answer;
+        }
+        is_last_try = true;
+    }
+}
+
+/// `None` for the one row of NULLs that stands for a row with no holder.
+fn holder(row: &Row) -> Result<Option<Holder>, BoxError> {
+    let Some(replica) = row.try_get(0)? else { return Ok(None) };
+    Ok(Some(Holder {
+        replica,
+        labels: serde_json::from_str(row.try_get(1)?)?,
+        slot: row.try_get::<_, Option<i32>>(2)?.map(u32::try_from).transpose()?,
+        token: row.try_get(3)?,
+    }))
+}

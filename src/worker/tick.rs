@@ -1,0 +1,201 @@
+//! What a pass is given.
+
+use std::sync::Arc;
+
+use pgfleet_actors::mail;
+use pgfleet_actors::worker::WorkerContext;
+use serde::de::DeserializeOwned;
+use tokio_postgres::IsolationLevel;
+
+use super::parse_config;
+use crate::fenced::{Connections, parse_checkpoint};
+use crate::{
+    Ask, BoxError, Connection, Error, FencedError, Mail, RowMessage, StopReason, Transaction,
+    TransactionError,
+};
+
+/// One tick of a claimed row: who it is, the way to the database, and the signal to stop.
+///
+/// Clones are cheap. A task that the pass spawns is not stopped with it, though the fence still
+/// holds for its transactions.
+#[derive(Clone)]
+pub struct Tick {
+    pub(crate) pass: WorkerContext,
+    pub(crate) connections: Arc<Connections>,
+    /// Whether a firing or a batch gave it out.
+    pub(crate) is_in_handler: bool,
+}
+
+impl Tick {
+    pub(crate) fn new(pass: WorkerContext, connections: Arc<Connections>) -> Self {
+        Self { pass, connections, is_in_handler: false }
+    }
+
+    /// A copy for the handler of a firing or a batch.
+    pub(crate) fn for_handler(&self) -> Self {
+        Self { is_in_handler: true, ..self.clone() }
+    }
+
+    /// A handler's writes must commit together with the record of its firing or batch.
+    fn refuse_in_handler<E>(&self) -> Result<(), FencedError<E>> {
+        let why = "what a handler writes or sends through its tick would be repeated after a crash; \
+                   use `transaction()` or `sqlx_transaction(..)` of the firing or batch itself";
+        if self.is_in_handler { Err(FencedError::Invalid(why.into())) } else { Ok(()) }
+    }
+
+    /// The row's kind.
+    pub fn kind(&self) -> &str {
+        &self.pass.claim().kind
+    }
+
+    /// The row's key.
+    pub fn key(&self) -> &str {
+        &self.pass.claim().key
+    }
+
+    /// Which of the row's `target` slots this is, from 0. A row with no limit has none.
+    pub fn slot(&self) -> Option<u32> {
+        self.pass.claim().slot
+    }
+
+    /// The claim's token: unique in the schema, and higher than any before it on this slot.
+    ///
+    /// Pass it to the SQL function `fence` from another driver, or to a system outside Postgres
+    /// that can refuse a lower one than it has seen.
+    pub fn token(&self) -> i64 {
+        self.pass.claim().token.0
+    }
+
+    /// The name of the schema that the fleet lives in.
+    pub fn schema(&self) -> &str {
+        self.connections.schema.name()
+    }
+
+    /// Parses the row's config. A [`Worker`](crate::Worker) gets it once instead, when it is built.
+    pub fn config<C: DeserializeOwned>(&self) -> Result<C, BoxError> {
+        parse_config(self.pass.config())
+    }
+
+    /// Why the pass should stop, if it should.
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        self.pass.stop_reason()
+    }
+
+    /// Waits until the pass should stop, and says why. Safe to cancel.
+    pub async fn cancelled(&self) -> StopReason {
+        self.pass.cancelled().await
+    }
+
+    /// Says that this pass works, without waiting for its end. It is for a
+    /// [long-running](crate::Kind::long_running) pass whose socket has reconnected, which would
+    /// otherwise count as failing for a minute more.
+    ///
+    /// It ends the row's failure streak as a success does. The row reads `running` again, a sick
+    /// replica passes its trial, and the next failure is a first one, with the shortest backoff. So
+    /// call it once real work has gone through: a pass that calls it and then always fails never
+    /// backs off further, and is not tried on another replica.
+    ///
+    /// Call it as often as you like, such as for each message. With no streak or trial to end, it
+    /// only reads a flag. It has no effect between passes, or under a `TestInstance`.
+    pub fn healthy(&self) {
+        self.pass.healthy();
+    }
+
+    /// Begins a transaction that commits only while this claim stands, at the database's default
+    /// isolation level.
+    ///
+    /// The tick of a firing or a batch refuses this and [`send`](Self::send). Use the firing's or the
+    /// batch's own transaction.
+    pub async fn transaction(&self) -> Result<Transaction, TransactionError> {
+        self.refuse_in_handler()?;
+        Transaction::begin(self, None).await
+    }
+
+    /// As [`transaction`](Self::transaction), at the given isolation level.
+    pub async fn transaction_with(
+        &self,
+        isolation: IsolationLevel,
+    ) -> Result<Transaction, TransactionError> {
+        self.refuse_in_handler()?;
+        Transaction::begin(self, Some(isolation)).await
+    }
+
+    /// As [`transaction`](Self::transaction), on a connection from the app's own sqlx pool. Needs the
+    /// feature `sqlx-0_9` or `sqlx-0_8`.
+    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
+    pub async fn sqlx_transaction<P: crate::SqlxPool>(
+        &self,
+        pool: &P,
+    ) -> Result<crate::SqlxTransaction<P>, crate::SqlxTransactionError<P::Error>> {
+        self.refuse_in_handler()?;
+        crate::SqlxTransaction::begin(self, pool).await
+    }
+
+    /// Sends a message that changes rows, in a fenced transaction of its own. The answer is as from
+    /// [`Fleet::send`](crate::Fleet::send), or [`Error::ClaimLost`].
+    ///
+    /// It borrows a connection, so while a transaction is open use [`Transaction::send`].
+    pub async fn send(&self, message: impl RowMessage) -> Result<u64, Error> {
+        let tx = self.transaction_with(IsolationLevel::ReadCommitted).await;
+        let tx = tx.map_err(TransactionError::into_answer)?;
+        let touched = tx.send(message).await?;
+        tx.commit().await.map_err(TransactionError::into_answer)?;
+        Ok(touched)
+    }
+
+    /// Waits for the row's next mail. It is safe in `select!`: dropping the future loses no mail.
+    ///
+    /// It waits through an outage of the database. Once the pass is told to stop, it returns
+    /// [`Error::Cancelled`]. Mail whose body is not a `T` is refused and passed over, so use one
+    /// type, such as an enum, for all of a row's mail. Only slot 0 gets any.
+    pub async fn receive<T: DeserializeOwned>(&self) -> Result<Mail<T>, Error> {
+        mail::receive(&self.pass).await.map(Mail::new)
+    }
+
+    /// As [`receive`](Self::receive), but gives `None` if no mail is waiting or the pass was told to
+    /// stop, and an error if the database is unavailable.
+    ///
+    /// On an empty mailbox it sends no statement. So it may miss mail that has only just arrived,
+    /// which then brings another tick.
+    pub async fn try_receive<T: DeserializeOwned>(&self) -> Result<Option<Mail<T>>, Error> {
+        Ok(mail::try_receive(&self.pass).await?.map(Mail::new))
+    }
+
+    /// Asks another row's worker, as [`Fleet::ask`](crate::Fleet::ask) does. It is not fenced, and
+    /// borrows no connection.
+    ///
+    /// This row's own mail waits meanwhile, so two rows that ask each other both time out.
+    pub async fn ask<R: DeserializeOwned>(&self, ask: Ask<R>) -> Result<R, Error> {
+        self.pass.claim().mailbox.client().ask(ask).await?.await
+    }
+
+    /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on
+    /// whichever replica. A value that is not a `T` is an error, and stays as it is.
+    ///
+    /// Each call is a statement. A worker may keep the value between ticks, but must read it again
+    /// after a commit that did not return `Ok`. If that commit's outcome was unknown, this waits
+    /// until it is certain.
+    ///
+    /// It borrows a connection, so while a transaction is open use [`Transaction::checkpoint`].
+    pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
+        let sql =
+            || format!("SELECT {}._load_checkpoint({})", self.connections.schema, self.token());
+        let (lent, json) = self.connections.open(self, sql).await?;
+        lent.give_back();
+        parse_checkpoint(json.as_deref())
+    }
+
+    /// Borrows a connection from the pool, for reads. What it writes is not fenced, and a transaction
+    /// that is left open on it is rolled back.
+    pub async fn connection(&self) -> Result<Connection, TransactionError> {
+        Ok(Connection::new(self.connections.lend(self).await?, self.clone()))
+    }
+}
+
+impl std::fmt::Debug for Tick {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Tick");
+        fields.field("kind", &self.kind()).field("key", &self.key()).field("token", &self.token());
+        fields.finish_non_exhaustive()
+    }
+}
