@@ -9,14 +9,11 @@
 //! The actors reach the database through [`store::Store`] and the app through [`worker::Factory`].
 //! Nothing here iterates a hash map or reads the wall clock, so a seed replays a run exactly.
 
-mod cause;
 mod config;
 mod error;
-mod failure;
 mod instance;
 pub mod json;
 mod lease;
-pub mod mail;
 mod manager;
 pub mod messages;
 pub mod model;
@@ -25,23 +22,21 @@ mod observe;
 mod planner;
 mod pool;
 mod replica;
-pub mod secrets;
-mod setup;
 #[cfg(feature = "sim")]
 pub mod sim;
 pub mod store;
 pub mod worker;
 
-pub use cause::{Cause, describe_chain};
 pub use config::kind::Kind;
 pub use config::retry::RetryPolicy;
 pub use config::{ManagerConfig, RunnerConfig};
-pub use error::{BoxError, Error, is_retryable_sqlstate};
-pub use failure::RetryAfter;
+pub use error::failure::RetryAfter;
+pub use error::{BoxError, Cause, Error, describe_chain, is_retryable_sqlstate, secrets};
 pub use lease::{Lease, LeaseKeeper};
-pub use manager::{Manager, shut_down};
+pub use manager::{Manager, Running, shut_down};
 pub use observe::event::{Event, Events};
 pub use observe::status::{
     BackoffStatus, Health, HealthProbe, InstanceStatus, ReplicaState, Status,
 };
-pub use setup::{Running, Setup};
+pub use replica::Setup;
+pub use worker::mail;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use deadpool_postgres::Pool;
 use futures_util::future::BoxFuture;
 use pgfleet_actors::Lease;
-use pgfleet_actors::mail::{MailSetup, PassEnd};
+use pgfleet_actors::mail::PassEnd;
 use pgfleet_actors::model::{LeaseId, Row, RowId};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{Attempt, Candidate, Listing, Mark, Pick, Request, Store};
@@ -92,7 +92,7 @@ impl TestInstance {
             return Err(Error::Invalid(format!("the builder has no kind {kind:?} registered")));
         };
         let (factory, key) = (factory.clone(), key.clone());
-        let mail = MailSetup::of(&plan.setup);
+        let mail = plan.setup.mail();
         let mut candidate = Candidate {
             name: plan.setup.name,
             scope: plan.setup.scope,

@@ -16,14 +16,14 @@ impl InstanceActor {
         job: impl Future<Output = JobResult> + 'static,
         ctx: &mut Context<Self>,
     ) {
-        if self.pass.claim().failures.load(Relaxed) == 0 && !self.on_trial {
+        if self.context.claim().failures.load(Relaxed) == 0 && !self.on_trial {
             return self.await_job(job, ctx);
         }
         // The dispatcher starts the job only once this actor has yielded, so no call is missed.
-        let first = select(Box::pin(job), Box::pin(self.pass.await_health()));
+        let first = select(Box::pin(job), Box::pin(self.context.await_health()));
         ctx.spawn(first.into_actor(self).map(|first, this, ctx| {
             // This comes before the outcome, even if the pass ended right after saying it.
-            if this.pass.has_said_healthy() {
+            if this.context.has_said_healthy() {
                 this.count_running_pass_as_success();
             }
             match first {

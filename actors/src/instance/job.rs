@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
-use crate::failure::Failure;
+use crate::error::failure::Failure;
 use crate::model::StopReason;
 use crate::replica::Registered;
 use crate::worker::{Runner, WorkerContext};
@@ -61,7 +61,7 @@ pub(super) type JobResult = Result<Finished, Option<Failure>>;
 /// A build or a tick. Each has the kind's whole time-out.
 pub(super) struct Job {
     pub(super) kind: Arc<Registered>,
-    pub(super) pass: WorkerContext,
+    pub(super) context: WorkerContext,
     pub(super) task: Task,
 }
 
@@ -78,28 +78,28 @@ pub(super) enum Task {
 
 impl Job {
     pub(super) async fn run(self) -> Finished {
-        let Self { kind, pass, task } = self;
+        let Self { kind, context, task } = self;
         match task {
-            Task::Build => build(&kind, &pass).await,
-            Task::Tick { worker, due, permit: _permit } => tick(&kind, &pass, worker, due).await,
+            Task::Build => build(&kind, &context).await,
+            Task::Tick { worker, due, permit: _permit } => tick(&kind, &context, worker, due).await,
         }
     }
 }
 
-async fn build(kind: &Registered, pass: &WorkerContext) -> Finished {
+async fn build(kind: &Registered, context: &WorkerContext) -> Finished {
     let mut runner = None;
     let body = async {
-        runner = Some(kind.factory.build(pass.clone()).await?);
+        runner = Some(kind.factory.build(context.clone()).await?);
         Ok(())
     };
-    let outcome = run_to_outcome(kind, pass, pin!(body)).await;
+    let outcome = run_to_outcome(kind, context, pin!(body)).await;
     let worker = runner.is_some().then(|| IdleWorker { runner, runtime: Handle::current() });
     Finished { worker, outcome, ran: None }
 }
 
 async fn tick(
     kind: &Registered,
-    pass: &WorkerContext,
+    context: &WorkerContext,
     mut worker: IdleWorker,
     due: Instant,
 ) -> Finished {
@@ -109,18 +109,18 @@ async fn tick(
     let began = Instant::now();
     let body = async {
         match &mut runner {
-            Some(runner) if pass.stop_reason().is_none() => runner.tick(pass.clone()).await,
+            Some(runner) if context.stop_reason().is_none() => runner.tick(context.clone()).await,
             _ => Err("told to stop before the pass".into()),
         }
     };
-    let outcome = run_to_outcome(kind, pass, pin!(body)).await;
+    let outcome = run_to_outcome(kind, context, pin!(body)).await;
     let ended = Instant::now();
     let (duration, lateness) = (ended - began, began.saturating_duration_since(due));
     kind.metrics.tick_lateness.record(lateness);
     kind.metrics.tick_duration.record(duration);
     // A pass that is meant to go on for days is not a slow one.
     let duration = if kind.options.long_running { Duration::ZERO } else { duration };
-    pass.claim().timings.add_pass(duration, lateness);
+    context.claim().timings.add_pass(duration, lateness);
     worker.runner = runner;
     Finished { worker: Some(worker), outcome, ran: Some(began..ended) }
 }
@@ -128,12 +128,12 @@ async fn tick(
 /// Runs the app's code under the kind's time-out.
 async fn run_to_outcome(
     kind: &Registered,
-    pass: &WorkerContext,
+    context: &WorkerContext,
     body: Pin<&mut impl Future<Output = Result<(), BoxError>>>,
 ) -> Outcome {
-    let body = poll_while_allowed(pass, body);
+    let body = poll_while_allowed(context, body);
     let ended = match kind.options.timeout {
-        Some(limit) => Box::pin(within(limit, &pass.claim().lease, body)).await.ok_or(limit),
+        Some(limit) => Box::pin(within(limit, &context.claim().lease, body)).await.ok_or(limit),
         None => Ok(body.await),
     };
     match ended {
@@ -141,13 +141,13 @@ async fn run_to_outcome(
         Ok(Some(Err(error))) => {
             let failure = Failure::from_error(&*error);
             match failure.retry_after {
-                None if pass.stop_reason().is_some() => Outcome::Interrupted,
+                None if context.stop_reason().is_some() => Outcome::Interrupted,
                 _ => Outcome::Failed(failure),
             }
         }
         Ok(None) => Outcome::Interrupted,
         Err(limit) => {
-            pass.cancel(StopReason::TimedOut);
+            context.cancel(StopReason::TimedOut);
             Outcome::Failed(Failure::new(&format!("timed out after {limit:?}")))
         }
     }
@@ -178,29 +178,29 @@ async fn within<F: Future>(limit: Duration, lease: &Lease, body: F) -> Option<F:
 /// Polls `body` only while the lease is live and the job is not aborted. Otherwise gives `None`.
 /// While the lease's passes are paused, it waits.
 fn poll_while_allowed<F: Future>(
-    pass: &WorkerContext,
+    context: &WorkerContext,
     mut body: Pin<&mut F>,
 ) -> impl Future<Output = Option<F::Output>> {
     poll_fn(move |cx| {
         // This is read first, because a lease that lapses ends its pause.
-        let is_paused = pass.claim().lease.pause.holds_back(cx.waker());
-        if !pass.claim().lease.is_live() {
-            pass.cancel(StopReason::LeaseLost);
+        let is_paused = context.claim().lease.pause.holds_back(cx.waker());
+        if !context.claim().lease.is_live() {
+            context.cancel(StopReason::LeaseLost);
             return Poll::Ready(None);
         }
-        if pass.is_aborted() {
+        if context.is_aborted() {
             return Poll::Ready(None);
         }
         let mut polled = Poll::Pending;
         if !is_paused {
             let began = Instant::now();
             polled = body.as_mut().poll(cx).map(Some);
-            pass.claim().timings.add_poll(began.elapsed());
+            context.claim().timings.add_poll(began.elapsed());
         }
         if polled.is_pending() {
-            pass.wake_on_abort(cx.waker());
+            context.wake_on_abort(cx.waker());
             // An abort that came before the waker was registered has not woken this task.
-            if pass.is_aborted() {
+            if context.is_aborted() {
                 return Poll::Ready(None);
             }
         }

@@ -55,7 +55,7 @@ pub(crate) struct InstanceActor {
     kind: Arc<Registered>,
     row: RowId,
     /// The claim, and the config that the worker was built from.
-    pass: WorkerContext,
+    context: WorkerContext,
     worker: Option<IdleWorker>,
     agenda: LazyAgenda,
     cadence: Cadence,
@@ -72,7 +72,7 @@ impl InstanceActor {
     pub(crate) fn new(
         shared: Rc<Shared>,
         kind: Arc<Registered>,
-        hold: Arc<HeldClaim>,
+        held: Arc<HeldClaim>,
         claim: Claim,
         details: Details,
     ) -> Self {
@@ -101,12 +101,12 @@ impl InstanceActor {
         agenda.build_at = (!passes_failed).then_some(now + build_wait);
         agenda.due_tick_at = kind.factory.builds_schedules().then_some(now + build_wait);
         agenda.wake = claim.woken.map(|mark| Wake { arrived: now, mark });
-        agenda.mail_tick_at = (claim.has_mail && hold.mailbox.announce(None)).then_some(now);
+        agenda.mail_tick_at = (claim.has_mail && held.mailbox.announce(None)).then_some(now);
         Self {
             shared,
             kind,
             row: claim.row,
-            pass: WorkerContext::new(hold, details.config),
+            context: WorkerContext::new(held, details.config),
             worker: None,
             agenda,
             cadence,
@@ -188,7 +188,7 @@ impl InstanceActor {
             return ctx.stop();
         }
         if self.agenda.rebuild.take().is_some() {
-            self.pass = self.pass.for_next_worker(self.agenda.new_config.take());
+            self.context = self.context.for_next_worker(self.agenda.new_config.take());
             self.agenda.deadline = None;
         }
         if self.next_tick() > now && self.agenda.build_at.is_none_or(|at| at > now) {
@@ -235,8 +235,8 @@ impl InstanceActor {
         ctx: &mut Context<Self>,
     ) {
         let purpose = if self.next_tick() <= now {
-            self.pass.claim().busy.store(true, Relaxed);
-            self.pass.claim().mailbox.begin_pass();
+            self.context.claim().busy.store(true, Relaxed);
+            self.context.claim().mailbox.begin_pass();
             BuildPurpose::ForTick(self.agenda.wake.take())
         } else {
             BuildPurpose::AheadOfTick
@@ -249,15 +249,15 @@ impl InstanceActor {
 
     fn start_tick(&mut self, tick: Task, now: Instant, ctx: &mut Context<Self>) {
         self.cadence.advance(now);
-        self.pass.claim().ticks.fetch_add(1, Relaxed);
-        self.pass.claim().busy.store(true, Relaxed);
+        self.context.claim().ticks.fetch_add(1, Relaxed);
+        self.context.claim().busy.store(true, Relaxed);
         self.agenda.due_tick_at = None;
         let is_for_mail = self.agenda.mail_tick_at.take().is_some();
-        self.pass
+        self.context
             .claim()
             .is_regular_tick
             .store(self.agenda.wake.is_none() && !is_for_mail, Relaxed);
-        self.pass.claim().mailbox.begin_pass();
+        self.context.claim().mailbox.begin_pass();
         let long_at = Some(now + self.long_after());
         self.agenda.state =
             State::Ticking(Ticking { began: now, wake: self.agenda.wake.take(), long_at });
@@ -266,7 +266,7 @@ impl InstanceActor {
 
     fn dispatch(&self, task: Task) -> impl Future<Output = JobResult> + use<> {
         let Shared { dispatcher, replica, .. } = &*self.shared;
-        let job = Job { kind: self.kind.clone(), pass: self.pass.clone(), task };
+        let job = Job { kind: self.kind.clone(), context: self.context.clone(), task };
         dispatcher.run(job, self.span(), &replica.runtime)
     }
 
@@ -278,7 +278,7 @@ impl InstanceActor {
         ctx: &mut Context<Self>,
     ) {
         let replica = &self.shared.replica;
-        self.pass.cancel(reason);
+        self.context.cancel(reason);
         let deadline = self.agenda.deadline.unwrap_or(now + replica.config.drain_timeout);
         self.agenda.deadline = Some(deadline.max(now + HOOK_GRACE));
         let hook = replica.runtime.spawn(job::stop_hook(worker, reason).instrument(self.span()));
@@ -296,7 +296,7 @@ impl InstanceActor {
     }
 
     fn span(&self) -> Span {
-        let HeldClaim { kind, key, token, .. } = self.pass.claim();
+        let HeldClaim { kind, key, token, .. } = self.context.claim();
         tracing::info_span!(parent: None, "pass", kind = &**kind, key = &**key, token = token.0)
     }
 
@@ -305,7 +305,7 @@ impl InstanceActor {
         if self.agenda.deadline.take_if(|deadline| *deadline <= now).is_some() {
             match &self.agenda.state {
                 State::InStopHook(hook) => hook.abort(),
-                _ => self.pass.abort(),
+                _ => self.context.abort(),
             }
             self.warn_of_dropped_job();
         }
@@ -345,8 +345,8 @@ impl Drop for InstanceActor {
             State::InStopHook(hook) => hook.abort(),
             _ => {}
         }
-        self.pass.cancel(StopReason::FleetDied);
-        self.pass.abort();
+        self.context.cancel(StopReason::FleetDied);
+        self.context.abort();
         self.shared.replica.die("an instance's actor ended unexpectedly");
     }
 }

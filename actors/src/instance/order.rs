@@ -41,13 +41,13 @@ impl Handler<Order> for InstanceActor {
             }
             Order::Mail(ids) => {
                 let new =
-                    ids.into_iter().filter(|&id| self.pass.claim().mailbox.announce(id)).count();
+                    ids.into_iter().filter(|&id| self.context.claim().mailbox.announce(id)).count();
                 // A running pass may take it yet, so the mailbox decides when that ends.
                 if new > 0 && !matches!(self.agenda.state, State::Ticking(_)) {
                     self.agenda.mail_tick_at = earliest([self.agenda.mail_tick_at, Some(now)]);
                 }
             }
-            Order::MailWaits => self.pass.claim().mailbox.look_again(),
+            Order::MailWaits => self.context.claim().mailbox.look_again(),
             Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
         }
         self.step(ctx);
@@ -60,7 +60,7 @@ impl InstanceActor {
             self.cadence.set_rate(now, details.poll_rate);
             self.report_new_rate();
         }
-        if *details.config == *self.agenda.new_config.as_deref().unwrap_or(self.pass.config()) {
+        if *details.config == *self.agenda.new_config.as_deref().unwrap_or(self.context.config()) {
             return;
         }
         self.agenda.new_config = Some(details.config);
@@ -69,7 +69,7 @@ impl InstanceActor {
         self.tick_schedule_at(now);
         // The new config may correct what made the passes fail, so it skips the backoff.
         let passes_failed =
-            self.pass.claim().failures.load(Relaxed) > 0 && !self.only_builds_failed;
+            self.context.claim().failures.load(Relaxed) > 0 && !self.only_builds_failed;
         let long_running = self.kind.options.long_running;
         if passes_failed || long_running {
             self.cadence.make_due(now);
@@ -92,7 +92,7 @@ impl InstanceActor {
 
     /// Tells the running job to stop, and has it dropped if it still runs at the deadline.
     fn interrupt(&mut self, reason: StopReason, deadline: Option<Instant>) {
-        self.pass.cancel(reason);
+        self.context.cancel(reason);
         self.agenda.deadline = earliest([self.agenda.deadline, deadline]);
     }
 }

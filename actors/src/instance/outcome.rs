@@ -12,14 +12,14 @@ use super::cadence::SLOW;
 use super::job::{Finished, JobResult, Outcome, Task};
 use super::{BuildPurpose, Building, InstanceActor, Notice, State, Ticking, Wake};
 use crate::Event;
-use crate::failure::Failure;
-use crate::mail::PassEnd;
+use crate::error::failure::Failure;
 use crate::model::StopReason;
 use crate::observe::row_log::{Topic, log_row};
 use crate::replica::alarm::earliest;
 use crate::replica::{Registered, Replica};
 use crate::store::{Record, RunOutcome};
 use crate::worker::ScheduleNotes;
+use crate::worker::mail::PassEnd;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -53,7 +53,7 @@ impl InstanceActor {
         let now = Instant::now();
         self.journal.job_ended(matches!(state, State::Ticking(_)), now);
         // A job can find out before the actors do that the row must stop here.
-        let told = self.pass.stop_reason();
+        let told = self.context.stop_reason();
         if let Some(StopReason::LeaseLost | StopReason::ClaimLost | StopReason::Suspended) = told {
             self.agenda.stop = self.agenda.stop.or(told);
         }
@@ -62,7 +62,7 @@ impl InstanceActor {
             (State::Ticking(ticking), outcome) => self.finish_pass(ticking, ran, outcome, now),
             (_, Outcome::Failed(Failure { message, .. })) => {
                 let (kind, key, error) =
-                    (&*self.pass.claim().kind, &*self.pass.claim().key, &*message);
+                    (&*self.context.claim().kind, &*self.context.claim().key, &*message);
                 log_row!(warn, self.shared.replica, Topic::HookFailed, kind, key, error);
             }
             _ => {}
@@ -73,7 +73,7 @@ impl InstanceActor {
             self.agenda.rebuild = self.agenda.rebuild.or(told);
         }
         // An aborted job has used up the deadline, so the stop hook gets only its grace period.
-        if self.pass.is_aborted() {
+        if self.context.is_aborted() {
             self.agenda.deadline = Some(now);
         }
     }
@@ -100,8 +100,8 @@ impl InstanceActor {
             }
             (BuildPurpose::AheadOfTick, _) => {}
             (BuildPurpose::ForTick(wake), Outcome::Failed(failure)) => {
-                self.pass.claim().ticks.fetch_add(1, Relaxed);
-                self.pass.claim().busy.store(false, Relaxed);
+                self.context.claim().ticks.fetch_add(1, Relaxed);
+                self.context.claim().busy.store(false, Relaxed);
                 self.pass_failed(failure, wake, began..now, now);
             }
             (BuildPurpose::ForTick(wake), Outcome::Succeeded | Outcome::Interrupted) => {
@@ -111,7 +111,7 @@ impl InstanceActor {
                 let may_tick = self.reason_to_drop_worker().is_none();
                 match self.worker.take_if(|_| may_tick) {
                     Some(worker) => self.start_tick(Task::Tick { worker, due, permit }, now, ctx),
-                    None => self.pass.claim().busy.store(false, Relaxed),
+                    None => self.context.claim().busy.store(false, Relaxed),
                 }
             }
         }
@@ -120,7 +120,7 @@ impl InstanceActor {
     /// The failure is stored, and the build is tried again after its backoff. The next tick keeps
     /// its time, unless that is within the backoff.
     fn build_ahead_failed(&mut self, failure: Failure, began: Instant, now: Instant) {
-        self.only_builds_failed |= self.pass.claim().failures.load(Relaxed) == 0;
+        self.only_builds_failed |= self.context.claim().failures.load(Relaxed) == 0;
         let backoff = self.count_failure(&failure, began..now);
         let wait = backoff.max(failure.retry_after.unwrap_or_default());
         self.cadence.set_retry_after(now, failure.retry_after);
@@ -139,8 +139,8 @@ impl InstanceActor {
         now: Instant,
     ) {
         let ran = ran.unwrap_or(began..now);
-        self.pass.claim().busy.store(false, Relaxed);
-        let ScheduleNotes { firings, due_at } = self.pass.take_schedule_notes();
+        self.context.claim().busy.store(false, Relaxed);
+        let ScheduleNotes { firings, due_at } = self.context.take_schedule_notes();
         for (began, took, fired) in firings {
             self.journal.fired(began, took, fired);
         }
@@ -170,7 +170,7 @@ impl InstanceActor {
         self.put_mail_back(PassEnd::Succeeded, now);
         let long_running = self.kind.options.long_running;
         // A long-running pass that is told to stop within its first minute has not passed a trial.
-        if self.on_trial && long_running && self.pass.stop_reason().is_some() {
+        if self.on_trial && long_running && self.context.stop_reason().is_some() {
             return self.report(None, wake);
         }
         let must_store = self.count_success() || self.is_slow();
@@ -203,7 +203,8 @@ impl InstanceActor {
     }
 
     fn put_mail_back(&mut self, end: PassEnd, now: Instant) {
-        self.agenda.mail_tick_at = self.pass.claim().mailbox.end_pass(end).map(|wait| now + wait);
+        self.agenda.mail_tick_at =
+            self.context.claim().mailbox.end_pass(end).map(|wait| now + wait);
     }
 
     /// Leaves a wake request that was not answered for the next tick. A later one includes it.
@@ -214,13 +215,13 @@ impl InstanceActor {
     /// Adds to the streak, logs the failure, and returns the backoff.
     fn count_failure(&mut self, failure: &Failure, ran: Range<Instant>) -> Duration {
         self.journal.failed(failure.message.clone(), ran.start, ran.end);
-        self.pass.claim().timings.add_failure();
+        self.context.claim().timings.add_failure();
         let replica = &self.shared.replica;
-        let failures = self.pass.claim().failures.load(Relaxed).saturating_add(1);
-        self.pass.claim().failures.store(failures, Relaxed);
+        let failures = self.context.claim().failures.load(Relaxed).saturating_add(1);
+        self.context.claim().failures.store(failures, Relaxed);
         self.kind.metrics.tick_failures.increment(1);
         let error = &*failure.message;
-        let (kind, key) = (&*self.pass.claim().kind, &*self.pass.claim().key);
+        let (kind, key) = (&*self.context.claim().kind, &*self.context.claim().key);
         // Only failures 1, 2, 4 and so on are warnings, or one row could flood the log.
         if failures.is_power_of_two() {
             log_row!(warn, replica, Topic::PassFailed, kind, key, failures, error);
@@ -245,17 +246,17 @@ impl InstanceActor {
     /// Returns whether there was a streak.
     fn end_streak(&mut self) -> bool {
         self.only_builds_failed = false;
-        let failures = self.pass.claim().failures.swap(0, Relaxed);
+        let failures = self.context.claim().failures.swap(0, Relaxed);
         if failures > 0 {
             self.journal.recovered(Instant::now());
-            let (kind, key) = (&*self.pass.claim().kind, &*self.pass.claim().key);
+            let (kind, key) = (&*self.context.claim().kind, &*self.context.claim().key);
             log_row!(info, self.shared.replica, Topic::Recovered, kind, key, failures);
         }
         failures > 0
     }
 
     fn record(&self, error: Option<Arc<str>>, last_run: Option<Instant>) -> Record {
-        let failures = self.pass.claim().failures.load(Relaxed);
+        let failures = self.context.claim().failures.load(Relaxed);
         // While only the constructor fails, the next try is the next build.
         let next_build = self.agenda.build_at.filter(|_| self.only_builds_failed);
         Record {
@@ -272,7 +273,7 @@ impl InstanceActor {
     /// Stores the time of the next tick after a new `poll_rate`, if the views show it for this row.
     pub(super) fn report_new_rate(&mut self) {
         // The store would take a record without failures as the success of a trial.
-        if self.pass.claim().failures.load(Relaxed) > 0 || self.is_slow() && !self.on_trial {
+        if self.context.claim().failures.load(Relaxed) > 0 || self.is_slow() && !self.on_trial {
             self.report(Some(self.record(None, None)), None);
         }
     }
@@ -282,7 +283,7 @@ impl InstanceActor {
         let runs = self.journal.take_unreported();
         if record.is_some() || answered.is_some() || !runs.is_empty() {
             let (row, token, woken) =
-                (self.row, self.pass.claim().token, answered.map(|wake| wake.mark));
+                (self.row, self.context.claim().token, answered.map(|wake| wake.mark));
             self.shared.pool.do_send(Notice::Report { row, token, record, woken, runs });
         }
     }
@@ -318,13 +319,13 @@ impl InstanceActor {
         self.report(None, None);
         let elapsed = now - began;
         let (replica, kind, key) =
-            (&self.shared.replica, &*self.pass.claim().kind, &*self.pass.claim().key);
+            (&self.shared.replica, &*self.context.claim().kind, &*self.context.claim().key);
         log_row!(warn, replica, Topic::Overlong, kind, key, ?elapsed);
         replica.emit(|| Event::Overlong { kind: kind.into(), key: key.into(), elapsed });
     }
 
     pub(super) fn warn_of_dropped_job(&self) {
-        let (kind, key) = (&*self.pass.claim().kind, &*self.pass.claim().key);
+        let (kind, key) = (&*self.context.claim().kind, &*self.context.claim().key);
         // A lost lease has a warning of its own, and may drop thousands of jobs at once.
         if self.agenda.stop != Some(StopReason::LeaseLost) {
             let is_hook = matches!(self.agenda.state, State::InStopHook(_));

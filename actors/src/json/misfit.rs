@@ -7,7 +7,7 @@ use std::fmt::Write;
 use serde_json::{Error, Value};
 use serde_path_to_error::{Path, Segment};
 
-use crate::secrets::{MASK, looks_random};
+use crate::error::secrets::{MASK, looks_random};
 
 /// What serde calls the things that it may find. The value follows the name.
 const FOUND: [&str; 16] = [

@@ -1,7 +1,6 @@
 //! The one reader and the one writer of the app's values: configs, checkpoints, mail, replies and a
 //! cursor's rows. No number changes on its way, and no error quotes a value.
 
-pub(crate) mod forms;
 mod misfit;
 mod read;
 mod write;

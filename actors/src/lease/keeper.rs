@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use super::sessions::Sessions;
 use super::{Lease, Sent};
 use crate::config::retry::{around, pick};
-use crate::replica::Replica;
-use crate::store::Store;
+use crate::model::LeaseId;
+use crate::store::{Candidate, Store};
 use crate::{Error, Health, HealthProbe, ManagerConfig};
 
 /// How long the actors may be blocked before renewals stop, unless two TTLs are longer.
@@ -40,27 +40,52 @@ impl LeaseKeeper {
 
 /// The actors' way to the [`LeaseKeeper`].
 #[derive(Clone)]
-pub(crate) struct KeeperHandle(mpsc::UnboundedSender<Job>);
+pub(crate) struct KeeperHandle {
+    jobs: mpsc::UnboundedSender<Job>,
+    on_keeper_gone: Rc<dyn Fn()>,
+}
 
 impl KeeperHandle {
-    pub(crate) fn new() -> (Self, LeaseKeeper) {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        (Self(sender), LeaseKeeper(receiver))
+    /// A call that finds the keeper gone runs `on_keeper_gone`, and never returns.
+    pub(crate) fn new(on_keeper_gone: impl Fn() + 'static) -> (Self, LeaseKeeper) {
+        let (jobs, receiver) = mpsc::unbounded_channel();
+        (Self { jobs, on_keeper_gone: Rc::new(on_keeper_gone) }, LeaseKeeper(receiver))
     }
 
-    /// Sends the keeper a job at once, and drops the job if the returned future is dropped. If the
-    /// keeper is gone, the replica dies.
-    pub(super) fn run<T, F>(
+    /// Asks for a lease once.
+    pub(crate) fn take(
         &self,
-        replica: &Rc<Replica>,
-        job: F,
-    ) -> impl Future<Output = T> + use<T, F>
+        candidate: Candidate,
+    ) -> impl Future<Output = Result<Arc<Lease>, Error>> + use<> {
+        let sent = Sent::now();
+        self.run(async move |store| {
+            Ok(Arc::new(Lease::asked_for(store.join(&candidate).await?, candidate.ttl, sent)))
+        })
+    }
+
+    /// Renews a lease until it is lost, or the future is dropped.
+    pub(crate) fn keep(&self, renewals: Renewals) -> impl Future<Output = ()> + use<> {
+        self.run(async move |store| renewals.run(&*store).await)
+    }
+
+    /// Sends one renewal beside the regular ones. It does not lengthen the holder's trust.
+    pub(crate) async fn renew_once(&self, lease: Arc<Lease>) -> Result<bool, Error> {
+        self.run(async move |store| attempt(&lease, store.renew(lease.id)).await).await
+    }
+
+    /// Ends a lease, and frees its claims.
+    pub(crate) async fn give_back(&self, lease: LeaseId) -> Result<(), Error> {
+        self.run(async move |store| store.leave(lease).await).await
+    }
+
+    /// Sends the keeper a job at once, and drops the job if the returned future is dropped.
+    fn run<T, F>(&self, job: F) -> impl Future<Output = T> + use<T, F>
     where
         T: Send + 'static,
         F: AsyncFnOnce(Rc<dyn Store>) -> T + Send + 'static,
     {
         let (mut reply, answer) = oneshot::channel();
-        let _ = self.0.send(Box::new(|store| {
+        let _ = self.jobs.send(Box::new(|store| {
             Box::pin(async move {
                 tokio::select! {
                     biased;
@@ -69,10 +94,10 @@ impl KeeperHandle {
                 }
             })
         }));
-        let replica = replica.clone();
+        let on_keeper_gone = self.on_keeper_gone.clone();
         async move {
             let Ok(outcome) = answer.await else {
-                replica.die("the keeper of its lease ended unexpectedly");
+                on_keeper_gone();
                 return std::future::pending().await;
             };
             outcome
@@ -81,7 +106,7 @@ impl KeeperHandle {
 }
 
 /// What the keeper tells the actors about a lease.
-pub(super) enum Notice {
+pub(crate) enum Notice {
     /// The store's answer to an attempt at a renewal.
     Renewal(Result<bool, Error>),
     /// A new session leads to a pooler.
@@ -93,7 +118,7 @@ pub(super) enum Notice {
 }
 
 /// What the keeper needs to renew one lease.
-pub(super) struct Renewals {
+pub(crate) struct Renewals {
     lease: Arc<Lease>,
     config: ManagerConfig,
     rng: SmallRng,
@@ -103,18 +128,18 @@ pub(super) struct Renewals {
 }
 
 impl Renewals {
-    pub(super) fn new(
-        replica: &Replica,
+    pub(crate) fn new(
         lease: Arc<Lease>,
+        config: ManagerConfig,
+        health: HealthProbe,
+        seed: u64,
         notices: mpsc::UnboundedSender<Notice>,
     ) -> Self {
-        let rng = SmallRng::seed_from_u64(replica.draw().to_bits());
-        let (config, health) = (replica.config.clone(), replica.health.clone());
-        Self { lease, config, rng, health, notices }
+        Self { lease, config, rng: SmallRng::seed_from_u64(seed), health, notices }
     }
 
     /// Renews the lease until it is lost, or the actors have stalled.
-    pub(super) async fn run(mut self, store: &dyn Store) {
+    async fn run(mut self, store: &dyn Store) {
         let grace = self.config.crash_grace;
         let mut sessions =
             grace.map(|grace| Sessions::new(self.lease.clone(), grace, self.notices.clone()));
@@ -175,7 +200,7 @@ async fn wait_until(due: Instant, sessions: &mut Option<Sessions>) {
 }
 
 /// Awaits one renewal. Returns `false` if the lease has expired.
-pub(super) async fn attempt(
+async fn attempt(
     lease: &Lease,
     renewal: impl Future<Output = Result<bool, Error>>,
 ) -> Result<bool, Error> {

@@ -26,22 +26,16 @@ mod keeper;
 mod pause;
 mod sessions;
 
-use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::{Instant, sleep};
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 
-pub(crate) use self::keeper::KeeperHandle;
 pub use self::keeper::LeaseKeeper;
-use self::keeper::{Notice, Renewals};
+pub(crate) use self::keeper::{KeeperHandle, Notice, Renewals};
 use self::pause::PassPause;
-use crate::Error;
 use crate::model::LeaseId;
-use crate::replica::Replica;
-use crate::replica::outage::Lane;
 use crate::store::Grant;
 
 /// A lease, and how long its holder may trust it.
@@ -147,7 +141,7 @@ impl Lease {
     }
 
     /// Notes that the actors are running.
-    fn attend(&self) {
+    pub(crate) fn attend(&self) {
         self.attended.store(micros(self.origin.elapsed()), Ordering::Relaxed);
     }
 
@@ -161,89 +155,10 @@ fn micros(duration: Duration) -> u64 {
     u64::try_from(duration.as_micros()).unwrap_or(u64::MAX)
 }
 
-/// Asks for a lease once.
-pub(crate) async fn take(
-    replica: &Rc<Replica>,
-    keeper: &KeeperHandle,
-    replaces: Option<LeaseId>,
-) -> Result<Arc<Lease>, Error> {
-    let candidate = replica.candidate(replaces);
-    let (ttl, sent) = (candidate.ttl, Sent::now());
-    let grant = keeper.run(replica, async move |store| store.join(&candidate).await).await?;
-    Ok(Arc::new(Lease::asked_for(grant, ttl, sent)))
-}
-
-/// Takes a lease in place of a lost one, however long that takes.
-pub(crate) async fn replace(
-    replica: Rc<Replica>,
-    keeper: KeeperHandle,
-    lost: LeaseId,
-) -> Arc<Lease> {
-    let mut failures = 0_u32;
-    loop {
-        // Waiting even at first spreads out replicas that lost their leases together.
-        sleep(replica.backoff(&replica.config.database_retry, failures)).await;
-        match replica.observe(Lane::Lease, take(&replica, &keeper, Some(lost)).await) {
-            Ok(lease) => return lease,
-            Err(_) => failures = failures.saturating_add(1),
-        }
-    }
-}
-
-/// Has a lease renewed until this future is dropped, and returns when the lease is lost.
-pub(crate) fn keep(
-    replica: Rc<Replica>,
-    keeper: KeeperHandle,
-    lease: Arc<Lease>,
-) -> impl Future<Output = ()> {
-    let (sender, mut notices) = mpsc::unbounded_channel();
-    let renewals = Renewals::new(&replica, lease.clone(), sender);
-    // The renewals begin here and not at the first poll, as the actors may block before that.
-    let lost = keeper.run(&replica, async move |store| renewals.run(&*store).await);
-    async move {
-        while let Some(notice) = notices.recv().await {
-            lease.attend();
-            replica.end_stall();
-            match notice {
-                Notice::Renewal(outcome) => match replica.observe(Lane::Lease, outcome) {
-                    Ok(renewed) => replica.metrics.renewed.increment(renewed.into()),
-                    Err(_) => replica.metrics.renewal_failed.increment(1),
-                },
-                Notice::BehindPooler => replica.warn_once_of_pooler(),
-                Notice::SessionClosed => tracing::info!(
-                    replica = replica.name,
-                    "the lease's session closed; passes are paused until the lease is renewed"
-                ),
-                // Dropping the job would close the session while passes may still be ending.
-                Notice::GivenUp => return drop(tokio::task::spawn_local(lost)),
-            }
-        }
-        lost.await;
-    }
-}
-
-/// Sends one renewal beside the regular ones. It does not lengthen the holder's trust.
-pub(crate) async fn renew_once(
-    replica: &Rc<Replica>,
-    keeper: &KeeperHandle,
-    lease: Arc<Lease>,
-) -> Result<bool, Error> {
-    keeper
-        .run(replica, async move |store| keeper::attempt(&lease, store.renew(lease.id)).await)
-        .await
-}
-
-/// Ends a lease, and frees its claims.
-pub(crate) async fn give_back(
-    replica: &Rc<Replica>,
-    keeper: &KeeperHandle,
-    lease: LeaseId,
-) -> Result<(), Error> {
-    keeper.run(replica, async move |store| store.leave(lease).await).await
-}
-
 #[cfg(test)]
 mod tests {
+    use tokio::time::sleep;
+
     use super::*;
 
     fn lease() -> Lease {

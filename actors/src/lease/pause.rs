@@ -1,13 +1,11 @@
 //! Holds a lease's passes back while a witness may be ending that lease.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
-
-use crate::mutex::lock;
 
 /// The lease's keeper begins and ends it, and every build and pass checks it at each poll.
 #[derive(Debug, Default)]
@@ -70,6 +68,6 @@ impl PassPause {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+        self.state.lock()
     }
 }

@@ -3,10 +3,12 @@
 mod ask;
 mod control;
 mod crash_watch;
+mod lease;
 mod order;
 mod pacer;
 mod reconcile;
 mod shutdown;
+mod start;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -21,12 +23,13 @@ use self::crash_watch::CrashWatch;
 use self::order::PendingMessages;
 use self::reconcile::Reconciler;
 pub use self::shutdown::shut_down;
+pub use self::start::Running;
 use crate::lease::KeeperHandle;
 use crate::model::StopReason;
 use crate::pool::{Pause, PoolActor};
 use crate::replica::Replica;
 use crate::replica::alarm::Alarm;
-use crate::{Event, Lease, ReplicaState, RetryPolicy, lease};
+use crate::{Event, Lease, ReplicaState, RetryPolicy};
 
 /// Polling finds everything anyway, so there is no hurry to listen again.
 const LISTEN_RETRY: RetryPolicy =
@@ -98,8 +101,7 @@ impl Manager {
     }
 
     fn join(&mut self, ctx: &mut Context<Self>) {
-        let (replica, keeper) = (self.replica.clone(), self.keeper.clone());
-        let taken = async move { lease::take(&replica, &keeper, None).await };
+        let taken = self.keeper.take(self.replica.candidate(None));
         self.lease_task =
             Some(ctx.spawn(taken.into_actor(self).map(|taken, this, ctx| match taken {
                 Ok(lease) => this.hold(lease, ctx),

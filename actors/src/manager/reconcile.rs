@@ -13,7 +13,6 @@ use tokio::time::{Instant, sleep};
 
 use super::Manager;
 use super::pacer::Pacer;
-use crate::lease::renew_once;
 use crate::messages::Reconcile;
 use crate::model::{RowId, StopReason};
 use crate::pool::{BeginAudit, Listed, MayHaveClaims, Missed, WantListed};
@@ -279,7 +278,7 @@ impl Manager {
         // If the lease has expired, the next reconcile says so.
         let renewal = async move {
             let mut failures = 0_u32;
-            while lease.is_live() && renew_once(&replica, &keeper, lease.clone()).await.is_err() {
+            while lease.is_live() && keeper.renew_once(lease.clone()).await.is_err() {
                 failures = failures.saturating_add(1);
                 sleep(replica.backoff(&replica.config.database_retry, failures)).await;
             }

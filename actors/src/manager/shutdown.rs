@@ -11,7 +11,7 @@ use super::Manager;
 use crate::messages::Drain;
 use crate::model::StopReason;
 use crate::pool::{Await, CountClaims, PoolActor, Until};
-use crate::{Error, ReplicaState, lease};
+use crate::{Error, ReplicaState};
 
 /// How far a shutdown may go past `drain_timeout`, for the last stop hooks and releases.
 const OVERTIME: Duration = Duration::from_secs(2);
@@ -50,7 +50,7 @@ impl Manager {
         let leaving = async move {
             let left = match lease {
                 Some(lease) => {
-                    let given_back = lease::give_back(&replica, &keeper, lease.id);
+                    let given_back = keeper.give_back(lease.id);
                     matches!(timeout_at(by, given_back).await, Ok(Ok(())))
                 }
                 None => false,

@@ -1,6 +1,7 @@
 //! The messages that send mail to a row's worker.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix::Message;
@@ -8,10 +9,26 @@ use serde::Serialize;
 
 use super::RowMessage;
 use crate::Error;
-use crate::mail::{Outgoing, to_json};
 use crate::model::check_period;
-use crate::store::NewAsk;
 use crate::store::command::{Command, refusal};
+use crate::store::{NewAsk, Outgoing};
+
+/// The most bytes of a body or a reply, as JSON.
+const MOST_BYTES: usize = 1 << 20;
+
+/// Writes a body or a reply as JSON that Postgres can store. `what` names it in an error.
+pub(crate) fn to_json(what: &str, value: &(impl Serialize + ?Sized)) -> Result<Arc<str>, String> {
+    let json = crate::json::to_string(value)
+        .map_err(|error| format!("{what} does not serialize to JSON: {error}"))?;
+    if json.len() > MOST_BYTES {
+        return Err(format!("{what} is {} bytes long; the limit is 1 MiB", json.len()));
+    }
+    // An escaped backslash may be followed by the same letters.
+    if json.contains(r"\u0000") && json.replace(r"\\", "").contains(r"\u0000") {
+        return Err(format!("{what} holds a NUL character, which Postgres cannot store"));
+    }
+    Ok(json.into())
+}
 
 fn outgoing(kind: String, key: String, body: &impl Serialize) -> Outgoing {
     Outgoing { kind, key, body: to_json("the body", body) }
@@ -100,5 +117,18 @@ impl<R> Clone for Ask<R> {
 impl<R> std::fmt::Debug for Ask<R> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Ask").field("mail", &self.mail).field("timeout", &self.timeout).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nul_is_refused_but_not_text_that_only_spells_its_escape() {
+        for text in ["\0", "\\\0", "a\\\\\0b"] {
+            assert!(to_json("it", text).unwrap_err().contains("NUL"), "{text:?}");
+        }
+        assert!(to_json("it", r"\u0000").is_ok());
     }
 }

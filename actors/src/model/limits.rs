@@ -10,6 +10,9 @@ use super::{Labels, MANAGER_KIND, Target};
 /// The longest `poll_rate`, and the longest wait anywhere in the library.
 pub(crate) const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 
+/// The most mail that may wait for one row.
+pub(crate) const MAILBOX_LIMIT: usize = 10_000;
+
 pub(crate) fn check_text(name: &str, text: &str, most: usize) -> Result<(), String> {
     if text.len() > most {
         return Err(format!("{name} is {} bytes long; the limit is {most}", text.len()));

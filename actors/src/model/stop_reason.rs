@@ -1,9 +1,9 @@
 //! Why a worker stops.
 
-use std::fmt;
-
-/// Why a pass is told to stop, or a worker is about to be dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Why a pass is told to stop, or a worker is about to be dropped. It displays as the word
+/// that the history uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum StopReason {
     /// The replica is shutting down.
@@ -21,14 +21,19 @@ pub enum StopReason {
     /// The replica lost its claim on the manager row, and stands by.
     Standby,
     /// The row's config changed. A new worker follows, under the same claim.
+    #[strum(to_string = "config changed")]
     ConfigChanged,
     /// The pass ran past its kind's time-out. A new worker follows, under the same claim.
+    #[strum(to_string = "timed out")]
     TimedOut,
     /// The replica could not renew its lease. The row may soon run elsewhere, or already does.
+    #[strum(to_string = "lease lost")]
     LeaseLost,
     /// The database no longer honours the claim. The row may already run elsewhere.
+    #[strum(to_string = "claim lost")]
     ClaimLost,
     /// A part of the fleet ended unexpectedly.
+    #[strum(to_string = "fleet died")]
     FleetDied,
     /// The row moves to another replica, because a `Move` asked for that.
     Moved,
@@ -36,29 +41,6 @@ pub enum StopReason {
     Failing,
     /// The row has come to require a label that this replica lacks.
     Ineligible,
-}
-
-/// The words that the history uses.
-impl fmt::Display for StopReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Shutdown => "shutdown",
-            Self::Drain => "drain",
-            Self::Rebalance => "rebalance",
-            Self::Moved => "moved",
-            Self::Failing => "failing",
-            Self::Ineligible => "ineligible",
-            Self::Removed => "removed",
-            Self::Suspended => "suspended",
-            Self::Surplus => "surplus",
-            Self::Standby => "standby",
-            Self::ConfigChanged => "config changed",
-            Self::TimedOut => "timed out",
-            Self::LeaseLost => "lease lost",
-            Self::ClaimLost => "claim lost",
-            Self::FleetDied => "fleet died",
-        })
-    }
 }
 
 /// The same words as it displays, so that an event can be matched with the history.

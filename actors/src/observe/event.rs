@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use serde::Serialize;
 
-use crate::json::forms;
 use crate::model::StopReason;
+use crate::observe::forms;
 use crate::observe::subscribers::Subscriber;
 use crate::{Health, ReplicaState};
 

@@ -1,12 +1,12 @@
 //! What a replica says about itself.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::json::forms;
-use crate::mutex::lock;
+use crate::observe::forms;
 
 /// A snapshot of one replica. The views in the schema cover the whole fleet.
 ///
@@ -118,12 +118,12 @@ impl HealthProbe {
 
     /// The health now.
     pub fn get(&self) -> Health {
-        *lock(&self.0)
+        *self.0.lock()
     }
 
     /// `Stopped` and `Dead` are final.
     pub(crate) fn set(&self, health: Health) {
-        let mut current = lock(&self.0);
+        let mut current = self.0.lock();
         if !matches!(*current, Health::Stopped | Health::Dead) {
             *current = health;
         }

@@ -6,14 +6,14 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::Event;
-use crate::mutex::lock;
 
 /// How many events of each class are kept for any subscriber.
 const BACKLOG: usize = 4096;
@@ -88,7 +88,7 @@ pub(crate) struct Subscriber {
 
 impl Subscriber {
     fn backlog(&self) -> MutexGuard<'_, Backlog> {
-        lock(&self.backlog)
+        self.backlog.lock()
     }
 
     /// The next event, or `None` once the replica is gone and all its events have been read.

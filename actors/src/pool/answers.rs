@@ -255,7 +255,7 @@ impl Pool {
     fn adopt(&mut self, claims: Vec<Claim>, after_miss: bool, lease: &Arc<Lease>, now: Instant) {
         let tokens: BTreeSet<_> = claims.iter().map(|claim| claim.token).collect();
         let lost = self.claims.running.iter().filter(|(_, running)| {
-            running.hold.lease.id == lease.id && !tokens.contains(&running.hold.token)
+            running.held.lease.id == lease.id && !tokens.contains(&running.held.token)
         });
         for id in lost.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.stop(id, StopReason::ClaimLost, Some(now));
@@ -265,8 +265,8 @@ impl Pool {
         let highest_seen = self.claims.highest_token;
         for claim in claims {
             let (id, token, offered) = (claim.row, claim.token, claim.offered);
-            match self.claims.running.get(&id).filter(|running| running.hold.token == token) {
-                Some(running) => self.confirm(running.hold.busy.load(Relaxed), claim, after_miss),
+            match self.claims.running.get(&id).filter(|running| running.held.token == token) {
+                Some(running) => self.confirm(running.held.busy.load(Relaxed), claim, after_miss),
                 None if Some(token) > highest_seen => self.start(claim, lease, now),
                 None => {
                     self.backoff.forget(&mut self.rows, id);

@@ -49,7 +49,7 @@ impl Pool {
     }
 
     pub(super) fn compare_claims(&mut self, stored: ClaimsChecksum) {
-        let running = self.claims.running.values().map(|running| running.hold.token);
+        let running = self.claims.running.values().map(|running| running.held.token);
         if stored != running.chain(self.outbox.unreleased_tokens()).collect() {
             self.calls.owe_resync();
         }

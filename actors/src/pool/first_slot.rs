@@ -27,7 +27,7 @@ impl Pool {
 
     /// For when the news of a freed claim may have been lost.
     pub(super) fn check_all_first_slots_later(&mut self, now: Instant) {
-        let later = self.claims.running.iter().filter(|(_, running)| running.hold.slot > Some(0));
+        let later = self.claims.running.iter().filter(|(_, running)| running.held.slot > Some(0));
         for id in later.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.check_first_slot_later(id, now);
         }
@@ -35,7 +35,7 @@ impl Pool {
 
     fn runs_on_later_slot(&self, id: RowId) -> bool {
         let running = self.claims.running.get(&id);
-        running.is_some_and(|running| running.hold.slot > Some(0) && !running.stopping)
+        running.is_some_and(|running| running.held.slot > Some(0) && !running.stopping)
     }
 
     pub(super) fn first_slot_call(&mut self, lease: LeaseId, now: Instant) -> Option<Call> {

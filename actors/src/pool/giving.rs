@@ -106,18 +106,18 @@ impl Pool {
     /// Takes in a row's count of failures in a row. On a sick replica the first is enough to leave.
     pub(super) fn note_failures(&mut self, id: RowId, failures: u32) {
         let Some(running) = self.claims.running.get(&id) else { return };
-        let (giving, hold) = (&mut self.giving, &running.hold);
+        let (giving, held) = (&mut self.giving, &running.held);
         if failures == 0 {
             giving.failing.remove(&id);
             giving.stranded.remove(&id);
             if self.claims.failed_on.remove(&id).is_some() {
-                giving.balancer.own_row_changed(&hold.kind, false);
+                giving.balancer.own_row_changed(&held.kind, false);
             }
             return;
         }
-        let own = giving.balancer.members().iter().find(|member| member.lease == hold.lease.id);
-        let is_sick = own.is_some_and(|own| own.load(&hold.kind).health != KindHealth::Healthy);
-        let is_pinned = self.rules.kinds.get(&hold.kind).is_some_and(|kind| kind.pinned);
+        let own = giving.balancer.members().iter().find(|member| member.lease == held.lease.id);
+        let is_sick = own.is_some_and(|own| own.load(&held.kind).health != KindHealth::Healthy);
+        let is_pinned = self.rules.kinds.get(&held.kind).is_some_and(|kind| kind.pinned);
         if (failures >= FAILURES_TO_LEAVE || is_sick) && !is_pinned {
             giving.failing.insert(id);
             giving.should_plan = true;
@@ -199,8 +199,8 @@ impl Pool {
                 id,
                 profile: row.profile,
                 weight: row.weight,
-                busy: running.hold.busy.load(Relaxed),
-                failing: running.hold.failures.load(Relaxed) > 0,
+                busy: running.held.busy.load(Relaxed),
+                failing: running.held.failures.load(Relaxed) > 0,
                 holders: holders.and_then(|all| all.get(&id)).map_or(&[], Vec::as_slice),
                 failed_on: self.claims.failed_on.get(&id).map_or(&[], Vec::as_slice),
             })
@@ -221,7 +221,7 @@ impl Pool {
         }
         if search && plan.offers.is_empty() && most > 0 {
             let movable = self.claims.running.iter().filter(|(id, running)| {
-                let kind = self.rules.kinds.get(&running.hold.kind);
+                let kind = self.rules.kinds.get(&running.held.kind);
                 running.can_be_offered()
                     && !running.stays
                     && !self.claims.failed_on.contains_key(id)
@@ -268,7 +268,7 @@ impl Pool {
     /// Only a request is reason to cut off a pass that will end by itself.
     pub(super) fn stop_for_offer(&mut self, id: RowId, reason: StopReason, now: Instant) {
         let kind =
-            self.claims.running.get(&id).and_then(|own| self.rules.kinds.get(&own.hold.kind));
+            self.claims.running.get(&id).and_then(|own| self.rules.kinds.get(&own.held.kind));
         let must_end = reason == StopReason::Moved || kind.is_some_and(|kind| kind.long_running);
         self.stop(id, reason, must_end.then(|| now + self.rules.config.drain_timeout));
     }
@@ -276,7 +276,7 @@ impl Pool {
 
 impl Running {
     fn can_be_offered(&self) -> bool {
-        !self.stopping && self.hold.slot.is_some()
+        !self.stopping && self.held.slot.is_some()
     }
 }
 

@@ -111,7 +111,7 @@ impl Pool {
         let Some((kind, _)) = self.rules.kinds.get_key_value(&kind) else { return };
         let profile = Profile { kind: kind.clone(), scope, requires, target, suspended };
         let running = self.claims.running.get(&id);
-        let objection = running.map(|running| objection(&profile, running.hold.slot));
+        let objection = running.map(|running| objection(&profile, running.held.slot));
 
         let known = self.rows.get(id);
         let same_profile = known.is_some_and(|known| **known.profile == profile);
@@ -145,7 +145,7 @@ impl Pool {
     }
 
     fn announce_mail(&mut self, id: RowId, mail: impl Iterator<Item = Option<MailId>>) {
-        match self.claims.running.get(&id).map(|running| running.hold.slot) {
+        match self.claims.running.get(&id).map(|running| running.held.slot) {
             Some(Some(0)) => self.actions.push(Action::Order(id, Order::Mail(mail.collect()))),
             None if self.calls.is_calling() && Backoff::is_waiting(&self.rows, id) => {
                 self.meanwhile.mailed.insert(id);

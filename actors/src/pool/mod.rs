@@ -119,20 +119,20 @@ impl PoolActor {
         let metrics = |kind: &str| replica.kinds.get(kind).map(|kind| &kind.metrics);
         match action {
             Action::Start(start) => {
-                let (hold, claim, details) = *start;
-                let Some(kind) = replica.kinds.get(&hold.kind) else { return };
+                let (held, claim, details) = *start;
+                let Some(kind) = replica.kinds.get(&held.kind) else { return };
                 kind.metrics.won.increment(1);
-                let (name, key, token) = (&*hold.kind, &*hold.key, claim.token.0);
+                let (name, key, token) = (&*held.kind, &*held.key, claim.token.0);
                 tracing::debug!(kind = name, key, token, "claimed");
                 replica.emit(|| Event::Claimed { kind: name.into(), key: key.into(), token });
                 let (row, shared) = (claim.row, self.for_instances.clone());
-                let instance = InstanceActor::new(shared, kind.clone(), hold, claim, details);
+                let instance = InstanceActor::new(shared, kind.clone(), held, claim, details);
                 self.instances.insert(row, instance.start().downgrade());
             }
             Action::Order(row, order) => self.order(row, order),
-            Action::Stopped(row, hold, reason) => {
+            Action::Stopped(row, held, reason) => {
                 self.instances.remove(&row);
-                let (kind, key, token) = (&*hold.kind, &*hold.key, hold.token.0);
+                let (kind, key, token) = (&*held.kind, &*held.key, held.token.0);
                 tracing::debug!(kind, key, token, %reason, "stopped");
                 replica.emit(|| Event::Stopped {
                     kind: kind.into(),

@@ -20,12 +20,12 @@ use super::rows::Rows;
 use super::summarizer::Summarizer;
 use crate::config::retry::pick;
 use crate::instance::Order;
-use crate::mail::MailClient;
 use crate::model::{Details, Labels, LeaseId, RowId, StopReason, Token};
 use crate::planner::Profile;
 use crate::replica::alarm::earliest;
 use crate::store::{Arrival, Claim, Mark, Record, Run};
 use crate::worker::HeldClaim;
+use crate::worker::mail::MailClient;
 use crate::{BackoffStatus, Error, InstanceStatus, Kind, Lease, ManagerConfig, Status};
 
 pub(super) struct Pool {
@@ -116,7 +116,7 @@ pub(super) struct Claims {
 
 /// A claim with an instance.
 pub(super) struct Running {
-    pub(super) hold: Arc<HeldClaim>,
+    pub(super) held: Arc<HeldClaim>,
     pub(super) stopping: bool,
     /// A `Move` brought it here, so balance leaves it until the peers change.
     pub(super) stays: bool,
@@ -281,12 +281,12 @@ impl Pool {
 
         let kind = row.profile.kind.clone();
         let mail = self.rules.mail.clone();
-        let hold = Arc::new(HeldClaim::new(kind.clone(), row.key, &claim, lease.clone(), mail));
+        let held = Arc::new(HeldClaim::new(kind.clone(), row.key, &claim, lease.clone(), mail));
         if claim.weight != row.weight {
             self.claims.to_reweigh.insert(id);
         }
         let stays = claim.arrival == Arrival::Moved;
-        self.claims.running.insert(id, Running { hold: hold.clone(), stopping: false, stays });
+        self.claims.running.insert(id, Running { held: held.clone(), stopping: false, stays });
         self.check_first_slot_later(id, now);
         if !claim.failed_on.is_empty() {
             self.claims.failed_on.insert(id, std::mem::take(&mut claim.failed_on));
@@ -301,7 +301,7 @@ impl Pool {
         details.config = self.claims.last_config.clone();
         claim.woken = self.meanwhile.wakes.remove(&id).or(claim.woken);
         claim.has_mail |= self.meanwhile.mailed.remove(&id) && claim.slot == Some(0);
-        self.actions.push(Action::Start(Box::new((hold, claim, details))));
+        self.actions.push(Action::Start(Box::new((held, claim, details))));
     }
 
     /// Tells an instance to stop. Its claim is released when it has.
@@ -328,14 +328,14 @@ impl Pool {
 
     /// The instance's worker is dropped, so its claim can go.
     pub(super) fn instance_stopped(&mut self, id: RowId, reason: StopReason) {
-        let Some(Running { hold, .. }) = self.claims.running.remove(&id) else { return };
-        self.claims.per_kind.entry(hold.kind.clone()).and_modify(|count| *count -= 1);
+        let Some(Running { held, .. }) = self.claims.running.remove(&id) else { return };
+        self.claims.per_kind.entry(held.kind.clone()).and_modify(|count| *count -= 1);
         self.claims.failed_on.remove(&id);
         self.giving.forget(id);
-        self.summarizer.collect(id, &hold);
-        hold.given_up.store(true, Relaxed);
-        self.outbox.release(id, hold.token, reason);
-        self.actions.push(Action::Stopped(id, hold, reason));
+        self.summarizer.collect(id, &held);
+        held.given_up.store(true, Relaxed);
+        self.outbox.release(id, held.token, reason);
+        self.actions.push(Action::Stopped(id, held, reason));
     }
 
     /// How many instances run, and how many more claims wait for their release.
@@ -360,14 +360,14 @@ impl Pool {
 
     /// Fills in the pool's part of a status.
     pub(super) fn describe(&self, status: Status, now: Instant) -> Status {
-        let instance = |Running { hold, stopping, .. }: &Running| InstanceStatus {
-            kind: hold.kind.to_string(),
-            key: hold.key.to_string(),
-            slot: hold.slot,
-            token: hold.token.0,
-            ticks: hold.ticks.load(Relaxed),
-            failures: hold.failures.load(Relaxed),
-            busy: hold.busy.load(Relaxed),
+        let instance = |Running { held, stopping, .. }: &Running| InstanceStatus {
+            kind: held.kind.to_string(),
+            key: held.key.to_string(),
+            slot: held.slot,
+            token: held.token.0,
+            ticks: held.ticks.load(Relaxed),
+            failures: held.failures.load(Relaxed),
+            busy: held.busy.load(Relaxed),
             stopping: *stopping,
         };
         let backing_off = |(id, streak, at): (RowId, u32, Option<Instant>)| {

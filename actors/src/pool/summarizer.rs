@@ -53,8 +53,8 @@ impl Summarizer {
     }
 
     /// Takes a claim's timings into the next summary.
-    pub(super) fn collect(&mut self, row: RowId, hold: &HeldClaim) {
-        let Some((totals, kind)) = hold.timings.take().zip(self.kinds.get_mut(&hold.kind)) else {
+    pub(super) fn collect(&mut self, row: RowId, held: &HeldClaim) {
+        let Some((totals, kind)) = held.timings.take().zip(self.kinds.get_mut(&held.kind)) else {
             return;
         };
         kind.totals += totals;
@@ -79,7 +79,7 @@ impl Pool {
         }
         self.summary_due().filter(|&due| due <= now)?;
         for (&row, running) in &self.claims.running {
-            self.summarizer.collect(row, &running.hold);
+            self.summarizer.collect(row, &running.held);
         }
         let Summarizer { since, kinds } = std::mem::take(&mut self.summarizer);
         let mut summary =

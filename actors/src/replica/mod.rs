@@ -2,6 +2,7 @@
 
 pub(crate) mod alarm;
 pub(crate) mod outage;
+mod setup;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -15,8 +16,8 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
+pub use self::setup::Setup;
 use crate::config::retry::{around, pick};
-use crate::mail::{MailClient, MailSetup};
 use crate::model::{Labels, LeaseId};
 use crate::observe::metrics::{KindMetrics, ReplicaMetrics};
 use crate::observe::row_log::RowLog;
@@ -24,9 +25,9 @@ use crate::observe::subscribers::Subscribers;
 use crate::replica::outage::{Lane, Outage};
 use crate::store::{Candidate, Store};
 use crate::worker::Factory;
+use crate::worker::mail::MailClient;
 use crate::{
     Error, Event, Events, Health, HealthProbe, Kind, ManagerConfig, RetryPolicy, RunnerConfig,
-    Setup,
 };
 
 pub(crate) struct Replica {
@@ -64,7 +65,7 @@ impl Replica {
         store: Rc<dyn Store>,
         ended: oneshot::Sender<Result<(), Error>>,
     ) -> Self {
-        let mail = MailSetup::of(&setup).start(store.clone());
+        let mail = setup.mail().start(store.clone());
         let kinds = setup.kinds.into_iter().map(|(options, factory)| {
             let (permits, metrics) = (options.permits(), KindMetrics::register(options.name()));
             (options.name.clone(), Arc::new(Registered { options, factory, permits, metrics }))

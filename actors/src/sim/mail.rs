@@ -11,12 +11,11 @@ use super::listing::Change;
 use super::store::MemoryStore;
 use super::tables::Tables;
 use crate::Error;
-use crate::mail::{MAILBOX_LIMIT, Outgoing};
 use crate::messages::Tell;
-use crate::model::{MANAGER_KIND, RowId, Token};
+use crate::model::{MAILBOX_LIMIT, MANAGER_KIND, RowId, Token};
 use crate::store::{
     Answer, Answered, Answering, AskProblem, AskerId, Incoming, MailId, MailStore, NewAsk,
-    Notification, Page, Read, Replies, SentAsk,
+    Notification, Outgoing, Page, Read, Replies, SentAsk,
 };
 
 #[derive(Clone, Default)]

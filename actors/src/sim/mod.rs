@@ -16,10 +16,11 @@ mod store;
 mod tables;
 
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::task::yield_now;
 use tokio::time::Instant;
 
@@ -30,7 +31,6 @@ use self::store::MemoryStore;
 use self::tables::Tables;
 use crate::Error;
 use crate::model::{LeaseId, Row, RowId, StopReason, Token};
-use crate::mutex::lock;
 use crate::store::command::Command;
 use crate::store::{Candidate, Claim, Member, Store};
 
@@ -215,6 +215,6 @@ impl Database {
     }
 
     fn tables(&self) -> MutexGuard<'_, Tables> {
-        lock(&self.0)
+        self.0.lock()
     }
 }

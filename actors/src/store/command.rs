@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::Outgoing;
 use crate::Error;
-use crate::mail::Outgoing;
 use crate::model::{
     Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_period, check_scope,
     check_target, check_text, check_weight,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::Error;
-use crate::model::{RowId, Token};
+use crate::model::{RowId, Token, check_key, check_kind};
 
 /// The calls for mail. As with the rest of the [`Store`](crate::store::Store), each ends by a
 /// deadline, and its outcome is unknown after an error. Told mail is sent as a command.
@@ -187,4 +187,32 @@ pub struct Replies {
     pub answers: Vec<(MailId, Answer)>,
     /// Whether others were left out to keep this small.
     pub may_have_more: bool,
+}
+
+/// Mail on its way to the store.
+#[derive(Clone)]
+pub struct Outgoing {
+    /// The row's kind.
+    pub kind: String,
+    /// The row's key.
+    pub key: String,
+    /// The body as JSON, or why it cannot be sent.
+    pub body: Result<Arc<str>, String>,
+}
+
+impl Outgoing {
+    /// The body, unless it or the row's name is past a limit.
+    pub(crate) fn checked_body(&self) -> Result<Arc<str>, String> {
+        check_kind(&self.kind)?;
+        check_key(&self.key)?;
+        self.body.clone()
+    }
+}
+
+// A body may hold credentials.
+impl std::fmt::Debug for Outgoing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Outgoing");
+        fields.field("kind", &self.kind).field("key", &self.key).finish_non_exhaustive()
+    }
 }

@@ -1,16 +1,16 @@
 //! What one built worker shares with its instance.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::HeldClaim;
 use crate::model::StopReason;
-use crate::mutex::lock;
 use crate::store::{Fired, KEPT_SUCCESSES};
 
 /// What a worker's constructor and all its passes are given: the claim, the config, and whether to
@@ -19,7 +19,7 @@ use crate::store::{Fired, KEPT_SUCCESSES};
 pub struct WorkerContext(Arc<ContextState>);
 
 struct ContextState {
-    hold: Arc<HeldClaim>,
+    held: Arc<HeldClaim>,
     config: Arc<str>,
     reason: OnceLock<StopReason>,
     /// Whether the instance is waiting for the running pass to say that it is healthy.
@@ -45,9 +45,9 @@ pub(crate) struct ScheduleNotes {
 
 impl WorkerContext {
     /// Creates one for a worker that has not been told to stop.
-    pub fn new(hold: Arc<HeldClaim>, config: Arc<str>) -> Self {
+    pub fn new(held: Arc<HeldClaim>, config: Arc<str>) -> Self {
         Self(Arc::new(ContextState {
-            hold,
+            held,
             config,
             reason: OnceLock::new(),
             awaits_health: AtomicBool::new(false),
@@ -61,12 +61,12 @@ impl WorkerContext {
 
     /// Creates one under the same claim. It has the same config, unless a new one is given.
     pub(crate) fn for_next_worker(&self, new_config: Option<Arc<str>>) -> Self {
-        Self::new(self.0.hold.clone(), new_config.unwrap_or_else(|| self.0.config.clone()))
+        Self::new(self.0.held.clone(), new_config.unwrap_or_else(|| self.0.config.clone()))
     }
 
     /// The claim.
     pub fn claim(&self) -> &HeldClaim {
-        &self.0.hold
+        &self.0.held
     }
 
     /// The JSON text that the worker was built from.
@@ -111,11 +111,11 @@ impl WorkerContext {
     /// Forgets earlier calls of [`healthy`](Self::healthy), and gives a future that waits for the next.
     pub(crate) fn await_health(&self) -> impl Future<Output = ()> + use<> {
         self.0.awaits_health.store(true, Ordering::SeqCst);
-        let pass = self.clone();
+        let context = self.clone();
         async move {
             loop {
-                let notified = pass.0.on_change.notified();
-                if pass.has_said_healthy() {
+                let notified = context.0.on_change.notified();
+                if context.has_said_healthy() {
                     return;
                 }
                 notified.await;
@@ -131,12 +131,12 @@ impl WorkerContext {
     /// Asks for an extra tick after `wait`, if the running pass succeeds. The request holds until the
     /// next tick, and the regular ticks stay as they are.
     pub fn tick_within(&self, wait: Duration) {
-        lock(self.0.schedule.get_or_init(Box::default)).due_at = Instant::now().checked_add(wait);
+        self.0.schedule.get_or_init(Box::default).lock().due_at = Instant::now().checked_add(wait);
     }
 
     /// Notes that a firing which began at this time has just succeeded.
     pub fn note_firing(&self, began: Instant, fired: Fired) {
-        let firings = &mut lock(self.0.schedule.get_or_init(Box::default)).firings;
+        let firings = &mut self.0.schedule.get_or_init(Box::default).lock().firings;
         if firings.len() == KEPT_SUCCESSES {
             firings.remove(0);
         }
@@ -145,7 +145,7 @@ impl WorkerContext {
 
     /// What was noted since this was last called.
     pub(crate) fn take_schedule_notes(&self) -> ScheduleNotes {
-        self.0.schedule.get().map(|notes| std::mem::take(&mut *lock(notes))).unwrap_or_default()
+        self.0.schedule.get().map(|notes| std::mem::take(&mut *notes.lock())).unwrap_or_default()
     }
 
     /// Notes that the worker has borrowed a connection, until the [`Loan`] is dropped.

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use compact_str::CompactString;
 
 use crate::Lease;
-use crate::mail::{MailClient, Mailbox};
 use crate::model::Token;
 use crate::store::{Claim, Timings};
+use crate::worker::mail::{MailClient, Mailbox};
 
 /// A claim that this replica holds, shared by the pool, the instance and its passes.
 #[derive(Debug)]

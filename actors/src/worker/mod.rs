@@ -2,6 +2,7 @@
 
 mod context;
 mod held_claim;
+pub mod mail;
 
 use futures_util::future::BoxFuture;
 
@@ -13,8 +14,8 @@ use crate::model::StopReason;
 
 /// Builds the workers of one kind. It is only called on the app's runtime.
 pub trait Factory: Send + Sync {
-    /// Builds the worker for the claim and config of `pass`.
-    fn build(&self, pass: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>>;
+    /// Builds the worker for the claim and config of `context`.
+    fn build(&self, context: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>>;
 
     /// Whether its workers are schedules. Only a pass of such a worker knows when it is due, so it
     /// gets a tick as soon as it is built, and after each backoff. Its runs are its firings.
@@ -26,7 +27,7 @@ pub trait Factory: Send + Sync {
 /// A built worker. It is only called, and dropped, on the app's runtime.
 pub trait Runner: Send {
     /// Runs one pass.
-    fn tick(&mut self, pass: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>>;
+    fn tick(&mut self, context: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>>;
 
     /// Runs the stop hook.
     fn stop(&mut self, reason: StopReason) -> BoxFuture<'_, ()>;

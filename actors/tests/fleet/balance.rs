@@ -156,8 +156,8 @@ fn rows_that_two_scopes_share_all_run_and_come_to_rest() {
 #[test]
 fn a_rebalance_moves_idle_rows_and_cuts_no_pass_off() {
     world(async |w| {
-        w.app.on_tick(async |pass, _| {
-            sleep(if pass.config() == "\"busy\"" { HOUR } else { secs(0) }).await;
+        w.app.on_tick(async |context, _| {
+            sleep(if context.config() == "\"busy\"" { HOUR } else { secs(0) }).await;
             Ok(())
         });
         declare(w, KIND, 12, |row| row.config("busy"));

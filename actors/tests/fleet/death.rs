@@ -10,7 +10,7 @@ use crate::support::*;
 /// `kill` strikes while the row `x` is in a pass that never ends. The row `failing` fails.
 fn assert_dies_of(cause: &str, kill: impl FnOnce(&Replica)) {
     world(async |w| {
-        w.app.on_tick(async |pass, _| match &*pass.claim().key {
+        w.app.on_tick(async |context, _| match &*context.claim().key {
             "x" => std::future::pending().await,
             _ => Err("boom".into()),
         });

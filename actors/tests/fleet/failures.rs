@@ -101,8 +101,8 @@ fn the_tick_after_a_named_retry_is_a_whole_period_later() {
 #[test]
 fn a_panic_is_a_failure_that_rebuilds_the_worker_and_harms_no_other_row() {
     world(async |w| {
-        w.app.on_tick(async |pass, nth| {
-            assert!(&*pass.claim().key != "x" || nth > 1, "oops");
+        w.app.on_tick(async |context, nth| {
+            assert!(&*context.claim().key != "x" || nth > 1, "oops");
             Ok(())
         });
         w.apply(row("x"));
@@ -156,8 +156,8 @@ fn a_named_retry_survives_a_crash() {
 #[test]
 fn a_retry_that_is_named_during_a_drain_binds_the_next_holder() {
     world(async |w| {
-        w.app.on_tick(async |pass, _| {
-            Err(RetryAfter::new(secs(200), pass.cancelled().await).into())
+        w.app.on_tick(async |context, _| {
+            Err(RetryAfter::new(secs(200), context.cancelled().await).into())
         });
         w.apply(row("x"));
         let (a, _b) = (w.start("a").await, w.start("b").await);
@@ -232,8 +232,8 @@ fn a_kind_can_say_what_is_overlong() {
 #[test]
 fn a_pass_that_ended_in_time_is_not_overlong_however_late_its_instance_learns_of_it() {
     world(async |w| {
-        w.app.on_tick(async |pass, _| {
-            sleep(secs(if pass.claim().key == "slow" { 2 } else { 0 })).await;
+        w.app.on_tick(async |context, _| {
+            sleep(secs(if context.claim().key == "slow" { 2 } else { 0 })).await;
             Ok(())
         });
         w.apply(row("slow").poll_rate(HOUR));

@@ -103,7 +103,7 @@ fn a_subscriber_that_keeps_reading_gets_every_claim_and_failure_of_a_burst() {
 #[test]
 fn declines_push_no_other_event_out() {
     world(async |w| {
-        w.app.on_tick(async |pass, _| match &*pass.claim().key {
+        w.app.on_tick(async |context, _| match &*context.claim().key {
             "bad" => Err(RetryAfter::new(HOUR, "boom").into()),
             _ => Ok(()),
         });

@@ -17,9 +17,9 @@ async fn failures(replica: &Replica) -> u32 {
 }
 
 /// Says that it is healthy ten times a second, until it is told to stop.
-async fn stream(pass: WorkerContext) -> Outcome {
-    while pass.stop_reason().is_none() {
-        pass.healthy();
+async fn stream(context: WorkerContext) -> Outcome {
+    while context.stop_reason().is_none() {
+        context.healthy();
         sleep(millis(100)).await;
     }
     Err("told to stop".into())
@@ -29,13 +29,13 @@ async fn stream(pass: WorkerContext) -> Outcome {
 fn it_ends_the_streak_while_the_pass_runs_and_that_is_stored() {
     for options in [long_running as fn() -> Options, Options::default] {
         world(async |w| {
-            w.app.on_tick(async |pass, nth| {
+            w.app.on_tick(async |context, nth| {
                 if nth == 4 {
                     sleep(secs(5)).await;
-                    pass.healthy();
+                    context.healthy();
                 }
                 if nth >= 4 {
-                    pass.cancelled().await;
+                    context.cancelled().await;
                 }
                 Err("the socket closed".into())
             });
@@ -56,9 +56,9 @@ fn it_ends_the_streak_while_the_pass_runs_and_that_is_stored() {
 #[test]
 fn the_next_failure_is_a_first_one_even_if_it_comes_at_once() {
     world(async |w| {
-        w.app.on_tick(async |pass, nth| {
+        w.app.on_tick(async |context, nth| {
             if nth == 4 {
-                pass.healthy();
+                context.healthy();
             }
             Err("the socket closed".into())
         });
@@ -74,8 +74,8 @@ fn a_call_between_passes_counts_for_nothing() {
     world(async |w| {
         let kept = Arc::new(OnceLock::new());
         let keep = kept.clone();
-        w.app.on_tick(move |pass, _| {
-            keep.get_or_init(|| pass);
+        w.app.on_tick(move |context, _| {
+            keep.get_or_init(|| context);
             async { Err("the socket closed".into()) }
         });
         w.apply(row("x"));
@@ -94,11 +94,11 @@ fn a_call_between_passes_counts_for_nothing() {
 fn only_a_call_that_ends_a_streak_is_reported_or_logged() {
     for failed_passes in [0, 1] {
         world(async |w| {
-            w.app.on_tick(move |pass, nth| async move {
+            w.app.on_tick(move |context, nth| async move {
                 if nth < failed_passes {
                     return Err("the socket closed".into());
                 }
-                stream(pass).await
+                stream(context).await
             });
             w.apply(row("x"));
             let a = w.start_with("a", long_running()).await;
@@ -116,9 +116,9 @@ fn only_a_call_that_ends_a_streak_is_reported_or_logged() {
 fn a_row_that_works_between_its_failures_stays_on_its_replica() {
     for (says_so, claims) in [(true, 1), (false, 3)] {
         world(async |w| {
-            w.app.on_tick(move |pass, _| async move {
+            w.app.on_tick(move |context, _| async move {
                 if says_so {
-                    pass.healthy();
+                    context.healthy();
                 }
                 sleep(secs(10)).await;
                 Err("the socket closed".into())

@@ -80,8 +80,8 @@ fn a_pass_is_told_three_seconds_before_it_would_be_dropped() {
 fn passes_stop_before_expiry_while_every_renewal_fails_and_a_stop_hook_hangs() {
     world(async |w| {
         w.app.hooks_take(HOUR);
-        w.app.on_tick(async |pass, _| {
-            sleep(if &*pass.claim().key == "busy" { HOUR } else { secs(0) }).await;
+        w.app.on_tick(async |context, _| {
+            sleep(if &*context.claim().key == "busy" { HOUR } else { secs(0) }).await;
             Ok(())
         });
         w.apply(row("busy"));

@@ -8,7 +8,7 @@ use crate::support::*;
 
 /// `a` runs `x`, whose passes fail, and every report meets this fate.
 async fn failing_to_report(w: &World, fate: Fate) -> Replica {
-    w.app.on_tick(async |pass, _| match &*pass.claim().key {
+    w.app.on_tick(async |context, _| match &*context.claim().key {
         "x" => Err("boom".into()),
         _ => Ok(()),
     });
@@ -71,8 +71,8 @@ fn a_release_loses_no_retry_time_to_one_lost_report_or_to_an_outage() {
     ];
     for (fault, seconds) in faults {
         world(async |w| {
-            w.app.on_tick(async |pass, _| {
-                pass.cancelled().await;
+            w.app.on_tick(async |context, _| {
+                context.cancelled().await;
                 Err(RetryAfter::new(secs(600), "too many requests").into())
             });
             w.apply(row("x"));
@@ -92,9 +92,9 @@ fn a_release_loses_no_retry_time_to_one_lost_report_or_to_an_outage() {
 fn long_errors_are_stored_in_several_batches() {
     for drains in [false, true] {
         world(async |w| {
-            w.app.on_tick(async move |pass, _| {
-                if pass.claim().key.starts_with("waits") {
-                    pass.cancelled().await;
+            w.app.on_tick(async move |context, _| {
+                if context.claim().key.starts_with("waits") {
+                    context.cancelled().await;
                 }
                 Err(RetryAfter::new(HOUR, "e".repeat(1900)).into())
             });

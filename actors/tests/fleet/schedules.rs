@@ -12,9 +12,9 @@ use crate::support::*;
 fn due_every(w: &World, period: Duration) -> Instant {
     let start = Instant::now();
     w.app.run_schedules();
-    w.app.on_tick(move |pass, _| async move {
+    w.app.on_tick(move |context, _| async move {
         let into_period = start.elapsed().as_millis() % period.as_millis();
-        pass.tick_within(period - millis(into_period.try_into().unwrap()));
+        context.tick_within(period - millis(into_period.try_into().unwrap()));
         Ok(())
     });
     start
@@ -71,8 +71,8 @@ fn a_slow_schedule_ticks_at_once_on_a_new_holder_and_with_a_new_config() {
 fn a_failed_firing_waits_for_its_backoff_and_not_for_the_poll_rate() {
     world(async |w| {
         w.app.run_schedules();
-        w.app.on_tick(async |pass, _| {
-            pass.tick_within(Duration::ZERO);
+        w.app.on_tick(async |context, _| {
+            context.tick_within(Duration::ZERO);
             Err("the printer is on fire".into())
         });
         w.apply(row("x").poll_rate(HOUR));

@@ -141,8 +141,8 @@ fn each_run_of_a_slow_row_is_stored_and_none_of_a_fast_one() {
 #[test]
 fn a_summary_counts_every_pass_once_and_names_only_the_slowest_rows() {
     world(async |w| {
-        w.app.on_tick(async |pass, _| {
-            sleep(millis(pass.claim().key.parse()?)).await;
+        w.app.on_tick(async |context, _| {
+            sleep(millis(context.claim().key.parse()?)).await;
             Ok(())
         });
         let a = w.start("a").await;

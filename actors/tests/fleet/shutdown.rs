@@ -9,8 +9,8 @@ use crate::support::*;
 
 /// Runs a row for each time, whose passes take that many seconds.
 async fn busy_for(w: &World, times: &[&str], options: Options) -> Replica {
-    w.app.on_tick(async |pass, _| {
-        sleep(secs(pass.claim().key.parse().unwrap())).await;
+    w.app.on_tick(async |context, _| {
+        sleep(secs(context.claim().key.parse().unwrap())).await;
         Ok(())
     });
     w.apply(Declare::many(times.iter().map(|time| row(time))));

@@ -130,9 +130,9 @@ fn a_row_that_is_declared_again_starts_only_after_its_old_instance() {
 #[test]
 fn a_pass_that_finds_its_claim_lost_stops_its_instance_and_the_row_starts_anew() {
     world(async |w| {
-        w.app.on_tick(async |pass, nth| {
+        w.app.on_tick(async |context, nth| {
             if nth == 0 {
-                pass.cancel(StopReason::ClaimLost);
+                context.cancel(StopReason::ClaimLost);
             }
             Ok(())
         });

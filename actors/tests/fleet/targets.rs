@@ -48,8 +48,8 @@ fn when_a_target_falls_only_the_highest_slots_stop() {
 #[test]
 fn a_slot_that_changes_hands_waits_for_the_surplus_to_stop() {
     world(async |w| {
-        w.app.on_tick(async |pass, _| {
-            sleep(secs(if pass.claim().slot == Some(2) { 20 } else { 0 })).await;
+        w.app.on_tick(async |context, _| {
+            sleep(secs(if context.claim().slot == Some(2) { 20 } else { 0 })).await;
             Ok(())
         });
         w.apply(row("x").target(3));

@@ -10,7 +10,7 @@ use crate::support::What::*;
 use crate::support::*;
 
 fn refuse_bad_configs(w: &World) {
-    w.app.on_build(async |pass, _| match pass.config() {
+    w.app.on_build(async |context, _| match context.config() {
         "\"bad\"" => Err("the config is bad".into()),
         _ => Ok(()),
     });
@@ -125,7 +125,7 @@ fn waiting_for_a_turn_counts_neither_for_the_time_out_nor_against_a_drain() {
 #[test]
 fn a_build_that_hangs_is_reported_and_gives_way_to_a_new_config() {
     world(async |w| {
-        w.app.on_build(async |pass, _| match pass.config() {
+        w.app.on_build(async |context, _| match context.config() {
             "2" => std::future::pending().await,
             _ => Ok(()),
         });
@@ -158,8 +158,8 @@ fn a_fast_row_whose_new_config_is_bad_waits_out_its_backoff() {
 
 /// The constructor hangs from its call number `first` on, until the row has the config 2.
 fn hang_from_build(w: &World, first: usize) {
-    w.app.on_build(move |pass, nth| async move {
-        if nth >= first && pass.config() != "2" {
+    w.app.on_build(move |context, nth| async move {
+        if nth >= first && context.config() != "2" {
             std::future::pending::<()>().await;
         }
         Ok(())

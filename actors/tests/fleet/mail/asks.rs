@@ -115,8 +115,8 @@ fn a_worker_does_not_fail_because_its_caller_gave_up() {
 #[test]
 fn mail_behind_an_ask_on_which_every_pass_fails_gets_a_tick_when_that_expires() {
     world(async |w| {
-        w.app.on_tick(async |pass, _| {
-            while let Some((mail, body)) = try_receive(&pass).await? {
+        w.app.on_tick(async |context, _| {
+            while let Some((mail, body)) = try_receive(&context).await? {
                 if body == 1 {
                     return Err("poison".into());
                 }

@@ -148,12 +148,12 @@ fn a_pass_that_goes_on_gets_mail_again_whose_fenced_answer_a_restore_undid() {
     world(async |w| {
         let (seen, db) = (Seen::default(), w.db.clone());
         let own = seen.clone();
-        w.app.on_tick(move |pass, _| {
+        w.app.on_tick(move |context, _| {
             let (seen, db) = (own.clone(), db.clone());
             async move {
-                while let Ok((mail, body)) = receive(&pass).await {
+                while let Ok((mail, body)) = receive(&context).await {
                     seen.add(body);
-                    db.fence(pass.claim().token)
+                    db.fence(context.claim().token)
                         .unwrap()
                         .commit_answer(mail.id, &Answer::Reply("0".into()));
                     mail.note_fenced_answer();
@@ -223,14 +223,14 @@ fn a_receive_that_is_dropped_at_any_moment_loses_nothing() {
     world(async |w| {
         let seen = Seen::default();
         let own = seen.clone();
-        w.app.on_tick(move |pass, _| {
+        w.app.on_tick(move |context, _| {
             let seen = own.clone();
             async move {
-                for patience in (0..7).cycle().take_while(|_| pass.stop_reason().is_none()) {
-                    if let Some(mail) = receive(&pass).now_or_never() {
+                for patience in (0..7).cycle().take_while(|_| context.stop_reason().is_none()) {
+                    if let Some(mail) = receive(&context).now_or_never() {
                         seen.add(mail?.1);
                     }
-                    if let Ok(mail) = timeout(millis(patience), receive(&pass)).await {
+                    if let Ok(mail) = timeout(millis(patience), receive(&context)).await {
                         seen.add(mail?.1);
                     }
                 }
@@ -270,7 +270,7 @@ fn a_waiting_pass_and_its_answer_ride_out_an_outage() {
 #[test]
 fn a_pass_whose_read_failed_is_followed_by_another_a_second_later() {
     world(async |w| {
-        w.app.on_tick(async |pass, _| match try_receive(&pass).await {
+        w.app.on_tick(async |context, _| match try_receive(&context).await {
             Ok(Some((mail, body))) => double(&mail, body).await,
             _ => Ok(()),
         });
@@ -291,11 +291,11 @@ fn a_pass_whose_read_failed_is_followed_by_another_a_second_later() {
 fn glance(w: &World, pause: std::time::Duration) -> Seen {
     let seen = Seen::default();
     let own = seen.clone();
-    w.app.on_tick(move |pass, _| {
+    w.app.on_tick(move |context, _| {
         let seen = own.clone();
         async move {
             loop {
-                if let Some(mail) = receive(&pass).now_or_never() {
+                if let Some(mail) = receive(&context).now_or_never() {
                     seen.add(mail?.1);
                 }
                 sleep(pause).await;

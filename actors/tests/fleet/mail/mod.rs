@@ -36,11 +36,11 @@ async fn double(mail: &Taken, body: u32) -> Outcome {
 fn take(w: &World, most: usize, answers: fn(u32) -> bool) -> Seen {
     let seen = Seen::default();
     let own = seen.clone();
-    w.app.on_tick(move |pass, _| {
+    w.app.on_tick(move |context, _| {
         let seen = own.clone();
         async move {
             for _ in 0..most {
-                let Some((mail, body)) = try_receive(&pass).await? else { break };
+                let Some((mail, body)) = try_receive(&context).await? else { break };
                 seen.add(body);
                 if answers(body) {
                     double(&mail, body).await?;
@@ -60,11 +60,11 @@ fn answer_all(w: &World) -> Seen {
 fn serve(w: &World, takes: std::time::Duration) -> Seen {
     let seen = Seen::default();
     let own = seen.clone();
-    w.app.on_tick(move |pass, _| {
+    w.app.on_tick(move |context, _| {
         let seen = own.clone();
         async move {
             loop {
-                let (mail, body) = receive(&pass).await?;
+                let (mail, body) = receive(&context).await?;
                 seen.add(body);
                 sleep(takes).await;
                 double(&mail, body).await?;

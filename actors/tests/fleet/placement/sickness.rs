@@ -15,8 +15,8 @@ use super::*;
 fn break_on(w: &World, bad: &'static str, in_constructor: bool) -> Arc<AtomicBool> {
     let (db, mended) = (w.db.clone(), Arc::new(AtomicBool::new(false)));
     let is_mended = mended.clone();
-    let script = move |pass: WorkerContext, _| {
-        let is_bad = db.name_of(pass.claim().lease.id).is_some_and(|name| name.starts_with(bad));
+    let script = move |context: WorkerContext, _| {
+        let is_bad = db.name_of(context.claim().lease.id).is_some_and(|name| name.starts_with(bad));
         std::future::ready(if is_bad && !is_mended.load(Relaxed) {
             Err("boom".into())
         } else {
@@ -225,15 +225,15 @@ fn a_long_running_pass_that_says_it_is_healthy_shows_who_is_sick_and_passes_a_tr
     world(async |w| {
         let (db, mended) = (w.db.clone(), Arc::new(AtomicBool::new(false)));
         let is_mended = mended.clone();
-        w.app.on_tick(move |pass, _| {
-            let is_on_a = db.name_of(pass.claim().lease.id).is_some_and(|name| name == "a");
+        w.app.on_tick(move |context, _| {
+            let is_on_a = db.name_of(context.claim().lease.id).is_some_and(|name| name == "a");
             let fails = is_on_a && !is_mended.load(Relaxed);
             async move {
                 if fails {
                     return Err("no route".into());
                 }
-                pass.healthy();
-                Err(pass.cancelled().await.into())
+                context.healthy();
+                Err(context.cancelled().await.into())
             }
         });
         let _fleet = steady(w, ["a", "b"], Options::kinds([Kind::new(KIND).long_running()])).await;

@@ -117,19 +117,19 @@ impl Mail {
     }
 
     /// A pass's dealings with its mail. A long-running one goes on until it is told to stop.
-    pub async fn serve(&self, pass: &WorkerContext) -> Outcome {
+    pub async fn serve(&self, context: &WorkerContext) -> Outcome {
         let mut taken = BTreeSet::new();
         loop {
-            let next = match &*pass.claim().kind {
-                ENDLESS => receive(pass).await.map(Some),
-                _ => try_receive(pass).await,
+            let next = match &*context.claim().kind {
+                ENDLESS => receive(context).await.map(Some),
+                _ => try_receive(context).await,
             };
             let (mail, body) = match next {
                 Ok(Some(next)) => next,
                 Ok(None) | Err(Error::Cancelled(_)) => return Ok(()),
                 Err(error) => return Err(error.into()),
             };
-            self.check(pass, &mail, body, &mut taken);
+            self.check(context, &mail, body, &mut taken);
             let (roll, time) = {
                 let state = &mut *self.state();
                 (
@@ -140,23 +140,29 @@ impl Mail {
             let reply = Answer::Reply(body.to_string().into());
             match roll {
                 // A long-running pass that ends stays down until its next tick.
-                0 if &*pass.claim().kind != ENDLESS => return Ok(()),
+                0 if &*context.claim().kind != ENDLESS => return Ok(()),
                 0 | 1 => return Err("it failed on mail".into()),
                 2 => mail.answer(Answer::Refusal(body.to_string().into())).await?,
                 3 => {
                     sleep(time).await;
-                    self.answer_fenced(pass, &mail, body, &reply)?;
+                    self.answer_fenced(context, &mail, body, &reply)?;
                 }
                 4..8 => mail.answer(reply).await?,
-                _ => self.answer_fenced(pass, &mail, body, &reply)?,
+                _ => self.answer_fenced(context, &mail, body, &reply)?,
             }
         }
     }
 
-    fn check(&self, pass: &WorkerContext, mail: &Taken, body: usize, taken: &mut BTreeSet<MailId>) {
+    fn check(
+        &self,
+        context: &WorkerContext,
+        mail: &Taken,
+        body: usize,
+        taken: &mut BTreeSet<MailId>,
+    ) {
         self.count("mail taken");
-        let hold = pass.claim();
-        self.require(hold.slot == Some(0), "went to another slot than 0", body);
+        let held = context.claim();
+        self.require(held.slot == Some(0), "went to another slot than 0", body);
         self.require(
             taken.insert(mail.id) || self.app.restores() > 0,
             "came twice in one pass",
@@ -167,7 +173,7 @@ impl Mail {
         self.require(!sent.must_not_come, "came though it was not stored", body);
         self.require(*sent.id.get_or_insert(mail.id) == mail.id, "changed its id", body);
         // A restore takes claims away, and brings answered mail back behind a page that was read.
-        let claim = self.db.claims().into_iter().find(|claim| claim.token == hold.token);
+        let claim = self.db.claims().into_iter().find(|claim| claim.token == held.token);
         let Some(row) = claim.map(|claim| claim.row).filter(|_| self.app.restores() == 0) else {
             return;
         };
@@ -189,12 +195,13 @@ impl Mail {
 
     fn answer_fenced(
         &self,
-        pass: &WorkerContext,
+        context: &WorkerContext,
         mail: &Taken,
         body: usize,
         reply: &Answer,
     ) -> Outcome {
-        match self.db.fence(pass.claim().token).map(|fence| fence.commit_answer(mail.id, reply)) {
+        match self.db.fence(context.claim().token).map(|fence| fence.commit_answer(mail.id, reply))
+        {
             Some(Answered::Stored) => {
                 self.count("mail answered in a fenced transaction");
                 mail.note_fenced_answer();
@@ -204,7 +211,7 @@ impl Mail {
             }
             Some(Answered::Gone | Answered::Locked) => Err(Error::AlreadyAnswered.into()),
             Some(Answered::ClaimLost) | None => {
-                pass.cancel(StopReason::ClaimLost);
+                context.cancel(StopReason::ClaimLost);
                 Err(Error::ClaimLost.into())
             }
         }

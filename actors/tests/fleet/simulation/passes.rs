@@ -49,7 +49,7 @@ impl Passes {
             Arc::new(Mutex::new(State { dice, misbehave: true, broken, ledger, named, totals }));
         let passes = Self { db: w.db.clone(), app: w.app.clone(), ttl, mail, state };
         let (ticks, builds) = (passes.clone(), passes.clone());
-        w.app.on_tick(move |pass, _| ticks.clone().tick(pass));
+        w.app.on_tick(move |context, _| ticks.clone().tick(context));
         w.app.on_build(move |_, _| builds.clone().build());
         passes
     }
@@ -109,19 +109,19 @@ impl Passes {
         Ok(())
     }
 
-    async fn tick(self, pass: WorkerContext) -> Outcome {
+    async fn tick(self, context: WorkerContext) -> Outcome {
         self.count("passes");
-        let token = pass.claim().token;
+        let token = context.claim().token;
         if self.state().named.remove(&token).is_some_and(|at| Instant::now() < at) {
-            self.app.violated(format!("a pass came before its named retry: {:?}", pass.claim()));
+            self.app.violated(format!("a pass came before its named retry: {:?}", context.claim()));
         }
-        let replica = self.db.name_of(pass.claim().lease.id).unwrap_or_default();
-        if self.state().broken.contains(&(replica, pass.claim().kind.to_string())) {
+        let replica = self.db.name_of(context.claim().lease.id).unwrap_or_default();
+        if self.state().broken.contains(&(replica, context.claim().kind.to_string())) {
             return Err("it always fails here".into());
         }
         match self.roll() {
             (0, _) => return Err("it failed".into()),
-            (1, time) if pass.stop_reason().is_none() => {
+            (1, time) if context.stop_reason().is_none() => {
                 self.state().named.insert(token, Instant::now() + time);
                 return Err(RetryAfter::new(time, "too many requests").into());
             }
@@ -130,38 +130,38 @@ impl Passes {
             (3..=5, time) => {
                 for _ in 0..4 {
                     sleep(time / 2).await;
-                    self.write(&pass, millis(5)).await?;
+                    self.write(&context, millis(5)).await?;
                 }
             }
-            (6, time) => drop(timeout(time, pass.cancelled()).await),
-            (7, time) => self.write(&pass, time / 4).await?,
+            (6, time) => drop(timeout(time, context.cancelled()).await),
+            (7, time) => self.write(&context, time / 4).await?,
             _ => {}
         }
-        self.write(&pass, Duration::ZERO).await?;
-        self.mail.serve(&pass).await
+        self.write(&context, Duration::ZERO).await?;
+        self.mail.serve(&context).await
     }
 
     /// A fenced transaction whose commit takes a while.
-    async fn write(&self, pass: &WorkerContext, takes: Duration) -> Outcome {
-        let hold = pass.claim();
-        let fence = self.db.fence(hold.token);
+    async fn write(&self, context: &WorkerContext, takes: Duration) -> Outcome {
+        let held = context.claim();
+        let fence = self.db.fence(held.token);
         if !takes.is_zero() {
             sleep(takes).await;
         }
         if !fence.is_some_and(|fence| fence.commit()) {
             self.count("writes refused");
-            pass.cancel(StopReason::ClaimLost);
+            context.cancel(StopReason::ClaimLost);
             return Err(StopReason::ClaimLost.into());
         }
         self.count("writes committed");
-        if !self.db.stands(hold.token) {
-            self.app.violated(format!("a write was committed without its claim: {hold:?}"));
+        if !self.db.stands(held.token) {
+            self.app.violated(format!("a write was committed without its claim: {held:?}"));
         }
-        let last = hold.slot.and_then(|slot| {
-            self.state().ledger.insert((hold.key.as_str().into(), slot), hold.token)
+        let last = held.slot.and_then(|slot| {
+            self.state().ledger.insert((held.key.as_str().into(), slot), held.token)
         });
-        if last > Some(hold.token) {
-            self.app.violated(format!("a write came after one of {last:?}: {hold:?}"));
+        if last > Some(held.token) {
+            self.app.violated(format!("a write came after one of {last:?}: {held:?}"));
         }
         Ok(())
     }

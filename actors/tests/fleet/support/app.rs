@@ -95,7 +95,7 @@ impl App {
     where
         F: Future<Output = Outcome> + Send + 'static,
     {
-        self.state().on_tick = Some(Arc::new(move |pass, nth| script(pass, nth).boxed()));
+        self.state().on_tick = Some(Arc::new(move |context, nth| script(context, nth).boxed()));
     }
 
     /// Scripts every build, in the same way.
@@ -103,7 +103,7 @@ impl App {
     where
         F: Future<Output = Outcome> + Send + 'static,
     {
-        self.state().on_build = Some(Arc::new(move |pass, nth| script(pass, nth).boxed()));
+        self.state().on_build = Some(Arc::new(move |context, nth| script(context, nth).boxed()));
     }
 
     /// Every pass takes this long, whatever it is told.
@@ -113,7 +113,7 @@ impl App {
 
     /// Every pass runs until it is told to stop.
     pub fn passes_wait(&self) {
-        self.on_tick(async |pass, _| Err(pass.cancelled().await.into()));
+        self.on_tick(async |context, _| Err(context.cancelled().await.into()));
     }
 
     /// Every kind's workers count as schedules.
@@ -247,55 +247,55 @@ struct Code {
 }
 
 impl Code {
-    fn note(&self, pass: &WorkerContext, what: What) {
-        let (hold, replica) = (pass.claim(), self.process.name.clone());
-        let (kind, key, token) = (hold.kind.clone(), hold.key.as_str().into(), hold.token);
+    fn note(&self, context: &WorkerContext, what: What) {
+        let (held, replica) = (context.claim(), self.process.name.clone());
+        let (kind, key, token) = (held.kind.clone(), held.key.as_str().into(), held.token);
         self.app.state().notes.push(Note { at: Instant::now(), replica, kind, key, token, what });
     }
 
-    fn require(&self, holds: bool, pass: &WorkerContext, otherwise: &str) {
-        if !holds && !self.app.state().revoked.contains(&pass.claim().token) {
-            self.app.violated(format!("{}: {otherwise}: {:?}", self.process.name, pass.claim()));
+    fn require(&self, holds: bool, context: &WorkerContext, otherwise: &str) {
+        if !holds && !self.app.state().revoked.contains(&context.claim().token) {
+            self.app.violated(format!("{}: {otherwise}: {:?}", self.process.name, context.claim()));
         }
     }
 
     /// Whether a restore took the claim or its lease away, and the replica need not know yet.
-    fn is_excused(&self, pass: &WorkerContext) -> bool {
-        let hold = pass.claim();
+    fn is_excused(&self, context: &WorkerContext) -> bool {
+        let held = context.claim();
         self.process.grace.lasts()
-            && (self.app.state().lost.contains(&hold.token) || !self.app.db.is_live(hold.lease.id))
+            && (self.app.state().lost.contains(&held.token) || !self.app.db.is_live(held.lease.id))
     }
 
-    fn identity(&self, pass: &WorkerContext) -> Identity {
-        (self.process.id, pass.claim().kind.clone(), pass.claim().key.as_str().into())
+    fn identity(&self, context: &WorkerContext) -> Identity {
+        (self.process.id, context.claim().kind.clone(), context.claim().key.as_str().into())
     }
 
-    async fn run(&self, pass: &WorkerContext, is_tick: bool) -> Outcome {
+    async fn run(&self, context: &WorkerContext, is_tick: bool) -> Outcome {
         let (script, nth) = {
             let mut state = self.app.state();
-            let count = &mut state.counts.entry(pass.claim().key.as_str().into()).or_default()
+            let count = &mut state.counts.entry(context.claim().key.as_str().into()).or_default()
                 [usize::from(is_tick)];
             let nth = std::mem::replace(count, *count + 1);
             (if is_tick { state.on_tick.clone() } else { state.on_build.clone() }, nth)
         };
         let mut body =
-            script.map_or_else(|| async { Ok(()) }.boxed(), |run| run(pass.clone(), nth));
-        let (db, hold) = (&self.app.db, pass.claim());
+            script.map_or_else(|| async { Ok(()) }.boxed(), |run| run(context.clone(), nth));
+        let (db, held) = (&self.app.db, context.claim());
         poll_fn(|cx| {
             std::task::ready!(self.process.passes.poll_open(cx));
-            let void = self.app.state().void_leases.contains(&hold.lease.id);
-            self.require(!void, pass, "a pass was polled after the schema had gone");
-            let released = self.app.was_released(hold.token);
-            self.require(!released, pass, "a pass was polled under a token that was released");
-            let is_unaware = self.app.excuse_if_unaware(hold.lease.id);
+            let void = self.app.state().void_leases.contains(&held.lease.id);
+            self.require(!void, context, "a pass was polled after the schema had gone");
+            let released = self.app.was_released(held.token);
+            self.require(!released, context, "a pass was polled under a token that was released");
+            let is_unaware = self.app.excuse_if_unaware(held.lease.id);
             self.require(
-                db.is_live(hold.lease.id) || self.is_excused(pass) || is_unaware,
-                pass,
+                db.is_live(held.lease.id) || self.is_excused(context) || is_unaware,
+                context,
                 "a pass was polled after its lease ended",
             );
             self.require(
-                db.stands(hold.token) || self.is_excused(pass) || is_unaware,
-                pass,
+                db.stands(held.token) || self.is_excused(context) || is_unaware,
+                context,
                 "a pass was polled after its claim was freed",
             );
             body.poll_unpin(cx)
@@ -305,14 +305,17 @@ impl Code {
 }
 
 impl Factory for Code {
-    fn build(&self, pass: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
+    fn build(&self, context: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
         Box::pin(async move {
-            self.run(&pass, false).await.inspect_err(|_| self.note(&pass, What::BuildFailed))?;
-            let token = pass.claim().token;
-            let is_alone = self.app.state().workers.insert(self.identity(&pass), token).is_none();
-            self.require(is_alone, &pass, "a row has two workers in one process");
-            self.note(&pass, What::Built(pass.config().into()));
-            Ok(Box::new(Worker { code: self.clone(), pass }) as Box<dyn Runner>)
+            self.run(&context, false)
+                .await
+                .inspect_err(|_| self.note(&context, What::BuildFailed))?;
+            let token = context.claim().token;
+            let is_alone =
+                self.app.state().workers.insert(self.identity(&context), token).is_none();
+            self.require(is_alone, &context, "a row has two workers in one process");
+            self.note(&context, What::Built(context.config().into()));
+            Ok(Box::new(Worker { code: self.clone(), context }) as Box<dyn Runner>)
         })
     }
 
@@ -323,7 +326,7 @@ impl Factory for Code {
 
 struct Worker {
     code: Code,
-    pass: WorkerContext,
+    context: WorkerContext,
 }
 
 /// Notes the end of a pass, however it comes.
@@ -331,24 +334,24 @@ struct Running<'a>(&'a Worker, fn(Option<StopReason>) -> What);
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
-        let Worker { code, pass } = self.0;
-        code.note(pass, self.1(pass.stop_reason()));
+        let Worker { code, context } = self.0;
+        code.note(context, self.1(context.stop_reason()));
     }
 }
 
 impl Runner for Worker {
-    fn tick(&mut self, pass: WorkerContext) -> BoxFuture<'_, Outcome> {
+    fn tick(&mut self, context: WorkerContext) -> BoxFuture<'_, Outcome> {
         Box::pin(async move {
-            self.code.note(&pass, What::Began);
+            self.code.note(&context, What::Began);
             let mut running = Running(self, What::Cut);
-            let outcome = self.code.run(&pass, true).await;
+            let outcome = self.code.run(&context, true).await;
             running.1 = What::Ended;
             outcome
         })
     }
 
     fn stop(&mut self, reason: StopReason) -> BoxFuture<'_, ()> {
-        self.code.note(&self.pass, What::Hook(reason));
+        self.code.note(&self.context, What::Hook(reason));
         let takes = self.code.app.state().hook_takes;
         Box::pin(async move {
             if !takes.is_zero() {
@@ -360,13 +363,13 @@ impl Runner for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        let (Self { code, pass }, db) = (&*self, &self.code.app.db);
-        code.app.state().workers.remove(&code.identity(pass));
-        code.note(pass, What::Dropped);
+        let (Self { code, context }, db) = (&*self, &self.code.app.db);
+        code.app.state().workers.remove(&code.identity(context));
+        code.note(context, What::Dropped);
         // Only an expiry or a restore may take a claim from a worker, which cannot help either.
-        let hold = pass.claim();
-        let lost = code.app.state().lost.contains(&hold.token);
-        let in_order = lost || db.stands(hold.token) || !db.is_live(hold.lease.id);
-        code.require(in_order, pass, "a claim was released before its worker was dropped");
+        let held = context.claim();
+        let lost = code.app.state().lost.contains(&held.token);
+        let in_order = lost || db.stands(held.token) || !db.is_live(held.lease.id);
+        code.require(in_order, context, "a claim was released before its worker was dropped");
     }
 }

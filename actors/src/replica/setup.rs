@@ -1,19 +1,15 @@
-//! Checks a replica's settings and starts its actors.
+//! A replica's settings, and their check.
 
 use std::collections::BTreeSet;
-use std::rc::Rc;
 use std::sync::Arc;
 
-use actix::Addr;
 use tokio::runtime::Handle;
-use tokio::sync::oneshot;
 
-use crate::lease::KeeperHandle;
 use crate::model::{Labels, check_labels, check_period, check_scope, check_size, check_text};
-use crate::replica::Replica;
-use crate::store::Store;
+use crate::store::AskerId;
 use crate::worker::Factory;
-use crate::{Error, HealthProbe, Kind, LeaseKeeper, Manager, ManagerConfig, RunnerConfig};
+use crate::worker::mail::MailSetup;
+use crate::{Error, Kind, ManagerConfig, RunnerConfig};
 
 /// Everything that a replica starts from.
 pub struct Setup {
@@ -35,21 +31,6 @@ pub struct Setup {
     pub runtime: Handle,
     /// Seeds all its jitter.
     pub seed: u64,
-}
-
-/// A replica whose actors have started.
-pub struct Running {
-    /// Where control messages go.
-    pub manager: Addr<Manager>,
-    /// Its health.
-    pub health: HealthProbe,
-    /// The owner must run this, where the actors cannot delay it. A replica with no kinds has none.
-    pub lease_keeper: Option<LeaseKeeper>,
-    /// Fires once it has a lease and has tried the manager row. If it cannot, it ends instead.
-    pub ready: oneshot::Receiver<()>,
-    /// Fires when it has shut down or died. The owner must then drop the `LocalSet`, which stops
-    /// whatever is left.
-    pub ended: oneshot::Receiver<Result<(), Error>>,
 }
 
 impl Setup {
@@ -79,15 +60,13 @@ impl Setup {
         Ok(())
     }
 
-    /// Starts the actors on the current `LocalSet`. The settings must have passed [`Self::check`].
-    pub fn start(self, store: Rc<dyn Store>) -> Running {
-        let (ready_sender, ready) = oneshot::channel();
-        let (ended_sender, ended) = oneshot::channel();
-        let replica = Rc::new(Replica::new(self, store, ended_sender));
-        let health = replica.health.clone();
-        let (keeper, lease_keeper) = KeeperHandle::new();
-        let lease_keeper = (!replica.kinds.is_empty()).then_some(lease_keeper);
-        let manager = Manager::launch(replica, keeper, ready_sender);
-        Running { manager, health, lease_keeper, ready, ended }
+    /// The part that the mail tasks need.
+    pub fn mail(&self) -> MailSetup {
+        MailSetup {
+            name: self.name.clone(),
+            kinds: self.kinds.iter().map(|(kind, _)| kind.name.clone()).collect(),
+            retry: self.config.database_retry,
+            asker: AskerId(self.seed.cast_signed()),
+        }
     }
 }

@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::BoxError;
-use crate::cause::{chain, describe_chain};
+use super::BoxError;
+use super::cause::{chain, describe_chain};
+use super::secrets::mask;
 use crate::model::LONGEST;
-use crate::secrets::mask;
 
 /// The most bytes of an error's text that are kept.
 const MOST_BYTES: usize = 2000;

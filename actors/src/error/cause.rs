@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::secrets::mask;
+use super::secrets::mask;
 
 /// What lies behind an error. It displays as, and dereferences to, the whole of what went wrong,
 /// with secrets masked.

@@ -28,8 +28,9 @@ pub(super) async fn read_pages(
     let mut waiting = Vec::new();
     while !waiting.is_empty() || requests.recv_many(&mut waiting, BATCH).await > 0 {
         let now = Instant::now();
-        let begin =
-            |pass: &WorkerContext| pass.claim().mailbox.state().begin_read(pass.claim().token, now);
+        let begin = |context: &WorkerContext| {
+            context.claim().mailbox.state().begin_read(context.claim().token, now)
+        };
         let readings: Vec<_> = waiting.iter().map(begin).collect();
         let reads: Vec<_> = readings.iter().map(|reading| reading.read.clone()).collect();
         let pages = store.read_mail(&reads).await;
@@ -41,14 +42,14 @@ pub(super) async fn read_pages(
         };
         // Those that the store left out stay in `waiting`, and are read next.
         let served = waiting.drain(..outcomes.len().min(reads.len()));
-        for ((pass, reading), outcome) in served.zip(readings).zip(outcomes) {
-            finish_read(&pass, reading, outcome);
+        for ((context, reading), outcome) in served.zip(readings).zip(outcomes) {
+            finish_read(&context, reading, outcome);
         }
     }
 }
 
-fn finish_read(pass: &WorkerContext, reading: Reading, outcome: Result<Page, Error>) {
-    let mailbox = &pass.claim().mailbox;
+fn finish_read(context: &WorkerContext, reading: Reading, outcome: Result<Page, Error>) {
+    let mailbox = &context.claim().mailbox;
     mailbox.state().finish_read(reading, outcome, &mailbox.client.0.retry);
     mailbox.changed().notify_waiters();
 }
@@ -62,7 +63,7 @@ pub(super) async fn store_answers(
     while !waiting.is_empty() || requests.recv_many(&mut waiting, BATCH).await > 0 {
         let batch = take_batch(&mut waiting, |request| request.answer.bytes());
         let answering = |AnswerRequest { mail, answer, .. }: &AnswerRequest| Answering {
-            token: mail.pass.claim().token,
+            token: mail.context.claim().token,
             mail: mail.id,
             answer: answer.clone(),
         };
@@ -83,12 +84,12 @@ struct Recorder {
 impl Recorder {
     fn record(&self, request: &AnswerRequest, outcome: &Result<Answered, Error>) {
         let AnswerRequest { mail, answer, is_unreadable, .. } = request;
-        let hold = mail.pass.claim();
+        let held = mail.context.claim();
         match outcome {
-            Ok(Answered::Stored | Answered::Gone) => hold.mailbox.state().answered(mail.id),
+            Ok(Answered::Stored | Answered::Gone) => held.mailbox.state().answered(mail.id),
             Err(error) if *is_unreadable && error.is_retryable() => {
-                hold.mailbox.state().put_back(mail.id, error.clone(), &hold.mailbox.client.0.retry);
-                hold.mailbox.changed().notify_waiters();
+                held.mailbox.state().put_back(mail.id, error.clone(), &held.mailbox.client.0.retry);
+                held.mailbox.changed().notify_waiters();
             }
             _ => {}
         }
@@ -97,7 +98,7 @@ impl Recorder {
         metrics.refused.increment(1);
         if !mail.is_ask {
             // The reason may quote the body, so only the view `mail` has it.
-            let (kind, key, id) = (&*hold.kind, &*hold.key, mail.id.0);
+            let (kind, key, id) = (&*held.kind, &*held.key, mail.id.0);
             log_row!(warn, self, Topic::MailSetAside, kind, key, id);
         }
     }

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::delivery::AnswerRequest;
 use super::mailbox::Next;
-use crate::failure::clean;
+use crate::error::failure::clean;
 use crate::model::StopReason;
 use crate::observe::metrics::MailMetrics;
 use crate::store::{Answer, Answered, Incoming, MailId};
@@ -19,22 +19,22 @@ use crate::{Error, json};
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Waits for mail, through any outage. Dropping the future loses none.
-pub async fn receive<T: DeserializeOwned>(pass: &WorkerContext) -> Result<(Taken, T), Error> {
-    let mailbox = &pass.claim().mailbox;
+pub async fn receive<T: DeserializeOwned>(context: &WorkerContext) -> Result<(Taken, T), Error> {
+    let mailbox = &context.claim().mailbox;
     loop {
         let changed = mailbox.changed().notified();
-        match try_receive(pass).await {
+        match try_receive(context).await {
             Ok(Some(mail)) => return Ok(mail),
             Ok(None) => {
                 tokio::select! {
                     biased;
-                    reason = pass.cancelled() => return Err(Error::Cancelled(reason)),
+                    reason = context.cancelled() => return Err(Error::Cancelled(reason)),
                     () = changed => {}
                 }
             }
             Err(error) if error.is_retryable() => {
                 let retry_at = mailbox.state().retry_at().unwrap_or_else(Instant::now);
-                let _ = timeout_at(retry_at, pass.cancelled()).await;
+                let _ = timeout_at(retry_at, context.cancelled()).await;
             }
             Err(error) => return Err(error),
         }
@@ -44,10 +44,10 @@ pub async fn receive<T: DeserializeOwned>(pass: &WorkerContext) -> Result<(Taken
 /// Takes the next mail, if there is any and the pass has not been told to stop. Mail that is not a
 /// `T` is refused, and passed over. Dropping the future loses no other.
 pub async fn try_receive<T: DeserializeOwned>(
-    pass: &WorkerContext,
+    context: &WorkerContext,
 ) -> Result<Option<(Taken, T)>, Error> {
-    while let Some(Incoming { id, body, time_left, .. }) = take(pass).await? {
-        let mail = Taken { pass: pass.clone(), id, is_ask: time_left.is_some() };
+    while let Some(Incoming { id, body, time_left, .. }) = take(context).await? {
+        let mail = Taken { context: context.clone(), id, is_ask: time_left.is_some() };
         let why = match json::from_bytes(&body) {
             Ok(body) => return Ok(Some((mail, body))),
             Err(error) => format!("the worker cannot read the body: {error}"),
@@ -58,30 +58,32 @@ pub async fn try_receive<T: DeserializeOwned>(
     Ok(None)
 }
 
-async fn take(pass: &WorkerContext) -> Result<Option<Incoming>, Error> {
-    let (hold, mut has_waited) = (pass.claim(), false);
-    let mailbox = &hold.mailbox;
+async fn take(context: &WorkerContext) -> Result<Option<Incoming>, Error> {
+    let (held, mut has_waited) = (context.claim(), false);
+    let mailbox = &held.mailbox;
     if mailbox.is_unused() {
         return Ok(None);
     }
-    while pass.stop_reason().is_none() && !hold.is_given_up() {
+    while context.stop_reason().is_none() && !held.is_given_up() {
         let changed = mailbox.changed().notified();
         let next = mailbox.state().next(has_waited, Instant::now());
         match next {
             Next::Mail(mail, waited) => {
-                metrics(pass).inspect(|metrics| metrics.wait.record(waited));
+                metrics(context).inspect(|metrics| metrics.wait.record(waited));
                 return Ok(Some(mail));
             }
             Next::Empty => break,
-            Next::Failed(error) => return Err(notice_lost_claim(pass, error)),
-            Next::Read => mailbox.client.0.reads.send(pass.clone()).map_err(|_| Error::Stopped)?,
+            Next::Failed(error) => return Err(notice_lost_claim(context, error)),
+            Next::Read => {
+                mailbox.client.0.reads.send(context.clone()).map_err(|_| Error::Stopped)?
+            }
             Next::Wait => {}
         }
         has_waited = true;
         tokio::select! {
             biased;
             () = changed => {}
-            _ = pass.cancelled() => {}
+            _ = context.cancelled() => {}
             () = mailbox.client.0.reads.closed() => return Err(Error::Stopped),
         }
     }
@@ -93,13 +95,13 @@ fn refusal(why: &str) -> Answer {
     Answer::Refusal(clean(why).replace('…', "...").into())
 }
 
-fn metrics(pass: &WorkerContext) -> Option<&MailMetrics> {
-    pass.claim().mailbox.client.0.kind_metrics.get(&pass.claim().kind)
+fn metrics(context: &WorkerContext) -> Option<&MailMetrics> {
+    context.claim().mailbox.client.0.kind_metrics.get(&context.claim().kind)
 }
 
-fn notice_lost_claim(pass: &WorkerContext, error: Error) -> Error {
+fn notice_lost_claim(context: &WorkerContext, error: Error) -> Error {
     if error == Error::ClaimLost {
-        pass.cancel(StopReason::ClaimLost);
+        context.cancel(StopReason::ClaimLost);
     }
     error
 }
@@ -107,7 +109,7 @@ fn notice_lost_claim(pass: &WorkerContext, error: Error) -> Error {
 /// Mail that a pass has taken, without its body.
 #[derive(Clone)]
 pub struct Taken {
-    pub(super) pass: WorkerContext,
+    pub(super) context: WorkerContext,
     /// Its id.
     pub id: MailId,
     /// Whether its sender waits for an answer.
@@ -129,7 +131,7 @@ impl Taken {
                 Ok(Answered::Gone) if may_be_stored => return Ok(()),
                 Ok(Answered::Gone) => return Err(Error::AlreadyAnswered),
                 Ok(Answered::ClaimLost) => {
-                    return Err(notice_lost_claim(&self.pass, Error::ClaimLost));
+                    return Err(notice_lost_claim(&self.context, Error::ClaimLost));
                 }
                 Ok(Answered::Locked) => Error::AlreadyAnswered,
                 Err(error) if error.is_retryable() => {
@@ -139,7 +141,7 @@ impl Taken {
                 Err(error) => return Err(error),
             };
             failures += 1;
-            let wait = self.pass.claim().mailbox.client.0.retry.delay(failures);
+            let wait = self.context.claim().mailbox.client.0.retry.delay(failures);
             if Instant::now() + wait > gives_up_at {
                 return Err(error);
             }
@@ -150,17 +152,17 @@ impl Taken {
     async fn send(&self, answer: Answer, is_unreadable: bool) -> Result<Answered, Error> {
         let (outcome, stored) = oneshot::channel();
         let request = AnswerRequest { mail: self.clone(), answer, is_unreadable, outcome };
-        let _ = self.pass.claim().mailbox.client.0.answers.send(request);
+        let _ = self.context.claim().mailbox.client.0.answers.send(request);
         stored.await.unwrap_or(Err(Error::Stopped))
     }
 
     /// Notes that a fenced transaction which answered it has committed.
     pub fn note_fenced_answer(&self) {
-        self.pass.claim().mailbox.state().answered_in_transaction(self.id);
+        self.context.claim().mailbox.state().answered_in_transaction(self.id);
         self.metrics().inspect(|metrics| metrics.answered.increment(1));
     }
 
     pub(super) fn metrics(&self) -> Option<&MailMetrics> {
-        metrics(&self.pass)
+        metrics(&self.context)
     }
 }

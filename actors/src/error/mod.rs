@@ -1,10 +1,13 @@
 //! The errors of starting, steering and stopping a fleet.
 
+mod cause;
+pub(crate) mod failure;
+pub mod secrets;
+
 use std::fmt;
 
-use crate::Cause;
-use crate::mail::MAILBOX_LIMIT;
-use crate::model::StopReason;
+pub use self::cause::{Cause, describe_chain};
+use crate::model::{MAILBOX_LIMIT, StopReason};
 
 /// Any error that a pass or a worker's constructor returns.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

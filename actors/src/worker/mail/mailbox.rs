@@ -1,15 +1,15 @@
 //! What a holder knows of its row's mailbox. It decides when to read, and when mail needs a tick.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::OnceLock;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::MailClient;
 use crate::model::Token;
-use crate::mutex::lock;
 use crate::store::{Incoming, MailId, Page, Read};
 use crate::{Error, RetryPolicy};
 
@@ -126,7 +126,7 @@ impl Mailbox {
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.used.get_or_init(Box::default).state)
+        self.used.get_or_init(Box::default).state.lock()
     }
 
     /// Takes in the news that this mail, or some mail, has arrived. Returns whether it needs a tick,
