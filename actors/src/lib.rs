@@ -17,7 +17,6 @@ mod lease;
 mod manager;
 pub mod messages;
 pub mod model;
-pub mod mutex;
 mod observe;
 mod planner;
 mod pool;
@@ -39,4 +38,3 @@ pub use observe::status::{
     BackoffStatus, Health, HealthProbe, InstanceStatus, ReplicaState, Status,
 };
 pub use replica::Setup;
-pub use worker::mail;

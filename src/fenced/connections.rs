@@ -1,12 +1,12 @@
 //! The pool that passes borrow from, and the cleaning up after transactions that they abandon.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use deadpool_postgres::{Object, Pool, PoolError};
-use pgfleet_actors::mutex::lock;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::SimpleQueryMessage;
@@ -87,8 +87,9 @@ impl Connections {
 
     /// Borrows a connection for a pass, in its kind's turn.
     pub(crate) async fn lend(&self, tick: &Tick) -> Result<Lent, TransactionError> {
-        let client = in_time(self.turns.get(&self.pool, &tick.pass)).await.map_err(Unavailable)?;
-        let lent = Lent::new(client, Some(tick.pass.note_loan()));
+        let client =
+            in_time(self.turns.get(&self.pool, &tick.context)).await.map_err(Unavailable)?;
+        let lent = Lent::new(client, Some(tick.context.note_loan()));
         if !self.is_pool_checked.load(Ordering::Relaxed) {
             self.check_pool(lent.client()).await?;
         }
@@ -114,27 +115,27 @@ impl Connections {
     /// Names a new transaction. Names are used again, as pg_stat_statements keeps an entry for each
     /// distinct SET, and a new one for every transaction would push the app's own out.
     pub(super) fn name(&self, tick: &Tick) -> Name {
-        let spare = lock(&self.spare_numbers).pop();
+        let spare = self.spare_numbers.lock().pop();
         let number = spare.unwrap_or_else(|| self.numbers_made.fetch_add(1, Ordering::Relaxed));
-        Name { number, text: format!("{}:tx{number}:", tick.pass.claim().lease.tag) }
+        Name { number, text: format!("{}:tx{number}:", tick.context.claim().lease.tag) }
     }
 
     /// Takes back the name of a transaction that has ended.
     pub(super) fn recycle(&self, name: &Name) {
-        lock(&self.spare_numbers).push(name.number);
+        self.spare_numbers.lock().push(name.number);
     }
 
     /// Takes in the mark that a transaction's rollback has selected. Its own name is there only if the
     /// pass had committed it.
     pub(super) fn rolled_back(&self, token: i64, name: &Name, mark: &str) {
         if mark == name.text {
-            lock(&self.escaped).insert(token);
+            self.escaped.lock().insert(token);
         }
     }
 
     /// Whether a pass has sent COMMIT itself under this claim.
     pub(super) fn has_escaped(&self, token: i64) -> bool {
-        lock(&self.escaped).contains(&token)
+        self.escaped.lock().contains(&token)
     }
 
     /// Borrows a connection and then runs what `sql` gives, which must be safe to repeat: a pool hands out dead
@@ -207,7 +208,7 @@ impl Connections {
     }
 
     fn doubts(&self) -> MutexGuard<'_, Vec<(i64, String)>> {
-        lock(&self.in_doubt)
+        self.in_doubt.lock()
     }
 
     /// Ends an abandoned transaction in the background. `rollback` gives its mark, if the server

@@ -78,7 +78,7 @@ impl<E: DriverError> FencedError<E> {
         if error.sqlstate() != Some(CLAIM_LOST) {
             return Self::Aborted(error);
         }
-        tick.pass.cancel(StopReason::ClaimLost);
+        tick.context.cancel(StopReason::ClaimLost);
         Self::ClaimLost
     }
 

@@ -11,12 +11,12 @@
 //! before the pass can choose an isolation level. So the transaction sets a *mark* on its session, which
 //! our commit clears and a rollback undoes. A mark that is still there shows such a COMMIT.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock};
 
+use parking_lot::Mutex;
 use pgfleet_actors::json;
-use pgfleet_actors::mail::Taken;
-use pgfleet_actors::mutex::lock;
+use pgfleet_actors::worker::mail::Taken;
 use postgres_protocol::escape::escape_literal;
 use serde::Serialize;
 
@@ -57,7 +57,7 @@ impl Fence {
     /// Fails if the claim has been given up. A task that outlives its pass could otherwise keep the
     /// claim locked, commit after commit, and so keep it from being released.
     pub(super) fn new<E>(tick: &Tick) -> Result<Self, FencedError<E>> {
-        if tick.pass.claim().is_given_up() {
+        if tick.context.claim().is_given_up() {
             return Err(FencedError::ClaimLost);
         }
         refuse_if_escaped(tick)?;
@@ -158,15 +158,15 @@ impl Fence {
             }
             other => other,
         })?;
-        lock(&self.answered).push(mail.clone());
+        self.answered.lock().push(mail.clone());
         Ok(())
     }
 
     pub(super) fn committed(&mut self) {
         self.ended();
-        lock(&self.answered).iter().for_each(Taken::note_fenced_answer);
+        self.answered.lock().iter().for_each(Taken::note_fenced_answer);
         if *self.suspends.get_mut() {
-            self.tick.pass.cancel(StopReason::Suspended);
+            self.tick.context.cancel(StopReason::Suspended);
         }
     }
 

@@ -13,7 +13,7 @@ use std::ops::Deref;
 use deadpool_postgres::Object;
 use futures_util::future::join;
 use pgfleet_actors::json;
-use pgfleet_actors::mail::Taken;
+use pgfleet_actors::worker::mail::Taken;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;

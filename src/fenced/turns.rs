@@ -5,10 +5,10 @@
 //! whole pool, and yet its backlog costs another kind, or the app itself, one round of the pool.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use deadpool_postgres::{Object, Pool, PoolError, TimeoutType};
-use pgfleet_actors::mutex::lock;
+use parking_lot::Mutex;
 use pgfleet_actors::worker::WorkerContext;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -20,8 +20,12 @@ pub(super) struct Turns(Mutex<BTreeMap<KindAndSize, Arc<Semaphore>>>);
 type KindAndSize = (Arc<str>, usize);
 
 impl Turns {
-    pub(super) async fn get(&self, pool: &Pool, pass: &WorkerContext) -> Result<Object, PoolError> {
-        let turn = self.wait(pass, pool.status().max_size);
+    pub(super) async fn get(
+        &self,
+        pool: &Pool,
+        context: &WorkerContext,
+    ) -> Result<Object, PoolError> {
+        let turn = self.wait(context, pool.status().max_size);
         let _place = match pool.timeouts().wait {
             Some(limit) => {
                 timeout(limit, turn).await.map_err(|_| PoolError::Timeout(TimeoutType::Wait))?
@@ -35,18 +39,18 @@ impl Turns {
     /// until the result is dropped.
     pub(super) async fn wait(
         &self,
-        pass: &WorkerContext,
+        context: &WorkerContext,
         size: usize,
     ) -> Option<OwnedSemaphorePermit> {
         // Behind its kind's backlog, this pass would keep the connection that it has from them all.
-        if pass.has_connection() {
+        if context.has_connection() {
             return None;
         }
-        self.places(&pass.claim().kind, size).acquire_owned().await.ok()
+        self.places(&context.claim().kind, size).acquire_owned().await.ok()
     }
 
     fn places(&self, kind: &Arc<str>, size: usize) -> Arc<Semaphore> {
-        let mut kinds = lock(&self.0);
+        let mut kinds = self.0.lock();
         let places = || Arc::new(Semaphore::new(size.max(1)));
         kinds.entry((kind.clone(), size)).or_insert_with(places).clone()
     }

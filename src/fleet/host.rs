@@ -1,13 +1,12 @@
 //! The thread that the actors run on. It runs no pass, so no pass can starve them.
 
 use std::rc::Rc;
-use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use actix::Addr;
 use deadpool_postgres::Pool;
-use pgfleet_actors::mutex::lock;
+use parking_lot::Mutex;
 use pgfleet_actors::{HealthProbe, Running, Setup, shut_down};
 use tokio::sync::{oneshot, watch};
 use tokio::task::LocalSet;
@@ -73,7 +72,7 @@ impl Host {
         let outcome =
             outcome.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
         // Reporting was the thread's last act, so this does not block for long.
-        if let Some(thread) = lock(&self.thread).take() {
+        if let Some(thread) = self.thread.lock().take() {
             let _ = thread.join();
         }
         outcome.unwrap_or_else(|| Err(Error::Died("its thread panicked".into())))

@@ -4,11 +4,11 @@
 //! and one that may be in the middle of a statement is closed.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use deadpool_postgres::{ClientWrapper, Hook, HookError, Object, StatementCache};
-use pgfleet_actors::mutex::lock;
+use parking_lot::Mutex;
 use pgfleet_actors::worker::Loan;
 use tokio::time::timeout;
 
@@ -26,7 +26,7 @@ fn address(client: &ClientWrapper) -> usize {
 }
 
 fn mark_clean(client: &ClientWrapper) {
-    let mut clean = lock(&CLEAN);
+    let mut clean = CLEAN.lock();
     if clean.len() == clean.capacity() {
         clean.retain(|_, cache| cache.strong_count() > 0);
     }
@@ -43,7 +43,7 @@ async fn roll_back(client: &ClientWrapper) -> bool {
 pub(crate) fn rollback_hook() -> Hook {
     Hook::async_fn(|client, _| {
         Box::pin(async move {
-            let is_clean = lock(&CLEAN).remove(&address(client)).is_some();
+            let is_clean = CLEAN.lock().remove(&address(client)).is_some();
             match is_clean || roll_back(client).await {
                 true => Ok(()),
                 false => Err(HookError::message("the rollback failed")),

@@ -1,10 +1,9 @@
 //! Estimates the database's time without a statement, to tell when it is worth asking.
 
-use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
-use pgfleet_actors::mutex::lock;
+use parking_lot::{Mutex, MutexGuard};
 
 /// How long a reading is trusted. It bounds what drift, or a step of the database's clock, can delay.
 const TRUSTED: Duration = Duration::from_secs(600);
@@ -62,7 +61,7 @@ impl Clock {
     }
 
     fn reading(&self) -> MutexGuard<'_, Option<Sample>> {
-        lock(&self.0)
+        self.0.lock()
     }
 }
 

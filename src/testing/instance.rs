@@ -9,10 +9,10 @@ use std::time::Duration;
 use deadpool_postgres::Pool;
 use futures_util::future::BoxFuture;
 use pgfleet_actors::Lease;
-use pgfleet_actors::mail::PassEnd;
 use pgfleet_actors::model::{LeaseId, Row, RowId};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{Attempt, Candidate, Listing, Mark, Pick, Request, Store};
+use pgfleet_actors::worker::mail::PassEnd;
 use pgfleet_actors::worker::{Factory, HeldClaim, Runner, WorkerContext};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -66,7 +66,7 @@ pub struct TestInstance {
     // the mutex only makes this `Sync`, which a worker need not be.
     worker: Mutex<Option<Box<dyn Runner>>>,
     factory: Arc<dyn Factory>,
-    pass: WorkerContext,
+    context: WorkerContext,
     row: RowId,
     connections: Arc<Connections>,
     store: StoreThread,
@@ -131,9 +131,9 @@ impl TestInstance {
         let claim = claim.ok_or_else(|| refusal(&row.key, "its target is filled"))?;
         let details = claim.details.as_ref().ok_or_else(|| refusal(&row.key, "it was removed"))?;
         let lease = Arc::new(Lease::new(grant, TTL, Instant::now()));
-        let hold = HeldClaim::new(row.kind, &row.key, &claim, lease, store.mail.clone());
-        let pass = WorkerContext::new(Arc::new(hold), details.config.clone());
-        Ok(Self { worker: Mutex::default(), factory, pass, row: row.id, connections, store })
+        let held = HeldClaim::new(row.kind, &row.key, &claim, lease, store.mail.clone());
+        let context = WorkerContext::new(Arc::new(held), details.config.clone());
+        Ok(Self { worker: Mutex::default(), factory, context, row: row.id, connections, store })
     }
 
     /// Runs one pass, and returns its own result or that of the worker's constructor. The worker
@@ -151,15 +151,15 @@ impl TestInstance {
         &mut self,
         stop: impl Future<Output = StopReason>,
     ) -> Result<(), BoxError> {
-        if let Some(reason) = self.pass.stop_reason() {
+        if let Some(reason) = self.context.stop_reason() {
             return Err(reason.into());
         }
-        let pass = self.pass.clone();
+        let context = self.context.clone();
         let outcome = {
             let mut running = pin!(async {
                 tokio::select! {
                     biased;
-                    never = announce_mail(pass.claim()) => match never {},
+                    never = announce_mail(context.claim()) => match never {},
                     outcome = self.run_pass() => outcome,
                 }
             });
@@ -167,15 +167,15 @@ impl TestInstance {
                 biased;
                 outcome = &mut running => outcome,
                 reason = stop => {
-                    pass.cancel(reason);
+                    context.cancel(reason);
                     running.await
                 }
             }
         };
-        pass.claim().mailbox.end_pass(PassEnd::Succeeded);
+        context.claim().mailbox.end_pass(PassEnd::Succeeded);
         // If the test has stopped its server, the pass's own result is the one to give.
         if let Ok(Some(reason)) = self.stored_stop_reason(outcome.is_err()).await {
-            pass.cancel(reason);
+            context.cancel(reason);
         }
         outcome
     }
@@ -183,15 +183,15 @@ impl TestInstance {
     async fn run_pass(&mut self) -> Result<(), BoxError> {
         let worker = match self.worker.get_mut() {
             Some(worker) => worker,
-            none => none.insert(self.factory.build(self.pass.clone()).await?),
+            none => none.insert(self.factory.build(self.context.clone()).await?),
         };
-        worker.tick(self.pass.clone()).await
+        worker.tick(self.context.clone()).await
     }
 
     /// Asks the database why the instance should stop. A pass that works through SQL or another
     /// driver cannot tell its `Tick` what it did or found.
     async fn stored_stop_reason(&self, has_failed: bool) -> Result<Option<StopReason>, Error> {
-        let (lease, id) = (self.pass.claim().lease.id, self.row);
+        let (lease, id) = (self.context.claim().lease.id, self.row);
         let look = async move |store: &PgStore| {
             Ok(match list_rows(store, lease).await?.rows.iter().find(|row| row.id == id) {
                 None => Some(StopReason::Removed),
@@ -207,8 +207,8 @@ impl TestInstance {
     /// Puts mail in the row's mailbox, for the next tick. Mail that is sent in any other way, as
     /// with [`Fleet::send`](crate::Fleet::send), gets there too, and also reaches a running pass.
     pub async fn tell(&self, body: impl Serialize) -> Result<(), Error> {
-        let hold = self.pass.claim();
-        let command = Command::from(Tell::new(&*hold.kind, &*hold.key, body));
+        let held = self.context.claim();
+        let command = Command::from(Tell::new(&*held.kind, &*held.key, body));
         command.check()?;
         self.store.run(async move |store| store.apply(&command).await).await.map(drop)
     }
@@ -227,19 +227,19 @@ impl TestInstance {
         &self,
         body: impl Serialize,
     ) -> Result<BoxFuture<'static, Result<R, Error>>, Error> {
-        let hold = self.pass.claim();
-        let ask = Ask::new(&*hold.kind, &*hold.key, body);
+        let held = self.context.claim();
+        let ask = Ask::new(&*held.kind, &*held.key, body);
         Ok(Box::pin(self.store.mail.ask(ask).await?))
     }
 
     /// The checkpoint that this slot has now, whoever saved it.
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, BoxError> {
-        let hold = self.pass.claim();
+        let held = self.context.claim();
         let sql = format!(
             "SELECT value::text FROM {}.checkpoint WHERE kind = $1 AND key = $2 AND slot = $3",
             self.connections.schema
         );
-        let (kind, key, slot) = (&*hold.kind, &*hold.key, hold.slot.map(i64::from));
+        let (kind, key, slot) = (&*held.kind, &*held.key, held.slot.map(i64::from));
         let params = [(&kind as _, Type::TEXT), (&key as _, Type::TEXT), (&slot as _, Type::INT8)];
         match self.connections.get().await?.query_typed(&sql, &params).await?.first() {
             Some(row) => Ok(Some(pgfleet_actors::json::from_str(row.try_get(0)?)?)),
@@ -253,7 +253,7 @@ impl TestInstance {
         if let Some(mut worker) = self.worker.lock().await.take() {
             worker.stop(StopReason::Moved).await;
         }
-        let tx = Tick::new(self.pass.clone(), self.connections.clone()).transaction().await?;
+        let tx = Tick::new(self.context.clone(), self.connections.clone()).transaction().await?;
         tx.save_checkpoint(value).await?;
         Ok(tx.commit().await?)
     }
@@ -261,7 +261,7 @@ impl TestInstance {
     /// Takes the claim away without telling the worker, as after a long pause. Its next pass still
     /// runs, and meets the fence. Another `TestInstance` can now claim the row.
     pub async fn lose_claim(&self) -> Result<(), Error> {
-        let claim = [(self.pass.claim().token, StopReason::ClaimLost)];
+        let claim = [(self.context.claim().token, StopReason::ClaimLost)];
         match self.store.run(async move |store| store.release(&claim).await).await?.len() {
             0 => Ok(()),
             locked => Err(Error::Unreleased(locked)),
@@ -270,7 +270,7 @@ impl TestInstance {
 
     /// Runs the worker's stop hook, if a tick has built one, and gives the claim back.
     pub async fn stop(mut self, reason: StopReason) {
-        self.pass.cancel(reason);
+        self.context.cancel(reason);
         if let Some(worker) = self.worker.get_mut() {
             worker.stop(reason).await;
         }
@@ -283,9 +283,9 @@ impl TestInstance {
 }
 
 /// Nothing reconciles, so this keeps telling a running pass that there may be mail.
-async fn announce_mail(hold: &HeldClaim) -> Infallible {
-    while hold.slot == Some(0) {
-        hold.mailbox.announce(None);
+async fn announce_mail(held: &HeldClaim) -> Infallible {
+    while held.slot == Some(0) {
+        held.mailbox.announce(None);
         sleep(MAIL_POLL).await;
     }
     std::future::pending().await
@@ -321,7 +321,7 @@ fn refusal(key: &str, why: &str) -> Error {
 
 impl std::fmt::Debug for TestInstance {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let HeldClaim { kind, key, token, .. } = self.pass.claim();
+        let HeldClaim { kind, key, token, .. } = self.context.claim();
         let mut fields = f.debug_struct("TestInstance");
         fields.field("kind", kind).field("key", key).field("token", &token.0);
         fields.finish_non_exhaustive()

@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::thread::{self, JoinHandle};
 
 use futures_util::future::LocalBoxFuture;
-use pgfleet_actors::mail::{MailClient, MailSetup};
 use pgfleet_actors::store::{Candidate, Grant, Store};
+use pgfleet_actors::worker::mail::{MailClient, MailSetup};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::LocalSet;
 

@@ -1,10 +1,10 @@
 //! Keeps what a page read for a few seconds, so that many browsers cost the database what one does.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
-use pgfleet_actors::mutex::lock;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::{Instant, timeout};
 
@@ -102,7 +102,7 @@ impl Cache {
     }
 
     fn entries(&self) -> MutexGuard<'_, HashMap<Key, Arc<OnceCell<Reading>>>> {
-        lock(&self.entries)
+        self.entries.lock()
     }
 }
 

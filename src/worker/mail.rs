@@ -1,8 +1,8 @@
 //! Mail as a pass gets it, and the ways to answer it.
 
 use futures_util::future::BoxFuture;
-use pgfleet_actors::mail::{Taken, reply_json};
 use pgfleet_actors::store::Answer;
+use pgfleet_actors::worker::mail::{Taken, reply_json};
 use serde::Serialize;
 
 use crate::{Error, Transaction};

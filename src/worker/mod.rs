@@ -140,15 +140,15 @@ where
     F: Fn(Claimed<C>) -> Fut + Send + Sync,
     Fut: Future<Output = Result<W, BoxError>> + Send,
 {
-    fn build(&self, pass: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
+    fn build(&self, context: WorkerContext) -> BoxFuture<'_, Result<Box<dyn Runner>, BoxError>> {
         Box::pin(async move {
-            let hold = pass.claim();
+            let held = context.claim();
             let building = (self.build)(Claimed {
-                kind: hold.kind.to_string(),
-                key: hold.key.to_string(),
-                config: parse_config(pass.config())?,
-                slot: hold.slot,
-                token: hold.token.0,
+                kind: held.kind.to_string(),
+                key: held.key.to_string(),
+                config: parse_config(context.config())?,
+                slot: held.slot,
+                token: held.token.0,
             });
             let built = Built { worker: building.await?, connections: self.connections.clone() };
             Ok(Box::new(built) as _)
@@ -166,8 +166,8 @@ struct Built<W> {
 }
 
 impl<W: Worker> Runner for Built<W> {
-    fn tick(&mut self, pass: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>> {
-        Box::pin(self.worker.tick(Tick::new(pass, self.connections.clone())))
+    fn tick(&mut self, context: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>> {
+        Box::pin(self.worker.tick(Tick::new(context, self.connections.clone())))
     }
 
     fn stop(&mut self, reason: StopReason) -> BoxFuture<'_, ()> {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use pgfleet_actors::mail;
 use pgfleet_actors::worker::WorkerContext;
+use pgfleet_actors::worker::mail;
 use serde::de::DeserializeOwned;
 use tokio_postgres::IsolationLevel;
 
@@ -20,15 +20,15 @@ use crate::{
 /// holds for its transactions.
 #[derive(Clone)]
 pub struct Tick {
-    pub(crate) pass: WorkerContext,
+    pub(crate) context: WorkerContext,
     pub(crate) connections: Arc<Connections>,
     /// Whether a firing or a batch gave it out.
     pub(crate) is_in_handler: bool,
 }
 
 impl Tick {
-    pub(crate) fn new(pass: WorkerContext, connections: Arc<Connections>) -> Self {
-        Self { pass, connections, is_in_handler: false }
+    pub(crate) fn new(context: WorkerContext, connections: Arc<Connections>) -> Self {
+        Self { context, connections, is_in_handler: false }
     }
 
     /// A copy for the handler of a firing or a batch.
@@ -45,17 +45,17 @@ impl Tick {
 
     /// The row's kind.
     pub fn kind(&self) -> &str {
-        &self.pass.claim().kind
+        &self.context.claim().kind
     }
 
     /// The row's key.
     pub fn key(&self) -> &str {
-        &self.pass.claim().key
+        &self.context.claim().key
     }
 
     /// Which of the row's `target` slots this is, from 0. A row with no limit has none.
     pub fn slot(&self) -> Option<u32> {
-        self.pass.claim().slot
+        self.context.claim().slot
     }
 
     /// The claim's token: unique in the schema, and higher than any before it on this slot.
@@ -63,7 +63,7 @@ impl Tick {
     /// Pass it to the SQL function `fence` from another driver, or to a system outside Postgres
     /// that can refuse a lower one than it has seen.
     pub fn token(&self) -> i64 {
-        self.pass.claim().token.0
+        self.context.claim().token.0
     }
 
     /// The name of the schema that the fleet lives in.
@@ -73,17 +73,17 @@ impl Tick {
 
     /// Parses the row's config. A [`Worker`](crate::Worker) gets it once instead, when it is built.
     pub fn config<C: DeserializeOwned>(&self) -> Result<C, BoxError> {
-        parse_config(self.pass.config())
+        parse_config(self.context.config())
     }
 
     /// Why the pass should stop, if it should.
     pub fn stop_reason(&self) -> Option<StopReason> {
-        self.pass.stop_reason()
+        self.context.stop_reason()
     }
 
     /// Waits until the pass should stop, and says why. Safe to cancel.
     pub async fn cancelled(&self) -> StopReason {
-        self.pass.cancelled().await
+        self.context.cancelled().await
     }
 
     /// Says that this pass works, without waiting for its end. It is for a
@@ -98,7 +98,7 @@ impl Tick {
     /// Call it as often as you like, such as for each message. With no streak or trial to end, it
     /// only reads a flag. It has no effect between passes, or under a `TestInstance`.
     pub fn healthy(&self) {
-        self.pass.healthy();
+        self.context.healthy();
     }
 
     /// Begins a transaction that commits only while this claim stands, at the database's default
@@ -149,7 +149,7 @@ impl Tick {
     /// [`Error::Cancelled`]. Mail whose body is not a `T` is refused and passed over, so use one
     /// type, such as an enum, for all of a row's mail. Only slot 0 gets any.
     pub async fn receive<T: DeserializeOwned>(&self) -> Result<Mail<T>, Error> {
-        mail::receive(&self.pass).await.map(Mail::new)
+        mail::receive(&self.context).await.map(Mail::new)
     }
 
     /// As [`receive`](Self::receive), but gives `None` if no mail is waiting or the pass was told to
@@ -158,7 +158,7 @@ impl Tick {
     /// On an empty mailbox it sends no statement. So it may miss mail that has only just arrived,
     /// which then brings another tick.
     pub async fn try_receive<T: DeserializeOwned>(&self) -> Result<Option<Mail<T>>, Error> {
-        Ok(mail::try_receive(&self.pass).await?.map(Mail::new))
+        Ok(mail::try_receive(&self.context).await?.map(Mail::new))
     }
 
     /// Asks another row's worker, as [`Fleet::ask`](crate::Fleet::ask) does. It is not fenced, and
@@ -166,7 +166,7 @@ impl Tick {
     ///
     /// This row's own mail waits meanwhile, so two rows that ask each other both time out.
     pub async fn ask<R: DeserializeOwned>(&self, ask: Ask<R>) -> Result<R, Error> {
-        self.pass.claim().mailbox.client().ask(ask).await?.await
+        self.context.claim().mailbox.client().ask(ask).await?.await
     }
 
     /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on

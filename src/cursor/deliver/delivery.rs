@@ -189,7 +189,7 @@ impl Delivery {
 
     /// A tick that was asked for never goes by an earlier look.
     pub(crate) async fn shared_look(&mut self, tick: &Tick) -> SharedLook {
-        let may_rest = tick.pass.claim().is_regular_tick() && self.waits_only_for_new_rows();
+        let may_rest = tick.context.claim().is_regular_tick() && self.waits_only_for_new_rows();
         let Some(watch) = &mut self.watch else { return SharedLook::MayHaveNews(None) };
         let caught_up_in = watch.caught_up_in.take();
         if !may_rest {

@@ -5,10 +5,10 @@
 //! round stays the same, another listing would find nothing, so its regular ticks send none.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
-use pgfleet_actors::mutex::lock;
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::queries::TableQueries;
@@ -91,7 +91,7 @@ impl PollShare {
             sequence: source.sequence,
             leading_column,
         };
-        let mut polls = lock(&POLLS);
+        let mut polls = POLLS.lock();
         let poll = polls.get(&subject).and_then(Weak::upgrade).unwrap_or_else(|| {
             let (wanted, last_look) = Default::default();
             let poll = Arc::new(NewRowsPoll { subject: subject.clone(), wanted, last_look });
@@ -100,7 +100,7 @@ impl PollShare {
             poll
         });
         if let Some(value) = &value {
-            *lock(&poll.wanted).entry(value.clone()).or_default() += 1;
+            *poll.wanted.lock().entry(value.clone()).or_default() += 1;
         }
         Some(Self { poll, value, last_tick: Instant::now(), caught_up_in: None })
     }
@@ -139,7 +139,7 @@ impl PollShare {
 impl Drop for PollShare {
     fn drop(&mut self) {
         let Some(value) = &self.value else { return };
-        let mut wanted = lock(&self.poll.wanted);
+        let mut wanted = self.poll.wanted.lock();
         match wanted.get_mut(value) {
             Some(cursors @ 2..) => *cursors -= 1,
             _ => _ = wanted.remove(value),
@@ -183,7 +183,7 @@ impl NewRowsPoll {
     fn has_rows_since(&self, seen: &Snapshot, params: &mut Params) -> String {
         let Subject { table, xid, leading_column, .. } = &self.subject;
         let is_wanted = leading_column.as_ref().map_or("true".into(), |column| {
-            format!("{column} = ANY ({})", params.add(array(lock(&self.wanted).keys())))
+            format!("{column} = ANY ({})", params.add(array(self.wanted.lock().keys())))
         });
         let any = |condition: String| {
             format!(

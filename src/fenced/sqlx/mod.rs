@@ -10,8 +10,8 @@ mod driver;
 use std::ops::{Deref, DerefMut};
 
 use pgfleet_actors::json;
-use pgfleet_actors::mail::Taken;
 use pgfleet_actors::worker::Loan;
+use pgfleet_actors::worker::mail::Taken;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -95,7 +95,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
                             return Err(refusal);
                         }
                     };
-                    let _loan = tick.pass.note_loan();
+                    let _loan = tick.context.note_loan();
                     let mut tx = Self { fence, inner: Some(inner), is_mid_call: false, _loan };
                     match tx.open().await {
                         Ok(database) => {
@@ -280,7 +280,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
 }
 
 async fn begin_in_turn<P: SqlxPool>(tick: &Tick, pool: &P) -> Result<P::Transaction, P::Error> {
-    let _place = tick.connections.sqlx_turns.wait(&tick.pass, pool.size()).await;
+    let _place = tick.connections.sqlx_turns.wait(&tick.context, pool.size()).await;
     pool.begin().await
 }
 

@@ -6,9 +6,9 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 
-use pgfleet_actors::mutex::lock;
+use parking_lot::Mutex;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{SigId, flag, low_level};
 use tokio::io::AsyncReadExt;
@@ -48,7 +48,7 @@ impl StopSignals {
     ///
     /// If the future is dropped, the next call hears of a signal that came in between.
     pub(crate) async fn wait(&self) -> io::Result<()> {
-        let listener = lock(&self.0).listener()?;
+        let listener = self.0.lock().listener()?;
         listener.heard().await
     }
 }
@@ -143,7 +143,7 @@ impl Drop for Handlers {
 fn exit_on_ctrl_c_while_stopping() -> io::Result<()> {
     static IS_INSTALLED: Mutex<bool> = Mutex::new(false);
 
-    let mut is_installed = lock(&IS_INSTALLED);
+    let mut is_installed = IS_INSTALLED.lock();
     if !*is_installed {
         // Handlers run in this order, so the first Ctrl-C finds the flag unset and then sets it.
         flag::register_conditional_shutdown(SIGINT, INTERRUPTED, IS_STOPPING.clone())?;

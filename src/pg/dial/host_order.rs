@@ -2,12 +2,9 @@
 //!
 //! Whatever fails goes to the back, which leaves the one that last worked in front.
 
-use std::{
-    sync::{Mutex, MutexGuard},
-    time::Duration,
-};
+use std::time::Duration;
 
-use pgfleet_actors::mutex::lock;
+use parking_lot::{Mutex, MutexGuard};
 use rand::seq::SliceRandom;
 use tokio::time::Instant;
 
@@ -41,7 +38,7 @@ impl<K: Copy + PartialEq> Order<K> {
     }
 
     fn failed(&self) -> MutexGuard<'_, Vec<(K, Instant)>> {
-        lock(&self.0)
+        self.0.lock()
     }
 }
 

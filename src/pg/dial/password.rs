@@ -4,12 +4,9 @@
 //! that is down. Neither may cost the lease. So a connect waits only briefly for a fresh password,
 //! and then tries the last one.
 
-use std::{
-    sync::{Arc, Mutex, MutexGuard},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use pgfleet_actors::mutex::lock;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     task::JoinError,
     time::{Instant, timeout_at},
@@ -103,7 +100,7 @@ impl Callback {
     }
 
     fn state(&self) -> MutexGuard<'_, CallbackState> {
-        lock(&self.state)
+        self.state.lock()
     }
 }
 

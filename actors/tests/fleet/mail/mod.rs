@@ -7,9 +7,9 @@ mod delivery;
 use std::sync::{Arc, Mutex};
 
 use pgfleet_actors::Kind;
-use pgfleet_actors::mail::{Taken, receive, try_receive};
 use pgfleet_actors::messages::Tell;
 use pgfleet_actors::store::Answer;
+use pgfleet_actors::worker::mail::{Taken, receive, try_receive};
 
 use crate::support::*;
 

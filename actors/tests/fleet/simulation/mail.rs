@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use pgfleet_actors::Error;
-use pgfleet_actors::mail::{Taken, receive, try_receive};
 use pgfleet_actors::messages::{Ask, Tell};
 use pgfleet_actors::model::{MANAGER_KIND, Row, RowId, StopReason};
 use pgfleet_actors::sim::Database;
 use pgfleet_actors::store::{Answer, Answered, MailId};
 use pgfleet_actors::worker::WorkerContext;
+use pgfleet_actors::worker::mail::{Taken, receive, try_receive};
 use tokio::time::Instant;
 
 use super::calm::ensure;

@@ -4,12 +4,9 @@ mod advice;
 mod files;
 mod verify;
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use pgfleet_actors::mutex::lock;
+use parking_lot::Mutex;
 use tokio_postgres::{
     Client, Config, Error, Socket,
     tls::{MakeTlsConnect, TlsConnect},
@@ -44,7 +41,7 @@ impl Tls {
     pub fn reload(&self, log: &BackgroundLog) {
         match self.files.load() {
             Ok(config) => {
-                *lock(&self.current) = MakeRustlsConnect::new(config);
+                *self.current.lock() = MakeRustlsConnect::new(config);
             }
             Err(error) => log.write(move || {
                 tracing::warn!(%error, "keeping the certificates that were read before");
@@ -57,7 +54,7 @@ impl Tls {
         &self,
         config: &Config,
     ) -> (Result<(Client, ConnectionTask), Error>, bool) {
-        let inner = lock(&self.current).clone();
+        let inner = self.current.lock().clone();
         let began = AtomicBool::new(false);
         let result = config.connect(Watched { inner, began: &began }).await;
         (result, began.into_inner())
