@@ -4,5 +4,15 @@ pub mod text;
 
 pub use crate::inspect::database::{Answer, TimedPool};
 pub use crate::inspect::filter::Filter;
+
+/// `pgfleet migrate --drain`: asks the replicas of an older version to drain, and migrates once they
+/// hold nothing.
 #[cfg(feature = "cli")]
-pub use crate::schema::migrate::drain_and_migrate;
+pub async fn drain_and_migrate(fleet: crate::Builder) -> Result<(), crate::Error> {
+    use crate::pg::lane::ConnectionSource;
+    use crate::schema::migrate::prepare;
+    use crate::schema::script::OlderReplicas;
+
+    let (plan, _) = fleet.plan()?;
+    prepare(&ConnectionSource::new(plan.connector), &plan.schema, Some(OlderReplicas::Drain)).await
+}

@@ -1,4 +1,4 @@
-//! The library's own connections. Each activity has a lane, so that none waits behind another.
+//! The library's own connections. Work in one lane never waits behind work in another.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -213,25 +213,22 @@ fn log_once(logged: &mut BTreeSet<String>, warning: &str) {
     }
 }
 
+/// Places for statements that run at once. It opens a connection only if none is idle.
 pub(crate) struct Lane {
     source: Rc<ConnectionSource>,
     role: &'static str,
-    idle: RefCell<Vec<OwnConnection>>,
+    idle: Rc<RefCell<Vec<OwnConnection>>>,
     turns: Semaphore,
 }
 
 impl Lane {
-    pub(crate) fn new(
-        source: &Rc<ConnectionSource>,
-        role: &'static str,
-        connections: usize,
-    ) -> Self {
-        Self {
-            source: source.clone(),
-            role,
-            idle: RefCell::default(),
-            turns: Semaphore::new(connections),
-        }
+    pub(crate) fn new(source: &Rc<ConnectionSource>, role: &'static str, places: usize) -> Self {
+        Self { source: source.clone(), role, idle: Rc::default(), turns: Semaphore::new(places) }
+    }
+
+    /// Another lane on the same connections, with places of its own.
+    pub(crate) fn beside(&self, places: usize) -> Self {
+        Self { idle: self.idle.clone(), ..Self::new(&self.source, self.role, places) }
     }
 
     /// Runs one of our functions, which bound their own waits for locks.
@@ -320,7 +317,7 @@ impl Lane {
     ) -> Result<Vec<Row>, Error> {
         let answer = self.source.send(&connection, sql, params, deadline).await;
         match answer {
-            // A refusal leaves the connection as it was. A witness needs to keep its own, and a sender
+            // A refusal leaves the connection as it was. The crash watch needs to keep its own, and a sender
             // that keeps meeting a full mailbox should not reconnect each time.
             Ok(_) | Err(Error::Database { .. } | Error::Invalid(_)) => {
                 self.idle.borrow_mut().push(connection)

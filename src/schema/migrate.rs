@@ -52,14 +52,6 @@ pub(crate) async fn prepare(
     outcome.inspect(|()| connection.finished())
 }
 
-/// `pgfleet migrate --drain`: asks the replicas of an older version to drain, and migrates once they
-/// hold nothing.
-#[cfg(feature = "cli")]
-pub async fn drain_and_migrate(fleet: crate::Builder) -> Result<(), Error> {
-    let (plan, _) = fleet.plan()?;
-    prepare(&ConnectionSource::new(plan.connector), &plan.schema, Some(OlderReplicas::Drain)).await
-}
-
 /// Says so if a statement failed because a restore has taken the schema back to an older version,
 /// or a later library has migrated it. It is not migrated from here, as that restore may still be under way.
 pub(crate) async fn explain(source: &ConnectionSource, schema: &Schema, error: Error) -> Error {

@@ -4,65 +4,66 @@
 //! such messages take turns. So not all of the connections may wait, and that lock is taken only by
 //! a message that has met a locked row.
 
-use std::rc::Rc;
-
 use pgfleet_actors::store::command::Command;
 use tokio::sync::Semaphore;
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
-use super::{command, first};
+use super::{PgStore, command, first};
 use crate::Error;
-use crate::pg::lane::{ConnectionSource, Lane};
-use crate::schema::Schema;
 
-const CONNECTIONS: usize = 4;
+/// How many messages may be under way. Their lane has one more place, so that mail goes on.
+pub(super) const PLACES: usize = 3;
 
 /// Ends a statement's text, and makes it fail rather than wait for a lock.
 const WITHOUT_WAITING: &str = "FROM pg_catalog.set_config('lock_timeout', '10ms', true)";
 
 pub(super) struct Controls {
-    lane: Lane,
-    /// A statement needs one of these to wait for locks. There is one fewer than connections.
+    places: Semaphore,
+    /// A statement needs one of these to wait for locks. There is one fewer than places.
     may_wait: Semaphore,
 }
 
 impl Controls {
-    pub(super) fn new(source: &Rc<ConnectionSource>) -> Self {
-        let lane = Lane::new(source, "pgfleet control", CONNECTIONS);
-        Self { lane, may_wait: Semaphore::new(CONNECTIONS - 1) }
+    pub(super) fn new() -> Self {
+        Self { places: Semaphore::new(PLACES), may_wait: Semaphore::new(PLACES - 1) }
     }
+}
 
-    pub(super) async fn apply(&self, schema: &Schema, command: &Command) -> Result<u64, Error> {
+impl PgStore {
+    pub(super) async fn apply_command(&self, command: &Command) -> Result<u64, Error> {
         let query = |sql, params| async move {
-            command::count(first(&self.send(schema, command, sql, params).await?)?)
+            command::count(first(&self.send_command(command, sql, params).await?)?)
         };
-        command::apply(schema, command, query).await
+        command::apply(&self.schema, command, query).await
     }
 
-    async fn send(
+    async fn send_command(
         &self,
-        schema: &Schema,
         command: &Command,
         mut sql: String,
         params: command::Values,
     ) -> Result<Vec<Row>, Error> {
         let (deadline, params) = (command::deadline(command), params.borrow());
+        let Controls { places, may_wait } = &self.controls;
+        let send = async |sql: &str| {
+            let _place = places.acquire().await;
+            self.messages.query_within(deadline, sql, &params).await
+        };
         let is_for_many_rows = command::is_for_many_rows(command);
-        if is_for_many_rows || self.may_wait.available_permits() == 0 {
-            let sql = format!("{sql} {WITHOUT_WAITING}");
-            let answer = self.lane.query_within(deadline, &sql, &params).await;
+        if is_for_many_rows || may_wait.available_permits() == 0 {
+            let answer = send(&format!("{sql} {WITHOUT_WAITING}")).await;
             if !failed_with(&answer, &SqlState::LOCK_NOT_AVAILABLE) && !is_deadlock(&answer) {
                 return answer;
             }
         }
-        let _may_wait = self.may_wait.acquire().await;
+        let _may_wait = may_wait.acquire().await;
         if is_for_many_rows {
-            sql += &format!(" FROM {schema}._take_turn()");
+            sql += &format!(" FROM {}._take_turn()", self.schema);
         }
         let mut tries = 1;
         loop {
-            let answer = self.lane.query_within(deadline, &sql, &params).await;
+            let answer = send(&sql).await;
             // The app's own statements may lock rows in any order.
             if !is_deadlock(&answer) || tries == 5 {
                 return answer;

@@ -28,7 +28,7 @@ impl MailStore for PgStore {
             (&column(reads, taken) as _, Type::TEXT_ARRAY),
             (&column(reads, most) as _, Type::INT4_ARRAY),
         ];
-        let found = self.mail.query(&self.call("_read_mail($1, $2, $3)"), &params).await?;
+        let found = self.messages.query(&self.call("_read_mail($1, $2, $3)"), &params).await?;
         found.iter().map(page).collect()
     }
 
@@ -45,7 +45,8 @@ impl MailStore for PgStore {
             (&replies as _, Type::TEXT_ARRAY),
             (&refusals as _, Type::TEXT_ARRAY),
         ];
-        let stored = self.mail.query(&self.call("_answer_batch($1, $2, $3, $4)"), &params).await?;
+        let stored =
+            self.messages.query(&self.call("_answer_batch($1, $2, $3, $4)"), &params).await?;
         let outcome = |word| match word {
             "stored" => Answered::Stored,
             "gone" => Answered::Gone,
@@ -67,7 +68,8 @@ impl MailStore for PgStore {
             (&column(asks, |ask| &*ask.body) as _, Type::TEXT_ARRAY),
             (&column(asks, |ask| micros(ask.timeout)) as _, Type::INT8_ARRAY),
         ];
-        let sent = self.mail.query(&self.call("_send_asks($1, $2, $3, $4, $5)"), &params).await?;
+        let sent =
+            self.messages.query(&self.call("_send_asks($1, $2, $3, $4, $5)"), &params).await?;
         sent.iter().map(sent_ask).collect()
     }
 
@@ -77,14 +79,14 @@ impl MailStore for PgStore {
             (&column(asks, |ask| ask.row.0) as _, Type::INT8_ARRAY),
             (&column(asks, |ask| ask.mail.0) as _, Type::INT8_ARRAY),
         ];
-        self.mail.query(&self.call("_withdraw_asks($1, $2, $3)"), &params).await.map(drop)
+        self.messages.query(&self.call("_withdraw_asks($1, $2, $3)"), &params).await.map(drop)
     }
 
     async fn collect_replies(&self, asker: AskerId, received: &[MailId]) -> Result<Replies, Error> {
         let params =
             [(&asker.0 as _, Type::INT8), (&column(received, |id| id.0) as _, Type::INT8_ARRAY)];
         let mut replies = Replies::default();
-        for row in self.mail.query(&self.call("_collect_replies($1, $2)"), &params).await? {
+        for row in self.messages.query(&self.call("_collect_replies($1, $2)"), &params).await? {
             let text = String::from_utf8_lossy(row.field("text_bytes")?).into();
             let answer = if row.field("is_refusal")? { Answer::Refusal } else { Answer::Reply };
             replies.answers.push((MailId(row.field("mail_id")?), answer(text)));

@@ -46,7 +46,8 @@ pub(crate) struct PgStore {
     leases: Lane,
     reconciles: Lane,
     claims: Lane,
-    mail: Lane,
+    /// Control messages, mail and summaries.
+    messages: Lane,
     controls: Controls,
     tidy_paused_until: Cell<Option<Instant>>,
     /// The last listing's lease and mark, if that lease was managing.
@@ -76,14 +77,15 @@ impl PgStore {
 
     /// Each lane connects when it is first used.
     fn new(source: Rc<ConnectionSource>, schema: Schema, listen: bool) -> Self {
+        // One place for claims and releases, and one for reports.
+        let claims = Lane::new(&source, "pgfleet store", 2);
         Self {
             leases: Lane::new(&source, "pgfleet lease", 1),
+            // It shares no connection, as the crash watch must take each look on the same one.
             reconciles: Lane::new(&source, "pgfleet reconcile", 1),
-            // The second is opened only if a claim or a release finds a report under way.
-            claims: Lane::new(&source, "pgfleet claims", 2),
-            // One each for reading, answering and asking.
-            mail: Lane::new(&source, "pgfleet mail", 3),
-            controls: Controls::new(&source),
+            messages: claims.beside(control::PLACES + 1),
+            claims,
+            controls: Controls::new(),
             tidy_paused_until: Cell::new(None),
             managing: RefCell::new(None),
             server_run: RefCell::new(None),
@@ -248,7 +250,7 @@ impl Store for PgStore {
             (&span as _, Type::INT8),
             (&kinds as _, Type::JSONB),
         ];
-        self.claims.query(&self.call("_store_summary($1, $2, $3)"), &params).await.map(drop)
+        self.messages.query(&self.call("_store_summary($1, $2, $3)"), &params).await.map(drop)
     }
 
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
@@ -260,7 +262,7 @@ impl Store for PgStore {
     }
 
     async fn apply(&self, command: &Command) -> Result<u64, Error> {
-        self.controls.apply(&self.schema, command).await
+        self.apply_command(command).await
     }
 
     fn listen(&self) -> Option<LocalBoxStream<'static, Notification>> {

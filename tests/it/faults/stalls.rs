@@ -147,3 +147,26 @@ async fn messages_that_wait_for_locked_rows_keep_their_order_and_hold_up_no_othe
     let suspended = "SELECT ARRAY(SELECT key FROM pgfleet.worker WHERE suspended)";
     assert_eq!(value::<Vec<String>>(&sql, suspended).await, ["free"]);
 }
+
+#[tokio::test]
+async fn messages_that_wait_hold_up_no_claim_on_the_connections_that_they_share() {
+    let db = TestDb::new().await;
+    let (sql, locker) = (db.client().await, db.client().await);
+    let mut a = Holder::start(replica(db.url(), "a", LONG)).await;
+    a.run("x").await;
+    let keys = || (0..BACKLOG).map(|n| n.to_string());
+    a.fleet.send(Declare::many(keys().map(|key| Declare::new("other", key)))).await.unwrap();
+    let lock = "BEGIN; SELECT FROM pgfleet.worker WHERE kind = 'other' FOR UPDATE";
+    locker.batch_execute(lock).await.unwrap();
+    let addr = a.fleet.addr();
+    let suspends = join_all(keys().map(|key| addr.send(Suspend::new("other", key))));
+    until_blocked(&sql).await;
+
+    sql.batch_execute("INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'y')").await.unwrap();
+    until(&sql, "EXISTS (SELECT FROM pgfleet.instance WHERE key = 'y')").await;
+    locker.batch_execute("COMMIT").await.unwrap();
+    assert!(suspends.await.into_iter().all(|answer| answer.unwrap() == Ok(1)));
+    let open = "SELECT count(*) FROM pg_stat_activity
+                WHERE datname = current_database() AND application_name = 'pgfleet store'";
+    assert!((1..=6).contains(&value::<i64>(&sql, open).await));
+}
