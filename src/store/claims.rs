@@ -102,7 +102,6 @@ fn claim(row: &Row) -> Result<Claim, Error> {
             Some("failing") => Arrival::Failing,
             _ => Arrival::Ordinary,
         },
-        on_trial: row.field("on_trial")?,
         failed_on: row.field::<Vec<i64>>("failed_on")?.into_iter().map(LeaseId).collect(),
         offered: row.field::<Option<&str>>("offered")?.map(|reason| match reason {
             "moved" => StopReason::Moved,

@@ -24,9 +24,9 @@ use futures_util::stream::LocalBoxStream;
 use pgfleet_actors::model::{LeaseId, RowId, StopReason, Token};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, Listing, Mark, Notification,
-    ObserverConnection, Offered, Offers, Report, Request, Session, SessionStates, Standing, Store,
-    Summary, Versions,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, HealthNote, Listing, Mark,
+    Notification, ObserverConnection, Offered, Offers, Report, Request, Session, SessionStates,
+    Standing, Store, Summary, Versions,
 };
 use tokio::time::Instant;
 use tokio_postgres::Row;
@@ -241,6 +241,11 @@ impl Store for PgStore {
             Err(Error::Invalid(_)) => send(|text| text.escape_default().to_string()).await,
             sent => sent,
         }
+    }
+
+    async fn publish_health(&self, lease: LeaseId, note: &HealthNote) -> Result<(), Error> {
+        let params = [(&lease.0 as _, Type::INT8), (&Json(note) as _, Type::JSONB)];
+        self.claims.query(&self.call("_publish_health($1, $2)"), &params).await.map(drop)
     }
 
     async fn store_summary(&self, summary: &Summary) -> Result<(), Error> {

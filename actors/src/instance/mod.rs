@@ -77,6 +77,7 @@ impl InstanceActor {
         details: Details,
     ) -> Self {
         let (now, mut past) = (Instant::now(), claim.past);
+        let on_trial = held.made_while_sick;
         let only_builds_failed = past.failures > 0 && past.only_builds_failed;
         let passes_failed = past.failures > 0 && !only_builds_failed;
         // A long-running row has no cadence to keep, only the backoff of a failed pass.
@@ -113,7 +114,7 @@ impl InstanceActor {
             alarm: None,
             journal: Journal::default(),
             only_builds_failed,
-            on_trial: claim.on_trial,
+            on_trial,
         }
     }
 

@@ -88,7 +88,7 @@ impl InstanceActor {
         if matches!(outcome, Outcome::Succeeded) && self.only_builds_failed {
             self.end_streak();
             self.cadence.set_retry_after(now, None);
-            // The store takes a record without failures as a success, and only a pass can make a
+            // The pool takes a record without failures as a success, and only a pass can make a
             // trial succeed. So on trial, the end of the streak is stored with the next pass.
             if !self.on_trial {
                 self.report(Some(self.record(None, None)), None);
@@ -239,6 +239,7 @@ impl InstanceActor {
 
     /// Ends the streak and the trial. Returns whether there was either, which must then be stored.
     fn count_success(&mut self) -> bool {
+        self.kind.successes.fetch_add(1, Relaxed);
         let was_on_trial = std::mem::take(&mut self.on_trial);
         self.end_streak() || was_on_trial
     }
@@ -272,7 +273,7 @@ impl InstanceActor {
 
     /// Stores the time of the next tick after a new `poll_rate`, if the views show it for this row.
     pub(super) fn report_new_rate(&mut self) {
-        // The store would take a record without failures as the success of a trial.
+        // The pool would take a record without failures as the success of a trial.
         if self.context.claim().failures.load(Relaxed) > 0 || self.is_slow() && !self.on_trial {
             self.report(Some(self.record(None, None)), None);
         }

@@ -13,5 +13,17 @@ pub struct RowVersion(pub u32);
 pub struct Token(pub i64);
 
 /// Names a lease. A later lease has a higher id.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub struct LeaseId(pub i64);

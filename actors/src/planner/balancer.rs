@@ -64,8 +64,12 @@ impl Balancer {
     pub(crate) fn set_members(&mut self, members: Vec<Member>) -> bool {
         let same_leases =
             self.members.iter().map(|old| old.lease).eq(members.iter().map(|new| new.lease));
-        let same = same_leases
-            && self.members.iter().zip(&members).all(|(old, new)| old.loads == new.loads);
+        let is_same = |(old, new): (&Member, &Member)| {
+            old.loads == new.loads
+                && old.health.sick_in == new.health.sick_in
+                && old.health.trial_due_at_changes == new.health.trial_due_at_changes
+        };
+        let same = same_leases && self.members.iter().zip(&members).all(is_same);
         if !same_leases {
             self.peers = None;
         }
@@ -97,13 +101,11 @@ impl Balancer {
         };
     }
 
-    /// Whether every listing should bring the members. Renewals, the time for a sick member's
-    /// trial and the lapse of an offer are no news by themselves.
+    /// Whether every listing should bring the members. Renewals and the lapse of an offer are no
+    /// news by themselves.
     pub(crate) fn wants_members(&self) -> bool {
-        let is_sick =
-            |member: &Member| member.loads.values().any(|load| load.health != KindHealth::Healthy);
         !matches!(self.search, Search::Done(_) | Search::NotBegun)
-            || self.members.iter().any(|member| is_sick(member) || member.open_offers > 0)
+            || self.members.iter().any(|member| member.open_offers > 0)
     }
 
     /// Notes who the peers are, and returns whether they are others than before.
@@ -130,7 +132,7 @@ impl Balancer {
     fn fingerprint(&self, kind: &str) -> Fingerprint {
         let describe = |(_, member): (usize, &Member)| {
             let load = member.load(kind);
-            (member.lease, load.changes, load.slots, load.health == KindHealth::Healthy)
+            (member.lease, load.changes, load.slots, member.health_in(kind) == KindHealth::Healthy)
         };
         self.peers().filter(|(_, member)| member.runs(kind)).map(describe).collect()
     }

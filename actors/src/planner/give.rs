@@ -27,6 +27,8 @@ pub(crate) struct OwnRow<'a> {
     pub(crate) weight: u32,
     pub(crate) busy: bool,
     pub(crate) failing: bool,
+    /// It came here because it failed on another replica.
+    pub(crate) came_failing: bool,
     /// The other members that hold the row, or have been offered it.
     pub(crate) holders: &'a [LeaseId],
     /// The replicas that it has left because it failed there, since it last succeeded.
@@ -54,6 +56,7 @@ pub(crate) struct Plan<'a> {
 struct OwnRowGroup {
     column: usize,
     failing: bool,
+    came_failing: bool,
     weight: Reverse<u64>,
     busy: bool,
     /// The other members that are eligible for the rows, and do not hold them.
@@ -64,8 +67,8 @@ struct OwnRowGroup {
 }
 
 impl OwnRowGroup {
-    fn likeness(&self) -> (usize, bool, u64, bool, &[usize]) {
-        (self.column, self.failing, self.weight.0, self.busy, &self.recipients)
+    fn likeness(&self) -> impl PartialEq {
+        (self.column, self.failing, self.came_failing, self.weight.0, self.busy, &self.recipients)
     }
 }
 
@@ -133,7 +136,8 @@ impl<'a> Plan<'a> {
     fn group<'r>(&self, rows: impl Iterator<Item = OwnRow<'r>>) -> Vec<OwnRowGroup> {
         let mut alike = BTreeMap::<_, (OwnRow<'_>, Vec<RowId>)>::new();
         for row in rows {
-            let likeness = (row.weight, row.failing, row.busy, row.holders, row.profile);
+            let likeness =
+                (row.weight, row.failing, row.came_failing, row.busy, row.holders, row.profile);
             alike.entry(likeness).or_insert((row, Vec::new())).1.push(row.id);
         }
         let mut eligible = BTreeMap::new();
@@ -143,6 +147,7 @@ impl<'a> Plan<'a> {
             Some(OwnRowGroup {
                 column: self.table.column(&row.profile.kind)?,
                 failing: row.failing,
+                came_failing: row.came_failing,
                 weight: Reverse(row.weight.into()),
                 busy: row.busy,
                 recipients: self.recipients(row, eligible),
@@ -265,7 +270,7 @@ impl<'a> Plan<'a> {
             let to = self.lightest_healthy(column, weight, &group.recipients)?;
             let higher = (self.table.load(column, self.table.me).minus(weight))
                 .max(self.table.load(column, to).plus(weight));
-            let rank = (group.failing, higher, weight, place);
+            let rank = (group.failing, higher, group.came_failing, weight, place);
             self.is_worth_it(group, to, false).then_some((rank, (place, to)))
         });
         moves.min().map(|(_, best)| best)
@@ -282,7 +287,9 @@ impl<'a> Plan<'a> {
                     && group.recipients.contains(&to)
                     && self.is_worth_it(group, to, only_reweighed)
             });
-            if let Some(group) = suitable.min_by_key(|group| (group.weight.0, group.busy)) {
+            if let Some(group) =
+                suitable.min_by_key(|group| (group.came_failing, group.weight.0, group.busy))
+            {
                 self.give(group, to);
             }
         }
@@ -331,7 +338,7 @@ impl<'a> Plan<'a> {
 #[cfg(test)]
 mod tests {
     use super::super::Census;
-    use super::super::fixtures::{KIND, members, profile};
+    use super::super::fixtures::{KIND, make_sick, members, profile};
     use super::*;
     use crate::store::Member;
 
@@ -344,6 +351,7 @@ mod tests {
             weight,
             busy: false,
             failing: false,
+            came_failing: false,
             holders: &[],
             failed_on: &[],
         };
@@ -387,9 +395,9 @@ mod tests {
 
     #[test]
     fn a_sick_member_gets_one_light_row_when_its_trial_is_due() {
-        for (health, weight) in [(KindHealth::Sick, 0), (KindHealth::DueForTrial, 2)] {
+        for (is_trial_due, weight) in [(false, 0), (true, 2)] {
             let mut members = members(&[22, 0]);
-            members[1].loads.get_mut(KIND).unwrap().health = health;
+            make_sick(&mut members[1], is_trial_due);
             assert_eq!(given(&members, &[5, 5, 2, 5, 5], AT_FIRST).0, [0, weight]);
         }
     }

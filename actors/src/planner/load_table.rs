@@ -95,7 +95,7 @@ impl<'a> LoadTable<'a> {
                 load: ratio(load.weight, member),
                 slots: load.slots,
                 room: ceiling.saturating_sub(load.weight + load.leaving),
-                health: load.health,
+                health: member.health_in(kind),
             }
         };
         let kinds = view.members[me].kinds.iter().map(String::as_str);

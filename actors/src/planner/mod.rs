@@ -9,9 +9,11 @@
 //! | [`take`] | Which free rows are this replica's to take |
 //! | [`give`] | Which rows to offer to which member |
 //! | [`balancer`], [`settle`] | When to look for rows to give up |
+//! | [`health`] | When a failing row leaves, and whether this replica is sick |
 
 pub(crate) mod balancer;
 pub(crate) mod give;
+pub(crate) mod health;
 mod load_table;
 mod settle;
 pub(crate) mod take;
@@ -92,6 +94,11 @@ pub(crate) mod fixtures {
             ..Member::default()
         };
         (0..).zip(weights).map(member).collect()
+    }
+
+    pub(crate) fn make_sick(member: &mut Member, is_trial_due: bool) {
+        member.health.sick_in.insert(KIND.into());
+        member.health.trial_due_at_changes.extend(is_trial_due.then(|| (KIND.into(), 0)));
     }
 
     pub(crate) fn profile() -> Profile {

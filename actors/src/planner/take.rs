@@ -145,7 +145,7 @@ fn deal(table: &mut LoadTable<'_>, group: &FreeRowGroup, rows: u64) -> u64 {
 mod tests {
     use std::sync::Arc;
 
-    use super::super::fixtures::{KIND, members, profile};
+    use super::super::fixtures::{KIND, make_sick, members, profile};
     use super::super::{Amount, Census};
     use super::*;
     use crate::store::Member;
@@ -188,7 +188,7 @@ mod tests {
     fn a_sick_member_gets_only_what_the_others_have_no_room_for() {
         let mut members = members(&[5, 0]);
         members[0].ceilings.insert(KIND.into(), 12);
-        members[1].loads.get_mut(KIND).unwrap().health = KindHealth::DueForTrial;
+        make_sick(&mut members[1], true);
         assert_eq!(taken(&members, &[1; 10], &Census::new()), [7, 3]);
     }
 

@@ -61,6 +61,10 @@ impl Pool {
                 let attempt = Attempt { lease: lease.id, epoch, mark, picks };
                 Some(Call::Claim { lease, attempt, overdue })
             }
+            CallKind::PublishHealth => {
+                let lease = lease.filter(|_| mark.is_some())?.id;
+                Some(Call::PublishHealth(lease, self.next_note(lease, moment.now)?))
+            }
             CallKind::FindFree => {
                 let lease = lease.filter(|_| mark.is_some() && self.backoff.has_due())?.id;
                 let rows = self.backoff.take(&mut self.rows, BATCH, moment);

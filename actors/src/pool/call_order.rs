@@ -20,6 +20,7 @@ pub(super) enum CallKind {
     /// A ceiling is judged by the weights as they were last stored.
     Reweigh,
     Claim,
+    PublishHealth,
     FindFree,
     Offer,
     FirstSlots,
@@ -128,6 +129,7 @@ impl CallOrder {
             Resync::NotOwed => tasks.extend([
                 CallKind::Reweigh,
                 CallKind::Claim,
+                CallKind::PublishHealth,
                 CallKind::FindFree,
                 CallKind::Offer,
                 CallKind::FirstSlots,

@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::outbox::Releases;
 use crate::model::{LeaseId, RowId, Token};
 use crate::store::{
-    Attempt, Claim, ClaimsChecksum, Free, Offered, Offers, Pick, Report, Store, Versions,
+    Attempt, Claim, ClaimsChecksum, Free, HealthNote, Offered, Offers, Pick, Report, Store,
+    Versions,
 };
 use crate::{Error, Lease};
 
@@ -30,6 +31,8 @@ pub(super) enum Call {
     Resync { lease: Arc<Lease>, epoch: u32, known: Option<Token>, after_miss: bool },
     /// Brings the lease's load in line with these rows' weights.
     Reweigh(LeaseId, Vec<RowId>),
+    /// Tells the peers how the kinds fare here.
+    PublishHealth(LeaseId, HealthNote),
     /// The first half of an attempt, and all of one that is declined.
     FindFree { lease: LeaseId, epoch: u32, rows: Vec<RowId> },
     /// The second half.
@@ -105,6 +108,9 @@ impl Call {
             }
             Self::Reweigh(lease, rows) => {
                 store.reweigh(*lease, rows).await.map(|()| Answer::Done)?
+            }
+            Self::PublishHealth(lease, note) => {
+                store.publish_health(*lease, note).await.map(|()| Answer::Done)?
             }
             Self::FindFree { lease, epoch, rows } => {
                 Answer::Free(store.find_free(*lease, *epoch, rows).await?)

@@ -15,10 +15,7 @@ use crate::model::{Details, LeaseId, RowId, StopReason};
 use crate::planner::View;
 use crate::planner::balancer::{Balancer, Finding};
 use crate::planner::give::{OwnRow, Plan};
-use crate::store::{KindHealth, Member, Offer, Offered, Offers};
-
-/// A row is tried on another replica after this many failures in a row.
-const FAILURES_TO_LEAVE: u32 = 3;
+use crate::store::{Arrival, Member, Offer, Offered, Offers};
 
 #[derive(Default)]
 pub(super) struct Giving {
@@ -41,6 +38,16 @@ impl Giving {
     /// Forgets a row whose instance has stopped.
     pub(super) fn forget(&mut self, id: RowId) {
         self.requested.remove(&id);
+        self.keep(id);
+    }
+
+    pub(super) fn try_elsewhere(&mut self, id: RowId) {
+        self.failing.insert(id);
+        self.should_plan = true;
+    }
+
+    /// Takes back [`try_elsewhere`](Self::try_elsewhere).
+    pub(super) fn keep(&mut self, id: RowId) {
         self.failing.remove(&id);
         self.stranded.remove(&id);
     }
@@ -72,6 +79,9 @@ impl Pool {
 
     /// Takes in members that were just read, and returns whether they or their loads have changed.
     pub(super) fn take_members(&mut self, members: Vec<Member>, now: Instant) -> bool {
+        if let Some(me) = self.mode.lease().map(|lease| lease.id) {
+            self.read_notes(me, &members, now);
+        }
         let rooms_before = self.rooms();
         let changed = self.giving.balancer.set_members(members);
         let mut rooms = self.rooms();
@@ -90,7 +100,10 @@ impl Pool {
         if let Some(lease) = self.mode.lease()
             && self.giving.balancer.observe_peers(lease.id, self.rows.census(), now)
         {
-            self.claims.running.values_mut().for_each(|running| running.stays = false);
+            self.claims
+                .running
+                .values_mut()
+                .for_each(|running| running.arrival = Arrival::Ordinary);
             self.giving.failing.append(&mut self.giving.stranded);
         }
         changed
@@ -101,27 +114,6 @@ impl Pool {
         let members = self.giving.balancer.members().iter();
         let own = members.filter(|member| self.mode.has_lease(member.lease));
         own.flat_map(|own| own.ceilings.keys().map(|kind| (kind.clone(), own.room(kind)))).collect()
-    }
-
-    /// Takes in a row's count of failures in a row. On a sick replica the first is enough to leave.
-    pub(super) fn note_failures(&mut self, id: RowId, failures: u32) {
-        let Some(running) = self.claims.running.get(&id) else { return };
-        let (giving, held) = (&mut self.giving, &running.held);
-        if failures == 0 {
-            giving.failing.remove(&id);
-            giving.stranded.remove(&id);
-            if self.claims.failed_on.remove(&id).is_some() {
-                giving.balancer.own_row_changed(&held.kind, false);
-            }
-            return;
-        }
-        let own = giving.balancer.members().iter().find(|member| member.lease == held.lease.id);
-        let is_sick = own.is_some_and(|own| own.load(&held.kind).health != KindHealth::Healthy);
-        let is_pinned = self.rules.kinds.get(&held.kind).is_some_and(|kind| kind.pinned);
-        if (failures >= FAILURES_TO_LEAVE || is_sick) && !is_pinned {
-            giving.failing.insert(id);
-            giving.should_plan = true;
-        }
     }
 
     pub(super) fn take_holders(&mut self, holders: Vec<(RowId, LeaseId)>) {
@@ -200,6 +192,7 @@ impl Pool {
                 profile: row.profile,
                 weight: row.weight,
                 busy: running.held.busy.load(Relaxed),
+                came_failing: running.arrival == Arrival::Failing,
                 failing: running.held.failures.load(Relaxed) > 0,
                 holders: holders.and_then(|all| all.get(&id)).map_or(&[], Vec::as_slice),
                 failed_on: self.claims.failed_on.get(&id).map_or(&[], Vec::as_slice),
@@ -223,7 +216,7 @@ impl Pool {
             let movable = self.claims.running.iter().filter(|(id, running)| {
                 let kind = self.rules.kinds.get(&running.held.kind);
                 running.can_be_offered()
-                    && !running.stays
+                    && running.arrival != Arrival::Moved
                     && !self.claims.failed_on.contains_key(id)
                     && kind.is_some_and(|kind| !kind.pinned)
             });

@@ -9,6 +9,7 @@
 //! | [`state`] | `Pool`, and what starts and stops an instance |
 //! | [`listing`], [`answers`], [`giving`] | What it makes of a listing, of the store's answers, and of the members' loads |
 //! | [`rows`], [`backoff`] | The listed rows, and when each that it does not hold is tried next |
+//! | [`health`] | How the kinds fare here, as the peers are told it |
 //! | [`counts`] | Whether a retry can be declined without a look-up |
 //! | [`first_slot`] | Moving to a row's slot 0 when nobody else takes it |
 //! | [`audit`] | The periodic check of the rows and the claims against the store |
@@ -25,6 +26,7 @@ mod calls;
 mod counts;
 mod first_slot;
 mod giving;
+mod health;
 mod listing;
 mod messages;
 mod outbox;
@@ -72,9 +74,12 @@ pub(crate) struct PoolActor {
 impl PoolActor {
     pub(crate) fn launch(replica: Rc<Replica>, manager: Recipient<WantListed>) -> Addr<Self> {
         let kinds = replica.kinds.iter().map(|(name, kind)| (name.clone(), kind.options.clone()));
+        let successes =
+            replica.kinds.iter().map(|(name, kind)| (name.clone(), kind.successes.clone()));
         let rules = Rules {
             config: replica.config.clone(),
             kinds: kinds.collect(),
+            successes: successes.collect(),
             labels: replica.labels.clone(),
             mail: replica.mail.clone(),
         };
@@ -264,9 +269,10 @@ impl Handler<Notice> for PoolActor {
     type Result = ();
 
     fn handle(&mut self, notice: Notice, ctx: &mut Context<Self>) {
-        self.step(ctx, |pool, _| match notice {
+        self.step(ctx, |pool, moment| match notice {
             Notice::Report { row, token, record, woken, runs } => {
-                pool.instance_reported(row, token, record, woken, runs);
+                record.iter().for_each(|record| pool.note_outcome(row, record, moment.now));
+                pool.outbox.report(token, record, woken, runs);
             }
             Notice::Stopped { row, reason } => pool.instance_stopped(row, reason),
         });

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use super::calls::Chosen;
 use super::counts::Counts;
 use super::first_slot::FirstSlotChecks;
 use super::giving::Giving;
+use super::health::OwnHealth;
 use super::outbox::Outbox;
 use super::reporter::Reporter;
 use super::rows::Rows;
@@ -23,7 +25,7 @@ use crate::instance::Order;
 use crate::model::{Details, Labels, LeaseId, RowId, StopReason, Token};
 use crate::planner::Profile;
 use crate::replica::alarm::earliest;
-use crate::store::{Arrival, Claim, Mark, Record, Run};
+use crate::store::{Arrival, Claim, Mark};
 use crate::worker::HeldClaim;
 use crate::worker::mail::MailClient;
 use crate::{BackoffStatus, Error, InstanceStatus, Kind, Lease, ManagerConfig, Status};
@@ -43,6 +45,7 @@ pub(super) struct Pool {
     pub(super) reporter: Reporter,
     pub(super) summarizer: Summarizer,
     pub(super) giving: Giving,
+    pub(super) health: OwnHealth,
     /// What the actor has yet to do.
     pub(super) actions: Vec<Action>,
 }
@@ -51,6 +54,8 @@ pub(super) struct Pool {
 pub(super) struct Rules {
     pub(super) config: ManagerConfig,
     pub(super) kinds: BTreeMap<Arc<str>, Kind>,
+    /// Each kind's count of passes that have succeeded, which the instances raise.
+    pub(super) successes: BTreeMap<Arc<str>, Arc<AtomicU64>>,
     pub(super) labels: Labels,
     pub(super) mail: MailClient,
 }
@@ -114,12 +119,19 @@ pub(super) struct Claims {
     pub(super) declined: u64,
 }
 
+impl Claims {
+    /// How many instances of a kind run here.
+    pub(super) fn count_of(&self, kind: &str) -> u64 {
+        self.per_kind.get(kind).copied().unwrap_or(0)
+    }
+}
+
 /// A claim with an instance.
 pub(super) struct Running {
     pub(super) held: Arc<HeldClaim>,
     pub(super) stopping: bool,
-    /// A `Move` brought it here, so balance leaves it until the peers change.
-    pub(super) stays: bool,
+    /// How it came here, which balance respects until the peers change.
+    pub(super) arrival: Arrival,
 }
 
 /// What happened while a call was under way, and that its answer may be too old to know of.
@@ -180,6 +192,7 @@ impl Pool {
             reporter: Reporter::default(),
             summarizer: Summarizer::default(),
             giving: Giving::default(),
+            health: OwnHealth::default(),
             actions: Vec::new(),
         }
     }
@@ -202,6 +215,7 @@ impl Pool {
     pub(super) fn set_mode(&mut self, mode: Mode) {
         if mode.lease().map(|lease| lease.id) != self.mode.lease().map(|lease| lease.id) {
             self.calls.lease_changed();
+            self.health = OwnHealth::default();
         }
         self.mode = mode;
     }
@@ -281,12 +295,15 @@ impl Pool {
 
         let kind = row.profile.kind.clone();
         let mail = self.rules.mail.clone();
-        let held = Arc::new(HeldClaim::new(kind.clone(), row.key, &claim, lease.clone(), mail));
+        let mut held = HeldClaim::new(kind.clone(), row.key, &claim, lease.clone(), mail);
+        held.made_while_sick = self.health.claimed(&kind, &claim, now);
+        let held = Arc::new(held);
         if claim.weight != row.weight {
             self.claims.to_reweigh.insert(id);
         }
-        let stays = claim.arrival == Arrival::Moved;
-        self.claims.running.insert(id, Running { held: held.clone(), stopping: false, stays });
+        self.claims
+            .running
+            .insert(id, Running { held: held.clone(), stopping: false, arrival: claim.arrival });
         self.check_first_slot_later(id, now);
         if !claim.failed_on.is_empty() {
             self.claims.failed_on.insert(id, std::mem::take(&mut claim.failed_on));
@@ -312,26 +329,13 @@ impl Pool {
         }
     }
 
-    pub(super) fn instance_reported(
-        &mut self,
-        id: RowId,
-        token: Token,
-        record: Option<Record>,
-        woken: Option<Mark>,
-        runs: Vec<Run>,
-    ) {
-        if let Some(record) = &record {
-            self.note_failures(id, record.failures);
-        }
-        self.outbox.report(token, record, woken, runs);
-    }
-
     /// The instance's worker is dropped, so its claim can go.
     pub(super) fn instance_stopped(&mut self, id: RowId, reason: StopReason) {
         let Some(Running { held, .. }) = self.claims.running.remove(&id) else { return };
         self.claims.per_kind.entry(held.kind.clone()).and_modify(|count| *count -= 1);
         self.claims.failed_on.remove(&id);
         self.giving.forget(id);
+        self.health.stopped(id, &held);
         self.summarizer.collect(id, &held);
         held.given_up.store(true, Relaxed);
         self.outbox.release(id, held.token, reason);
@@ -350,7 +354,7 @@ impl Pool {
 
     /// How many instances of a kind run here, and how many of its rows should run somewhere.
     pub(super) fn counts(&self, kind: &str) -> (u64, u64) {
-        (self.claims.per_kind.get(kind).copied().unwrap_or(0), self.rows.wanted(kind))
+        (self.claims.count_of(kind), self.rows.wanted(kind))
     }
 
     /// A listed row's kind and key.

@@ -8,6 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use rand::rngs::SmallRng;
@@ -57,6 +58,8 @@ pub(crate) struct Registered {
     pub(crate) factory: Arc<dyn Factory>,
     pub(crate) permits: Option<Arc<Semaphore>>,
     pub(crate) metrics: KindMetrics,
+    /// How many passes have succeeded since the pool last looked. Most send it no report.
+    pub(crate) successes: Arc<AtomicU64>,
 }
 
 impl Replica {
@@ -68,7 +71,16 @@ impl Replica {
         let mail = setup.mail().start(store.clone());
         let kinds = setup.kinds.into_iter().map(|(options, factory)| {
             let (permits, metrics) = (options.permits(), KindMetrics::register(options.name()));
-            (options.name.clone(), Arc::new(Registered { options, factory, permits, metrics }))
+            (
+                options.name.clone(),
+                Arc::new(Registered {
+                    options,
+                    factory,
+                    permits,
+                    metrics,
+                    successes: Arc::default(),
+                }),
+            )
         });
         Self {
             row_log: RowLog::new(setup.name.clone()),

@@ -172,8 +172,6 @@ impl Tables {
             lease.claims.insert(token);
             lease.count_change(&row.kind);
         }
-        let sickness = lease.sick.get_mut(&row.kind);
-        let made_while_sick = sickness.map(|sickness| sickness.claimed(token)).is_some();
         let holder = Arc::from(&*lease.candidate.name);
         let (kind, key) = (row.kind.clone(), row.key.clone());
         self.claims_on.entry((kind.clone(), key.clone())).or_default().insert(token);
@@ -182,7 +180,6 @@ impl Tables {
             holding: holding.clone(),
             weight: row.weight,
             arrival,
-            made_while_sick,
             move_to: None,
             offer: None,
             sequence: i64::MIN,
@@ -197,7 +194,7 @@ impl Tables {
     /// `None` if the claim is gone. It has details only if its token is above `known`.
     pub(super) fn read_claim(&self, token: Token, known: Option<Token>) -> Option<Claim> {
         let (claim, now) = (self.claims.get(&token)?, Instant::now());
-        let Holding { row, slot, kind, lease, .. } = &claim.holding;
+        let Holding { row, slot, .. } = &claim.holding;
         let stored = self.rows.get(row);
         let past = stored.zip(*slot).and_then(|(stored, slot)| stored.slots.get(&slot));
         let record = past.map(|past| &past.record).or(claim.record.as_ref());
@@ -208,7 +205,6 @@ impl Tables {
             weight: claim.weight,
             details: stored.filter(|_| Some(token) > known).map(|row| row.details(claim.move_to)),
             arrival: claim.arrival,
-            on_trial: self.leases.get(lease).is_some_and(|lease| lease.sick.contains_key(kind)),
             failed_on: past.map_or(Vec::new(), |past| past.failed_on.clone()),
             offered: claim.offer.map(|offer| offer.reason),
             past: record.map_or(Past::default(), |record| Past {
@@ -261,7 +257,6 @@ impl Tables {
                 lease.count_change(&holding.kind);
             }
             lease.manager.take_if(|own| *own == token);
-            lease.sick.entry(holding.kind.clone()).and_modify(|sickness| sickness.freed(token));
         }
         self.history.push(Entry { at: Instant::now(), step, claim: holding, terms: None });
         Some(claim)

@@ -1,13 +1,13 @@
 //! The members, and what each of them holds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Terms;
 use super::listing::Change;
 use super::tables::{StoredLease, Tables};
 use crate::model::{LeaseId, Row, RowId};
-use crate::store::{Candidate, KindHealth, Load, Mark, Member};
+use crate::store::{Candidate, Load, Mark, Member};
 
 fn add_to(load: &mut Load, weight: u32, is_on_slot: bool) {
     load.weight += u64::from(weight);
@@ -18,8 +18,6 @@ fn add_to(load: &mut Load, weight: u32, is_on_slot: bool) {
 #[derive(Default)]
 struct Sums<'a> {
     loads: BTreeMap<(LeaseId, &'a str), Load>,
-    /// The kinds in which each lease has an offer from another.
-    offered_to: BTreeSet<(LeaseId, &'a str)>,
     offers_from: BTreeMap<LeaseId, u64>,
 }
 
@@ -44,7 +42,6 @@ impl Tables {
         let open = open.map(|offer| (offer.from, offer.to, &*offer.kind, offer.weight));
         for (from, to, kind, weight) in recorded.chain(open) {
             add_to(sums.loads.entry((to, kind)).or_default(), weight, true);
-            sums.offered_to.insert((to, kind));
             *sums.offers_from.entry(from).or_default() += 1;
         }
         sums
@@ -54,17 +51,8 @@ impl Tables {
         let sums = self.sums();
         let member = |(&id, lease): (&LeaseId, &StoredLease)| {
             let load = |(kind, &changes): (&Arc<str>, &u64)| {
-                let health = match lease.sick.get(kind) {
-                    None => KindHealth::Healthy,
-                    Some(sickness)
-                        if sickness.is_due() && !sums.offered_to.contains(&(id, kind)) =>
-                    {
-                        KindHealth::DueForTrial
-                    }
-                    Some(_) => KindHealth::Sick,
-                };
                 let sum = sums.loads.get(&(id, &**kind)).copied().unwrap_or_default();
-                (kind.to_string(), Load { changes, health, ..sum })
+                (kind.to_string(), Load { changes, ..sum })
             };
             let candidate = Candidate::clone(&lease.candidate);
             Member {
@@ -78,6 +66,7 @@ impl Tables {
                 ceilings: candidate.ceilings,
                 loads: lease.changes.iter().map(load).collect(),
                 open_offers: sums.offers_from.get(&id).copied().unwrap_or(0),
+                health: lease.health.clone(),
             }
         };
         self.leases.iter().filter(|(_, lease)| lease.is_member()).map(member).collect()

@@ -11,7 +11,7 @@ use super::listing::Change;
 use super::tables::{StoredClaim, StoredLease, Tables};
 use crate::Error;
 use crate::model::{LeaseId, RowId, StopReason, Token};
-use crate::store::{KindHealth, Member, OFFER_TIME, Offer, Offered, Offers};
+use crate::store::{Member, OFFER_TIME, Offer, Offered, Offers};
 
 /// An offer whose claim has been released. It stays after it has lapsed, until the slot is claimed.
 #[derive(Clone)]
@@ -160,7 +160,7 @@ impl Tables {
             let load = member.load(&row.kind);
             let after = (load.weight + asked_of(member.lease)) as f64 / f64::from(member.size);
             // The bits of a positive float are in the same order as its values.
-            (load.health != KindHealth::Healthy, after.to_bits())
+            after.to_bits()
         };
         let recipient = self.members().into_iter().filter(may_get).min_by_key(rank);
         let recipient =

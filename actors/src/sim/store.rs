@@ -7,13 +7,14 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
 use tokio::sync::mpsc;
 
+use super::listing::Change;
 use super::sessions::MemorySession;
 use super::{Database, Step};
 use crate::Error;
 use crate::model::{LeaseId, RowId, StopReason, Token};
 use crate::store::command::Command;
 use crate::store::{
-    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, Listing, Notification,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, HealthNote, Listing, Notification,
     ObserverConnection, Offered, Offers, Report, Request, Session, SessionStates, Standing, Store,
     Summary, Versions,
 };
@@ -146,6 +147,13 @@ impl Store for MemoryStore {
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {
         let mut tables = self.db.tables();
         reports.iter().for_each(|report| tables.report(report));
+        Ok(())
+    }
+
+    async fn publish_health(&self, lease: LeaseId, note: &HealthNote) -> Result<(), Error> {
+        let mut tables = self.db.tables();
+        tables.leases.entry(lease).and_modify(|lease| lease.health = note.clone());
+        tables.announce(Change::Members);
         Ok(())
     }
 

@@ -11,10 +11,9 @@ use super::fence::Lock;
 use super::listing::Change;
 use super::mail::MailTables;
 use super::offers::OpenedOffer;
-use super::reports::Sickness;
 use super::{Entry, Holding, Step};
 use crate::model::{Details, LeaseId, Row, RowId, StopReason, Token, has_labels, in_chain};
-use crate::store::{Arrival, Candidate, Grant, Notification, Offer, Record, Standing};
+use crate::store::{Arrival, Candidate, Grant, HealthNote, Notification, Offer, Record, Standing};
 
 /// A row's kind and key.
 pub(super) type Name = (Arc<str>, Arc<str>);
@@ -95,8 +94,7 @@ pub(super) struct StoredLease {
     pub(super) claims: BTreeSet<Token>,
     /// By kind, how many claims, releases and offers it has been part of.
     pub(super) changes: BTreeMap<Arc<str>, u64>,
-    /// The kinds that it is sick in.
-    pub(super) sick: BTreeMap<Arc<str>, Sickness>,
+    pub(super) health: HealthNote,
 }
 
 #[derive(Clone)]
@@ -104,7 +102,6 @@ pub(super) struct StoredClaim {
     pub(super) holding: Holding,
     pub(super) weight: u32,
     pub(super) arrival: Arrival,
-    pub(super) made_while_sick: bool,
     /// The member that a `Move` has named.
     pub(super) move_to: Option<LeaseId>,
     pub(super) offer: Option<Offer>,
@@ -180,7 +177,7 @@ impl Tables {
             manager: None,
             claims: BTreeSet::new(),
             changes: BTreeMap::new(),
-            sick: BTreeMap::new(),
+            health: HealthNote::default(),
         };
         self.leases.insert(id, lease);
         Grant { id, tag: format!("lease {}", id.0) }

@@ -1,8 +1,8 @@
 //! The replicas that rows are spread over, as each of them sees the others.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::model::{Labels, LeaseId};
 
@@ -29,6 +29,8 @@ pub struct Member {
     pub loads: BTreeMap<String, Load>,
     /// How many of its offers to others have been neither taken nor left to lapse.
     pub open_offers: u64,
+    /// What it last [published](super::Store::publish_health).
+    pub health: HealthNote,
 }
 
 /// What a member has of one kind. A row that is on offer counts for its recipient, not its holder.
@@ -44,20 +46,27 @@ pub struct Load {
     pub slots: u64,
     /// Rises with every claim, release and offer that it is part of, but not with a changed weight.
     pub changes: u64,
-    /// Whether the kind works there.
-    pub health: KindHealth,
 }
 
-/// A member is sick in a kind when rows have failed there and then worked elsewhere.
-///
-/// Its first trial is due a minute after it became sick. Any claim that it makes in the kind while
-/// a trial is due is that trial. The next is due once that claim has ended and twice the last wait
-/// has passed since it was made, up to an hour.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
+/// What a member tells the others of how its kinds fare there. A store only keeps it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HealthNote {
+    /// The kinds that it is sick in. The view `replica` shows these.
+    pub sick_in: BTreeSet<String>,
+    /// Those of them in which it is due a trial, for as long as its [`changes`](Load::changes) are
+    /// these. So the first offer of a row ends that, and no second member makes one.
+    pub trial_due_at_changes: BTreeMap<String, u64>,
+    /// About how many passes in a hundred fail there by chance, for the kinds where any do.
+    pub failure_percent: BTreeMap<String, u8>,
+    /// By kind, how many rows kept failing on each other member, and then worked here at once.
+    pub worked_after: BTreeMap<String, BTreeMap<LeaseId, u64>>,
+}
+
+/// Whether a kind works on a member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KindHealth {
     /// Nothing speaks against it.
-    #[default]
     Healthy,
     /// It gets only rows that no other member can take.
     Sick,
@@ -73,6 +82,17 @@ impl Member {
     /// Its load in a kind.
     pub fn load(&self, kind: &str) -> Load {
         self.loads.get(kind).copied().unwrap_or_default()
+    }
+
+    /// Whether a kind works there.
+    pub fn health_in(&self, kind: &str) -> KindHealth {
+        if !self.health.sick_in.contains(kind) {
+            KindHealth::Healthy
+        } else if self.health.trial_due_at_changes.get(kind) == Some(&self.load(kind).changes) {
+            KindHealth::DueForTrial
+        } else {
+            KindHealth::Sick
+        }
     }
 
     /// How much more weight of a kind it can claim now. Rows that others still hold for it do not

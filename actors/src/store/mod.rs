@@ -136,13 +136,11 @@ pub trait Store: MailStore {
     /// Stores reports. One whose claim is gone is ignored, as is a record that a later one has
     /// overtaken, and a run that is stored already.
     ///
-    /// A success shows who is [sick](KindHealth). If it is the first outcome of a claim that arrived
-    /// as `Failing`, and the last error named no retry time, the other leases that the slot failed
-    /// on become sick in its kind. If the reporting lease is sick, it is healthy again, provided
-    /// that it made the claim while sick, or the slot was failing until now.
-    ///
     /// It is called while the pool's other calls are under way, and should not make them wait.
     async fn report(&self, reports: &[Report]) -> Result<(), Error>;
+
+    /// Replaces a lease's [note](Member::health), which is news of the members.
+    async fn publish_health(&self, lease: LeaseId, note: &HealthNote) -> Result<(), Error>;
 
     /// Stores a summary, unless its lease is gone. Unlike the other calls, it is never repeated.
     async fn store_summary(&self, summary: &Summary) -> Result<(), Error>;
@@ -372,8 +370,6 @@ pub struct Claim {
     pub details: Option<Details>,
     /// How the slot came here.
     pub arrival: Arrival,
-    /// Whether the lease is sick in the row's kind, so that the first success must be reported.
-    pub on_trial: bool,
     /// The leases that the slot has left for `Failing` since it last succeeded, in order.
     pub failed_on: Vec<LeaseId>,
     /// The reason, if the lease has offered the row to another.

@@ -34,6 +34,8 @@ pub struct HeldClaim {
     pub(crate) is_regular_tick: AtomicBool,
     /// The pool sets this when the instance has stopped.
     pub(crate) given_up: AtomicBool,
+    /// Whether the replica was sick in the kind, so that the first success must be reported.
+    pub(crate) made_while_sick: bool,
     pub(crate) timings: Timings,
 }
 
@@ -58,6 +60,7 @@ impl HeldClaim {
             busy: AtomicBool::new(false),
             is_regular_tick: AtomicBool::new(false),
             given_up: AtomicBool::new(false),
+            made_while_sick: false,
             timings: Timings::default(),
         }
     }

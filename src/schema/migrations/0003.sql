@@ -4,6 +4,14 @@
 ALTER TABLE lease ALTER version DROP DEFAULT, ADD COLUMN format integer NOT NULL DEFAULT 2;
 ALTER TABLE lease ALTER format DROP DEFAULT, ADD CONSTRAINT live_replica_knows_this_schema CHECK (ended OR format = 3);
 
+ALTER TABLE lease ADD COLUMN health jsonb NOT NULL DEFAULT '{}';
+-- The view reads the table. Dropping the view would lose its grants, so it is blank until it is defined afresh.
+DO $$ BEGIN
+    EXECUTE format('CREATE OR REPLACE VIEW replica %s AS SELECT (NULL::replica).*',
+                   (SELECT 'WITH (' || array_to_string(reloptions, ', ') || ')' FROM pg_class WHERE oid = 'replica'::regclass));
+END $$;
+DROP TABLE IF EXISTS sickness;
+
 ALTER TABLE lease_load DROP COLUMN IF EXISTS plain_slots;
 ALTER TABLE claim_placement DROP COLUMN IF EXISTS has_requires;
 ALTER TABLE offer DROP COLUMN IF EXISTS has_requires;
@@ -68,7 +76,8 @@ DROP FUNCTION IF EXISTS
     _sweep_leases(), _leave(bigint), _rows(bigint, bigint[], bigint, bigint, bigint), _members_by_count(bigint),
     _look(bigint, text, boolean, boolean, bigint), _find_free(bigint, bigint, bigint[], boolean[], jsonb),
     _claim(bigint, bigint, bigint[], boolean[], jsonb), _claims(bigint, bigint, bigint, bigint),
-    _claimable(bigint, bigint[]), _loads();
+    _claimable(bigint, bigint[]), _loads(), _trial_is_due(timestamptz, bigint), _judge_health(jsonb),
+    _claims_page(bigint, bigint, bigint, bigint, bigint, bigint);
 
 -- Schedules.
 ALTER TABLE worker ADD COLUMN earlier_expressions jsonb;

@@ -144,17 +144,12 @@ BEGIN
     ), logged AS (
         INSERT INTO claim_log (token, slot, event, kind, key, replica) SELECT token, slot, 'claimed', kind, key, claimant FROM made
     ), by_kind AS MATERIALIZED (
-        SELECT kind, sum(weight) AS weight, count(*) FILTER (WHERE slot >= 0) AS slots, count(*) AS claims, min(token) AS token
+        SELECT kind, sum(weight) AS weight, count(*) FILTER (WHERE slot >= 0) AS slots, count(*) AS claims
         FROM described WHERE kind <> 'pgfleet.manager' GROUP BY kind
     ), counted AS (
         INSERT INTO lease_load AS l SELECT holder, kind, weight, slots, claims FROM by_kind ORDER BY kind
         ON CONFLICT (lease_id, kind) DO UPDATE
         SET weight = l.weight + excluded.weight, slots = l.slots + excluded.slots, changes = l.changes + excluded.changes
-    ), trial AS (
-        UPDATE sickness s
-        SET trials = trials + 1, trial_token = by_kind.token,
-            next_trial_at = now() + least(interval '2 minutes' * (1 << least(trials, 5)), interval '1 hour')
-        FROM by_kind WHERE s.lease_id = holder AND s.kind = by_kind.kind AND _trial_is_due(s.next_trial_at, s.trial_token)
     )
     SELECT coalesce(min(token), 0), coalesce(max(token), 0) INTO first_token, last_token FROM made;
     -- An attempt on a single row sends no NOTIFY. A larger one does, since it may change which free
@@ -198,7 +193,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _claims_page(
     holder bigint, first_token bigint, last_token bigint, known bigint, most bigint, most_bytes bigint
 ) RETURNS TABLE (
-    token bigint, worker_id bigint, slot bigint, weight integer, arrival text, offered text, on_trial boolean,
+    token bigint, worker_id bigint, slot bigint, weight integer, arrival text, offered text,
     failures bigint, only_builds boolean, failed_on bigint[], since_run bigint, retry_in bigint, woken text,
     has_mail boolean, poll_rate bigint, config text, move_to bigint
 )
@@ -206,7 +201,6 @@ LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     mark text := pg_current_snapshot() || '@' || _server_run();
-    sick_in text[] := ARRAY(SELECT s.kind FROM sickness s WHERE s.lease_id = holder);
     -- These tables are often empty, and then need no look-up for each claim.
     any_placed boolean := EXISTS (SELECT FROM claim_placement p WHERE p.token BETWEEN first_token AND last_token);
     any_offered boolean := EXISTS (SELECT FROM offer o WHERE o.token BETWEEN first_token AND last_token);
@@ -215,11 +209,11 @@ DECLARE
     any_fired boolean := (SELECT min(f.worker_id) FROM fire_request f) IS NOT NULL;
     any_mailed boolean := (SELECT min(s.worker_id) FROM stored_mail s) IS NOT NULL;
 BEGIN
-    FOR token, worker_id, slot, weight, arrival, offered, on_trial, failures, only_builds, failed_on, since_run, retry_in,
+    FOR token, worker_id, slot, weight, arrival, offered, failures, only_builds, failed_on, since_run, retry_in,
         woken, has_mail, poll_rate, config, move_to
     IN
         SELECT c.token, c.worker_id, c.slot, coalesce(p.weight, 1), p.arrival,
-               CASE WHEN any_offered THEN (SELECT o.reason FROM offer o WHERE o.token = c.token) END, c.kind = ANY (sick_in),
+               CASE WHEN any_offered THEN (SELECT o.reason FROM offer o WHERE o.token = c.token) END,
                coalesce(t.failures, 0), t.only_builds IS TRUE, coalesce(t.failed_on, '{}'),
                _micros(statement_timestamp() - t.last_run_at), _micros(t.retry_at - statement_timestamp()),
                -- A requested firing counts as a wake, since an earlier holder may have answered only the wake.

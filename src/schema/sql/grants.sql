@@ -38,7 +38,7 @@ GRANT EXECUTE ON FUNCTION
     -- sessions.sql
     _session_key, _session_is_open, _renew_on_session, _sessions, _end_abandoned,
     -- placement.sql
-    _offer_counts, _trial_is_due, _loads, _members, _reweigh, _holders, _recipients, _has_row, _offer,
+    _offer_counts, _publish_health, _loads, _members, _reweigh, _holders, _recipients, _has_row, _offer,
     move(text, text, text),
     -- claims.sql
     _claimable, _may_claim, _unfilled, _vacancies, _admit, _make_claims, _claim_picks, _claims_page, _raise_epoch, _standing,
@@ -46,7 +46,7 @@ GRANT EXECUTE ON FUNCTION
     -- runs.sql
     _last_successes, _store_runs, _store_summary, _sweep_runs,
     -- reports.sql
-    _judge_health, _report, _release,
+    _report, _release,
     -- fence.sql
     _claim_of, _changed_here, _is_named, _refuse_unnamed, _refused_lately, _note_refusal, _hold, _settle,
     -- checkpoints.sql

@@ -196,7 +196,6 @@ BEGIN
     ELSE
         DELETE FROM lease WHERE id = holder;
         DELETE FROM lease_load WHERE lease_id = holder;
-        DELETE FROM sickness WHERE lease_id = holder;
         DELETE FROM offer WHERE from_lease = holder AND expires_at IS NULL;
         DELETE FROM drain_request WHERE lease_id = holder;
     END IF;

@@ -8,10 +8,6 @@
 CREATE OR REPLACE FUNCTION _offer_counts(expires_at timestamptz) RETURNS boolean LANGUAGE sql STABLE
 RETURN expires_at IS NULL OR expires_at > statement_timestamp();
 
-CREATE OR REPLACE FUNCTION _trial_is_due(next_trial_at timestamptz, trial_token bigint) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT next_trial_at <= statement_timestamp() AND NOT EXISTS (SELECT FROM claim WHERE token = trial_token)
-$$;
-
 -- Each lease's load by kind, with a row on offer counted for its recipient. `leaving` is the weight
 -- that it has offered and still holds, and `arriving` the weight that others still hold for it.
 CREATE OR REPLACE FUNCTION _loads() RETURNS TABLE (
@@ -44,19 +40,22 @@ BEGIN
         WITH loads AS MATERIALIZED (
             SELECT lease_id, sum(offers_made) AS open_offers, json_object_agg(kind, json_build_object(
                        'weight', weight, 'leaving', leaving, 'arriving', arriving,
-                       'slots', slots, 'changes', changes,
-                       'health', coalesce((
-                           SELECT CASE WHEN offers_received = 0 AND _trial_is_due(next_trial_at, trial_token)
-                                       THEN 'due_for_trial' ELSE 'sick' END
-                           FROM sickness s WHERE s.lease_id = l.lease_id AND s.kind = l.kind), 'healthy'))) AS by_kind
+                       'slots', slots, 'changes', changes)) AS by_kind
             FROM _loads() l GROUP BY lease_id
         )
         SELECT coalesce(json_agg(json_build_object(
                    'lease', l.id, 'renewals', l.renewals, 'scope', l.scope, 'labels', l.labels, 'size', l.size,
-                   'kinds', l.kinds, 'pinned', l.pinned, 'ceilings', l.ceilings,
+                   'kinds', l.kinds, 'pinned', l.pinned, 'ceilings', l.ceilings, 'health', l.health,
                    'loads', coalesce(loads.by_kind, '{}'), 'open_offers', coalesce(loads.open_offers, 0)) ORDER BY l.id), '[]')
         FROM lease l LEFT JOIN loads ON loads.lease_id = l.id WHERE l.id = ANY (ARRAY(SELECT _member_ids())));
 END $$;
+
+-- Keeps what a replica tells the others of how its kinds fare there.
+CREATE OR REPLACE FUNCTION _publish_health(holder bigint, health jsonb) RETURNS void
+LANGUAGE sql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
+    UPDATE lease SET health = $2 WHERE id = holder;
+    INSERT INTO change (what) VALUES ('members');
+$$;
 
 -- Makes the lease's claims on these rows count with the weight that the rows have
 -- now. The holder calls this, since a trigger would keep its load locked while the app's transaction is open.
@@ -204,14 +203,13 @@ BEGIN
                _is_eligible(r.kinds, r.scope, r.labels, w.kind, w.scope, w.requires) AS is_eligible,
                w.kind = ANY (r.kinds) AS runs_kind, _in_chain(r.scope, w.scope) AS is_in_chain,
                ARRAY(SELECT to_json(needed.key || '=' || needed.value)::text FROM jsonb_each_text(w.requires) needed
-                     WHERE r.labels ->> needed.key IS DISTINCT FROM needed.value ORDER BY needed.key) AS missing_labels,
-               EXISTS (SELECT FROM sickness s WHERE s.lease_id = r.id AND s.kind = w.kind) AS is_sick
+                     WHERE r.labels ->> needed.key IS DISTINCT FROM needed.value ORDER BY needed.key) AS missing_labels
         FROM _recipients(w.kind) r,
         LATERAL (SELECT coalesce(sum(q.weight), 0) AS weight FROM move_request q WHERE q.to_lease = r.id AND q.kind = w.kind) asked
         WHERE r.name = coalesce($3, r.name) AND NOT _has_row(r.id, w.id)
     ) candidates
     -- If none is eligible, the one that comes nearest gives the reason.
-    ORDER BY is_eligible DESC, runs_kind DESC, is_in_chain DESC, cardinality(missing_labels), has_room DESC, is_sick, load, id
+    ORDER BY is_eligible DESC, runs_kind DESC, is_in_chain DESC, cardinality(missing_labels), has_room DESC, load, id
     LIMIT 1;
     why_not_eligible := CASE
         WHEN NOT best.runs_kind THEN 'does not run the row''s kind'

@@ -1,40 +1,5 @@
 -- What a holder stores of its passes, and its releases.
 
--- Learns from the successes among `reports` which replicas are sick, before the reports are stored.
-CREATE OR REPLACE FUNCTION _judge_health(reports jsonb) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-DECLARE
-    any_changed boolean;
-BEGIN
-    -- A row that works at its first try here shows that the fault was with the replicas that it left.
-    -- Not so if it was told to wait, as then time may have been the cure.
-    INSERT INTO sickness (lease_id, kind)
-    SELECT DISTINCT left_lease, c.kind
-    FROM jsonb_to_recordset(reports) AS r (token bigint, failures bigint, error text),
-    LATERAL (SELECT token FROM claim_placement WHERE token = r.token AND arrival = 'failing' OFFSET 0) p,
-    LATERAL (SELECT * FROM claim WHERE token = p.token OFFSET 0) c,
-    LATERAL (SELECT * FROM track_record WHERE worker_id = c.worker_id AND slot = c.slot OFFSET 0) t,
-    unnest(t.failed_on) AS left_lease
-    WHERE r.failures = 0 AND r.error IS NULL AND t.token < r.token AND t.retry_at IS NULL AND left_lease <> c.lease_id
-      AND (SELECT true FROM lease WHERE id = left_lease)
-    ORDER BY 1, 2
-    ON CONFLICT DO NOTHING;
-    any_changed := FOUND;
-
-    -- A sick replica is healthy again when a new claim works there, or a failing row recovers there.
-    IF EXISTS (SELECT FROM sickness) THEN
-        DELETE FROM sickness WHERE ctid = ANY (ARRAY(
-            SELECT s.ctid
-            FROM jsonb_to_recordset(reports) AS r (token bigint, sequence bigint, failures bigint),
-            LATERAL (SELECT * FROM claim WHERE token = r.token OFFSET 0) c,
-            LATERAL (SELECT ctid, since FROM sickness WHERE lease_id = c.lease_id AND kind = c.kind OFFSET 0) s
-            LEFT JOIN LATERAL (SELECT * FROM track_record WHERE worker_id = c.worker_id AND slot = c.slot OFFSET 0) t ON true
-            WHERE r.failures = 0 AND ((r.token, r.sequence) > (t.token, t.sequence)) IS NOT FALSE
-              AND (c.claimed_at >= s.since OR t.failures > 0)));
-        any_changed := any_changed OR FOUND;
-    END IF;
-    INSERT INTO change (what) SELECT 'members' WHERE any_changed;
-END $$;
-
 -- Times are in microseconds from now. A NULL keeps what is stored, except for `retry_in` and
 -- `next_tick_in`. It hardly waits for a lock, since a release waits for it.
 CREATE OR REPLACE FUNCTION _report(reports jsonb) RETURNS void
@@ -45,7 +10,6 @@ DECLARE
     -- How many answered wakes to delete for each row. Tidying merges the rest of a backlog into one.
     most integer := ceil(50000.0 / greatest(jsonb_array_length(reports), 1));
 BEGIN
-    PERFORM _judge_health(reports);
     INSERT INTO track_record AS t
     SELECT c.worker_id, c.slot, r.token, r.sequence, r.failures, CASE WHEN r.failures > 0 THEN now() END,
            CASE WHEN r.error IS NOT NULL THEN now() END, _from_now(-r.since_run), _from_now(r.retry_in), r.error,

@@ -190,6 +190,8 @@ CREATE TABLE lease (
     end_reason  text,
     -- The version of the schema that the replica's library knows. No other can take a lease.
     format      integer NOT NULL,
+    -- What it tells the other replicas of how its kinds fare there.
+    health      jsonb NOT NULL DEFAULT '{}',
     CONSTRAINT live_replica_knows_this_schema CHECK (ended OR format = 3)
 );
 
@@ -365,18 +367,6 @@ CREATE TABLE move_request (
 );
 ALTER TABLE move_request REPLICA IDENTITY FULL;
 CREATE INDEX move_request_token_idx ON move_request (token);
-
--- The kinds whose rows have failed on a replica and then worked elsewhere.
-CREATE TABLE sickness (
-    lease_id      bigint NOT NULL,
-    kind          text COLLATE "C" NOT NULL,
-    since         timestamptz NOT NULL DEFAULT now(),
-    trials        integer NOT NULL DEFAULT 0,
-    -- The next trial waits for this time, and for the end of the last trial's claim.
-    next_trial_at timestamptz NOT NULL DEFAULT now() + interval '1 minute',
-    trial_token   bigint,
-    PRIMARY KEY (lease_id, kind)
-);
 
 CREATE TABLE saved_checkpoint (
     worker_id bigint NOT NULL,

@@ -132,8 +132,6 @@ BEGIN
     DELETE FROM move_request WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM move_request m WHERE (SELECT true FROM claim WHERE token = m.token) IS NULL
         LIMIT most FOR UPDATE SKIP LOCKED));
-    DELETE FROM sickness WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM sickness WHERE (SELECT true FROM lease WHERE id = lease_id) IS NULL LIMIT most FOR UPDATE SKIP LOCKED));
 END $$;
 
 -- It runs as its owner, as replicas may not change the settings.

@@ -10,7 +10,7 @@ SELECT l.id, l.name, l.scope, l.kinds,
        l.started_at, l.expires_at - l.ttl AS renewed_at, l.expires_at, l.version,
        l.labels, l.size AS relative_size, coalesce(carried.weight, '{}') AS weight, coalesce(carried.load, '{}') AS load,
        l.ceilings AS max_weight,
-       ARRAY(SELECT s.kind::text FROM sickness s WHERE s.lease_id = l.id AND _is_live(l) ORDER BY s.kind) AS sick_in,
+       ARRAY(SELECT jsonb_array_elements_text(l.health -> 'sick_in') WHERE _is_live(l)) AS sick_in,
        l.crash_grace
 FROM lease l
 LEFT JOIN LATERAL (

@@ -3,7 +3,7 @@
 use super::{Backend, Client, KIND, OTHER, candidate, clients, labels};
 use crate::messages::Declare;
 use crate::model::Target;
-use crate::store::{Candidate, Load, Member, Vacancy};
+use crate::store::{Candidate, HealthNote, Load, Member, Vacancy};
 
 /// Each lease is told of the others' scopes, labels, sizes and ceilings.
 pub async fn a_member_is_listed_as_it_joined(backend: &impl Backend) {
@@ -18,6 +18,21 @@ pub async fn a_member_is_listed_as_it_joined(backend: &impl Backend) {
         listed,
         Member { lease, scope, labels, size, kinds, pinned, ceilings, ..Member::default() }
     );
+}
+
+/// The store makes nothing of it.
+pub async fn a_note_of_health_is_news_and_is_listed_as_it_was_published(backend: &impl Backend) {
+    let [a, mut b] = clients(backend).await;
+    let note = HealthNote {
+        sick_in: [KIND.into()].into(),
+        trial_due_at_changes: [(KIND.into(), 1 << 60)].into(),
+        failure_percent: [(OTHER.into(), 5)].into(),
+        worked_after: [(OTHER.into(), [(b.lease, 2)].into())].into(),
+    };
+    b.list().await;
+    a.store.publish_health(a.lease, &note).await.unwrap();
+    let members = b.list().await.members.expect("it is news");
+    assert_eq!([&members[0].health, &members[1].health], [&note, &HealthNote::default()]);
 }
 
 /// The listing has the row all the same, so that a holder learns that it must stop.

@@ -14,7 +14,6 @@ pub mod mail;
 pub mod offers;
 pub mod reports;
 pub mod sessions;
-pub mod sickness;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -102,6 +101,7 @@ macro_rules! store_contract {
             the_next_holder_of_a_slot_inherits_its_past
             a_record_keeps_the_last_run_unless_it_names_one
             a_late_or_overtaken_report_is_ignored
+            a_slot_remembers_where_it_failed_until_it_succeeds
             nothing_is_inherited_by_a_new_life_or_without_a_limit
             a_wake_stands_until_a_report_covers_it
             a_listing_gives_the_mark_that_covers_its_wakes
@@ -120,6 +120,7 @@ macro_rules! store_contract {
         );
         $crate::store_contract!(#[$test] $backend, loads:
             a_member_is_listed_as_it_joined
+            a_note_of_health_is_news_and_is_listed_as_it_was_published
             a_row_is_claimed_only_with_every_label_that_it_requires
             a_row_that_stops_suiting_during_an_attempt_is_not_claimed
             a_vacancy_names_the_holders_and_counts_the_open_slots
@@ -148,13 +149,6 @@ macro_rules! store_contract {
             an_answer_waits_until_its_asker_confirms_it
             an_ask_that_has_lapsed_is_not_read_but_can_be_answered
             a_notification_of_mail_names_whom_it_is_for
-        );
-        $crate::store_contract!(#[$test] $backend, sickness:
-            a_success_elsewhere_shows_who_is_sick
-            a_success_that_may_have_another_cause_blames_nobody
-            a_slot_that_is_not_failing_when_it_leaves_has_failed_nowhere
-            a_sick_member_recovers_by_a_new_claim_or_a_failing_row
-            a_move_without_a_name_prefers_a_healthy_member
         );
     };
     (#[$test:meta] $backend:ty, $topic:ident: $($rule:ident)+) => {

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Backend, Client, HOUR, KIND};
+use super::{Backend, Client, HOUR, KIND, clients};
 use crate::messages::{Remove, Wake};
+use crate::model::StopReason;
 use crate::model::Target;
-use crate::store::{Claim, Mark, Past, Record, Report};
+use crate::store::{Arrival, Claim, Mark, Past, Record, Report};
 
 /// More than any test takes between two calls.
 const SLACK: Duration = Duration::from_secs(60);
@@ -154,4 +155,19 @@ pub async fn a_claim_on_a_row_with_no_limit_has_a_record_of_its_own(backend: &im
     client.record(&client.claim(row).await, 1, failed(4)).await;
     assert_eq!(client.claims().await[0].past.failures, 4);
     assert_eq!(peer.claim(row).await.past, Past::default());
+}
+
+/// It has not failed on a holder whose last pass succeeded while it was being stopped.
+pub async fn a_slot_remembers_where_it_failed_until_it_succeeds(backend: &impl Backend) {
+    let [a, b, c] = clients(backend).await;
+    let row = a.declare("a", 1).await;
+    let mut claim = a.claim(row).await;
+    let tries =
+        [(&a, 3, &b, vec![a.lease]), (&b, 4, &c, vec![a.lease, b.lease]), (&c, 0, &a, vec![])];
+    for (from, failures, to, failed_on) in tries {
+        from.record(&claim, 1, failed(failures)).await;
+        from.give(&claim, to, StopReason::Failing).await;
+        claim = to.claim(row).await;
+        assert_eq!((claim.arrival, &claim.failed_on), (Arrival::Failing, &failed_on));
+    }
 }

@@ -3,6 +3,7 @@
 //! `--nocapture` prints the figures that the tests measure.
 
 mod ceilings;
+mod chance;
 mod labels;
 mod moves;
 mod sickness;
@@ -26,6 +27,12 @@ fn declare(w: &World, keys: Range<u32>, shape: impl Fn(Declare, u32) -> Declare)
 fn counts<const N: usize>(w: &World, names: [&str; N]) -> [usize; N] {
     let spread = w.spread(KIND);
     names.map(|name| spread.get(name).copied().unwrap_or(0))
+}
+
+/// The names of the replicas that are sick.
+fn sick(w: &World) -> Vec<String> {
+    let sick = w.db.members().into_iter().filter(|member| member.health.sick_in.contains(KIND));
+    sick.filter_map(|member| w.db.name_of(member.lease)).collect()
 }
 
 fn sorted<const N: usize>(mut counts: [usize; N]) -> [usize; N] {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pgfleet_actors::RetryAfter;
+use pgfleet_actors::messages::Remove;
 use pgfleet_actors::sim::Step;
-use pgfleet_actors::store::KindHealth;
 use pgfleet_actors::worker::WorkerContext;
 
 use super::*;
@@ -29,12 +29,6 @@ fn break_on(w: &World, bad: &'static str, in_constructor: bool) -> Arc<AtomicBoo
         w.app.on_tick(script)
     }
     mended
-}
-
-fn sick(w: &World) -> Vec<String> {
-    let members = w.db.members().into_iter();
-    let sick = members.filter(|member| member.load(KIND).health != KindHealth::Healthy);
-    sick.filter_map(|member| w.db.name_of(member.lease)).collect()
 }
 
 /// A fleet in which `c` has just been dealt a third of 30 rows, which will fail there.
@@ -150,7 +144,7 @@ fn an_outage_of_a_shared_service_moves_no_row_more_than_twice_and_blames_nobody(
 }
 
 #[test]
-fn a_retry_time_that_an_error_named_holds_on_the_next_replica() {
+fn a_retry_time_that_an_error_named_moves_nothing() {
     world(async |w| {
         w.app.on_tick(async |_, nth| match nth {
             0..3 => Err(RetryAfter::new(secs(40), "too many requests").into()),
@@ -161,7 +155,7 @@ fn a_retry_time_that_an_error_named_holds_on_the_next_replica() {
         w.apply(row("x"));
         sleep(secs(200)).await;
         assert!(gaps(&w.app.ticks("x"))[..3].iter().all(|gap| *gap >= 40.0));
-        assert_eq!((w.moves(began).len(), sick(w)), (2, vec![]));
+        assert_eq!((w.moves(began).len(), sick(w)), (1, vec![]));
     });
 }
 
@@ -207,7 +201,9 @@ fn a_row_that_fails_is_the_trial_of_a_sick_replica_and_comes_back_if_that_fails_
         world(async |w| {
             break_on(w, "a", false);
             let _fleet = steady(w, ["a", "b"], Options::default()).await;
-            declare(w, 0..1, |row, _| row.poll_rate(secs(1)));
+            declare(w, 0..4, |row, _| row.poll_rate(secs(1)));
+            until("it is sick", secs(30), || sick(w) == ["a"]).await;
+            (1..4).for_each(|n| w.apply(Remove::new(KIND, n.to_string())));
             sleep(secs(120)).await;
             assert_eq!((w.holders("0"), sick(w)), (vec!["b".into()], vec!["a".into()]));
 

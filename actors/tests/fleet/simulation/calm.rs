@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use pgfleet_actors::messages::Declare;
 use pgfleet_actors::model::{MANAGER_KIND, Target};
-use pgfleet_actors::store::KindHealth;
 use pgfleet_actors::{Health, ReplicaState};
 use tokio::time::{Instant, sleep_until};
 
@@ -138,10 +137,8 @@ impl Fleet<'_> {
         let kinds: BTreeSet<_> = claims.iter().map(|claim| &*claim.kind).collect();
         // A sick replica gets no share until its trial.
         let members = self.w.db.members();
-        let loads = members.iter().flat_map(|member| &member.loads);
-        let is_sick = |kind: &str| {
-            loads.clone().any(|(own, load)| **own == *kind && load.health != KindHealth::Healthy)
-        };
+        let is_sick =
+            |kind: &str| members.iter().any(|member| member.health.sick_in.contains(kind));
         for &kind in kinds.iter().filter(|&&kind| kind != PINNED && !is_sick(kind)) {
             is_even(kind, &|own| own == kind).map_err(|why| format!("{why} for {kind}"))?;
         }

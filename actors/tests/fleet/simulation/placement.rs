@@ -6,7 +6,7 @@ use std::time::Duration;
 use pgfleet_actors::messages::{Declare, Move};
 use pgfleet_actors::model::{Labels, Row};
 use pgfleet_actors::sim::Holding;
-use pgfleet_actors::store::{Arrival, KindHealth, Member};
+use pgfleet_actors::store::{Arrival, Member};
 use pgfleet_actors::{Error, Kind};
 use tokio::time::Instant;
 
@@ -151,8 +151,7 @@ impl Fleet<'_> {
     /// row that has just had its first success since it was tried elsewhere. That success may
     /// have come just before the rest, if a row `awaited_success` when the faults ended.
     pub async fn stays_settled(&mut self, rest: Duration, awaited_success: bool) {
-        let is_sick =
-            |member: &Member| member.loads.values().any(|load| load.health != KindHealth::Healthy);
+        let is_sick = |member: &Member| !member.health.sick_in.is_empty();
         let may_move = awaited_success
             || self.w.db.members().iter().any(is_sick)
             || self.tried_elsewhere().next().is_some();

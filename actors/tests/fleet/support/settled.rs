@@ -63,7 +63,7 @@ impl World {
                 if after < high.max(low)
                     && (slack == Slack::None || 20 * high >= 11 * (high + low))
                     && is_eligible(row, &taker.kinds, &taker.scope, &taker.labels)
-                    && taker.load(kind).health == KindHealth::Healthy
+                    && taker.health_in(kind) == KindHealth::Healthy
                     && taker.ceilings.get(kind).is_none_or(|&ceiling| taken + weight <= ceiling)
                     && !claims.iter().any(|(own, _)| (own.row, own.lease) == (row.id, taker.lease))
                 {

@@ -44,6 +44,7 @@ pub enum Call {
     Holders,
     Offer,
     Report,
+    PublishHealth,
     Summary,
     Release,
     Apply,
@@ -107,6 +108,8 @@ pub struct Link {
     process: Arc<Process>,
     /// The most bytes of errors in one batch of reports.
     largest_report: Cell<usize>,
+    /// How many rows it has asked about, to find the free ones.
+    pub looked_up: Cell<usize>,
     /// The runs and the summaries of the calls that went through.
     pub runs: RefCell<Vec<Run>>,
     pub summaries: RefCell<Vec<Summary>>,
@@ -150,6 +153,7 @@ impl Link {
             app,
             process,
             largest_report,
+            looked_up: Cell::new(0),
             runs: RefCell::default(),
             summaries: RefCell::default(),
             resynced,

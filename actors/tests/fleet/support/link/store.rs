@@ -9,7 +9,7 @@ use pgfleet_actors::Error;
 use pgfleet_actors::model::{LeaseId, RowId, StopReason, Token};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, Listing, Notification,
+    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, HealthNote, Listing, Notification,
     ObserverConnection, Offered, Offers, Report, Request, Run, Session, SessionStates, Standing,
     Store, Summary, Versions,
 };
@@ -78,6 +78,7 @@ impl Store for Link {
     }
 
     async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error> {
+        self.looked_up.update(|so_far| so_far + rows.len());
         let rows = rows.to_vec();
         self.send(Call::FindFree, async move |store| store.find_free(lease, epoch, &rows).await)
             .await
@@ -163,6 +164,12 @@ impl Store for Link {
         self.send(Call::Report, async move |store| store.report(&sent).await).await?;
         self.runs.borrow_mut().extend(runs().cloned());
         Ok(())
+    }
+
+    async fn publish_health(&self, lease: LeaseId, note: &HealthNote) -> Result<(), Error> {
+        let note = note.clone();
+        self.send(Call::PublishHealth, async move |store| store.publish_health(lease, &note).await)
+            .await
     }
 
     async fn store_summary(&self, summary: &Summary) -> Result<(), Error> {
