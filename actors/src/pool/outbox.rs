@@ -27,6 +27,8 @@ pub(super) struct Outbox {
     reports: BTreeMap<Token, Box<Report>>,
     sequence: i64,
     next_report: Option<Instant>,
+    /// The token from which the next batch of reports goes on.
+    next_turn: Option<Token>,
     releases: BTreeMap<(RowId, Token), StopReason>,
     locked: BTreeMap<(RowId, Token), StopReason>,
     unlock_at: Option<Instant>,
@@ -126,15 +128,17 @@ impl Outbox {
         }
     }
 
-    /// The next reports to store, oldest first, if it is time.
+    /// The next reports to store, if it is time. The claims take turns in the order of their tokens,
+    /// so none is starved, and a batch costs the same however many wait.
     pub(super) fn reports(&self, now: Instant, most: usize) -> Vec<Report> {
         if self.next_report.is_some_and(|at| now < at) {
             return Vec::new();
         }
-        let mut reports: Vec<_> = self.reports.values().map(Box::as_ref).collect();
-        reports.sort_unstable_by_key(|report| report.sequence);
+        let first = self.next_turn.unwrap_or(Token(i64::MIN));
+        let in_turn = self.reports.range(first..).chain(self.reports.range(..first));
         let mut fits = fits_in_batch();
-        reports.into_iter().take(most).take_while(|report| fits(Some(report))).cloned().collect()
+        let reports = in_turn.take(most).map(|(_, report)| report.as_ref());
+        reports.take_while(|report| fits(Some(report))).cloned().collect()
     }
 
     pub(super) fn reported(&mut self, reports: &[Report], now: Instant) {
@@ -146,6 +150,7 @@ impl Outbox {
                 _ => drop(self.reports.remove(&sent.token)),
             }
         }
+        self.next_turn = reports.last().map(|last| Token(last.token.0.saturating_add(1)));
         self.next_report = Some(now + REPORT_GAP);
     }
 
@@ -182,6 +187,18 @@ mod tests {
         outbox.reported(&sent, now);
         assert_eq!(outbox.reports(now, 10), []);
         assert_eq!(outbox.reports(now + REPORT_GAP, 10)[0].record, record(0, Some("boom")));
+    }
+
+    #[test]
+    fn claims_that_keep_reporting_do_not_starve_the_others() {
+        let (mut outbox, now) = (Outbox::default(), Instant::now());
+        let batches = [0, 1, 2].map(|round| {
+            (1..=3).for_each(|token| outbox.report(Token(token), record(1, None), None, vec![]));
+            let sent = outbox.reports(now + REPORT_GAP * round, 2);
+            outbox.reported(&sent, now + REPORT_GAP * round);
+            Vec::from_iter(sent.iter().map(|report| report.token.0))
+        });
+        assert_eq!(batches, [[1, 2], [3, 1], [2, 3]]);
     }
 
     #[test]
