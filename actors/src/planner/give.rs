@@ -12,6 +12,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::load_table::{LoadTable, Ratio};
+use super::turns::take_turns;
 use super::{Profile, View};
 use crate::model::{LeaseId, RowId, StopReason};
 use crate::store::{KindHealth, Offer};
@@ -45,6 +46,7 @@ pub(crate) struct Terms<'a> {
 
 pub(crate) struct Plan<'a> {
     table: LoadTable<'a>,
+    /// How many more rows it may give for balance.
     most: usize,
     pub(crate) offers: Vec<Offer>,
     /// Whether it left a move unmade, because a more loaded member should give first.
@@ -64,6 +66,8 @@ struct OwnRowGroup {
     /// The eligible members that hold them too.
     holders: Vec<usize>,
     rows: Vec<RowId>,
+    /// How many of them each member is to have, this replica included.
+    parts: Vec<u64>,
 }
 
 impl OwnRowGroup {
@@ -73,7 +77,7 @@ impl OwnRowGroup {
 }
 
 impl<'a> Plan<'a> {
-    /// A plan of at most `most` offers. `None` if this replica is not among the members.
+    /// A plan that gives at most `most` rows for balance. `None` if this replica is not among the members.
     pub(crate) fn new(view: View<'a>, most: usize) -> Option<Self> {
         Some(Self { table: LoadTable::new(view)?, most, offers: Vec::new(), held_back: false })
     }
@@ -108,7 +112,11 @@ impl<'a> Plan<'a> {
             false => self.lightest_healthy(column, weight, &recipients),
         };
         let to = self.lightest_healthy(column, weight, &untried).or_else(fallback);
-        to.inspect(|&to| self.offer(row.id, column, to, weight, StopReason::Failing)).is_some()
+        let Some(to) = to else { return false };
+        self.table.hand_over(column, to, weight);
+        let to = self.table.view.members[to].lease;
+        self.offers.push(Offer { row: row.id, to, reason: StopReason::Failing });
+        true
     }
 
     /// Offers rows until no move of one of `rows` is worth making, or the plan is full.
@@ -121,6 +129,16 @@ impl<'a> Plan<'a> {
         }
         if !self.held_back && terms.only_reweighed.len() < kinds.len() {
             self.even_totals(&mut groups, terms.has_waited);
+        }
+        let (me, members) = (self.table.me, self.table.view.members);
+        for group in groups.iter().filter(|group| group.parts[me] < group.rows.len() as u64) {
+            let given = group.rows.iter().zip(take_turns(&group.parts)).filter(|&(_, to)| to != me);
+            let reason = StopReason::Rebalance;
+            self.offers.extend(given.map(|(&row, to)| Offer {
+                row,
+                to: members[to].lease,
+                reason,
+            }));
         }
     }
 
@@ -157,6 +175,7 @@ impl<'a> Plan<'a> {
                     .filter(|&member| self.holds(member, row))
                     .collect(),
                 rows,
+                parts: vec![0; self.table.view.members.len()],
             })
         });
         let mut groups: Vec<_> = groups.collect();
@@ -169,23 +188,22 @@ impl<'a> Plan<'a> {
             }
             alike
         });
+        for group in &mut groups {
+            group.rows.sort_unstable();
+            group.parts[self.table.me] = group.rows.len() as u64;
+        }
         groups
     }
 
-    fn is_full(&self) -> bool {
-        self.offers.len() >= self.most
-    }
-
-    fn offer(&mut self, row: RowId, column: usize, to: usize, weight: u64, reason: StopReason) {
-        self.table.hand_over(column, to, weight);
-        self.offers.push(Offer { row, to: self.table.view.members[to].lease, reason });
-    }
-
-    /// Offers one of the group's rows. Returns `false` if it has none, or the plan is full.
+    /// Gives one of the group's rows. Returns `false` if it has none left, or the plan is full.
     fn give(&mut self, group: &mut OwnRowGroup, to: usize) -> bool {
-        let row = if self.is_full() { None } else { group.rows.pop() };
-        let Some(row) = row else { return false };
-        self.offer(row, group.column, to, group.weight.0, StopReason::Rebalance);
+        if self.most == 0 || group.parts[self.table.me] == 0 {
+            return false;
+        }
+        self.most -= 1;
+        group.parts[self.table.me] -= 1;
+        group.parts[to] += 1;
+        self.table.hand_over(group.column, to, group.weight.0);
         true
     }
 
@@ -217,15 +235,14 @@ impl<'a> Plan<'a> {
         (members.into_iter().collect(), mean)
     }
 
-    fn is_highest(&self, peers_and_mean_load: &[usize], measure: impl Fn(usize) -> Ratio) -> bool {
-        peers_and_mean_load.iter().max_by_key(|&&member| (measure(member), member))
-            == Some(&self.table.me)
+    fn is_highest(&self, peers: &[usize], measure: impl Fn(usize) -> Ratio) -> bool {
+        peers.iter().max_by_key(|&&member| (measure(member), member)) == Some(&self.table.me)
     }
 
     /// Whether moving one of the group's rows to `to` lowers the higher of the two loads.
     fn is_worth_it(&self, group: &OwnRowGroup, to: usize, only_reweighed: bool) -> bool {
         let [own, other] = [self.table.me, to].map(|member| self.table.load(group.column, member));
-        !group.rows.is_empty()
+        group.parts[self.table.me] > 0
             && self.table.cell(group.column, to).room >= group.weight.0
             && other.plus(group.weight.0) < own
             && (!only_reweighed || own.is_well_above(other))
@@ -242,7 +259,7 @@ impl<'a> Plan<'a> {
         if !groups.iter().any(worth_it) {
             return;
         }
-        let (peers_and_mean_load, mean) =
+        let (peers, mean) =
             self.peers_and_mean_load(groups, |member| self.table.load(column, member), has_waited);
         for group in groups.iter_mut() {
             let weight = group.weight.0;
@@ -253,7 +270,7 @@ impl<'a> Plan<'a> {
             {}
         }
         while let Some((place, to)) = self.best_move(groups) {
-            if !self.is_highest(&peers_and_mean_load, |member| self.table.load(column, member)) {
+            if !self.is_highest(&peers, |member| self.table.load(column, member)) {
                 self.held_back = true;
                 break;
             }
@@ -298,7 +315,7 @@ impl<'a> Plan<'a> {
     /// Makes moves that leave the kind as even as it was, and narrow the gap between two totals.
     fn even_totals(&mut self, groups: &mut [OwnRowGroup], has_waited: bool) {
         let me = self.table.me;
-        let (peers_and_mean_load, mean) =
+        let (peers, mean) =
             self.peers_and_mean_load(groups, |member| self.table.total(member), has_waited);
         loop {
             let ties = groups.iter().enumerate().flat_map(|(place, group)| {
@@ -308,9 +325,7 @@ impl<'a> Plan<'a> {
             });
             let Some((total, _, _, place, to)) = ties.min() else { return };
             let within_mean = self.table.total(me).minus(1) >= mean && total.plus(1) <= mean;
-            if !within_mean
-                && !self.is_highest(&peers_and_mean_load, |member| self.table.total(member))
-            {
+            if !within_mean && !self.is_highest(&peers, |member| self.table.total(member)) {
                 self.held_back = true;
                 return;
             }
@@ -324,7 +339,7 @@ impl<'a> Plan<'a> {
         let (table, weight) = (&self.table, group.weight.0);
         let [own, other] = [table.me, to].map(|member| table.cell(group.column, member));
         let [own_total, other_total] = [table.me, to].map(|member| table.total(member));
-        !group.rows.is_empty()
+        group.parts[self.table.me] > 0
             && other.health == KindHealth::Healthy
             && other.room >= weight
             && other.load.plus(weight) == own.load

@@ -8,6 +8,7 @@
 //! | --- | --- |
 //! | [`take`] | Which free rows are this replica's to take |
 //! | [`give`] | Which rows to offer to which member |
+//! | [`turns`] | Which of some like rows those are |
 //! | [`balancer`], [`settle`] | When to look for rows to give up |
 //! | [`health`] | When a failing row leaves, and whether this replica is sick |
 
@@ -17,6 +18,7 @@ pub(crate) mod health;
 mod load_table;
 mod settle;
 pub(crate) mod take;
+mod turns;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

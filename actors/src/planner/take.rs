@@ -5,9 +5,10 @@
 //! that few members can run are dealt first, and then heavy ones before light ones.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::load_table::LoadTable;
+use super::turns::take_turns;
 use super::{Profile, View};
 use crate::model::RowId;
 use crate::store::{KindHealth, Pick, Vacancy};
@@ -79,8 +80,10 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
     choice.picks.push(Pick { count: at_once.len(), rows: at_once });
     let scale = if more_to_come { batches_to_come(&table, &groups) } else { BTreeMap::new() };
     for (group, rows) in groups {
-        let like_them = rows.len() as u64 * scale.get(&group.column).copied().unwrap_or(1);
-        let count = deal(&mut table, &group, like_them).min(rows.len() as u64) as usize;
+        let batches = scale.get(&group.column).copied().unwrap_or(1);
+        let dealt = deal(&mut table, &group, rows.len() as u64 * batches);
+        let count = dealt[me].min(rows.len() as u64) as usize;
+        let rows = if batches == 1 { own_part_first(rows, &dealt, me) } else { rows };
         choice.picks.push(Pick { rows, count });
     }
     choice.picks.retain(|pick| pick.count > 0);
@@ -114,9 +117,9 @@ fn batches_to_come(
     batches
 }
 
-/// Deals the open slots of so many rows, at most one of each to a member, and returns how many this
-/// replica gets. A sick member gets only those that no other can take.
-fn deal(table: &mut LoadTable<'_>, group: &FreeRowGroup, rows: u64) -> u64 {
+/// Deals the open slots of so many rows, at most one of each to a member, and returns how many each
+/// gets. A sick member gets only those that no other can take.
+fn deal(table: &mut LoadTable<'_>, group: &FreeRowGroup, rows: u64) -> Vec<u64> {
     let (column, weight) = (group.column, group.weight.0);
     let mut slots = rows * u64::from(group.open);
     let mut dealt = vec![0; table.view.members.len()];
@@ -138,7 +141,18 @@ fn deal(table: &mut LoadTable<'_>, group: &FreeRowGroup, rows: u64) -> u64 {
             slots -= step;
         }
     }
-    dealt[table.me]
+    dealt
+}
+
+/// Puts the rows that fall to this replica first. The others stand in for any that are taken meanwhile.
+fn own_part_first(mut rows: Vec<RowId>, dealt: &[u64], me: usize) -> Vec<RowId> {
+    rows.sort_unstable();
+    let turns = take_turns(dealt);
+    let own_turns = turns.iter().enumerate().filter(|&(_, &member)| member == me);
+    let own: BTreeSet<_> =
+        own_turns.map(|(turn, _)| rows[turn * rows.len() / turns.len()]).collect();
+    rows.sort_by_key(|row| !own.contains(row));
+    rows
 }
 
 #[cfg(test)]

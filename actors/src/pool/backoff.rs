@@ -13,6 +13,9 @@ use crate::config::retry::pick;
 use crate::model::RowId;
 use crate::store::OFFER_TIME;
 
+/// How many more rows are looked up than would fill a room, in case some have been taken.
+const SPARE_LOOK_UPS: usize = 100;
+
 /// A row's part of the backoff, which [`Rows`] keeps with the row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Wait {
@@ -151,9 +154,19 @@ impl Backoff {
         self.due.extend(self.left.keys().take(most));
     }
 
-    /// Makes due those rows that this replica had no room for, and that now fit.
-    pub(super) fn hasten_too_heavy(&mut self, fits: impl Fn(RowId) -> bool, most: usize) {
-        self.due.extend(self.too_heavy.iter().filter(|&&id| fits(id)).take(most));
+    /// Makes due enough of the rows that this replica had no room for to fill `room` in their kind.
+    pub(super) fn hasten_too_heavy(&mut self, rows: &Rows, kind: &str, room: u64, most: usize) {
+        let weight_if_it_fits = |&id: &RowId| {
+            let row = rows.get(id).filter(|row| &*row.profile.kind == kind)?;
+            Some((id, u64::from(row.weight))).filter(|&(_, weight)| weight <= room)
+        };
+        let fitting: Vec<_> =
+            self.too_heavy.iter().filter_map(weight_if_it_fits).take(most).collect();
+        let Some(lightest) = fitting.iter().map(|&(_, weight)| weight).min() else { return };
+        let wanted = (room / lightest.max(1)).min(most as u64) as usize + SPARE_LOOK_UPS;
+        // Other replicas may have taken whole runs of them, so these are from all over.
+        let spread = fitting.iter().step_by((fitting.len() / wanted).max(1));
+        self.due.extend(spread.take(wanted).map(|&(id, _)| id));
     }
 
     /// Adds to the row's streak and schedules its next attempt. Returns the streak and the wait.

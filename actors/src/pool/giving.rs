@@ -84,14 +84,10 @@ impl Pool {
         }
         let rooms_before = self.rooms();
         let changed = self.giving.balancer.set_members(members);
-        let mut rooms = self.rooms();
-        rooms.retain(|kind, room| *room > 0 && rooms_before.get(kind) != Some(room));
-        if !rooms.is_empty() {
-            let fits = |id| {
-                let row = self.rows.get(id);
-                row.is_some_and(|row| rooms.get(&*row.profile.kind) >= Some(&row.weight.into()))
-            };
-            self.backoff.hasten_too_heavy(fits, BATCH);
+        for (kind, room) in self.rooms() {
+            if room > 0 && rooms_before.get(&kind) != Some(&room) {
+                self.backoff.hasten_too_heavy(&self.rows, &kind, room, BATCH);
+            }
         }
         self.giving.should_plan = true;
         if self.rows.profiles_changed() {

@@ -54,6 +54,22 @@ fn a_waiting_row_is_taken_as_soon_as_there_is_room() {
 }
 
 #[test]
+fn a_freed_slot_costs_the_same_look_ups_however_many_rows_wait() {
+    let [few, many] = [2000, 20_000].map(|waiting| {
+        seeded_world(0, async |w| {
+            declare(w, 0..10 + waiting, |row, _| row);
+            let [a] = steady(w, ["a"], with_ceiling(10)).await;
+            let before = a.link.looked_up.get();
+            w.apply(Remove::new(KIND, &*w.claims()[0].key));
+            sleep(secs(3)).await;
+            assert_eq!(w.claims().len(), 10);
+            a.link.looked_up.get() - before
+        })
+    });
+    assert!(many <= few && few < 500, "{few} and {many} rows were looked up");
+}
+
+#[test]
 fn a_row_that_fits_nowhere_keeps_no_other_waiting() {
     world(async |w| {
         declare(w, 0..12, |row, n| row.weight([99, 7, 6].get(n as usize).copied().unwrap_or(1)));

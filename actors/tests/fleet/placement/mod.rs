@@ -6,6 +6,7 @@ mod ceilings;
 mod chance;
 mod labels;
 mod moves;
+mod neighbours;
 mod sickness;
 mod weights;
 
