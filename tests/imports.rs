@@ -13,6 +13,11 @@ fn the_actors_modules_import_each_other_one_way() {
     assert_no_cycle("actors/src");
 }
 
+#[test]
+fn the_librarys_modules_import_each_other_one_way() {
+    assert_no_cycle("src");
+}
+
 fn assert_no_cycle(src: &str) {
     let imports = read_imports(&Path::new(env!("CARGO_MANIFEST_DIR")).join(src));
     assert!(imports.len() > 1, "no imports were found in {src}");
@@ -55,9 +60,12 @@ fn read_imports(src: &Path) -> Imports {
     let (mut imports, mut unread) = (Imports::new(), vec![src.to_owned()]);
     while let Some(path) = unread.pop() {
         let file = path.strip_prefix(src).unwrap().to_str().unwrap();
+        if is_only_for_tests(&path) {
+            continue;
+        }
         if path.is_dir() && file != "bin" {
             unread.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
-        } else if file.ends_with(".rs") && file != "lib.rs" && !is_only_for_tests(&path) {
+        } else if file.ends_with(".rs") && file != "lib.rs" {
             let (importer, code) = (words(file).next().unwrap(), product_code(&path));
             let depth = Path::new(file).iter().filter(|part| *part != "mod.rs").count();
             let code = code.replace(&"super::".repeat(depth), "crate::");
@@ -73,10 +81,12 @@ fn read_imports(src: &Path) -> Imports {
     imports
 }
 
-/// Whether the file's parent declares it under `#[cfg(test)]`.
+/// Whether the parent of a file or a folder declares it under `#[cfg(test)]`.
 fn is_only_for_tests(file: &Path) -> bool {
-    let declaration = format!("#[cfg(test)]\nmod {};", file.file_stem().unwrap().display());
-    fs::read_to_string(file.with_file_name("mod.rs")).is_ok_and(|code| code.contains(&declaration))
+    let name = file.file_stem().unwrap().display();
+    let parent = fs::read_to_string(file.with_file_name("mod.rs")).unwrap_or_default();
+    let declares = |condition| parent.contains(&format!("#[cfg({condition})]\nmod {name};"));
+    ["test", "all(test, unix)"].into_iter().any(declares)
 }
 
 /// A file's text without its comment lines and its inline test modules.

@@ -1,8 +1,10 @@
 //! What the `pgfleet` command and the dashboard share. It is not public API, and changes without notice.
 
+mod actions;
 pub mod text;
 
-pub use crate::inspect::database::{Answer, TimedPool};
+pub use self::actions::{Actions, RowSettings};
+pub use crate::inspect::database::{Answer, Views};
 pub use crate::inspect::filter::Filter;
 
 /// `pgfleet migrate --drain`: asks the replicas of an older version to drain, and migrates once they

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use deadpool_postgres::{Object, Pool, PoolError};
+use deadpool_postgres::{Object, Pool};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::Type;
 
+use super::FencedClaim;
 use super::database::{FleetDatabase, identify};
 use super::error::FencedError::Unavailable;
-use super::error::silence;
 use super::turns::Turns;
-use crate::pg::{Connector, DriverError, Lent, pool_cause};
+use crate::pg::{Connector, DriverError, Lent, answered, borrow, close_idle, silence};
 use crate::schema::Schema;
-use crate::{Cause, RetryPolicy, Tick, TransactionError};
+use crate::{Cause, RetryPolicy, TransactionError};
 
-/// The longest wait for a connection, or for a statement that may have to wait for locks or a disk.
+/// The longest wait for a statement that may have to wait for locks or a disk.
 pub(super) const BLOCKING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The longest wait for a statement that has nothing to wait for.
@@ -82,14 +82,13 @@ impl Connections {
 
     /// Borrows a connection without waiting for any kind's turn.
     pub(crate) async fn get(&self) -> Result<Object, Cause> {
-        in_time(self.pool.get()).await
+        self.turns.get(&self.pool, None).await
     }
 
     /// Borrows a connection for a pass, in its kind's turn.
-    pub(crate) async fn lend(&self, tick: &Tick) -> Result<Lent, TransactionError> {
-        let client =
-            in_time(self.turns.get(&self.pool, &tick.context)).await.map_err(Unavailable)?;
-        let lent = Lent::new(client, Some(tick.context.note_loan()));
+    pub(super) async fn lend(&self, claim: &FencedClaim) -> Result<Lent, TransactionError> {
+        let client = self.turns.get(&self.pool, Some(&claim.context)).await.map_err(Unavailable)?;
+        let lent = Lent::new(client, Some(claim.context.note_loan()));
         if !self.is_pool_checked.load(Ordering::Relaxed) {
             self.check_pool(lent.client()).await?;
         }
@@ -114,10 +113,10 @@ impl Connections {
 
     /// Names a new transaction. Names are used again, as pg_stat_statements keeps an entry for each
     /// distinct SET, and a new one for every transaction would push the app's own out.
-    pub(super) fn name(&self, tick: &Tick) -> Name {
+    pub(super) fn name(&self, claim: &FencedClaim) -> Name {
         let spare = self.spare_numbers.lock().pop();
         let number = spare.unwrap_or_else(|| self.numbers_made.fetch_add(1, Ordering::Relaxed));
-        Name { number, text: format!("{}:tx{number}:", tick.context.claim().lease.tag) }
+        Name { number, text: format!("{}:tx{number}:", claim.context.claim().lease.tag) }
     }
 
     /// Takes back the name of a transaction that has ended.
@@ -138,73 +137,60 @@ impl Connections {
         self.escaped.lock().contains(&token)
     }
 
-    /// Borrows a connection and then runs what `sql` gives, which must be safe to repeat: a pool hands out dead
-    /// connections. Returns the value that it selects.
+    /// Borrows a connection and then runs what `sql` gives, which must be safe to repeat.
+    /// Returns the value that it selects.
     ///
     /// A connection that has turned read-only is replaced too. After a failover it leads to the old
     /// server, whose checkpoints are stale.
     pub(crate) async fn open(
         &self,
-        tick: &Tick,
+        claim: &FencedClaim,
         sql: impl Fn() -> String,
     ) -> Result<(Lent, Option<String>), TransactionError> {
-        self.open_checking(tick, || format!("{}; SHOW transaction_read_only", sql()), true).await
+        self.open_checking(claim, || format!("{}; SHOW transaction_read_only", sql()), true).await
     }
 
     /// As [`open`](Self::open), for a pass that has just written through this pool.
     pub(crate) async fn open_after_write(
         &self,
-        tick: &Tick,
+        claim: &FencedClaim,
         sql: impl Fn() -> String,
     ) -> Result<Lent, TransactionError> {
-        Ok(self.open_checking(tick, sql, false).await?.0)
+        Ok(self.open_checking(claim, sql, false).await?.0)
     }
 
     async fn open_checking(
         &self,
-        tick: &Tick,
+        claim: &FencedClaim,
         sql: impl Fn() -> String,
         ends_in_check: bool,
     ) -> Result<(Lent, Option<String>), TransactionError> {
-        self.settle_doubts(tick).await.map_err(Unavailable)?;
-        let mut why = Cause::from("");
-        for _ in 0..3 {
-            let lent = self.lend(tick).await?;
-            why = match timeout(PROMPT_TIMEOUT, lent.client().simple_query(&sql())).await {
-                Ok(Ok(answer)) => {
-                    let mut values = answer.iter().filter_map(|message| match message {
-                        SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten()),
-                        _ => None,
-                    });
-                    if !ends_in_check || values.next_back() == Some(Some("off")) {
-                        return Ok((lent, values.next().flatten().map(str::to_owned)));
-                    }
-                    "the server is read-only".into()
-                }
-                Ok(Err(error)) if error.is_refusal() => {
-                    return Err(TransactionError::refused(error, tick));
-                }
-                Ok(Err(error)) => error.into_cause(),
-                Err(_) => silence(PROMPT_TIMEOUT),
+        self.settle_doubts(claim).await.map_err(Unavailable)?;
+        let opened = borrow(claim, PROMPT_TIMEOUT, |lent| async {
+            let answer = match answered(lent.client().simple_query(&sql()).await)? {
+                Ok(answer) => answer,
+                Err(refusal) => return Ok(Err(TransactionError::refused(refusal, claim))),
             };
-            self.close_idle();
-        }
-        Err(Unavailable(why))
+            let mut values = answer.iter().filter_map(|message| match message {
+                SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten()),
+                _ => None,
+            });
+            if ends_in_check && values.next_back() != Some(Some("off")) {
+                return Err("the server is read-only".into());
+            }
+            Ok(Ok((lent, values.next().flatten().map(str::to_owned))))
+        });
+        opened.await?
     }
 
     /// Returns once no earlier COMMIT under this claim can still take effect.
-    pub(super) async fn settle_doubts(&self, tick: &Tick) -> Result<(), Cause> {
+    pub(super) async fn settle_doubts(&self, claim: &FencedClaim) -> Result<(), Cause> {
         let doubts: Vec<_> =
-            self.doubts().iter().filter(|(token, _)| *token == tick.token()).cloned().collect();
+            self.doubts().iter().filter(|(token, _)| *token == claim.token()).cloned().collect();
         for (_, name) in doubts {
             self.settle(&name).await?;
         }
         Ok(())
-    }
-
-    /// What broke one connection has most likely broken the idle ones too.
-    fn close_idle(&self) {
-        self.pool.retain(|_, _| false);
     }
 
     fn doubts(&self) -> MutexGuard<'_, Vec<(i64, String)>> {
@@ -259,17 +245,7 @@ impl Connections {
             Ok(Err(error)) => error.into_cause(),
             Err(_) => silence(PROMPT_TIMEOUT),
         };
-        self.close_idle();
+        close_idle(&self.pool);
         Err(Cause::worded(format!("an earlier commit is still in doubt: {why}"), why))
     }
-}
-
-pub(super) async fn in_time(
-    borrow: impl Future<Output = Result<Object, PoolError>>,
-) -> Result<Object, Cause> {
-    timeout(BLOCKING_TIMEOUT, borrow).await.map_err(|_| no_connection())?.map_err(pool_cause)
-}
-
-pub(super) fn no_connection() -> Cause {
-    format!("the pool gave no connection in {BLOCKING_TIMEOUT:?}").into()
 }

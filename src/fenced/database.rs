@@ -3,15 +3,14 @@
 //! The fence cannot: in another fleet's database every claim looks lost, and in a copy of this one a
 //! claim may stand for ever.
 
-use deadpool_postgres::Pool;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::Client;
 
-use super::connections::{BLOCKING_TIMEOUT, PROMPT_TIMEOUT, in_time};
-use super::error::{FencedError, silence};
+use super::connections::{BLOCKING_TIMEOUT, PROMPT_TIMEOUT};
+use super::error::FencedError;
 use crate::Cause;
-use crate::pg::{Connector, DriverError, Lent};
+use crate::pg::{Connector, DriverError, TimedPool, silence};
 
 /// Selects words that name the database. A physical copy shares all else with its original, but not
 /// the microsecond at which its server started.
@@ -22,14 +21,17 @@ pub(super) const IDENTIFY: &str = "SELECT pg_catalog.format('the database %s on 
 /// The database that the fleet's connection string leads to.
 pub(super) struct FleetDatabase {
     /// Its one connection is closed after each use.
-    pool: Pool,
+    pool: TimedPool,
     /// What [`IDENTIFY`] last gave there, and when it was sent.
     known: Mutex<Option<(String, Instant)>>,
 }
 
 impl FleetDatabase {
     pub(super) fn new(connector: &Connector) -> Self {
-        Self { pool: connector.pool("pgfleet check", 1), known: Mutex::default() }
+        Self {
+            pool: TimedPool::new(&connector.pool("pgfleet check", 1), BLOCKING_TIMEOUT),
+            known: Mutex::default(),
+        }
     }
 
     /// `found` is what [`IDENTIFY`] has just given on the app's pool. The fleet's own database is
@@ -52,7 +54,7 @@ impl FleetDatabase {
 
     async fn ask(&self) -> Result<(String, Instant), Cause> {
         let asked_at = Instant::now();
-        let lent = Lent::new(in_time(self.pool.get()).await?, None);
+        let lent = self.pool.get().await?;
         let own = timeout(PROMPT_TIMEOUT, identify(lent.client()))
             .await
             .map_err(|_| silence(PROMPT_TIMEOUT))?;

@@ -4,8 +4,9 @@ use std::fmt;
 
 use pgfleet_actors::is_retryable_sqlstate;
 
+use super::FencedClaim;
 use crate::pg::DriverError;
-use crate::{Cause, Error, StopReason, Tick};
+use crate::{Cause, Error, StopReason};
 
 /// The SQLSTATE that the fence raises.
 const CLAIM_LOST: &str = "PF001";
@@ -74,11 +75,11 @@ impl<E: DriverError> FencedError<E> {
 
     /// For a statement that commits nothing, or that the server refused. If the fence refused it, the
     /// instance is told to stop.
-    pub(super) fn refused(error: E, tick: &Tick) -> Self {
+    pub(super) fn refused(error: E, claim: &FencedClaim) -> Self {
         if error.sqlstate() != Some(CLAIM_LOST) {
             return Self::Aborted(error);
         }
-        tick.context.cancel(StopReason::ClaimLost);
+        claim.context.cancel(StopReason::ClaimLost);
         Self::ClaimLost
     }
 
@@ -136,9 +137,4 @@ impl<E: DriverError> std::error::Error for FencedError<E> {
             Self::ClaimLost | Self::SecondTransaction | Self::Invalid(_) => None,
         }
     }
-}
-
-/// The cause of a statement's time-out.
-pub(super) fn silence(waited: std::time::Duration) -> Cause {
-    format!("no answer in {waited:?}").into()
 }

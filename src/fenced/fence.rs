@@ -20,10 +20,11 @@ use pgfleet_actors::worker::mail::Taken;
 use postgres_protocol::escape::escape_literal;
 use serde::Serialize;
 
+use super::FencedClaim;
 use super::connections::Name;
+use crate::pg::{Params, Value};
 use crate::schema::Schema;
-use crate::store::command::{Value, Values};
-use crate::{Error, FencedError, StopReason, Tick};
+use crate::{Error, FencedError, StopReason};
 
 /// The SQLSTATE of our commit, if the pass has ended the transaction itself.
 pub(super) const ENDED_BY_PASS: &str = "25000";
@@ -41,7 +42,7 @@ pub(super) const SAVE_CHECKPOINT: &str = "_save_checkpoint($1, $2::jsonb)";
 pub(super) const SUSPEND: &str = "_suspend($1, $2)";
 
 pub(super) struct Fence {
-    pub(super) tick: Tick,
+    pub(super) claim: FencedClaim,
     /// Taken once it has a connection, or each transaction that waits for one would need its own.
     name: OnceLock<Name>,
     /// The role that the transaction began with, as a string literal.
@@ -56,13 +57,13 @@ pub(super) struct Fence {
 impl Fence {
     /// Fails if the claim has been given up. A task that outlives its pass could otherwise keep the
     /// claim locked, commit after commit, and so keep it from being released.
-    pub(super) fn new<E>(tick: &Tick) -> Result<Self, FencedError<E>> {
-        if tick.context.claim().is_given_up() {
+    pub(super) fn new<E>(claim: &FencedClaim) -> Result<Self, FencedError<E>> {
+        if claim.context.claim().is_given_up() {
             return Err(FencedError::ClaimLost);
         }
-        refuse_if_escaped(tick)?;
+        refuse_if_escaped(claim)?;
         Ok(Self {
-            tick: tick.clone(),
+            claim: claim.clone(),
             name: OnceLock::new(),
             first_role: String::new(),
             committing: false,
@@ -72,7 +73,7 @@ impl Fence {
     }
 
     pub(super) fn schema(&self) -> &Schema {
-        &self.tick.connections.schema
+        &self.claim.connections.schema
     }
 
     /// Follows BEGIN, and selects the role for [`began_as`](Self::began_as). It takes no snapshot.
@@ -81,7 +82,7 @@ impl Fence {
     }
 
     pub(super) fn naming_sql(&self) -> String {
-        let name = self.name.get_or_init(|| self.tick.connections.name(&self.tick));
+        let name = self.name.get_or_init(|| self.claim.connections.name(&self.claim));
         format!("SET LOCAL application_name = '{0}'; SET pgfleet.mark = '{0}'", name.text)
     }
 
@@ -105,7 +106,7 @@ impl Fence {
     /// The deferred triggers fire first, under the pass's own role. `receipt` is that of the firing or
     /// batch that the transaction records, if any.
     pub(super) fn commit_sql(&self, receipt: Option<&str>) -> String {
-        let (schema, token) = (self.schema(), self.tick.token());
+        let (schema, token) = (self.schema(), self.claim.token());
         let record =
             |receipt| format!("{schema}._record_progress({token}, {}), ", escape_literal(receipt));
         format!(
@@ -119,7 +120,7 @@ impl Fence {
     /// Above READ COMMITTED, a lost claim shows as a failure to serialize. This statement, sent
     /// after the transaction has ended, tells the two apart.
     pub(super) fn fresh_look_sql(&self) -> String {
-        format!("SELECT {}._claim_of({})", self.schema(), self.tick.token())
+        format!("SELECT {}._claim_of({})", self.schema(), self.claim.token())
     }
 
     /// The JSON of a checkpoint to save.
@@ -127,7 +128,7 @@ impl Fence {
         &self,
         value: &(impl Serialize + ?Sized),
     ) -> Result<String, FencedError<E>> {
-        if self.tick.is_in_handler {
+        if self.claim.is_in_handler {
             let why = "a schedule or a cursor keeps its own position in the row's checkpoint; \
                        write the handler's state to a table instead";
             return Err(FencedError::Invalid(why.into()));
@@ -140,9 +141,9 @@ impl Fence {
     }
 
     /// The statement that answers mail with a reply, which is JSON.
-    pub(super) fn answer_sql(&self, mail: &Taken, reply: &str) -> (String, Values) {
-        let [token, id] = [self.tick.token(), mail.id.0].map(|id| Value::BigInt(Some(id)));
-        let params = Values(vec![token, id, Value::Text(Some(reply.into()))]);
+    pub(super) fn answer_sql(&self, mail: &Taken, reply: &str) -> (String, Params) {
+        let [token, id] = [self.claim.token(), mail.id.0].map(|id| Value::BigInt(Some(id)));
+        let params = Params(vec![token, id, Value::Text(Some(reply.into()))]);
         (format!("SELECT {}._answer_mail($1, $2, $3::jsonb)", self.schema()), params)
     }
 
@@ -166,19 +167,19 @@ impl Fence {
         self.ended();
         self.answered.lock().iter().for_each(Taken::note_fenced_answer);
         if *self.suspends.get_mut() {
-            self.tick.context.cancel(StopReason::Suspended);
+            self.claim.context.cancel(StopReason::Suspended);
         }
     }
 
     /// The transaction has ended for certain.
     pub(super) fn ended(&self) {
-        self.name.get().into_iter().for_each(|name| self.tick.connections.recycle(name));
+        self.name.get().into_iter().for_each(|name| self.claim.connections.recycle(name));
     }
 
     /// The server has confirmed the rollback, and given this mark.
     pub(super) fn rolled_back(&self, mark: &str) {
         if let Some(name) = self.name.get() {
-            self.tick.connections.rolled_back(self.tick.token(), name, mark);
+            self.claim.connections.rolled_back(self.claim.token(), name, mark);
         }
         self.ended();
     }
@@ -190,16 +191,16 @@ impl Fence {
     ) {
         // One that has no name has not begun.
         if let Some(name) = self.name.take() {
-            self.tick.connections.abandon(rollback, self.tick.token(), name, self.committing);
+            self.claim.connections.abandon(rollback, self.claim.token(), name, self.committing);
         }
     }
 }
 
-pub(super) fn refuse_if_escaped<E>(tick: &Tick) -> Result<(), FencedError<E>> {
+pub(super) fn refuse_if_escaped<E>(claim: &FencedClaim) -> Result<(), FencedError<E>> {
     let why = "a pass sent COMMIT itself, so its writes were committed around the fence, and a retry \
                would repeat them; it gets no further transaction under this claim. End a transaction \
                only with commit(), and nest one with a savepoint";
-    match tick.connections.has_escaped(tick.token()) {
+    match claim.connections.has_escaped(claim.token()) {
         true => Err(FencedError::Invalid(why.into())),
         false => Ok(()),
     }

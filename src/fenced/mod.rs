@@ -1,5 +1,6 @@
 //! The fenced transaction, on tokio-postgres. The fence costs it no round trip.
 
+mod claim;
 mod connections;
 mod database;
 mod error;
@@ -18,22 +19,22 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::types::Type;
 use tokio_postgres::{Client, IsolationLevel, Row, SimpleQueryMessage};
 
+pub(crate) use self::claim::FencedClaim;
 pub(crate) use self::connections::Connections;
 use self::connections::{BLOCKING_TIMEOUT, PROMPT_TIMEOUT};
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
 pub use self::error::SqlxTransactionError;
-use self::error::silence;
 pub use self::error::{FencedError, TransactionError};
 use self::fence::{
     ENDED_BY_PASS, Fence, LOAD_CHECKPOINT, SAVE_CHECKPOINT, SUSPEND, TAKE_MARK, refuse_if_escaped,
     storable,
 };
-use crate::pg::{DriverError, Lent};
+use crate::pg::{DriverError, Lent, Params, TypedParams, silence};
 use crate::store::command;
-use crate::{Error, RowMessage, Tick};
+use crate::{Error, RowMessage};
 
 /// A transaction that cannot commit after the next claim on its slot, nor after its row's removal.
 ///
@@ -52,10 +53,10 @@ pub struct Transaction {
 
 impl Transaction {
     pub(crate) async fn begin(
-        tick: &Tick,
+        claim: &FencedClaim,
         isolation: Option<IsolationLevel>,
     ) -> Result<Self, TransactionError> {
-        let mut fence = Fence::new(tick)?;
+        let mut fence = Fence::new(claim)?;
         let level = match isolation {
             None => "",
             Some(IsolationLevel::ReadUncommitted | IsolationLevel::ReadCommitted) => {
@@ -65,7 +66,7 @@ impl Transaction {
             Some(_) => " ISOLATION LEVEL SERIALIZABLE",
         };
         let sql = || format!("BEGIN{level}; {}", fence.opening_sql());
-        let (lent, role) = tick.connections.open(tick, sql).await?;
+        let (lent, role) = claim.connections.open(claim, sql).await?;
         fence.began_as(role.as_deref());
         Ok(Self { fence, lent: Some(lent) })
     }
@@ -73,12 +74,12 @@ impl Transaction {
     /// For a pass that has just written through the pool as `role`, so that neither the role nor
     /// whether the server is read-only needs a statement.
     pub(crate) async fn begin_after_write(
-        tick: &Tick,
+        claim: &FencedClaim,
         role: &str,
     ) -> Result<Self, TransactionError> {
-        let mut fence = Fence::new(tick)?;
+        let mut fence = Fence::new(claim)?;
         let sql = || format!("BEGIN; {}", fence.naming_sql());
-        let lent = tick.connections.open_after_write(tick, sql).await?;
+        let lent = claim.connections.open_after_write(claim, sql).await?;
         fence.began_as(Some(role));
         Ok(Self { fence, lent: Some(lent) })
     }
@@ -88,14 +89,14 @@ impl Transaction {
         self
     }
 
-    /// Reads this slot's checkpoint as [`Tick::checkpoint`] does, but inside the transaction.
+    /// Reads this slot's checkpoint as [`Tick::checkpoint`](crate::Tick::checkpoint) does, but inside the transaction.
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
         let row = self.call(LOAD_CHECKPOINT, None).await?;
         parse_checkpoint(row.try_get(0).map_err(TransactionError::Aborted)?)
     }
 
     /// Saves this slot's checkpoint, up to 1 MiB as JSON, if the transaction commits.
-    /// [`Tick::checkpoint`] reads it, here or on the next holder. A row with no limit has none.
+    /// [`Tick::checkpoint`](crate::Tick::checkpoint) reads it, here or on the next holder. A row with no limit has none.
     pub async fn save_checkpoint<T: Serialize + ?Sized>(
         &self,
         value: &T,
@@ -114,8 +115,8 @@ impl Transaction {
     /// Sends a message that changes rows, which takes effect if the transaction commits. The answer
     /// is as from [`Fleet::send`](crate::Fleet::send).
     pub async fn send(&self, message: impl RowMessage) -> Result<u64, Error> {
-        let query = |sql: String, params: command::Values| async move {
-            let answer = self.select(&sql, &params.borrow()).await;
+        let query = |sql: String, params: Params| async move {
+            let answer = self.select(&sql, &params.typed()).await;
             command::count(&answer.map_err(TransactionError::into_answer)?)
         };
         command::check_and_apply(self.fence.schema(), message, query).await
@@ -123,27 +124,23 @@ impl Transaction {
 
     pub(crate) async fn answer(&self, mail: &Taken, reply: &str) -> Result<(), Error> {
         let (sql, params) = self.fence.answer_sql(mail, reply);
-        let outcome = self.select(&sql, &params.borrow()).await;
+        let outcome = self.select(&sql, &params.typed()).await;
         self.fence.note_answer(mail, outcome.map(drop).map_err(TransactionError::into_answer))
     }
 
     async fn call(&self, function: &str, text: Option<&str>) -> Result<Row, TransactionError> {
-        let params = [(&self.fence.tick.token() as _, Type::INT8), (&text as _, Type::TEXT)];
+        let params = [(&self.fence.claim.token() as _, Type::INT8), (&text as _, Type::TEXT)];
         self.select(&format!("SELECT {}.{function}", self.fence.schema()), &params).await
     }
 
-    async fn select(
-        &self,
-        sql: &str,
-        params: &[(&(dyn ToSql + Sync), Type)],
-    ) -> Result<Row, TransactionError> {
+    async fn select(&self, sql: &str, params: &TypedParams<'_>) -> Result<Row, TransactionError> {
         let (switch, sql) = self.fence.under_first_role(sql);
         // Both are sent at the first poll, so a call that is dropped still switches back.
         let both = join(self.batch_execute(&switch), self.query_typed_one(&sql, params));
         match timeout(BLOCKING_TIMEOUT, both).await {
             Ok((switched, done)) => switched
                 .and(done)
-                .map_err(|error| TransactionError::refused(error, &self.fence.tick)),
+                .map_err(|error| TransactionError::refused(error, &self.fence.claim)),
             Err(_) => Err(TransactionError::Unavailable(silence(BLOCKING_TIMEOUT))),
         }
     }
@@ -185,20 +182,20 @@ impl Transaction {
 
     async fn explain(self, error: tokio_postgres::Error) -> TransactionError {
         if error.sqlstate() == Some(ENDED_BY_PASS) {
-            let tick = self.fence.tick.clone();
+            let claim = self.fence.claim.clone();
             self.rollback().await;
-            return refuse_if_escaped(&tick).err().unwrap_or(FencedError::Aborted(error));
+            return refuse_if_escaped(&claim).err().unwrap_or(FencedError::Aborted(error));
         }
         if error.code() == Some(&SqlState::T_R_SERIALIZATION_FAILURE) {
             let sql = format!("ROLLBACK; {}", self.fence.fresh_look_sql());
             if let Ok(Err(second)) = timeout(PROMPT_TIMEOUT, self.batch_execute(&sql)).await
                 && let lost @ TransactionError::ClaimLost =
-                    TransactionError::refused(second, &self.fence.tick)
+                    TransactionError::refused(second, &self.fence.claim)
             {
                 return lost;
             }
         }
-        TransactionError::refused(error, &self.fence.tick)
+        TransactionError::refused(error, &self.fence.claim)
     }
 
     /// Rolls back, and waits for the server to say so. Dropping does the same in the background.
@@ -247,6 +244,6 @@ impl Drop for Transaction {
 
 impl std::fmt::Debug for Transaction {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Transaction").field("tick", &self.fence.tick).finish_non_exhaustive()
+        self.fence.claim.describe("Transaction", f)
     }
 }

@@ -12,7 +12,7 @@ use super::host::{Host, Started};
 use super::locate::locate;
 use super::signals::StopSignals;
 use crate::fenced::Connections;
-use crate::pg::translate;
+use crate::pg::{Params, translate};
 use crate::store::command;
 use crate::{Ask, Builder, Error, Health, Holder, Manager, RowMessage};
 
@@ -99,8 +99,8 @@ impl Fleet {
         client: &(impl GenericClient + Sync),
         message: impl RowMessage,
     ) -> Result<u64, Error> {
-        let query = |sql: String, params: command::Values| async move {
-            let answer = client.query_typed_one(&sql, &params.borrow()).await;
+        let query = |sql: String, params: Params| async move {
+            let answer = client.query_typed_one(&sql, &params.typed()).await;
             command::count(&answer.map_err(translate)?)
         };
         command::check_and_apply(&self.0.connections.schema, message, query).await
@@ -142,12 +142,6 @@ impl Fleet {
     /// ```
     pub async fn locate(&self, kind: &str, key: &str) -> Result<Vec<Holder>, Error> {
         locate(&self.0.connections, kind, key).await
-    }
-
-    /// Typed reads of the whole fleet, for an admin page. Needs the feature `inspect`.
-    #[cfg(feature = "inspect")]
-    pub fn inspect(&self) -> crate::inspect::Inspector {
-        crate::inspect::Inspector::new(self)
     }
 
     #[cfg(feature = "inspect")]

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio::time::timeout;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 use crate::fenced::Connections;
-use crate::pg::{Lent, pool_cause, translate};
+use crate::pg::{TimedPool, answered, borrow, translate};
 use crate::schema::migrate::explain_on;
 use crate::{BoxError, Error, MANAGER_KIND};
 
@@ -46,57 +45,23 @@ pub(crate) async fn locate(
          WHERE w.kind = $1 AND w.key = $2
          ORDER BY i.slot, i.token"
     );
-    let rows = query(connections, &sql, kind, key).await?;
+    let params = [(&kind as _, Type::TEXT), (&key as _, Type::TEXT)];
+    let pool = TimedPool::new(&connections.pool, DEADLINE);
+    let (answer, lent) = borrow(&pool, DEADLINE, |lent| async {
+        Ok((answered(lent.client().query_typed(&sql, &params).await)?, lent))
+    })
+    .await?;
+    let rows = match answer {
+        Ok(rows) => rows,
+        // A restore may have taken the schema back to a version that lacks these columns.
+        Err(refusal) => return Err(explain_on(lent.client(), schema, translate(refusal)).await),
+    };
+    lent.give_back();
     if rows.is_empty() {
         return Err(Error::UnknownRow { kind: kind.into(), key: key.into() });
     }
     let holders: Result<_, _> = rows.iter().filter_map(|row| holder(row).transpose()).collect();
     holders.map_err(|error| Error::Schema(format!("the schema gave an unexpected answer: {error}")))
-}
-
-/// Tries a second connection if the first is broken, as a pool hands out dead ones.
-async fn query(
-    connections: &Connections,
-    sql: &str,
-    kind: &str,
-    key: &str,
-) -> Result<Vec<Row>, Error> {
-    let params = [(&kind as _, Type::TEXT), (&key as _, Type::TEXT)];
-    let pool = &connections.pool;
-    let mut is_last_try = false;
-    loop {
-        let lent = match timeout(DEADLINE, pool.get()).await {
-            Ok(Ok(client)) => Lent::new(client, None),
-            Ok(Err(_)) if pool.is_closed() => return Err(Error::Stopped),
-            Ok(Err(error)) => return Err(Error::Unavailable(pool_cause(error))),
-            Err(_) => {
-                let why = format!("the pool gave no connection in {DEADLINE:?}");
-                return Err(Error::Unavailable(why.into()));
-            }
-        };
-        let answer = match timeout(DEADLINE, lent.client().query_typed(sql, &params)).await {
-            Ok(answer) => answer.map_err(translate),
-            Err(_) => Err(Error::Unavailable(format!("no answer in {DEADLINE:?}").into())),
-        };
-        match answer {
-            Err(Error::Unavailable(_)) => {}
-            // A restore may have taken the schema back to a version that lacks these columns.
-            Err(refusal @ Error::Database { .. }) => {
-                return Err(explain_on(lent.client(), &connections.schema, refusal).await);
-            }
-            answer => {
-                lent.give_back();
-                return answer;
-            }
-        }
-        // What broke this connection has most likely broken the idle ones too.
-        drop(lent);
-        pool.retain(|_, _| false);
-        if is_last_try {
-            return answer;
-        }
-        is_last_try = true;
-    }
 }
 
 /// `None` for the one row of NULLs that stands for a row with no holder.

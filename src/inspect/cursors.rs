@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::database::TimedPool;
+use super::database::Views;
 use super::listing::{KEY, KIND, Listed, SortKey};
 use super::{State, json};
 use crate::pg::translate;
@@ -65,16 +65,16 @@ impl Cursor {
     /// The inner error is this cursor's alone. Each count has its own transaction, so none harms another.
     async fn count_lag(
         &self,
-        db: &TimedPool,
+        db: &Views,
         time_outs: &mut u32,
     ) -> Result<Result<u64, String>, Error> {
         if *time_outs >= MOST_TIME_OUTS {
             return Ok(Err("not counted, as other counts on its table took too long".into()));
         }
         let limit =
-            format!("SET LOCAL statement_timeout = {}", PATIENCE.min(db.timeout).as_millis());
-        let transaction = db.begin().await?;
-        let counted = db.in_time(async {
+            format!("SET LOCAL statement_timeout = {}", PATIENCE.min(db.pool.timeout).as_millis());
+        let transaction = db.pool.begin().await?;
+        let counted = db.pool.in_time(async {
             let client = transaction.client();
             client.batch_execute(&limit).await.map_err(translate)?;
             let lag =
@@ -101,7 +101,7 @@ impl Listed for Cursor {
     const CONDITION: &str = "config ->> 'follow' IS NOT NULL";
     const SORT_KEY: SortKey = &[KIND, KEY];
 
-    async fn complete(db: &TimedPool, cursors: &mut [Self]) -> Result<(), Error> {
+    async fn complete(db: &Views, cursors: &mut [Self]) -> Result<(), Error> {
         let mut time_outs = HashMap::new();
         for cursor in cursors {
             let time_outs = time_outs.entry(cursor.table()).or_default();

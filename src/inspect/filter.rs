@@ -1,10 +1,12 @@
 //! The conditions of a statement, with their values as parameters.
 
+use crate::pg::{Params, Value};
+
 /// Conditions that must all hold. It displays as SQL.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     conditions: Vec<String>,
-    values: Vec<Option<String>>,
+    pub(super) params: Params,
 }
 
 impl Filter {
@@ -30,12 +32,7 @@ impl Filter {
 
     /// Adds a value of type text that no condition uses, and returns its placeholder.
     pub(crate) fn parameter(&mut self, value: Option<impl Into<String>>) -> String {
-        self.values.push(value.map(Into::into));
-        format!("${}", self.values.len())
-    }
-
-    pub(super) fn values(&self) -> &[Option<String>] {
-        &self.values
+        self.params.push(Value::Text(value.map(Into::into)))
     }
 }
 

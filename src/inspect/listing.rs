@@ -9,7 +9,7 @@ use std::str::FromStr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::database::TimedPool;
+use super::database::Views;
 use super::filter::Filter;
 use super::query::Survey;
 use super::{
@@ -84,7 +84,7 @@ pub trait Listed: Sized + Send {
 
     /// Fills in what the view does not have.
     #[doc(hidden)]
-    fn complete(_: &TimedPool, _: &mut [Self]) -> impl Future<Output = Result<(), Error>> + Send {
+    fn complete(_: &Views, _: &mut [Self]) -> impl Future<Output = Result<(), Error>> + Send {
         async { Ok(()) }
     }
 }
@@ -154,7 +154,7 @@ impl Listed for Mail {
     const SORT_KEY: SortKey = &[KIND, KEY, ("mail.id", "bigint")];
 }
 
-impl TimedPool {
+impl Views {
     /// `SELECT ... FROM ...` for a record, with more columns after its own.
     pub(super) fn select_from<R: Listed>(&self, more_columns: &str) -> String {
         let columns = R::COLUMNS.replace("{schema}", &self.schema.to_string());
@@ -260,7 +260,7 @@ impl Survey {
     /// SQL for the names of the rows that it finds.
     fn call(
         &self,
-        db: &TimedPool,
+        db: &Views,
         after: Option<Vec<String>>,
         most: u32,
         filter: &mut Filter,
@@ -280,7 +280,7 @@ impl Survey {
     }
 }
 
-impl TimedPool {
+impl Views {
     /// SQL that calls a function of survey.sql, with the rights that `worker_state` would read with.
     pub(super) fn survey(&self, function: &str, arguments: &str) -> String {
         let schema = &self.schema;

@@ -47,7 +47,7 @@ use std::time::Duration;
 pub use jiff::Timestamp;
 
 pub use self::cursors::Cursor;
-use self::database::TimedPool;
+use self::database::Views;
 #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 pub(crate) use self::handoffs::Handoff;
 pub use self::listing::{Page, PageToken};
@@ -67,23 +67,26 @@ use crate::Fleet;
 /// read-only monitor's grants.
 #[derive(Clone, Debug)]
 pub struct Inspector {
-    db: TimedPool,
+    db: Views,
+}
+
+impl Fleet {
+    /// Typed reads of the whole fleet, for an admin page. Needs the feature `inspect`.
+    pub fn inspect(&self) -> Inspector {
+        Inspector { db: Views::new(self, Duration::from_secs(30)) }
+    }
 }
 
 impl Inspector {
-    pub(crate) fn new(fleet: &Fleet) -> Self {
-        Self { db: TimedPool::new(fleet, Duration::from_secs(30)) }
-    }
-
     /// How long a statement, and the wait for its connection, may each take. 30 s by default.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.db.timeout = timeout.clamp(Duration::from_millis(1), Duration::from_secs(24 * 3600));
+        self.db.pool.timeout =
+            timeout.clamp(Duration::from_millis(1), Duration::from_secs(24 * 3600));
         self
     }
 
-    #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
-    pub(crate) fn database(&self) -> &TimedPool {
+    pub(crate) fn database(&self) -> &Views {
         &self.db
     }
 }

@@ -87,3 +87,8 @@ impl DriverError for tokio_postgres::Error {
         describe(self)
     }
 }
+
+/// The cause of a statement's time-out.
+pub(crate) fn silence(waited: std::time::Duration) -> Cause {
+    format!("no answer in {waited:?}").into()
+}

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{AsyncMessage, Client, Row, SimpleQueryMessage};
 
-use super::{Connector, TypedParams, handshake, translate};
+use super::{Connector, TypedParams, handshake, silence, translate};
 use crate::Error;
 
 /// How long the server may work on a statement, unless the caller says otherwise.
@@ -155,7 +155,8 @@ impl ConnectionSource {
             begun.and(rows).and_then(|rows| committed.map(|()| rows))
         };
         let patience = deadline.map_or(DEADLINE, |deadline| deadline + Duration::from_secs(2));
-        let answer = timeout(patience, answer).await.map_err(|_| silence(patience))?;
+        let answer =
+            timeout(patience, answer).await.map_err(|_| Error::Unavailable(silence(patience)))?;
         connection.finished();
         answer.map_err(|error| {
             if error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) {
@@ -279,7 +280,8 @@ impl Lane {
         }
         let mut connection = self.source.open(self.role).await?;
         let probe = connection.client.simple_query(include_str!("probe.sql"));
-        let answer = timeout(DEADLINE, probe).await.map_err(|_| silence(DEADLINE))?;
+        let answer =
+            timeout(DEADLINE, probe).await.map_err(|_| Error::Unavailable(silence(DEADLINE)))?;
         for message in answer.map_err(translate)? {
             if let SimpleQueryMessage::Row(row) = message {
                 connection.plain = matches!(row.try_get(0), Ok(Some("t")));
@@ -328,8 +330,4 @@ impl Lane {
         }
         answer
     }
-}
-
-pub(crate) fn silence(waited: Duration) -> Error {
-    Error::Unavailable(format!("no answer in {waited:?}").into())
 }

@@ -6,19 +6,39 @@ use tokio_postgres::{Client, Row};
 
 use crate::BoxError;
 
-/// Typed, so that a statement takes one round trip and nothing is prepared, as a pooler needs.
+/// Parameters as tokio-postgres takes them. With their types, a statement takes one round trip and
+/// nothing is prepared, as a pooler needs.
 pub(crate) type TypedParams<'a> = [(&'a (dyn ToSql + Sync), Type)];
 
-/// A statement's parameters. Each travels as text of no declared type, so the server reads it as
-/// whatever the statement needs there, be that a uuid or an enum, and plans with its value.
-#[derive(Default)]
-pub(crate) struct Params(Vec<Untyped>);
+/// A statement's parameters, in a form that any driver can bind.
+#[derive(Clone, Debug, Default)]
+pub struct Params(pub(crate) Vec<Value>);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Value {
+    Untyped(Untyped),
+    Text(Option<String>),
+    BigInt(Option<i64>),
+    Texts(Vec<Option<String>>),
+    BigInts(Vec<Option<i64>>),
+    Integers(Vec<Option<i32>>),
+    Booleans(Vec<bool>),
+}
 
 impl Params {
     /// Returns the value's placeholder, which the statement must use.
-    pub(crate) fn add(&mut self, value: impl ToString) -> String {
-        self.0.push(Untyped(value.to_string()));
+    pub(crate) fn push(&mut self, value: Value) -> String {
+        self.0.push(value);
         format!("${}", self.0.len())
+    }
+
+    /// As [`push`](Self::push), for an [`Untyped`] value.
+    pub(crate) fn add(&mut self, value: impl ToString) -> String {
+        self.push(Value::Untyped(Untyped(value.to_string())))
+    }
+
+    pub(crate) fn typed(&self) -> Box<TypedParams<'_>> {
+        self.0.iter().map(Value::typed).collect()
     }
 
     /// Runs `sql` unprepared. It must select only built-in types: the driver looks any other up
@@ -28,13 +48,28 @@ impl Params {
         client: &Client,
         sql: &str,
     ) -> Result<Vec<Row>, tokio_postgres::Error> {
-        let params: Vec<_> = self.0.iter().map(|value| (value as _, Type::UNKNOWN)).collect();
-        client.query_typed(sql, &params).await
+        client.query_typed(sql, &self.typed()).await
     }
 }
 
-#[derive(Debug)]
-struct Untyped(String);
+impl Value {
+    fn typed(&self) -> (&(dyn ToSql + Sync), Type) {
+        match self {
+            Self::Untyped(value) => (value, Type::UNKNOWN),
+            Self::Text(value) => (value, Type::TEXT),
+            Self::BigInt(value) => (value, Type::INT8),
+            Self::Texts(values) => (values, Type::TEXT_ARRAY),
+            Self::BigInts(values) => (values, Type::INT8_ARRAY),
+            Self::Integers(values) => (values, Type::INT4_ARRAY),
+            Self::Booleans(values) => (values, Type::BOOL_ARRAY),
+        }
+    }
+}
+
+/// Text of no declared type. The server reads it as whatever the statement needs there, be that a
+/// uuid or an enum, and plans with its value.
+#[derive(Clone, Debug)]
+pub(crate) struct Untyped(pub(crate) String);
 
 impl ToSql for Untyped {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, BoxError> {

@@ -85,7 +85,7 @@ where
         let (mut checkpoint, stored) = Checkpoint::load::<Progress>(tick).await?;
         let mut reading = Reading::take(&mut self.reader, &self.shared.clock, tick).await?;
         if reading.is_worker_outdated {
-            tick.context.tick_within(OUTDATED_WAIT);
+            tick.claim.context.tick_within(OUTDATED_WAIT);
             return Ok(None);
         }
         self.check_spelling(tick, reading.was_accepted)?;
@@ -130,7 +130,7 @@ where
         }
         // A backlog is worked off in passes of bounded length, so that other rows get their turn.
         if progress.has_pending() || reading.request.is_some() {
-            tick.context.tick_within(Duration::ZERO);
+            tick.claim.context.tick_within(Duration::ZERO);
             return Ok(None);
         }
         if progress.due_at() == Timestamp::MAX && !was_accepted && timetable.was_set_too_late() {
@@ -177,7 +177,7 @@ where
         };
         let began = Instant::now();
         checkpoint.advance(tick, progress, run).await.map_err(StepError::into_cause)?;
-        tick.context.note_firing(began, fired);
+        tick.claim.context.note_firing(began, fired);
         Ok(())
     }
 }
@@ -191,7 +191,7 @@ where
 
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
         // Every request comes with a wake.
-        let may_have_requests = !tick.context.claim().is_regular_tick();
+        let may_have_requests = !tick.claim.context.claim().is_regular_tick();
         self.idle = match self.idle.take().filter(|_| !may_have_requests) {
             Some(idle) if !self.may_be_due(&idle.progress) => Some(idle),
             Some(idle) if self.held_up_since.is_none() => self.fire_on_time(&tick, idle).await?,
@@ -201,7 +201,7 @@ where
             self.idle = self.whole_pass(&tick).await?;
         }
         if let Some(idle) = &self.idle {
-            tick.context.tick_within(self.shared.clock.time_until(idle.progress.due_at()));
+            tick.claim.context.tick_within(self.shared.clock.time_until(idle.progress.due_at()));
         }
         Ok(())
     }

@@ -72,7 +72,7 @@ impl Reading {
             was_accepted: row.try_get::<_, Option<bool>>("was_accepted")? == Some(true),
             poll_rate: SignedDuration::from_micros(row.try_get("poll_rate")?),
             request: request.map(Timestamp::try_from).transpose()?,
-            is_worker_outdated: config.is_some_and(|config| config != tick.context.config()),
+            is_worker_outdated: config.is_some_and(|config| config != tick.claim.context.config()),
         })
     }
 }

@@ -10,8 +10,8 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 use super::Schema;
 use super::script::{self, LATEST, OlderReplicas};
 use crate::Error;
-use crate::pg::lane::{ConnectionSource, NO_TRANSACTION_TIMEOUT, OwnConnection, silence};
-use crate::pg::translate;
+use crate::pg::lane::{ConnectionSource, NO_TRANSACTION_TIMEOUT, OwnConnection};
+use crate::pg::{silence, translate};
 
 /// How long the server has to say which version the schema is at.
 const VERSION_DEADLINE: Duration = Duration::from_secs(10);
@@ -147,7 +147,7 @@ async fn run(connection: &OwnConnection, sql: &str) -> Result<Option<String>, Er
     let silent = async { while timeout(LONGEST_SILENCE, connection.warned()).await.is_ok() {} };
     let answers = tokio::select! {
         answers = connection.client.simple_query(sql) => answers.map_err(translate)?,
-        () = silent => return Err(silence(LONGEST_SILENCE)),
+        () = silent => return Err(Error::Unavailable(silence(LONGEST_SILENCE))),
     };
     Ok(answers.iter().find_map(|answer| match answer {
         SimpleQueryMessage::Row(row) => row.try_get("older_replicas").ok()?.map(str::to_owned),
@@ -159,7 +159,7 @@ async fn run(connection: &OwnConnection, sql: &str) -> Result<Option<String>, Er
 async fn version(client: &Client, schema: &Schema) -> Result<u32, Error> {
     let read = timeout(VERSION_DEADLINE, read_versions(client, schema))
         .await
-        .map_err(|_| silence(VERSION_DEADLINE))?;
+        .map_err(|_| Error::Unavailable(silence(VERSION_DEADLINE)))?;
     let (server, found) = read.map_err(translate)?;
     if server < 140_000 {
         return Err(Error::Schema(format!(

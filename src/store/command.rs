@@ -6,10 +6,9 @@ use pgfleet_actors::model::Target;
 use pgfleet_actors::store::command::{Action, Command, Declaration};
 use serde_json::json;
 use tokio_postgres::Row;
-use tokio_postgres::types::{ToSql, Type};
 
 use super::{Fields, micros};
-use crate::pg::TypedParams;
+use crate::pg::{Params, Value};
 use crate::schema::Schema;
 use crate::{Error, RowMessage};
 
@@ -17,7 +16,7 @@ use crate::{Error, RowMessage};
 pub(crate) async fn check_and_apply<F>(
     schema: &Schema,
     message: impl RowMessage,
-    query: impl FnOnce(String, Values) -> F,
+    query: impl FnOnce(String, Params) -> F,
 ) -> Result<u64, Error>
 where
     F: Future<Output = Result<Option<i64>, Error>>,
@@ -32,7 +31,7 @@ where
 pub(super) async fn apply<F>(
     schema: &Schema,
     command: &Command,
-    query: impl FnOnce(String, Values) -> F,
+    query: impl FnOnce(String, Params) -> F,
 ) -> Result<u64, Error>
 where
     F: Future<Output = Result<Option<i64>, Error>>,
@@ -53,7 +52,7 @@ where
                 Action::Fire => ("fire", None, None),
                 Action::WithdrawFirings => ("withdraw_firings", None, None),
             };
-            let params = Values(vec![
+            let params = Params(vec![
                 Value::Text(Some(name.to_owned())),
                 Value::Text(Some(selection.kind.clone())),
                 Value::Text(selection.key.clone()),
@@ -64,7 +63,7 @@ where
         }
         Command::Move { kind, key, to } => {
             let names = [Some(kind.clone()), Some(key.clone()), to.clone()];
-            let params = Values(names.map(Value::Text).into());
+            let params = Params(names.map(Value::Text).into());
             (format!("SELECT {schema}.move($1, $2, $3)::integer::bigint"), params)
         }
         Command::Tell(mail) => {
@@ -72,7 +71,7 @@ where
             let texts = [Some(mail.kind.clone()), Some(mail.key.clone()), body];
             let sql =
                 format!("SELECT ({schema}.tell($1, $2, $3::jsonb) IS NOT NULL)::integer::bigint");
-            (sql, Values(texts.map(Value::Text).into()))
+            (sql, Params(texts.map(Value::Text).into()))
         }
     };
     let touched = query(sql, params).await.map_err(|error| explain_refusal(command, error))?;
@@ -130,38 +129,6 @@ pub(super) fn deadline(command: &Command) -> Duration {
         + Duration::from_micros(500).saturating_mul(rows.try_into().unwrap_or(u32::MAX))
 }
 
-/// A statement's parameters, in a form that any driver can bind.
-pub struct Values(pub(crate) Vec<Value>);
-
-pub(crate) enum Value {
-    Text(Option<String>),
-    BigInt(Option<i64>),
-    Texts(Vec<Option<String>>),
-    BigInts(Vec<Option<i64>>),
-    Integers(Vec<Option<i32>>),
-    Booleans(Vec<bool>),
-}
-
-impl Values {
-    /// For tokio-postgres.
-    pub(crate) fn borrow(&self) -> Box<TypedParams<'_>> {
-        self.0.iter().map(Value::typed).collect()
-    }
-}
-
-impl Value {
-    fn typed(&self) -> (&(dyn ToSql + Sync), Type) {
-        match self {
-            Self::Text(value) => (value, Type::TEXT),
-            Self::BigInt(value) => (value, Type::INT8),
-            Self::Texts(values) => (values, Type::TEXT_ARRAY),
-            Self::BigInts(values) => (values, Type::INT8_ARRAY),
-            Self::Integers(values) => (values, Type::INT4_ARRAY),
-            Self::Booleans(values) => (values, Type::BOOL_ARRAY),
-        }
-    }
-}
-
 fn limit(target: Target) -> Option<i32> {
     match target {
         Target::Replicas(replicas) => Some(replicas.try_into().unwrap_or(i32::MAX)),
@@ -169,11 +136,11 @@ fn limit(target: Target) -> Option<i32> {
     }
 }
 
-fn declare(rows: &[Declaration], exactly: &Option<String>) -> Values {
+fn declare(rows: &[Declaration], exactly: &Option<String>) -> Params {
     fn column<T>(rows: &[Declaration], field: fn(&Declaration) -> T) -> Vec<T> {
         rows.iter().map(field).collect()
     }
-    Values(vec![
+    Params(vec![
         Value::Texts(column(rows, |row| Some(row.kind.clone()))),
         Value::Texts(column(rows, |row| Some(row.key.clone()))),
         Value::Texts(column(rows, |row| row.scope.clone())),

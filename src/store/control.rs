@@ -11,6 +11,7 @@ use tokio_postgres::error::SqlState;
 
 use super::{PgStore, command, first};
 use crate::Error;
+use crate::pg::Params;
 
 /// How many messages may be under way. Their lane has one more place, so that mail goes on.
 pub(super) const PLACES: usize = 3;
@@ -42,9 +43,9 @@ impl PgStore {
         &self,
         command: &Command,
         mut sql: String,
-        params: command::Values,
+        params: Params,
     ) -> Result<Vec<Row>, Error> {
-        let (deadline, params) = (command::deadline(command), params.borrow());
+        let (deadline, params) = (command::deadline(command), params.typed());
         let Controls { places, may_wait } = &self.controls;
         let send = async |sql: &str| {
             let _place = places.acquire().await;

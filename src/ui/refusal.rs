@@ -22,6 +22,15 @@ impl Refusal {
         Self { status: 404, title: "Not found", detail: detail.into() }
     }
 
+    pub fn of_move(error: Error) -> Self {
+        match error {
+            Error::Invalid(detail) => {
+                Self { status: 409, title: "That cannot be done now", detail }
+            }
+            other => other.into(),
+        }
+    }
+
     /// Whether the same request may work in a while.
     pub fn may_pass(&self) -> bool {
         self.status == 404 || self.status >= 500
@@ -34,12 +43,6 @@ impl From<Error> for Refusal {
             Error::Invalid(why) => return Self::invalid(why),
             Error::UnknownRow { .. } => return Self::not_found(error.to_string()),
             Error::Unavailable(why) => (503, "The database is unavailable", why),
-            // The refusals of the SQL function `move`.
-            Error::Database { message, sqlstate }
-                if ["P0002", "55000", "55006"].contains(&&*sqlstate) =>
-            {
-                (409, "That cannot be done now", message)
-            }
             Error::Database { message, sqlstate } if sqlstate == "42501" => {
                 (500, "The dashboard's database role lacks a grant", message)
             }

@@ -62,7 +62,7 @@ impl Dashboard {
         }
         let (place, secrets) = (Place::parse(name, query)?, frame.access.sees_secrets);
         let read = Box::pin(pages::read(self.inspector.clone(), place.clone(), secrets));
-        let patience = self.inspector.database().timeout;
+        let patience = self.inspector.database().pool.timeout;
         let key = (place.clone(), secrets && matches!(place, Place::Row(_)));
         let reading = self.cache.get(key, patience, read).await;
 

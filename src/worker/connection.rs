@@ -45,7 +45,7 @@ impl Drop for Connection {
     fn drop(&mut self) {
         let may_be_busy = self.tick.stop_reason().is_some() || std::thread::panicking();
         if let Some(lent) = self.lent.take().filter(|_| !may_be_busy) {
-            self.tick.connections.runtime.spawn(lent.roll_back_and_give_back());
+            self.tick.claim.connections.runtime.spawn(lent.roll_back_and_give_back());
         }
     }
 }

@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 use tokio_postgres::IsolationLevel;
 
 use super::parse_config;
-use crate::fenced::{Connections, parse_checkpoint};
+use crate::fenced::{Connections, FencedClaim, parse_checkpoint};
+use crate::pg::Lender;
 use crate::{
     Ask, BoxError, Connection, Error, FencedError, Mail, RowMessage, StopReason, Transaction,
     TransactionError,
@@ -20,42 +21,39 @@ use crate::{
 /// holds for its transactions.
 #[derive(Clone)]
 pub struct Tick {
-    pub(crate) context: WorkerContext,
-    pub(crate) connections: Arc<Connections>,
-    /// Whether a firing or a batch gave it out.
-    pub(crate) is_in_handler: bool,
+    pub(crate) claim: FencedClaim,
 }
 
 impl Tick {
     pub(crate) fn new(context: WorkerContext, connections: Arc<Connections>) -> Self {
-        Self { context, connections, is_in_handler: false }
+        Self { claim: FencedClaim { context, connections, is_in_handler: false } }
     }
 
     /// A copy for the handler of a firing or a batch.
     pub(crate) fn for_handler(&self) -> Self {
-        Self { is_in_handler: true, ..self.clone() }
+        Self { claim: FencedClaim { is_in_handler: true, ..self.claim.clone() } }
     }
 
     /// A handler's writes must commit together with the record of its firing or batch.
     fn refuse_in_handler<E>(&self) -> Result<(), FencedError<E>> {
         let why = "what a handler writes or sends through its tick would be repeated after a crash; \
                    use `transaction()` or `sqlx_transaction(..)` of the firing or batch itself";
-        if self.is_in_handler { Err(FencedError::Invalid(why.into())) } else { Ok(()) }
+        if self.claim.is_in_handler { Err(FencedError::Invalid(why.into())) } else { Ok(()) }
     }
 
     /// The row's kind.
     pub fn kind(&self) -> &str {
-        &self.context.claim().kind
+        &self.claim.context.claim().kind
     }
 
     /// The row's key.
     pub fn key(&self) -> &str {
-        &self.context.claim().key
+        &self.claim.context.claim().key
     }
 
     /// Which of the row's `target` slots this is, from 0. A row with no limit has none.
     pub fn slot(&self) -> Option<u32> {
-        self.context.claim().slot
+        self.claim.context.claim().slot
     }
 
     /// The claim's token: unique in the schema, and higher than any before it on this slot.
@@ -63,27 +61,27 @@ impl Tick {
     /// Pass it to the SQL function `fence` from another driver, or to a system outside Postgres
     /// that can refuse a lower one than it has seen.
     pub fn token(&self) -> i64 {
-        self.context.claim().token.0
+        self.claim.token()
     }
 
     /// The name of the schema that the fleet lives in.
     pub fn schema(&self) -> &str {
-        self.connections.schema.name()
+        self.claim.connections.schema.name()
     }
 
     /// Parses the row's config. A [`Worker`](crate::Worker) gets it once instead, when it is built.
     pub fn config<C: DeserializeOwned>(&self) -> Result<C, BoxError> {
-        parse_config(self.context.config())
+        parse_config(self.claim.context.config())
     }
 
     /// Why the pass should stop, if it should.
     pub fn stop_reason(&self) -> Option<StopReason> {
-        self.context.stop_reason()
+        self.claim.context.stop_reason()
     }
 
     /// Waits until the pass should stop, and says why. Safe to cancel.
     pub async fn cancelled(&self) -> StopReason {
-        self.context.cancelled().await
+        self.claim.context.cancelled().await
     }
 
     /// Says that this pass works, without waiting for its end. It is for a
@@ -98,7 +96,7 @@ impl Tick {
     /// Call it as often as you like, such as for each message. With no streak or trial to end, it
     /// only reads a flag. It has no effect between passes, or under a `TestInstance`.
     pub fn healthy(&self) {
-        self.context.healthy();
+        self.claim.context.healthy();
     }
 
     /// Begins a transaction that commits only while this claim stands, at the database's default
@@ -108,7 +106,7 @@ impl Tick {
     /// batch's own transaction.
     pub async fn transaction(&self) -> Result<Transaction, TransactionError> {
         self.refuse_in_handler()?;
-        Transaction::begin(self, None).await
+        Transaction::begin(&self.claim, None).await
     }
 
     /// As [`transaction`](Self::transaction), at the given isolation level.
@@ -117,7 +115,7 @@ impl Tick {
         isolation: IsolationLevel,
     ) -> Result<Transaction, TransactionError> {
         self.refuse_in_handler()?;
-        Transaction::begin(self, Some(isolation)).await
+        Transaction::begin(&self.claim, Some(isolation)).await
     }
 
     /// As [`transaction`](Self::transaction), on a connection from the app's own sqlx pool. Needs the
@@ -128,7 +126,7 @@ impl Tick {
         pool: &P,
     ) -> Result<crate::SqlxTransaction<P>, crate::SqlxTransactionError<P::Error>> {
         self.refuse_in_handler()?;
-        crate::SqlxTransaction::begin(self, pool).await
+        crate::SqlxTransaction::begin(&self.claim, pool).await
     }
 
     /// Sends a message that changes rows, in a fenced transaction of its own. The answer is as from
@@ -149,7 +147,7 @@ impl Tick {
     /// [`Error::Cancelled`]. Mail whose body is not a `T` is refused and passed over, so use one
     /// type, such as an enum, for all of a row's mail. Only slot 0 gets any.
     pub async fn receive<T: DeserializeOwned>(&self) -> Result<Mail<T>, Error> {
-        mail::receive(&self.context).await.map(Mail::new)
+        mail::receive(&self.claim.context).await.map(Mail::new)
     }
 
     /// As [`receive`](Self::receive), but gives `None` if no mail is waiting or the pass was told to
@@ -158,7 +156,7 @@ impl Tick {
     /// On an empty mailbox it sends no statement. So it may miss mail that has only just arrived,
     /// which then brings another tick.
     pub async fn try_receive<T: DeserializeOwned>(&self) -> Result<Option<Mail<T>>, Error> {
-        Ok(mail::try_receive(&self.context).await?.map(Mail::new))
+        Ok(mail::try_receive(&self.claim.context).await?.map(Mail::new))
     }
 
     /// Asks another row's worker, as [`Fleet::ask`](crate::Fleet::ask) does. It is not fenced, and
@@ -166,7 +164,7 @@ impl Tick {
     ///
     /// This row's own mail waits meanwhile, so two rows that ask each other both time out.
     pub async fn ask<R: DeserializeOwned>(&self, ask: Ask<R>) -> Result<R, Error> {
-        self.context.claim().mailbox.client().ask(ask).await?.await
+        self.claim.context.claim().mailbox.client().ask(ask).await?.await
     }
 
     /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on
@@ -178,9 +176,10 @@ impl Tick {
     ///
     /// It borrows a connection, so while a transaction is open use [`Transaction::checkpoint`].
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
-        let sql =
-            || format!("SELECT {}._load_checkpoint({})", self.connections.schema, self.token());
-        let (lent, json) = self.connections.open(self, sql).await?;
+        let sql = || {
+            format!("SELECT {}._load_checkpoint({})", self.claim.connections.schema, self.token())
+        };
+        let (lent, json) = self.claim.connections.open(&self.claim, sql).await?;
         lent.give_back();
         parse_checkpoint(json.as_deref())
     }
@@ -188,14 +187,12 @@ impl Tick {
     /// Borrows a connection from the pool, for reads. What it writes is not fenced, and a transaction
     /// that is left open on it is rolled back.
     pub async fn connection(&self) -> Result<Connection, TransactionError> {
-        Ok(Connection::new(self.connections.lend(self).await?, self.clone()))
+        Ok(Connection::new(self.claim.lend().await?, self.clone()))
     }
 }
 
 impl std::fmt::Debug for Tick {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut fields = f.debug_struct("Tick");
-        fields.field("kind", &self.kind()).field("key", &self.key()).field("token", &self.token());
-        fields.finish_non_exhaustive()
+        self.claim.describe("Tick", f)
     }
 }

@@ -45,17 +45,25 @@ pub(crate) fn check_scope(scope: &str) -> Result<(), String> {
     Ok(())
 }
 
+/// The highest target that a row can have.
+pub const MAX_TARGET: u32 = 10_000;
+
+/// The highest weight that a row can have.
+pub const MAX_WEIGHT: u32 = 1_000_000;
+
 pub(crate) fn check_target(target: Target) -> Result<(), String> {
     match target {
-        Target::Replicas(n) if n > 10_000 => Err(format!("target is {n}; the limit is 10000")),
+        Target::Replicas(n) if n > MAX_TARGET => {
+            Err(format!("target is {n}; the limit is {MAX_TARGET}"))
+        }
         _ => Ok(()),
     }
 }
 
 pub(crate) fn check_weight(weight: u32) -> Result<(), String> {
     match weight {
-        1..=1_000_000 => Ok(()),
-        _ => Err(format!("weight is {weight}; it must be from 1 to 1000000")),
+        1..=MAX_WEIGHT => Ok(()),
+        _ => Err(format!("weight is {weight}; it must be from 1 to {MAX_WEIGHT}")),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Values as people read them, in the command and on the dashboard.
 
+mod reasons;
 mod typed;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -168,6 +169,16 @@ pub fn run_detail(run: &Run) -> String {
             (None, _) => run.error.clone().unwrap_or_default(),
         },
     }
+}
+
+/// As in "2 of 9 rows not running well", or "9 of 9 rows running". `number` writes the figures.
+pub fn verdict(overview: &Overview, number: fn(u64) -> String) -> String {
+    let (part, state) = match overview.problem_rows {
+        0 => (overview.kinds.iter().map(|kind| kind.running).sum(), "running"),
+        problems => (problems, "not running well"),
+    };
+    let rows = if overview.rows == 1 { "row" } else { "rows" };
+    format!("{} of {} {rows} {state}", number(part), number(overview.rows))
 }
 
 /// What the problems of an overview have in common.

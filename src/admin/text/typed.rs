@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo, Timestamp};
+use pgfleet_actors::model::{MAX_TARGET, MAX_WEIGHT};
 
 use crate::Target;
 
@@ -81,10 +82,16 @@ pub fn parse_since(text: &str) -> Result<Since, String> {
 /// A number, or `no-limit`.
 pub fn parse_target(text: &str) -> Result<Target, String> {
     match text.parse() {
-        Ok(count) => Ok(Target::Replicas(count)),
+        Ok(count @ ..=MAX_TARGET) => Ok(Target::Replicas(count)),
         _ if text.replace([' ', '_'], "-").eq_ignore_ascii_case("no-limit") => Ok(Target::NoLimit),
-        _ => Err("give a number from 0 to 10000, or `no-limit`".into()),
+        _ => Err(format!("give a number from 0 to {MAX_TARGET}, or `no-limit`")),
     }
+}
+
+/// A row's weight.
+pub fn parse_weight(text: &str) -> Result<u32, String> {
+    let weight = text.parse().ok().filter(|weight| (1..=MAX_WEIGHT).contains(weight));
+    weight.ok_or_else(|| format!("give a number from 1 to {MAX_WEIGHT}"))
 }
 
 #[cfg(test)]

@@ -4,10 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use pgfleet::inspect::{Instance, Query};
-use pgfleet::tokio_postgres::types::Type;
-use pgfleet::{
-    Declare, Fire, MANAGER_KIND, Remove, Resume, RowMessage, Suspend, Wake, WithdrawFirings,
-};
+use pgfleet::{Declare, Fire, MANAGER_KIND, Remove, Resume, Suspend, Wake, WithdrawFirings};
 use tokio::time::{Instant, sleep};
 
 use crate::args::{self, Rows};
@@ -54,7 +51,7 @@ pub async fn declare(db: &Context, args: args::Declare) -> Result<(), Failure> {
     // Telling the two apart shows a mistyped key, which creates a row instead of changing one.
     let existed =
         db.sql.count("worker", &Filter::row(Some(&args.kind), Some(&args.key))).await? > 0;
-    let done = match send(db, message).await? {
+    let done = match db.actions().send(message).await? {
         0 => "unchanged",
         _ if existed => "updated",
         _ => "created",
@@ -69,7 +66,7 @@ pub async fn declare(db: &Context, args: args::Declare) -> Result<(), Failure> {
 pub async fn remove(db: &Context, rows: Rows, confirm: Option<u64>) -> Result<(), Failure> {
     let found = find(db, &rows).await?;
     if let Some(key) = &rows.key {
-        let removed = send(db, Remove::new(&rows.kind, key).if_exists()).await?;
+        let removed = db.actions().send(Remove::new(&rows.kind, key).if_exists()).await?;
         return report("removed", removed, found);
     }
     let refusal = |found| {
@@ -114,7 +111,7 @@ pub async fn suspend(
     if let Some(reason) = reason {
         message = message.reason(reason);
     }
-    report("suspended", send(db, message).await?, found)?;
+    report("suspended", db.actions().send(message).await?, found)?;
     if wait { stopped(db, &filter(&rows)).await } else { Ok(()) }
 }
 
@@ -127,7 +124,7 @@ pub async fn resume(db: &Context, rows: Rows, reason: Option<String>) -> Result<
     if let Some(reason) = reason {
         message = message.reason(reason);
     }
-    report("resumed", send(db, message).await?, found)
+    report("resumed", db.actions().send(message).await?, found)
 }
 
 pub async fn wake(db: &Context, rows: Rows) -> Result<(), Failure> {
@@ -136,7 +133,7 @@ pub async fn wake(db: &Context, rows: Rows) -> Result<(), Failure> {
         Some(key) => Wake::new(&rows.kind, key).if_exists(),
         None => Wake::kind(&rows.kind),
     };
-    report("woke", send(db, message).await?, found)?;
+    report("woke", db.actions().send(message).await?, found)?;
     not_running::explain(db, &rows.kind, rows.key.as_ref()).await;
     Ok(())
 }
@@ -147,12 +144,12 @@ pub async fn fire(db: &Context, rows: Rows) -> Result<(), Failure> {
         Some(key) => Fire::new(&rows.kind, key).if_exists(),
         None => Fire::kind(&rows.kind),
     };
-    let fired = db.transaction(async |client| match db.fleet.send_in(client, message).await {
-        // The arguments are sound, and it is the row that cannot be fired.
-        Err(pgfleet::Error::Invalid(why)) if found > 0 => Err(Failure::No(why)),
-        answer => Ok(answer?),
-    });
-    report("asked to fire", fired.await?, found)?;
+    let fired = db.actions().send(message).await;
+    report(
+        "asked to fire",
+        fired.map_err(if found > 0 { Failure::refusal } else { Failure::from })?,
+        found,
+    )?;
     not_running::explain(db, &rows.kind, rows.key.as_ref()).await;
     Ok(())
 }
@@ -163,19 +160,14 @@ pub async fn withdraw(db: &Context, rows: Rows) -> Result<(), Failure> {
         Some(key) => WithdrawFirings::new(&rows.kind, key).if_exists(),
         None => WithdrawFirings::kind(&rows.kind),
     };
-    say(&format!("withdrew {}", count(send(db, message).await?, "requested firing")))
+    say(&format!("withdrew {}", count(db.actions().send(message).await?, "requested firing")))
 }
 
 pub async fn move_row(db: &Context, args: args::Move) -> Result<(), Failure> {
     let args::Move { kind, key, to, wait } = &args;
     let row = format!("kind {kind:?}, key {key:?}");
     let before = holders(db, kind, key).await?;
-    let sql = format!("SELECT {}.move($1, $2, $3)", db.schema);
-    let params = [(kind as _, Type::TEXT), (key as _, Type::TEXT), (to as _, Type::TEXT)];
-    let asked = db.transaction(async |client| {
-        Ok(client.query_typed_one(&sql, &params).await?.try_get::<_, bool>(0)?)
-    });
-    if !asked.await? {
+    if !db.actions().move_row(kind, key, to.as_deref()).await.map_err(Failure::refusal)? {
         return say(&format!("already there: {row}"));
     }
     say(&format!("asked to move: {row}"))?;
@@ -219,11 +211,7 @@ async fn holders(db: &Context, kind: &str, key: &str) -> Result<Vec<Instance>, F
 }
 
 pub async fn drain(db: &Context, replica: &str, wait: bool) -> Result<(), Failure> {
-    let sql = format!("SELECT {}.drain($1)", db.schema);
-    let told = db.transaction(async |client| {
-        Ok(client.query_typed_one(&sql, &[(&replica, Type::TEXT)]).await?.try_get::<_, i64>(0)?)
-    });
-    let told = told.await?.unsigned_abs();
+    let told = db.actions().drain(replica).await?;
     if told == 0 {
         let why = format!("no live replica is named {replica:?}; see `pgfleet replicas`");
         return Err(Failure::No(why));
@@ -255,11 +243,6 @@ async fn find(db: &Context, rows: &Rows) -> Result<u64, Failure> {
 pub fn unknown(kind: &str, key: Option<&str>) -> Failure {
     let key = key.map(|key| format!(" with key {key:?}")).unwrap_or_default();
     Failure::No(format!("there is no row of kind {kind:?}{key}"))
-}
-
-/// Sends a message under `--timeout`, so that the server drops a change that took too long.
-async fn send(db: &Context, message: impl RowMessage) -> Result<u64, Failure> {
-    db.transaction(async |client| Ok(db.fleet.send_in(client, message).await?)).await
 }
 
 fn report(verb: &str, changed: u64, found: u64) -> Result<(), Failure> {

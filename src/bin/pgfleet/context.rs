@@ -18,7 +18,7 @@ pub struct Context {
     pub fleet: Fleet,
     pub inspector: Inspector,
     /// For what a command that changes things must look up, with no more than its own grants.
-    pub sql: admin::TimedPool,
+    pub sql: admin::Views,
     /// The schema as a quoted identifier.
     pub schema: String,
     pub timeout: Duration,
@@ -50,7 +50,7 @@ impl Context {
         };
         Ok(Self {
             inspector: fleet.inspect().timeout(connection.timeout),
-            sql: admin::TimedPool::new(&fleet, connection.timeout),
+            sql: admin::Views::new(&fleet, connection.timeout),
             fleet,
             schema: escape_identifier(&connection.schema),
             timeout: connection.timeout,
@@ -62,18 +62,15 @@ impl Context {
         let _ = self.fleet.shutdown().await;
     }
 
-    /// Runs `body` in a transaction under `--timeout`, which commits if it succeeds.
+    pub fn actions(&self) -> admin::Actions<'_> {
+        admin::Actions::new(&self.inspector)
+    }
+
     pub async fn transaction<T>(
         &self,
         body: impl AsyncFnOnce(&Client) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let transaction = self.sql.begin().await?;
-        let work = async {
-            let value = body(transaction.client()).await?;
-            transaction.commit().await?;
-            Ok(value)
-        };
-        self.sql.in_time(work).await
+        self.actions().transaction(body).await
     }
 }
 

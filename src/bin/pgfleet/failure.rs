@@ -42,6 +42,14 @@ impl Failure {
         }
     }
 
+    /// For sound arguments, where "invalid" means that the row is not in a state that allows this.
+    pub fn refusal(error: pgfleet::Error) -> Self {
+        match error {
+            pgfleet::Error::Invalid(why) => Self::No(why),
+            other => other.into(),
+        }
+    }
+
     /// A failure to reach the database, in the words of the innermost cause.
     pub fn unavailable(error: &(dyn Error + 'static)) -> Self {
         let cause = std::iter::successors(Some(error), |&error| error.source()).last();

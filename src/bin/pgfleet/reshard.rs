@@ -44,12 +44,8 @@ pub async fn reshard(db: &Context, args: Reshard) -> Result<(), Failure> {
     // The library waits up to a minute for the old shards to stop.
     let patience = Duration::from_secs(60) + db.timeout;
     let change = cursor::reshard(&mut client, db.fleet.schema(), &kind, &name, &by, of);
-    let done = match timeout(patience, change).await.map_err(|_| silence(patience))? {
-        Ok(true) => "resharded",
-        Ok(false) => "unchanged",
-        Err(pgfleet::Error::Invalid(why)) => return Err(Failure::No(why)),
-        Err(error) => return Err(error.into()),
-    };
+    let changed = timeout(patience, change).await.map_err(|_| silence(patience))?;
+    let done = if changed.map_err(Failure::refusal)? { "resharded" } else { "unchanged" };
     let shards = count(of.into(), "shard");
     screen::say(&format!("{done}: {name:?} of kind {kind:?} has {shards} by {by:?}"))
 }

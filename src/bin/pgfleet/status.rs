@@ -37,16 +37,10 @@ pub async fn status(db: &Context, args: Watch) -> Result<(), Failure> {
 
 /// The verdict, and the rows behind it.
 fn verdict(overview: &Overview) -> Vec<Line> {
-    let rows = count(overview.rows, "row");
+    let verdict = text::verdict(overview, |number| number.to_string());
     let (mut parts, style) = match overview.problem_rows {
-        0 => {
-            let running: u64 = overview.kinds.iter().map(|kind| kind.running).sum();
-            (vec![format!("OK: {running} of {rows} running")], GOOD)
-        }
-        problems => {
-            let verdict = format!("PROBLEM: {problems} of {rows} not running well");
-            ([vec![verdict], text::causes(overview)].concat(), BAD)
-        }
+        0 => (vec![format!("OK: {verdict}")], GOOD),
+        _ => ([vec![format!("PROBLEM: {verdict}")], text::causes(overview)].concat(), BAD),
     };
     if let waiting @ 1.. = overview.rows_waiting_to_retry {
         parts.push(format!("{waiting} waiting to retry"));

@@ -83,7 +83,7 @@ impl PollShare {
             _ => return None,
         };
         let subject = Subject {
-            replica: Arc::as_ptr(&tick.connections).addr(),
+            replica: Arc::as_ptr(&tick.claim.connections).addr(),
             table: source.table.clone(),
             xid: source.xid.clone(),
             epoch: epoch.to_owned(),

@@ -9,8 +9,7 @@ use std::ops::{Deref, DerefMut};
 use futures_util::future::BoxFuture;
 use self_cell::{MutBorrow, self_cell};
 
-use crate::pg::DriverError;
-use crate::store::command::{Value, Values};
+use crate::pg::{DriverError, Params, Value};
 
 /// sqlx's `PgPool`, in each version whose feature is on.
 pub trait SqlxPool: DriverPool {}
@@ -55,7 +54,7 @@ pub trait DriverConnection: Send {
     fn select(
         &mut self,
         sql: String,
-        params: Values,
+        params: Params,
     ) -> BoxFuture<'_, Result<Selected, Self::Error>>;
 }
 
@@ -159,12 +158,13 @@ macro_rules! support {
                 fn select(
                     &mut self,
                     sql: String,
-                    params: Values,
+                    params: Params,
                 ) -> BoxFuture<'_, Result<Selected, Error>> {
                     Box::pin(async move {
                         let mut query = ::$sqlx::query($sql(&sql)).persistent(false);
                         for value in params.0 {
                             query = match value {
+                                Value::Untyped(value) => query.bind(value.0),
                                 Value::Text(value) => query.bind(value),
                                 Value::BigInt(value) => query.bind(value),
                                 Value::Texts(values) => query.bind(values),

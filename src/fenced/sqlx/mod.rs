@@ -9,6 +9,7 @@ mod driver;
 
 use std::ops::{Deref, DerefMut};
 
+use futures_util::FutureExt;
 use pgfleet_actors::json;
 use pgfleet_actors::worker::Loan;
 use pgfleet_actors::worker::mail::Taken;
@@ -18,18 +19,19 @@ use tokio::time::timeout;
 
 use self::driver::{DriverConnection, Selected};
 pub use self::driver::{SqlxConnection, SqlxPool};
-use super::connections::{BLOCKING_TIMEOUT, PROMPT_TIMEOUT, no_connection};
+use super::FencedClaim;
+use super::connections::{BLOCKING_TIMEOUT, PROMPT_TIMEOUT};
 use super::database::IDENTIFY;
 use super::error::FencedError::{Aborted, Checkpoint, ClaimLost, OutcomeUnknown, Unavailable};
-use super::error::{SqlxTransactionError, silence};
+use super::error::SqlxTransactionError;
 use super::fence::{
     ENDED_BY_PASS, Fence, LOAD_CHECKPOINT, SAVE_CHECKPOINT, SUSPEND, TAKE_MARK, refuse_if_escaped,
     storable,
 };
-use crate::pg::DriverError;
+use crate::pg::{DriverError, Lender, Params, Value, borrow, silence};
 use crate::schema::Schema;
-use crate::store::command::{self, Value, Values};
-use crate::{Cause, Error, RowMessage, Tick};
+use crate::store::command;
+use crate::{Cause, Error, RowMessage};
 
 /// Makes the session read-only by default, unless it is a pooler's, which other clients share.
 ///
@@ -52,9 +54,9 @@ const ENDED_BY_SQLX: &str =
 /// It dereferences to a `PgConnection`, so sqlx's queries and macros take `&mut *tx`.
 ///
 /// ```no_run
-/// # use pgfleet::{BoxError, Tick};
-/// async fn count(tick: Tick, pool: sqlx::PgPool) -> Result<(), BoxError> {
-///     let mut tx = tick.sqlx_transaction(&pool).await?;
+/// # use pgfleet::{BoxError};
+/// async fn count(claim: FencedClaim, pool: sqlx::PgPool) -> Result<(), BoxError> {
+///     let mut tx = claim.sqlx_transaction(&pool).await?;
 ///     let next = tx.checkpoint::<i64>().await?.unwrap_or(0) + 1;
 ///     sqlx::query("INSERT INTO counted VALUES ($1)").bind(next).execute(&mut *tx).await?;
 ///     tx.save_checkpoint(&next).await?;
@@ -80,61 +82,42 @@ pub struct SqlxTransaction<P: SqlxPool> {
 
 impl<P: SqlxPool> SqlxTransaction<P> {
     pub(crate) async fn begin(
-        tick: &Tick,
+        claim: &FencedClaim,
         pool: &P,
     ) -> Result<Self, SqlxTransactionError<P::Error>> {
-        tick.connections.settle_doubts(tick).await.map_err(Unavailable)?;
-        let mut why = Cause::from("");
-        for _ in 0..3 {
-            why = match timeout(BLOCKING_TIMEOUT, begin_in_turn(tick, pool)).await {
-                Ok(Ok(inner)) => {
-                    let fence = match Fence::new(tick) {
-                        Ok(fence) => fence,
-                        Err(refusal) => {
-                            P::give_back(inner);
-                            return Err(refusal);
-                        }
-                    };
-                    let _loan = tick.context.note_loan();
-                    let mut tx = Self { fence, inner: Some(inner), is_mid_call: false, _loan };
-                    match tx.open().await {
-                        Ok(database) => {
-                            return tick.connections.database.check(&database).await.map(|()| tx);
-                        }
-                        Err(why) => {
-                            // That closes the connection, so that the pool opens another.
-                            tx.inner = None;
-                            why
-                        }
-                    }
+        claim.connections.settle_doubts(claim).await.map_err(Unavailable)?;
+        let lender = SqlxLender { claim, pool };
+        let opened = borrow(&lender, PROMPT_TIMEOUT, |begun| async move {
+            let inner = begun?;
+            let fence = match Fence::new(claim) {
+                Ok(fence) => fence,
+                Err(refusal) => {
+                    P::give_back(inner);
+                    return Ok(Err(refusal));
                 }
-                Ok(Err(error)) if P::gave_none(&error) => {
-                    return Err(Unavailable(error.into_cause()));
-                }
-                // A pool that does not test its connections hands out dead ones.
-                Ok(Err(error)) => error.into_cause(),
-                Err(_) => return Err(Unavailable(no_connection())),
             };
-        }
-        Err(Unavailable(why))
+            Self::open(inner, fence).await.map(Ok)
+        });
+        let (tx, database) = opened.await??;
+        claim.connections.database.check(&database).await.map(|()| tx)
     }
 
-    /// Names the transaction and returns which database it is in, or says why its connection is of no use.
-    async fn open(&mut self) -> Result<String, Cause> {
+    /// Names the transaction and returns it with the database that it is in. If the connection is of
+    /// no use, dropping `inner` closes it.
+    async fn open(mut inner: P::Transaction, mut fence: Fence) -> Result<(Self, String), Cause> {
+        let _loan = fence.claim.context.note_loan();
         // The chained transaction has no snapshot yet, and stays writable.
         let sql = format!(
             "SHOW transaction_read_only; {IDENTIFY}; {MAKE_READ_ONLY}; COMMIT AND CHAIN; {}",
-            self.fence.opening_sql()
+            fence.opening_sql()
         );
-        let answer = timeout(PROMPT_TIMEOUT, self.connection().batch(sql)).await;
-        match answer
-            .map_err(|_| silence(PROMPT_TIMEOUT))?
-            .map_err(DriverError::into_cause)?
-            .as_slice()
-        {
+        match inner.batch(sql).await.map_err(DriverError::into_cause)?.as_slice() {
             [is_read_only, database, _, role] if is_read_only == "off" => {
-                self.fence.began_as(Some(role));
-                Ok(database.clone())
+                fence.began_as(Some(role));
+                Ok((
+                    Self { fence, inner: Some(inner), is_mid_call: false, _loan },
+                    database.clone(),
+                ))
             }
             // After a failover it leads to the old server, whose checkpoints are stale.
             _ => Err("the server is read-only".into()),
@@ -186,7 +169,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         function: &str,
         text: Option<String>,
     ) -> Result<Selected, SqlxTransactionError<P::Error>> {
-        let params = Values(vec![Value::BigInt(Some(self.fence.tick.token())), Value::Text(text)]);
+        let params = Params(vec![Value::BigInt(Some(self.fence.claim.token())), Value::Text(text)]);
         let sql = format!("SELECT {}.{function}", self.fence.schema());
         self.select_as_first_role(&sql, params).await
     }
@@ -194,7 +177,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
     async fn select_as_first_role(
         &mut self,
         sql: &str,
-        params: Values,
+        params: Params,
     ) -> Result<Selected, SqlxTransactionError<P::Error>> {
         self.check_usable()?;
         let (switch, sql) = self.fence.under_first_role(sql);
@@ -206,7 +189,7 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         let answer = timeout(BLOCKING_TIMEOUT, both).await;
         let answer = answer.map_err(|_| Unavailable(silence(BLOCKING_TIMEOUT)))?;
         self.is_mid_call = false;
-        answer.map_err(|error| SqlxTransactionError::refused(error, &self.fence.tick))
+        answer.map_err(|error| SqlxTransactionError::refused(error, &self.fence.claim))
     }
 
     fn connection(&mut self) -> &mut P::Connection {
@@ -255,19 +238,19 @@ impl<P: SqlxPool> SqlxTransaction<P> {
 
     async fn explain(mut self, error: P::Error) -> SqlxTransactionError<P::Error> {
         if error.sqlstate() == Some(ENDED_BY_PASS) {
-            let tick = self.fence.tick.clone();
+            let claim = self.fence.claim.clone();
             self.rollback().await;
-            return refuse_if_escaped(&tick).err().unwrap_or(Aborted(error));
+            return refuse_if_escaped(&claim).err().unwrap_or(Aborted(error));
         }
         if error.sqlstate() == Some("40001") {
             let sql = format!("ROLLBACK; BEGIN; {}", self.fence.fresh_look_sql());
             if let Ok(Err(second)) = timeout(PROMPT_TIMEOUT, self.connection().batch(sql)).await
-                && let ClaimLost = SqlxTransactionError::refused(second, &self.fence.tick)
+                && let ClaimLost = SqlxTransactionError::refused(second, &self.fence.claim)
             {
                 return ClaimLost;
             }
         }
-        SqlxTransactionError::refused(error, &self.fence.tick)
+        SqlxTransactionError::refused(error, &self.fence.claim)
     }
 
     /// Rolls back, and waits for the server to say so. Dropping does the same in the background.
@@ -279,9 +262,29 @@ impl<P: SqlxPool> SqlxTransaction<P> {
     }
 }
 
-async fn begin_in_turn<P: SqlxPool>(tick: &Tick, pool: &P) -> Result<P::Transaction, P::Error> {
-    let _place = tick.connections.sqlx_turns.wait(&tick.context, pool.size()).await;
-    pool.begin().await
+struct SqlxLender<'a, P> {
+    claim: &'a FencedClaim,
+    pool: &'a P,
+}
+
+impl<P: SqlxPool> Lender for SqlxLender<'_, P> {
+    /// A pool that does not test its connections hands out dead ones, on which BEGIN fails.
+    type Connection = Result<P::Transaction, Cause>;
+    type Error = SqlxTransactionError<P::Error>;
+
+    async fn lend(&self) -> Result<Self::Connection, Self::Error> {
+        let queue = self.claim.connections.sqlx_turns.queue(self.pool.size());
+        let turn = queue.turn(Some(&self.claim.context));
+        let begun = queue.wait(turn.map(Ok), self.pool.begin(), DriverError::masked);
+        match begun.await.map_err(Unavailable)? {
+            Err(error) if P::gave_none(&error) => Err(Unavailable(error.into_cause())),
+            begun => Ok(begun.map_err(DriverError::into_cause)),
+        }
+    }
+
+    fn discard(&self, why: Cause) -> Self::Error {
+        Unavailable(why)
+    }
 }
 
 /// Gives the mark, if the server confirmed the rollback.
@@ -346,6 +349,6 @@ impl<P: SqlxPool> Drop for SqlxTransaction<P> {
 
 impl<P: SqlxPool> std::fmt::Debug for SqlxTransaction<P> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("SqlxTransaction").field("tick", &self.fence.tick).finish_non_exhaustive()
+        self.fence.claim.describe("SqlxTransaction", f)
     }
 }

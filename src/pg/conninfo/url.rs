@@ -28,10 +28,8 @@ pub(crate) fn split(scheme: &str, rest: &str) -> Result<Vec<Pair>, ConnStringErr
     let (hosts, ports) = hosts(authority)?;
 
     // A password that is not valid percent-encoding was evidently not encoded.
-    let password = match unescape(password) {
-        Some(_) => decode(password, "the password")?,
-        None => password.to_owned(),
-    };
+    let password =
+        if is_encoded(password) { decode(password, "the password")? } else { password.into() };
     let mut pairs: Vec<_> = [
         ("user", decode(user, "the user")?),
         ("password", password),
@@ -144,21 +142,14 @@ fn hosts(authority: &str) -> Result<(String, String), ConnStringError> {
 }
 
 fn decode(text: &str, place: &str) -> Result<String, ConnStringError> {
-    match unescape(text).map(String::from_utf8) {
-        Some(Ok(text)) => Ok(text),
+    match percent_encoding::percent_decode_str(text).decode_utf8() {
+        Ok(decoded) if is_encoded(text) => Ok(decoded.into()),
         _ => refuse!("{place} is not percent-encoded UTF-8; write a `%` as %25"),
     }
 }
 
-fn unescape(text: &str) -> Option<Vec<u8>> {
-    let mut bytes = text.bytes();
-    let mut decoded = Vec::new();
-    while let Some(byte) = bytes.next() {
-        let mut digit = || char::from(bytes.next()?).to_digit(16);
-        decoded.push(match byte {
-            b'%' => u8::try_from(digit()? * 16 + digit()?).ok()?,
-            other => other,
-        });
-    }
-    Some(decoded)
+/// Whether each `%` begins an escape. The decoder would keep one that does not.
+fn is_encoded(text: &str) -> bool {
+    let is_escape = |rest: &str| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;
+    text.split('%').skip(1).all(is_escape)
 }

@@ -1,69 +1,57 @@
-//! Logs a connect's warnings without making the connect wait.
+//! Logs a connect's warnings on another thread than the lease's, whose own events are thrown away
+//! and which must not wait for a slow log.
 
 use std::sync::Arc;
-use std::thread;
 
-use tokio::sync::Semaphore;
-use tracing::subscriber::NoSubscriber;
-use tracing::{Dispatch, dispatcher};
+use parking_lot::Mutex;
+use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 /// How many warnings may wait for a log that is stuck. Any more are dropped.
 const MOST_WAITING: usize = 32;
 
-/// The way to the app's log. A connect may run on the lease's thread, whose own events are thrown
-/// away and which must not wait for a slow log.
+type Warning = Box<dyn FnOnce() + Send>;
+
 #[derive(Clone)]
 pub(crate) struct BackgroundLog {
-    /// With no subscriber yet, the global one is used whenever that is set.
-    dispatch: Option<Dispatch>,
-    room: Arc<Semaphore>,
+    sender: Sender<Warning>,
+    receiver: Arc<Mutex<Option<Receiver<Warning>>>>,
 }
 
 impl BackgroundLog {
-    /// Leads to the calling thread's subscriber.
     pub(crate) fn new() -> Self {
-        let dispatch = dispatcher::get_default(Dispatch::clone);
-        Self {
-            dispatch: Some(dispatch).filter(|dispatch| !dispatch.is::<NoSubscriber>()),
-            room: Arc::new(Semaphore::new(MOST_WAITING)),
-        }
+        let (sender, receiver) = channel(MOST_WAITING);
+        Self { sender, receiver: Arc::new(Mutex::new(Some(receiver))) }
     }
 
-    /// Runs `log` on a new thread, as the threads of the lease's runtime are all muted.
-    pub(crate) fn write(&self, log: impl FnOnce() + Send + 'static) {
-        let Ok(place) = self.room.clone().try_acquire_owned() else { return };
-        let dispatch = self.dispatch.clone();
-        let thread = thread::Builder::new().name("pgfleet-log".into()).spawn(move || {
-            let _logging = dispatch.as_ref().map(dispatcher::set_default);
-            log();
-            drop(place);
+    /// The runtime of the first call logs all warnings. That is the actors', as a replica's first
+    /// connection checks the schema.
+    pub(crate) fn start(&self) {
+        let Some(mut warnings) = self.receiver.lock().take() else { return };
+        tokio::spawn(async move {
+            while let Some(log) = warnings.recv().await {
+                log();
+            }
         });
-        if let Ok(thread) = thread {
-            // A runtime that shuts down waits for this, so a short program still shows the warning.
-            tokio::task::spawn_blocking(move || thread.join());
-        }
+    }
+
+    pub(crate) fn write(&self, log: impl FnOnce() + Send + 'static) {
+        let _ = self.sender.try_send(Box::new(log));
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc;
-
     use super::*;
 
     #[tokio::test]
-    async fn a_stuck_log_holds_up_no_caller_and_takes_a_bounded_number_of_threads() {
-        let (log, stuck) = (BackgroundLog::new(), Arc::new(std::sync::RwLock::new(())));
-        let (written, lines) = mpsc::channel();
-        let blocking = stuck.write().unwrap();
+    async fn a_stuck_log_holds_up_no_caller_and_keeps_a_bounded_number_of_warnings() {
+        let (log, (written, lines)) = (BackgroundLog::new(), std::sync::mpsc::channel());
         for line in 0..2 * MOST_WAITING {
-            let (stuck, written) = (stuck.clone(), written.clone());
-            log.write(move || {
-                let _passed = stuck.read().unwrap();
-                written.send(line).unwrap();
-            });
+            let written = written.clone();
+            log.write(move || written.send(line).unwrap());
         }
-        drop((blocking, written));
-        assert_eq!(lines.iter().count(), MOST_WAITING);
+        log.start();
+        tokio::task::yield_now().await;
+        assert_eq!(Vec::from_iter(lines.try_iter()), Vec::from_iter(0..MOST_WAITING));
     }
 }

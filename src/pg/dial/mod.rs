@@ -54,7 +54,6 @@ struct Shared {
 
 impl Connector {
     /// Reads the string, the `PG*` variables and the certificate files. Nothing connects yet.
-    /// Warnings go to this thread's subscriber, whichever thread connects.
     pub(crate) fn new(connection_string: &str) -> Result<Self, ConnStringError> {
         let mut env: Env = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
@@ -94,6 +93,7 @@ impl Connector {
         &self,
         role: &str,
     ) -> Result<(Client, ConnectionTask), ConnectError> {
+        self.shared.log.start();
         // Boxed, as each attempt's state would otherwise swell every caller's future.
         let connect = |password| Box::pin(self.try_hosts(role, password));
         match &self.password_callback {

@@ -49,20 +49,17 @@ impl OverviewPage {
 
     fn verdict(&self) -> Markup {
         let overview = &self.overview;
-        let running: u64 = overview.kinds.iter().map(|kind| kind.running).sum();
+        let verdict = text::verdict(overview, number);
         let active =
             overview.replicas.iter().filter(|replica| replica.state == ReplicaState::Active);
         let silent = active.clone().filter(|replica| replica.is_late(overview.at)).count();
         let silent = if silent > 0 { format!(", {silent} of them silent") } else { String::new() };
-        let (rows, active) = (
-            counted(overview.rows, "row"),
-            counted(active.count() as u64, "active replica") + &silent,
-        );
+        let active = counted(active.count() as u64, "active replica") + &silent;
         html! {
             @if overview.problem_rows > 0 {
                 section.card.verdict.bad {
                     header {
-                        h1 { (number(overview.problem_rows)) " of " (rows) " not running well" }
+                        h1 { (verdict) }
                         span.dim { ([text::causes(overview), vec![active]].concat().join(" · ")) }
                     }
                     (parts::rows_table(&overview.problems, overview.at))
@@ -73,7 +70,7 @@ impl OverviewPage {
             } @else if overview.rows > 0 {
                 section.card.verdict.good { header {
                     h1 { "Nothing is wrong" }
-                    span.dim { (number(running)) " of " (rows) " running · " (active) }
+                    span.dim { (verdict) " · " (active) }
                 } }
             } @else {
                 section.card.verdict {

@@ -93,8 +93,8 @@ impl Step {
 
 async fn begin(tick: &Tick, wrote_as: Option<&str>) -> Result<Transaction, TransactionError> {
     match wrote_as {
-        Some(role) => Transaction::begin_after_write(tick, role).await,
-        None => Transaction::begin(tick, None).await,
+        Some(role) => Transaction::begin_after_write(&tick.claim, role).await,
+        None => Transaction::begin(&tick.claim, None).await,
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tokio_postgres::Row;
 
-use crate::pg::{DriverError, Params};
+use crate::pg::{Params, answered, borrow};
 use crate::{BoxError, Tick};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -25,13 +25,23 @@ impl Reader {
         params: &Params,
     ) -> Result<Vec<Row>, BoxError> {
         let patience = PATIENCE * (1 << self.time_outs.min(8));
-        let outcome = tokio::select! {
+        // A statement that is too slow is not tried again. Its connection closes, so that no borrower
+        // waits behind it.
+        let run = borrow(&tick.claim, Duration::MAX, |lent| async move {
+            let Ok(outcome) = timeout(patience, params.query(lent.client(), sql)).await else {
+                return Ok(None);
+            };
+            let answer = answered(outcome)?;
+            lent.give_back();
+            Ok(Some(answer))
+        });
+        let answer = tokio::select! {
             biased;
             reason = tick.cancelled() => return Err(reason.into()),
-            outcome = timeout(patience, on_live_connection(tick, sql, params)) => outcome,
+            answer = run => answer?,
         };
-        self.time_outs += u32::from(outcome.is_err());
-        outcome.map_err(|_| format!("the database gave no answer in {patience:?}"))?
+        self.time_outs += u32::from(answer.is_none());
+        Ok(answer.ok_or_else(|| format!("the database gave no answer in {patience:?}"))??)
     }
 
     /// Restores the first deadline, after a tick that went through.
@@ -47,23 +57,5 @@ impl Reader {
         params: &Params,
     ) -> Result<Row, BoxError> {
         Ok(self.query(tick, sql, params).await?.pop().ok_or("the statement selected no row")?)
-    }
-}
-
-/// A pool hands out dead connections, so a broken one is not yet a failure.
-async fn on_live_connection(tick: &Tick, sql: &str, params: &Params) -> Result<Vec<Row>, BoxError> {
-    let mut attempts = 0;
-    loop {
-        attempts += 1;
-        // If the statement is abandoned, the connection closes, so that no borrower waits behind it.
-        let lent = tick.connections.lend(tick).await?;
-        let outcome = params.query(lent.client(), sql).await;
-        let is_broken = outcome.as_ref().is_err_and(|error| !error.is_plain_error());
-        if !is_broken {
-            lent.give_back();
-        }
-        if !is_broken || attempts == 3 {
-            return Ok(outcome?);
-        }
     }
 }

@@ -49,7 +49,7 @@ impl Step {
         // Waiting would hang a handler that still has the result of its last call.
         let mut slot = self.sqlx.0.try_lock().map_err(|_| SecondTransaction)?;
         if slot.is_none() {
-            *slot = Some(Box::new(SqlxTransaction::begin(&self.tick, pool).await?));
+            *slot = Some(Box::new(SqlxTransaction::begin(&self.tick.claim, pool).await?));
         }
         let tx = MutexGuard::try_map(slot, |slot| {
             let open: &mut dyn Any = slot.as_deref_mut()?;

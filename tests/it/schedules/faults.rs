@@ -129,3 +129,26 @@ async fn a_firing_commits_once_when_its_holder_is_killed_during_it_or_just_befor
     assert_eq!(sql.query_one(times, &[&interrupted]).await.unwrap().get::<_, i64>(0), 1);
     assert_eq!(hours_ago(&sql, "before").await, [0]);
 }
+
+#[tokio::test]
+async fn firings_that_are_due_together_queue_at_the_pool_for_as_long_as_it_moves() {
+    // The last one waits for longer than the 30 s after which a pool counts as stalled.
+    const ROWS: i64 = 30;
+    let (db, sql) = database().await;
+    let rows = (0..ROWS).map(|n| Declare::new("job", n.to_string()));
+    let schedule = Schedule::new(&hourly(&sql).await).unwrap();
+    declare_earlier(&db, "1 hour", rows.map(|row| row.config(&schedule))).await;
+    let worker = schedule::worker(|firing: Firing| async move {
+        record(&firing).await?;
+        tokio::time::sleep(Duration::from_millis(1200)).await;
+        Ok(())
+    });
+    let builder = replica(db.url(), "a", LONG).pool_size(1);
+    let fleet = builder.worker(eager("job"), worker).start().await.unwrap();
+    for fired in 1..=ROWS {
+        fires(&sql, fired).await;
+    }
+    fleet.shutdown().await.unwrap();
+    let errors = "SELECT ARRAY(SELECT error FROM pgfleet.run WHERE outcome = 'failed')";
+    assert_eq!(value::<Vec<String>>(&sql, errors).await, [""; 0]);
+}

@@ -65,7 +65,7 @@ async fn ask(connector: &Connector, sql: &str) -> Result<String, String> {
     Ok(value.unwrap().to_owned())
 }
 
-/// The warnings so far, once there is one. They are logged from another thread.
+/// The warnings so far, once there is one. They are logged by another task.
 async fn warnings(logs: &logs::Logs) -> Vec<logs::Event> {
     for _ in 0..3000 {
         let warnings = logs.at_least(tracing::Level::WARN);

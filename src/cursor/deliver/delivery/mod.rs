@@ -9,6 +9,9 @@
 //! highest id that was delivered, or that has a transaction id from the future. It then follows the
 //! rows above that ceiling as if from the beginning, along with any new rows below it.
 
+mod idle;
+mod open;
+
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,24 +19,20 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
+pub(crate) use self::idle::SharedLook;
 use super::audit::{self, Audit, Findings};
 use super::backlog::{Backlog, Path};
-use super::poll::{PollShare, Round};
+use super::poll::PollShare;
 use super::queries::{Bounds, Fetched, TableQueries};
 use crate::cursor::checkpoint::delivered::Answer;
 use crate::cursor::checkpoint::position::{Position, Window};
 use crate::cursor::checkpoint::snapshot::Snapshot;
-use crate::cursor::checkpoint::start::Declaration;
 use crate::cursor::executor::Executor;
 use crate::cursor::restore::copies;
 use crate::cursor::restore::refused::CheckpointRefused;
-use crate::cursor::restore::resume::{Resumed, resume};
-use crate::cursor::shards::{moved, siblings};
-use crate::cursor::table::catalog::Catalog;
-use crate::cursor::table::needs;
-use crate::cursor::{Cursor, Start};
+use crate::cursor::shards::moved;
 use crate::pg::Params;
-use crate::worker::step::{Checkpoint, Reader, Step, StepError, TableEpoch};
+use crate::worker::step::{Checkpoint, Reader, Step, StepError};
 use crate::{BoxError, Tick};
 
 /// How often a shard that has no rows to deliver stores how far the table has grown.
@@ -72,14 +71,6 @@ pub(crate) struct Progress {
     last_id: i64,
 }
 
-/// What the look that the table's cursors share says to a tick.
-pub(crate) enum SharedLook {
-    /// The cursor has nothing to do.
-    NoNews,
-    /// The cursor must list its rows. If it catches up, that holds for this round.
-    MayHaveNews(Option<Round>),
-}
-
 /// What a cursor should do next.
 pub(crate) enum Next<T> {
     /// Deliver these rows, and commit this with them.
@@ -93,142 +84,6 @@ pub(crate) enum Next<T> {
 }
 
 impl Delivery {
-    /// Checks the table, and starts from the stored checkpoint.
-    pub(crate) async fn open(
-        reader: &mut Reader,
-        tick: &Tick,
-        cursor: &Cursor,
-    ) -> Result<Self, BoxError> {
-        let mut catalog =
-            Catalog::read(&mut Executor::Worker(reader, tick), &cursor.table()).await?;
-        needs::check(&mut Executor::Worker(reader, tick), &catalog, cursor).await?;
-        let mut source = TableQueries::new(&catalog, cursor)?;
-        // The epoch is read first, so that a checkpoint from an earlier one cannot pass for current.
-        let opening = source.open(reader, tick).await?;
-        catalog.present = opening.present;
-        let (mut checkpoint, stored) = Checkpoint::load::<Position>(tick).await?;
-        let start = stored.clone().unwrap_or_else(|| Position {
-            declared: (cursor.start == Start::Present).then(|| Declaration::now(&catalog)),
-            ..Position::default()
-        });
-        let stored = stored.filter(|stored| stored.declared.is_none());
-
-        let mut database = Executor::Worker(reader, tick);
-        let resumed = resume(&mut database, &catalog, cursor, &start, opening.foreign_id).await;
-        // The next attempt might not find these causes again.
-        let noted = match resumed.as_ref().err().and_then(|error| error.downcast_ref()) {
-            Some(&CheckpointRefused::IdsWentBack { id, .. }) => {
-                Some(Position { ids_went_back: Some(id), ..start.clone() })
-            }
-            Some(CheckpointRefused::Rotated { old, .. }) => {
-                Some(Position { rotated_to: Some(old.clone()), ..start.clone() })
-            }
-            _ => None,
-        };
-        if let Some(noted) = noted.filter(|noted| *noted != start) {
-            checkpoint.save(tick, &noted).await?;
-        }
-        let Resumed { mut position, ceiling, sequence } = resumed?;
-        source.sequence = sequence;
-
-        let (identity, epoch) = (catalog.identity, opening.epoch);
-        let (name, witness) = (source.table.clone(), source.witness);
-        checkpoint.table = Some(TableEpoch { name, witness, epoch: epoch.clone() });
-        let mut delivery = Self {
-            watch: PollShare::join(tick, &source, &epoch),
-            audit: Audit::new(stored.is_some()),
-            only_audits: false,
-            strays: position.in_doubt.take().filter(|_| !position.is_finishing_old_rows()),
-            source,
-            identity,
-            epoch,
-            checkpoint,
-            position,
-            ceiling,
-            backlog: None,
-            stale: false,
-            idle_save_at: Instant::now(),
-            may_have_grown: false,
-        };
-        if delivery.position.is_finishing_old_rows() && ceiling.is_none() {
-            delivery.position = delivery.above_ceiling(delivery.position.clone());
-        }
-        match (&stored, &cursor.shard) {
-            (None, Some(shard)) => {
-                // Its checkpoint tells the other shards which one it is, before it delivers a row.
-                let check = |step: Arc<Step>| async move {
-                    siblings::check_shard(step.transaction().await?, &step.tick, shard).await
-                };
-                let saved = delivery.checkpoint.advance(tick, &delivery.position, check).await;
-                return saved.map(|()| delivery).map_err(StepError::into_cause);
-            }
-            (None, None) => siblings::check_unsharded(reader, tick).await?,
-            (Some(_), _) => {}
-        }
-        // What was just established holds for this moment, and the next batch may be weeks away.
-        if stored.is_none_or(|stored| delivery.knows_more_than(&stored)) {
-            delivery.checkpoint.save(tick, &delivery.position).await?;
-        }
-        Ok(delivery)
-    }
-
-    /// A part that has left does not count. While the stored checkpoint lists it, it can come back.
-    fn knows_more_than(&self, stored: &Position) -> bool {
-        let Position { table, identity, new_since, copies, parts, filter, delivered, .. } =
-            &self.position;
-        let has_new_part = parts
-            .as_ref()
-            .is_some_and(|parts| stored.parts.as_ref().is_none_or(|known| !parts.is_subset(known)));
-        has_new_part
-            || stored.copies_up_to.is_some()
-            || *copies != stored.copies
-            || *filter != stored.filter
-            || delivered.unknown_to != stored.delivered.unknown_to
-            || (table, identity, new_since) != (&stored.table, &stored.identity, &stored.new_since)
-    }
-
-    /// A tick that was asked for never goes by an earlier look.
-    pub(crate) async fn shared_look(&mut self, tick: &Tick) -> SharedLook {
-        let may_rest = tick.context.claim().is_regular_tick() && self.waits_only_for_new_rows();
-        let Some(watch) = &mut self.watch else { return SharedLook::MayHaveNews(None) };
-        let caught_up_in = watch.caught_up_in.take();
-        if !may_rest {
-            return SharedLook::MayHaveNews(caught_up_in);
-        }
-        match watch.round(&self.source, tick).await {
-            round @ Some(_) if round == caught_up_in => {
-                self.audit.earn(watch.share());
-                if self.audit.is_due() {
-                    self.only_audits = true;
-                    return SharedLook::MayHaveNews(round);
-                }
-                watch.caught_up_in = round;
-                SharedLook::NoNews
-            }
-            round => SharedLook::MayHaveNews(round),
-        }
-    }
-
-    pub(crate) fn note_caught_up(&mut self, round: Option<Round>) {
-        if let Some(watch) = &mut self.watch {
-            watch.caught_up_in = round;
-        }
-    }
-
-    /// Whether a listing that found no row would also change nothing that has to be stored.
-    fn waits_only_for_new_rows(&self) -> bool {
-        let is_catching_up = self.strays.is_some()
-            || !self.position.inherited.is_empty()
-            || copies::any_ahead(&self.position);
-        let should_note_growth = self.may_have_grown && self.idle_save_at <= Instant::now();
-        self.is_between_windows() && !is_catching_up && !should_note_growth
-    }
-
-    fn is_between_windows(&self) -> bool {
-        let Position { seen, window, .. } = &self.position;
-        seen.is_some() && window.is_none() && self.backlog.is_none() && self.ceiling.is_none()
-    }
-
     /// Until [`deliver`](Self::deliver) succeeds, it gives the same rows again.
     pub(crate) async fn next<T: DeserializeOwned>(
         &mut self,
