@@ -8,6 +8,16 @@ say() { printf '%s\n' "$*" >&2; }
 fail() { say "error: $*"; exit 1; }
 have() { command -v "$1" >/dev/null; }
 
+# Unpacks the commit $2 into the folder $1. One that is there already is kept, so that cargo does not
+# build it again.
+unpack() {
+    if [ -d "$1" ]; then return; fi
+    rm -rf "$1.partial"
+    mkdir -p "$1.partial"
+    git archive "$2" | tar -xm -C "$1.partial"
+    mv "$1.partial" "$1"
+}
+
 as_root() {
     if [ "$(id -u)" = 0 ]; then
         "$@"

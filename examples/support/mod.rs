@@ -1,6 +1,6 @@
 //! Gives an example a database. An app has its own, and needs none of this.
 
-use pgfleet::testing::{TempPostgres, TempPostgresBuilder};
+use pgfleet::testing::TempPostgres;
 use pgfleet::{BoxError, Fleet};
 
 /// The server that `PGFLEET_DATABASE_URL` names, or else a throwaway one.
@@ -11,21 +11,16 @@ pub struct Database {
     pub url: String,
     /// It needs no quotes.
     pub schema: String,
-    pub throwaway: Option<TempPostgres>,
+    throwaway: Option<TempPostgres>,
 }
 
 impl Database {
     pub fn open(example: &str) -> Result<Self, BoxError> {
-        Self::open_with(example, TempPostgres::builder())
-    }
-
-    /// The settings apply to a throwaway server only.
-    pub fn open_with(example: &str, settings: TempPostgresBuilder) -> Result<Self, BoxError> {
         let schema = format!("pgfleet_{example}_{}", std::process::id());
         if let Ok(url) = std::env::var("PGFLEET_DATABASE_URL") {
             return Ok(Self { url, schema, throwaway: None });
         }
-        let server = settings.start()?;
+        let server = TempPostgres::start()?;
         Ok(Self { url: server.url().to_owned(), schema, throwaway: Some(server) })
     }
 

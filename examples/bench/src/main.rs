@@ -2,38 +2,49 @@
 
 mod cases;
 mod chart;
+mod comparison;
 mod mailbox;
 mod meter;
 mod os;
 mod process;
 mod replica;
 mod report;
+mod scenarios;
 mod server;
 mod size;
 
 use std::fs;
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand, ValueEnum};
 
+use crate::comparison::Other;
 use crate::report::Report;
 use crate::size::Size;
 
-/// Measures pgfleet on throwaway Postgres servers. Fails if a figure misses its "must", or, where
-/// docs/benchmarks.md reports that miss, if it is 15% worse than reported there.
+/// Measures pgfleet on throwaway Postgres servers. Fails if a figure misses its "must".
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
 struct Arguments {
     /// The cases to run [default: all but churn]
     cases: Vec<Case>,
-    /// Runs tiny cases, churn included, and only checks that they work
-    #[arg(long)]
+    /// Runs tiny cases, and only checks that they work [default cases: all but handoff, placement and takeover]
+    #[arg(long, conflicts_with = "short")]
     quick: bool,
-    /// Shortens each idle window to this many seconds, which leaves out the five-minute audit
-    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(30..=100))]
-    window: Option<u64>,
+    /// Runs the cases at full size, but without the longest waits and the figures that need them
+    #[arg(long)]
+    short: bool,
+    /// Runs each case on this commit's library too, and shows the figures side by side
+    #[arg(long, value_name = "COMMIT", requires = "other")]
+    against: Option<String>,
+    /// The benchmark that scripts/bench has built on that commit
+    #[arg(long, hide = true)]
+    other: Option<PathBuf>,
+    /// Set in that benchmark, whose figures are neither shown nor judged
+    #[arg(long, hide = true)]
+    is_other: bool,
     /// The folder for results.json, results.md and idle-cpu.svg
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
@@ -50,6 +61,14 @@ enum Case {
     Idle,
     /// Starting 100,000 rows, and handing a third of them over
     Scale,
+    /// From a SIGTERM to the last claim, with 1,000 rows
+    Sigterm,
+    /// Crashes, joins and restarts, with 1,000 rows (3 minutes)
+    Handoff,
+    /// Regions, weights, ceilings and failures (3 minutes)
+    Placement,
+    /// Takeovers with a `crash_grace` (2 minutes; needs PgBouncer)
+    Takeover,
     /// Starting 1,000,000 hourly rows, their idle cost, and a handoff (9 minutes, 4 GB)
     Million,
     /// The memory of a replica that holds none of 2,000 large configs
@@ -74,8 +93,46 @@ enum Case {
     Seeing,
     /// The pages that each statement reads at 100,000 rows, whatever the statistics
     Plans,
+    /// Migrating 1,000,000 rows from format 2
+    Migration,
     /// Whether memory and tables level off under constant change (20 minutes)
     Churn,
+}
+
+impl Case {
+    fn runs_by_default(self, quick: bool) -> bool {
+        match self {
+            Self::Churn => quick,
+            // They wait for leases to expire and for rebalances, however few rows they have.
+            Self::Handoff | Self::Placement | Self::Takeover => !quick,
+            _ => true,
+        }
+    }
+
+    async fn run(self, size: &Size, peer: Option<&Path>, report: &mut Report) -> Result<()> {
+        match self {
+            Self::Idle => cases::idle::run(size, peer, report).await,
+            Self::Scale => cases::scale::run(size, report).await,
+            Self::Sigterm => scenarios::handoff::run_sigterm(size, report).await,
+            Self::Handoff => scenarios::handoff::run(size, report).await,
+            Self::Placement => scenarios::placement::run(size, report).await,
+            Self::Takeover => scenarios::takeover::run(size, report).await,
+            Self::Million => cases::million::run(size, report).await,
+            Self::Configs => cases::configs::run(size, report).await,
+            Self::Cursors => cases::cursors::run(size, report).await,
+            Self::Schedules => cases::schedules::run(size, report).await,
+            Self::Declare => cases::declare::run(size, report).await,
+            Self::Ticks => cases::ticks::run(size, report).await,
+            Self::Fence => cases::fence::run(size, report).await,
+            Self::Wake => cases::wake::run(size, report).await,
+            Self::Drain => cases::drain::run(size, report).await,
+            Self::Mail => cases::mail::run(size, report).await,
+            Self::Seeing => cases::seeing::run(size, report).await,
+            Self::Plans => cases::plans::run(size, report).await,
+            Self::Migration => cases::migration::run(size, report).await,
+            Self::Churn => cases::churn::run(size, report).await,
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -86,58 +143,54 @@ enum Child {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Arguments { mut cases, quick, window, out, peer, child } = Arguments::parse();
-    if let Some(Child::Replica { name, role }) = child {
-        return replica::run(&name, serde_json::from_str(&role)?).await;
+    let arguments = Arguments::parse();
+    if let Some(Child::Replica { name, role }) = &arguments.child {
+        return replica::run(name, serde_json::from_str(role)?).await;
     }
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
+    let Arguments { quick, short, is_other, out, peer, .. } = &arguments;
+    let mut cases = arguments.cases.clone();
     if cases.is_empty() {
-        cases.extend(Case::value_variants().iter().filter(|&&case| quick || case != Case::Churn));
+        cases.extend(Case::value_variants().iter().filter(|case| case.runs_by_default(*quick)));
     }
-    let size = if quick { Size::QUICK } else { Size::FULL };
-    let size = &Size { idle_window: window.map_or(size.idle_window, Duration::from_secs), ..size };
-    fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
+    let size = match (quick, short) {
+        (true, _) => &Size::QUICK,
+        (_, true) => &Size::SHORT,
+        _ => &Size::FULL,
+    };
+    fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
 
-    let (mut report, began, mut failed) = (Report::default(), Instant::now(), Vec::new());
-    report.machine = machine(size).await?;
+    let (began, mut failed) = (Instant::now(), Vec::new());
+    let mut report = Report::new(machine(size).await?, arguments.against.clone());
+    let (other, is_judged) = (Other::new(&arguments), !quick && !is_other);
     for case in cases {
-        eprintln!("==> {case:?}, at {} s", began.elapsed().as_secs());
-        let outcome = match case {
-            Case::Idle => cases::idle::run(size, peer.as_deref(), &mut report).await,
-            Case::Scale => cases::scale::run(size, &mut report).await,
-            Case::Million => cases::million::run(size, &mut report).await,
-            Case::Configs => cases::configs::run(size, &mut report).await,
-            Case::Cursors => cases::cursors::run(size, &mut report).await,
-            Case::Schedules => cases::schedules::run(size, &mut report).await,
-            Case::Declare => cases::declare::run(size, &mut report).await,
-            Case::Ticks => cases::ticks::run(size, &mut report).await,
-            Case::Fence => cases::fence::run(size, &mut report).await,
-            Case::Wake => cases::wake::run(size, &mut report).await,
-            Case::Drain => cases::drain::run(size, &mut report).await,
-            Case::Mail => cases::mail::run(size, &mut report).await,
-            Case::Seeing => cases::seeing::run(size, &mut report).await,
-            Case::Plans => cases::plans::run(size, &mut report).await,
-            Case::Churn => cases::churn::run(size, &mut report).await,
-        };
-        if let Err(error) = outcome {
+        let mut theirs = Vec::new();
+        // The other commit may have nothing to migrate.
+        if let Some(other) = other.as_ref().filter(|_| case != Case::Migration) {
+            let has_worked;
+            (theirs, has_worked) = other.run(case).await?;
+            failed.extend((!has_worked).then(|| format!("{case:?} on {}", other.commit)));
+        }
+        if !is_other {
+            eprintln!("==> {case:?}, at {} s", began.elapsed().as_secs());
+        }
+        let first = report.figures.len();
+        if let Err(error) = case.run(size, peer.as_deref(), &mut report).await {
             eprintln!("{case:?} failed: {error:#}");
-            failed.push(case);
+            failed.push(format!("{case:?}"));
         }
-        fs::write(out.join("results.json"), serde_json::to_string_pretty(&report)?)?;
-        fs::write(out.join("results.md"), report.table())?;
-        if !quick {
+        comparison::pair(&mut report.figures[first..], &theirs);
+        report.save(out)?;
+        if is_judged {
             eprintln!("{}", report.table());
-        }
-        if let Some(chart) = report.chart.take() {
-            fs::write(out.join("idle-cpu.svg"), chart)?;
         }
     }
     eprintln!("Done in {} s. The results are in {}.", began.elapsed().as_secs(), out.display());
-    if !quick {
+    if is_judged {
         println!("\n{}\n\n{}", report.machine, report.table());
     }
-    ensure!(failed.is_empty(), "these cases failed: {failed:?}");
-    ensure!(quick || report.misses() == 0, "{} figures miss their must", report.misses());
+    ensure!(failed.is_empty(), "these cases failed: {}", failed.join(", "));
+    ensure!(!is_judged || report.misses() == 0, "{} figures miss their must", report.misses());
     Ok(())
 }
 

@@ -1,11 +1,12 @@
 //! The benchmark's handle on a replica process.
 
-use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::path::Path;
+use std::process::{ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -16,25 +17,22 @@ use crate::replica::{Counts, Request, Role, URL_VARIABLE};
 /// How long anything may take before the case fails.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// This program, unless the variable names the benchmark of another version to compare with.
-fn replica_program() -> Result<PathBuf> {
-    let other = std::env::var_os("PGFLEET_BENCH_REPLICA").map(PathBuf::from);
-    Ok(other.map_or_else(std::env::current_exe, Ok)?)
-}
+/// The declines in a row after which the delay has doubled up to its cap.
+pub const AT_CAP: u32 = 6;
 
 /// Dropping it kills the process.
 pub struct Process {
     pub pid: u32,
     requests: ChildStdin,
     answers: UnboundedReceiver<String>,
-    _child: Child,
+    child: Child,
 }
 
 impl Process {
     /// Returns once the replica has started.
     pub async fn replica(url: &str, name: &str, role: &Role) -> Result<Self> {
         let role = serde_json::to_string(role)?;
-        let mut process = Self::spawn(&replica_program()?, &["replica", name, &role], url)?;
+        let mut process = Self::spawn(&std::env::current_exe()?, &["replica", name, &role], url)?;
         process.ask(Request::Counts).await?;
         Ok(process)
     }
@@ -64,7 +62,7 @@ impl Process {
                 }
             }
         });
-        Ok(Self { pid: child.id().context("no process id")?, requests, answers, _child: child })
+        Ok(Self { pid: child.id().context("no process id")?, requests, answers, child })
     }
 
     pub async fn ask(&mut self, request: Request) -> Result<Counts> {
@@ -72,6 +70,15 @@ impl Process {
         self.requests.write_all(line.as_bytes()).await.context("a replica has ended")?;
         let answer = timeout(PATIENCE, self.answers.recv()).await.context("a replica hangs")?;
         Ok(serde_json::from_str(&answer.context("a replica has ended")?)?)
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        let pid = Pid::from_raw(self.pid.try_into()?).context("no process id")?;
+        Ok(kill_process(pid, signal)?)
+    }
+
+    pub async fn exit(mut self) -> Result<ExitStatus> {
+        Ok(timeout(PATIENCE, self.child.wait()).await.context("a replica does not end")??)
     }
 }
 

@@ -19,6 +19,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use crate::cases::schedules;
 use crate::mailbox;
 use crate::meter::Meter;
+use crate::scenarios::replica::{self as scenario, Settings};
 
 pub const KIND: &str = "bench";
 pub const URL_VARIABLE: &str = "PGFLEET_BENCH_URL";
@@ -37,6 +38,8 @@ pub enum Role {
     Cursors,
     /// Schedules that insert a row in each firing's transaction.
     Schedules,
+    /// Passes that only succeed or fail, on a replica that shuts down on SIGTERM.
+    Scenario(Settings),
     /// No fleet: a tokio task for each row, as the floor.
     Bare { rows: u64, poll_rate: Duration },
 }
@@ -64,6 +67,8 @@ pub struct Counts {
     pub declined: u64,
     /// The echoes and writes that mail has asked for and got, or the rows that cursors delivered.
     pub handled: u64,
+    /// What only a replica of a scenario counts.
+    pub scenario: scenario::Counts,
     pub least_streak: Option<u32>,
     pub lateness_p99_ms: Option<f64>,
 }
@@ -144,6 +149,7 @@ async fn start(name: &str, role: Role, meter: &Meter) -> Result<Option<Fleet>> {
         Role::Pinned => builder.worker(Kind::new(KIND).pinned(), rows(Work::Nothing)),
         Role::Cursors => builder.worker(KIND, cursor::worker(count_rows)),
         Role::Schedules => builder.worker(KIND, schedule::worker(note_firing)),
+        Role::Scenario(settings) => return settings.start(builder).await.map(Some),
         Role::Bare { rows, poll_rate } => {
             start_bare(rows, poll_rate, meter);
             return Ok(None);
@@ -169,6 +175,9 @@ fn start_bare(rows: u64, poll_rate: Duration, meter: &Meter) {
 }
 
 pub async fn run(name: &str, role: Role) -> Result<()> {
+    // A process that was stopped by a signal would not see its input end.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     let meter = Meter::default();
     metrics::set_global_recorder(meter.clone()).map_err(|error| anyhow!("{error}"))?;
     let fleet = start(name, role, &meter).await?;
@@ -191,6 +200,7 @@ pub async fn run(name: &str, role: Role) -> Result<()> {
             running: RUNNING.load(Relaxed),
             declined: meter.declined(),
             handled: mailbox::HANDLED.load(Relaxed),
+            scenario: scenario::Counts::read(),
             ..extra
         };
         println!("{}", serde_json::to_string(&counts)?);

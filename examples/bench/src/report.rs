@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::fs;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::Value;
 
-/// How much worse than its published value a known miss may get.
+/// How much worse than on the other commit a figure may be before the table marks it.
 const REGRESSION: f64 = 0.15;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -17,6 +19,8 @@ pub enum Unit {
     /// A ratio below 1, shown as 1/N.
     Fraction,
 }
+
+pub const SECONDS: Unit = Unit::Suffix(" s");
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,15 +34,13 @@ enum Bound {
 pub enum Verdict {
     MeetsAim,
     MeetsMust,
-    /// It misses its must, but is no worse than docs/benchmarks.md says.
-    KnownMiss,
     Misses,
 }
 
 /// One line of the table, with a sample from each repetition.
 #[derive(Serialize)]
 pub struct Figure {
-    name: String,
+    pub name: String,
     unit: Unit,
     samples: Vec<f64>,
     median: f64,
@@ -46,6 +48,9 @@ pub struct Figure {
     must: Option<Bound>,
     aim: Option<Bound>,
     verdict: Option<Verdict>,
+    more_is_better: bool,
+    /// The other commit's mean, or else its median.
+    pub other: Option<f64>,
 }
 
 pub fn mean(samples: &[f64]) -> f64 {
@@ -63,8 +68,18 @@ impl Figure {
         let mut sorted = samples.clone();
         sorted.sort_by(f64::total_cmp);
         let median = sorted.get(sorted.len() / 2).copied().unwrap_or(f64::NAN);
-        let name = name.into();
-        Self { name, unit, samples, median, mean: None, must: None, aim: None, verdict: None }
+        Self {
+            name: name.into(),
+            unit,
+            samples,
+            median,
+            mean: None,
+            must: None,
+            aim: None,
+            verdict: None,
+            more_is_better: false,
+            other: None,
+        }
     }
 
     /// For windows that differ by design. The median would leave out the costly one, so the mean
@@ -78,21 +93,11 @@ impl Figure {
     }
 
     pub fn at_least(self, must: f64, aim: Option<f64>) -> Self {
-        self.judge(Bound::AtLeast(must), aim.map(Bound::AtLeast))
+        self.more_is_better().judge(Bound::AtLeast(must), aim.map(Bound::AtLeast))
     }
 
-    /// For a figure whose `published` value misses its must. It then fails the run only if it has regressed.
-    pub fn known_to_miss(self, published: f64) -> Self {
-        let tolerated = self.must.map(|must| match must {
-            Bound::AtMost(_) => Bound::AtMost(published * (1.0 + REGRESSION)),
-            Bound::AtLeast(_) => Bound::AtLeast(published * (1.0 - REGRESSION)),
-        });
-        match self.verdict {
-            Some(Verdict::Misses) if tolerated.is_some_and(|bound| self.keeps(bound)) => {
-                Self { verdict: Some(Verdict::KnownMiss), ..self }
-            }
-            _ => self,
-        }
+    pub fn more_is_better(self) -> Self {
+        Self { more_is_better: true, ..self }
     }
 
     fn keeps(&self, bound: Bound) -> bool {
@@ -119,6 +124,18 @@ impl Figure {
         }
     }
 
+    /// The cells for the other commit's figure, and for this one against it.
+    fn comparison(&self) -> String {
+        let Some(other) = self.other else { return " | |".into() };
+        let ours = self.mean.unwrap_or(self.median);
+        let is_worse = match self.more_is_better {
+            true => ours < other * (1.0 - REGRESSION),
+            false => ours > other * (1.0 + REGRESSION),
+        };
+        let ratio = if other == 0.0 { String::new() } else { number(ours / other) + "× " };
+        format!(" {} | {ratio}{}|", self.show(other), if is_worse { "**worse** " } else { "" })
+    }
+
     fn line(&self) -> String {
         let mut median = self.show(self.median);
         if let Some(mean) = self.mean {
@@ -137,7 +154,6 @@ impl Figure {
         let verdict = self.verdict.map_or("", |verdict| match verdict {
             Verdict::MeetsAim => "meets aim",
             Verdict::MeetsMust => "meets must",
-            Verdict::KnownMiss => "known miss",
             Verdict::Misses => "**misses**",
         });
         format!("| {} | {median} | {range} | {must} | {aim} | {verdict} |", self.name)
@@ -163,7 +179,9 @@ pub fn count(value: u64) -> String {
 #[derive(Default, Serialize)]
 pub struct Report {
     pub machine: String,
-    figures: Vec<Figure>,
+    /// The commit that the figures are compared with.
+    against: Option<String>,
+    pub figures: Vec<Figure>,
     /// What lies behind the figures, such as the cost of each statement.
     details: BTreeMap<String, Value>,
     #[serde(skip)]
@@ -171,6 +189,10 @@ pub struct Report {
 }
 
 impl Report {
+    pub fn new(machine: String, against: Option<String>) -> Self {
+        Self { machine, against, ..Self::default() }
+    }
+
     /// A sample that is not a number comes from a case that did no work.
     pub fn add(&mut self, figure: Figure) -> Result<()> {
         let measured = figure.samples.iter().chain([&figure.median]).all(|value| value.is_finite());
@@ -189,9 +211,26 @@ impl Report {
     }
 
     pub fn table(&self) -> String {
-        let head = "| Figure | Median | Range | Must | Aim | Verdict |\n\
-                    | --- | --- | --- | --- | --- | --- |\n";
-        self.figures.iter().fold(head.into(), |table, figure| table + &figure.line() + "\n")
+        let mut head = "| Figure | Median | Range | Must | Aim | Verdict |".to_owned();
+        let mut rule = "|".to_owned() + &" --- |".repeat(6);
+        if let Some(commit) = &self.against {
+            head += &format!(" On {commit} | Ratio |");
+            rule += " --- | --- |";
+        }
+        let lines = self.figures.iter().map(|figure| match self.against {
+            Some(_) => figure.line() + &figure.comparison(),
+            None => figure.line(),
+        });
+        [head, rule].into_iter().chain(lines).map(|line| line + "\n").collect()
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        fs::write(folder.join("results.json"), serde_json::to_string_pretty(self)?)?;
+        fs::write(folder.join("results.md"), self.table())?;
+        if let Some(chart) = &self.chart {
+            fs::write(folder.join("idle-cpu.svg"), chart)?;
+        }
+        Ok(())
     }
 }
 
@@ -207,13 +246,12 @@ mod tests {
     }
 
     #[test]
-    fn a_known_miss_fails_only_once_it_is_15_percent_worse() {
-        let figure = |value| Figure::new("", Unit::Plain, [value]);
-        let time = |value| figure(value).at_most(45.0, None).known_to_miss(100.0).verdict;
-        let rate = |value| figure(value).at_least(0.7, None).known_to_miss(0.6).verdict;
-        let verdicts = [Verdict::MeetsMust, Verdict::KnownMiss, Verdict::Misses].map(Some);
-        assert_eq!([45.0, 114.0, 116.0].map(time), verdicts);
-        assert_eq!([0.7, 0.52, 0.5].map(rate), verdicts);
+    fn a_figure_is_marked_once_it_is_15_percent_worse_than_on_the_other_commit() {
+        let figure = |value| Figure { other: Some(100.0), ..Figure::new("", Unit::Plain, [value]) };
+        let time = |value| figure(value).comparison();
+        let rate = |value| figure(value).more_is_better().comparison();
+        assert_eq!([114.0, 116.0].map(time), [" 100 | 1.14× |", " 100 | 1.16× **worse** |"]);
+        assert_eq!([116.0, 84.0].map(rate), [" 100 | 1.16× |", " 100 | 0.84× **worse** |"]);
     }
 
     #[test]

@@ -7,12 +7,14 @@ use anyhow::{Context, Result};
 use pgfleet::testing::TempPostgres;
 use pgfleet::{Declare, DeclareMany, Fleet};
 use serde::Serialize;
+use tokio::process::Command;
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
+use tokio_postgres::types::FromSqlOwned;
 use tokio_postgres::{Client, NoTls};
 
 use crate::os;
-use crate::process::Process;
+use crate::process::{Process, until};
 use crate::replica::KIND;
 use crate::size::Size;
 
@@ -66,15 +68,40 @@ impl CpuTimes {
 
 impl Server {
     pub async fn start(size: &Size) -> Result<Self> {
-        let (url, postgres) = match size.shares_server {
-            true => new_database().await?,
-            false => launch().await.map(|postgres| (postgres.url().into(), postgres))?,
-        };
-        let client = connect(&url).await?;
-        let setup = "SET pg_stat_statements.track = 'none'; CREATE EXTENSION pg_stat_statements";
-        client.batch_execute(setup).await?;
-        let backend: i32 = client.query_one("SELECT pg_backend_pid()", &[]).await?.get(0);
-        Ok(Self { client, backend: backend.try_into()?, url, postgres })
+        if !size.shares_server {
+            return Self::start_unshared().await;
+        }
+        let (url, postgres) = new_database().await?;
+        Self::open(url, postgres).await
+    }
+
+    pub async fn start_unshared() -> Result<Self> {
+        let postgres = launch().await?;
+        Self::open(postgres.url().into(), postgres).await
+    }
+
+    async fn open(url: String, postgres: Arc<TempPostgres>) -> Result<Self> {
+        let (client, backend) = unmetered_session(&url).await?;
+        client.batch_execute("CREATE EXTENSION pg_stat_statements").await?;
+        Ok(Self { client, backend, url, postgres })
+    }
+
+    fn unshared(&mut self) -> Result<&mut TempPostgres> {
+        Arc::get_mut(&mut self.postgres).context("the server is shared")
+    }
+
+    pub fn crash(&mut self) -> Result<()> {
+        Ok(self.unshared()?.crash()?)
+    }
+
+    pub async fn restart(&mut self) -> Result<()> {
+        self.unshared()?.restart()?;
+        (self.client, self.backend) = unmetered_session(&self.url).await?;
+        Ok(())
+    }
+
+    pub fn port(&self) -> u16 {
+        self.postgres.port()
     }
 
     pub fn url(&self) -> &str {
@@ -84,6 +111,39 @@ impl Server {
     /// A fleet that runs nothing, and only sends control messages.
     pub async fn control(&self) -> Result<Fleet> {
         Ok(Fleet::builder(self.url()).start().await?)
+    }
+
+    /// Declares rows from a fleet that is gone afterwards, so that no meter sees it.
+    pub async fn declare(&self, rows: DeclareMany) -> Result<()> {
+        let control = self.control().await?;
+        control.send(rows).await?;
+        Ok(control.shutdown().await?)
+    }
+
+    /// The `pgfleet` command that was built beside the benchmark.
+    pub fn command(&self, line: &str) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?.with_file_name("pgfleet"));
+        command.args(line.split(' ')).env_clear().env("PGFLEET_DATABASE_URL", self.url());
+        command.kill_on_drop(true);
+        Ok(command)
+    }
+
+    pub async fn value<T: FromSqlOwned>(&self, sql: &str) -> Result<T> {
+        Ok(self.client.query_one(sql, &[]).await?.try_get(0)?)
+    }
+
+    /// Waits until `sql` selects true. The pause before each look leaves the cores to the replicas.
+    pub async fn until(&self, sql: &str, pause: Duration) -> Result<()> {
+        until(sql, async || {
+            sleep(pause).await;
+            Ok(self.value::<Option<bool>>(sql).await? == Some(true))
+        })
+        .await
+    }
+
+    /// Waits until so many slow rows have stored their first run.
+    pub async fn until_runs_are_stored(&self, rows: u64, pause: Duration) -> Result<()> {
+        self.until(&format!("SELECT count(*) >= {rows} FROM run"), pause).await
     }
 
     /// The CPU time of all the server's processes so far.
@@ -127,6 +187,16 @@ impl Server {
         };
         Ok(rows.iter().map(statement).collect())
     }
+}
+
+/// A session whose statements are not counted, and its process id.
+async fn unmetered_session(url: &str) -> Result<(Client, u32)> {
+    let client = connect(url).await?;
+    let setup =
+        "SET pg_stat_statements.track = 'none'; SET jit = off; SET search_path = public, pgfleet";
+    client.batch_execute(setup).await?;
+    let backend: i32 = client.query_one("SELECT pg_backend_pid()", &[]).await?.get(0);
+    Ok((client, backend.try_into()?))
 }
 
 async fn launch() -> Result<Arc<TempPostgres>> {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 pub struct Size {
     pub repetitions: usize,
+    /// Whether to measure the figures that take minutes of waiting each.
+    pub has_slow_figures: bool,
     /// Saves starting a server for each fleet, but mixes up their CPU times.
     pub shares_server: bool,
     /// The rows of the three idle fleets. The last is also the size of the other cases.
@@ -25,6 +27,8 @@ pub struct Size {
     pub mailboxes: u64,
     /// The schedules' expression, and the time between its firings.
     pub schedule: (&'static str, Duration),
+    /// The rows of the fleets in `scenarios`.
+    pub scenario_rows: u32,
     pub churn: Duration,
     pub churn_rows: u64,
 }
@@ -32,6 +36,7 @@ pub struct Size {
 impl Size {
     pub const FULL: Self = Self {
         repetitions: 3,
+        has_slow_figures: true,
         shares_server: false,
         rows: [990, 9_630, 100_000],
         many_replicas: 30,
@@ -43,12 +48,17 @@ impl Size {
         plan_rounds: 8,
         mailboxes: 1_000,
         schedule: ("* * * * *", Duration::from_secs(60)),
+        scenario_rows: 1_000,
         churn: Duration::from_secs(20 * 60),
         churn_rows: 2_000,
     };
 
+    pub const SHORT: Self =
+        Self { has_slow_figures: false, idle_window: Duration::from_secs(30), ..Self::FULL };
+
     pub const QUICK: Self = Self {
         repetitions: 1,
+        has_slow_figures: true,
         shares_server: true,
         rows: [9, 30, 90],
         many_replicas: 5,
@@ -61,6 +71,7 @@ impl Size {
         plan_rounds: 1,
         mailboxes: 5,
         schedule: ("* * * * * *", Duration::from_secs(1)),
+        scenario_rows: 100,
         churn: Duration::from_secs(1),
         churn_rows: 30,
     };

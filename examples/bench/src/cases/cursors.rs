@@ -23,13 +23,11 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let (cursors, server) = (size.mailboxes, Server::start(size).await?);
     server.client.batch_execute(TABLE).await?;
     let mut replicas = Process::replicas(server.url(), 3, &Role::Cursors).await?;
-    let control = server.control().await?;
     let row = |tenant| {
         let cursor = Cursor::new("event").filter("tenant", tenant);
         Declare::new(KIND, key(tenant)).poll_rate(size.poll_rate).config(cursor)
     };
-    control.send(Declare::many((0..cursors).map(row))).await?;
-    control.shutdown().await?;
+    server.declare(Declare::many((0..cursors).map(row))).await?;
 
     let insert = format!("INSERT INTO event (tenant) SELECT generate_series(0, {cursors} - 1)");
     let mut deliver_a_row_to_each = async |round| {

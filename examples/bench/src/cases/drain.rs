@@ -8,7 +8,7 @@ use pgfleet::{Declare, Fleet, Kind, Remove};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::time::timeout;
 
-use crate::report::{Figure, Report, Unit, count, ratios};
+use crate::report::{Figure, Report, SECONDS, Unit, count, ratios};
 use crate::server::Server;
 use crate::size::Size;
 
@@ -64,7 +64,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let growth = ratios(&long, &short);
     for (rows, seconds) in [(few, short), (many, long)] {
         let name = format!("A cursor drains one transaction of {} rows", count(rows));
-        report.add(Figure::new(name, Unit::Suffix(" s"), seconds))?;
+        report.add(Figure::new(name, SECONDS, seconds))?;
     }
     let name = "The larger drain, against the smaller";
     report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(12.0, None))

@@ -13,7 +13,7 @@ use crate::mailbox::Command;
 use crate::os;
 use crate::process::{Process, until, until_running};
 use crate::replica::{KIND, Request, Role};
-use crate::report::{Figure, Report, Unit, count, ratios};
+use crate::report::{Figure, Report, SECONDS, Unit, count, ratios};
 use crate::server::{HOUR, Server, declare, key};
 use crate::size::Size;
 
@@ -139,7 +139,7 @@ async fn fenced_answers(size: &Size, report: &mut Report) -> Result<()> {
     report.detail("fenced answers", stage.server.take_statements().await?)?;
     let share = ratios(&with_mail, &alone);
     let name = format!("Tells taken a second, each with its own fenced `done_in`, {WRITERS} rows");
-    report.add(Figure::new(name, Unit::Plain, with_mail))?;
+    report.add(Figure::new(name, Unit::Plain, with_mail).more_is_better())?;
     let name = "The same, against fenced transactions alone";
     report.add(Figure::new(name, Unit::Suffix("×"), share).at_least(0.4, Some(0.7)))?;
     stage.end().await
@@ -204,7 +204,7 @@ async fn backlog(size: &Size, report: &mut Report) -> Result<()> {
     report.detail("backlog, peak megabytes", megabytes)?;
     let [_, long] = seconds;
     let name = format!("Draining {} mailboxes of {} tells each", count(size.mailboxes), depths[1]);
-    report.add(Figure::new(name, Unit::Suffix(" s"), long))?;
+    report.add(Figure::new(name, SECONDS, long))?;
     let name = format!("The same, against {} each", depths[0]);
     report.add(Figure::new(name, Unit::Suffix("×"), time).at_most(12.0, None))?;
     let name = "The holder's peak memory in the longer drain, against the shorter";

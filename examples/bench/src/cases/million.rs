@@ -6,20 +6,28 @@ use anyhow::{Context, Result};
 use tokio::time::sleep;
 
 use crate::os;
-use crate::process::{Process, until, until_held, until_running};
+use crate::process::{Process, until_held, until_running};
 use crate::replica::{KIND, Request, Role};
-use crate::report::{Figure, Report, Unit, count, mean};
+use crate::report::{Figure, Report, SECONDS, Unit, count, mean};
 use crate::server::{CpuTimes, Server};
 use crate::size::Size;
-
-const SECONDS: Unit = Unit::Suffix(" s");
 
 pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let (rows, server) = (size.most_rows() * 10, Server::start(size).await?);
     let role = Role::Idle { claim_retry: size.claim_retry };
     let mut replicas = Process::replicas(server.url(), 3, &role).await?;
     start(&server, &mut replicas, rows, report).await?;
-    idle(size, &server, &replicas, report).await?;
+    server.until_runs_are_stored(rows, size.poll_rate).await?;
+    // Autovacuum would do this once, some time in the first minutes.
+    server.client.batch_execute("VACUUM ANALYZE").await?;
+    server.client.batch_execute("CHECKPOINT").await?;
+    if size.has_slow_figures {
+        idle(size, &server, &replicas, report).await?;
+    }
+    let peaks = replicas.iter().map(|replica| os::peak_mb(replica.pid));
+    let peaks = peaks.collect::<Result<Vec<_>>>()?;
+    let memory = Figure::new("Peak memory of a replica", Unit::Suffix(" MB"), peaks);
+    report.add(memory.at_most(500.0, Some(350.0)))?;
     hand_over(&server, replicas, rows, report).await
 }
 
@@ -42,15 +50,8 @@ async fn start(
     report.detail("million, start", server.take_statements().await?)?;
     let name = format!("{} hourly rows, from declared to all claimed", count(rows));
     let start = Figure::new(name, SECONDS, [held.as_secs_f64()]);
-    report.add(start.at_most(45.0, Some(20.0)).known_to_miss(69.1))?;
-
-    until_running(replicas, rows).await?;
-    let count = "SELECT count(*) FROM pgfleet.track_record";
-    until("every first tick is stored", async || {
-        sleep(began.elapsed() / 20).await;
-        Ok(server.client.query_one(count, &[]).await?.get::<_, i64>(0).unsigned_abs() >= rows)
-    })
-    .await
+    report.add(start.at_most(30.0, Some(15.0)))?;
+    until_running(replicas, rows).await
 }
 
 async fn idle(
@@ -59,9 +60,6 @@ async fn idle(
     replicas: &[Process],
     report: &mut Report,
 ) -> Result<()> {
-    // Autovacuum would do this once, some time in the first minutes.
-    server.client.batch_execute("VACUUM ANALYZE").await?;
-    server.client.batch_execute("CHECKPOINT").await?;
     // Each row has one more look-up after the last change of the members.
     sleep(size.peer_window).await;
     let windows = server.measure(size.repetitions, size.idle_window).await?;
@@ -71,12 +69,7 @@ async fn idle(
     let statements = Figure::new(name, Unit::Plain, &*each).with_mean(mean(&each));
     report.add(statements.at_most(2.0, Some(2.0)))?;
     let cores = Figure::new("Between their ticks: Postgres cores", Unit::Plain, &*windows.cores);
-    report.add(cores.with_mean(mean(&windows.cores)).at_most(0.05, Some(0.01)))?;
-
-    let peaks = replicas.iter().map(|replica| os::peak_mb(replica.pid));
-    let peaks = peaks.collect::<Result<Vec<_>>>()?;
-    let memory = Figure::new("Peak memory of a replica", Unit::Suffix(" MB"), peaks);
-    report.add(memory.at_most(600.0, Some(400.0)).known_to_miss(611.0))
+    report.add(cores.with_mean(mean(&windows.cores)).at_most(0.05, Some(0.01)))
 }
 
 async fn hand_over(
@@ -93,5 +86,5 @@ async fn hand_over(
     report.detail("million, handoff", server.take_statements().await?)?;
     let name = "From one replica's shutdown until all are claimed again";
     let handoff = Figure::new(name, SECONDS, [held.as_secs_f64()]);
-    report.add(handoff.at_most(20.0, Some(8.0)).known_to_miss(30.1))
+    report.add(handoff.at_most(12.0, Some(6.0)))
 }

@@ -6,6 +6,7 @@ pub mod drain;
 pub mod fence;
 pub mod idle;
 pub mod mail;
+pub mod migration;
 pub mod million;
 pub mod plans;
 pub mod scale;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use pgfleet::{
     BoxError, Declare, Fleet, ManagerConfig, Move, Reconcile, Remove, Resume, RetryPolicy,
     SetPollRate, Suspend, Tick, Wake,
@@ -20,24 +20,6 @@ use crate::server::{HOUR, Server, Statement, declare};
 use crate::size::Size;
 
 const PROBE: &str = "probe";
-
-/// The functions that the rounds must reach.
-const HOT: [&str; 14] = [
-    "_declare",
-    "_act",
-    "_listing",
-    "_rows_by_id",
-    "_vacancies",
-    "_claim_picks",
-    "_claims_page",
-    "_reweigh",
-    "_offer",
-    "_report",
-    "_release",
-    "_hold",
-    "_save_checkpoint",
-    "_load_checkpoint",
-];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Statistics {
@@ -86,20 +68,14 @@ impl Subject {
         Ok(Self { fleets, probe_ticks, server })
     }
 
-    async fn until_count(&self, rows: &str, expected: u64) -> Result<()> {
-        let sql = format!("SELECT count(*) FROM pgfleet.{rows}");
-        until(&format!("{sql} gives {expected}"), async || {
-            let found: i64 = self.server.client.query_one(&sql, &[]).await?.get(0);
-            Ok(found.unsigned_abs() == expected)
-        })
-        .await
+    async fn until(&self, sql: &str) -> Result<()> {
+        self.server.until(sql, Duration::ZERO).await
     }
 
     /// Declares slow rows, so that each also stores when it last ran.
-    async fn load(&self, rows: u64) -> Result<()> {
+    async fn load(&self, size: &Size, rows: u64) -> Result<()> {
         self.fleets[0].send(declare(rows, HOUR)).await?;
-        self.until_count("track_record WHERE worker_id IN (SELECT id FROM pgfleet.worker)", rows)
-            .await
+        self.server.until_runs_are_stored(rows, size.poll_rate / 2).await
     }
 
     async fn move_probe(&self) -> Result<()> {
@@ -112,10 +88,18 @@ impl Subject {
         until("the probe moves", async || Ok(token().await? > before)).await
     }
 
-    /// Takes one row through its life, again and again.
+    /// Takes one row through its life, again and again. Each step waits for its effect, so that every
+    /// statement on the way has run.
     async fn rounds(&self, rounds: usize) -> Result<Vec<Statement>> {
         let fleet = &self.fleets[0];
-        let probe = format!("claim WHERE kind = '{KIND}' AND key = '{PROBE}'");
+        let held = |count| {
+            format!(
+                "SELECT count(*) = {count} FROM instance WHERE kind = '{KIND}' AND key = '{PROBE}'"
+            )
+        };
+        let weight =
+            format!("SELECT coalesce(sum((weight -> '{KIND}')::bigint), 0)::bigint FROM replica");
+        let others_weight: i64 = self.server.value(&weight).await?;
         let ticked = async |before| {
             until("the probe ticks", async || Ok(self.probe_ticks.load(Relaxed) > before)).await
         };
@@ -132,20 +116,16 @@ impl Subject {
             fleet.send(Declare::new(KIND, PROBE).config(1)).await?;
             fleet.send(SetPollRate::new(KIND, PROBE, HOUR * 2)).await?;
             fleet.send(Declare::new(KIND, PROBE).weight(2)).await?;
+            self.until(&format!("SELECT ({weight}) = {others_weight} + 2")).await?;
             self.move_probe().await?;
             fleet.send(Suspend::new(KIND, PROBE)).await?;
-            self.until_count(&probe, 0).await?;
+            self.until(&held(0)).await?;
             fleet.send(Resume::new(KIND, PROBE)).await?;
-            self.until_count(&probe, 1).await?;
+            self.until(&held(1)).await?;
             fleet.send(Remove::new(KIND, PROBE)).await?;
-            self.until_count(&probe, 0).await?;
+            self.until(&held(0)).await?;
         }
-        let statements = self.server.take_statements().await?;
-        for function in HOT {
-            let called = |statement: &Statement| statement.query.contains(&format!(".{function}("));
-            ensure!(statements.iter().any(called), "the rounds never called {function}");
-        }
-        Ok(statements)
+        self.server.take_statements().await
     }
 }
 
@@ -166,11 +146,11 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     ] {
         let subject = Subject::start(size, statistics).await?;
         if statistics == Statistics::FewRows {
-            subject.load(4).await?;
+            subject.load(size, 4).await?;
             subject.server.client.batch_execute("VACUUM ANALYZE").await?;
         }
         subject.rounds(rounds).await?;
-        subject.load(rows).await?;
+        subject.load(size, rows).await?;
         let load = subject.server.take_statements().await?;
         let stale = subject.rounds(rounds).await?;
         subject.server.client.batch_execute("ANALYZE").await?;
@@ -194,18 +174,25 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     }
     // Each sample comes from other statistics, so the worst one counts.
     let rows = count(rows);
-    for (name, samples) in [
-        (format!("Pages read per row to declare, claim and record {rows} rows"), loading),
+    for (name, samples, must, aim) in [
+        (
+            format!("Pages read per row to declare, claim and record {rows} rows"),
+            loading,
+            35.0,
+            Some(25.0),
+        ),
         (
             format!(
                 "Pages read by the costliest one-row statement at {rows} rows, before `ANALYZE`"
             ),
             before,
+            150.0,
+            None,
         ),
-        ("The same, after `ANALYZE`".into(), after),
+        ("The same, after `ANALYZE`".into(), after, 150.0, None),
     ] {
         let worst = samples.into_iter().fold(0.0, f64::max);
-        report.add(Figure::new(name, Unit::Plain, [worst]).at_most(150.0, None))?;
+        report.add(Figure::new(name, Unit::Plain, [worst]).at_most(must, aim))?;
     }
     Ok(())
 }

@@ -6,11 +6,9 @@ use anyhow::{Context, Result};
 
 use crate::process::{Process, until_held, until_running};
 use crate::replica::{Request, Role};
-use crate::report::{Figure, Report, Unit, count, ratios};
+use crate::report::{Figure, Report, SECONDS, Unit, count, ratios};
 use crate::server::{CpuTimes, Server, declare};
 use crate::size::Size;
-
-const SECONDS: Unit = Unit::Suffix(" s");
 
 /// Declares `rows` to three running replicas, and returns the seconds until each has ticked.
 async fn start(size: &Size, server: &Server, rows: u64) -> Result<(Vec<Process>, f64)> {
@@ -73,7 +71,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let name = format!("The same, against {tenth} rows");
     report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(12.0, None))?;
     let name = format!("Clean handoff of a third of {rows} rows, until all are claimed");
-    report.add(Figure::new(name, SECONDS, held).at_most(5.0, Some(1.0)))?;
+    report.add(Figure::new(name, SECONDS, held).at_most(1.5, Some(0.75)))?;
     let ticked = Figure::new("The same, until all have ticked", SECONDS, ticked);
     report.add(ticked.at_most(5.0, None))
 }

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use crate::process::{Process, until, until_held};
 use crate::replica::{KIND, Role};
-use crate::report::{Figure, Report, Unit, count};
+use crate::report::{Figure, Report, SECONDS, Unit, count};
 use crate::server::{Server, key};
 use crate::size::Size;
 
@@ -23,11 +23,9 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let (expression, period) = size.schedule;
     server.client.batch_execute(TABLE).await?;
     let mut replicas = Process::replicas(server.url(), 3, &Role::Schedules).await?;
-    let control = server.control().await?;
     let schedule = Schedule::new(expression)?.missed(Missed::All);
     let row = |row| Declare::new(KIND, key(row)).poll_rate(size.poll_rate).config(&schedule);
-    control.send(Declare::many((0..schedules).map(row))).await?;
-    control.shutdown().await?;
+    server.declare(Declare::many((0..schedules).map(row))).await?;
     until_held(&mut replicas, schedules).await?;
 
     let (mut statements, mut delays) = (Vec::new(), Vec::new());
@@ -58,7 +56,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     }
     let name = format!("{} schedules due in one second: statements a firing", count(schedules));
     report.add(Figure::new(name, Unit::Plain, statements).at_most(7.0, Some(5.0)))?;
-    let delay = Figure::new("The same: the last one's delay", Unit::Suffix(" s"), delays);
+    let delay = Figure::new("The same: the last one's delay", SECONDS, delays);
     report.add(delay.at_most(10.0, Some(4.0)))
 }
 

@@ -8,17 +8,16 @@ use futures_util::future::try_join_all;
 use pgfleet::Declare;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 use tokio::time::sleep;
 
 use crate::os;
 use crate::process::{Process, until_held};
 use crate::replica::{KIND, Role};
-use crate::report::{Figure, Report, Unit, count};
+use crate::report::{Figure, Report, SECONDS, Unit, count};
 use crate::server::{Server, key};
 use crate::size::Size;
 
-const SECONDS: Unit = Unit::Suffix(" s");
 const COMMANDS: [&str; 4] = ["status", "check", "check --grace 1h", "top"];
 const PAGES: [&str; 10] = [
     "overview",
@@ -74,21 +73,31 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let mut waits = Waits { size, server: &server, report };
 
     grow_to(some).await?;
-    waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(some)), Some(0.5)).await?;
-    measure_browsers(size, &server, waits.report).await?;
+    waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(some)), Some((0.5, None))).await?;
+    if size.has_slow_figures {
+        measure_browsers(size, &server, waits.report).await?;
+    }
     let many = size.many_replicas as u32;
     fill_an_hour(&server, many, many.div_ceil(6)).await?;
     let wide = format!("with the timings of {many} replicas and {} kinds", many.div_ceil(6));
     waits.measure(&["top"], &["overview"], &wide, None).await?;
 
     grow_to(most).await?;
-    waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(most)), Some(3.0)).await?;
+    let setting = format!("{} rows", count(most));
+    waits.measure(&COMMANDS[..1], &[], &setting, Some((1.05, Some(0.53)))).await?;
+    waits.measure(&COMMANDS[1..], &PAGES, &setting, Some((3.0, None))).await?;
     drop(replicas);
     server.client.batch_execute("UPDATE pgfleet.lease SET expires_at = now()").await?;
     let down = format!("{} rows and every replica dead", count(most));
-    waits.measure(&["status"], &["overview"], &down, Some(3.0)).await?;
-    measure_listing(&server, most, report).await
+    waits.measure(&["status"], &["overview"], &down, Some((3.0, None))).await?;
+    if size.has_slow_figures {
+        measure_listing(&server, most, report).await?;
+    }
+    Ok(())
 }
+
+/// The must and the aim, in seconds.
+type Limits = Option<(f64, Option<f64>)>;
 
 struct Waits<'a> {
     size: &'a Size,
@@ -102,18 +111,18 @@ impl Waits<'_> {
         commands: &[&str],
         pages: &[&str],
         setting: &str,
-        must: Option<f64>,
+        limits: Limits,
     ) -> Result<()> {
         for line in commands {
             let mut samples = Vec::new();
             for _ in 0..self.size.repetitions {
                 let began = Instant::now();
-                let output = command(self.server, line)?.output().await?;
+                let output = self.server.command(line)?.output().await?;
                 samples.push(began.elapsed().as_secs_f64());
                 let has_answered = matches!(output.status.code(), Some(0 | 1));
                 ensure!(has_answered && !output.stdout.is_empty(), "{line}: {output:?}");
             }
-            self.add(format!("`pgfleet {line}`, {setting}"), samples, must)?;
+            self.add(format!("`pgfleet {line}`, {setting}"), samples, limits)?;
         }
         let mut samples = vec![Vec::new(); pages.len()];
         for _ in 0..self.size.repetitions {
@@ -127,14 +136,14 @@ impl Waits<'_> {
         }
         let mut timed = pages.iter().zip(samples);
         timed.try_for_each(|(page, samples)| {
-            self.add(format!("The page `{page}`, {setting}"), samples, must)
+            self.add(format!("The page `{page}`, {setting}"), samples, limits)
         })
     }
 
-    fn add(&mut self, name: String, samples: Vec<f64>, must: Option<f64>) -> Result<()> {
+    fn add(&mut self, name: String, samples: Vec<f64>, limits: Limits) -> Result<()> {
         let figure = Figure::new(name, SECONDS, samples);
-        self.report.add(match must {
-            Some(must) => figure.at_most(must, None),
+        self.report.add(match limits {
+            Some((must, aim)) => figure.at_most(must, aim),
             None => figure,
         })
     }
@@ -170,7 +179,7 @@ async fn measure_browsers(size: &Size, server: &Server, report: &mut Report) -> 
 
 async fn measure_listing(server: &Server, rows: u64, report: &mut Report) -> Result<()> {
     let began = Instant::now();
-    let mut child = command(server, "workers --json")?.stdout(Stdio::piped()).spawn()?;
+    let mut child = server.command("workers --json")?.stdout(Stdio::piped()).spawn()?;
     let (pid, mut output) =
         (child.id().context("no process id")?, child.stdout.take().context("no output")?);
     let (mut peak, mut chunk, mut bytes) = (os::peak_mb(pid)?, vec![0; 1 << 16], 0);
@@ -184,18 +193,6 @@ async fn measure_listing(server: &Server, rows: u64, report: &mut Report) -> Res
     report.add(Figure::new("Its peak memory", Unit::Suffix(" MB"), [peak]).at_most(100.0, None))
 }
 
-/// The `pgfleet` command that was built beside the benchmark.
-fn command(server: &Server, line: &str) -> Result<Command> {
-    let program = std::env::current_exe()?.with_file_name("pgfleet");
-    let mut command = Command::new(program);
-    command
-        .args(line.split(' '))
-        .env_clear()
-        .env("PGFLEET_DATABASE_URL", server.url())
-        .kill_on_drop(true);
-    Ok(command)
-}
-
 struct Dashboard {
     address: String,
     /// What logs in.
@@ -206,7 +203,7 @@ struct Dashboard {
 impl Dashboard {
     async fn start(server: &Server) -> Result<Self> {
         let mut process =
-            command(server, "ui --listen 127.0.0.1:0")?.stdout(Stdio::piped()).spawn()?;
+            server.command("ui --listen 127.0.0.1:0")?.stdout(Stdio::piped()).spawn()?;
         let line =
             BufReader::new(process.stdout.take().context("no output")?).lines().next_line().await?;
         let line = line.context("the dashboard did not start")?;
@@ -214,15 +211,17 @@ impl Dashboard {
         let (address, login) = link.context("no link")?;
         let mut dashboard =
             Self { address: address.into(), cookie: String::new(), _process: process };
-        let reply = dashboard.request(login).await?;
-        let cookie = reply.split_once("set-cookie: ").and_then(|(_, rest)| rest.split_once(';'));
-        dashboard.cookie = cookie.context("the link did not log in")?.0.into();
+        // The commit that is compared with may have no login.
+        if let Some((_, cookie)) = dashboard.request(login).await?.split_once("set-cookie: ") {
+            dashboard.cookie = cookie.split(';').next().unwrap_or_default().into();
+        }
         Ok(dashboard)
     }
 
     async fn request(&self, page: &str) -> Result<String> {
         let mut stream = TcpStream::connect(&self.address).await?;
-        let head = format!("GET /{page} HTTP/1.0\r\nCookie: {}\r\n\r\n", self.cookie);
+        let head =
+            format!("GET /{page} HTTP/1.0\r\nHost: localhost\r\nCookie: {}\r\n\r\n", self.cookie);
         stream.write_all(head.as_bytes()).await?;
         let mut reply = String::new();
         stream.read_to_string(&mut reply).await?;

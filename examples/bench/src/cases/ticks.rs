@@ -52,9 +52,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         bare.take(size, "bare tasks", process).await?;
 
         let server = Server::start(size).await?;
-        let control = server.control().await?;
-        control.send(declare(rows, poll_rate)).await?;
-        control.shutdown().await?;
+        server.declare(declare(rows, poll_rate)).await?;
         let role = Role::Idle { claim_retry: None };
         ours.take(size, "pgfleet", Process::replica(server.url(), "only", &role).await?).await?;
     }
@@ -68,7 +66,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         ),
         Figure::new("CPU per tick of bare tokio tasks", micros, bare.micros),
         Figure::new("CPU per empty tick, against bare tasks", Unit::Suffix("×"), times)
-            .at_most(8.0, Some(3.0)),
+            .at_most(3.0, Some(2.0)),
         Figure::new("Peak memory of that process", Unit::Suffix(" MB"), ours.peak_mb)
             .at_most(400.0, Some(150.0)),
         Figure::new("Its lateness, p99", millis, ours.lateness_ms).at_most(50.0, Some(5.0)),

@@ -87,6 +87,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     report.add(Figure::new(name, Unit::Suffix(" ms"), latencies).at_most(20.0, None))?;
     let share = ratios(&waking, &plain);
     let name = format!("Inserts a second with that trigger, {WRITERS} writers");
-    report.add(Figure::new(name, Unit::Plain, waking))?;
-    report.add(Figure::new("The same, against no trigger", Unit::Suffix("×"), share))
+    report.add(Figure::new(name, Unit::Plain, waking).more_is_better())?;
+    report
+        .add(Figure::new("The same, against no trigger", Unit::Suffix("×"), share).more_is_better())
 }
