@@ -61,6 +61,9 @@ impl Fleet<'_> {
             let rest = if long_rest { HOUR } else { secs(30) + self.ttl };
             self.stays_settled(rest, awaits_success).await;
         }
+        if self.dice.one_in(4) {
+            self.stays_even_on_a_flaky_service().await;
+        }
         self.restart_the_proxy().await;
         self.lose_one().await;
     }
@@ -204,6 +207,31 @@ impl Fleet<'_> {
             fleet.all_run().await.and_then(|()| fleet.is_even())
         };
         self.within(window * 5, still).await;
+    }
+
+    /// Faults that every replica shares make nobody sick, and move next to nothing. A replica that
+    /// is still sick from before has trials, which are moves by design.
+    async fn stays_even_on_a_flaky_service(&mut self) {
+        let sick = |fleet: &Self| {
+            let members = fleet.w.db.members().into_iter();
+            members.flat_map(|member| member.health.sick_in).collect::<Vec<_>>()
+        };
+        if !sick(self).is_empty() || self.tried_elsewhere().next().is_some() {
+            return;
+        }
+        self.note("calms on a flaky service", ());
+        let began = Instant::now();
+        self.passes.set_flaky(true);
+        for _ in 0..40 {
+            sleep(secs(1)).await;
+            assert_eq!(sick(self), [""; 0], "a fault that all share made a replica sick");
+        }
+        self.passes.set_flaky(false);
+        // Until the replicas have learnt how often passes fail, a row may leave by bad luck. Another
+        // then moves back for balance.
+        let moves = self.w.moves(began).len();
+        assert!(moves <= 4, "a fault that all share moved {moves} rows");
+        self.stays_still().await;
     }
 
     /// Promise 4, for a shutdown or a crash.

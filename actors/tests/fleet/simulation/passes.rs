@@ -33,6 +33,8 @@ pub struct Passes {
 struct State {
     dice: Dice,
     misbehave: bool,
+    /// Whether passes meet a service that fails at random, and throttles some rows.
+    flaky: bool,
     /// Every pass of these kinds fails on the replicas of these names.
     broken: BTreeSet<(String, String)>,
     ledger: Ledger,
@@ -45,8 +47,15 @@ impl Passes {
     pub fn install(w: &World, mut dice: Dice, ttl: Duration) -> Self {
         let mail = Mail::new(w, dice.fork());
         let (broken, ledger, named, totals) = Default::default();
-        let state =
-            Arc::new(Mutex::new(State { dice, misbehave: true, broken, ledger, named, totals }));
+        let state = Arc::new(Mutex::new(State {
+            dice,
+            misbehave: true,
+            flaky: false,
+            broken,
+            ledger,
+            named,
+            totals,
+        }));
         let passes = Self { db: w.db.clone(), app: w.app.clone(), ttl, mail, state };
         let (ticks, builds) = (passes.clone(), passes.clone());
         w.app.on_tick(move |context, _| ticks.clone().tick(context));
@@ -68,6 +77,23 @@ impl Passes {
         self.state().misbehave = false;
         self.state().broken.clear();
         self.mail.behave();
+    }
+
+    pub fn set_flaky(&self, flaky: bool) {
+        self.state().flaky = flaky;
+    }
+
+    /// One call in twenty fails. A third of the rows are mostly told to wait.
+    fn call_flaky_service(&self, key: &str) -> Outcome {
+        let state = &mut *self.state();
+        let is_throttled = key.parse::<usize>().is_ok_and(|n| n % 3 == 0);
+        if state.flaky && is_throttled && !state.dice.one_in(5) {
+            Err(RetryAfter::new(millis(500), "too many requests").into())
+        } else if state.flaky && !is_throttled && state.dice.one_in(20) {
+            Err("bad gateway".into())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn break_kind(&self, replica: &str, kind: &str) {
@@ -119,6 +145,7 @@ impl Passes {
         if self.state().broken.contains(&(replica, context.claim().kind.to_string())) {
             return Err("it always fails here".into());
         }
+        self.call_flaky_service(&context.claim().key)?;
         match self.roll() {
             (0, _) => return Err("it failed".into()),
             (1, time) if context.stop_reason().is_none() => {
