@@ -1,6 +1,6 @@
 //! PgBouncer in transaction mode, in front of a test's database.
 //!
-//! An example includes this file by path: of the other support modules it may use only `wait`.
+//! The benchmark includes this file by path: of the other support modules it may use only `wait`.
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;

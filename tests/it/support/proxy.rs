@@ -2,7 +2,7 @@
 //!
 //! It runs on a thread of its own, and a fault is in force by the time its method returns. It keeps
 //! everything that clients send, to match patterns against, so it suits neither TLS nor bulk loads.
-//! Examples include this file by path: it must not use the other support modules.
+//! The benchmark includes this file by path: it must not use the other support modules.
 
 use std::future::pending;
 use std::net::Ipv4Addr;

@@ -66,7 +66,9 @@ impl Stage {
     /// Renewals and declined claims come on timers of their own, and are left out.
     async fn take_statement_count(&self) -> Result<f64> {
         let mut statements = self.server.take_statements().await?;
-        statements.retain(|one| !one.query.contains("_renew") && !one.query.contains("_vacancies"));
+        // Format 2, which `--against` may build, has the last name for a declined claim.
+        let left_out = ["_renew", "_read_slots", "_vacancies"];
+        statements.retain(|one| !left_out.iter().any(|name| one.query.contains(name)));
         Ok(statements.iter().map(|one| one.calls as f64).sum())
     }
 

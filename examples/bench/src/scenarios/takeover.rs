@@ -247,8 +247,9 @@ async fn idle(mut stages: [Stage; 2], turn: &Turn) -> Figures {
     }
     let cost = async |stage: &Stage| {
         let usage = stage.server.measure(1, WINDOW).await?;
+        // The store's pool grows whenever two calls happen to overlap.
         let connections = "SELECT count(*)::float8 FROM pg_stat_activity
-                           WHERE application_name ~ '^pgfleet (lease|reconcile|claims|listen)$'";
+                           WHERE application_name LIKE 'pgfleet %' AND application_name <> 'pgfleet store'";
         anyhow::Ok((usage, stage.server.value::<f64>(connections).await?))
     };
     let ((on, with), (off, without)) = tokio::try_join!(cost(&stages[0]), cost(&stages[1]))?;
