@@ -111,7 +111,7 @@ impl Fence {
             |receipt| format!("{schema}._record_progress({token}, {}), ", escape_literal(receipt));
         format!(
             "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL role = {}; RESET pgfleet.mark; \
-             SELECT {}{schema}._hold({token}, true); COMMIT",
+             SELECT {}{schema}._check_fence({token}, true); COMMIT",
             self.first_role,
             receipt.map(record).unwrap_or_default(),
         )

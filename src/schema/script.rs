@@ -23,21 +23,20 @@ const DEFINITIONS: &[&str] = &[
     include_str!("sql/cursors.sql"),
     include_str!("sql/leases.sql"),
     include_str!("sql/sessions.sql"),
-    include_str!("sql/placement.sql"),
-    include_str!("sql/claims.sql"),
-    include_str!("sql/runs.sql"),
-    include_str!("sql/reports.sql"),
+    include_str!("sql/loads.sql"),
     include_str!("sql/fence.sql"),
+    include_str!("sql/claims.sql"),
+    include_str!("sql/moves.sql"),
+    include_str!("sql/reports.sql"),
     include_str!("sql/checkpoints.sql"),
     include_str!("sql/progress.sql"),
     include_str!("sql/mail.sql"),
     include_str!("sql/asks.sql"),
     include_str!("sql/tidy.sql"),
     include_str!("sql/reconcile.sql"),
-    include_str!("sql/audit.sql"),
     include_str!("sql/views.sql"),
     include_str!("sql/survey.sql"),
-    include_str!("sql/grants.sql"),
+    include_str!("sql/settings.sql"),
 ];
 
 /// The changes to the tables and their data, from version 2 on. A released one never changes its effect.
@@ -126,7 +125,16 @@ fn framed(schema: &Schema, work: &str) -> String {
 }
 
 fn definitions() -> String {
-    [&DEFINITIONS.join("\n"), &*with_latest(include_str!("migrations/version.sql"))].join("\n")
+    let internal_functions: Vec<_> = (DEFINITIONS.iter().chain([&BEFORE_TABLES]))
+        .flat_map(|sql| sql.lines().filter(|line| !line.contains("RETURNS trigger")))
+        .filter_map(|line| {
+            Some(line.strip_prefix("CREATE OR REPLACE FUNCTION ")?.split_once('(')?.0)
+        })
+        .filter(|name| name.starts_with('_'))
+        .collect();
+    let grants = include_str!("sql/grants.sql")
+        .replace("{internal_functions}", &internal_functions.join(",\n    "));
+    [DEFINITIONS.join("\n"), grants, with_latest(include_str!("migrations/version.sql"))].join("\n")
 }
 
 fn with_latest(sql: &str) -> String {

@@ -1,17 +1,20 @@
-//! The calls behind `crash_grace`: the holder's session, and the witness's looks.
+//! The calls behind `crash_grace`: the holder's session, and the other replicas' looks at it.
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use pgfleet_actors::model::LeaseId;
-use pgfleet_actors::store::{ObserverConnection, Session, SessionState, SessionStates};
+use pgfleet_actors::store::{
+    ObserverConnection, Session, SessionState, SessionStates, SessionStore,
+};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
-use super::{Fields, PgStore, duration, first, micros, parse};
+use super::{PgStore, duration, micros};
 use crate::Error;
 use crate::pg::lane::{ConnectionSource, OwnConnection};
+use crate::pg::{Fields, first, parse};
 
 /// The lease's connection, taken out of its lane so that no failure closes it.
 struct PgSession {
@@ -50,49 +53,21 @@ impl Session for PgSession {
     }
 }
 
-impl PgStore {
-    pub(super) async fn session(&self) -> Result<Rc<dyn Session>, Error> {
+#[async_trait(?Send)]
+impl SessionStore for PgStore {
+    async fn open_session(&self) -> Result<Rc<dyn Session>, Error> {
         let connection = self.leases.take().await?;
         let renewal = self.call("_renew_on_session($1, $2, $3)");
         Ok(Rc::new(PgSession { connection, source: self.source.clone(), renewal }))
     }
 
-    /// A statement that calls `function`, and has the column `sessions` too if that is wanted.
-    pub(super) fn call_with_sessions(&self, function: &str, wanted: bool) -> String {
-        match wanted {
-            true => {
-                format!("SELECT *, {0}._sessions() AS sessions FROM {0}.{function}", self.schema)
-            }
-            false => self.call(function),
-        }
-    }
-
-    pub(super) async fn sight_sessions(&self) -> Result<Option<SessionStates>, Error> {
+    async fn read_sessions(&self) -> Result<Option<SessionStates>, Error> {
         let sql = self.call_with_sessions("_server_run() AS run", true);
         let rows = self.reconciles.query(&sql, &[]).await?;
         self.session_states(first(&rows)?, first(&rows)?.field("run")?)
     }
 
-    /// Reads the column `sessions`. Nothing may be awaited between that statement and this call,
-    /// or the lane may have another connection by then.
-    pub(super) fn session_states(
-        &self,
-        row: &Row,
-        run: &str,
-    ) -> Result<Option<SessionStates>, Error> {
-        let Some(connection) = self.reconciles.direct_connection() else { return Ok(None) };
-        let found: Vec<(LeaseId, u64, i64, bool)> = parse(row.field("sessions")?)?;
-        let sighting = |(lease, number, grace, is_open)| SessionState {
-            lease,
-            number,
-            grace: duration(grace),
-            is_open,
-        };
-        let observer = ObserverConnection { connection, server_run: run.into() };
-        Ok(Some(SessionStates { observer, sessions: found.into_iter().map(sighting).collect() }))
-    }
-
-    pub(super) async fn look_a_last_time(
+    async fn end_lease_if_session_closed(
         &self,
         observer: &ObserverConnection,
         lease: LeaseId,
@@ -108,5 +83,36 @@ impl PgStore {
             Some(rows) => first(&rows)?.field(0),
             None => Ok(false),
         }
+    }
+}
+
+impl PgStore {
+    /// A statement that calls `function`, and has the column `sessions` too if that is wanted.
+    pub(super) fn call_with_sessions(&self, function: &str, wanted: bool) -> String {
+        match wanted {
+            true => {
+                format!("SELECT *, {0}._sessions() AS sessions FROM {0}.{function}", self.schema)
+            }
+            false => self.call(function),
+        }
+    }
+
+    /// Reads the column `sessions`. Nothing may be awaited between that statement and this call,
+    /// or the lane may have another connection by then.
+    pub(super) fn session_states(
+        &self,
+        row: &Row,
+        run: &str,
+    ) -> Result<Option<SessionStates>, Error> {
+        let Some(connection) = self.reconciles.direct_connection() else { return Ok(None) };
+        let found: Vec<(LeaseId, u64, i64, bool)> = parse(row.field("sessions")?)?;
+        let state = |(lease, number, grace, is_open)| SessionState {
+            lease,
+            number,
+            grace: duration(grace),
+            is_open,
+        };
+        let observer = ObserverConnection { connection, server_run: run.into() };
+        Ok(Some(SessionStates { observer, sessions: found.into_iter().map(state).collect() }))
     }
 }

@@ -11,7 +11,9 @@ use futures_util::future::BoxFuture;
 use pgfleet_actors::Lease;
 use pgfleet_actors::model::{LeaseId, Row, RowId};
 use pgfleet_actors::store::command::Command;
-use pgfleet_actors::store::{Attempt, Candidate, Listing, Mark, Pick, Request, Store};
+use pgfleet_actors::store::{
+    Attempt, Candidate, ClaimStore, Listing, ListingStore, Mark, Pick, Request, Store,
+};
 use pgfleet_actors::worker::mail::PassEnd;
 use pgfleet_actors::worker::{Factory, HeldClaim, Runner, WorkerContext};
 use serde::Serialize;

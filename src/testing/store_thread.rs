@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::thread::{self, JoinHandle};
 
 use futures_util::future::LocalBoxFuture;
-use pgfleet_actors::store::{Candidate, Grant, Store};
+use pgfleet_actors::store::{Candidate, Grant, LeaseStore};
 use pgfleet_actors::worker::mail::{MailClient, MailSetup};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::LocalSet;

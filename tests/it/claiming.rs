@@ -55,7 +55,8 @@ async fn a_declined_claim_neither_waits_on_a_lock_nor_writes() {
     };
     let so_far = declines(1).await;
 
-    let lock_all = "BEGIN; LOCK pgfleet.worker, pgfleet.claim, pgfleet.lease, pgfleet.change IN EXCLUSIVE MODE;
+    let lock_all =
+        "BEGIN; LOCK pgfleet.worker, pgfleet.slot, pgfleet.lease, pgfleet.change IN EXCLUSIVE MODE;
                     SELECT pgfleet._lock_claims(), pg_current_xact_id()";
     locker.batch_execute(lock_all).await.unwrap();
     let next_xid = "SELECT pg_snapshot_xmax(pg_current_snapshot())::text";

@@ -12,7 +12,7 @@ use crate::programs::Version;
 /// for a replica's grants, the next two for the rights that could already make a schedule fire, and
 /// the last three for the right to call `tell`.
 const OPEN_TO_ALL: [&str; 9] = [
-    "_prepare_tokens",
+    "_draw_tokens",
     "_prepare_lease_id",
     "_note_refusal",
     "_restore_setting",

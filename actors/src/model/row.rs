@@ -60,8 +60,17 @@ pub struct Details {
     pub poll_rate: Duration,
     /// JSON text, for the worker to read. If the store cannot read the row, `!` and the reason.
     pub config: Arc<str>,
-    /// The replica that a `Move` has asked this holder to give the row to.
-    pub move_to: Option<LeaseId>,
+    /// Present if a `Move` has asked this holder to give the row up.
+    pub move_to: Option<MoveTo>,
+}
+
+/// Where a `Move` sends a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MoveTo {
+    /// To the replica that it named.
+    Lease(LeaseId),
+    /// To whichever would then have the lowest load, and is healthy if any is.
+    LeastLoaded,
 }
 
 /// Whether two scopes are the same, or one lies above the other.

@@ -105,7 +105,7 @@ impl Balancer {
     /// news by themselves.
     pub(crate) fn wants_members(&self) -> bool {
         !matches!(self.search, Search::Done(_) | Search::NotBegun)
-            || self.members.iter().any(|member| member.open_offers > 0)
+            || self.members.iter().any(|member| member.open_offers() > 0)
     }
 
     /// Notes who the peers are, and returns whether they are others than before.

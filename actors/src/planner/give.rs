@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::load_table::{LoadTable, Ratio};
 use super::turns::take_turns;
 use super::{Profile, View};
-use crate::model::{LeaseId, RowId, StopReason};
+use crate::model::{LeaseId, MoveTo, RowId, StopReason};
 use crate::store::{KindHealth, Offer};
 
 /// A row is tried on at most this many other replicas until it next succeeds.
@@ -82,13 +82,24 @@ impl<'a> Plan<'a> {
         Some(Self { table: LoadTable::new(view)?, most, offers: Vec::new(), held_back: false })
     }
 
-    /// Offers a row to the member that a `Move` named. The store judges whether that may have it.
-    pub(crate) fn move_on_request(&mut self, row: OwnRow<'_>, to: LeaseId) {
-        let place = self.table.view.members.iter().position(|member| member.lease == to);
-        if let (Some(column), Some(place)) = (self.table.column(&row.profile.kind), place) {
-            self.table.hand_over(column, place, row.weight.into());
+    /// Offers a row as a `Move` has asked. If no such member can take it any longer, the offer is to
+    /// this replica itself, which only answers the request.
+    pub(crate) fn move_on_request(&mut self, row: OwnRow<'_>, to: MoveTo) {
+        let (table, weight) = (&self.table, u64::from(row.weight));
+        let Some(column) = table.column(&row.profile.kind) else { return };
+        let mut recipients = self.recipients(row, &table.eligible(row.profile));
+        if let MoveTo::Lease(named) = to {
+            recipients.retain(|&member| table.view.members[member].lease == named);
         }
-        self.offers.push(Offer { row: row.id, to, reason: StopReason::Moved });
+        let healthy = self.lightest_healthy(column, weight, &recipients);
+        match healthy.or_else(|| table.lightest(column, weight, recipients.into_iter())) {
+            Some(to) => self.offer(row, column, to, StopReason::Moved),
+            None => self.offers.push(Offer {
+                row: row.id,
+                to: table.view.me,
+                reason: StopReason::Moved,
+            }),
+        }
     }
 
     /// Offers a failing row to another member, and returns whether it found one.
@@ -112,11 +123,12 @@ impl<'a> Plan<'a> {
             false => self.lightest_healthy(column, weight, &recipients),
         };
         let to = self.lightest_healthy(column, weight, &untried).or_else(fallback);
-        let Some(to) = to else { return false };
-        self.table.hand_over(column, to, weight);
-        let to = self.table.view.members[to].lease;
-        self.offers.push(Offer { row: row.id, to, reason: StopReason::Failing });
-        true
+        to.inspect(|&to| self.offer(row, column, to, StopReason::Failing)).is_some()
+    }
+
+    fn offer(&mut self, row: OwnRow<'_>, column: usize, to: usize, reason: StopReason) {
+        self.table.hand_over(column, to, row.weight.into());
+        self.offers.push(Offer { row: row.id, to: self.table.view.members[to].lease, reason });
     }
 
     /// Offers rows until no move of one of `rows` is worth making, or the plan is full.

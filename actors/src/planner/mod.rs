@@ -6,6 +6,7 @@
 //!
 //! | Module | Decides |
 //! | --- | --- |
+//! | [`vacancy`] | Which rows have a free slot |
 //! | [`take`] | Which free rows are this replica's to take |
 //! | [`give`] | Which rows to offer to which member |
 //! | [`turns`] | Which of some like rows those are |
@@ -19,6 +20,7 @@ mod load_table;
 mod settle;
 pub(crate) mod take;
 mod turns;
+pub(crate) mod vacancy;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

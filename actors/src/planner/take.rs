@@ -9,13 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::load_table::LoadTable;
 use super::turns::take_turns;
+use super::vacancy::Vacancy;
 use super::{Profile, View};
 use crate::model::RowId;
-use crate::store::{KindHealth, Pick, Vacancy};
+use crate::store::{KindHealth, Pick};
 
 /// A row with a free slot.
 pub(crate) struct FreeRow<'a> {
-    pub(crate) vacancy: &'a Vacancy,
+    pub(crate) vacancy: Vacancy,
     pub(crate) profile: &'a Profile,
     pub(crate) weight: u32,
     /// It was left to another member for long enough, who did not take it.
@@ -53,7 +54,7 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
 
     let mut heavy_first: Vec<_> = rows.iter().collect();
     heavy_first.sort_by_key(|row| Reverse(row.weight));
-    for &FreeRow { vacancy, profile, weight, overdue } in heavy_first {
+    for &FreeRow { ref vacancy, profile, weight, overdue } in heavy_first {
         let (Some(column), weight) = (table.column(&profile.kind), u64::from(weight)) else {
             continue;
         };
@@ -169,7 +170,7 @@ mod tests {
         let profile = profile();
         let vacancy = |row| Vacancy { row: RowId(row), holders: vec![], open: 1, offered: false };
         let vacancies: Vec<_> = (0..weights.len() as i64).map(vacancy).collect();
-        let rows: Vec<_> = (vacancies.iter().zip(weights))
+        let rows: Vec<_> = (vacancies.into_iter().zip(weights))
             .map(|(vacancy, &weight)| FreeRow {
                 vacancy,
                 profile: &profile,

@@ -1,19 +1,20 @@
-//! The pool's calls to the store as values, and the sending of one.
+//! One of the pool's calls to the store: what it asks, and what the pool makes of the answer.
 
 use std::future::pending;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 
-use super::outbox::Releases;
-use crate::model::{LeaseId, RowId, Token};
-use crate::store::{
-    Attempt, Claim, ClaimsChecksum, Free, HealthNote, Offered, Offers, Pick, Report, Store,
-    Versions,
-};
-use crate::{Error, Lease};
+use super::call_order::CallKind;
+use super::releasing::drain_call;
+use super::state::{Mode, Moment, Pool};
+use crate::Error;
+use crate::model::LeaseId;
+use crate::store::Store;
 
 /// The most rows in one statement.
 pub(super) const BATCH: usize = 5000;
@@ -22,130 +23,109 @@ pub(super) const BATCH: usize = 5000;
 /// to a server that will never answer, and the resync that finds lost claims waits behind it.
 const HURRIED_DEADLINE: Duration = Duration::from_secs(2);
 
-pub(super) enum Call {
-    /// Tells the peers that the lease is draining.
-    Drain(LeaseId),
-    /// Stores the claims' last reports, waiting `patience` for each of two tries, and frees them.
-    Release { releases: Releases, reports: Vec<Report>, patience: Duration },
-    /// Reads the lease's claims again. `after_miss` says that a listing missed something.
-    Resync { lease: Arc<Lease>, epoch: u32, known: Option<Token>, after_miss: bool },
-    /// Brings the lease's load in line with these rows' weights.
-    Reweigh(LeaseId, Vec<RowId>),
-    /// Tells the peers how the kinds fare here.
-    PublishHealth(LeaseId, HealthNote),
-    /// The first half of an attempt, and all of one that is declined.
-    FindFree { lease: LeaseId, epoch: u32, rows: Vec<RowId> },
-    /// The second half.
-    Claim { lease: Arc<Lease>, attempt: Attempt, overdue: Vec<RowId> },
-    /// Reads who else holds these rows, before any of them is offered.
-    Holders(Vec<RowId>),
-    /// Records to whom rows are about to be given.
-    Offer(Offers),
-    /// Asks in which of these rows the lease should move to slot 0.
-    FirstSlots(LeaseId, Vec<RowId>),
-    /// One page of an audit of the rows.
-    Versions { lease: LeaseId, after: RowId },
-    /// The last step of an audit.
-    ClaimsChecksum(LeaseId),
-}
+/// Takes a call's outcome into the pool.
+type TakeOutcome = Box<dyn FnOnce(&mut Pool, Moment<'_>)>;
 
-/// What a call came to, if it went through.
-pub(super) enum Answer {
-    Done,
-    Released { reported: Option<Result<(), Error>>, locked: Vec<Token> },
-    Claims(Vec<Claim>),
-    Free(Free),
-    Holders(Vec<(RowId, LeaseId)>),
-    Offered(Offered),
-    Rows(Vec<RowId>),
-    Versions(Versions),
-    ClaimsChecksum(ClaimsChecksum),
-}
+/// Fires if the call should not be waited for beyond [`HURRIED_DEADLINE`].
+type Hurried = oneshot::Receiver<()>;
 
-/// The rows that were found free and chosen, until the call that claims them.
-pub(super) struct Chosen {
-    pub(super) picks: Vec<Pick>,
-    pub(super) overdue: Vec<RowId>,
-}
+type Sent = LocalBoxFuture<'static, (Result<(), Error>, TakeOutcome)>;
+
+pub(super) struct Call(Box<dyn FnOnce(Rc<dyn Store>, Hurried) -> Sent>);
 
 impl Call {
-    /// Waits for the answer, but only until [`HURRIED_DEADLINE`] if `hurried` fires.
-    pub(super) async fn send(
-        &self,
-        store: &dyn Store,
-        hurried: oneshot::Receiver<()>,
-    ) -> Result<Answer, Error> {
-        let deadline = Instant::now() + HURRIED_DEADLINE;
-        let too_late = async {
-            match hurried.await {
-                Ok(()) => sleep_until(deadline).await,
-                Err(_) => pending().await,
-            }
+    /// `take` gets the question back, with the answer. That is `None` if the call failed, and so has
+    /// an unknown outcome: `take` should then note what is still to be done.
+    pub(super) fn new<Q: 'static, A: 'static>(
+        question: Q,
+        ask: impl AsyncFnOnce(&dyn Store, &Q) -> Result<A, Error> + 'static,
+        take: impl FnOnce(&mut Pool, Q, Option<A>, Moment<'_>) + 'static,
+    ) -> Self {
+        let send = async move |store: Rc<dyn Store>, hurried| {
+            let answer = unless_too_late(ask(&*store, &question), hurried).await;
+            let outcome = answer.as_ref().map(drop).map_err(Error::clone);
+            let take_outcome: TakeOutcome = Box::new(move |pool, moment| {
+                if pool.end_call(answer.is_ok(), moment) {
+                    take(pool, question, answer.ok(), moment);
+                }
+                pool.meanwhile = Default::default();
+            });
+            (outcome, take_outcome)
         };
-        tokio::select! {
-            biased;
-            answer = self.ask(store) => answer,
-            () = too_late => Err(Error::Unavailable(format!(
-                "no answer in {HURRIED_DEADLINE:?}, while another connection works"
-            ).into())),
+        Self(Box::new(move |store, hurried| send(store, hurried).boxed_local()))
+    }
+
+    pub(super) fn send(self, store: Rc<dyn Store>, hurried: Hurried) -> Sent {
+        self.0(store, hurried)
+    }
+}
+
+async fn unless_too_late<A>(
+    answer: impl Future<Output = Result<A, Error>>,
+    hurried: Hurried,
+) -> Result<A, Error> {
+    let deadline = Instant::now() + HURRIED_DEADLINE;
+    let too_late = async {
+        match hurried.await {
+            Ok(()) => sleep_until(deadline).await,
+            Err(_) => pending().await,
+        }
+    };
+    tokio::select! {
+        biased;
+        answer = answer => answer,
+        () = too_late => Err(Error::Unavailable(format!(
+            "no answer in {HURRIED_DEADLINE:?}, while another connection works"
+        ).into())),
+    }
+}
+
+impl Pool {
+    /// The most urgent call, unless one is under way or there is none to make.
+    pub(super) fn next_call(&mut self, moment: Moment<'_>) -> Option<Call> {
+        let call = self.calls.tasks(moment.now).into_iter().find_map(|task| {
+            let call = self.call_for(task, moment)?;
+            self.calls.begin(task);
+            Some(call)
+        });
+        self.tell_if_members_are_wanted();
+        call
+    }
+
+    fn call_for(&mut self, task: CallKind, moment: Moment<'_>) -> Option<Call> {
+        let (now, lease) = (moment.now, self.mode.lease().cloned());
+        let is_active = matches!(&self.mode, Mode::Active { lease, .. } if now < lease.deadline());
+        let active = lease.clone().filter(|_| is_active);
+        match task {
+            CallKind::Release => self.release_call(now),
+            CallKind::Drain => Some(drain_call(lease?.id)),
+            CallKind::Resync => Some(self.resync_call(lease?, false)),
+            CallKind::ResyncAfterMiss => Some(self.resync_call(lease?, true)),
+            CallKind::Reweigh => self.reweigh_call(lease?.id),
+            CallKind::Claim => self.claim_call(active?),
+            CallKind::PublishHealth => self.health_call(active?.id, now),
+            CallKind::FindFree => self.find_free_call(active?.id, moment),
+            CallKind::Offer => self.plan_offers(active?.id, now),
+            CallKind::FirstSlots => self.first_slot_call(active?.id, now),
+            CallKind::Audit => self.audit_call(active?.id),
         }
     }
 
-    async fn ask(&self, store: &dyn Store) -> Result<Answer, Error> {
-        Ok(match self {
-            Self::Drain(lease) => store.drain(*lease).await.map(|()| Answer::Done)?,
-            Self::Release { releases, reports, patience } => {
-                let reported = match reports.is_empty() {
-                    true => None,
-                    false => Some(report_before_release(store, reports, *patience).await),
-                };
-                let claims: Vec<_> =
-                    releases.iter().map(|&((_, token), reason)| (token, reason)).collect();
-                Answer::Released { reported, locked: store.release(&claims).await? }
-            }
-            Self::Resync { lease, epoch, known, .. } => {
-                Answer::Claims(store.resync(lease.id, *epoch, *known).await?)
-            }
-            Self::Reweigh(lease, rows) => {
-                store.reweigh(*lease, rows).await.map(|()| Answer::Done)?
-            }
-            Self::PublishHealth(lease, note) => {
-                store.publish_health(*lease, note).await.map(|()| Answer::Done)?
-            }
-            Self::FindFree { lease, epoch, rows } => {
-                Answer::Free(store.find_free(*lease, *epoch, rows).await?)
-            }
-            Self::Claim { attempt, .. } => Answer::Claims(store.claim(attempt).await?),
-            Self::Holders(rows) => Answer::Holders(store.holders(rows).await?),
-            Self::Offer(offers) => Answer::Offered(store.offer(offers).await?),
-            Self::FirstSlots(lease, rows) => {
-                Answer::Rows(store.without_first_slot(*lease, rows).await?)
-            }
-            Self::Versions { lease, after } => {
-                Answer::Versions(store.versions(*lease, *after).await?)
-            }
-            Self::ClaimsChecksum(lease) => {
-                Answer::ClaimsChecksum(store.claims_checksum(*lease).await?)
-            }
-        })
+    /// Returns whether the outcome still matters. A failure does not once the lease is lost.
+    fn end_call(&mut self, succeeded: bool, moment: Moment<'_>) -> bool {
+        if succeeded {
+            self.calls.succeeded();
+            return true;
+        }
+        self.calls.failed(moment.now, |failures| self.rules.database_wait(failures, moment));
+        self.mode.lease().inspect(|_| self.calls.owe_resync()).is_some()
     }
-}
 
-/// No report counts once its claim is released. This tries twice, because the first try may only
-/// find that the connection was reset.
-async fn report_before_release(
-    store: &dyn Store,
-    reports: &[Report],
-    patience: Duration,
-) -> Result<(), Error> {
-    let send = async || {
-        let answer = timeout(patience, store.report(reports)).await;
-        answer.unwrap_or_else(|_| {
-            Err(Error::Unavailable(format!("no answer in {patience:?}").into()))
-        })
-    };
-    match send().await {
-        Ok(()) => Ok(()),
-        Err(_) => send().await,
+    fn health_call(&mut self, lease: LeaseId, now: Instant) -> Option<Call> {
+        Some(Call::new(
+            self.next_note(lease, now)?,
+            async move |store, note| store.publish_health(lease, note).await,
+            |_, _, _, _| {},
+        ))
     }
 }

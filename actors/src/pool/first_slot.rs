@@ -10,7 +10,8 @@ use tokio::time::Instant;
 use super::calls::{BATCH, Call};
 use super::state::Pool;
 use crate::model::{LeaseId, RowId, StopReason};
-use crate::store::OFFER_TIME;
+use crate::planner::vacancy::next_for_first_slot;
+use crate::store::{OFFER_TIME, Slots};
 
 /// The rows whose slot 0 may be free, in the order of the times at which to ask. They need no timer,
 /// as every listing makes the pool look for its next call.
@@ -38,17 +39,28 @@ impl Pool {
         running.is_some_and(|running| running.held.slot > Some(0) && !running.stopping)
     }
 
-    pub(super) fn first_slot_call(&mut self, lease: LeaseId, now: Instant) -> Option<Call> {
+    pub(super) fn first_slot_call(&mut self, me: LeaseId, now: Instant) -> Option<Call> {
         let due = self.first_slot_checks.partition_point(|&(at, _)| at <= now).min(BATCH);
         let rows: Vec<_> = self.first_slot_checks.drain(..due).map(|(_, id)| id).collect();
-        (!rows.is_empty()).then_some(Call::FirstSlots(lease, rows))
+        (!rows.is_empty()).then(|| {
+            Call::new(
+                rows,
+                async |store, rows| store.read_slots(rows, &[]).await,
+                move |pool, rows, slots, moment| {
+                    for id in rows {
+                        match &slots {
+                            Some(slots) => pool.move_if_next(me, id, slots, moment.now),
+                            None => pool.check_first_slot_later(id, moment.now),
+                        }
+                    }
+                },
+            )
+        })
     }
 
-    pub(super) fn move_to_first_slots(&mut self, rows: Vec<RowId>, now: Instant) {
-        for id in rows {
-            if self.runs_on_later_slot(id) {
-                self.stop(id, StopReason::Rebalance, Some(now + self.rules.config.drain_timeout));
-            }
+    fn move_if_next(&mut self, me: LeaseId, id: RowId, slots: &Slots, now: Instant) {
+        if self.runs_on_later_slot(id) && next_for_first_slot(slots.taken(id)) == Some(me) {
+            self.stop(id, StopReason::Rebalance, Some(now + self.rules.config.drain_timeout));
         }
     }
 }

@@ -11,17 +11,17 @@ use tokio::time::Instant;
 
 use super::calls::{BATCH, Call};
 use super::state::{Action, Mode, Pool, Running};
-use crate::model::{Details, LeaseId, RowId, StopReason};
+use crate::model::{Details, LeaseId, MoveTo, RowId, StopReason};
 use crate::planner::View;
 use crate::planner::balancer::{Balancer, Finding};
 use crate::planner::give::{OwnRow, Plan};
-use crate::store::{Arrival, Member, Offer, Offered, Offers};
+use crate::store::{Arrival, Member, Offer, Offered, Offers, Store};
 
 #[derive(Default)]
 pub(super) struct Giving {
     pub(super) balancer: Balancer,
     /// Rows that a `Move` has named, with where to.
-    requested: BTreeMap<RowId, LeaseId>,
+    requested: BTreeMap<RowId, MoveTo>,
     /// Rows that have failed often enough to be tried elsewhere.
     failing: BTreeSet<RowId>,
     /// Such rows that no member could be asked to try. They wait for their next failure, or other peers.
@@ -50,10 +50,6 @@ impl Giving {
     pub(super) fn keep(&mut self, id: RowId) {
         self.failing.remove(&id);
         self.stranded.remove(&id);
-    }
-
-    pub(super) fn plan_again(&mut self) {
-        self.should_plan = true;
     }
 
     pub(super) fn note_move_request(&mut self, id: RowId, details: &Details) {
@@ -112,11 +108,20 @@ impl Pool {
         own.flat_map(|own| own.ceilings.keys().map(|kind| (kind.clone(), own.room(kind)))).collect()
     }
 
-    pub(super) fn take_holders(&mut self, holders: Vec<(RowId, LeaseId)>) {
-        let mut by_row = BTreeMap::<_, Vec<_>>::new();
-        holders.into_iter().for_each(|(row, lease)| by_row.entry(row).or_default().push(lease));
-        by_row.values_mut().for_each(|leases| leases.sort_unstable());
-        (self.giving.other_holders, self.giving.should_plan) = (Some(by_row), true);
+    /// Reads who else holds these rows, before any of them is offered.
+    fn holders_call(rows: Vec<RowId>) -> Call {
+        let read = async |store: &dyn Store, rows: &Vec<RowId>| {
+            let mut holders = BTreeMap::new();
+            for page in rows.chunks(BATCH) {
+                let slots = store.read_slots(page, &[]).await?;
+                let leases = |id| Vec::from_iter(BTreeSet::from_iter(slots.leases_with(id)));
+                holders.extend(page.iter().map(|&id| (id, leases(id))));
+            }
+            Ok(holders)
+        };
+        Call::new(rows, read, |pool, _, holders, _| {
+            (pool.giving.other_holders, pool.giving.should_plan) = (holders, true);
+        })
     }
 
     /// The next call towards giving rows up, if there are any to give.
@@ -146,7 +151,7 @@ impl Pool {
                 Some(_) => self.claims.running.keys().collect(),
                 None => requested.keys().chain(failing).collect(),
             };
-            return Some(Call::Holders(rows.into_iter().copied().filter(has_slots).collect()));
+            return Some(Self::holders_call(rows.into_iter().copied().filter(has_slots).collect()));
         }
         draft
             .finding
@@ -168,7 +173,14 @@ impl Pool {
             seen: seen.map(|member| (member.lease, member.changes())).collect(),
             offers: draft.offers,
         };
-        Some(Call::Offer(offers))
+        Some(Call::new(
+            offers,
+            async |store, offers| store.offer(offers).await,
+            |pool, offers, answer, moment| match answer {
+                Some(offered) => pool.offered(&offers, offered, moment.now),
+                None => pool.giving.should_plan = true,
+            },
+        ))
     }
 
     /// Works out a plan, and changes nothing.
@@ -196,7 +208,7 @@ impl Pool {
         };
         let members = balancer.members();
         // Earlier offers count against the batch, so that a slow recipient sets the pace.
-        let open = members.iter().find(|member| member.lease == me)?.open_offers;
+        let open = members.iter().find(|member| member.lease == me)?.open_offers();
         let most = BATCH.saturating_sub(usize::try_from(open).unwrap_or(BATCH));
         let mut plan = Plan::new(View { me, members, census: self.rows.census() }, most)?;
         let mut draft = Draft::default();
@@ -233,7 +245,7 @@ impl Pool {
     }
 
     /// Stops the instances whose offers the store has accepted.
-    pub(super) fn offered(&mut self, sent: &Offers, answer: Offered, now: Instant) {
+    fn offered(&mut self, sent: &Offers, answer: Offered, now: Instant) {
         let Offered { accepted, members } = answer;
         if matches!(&self.mode, Mode::Active { lease, .. } if lease.id == sent.lease) {
             // With the same loads the next plan would be the same, so it waits for a listing.
@@ -245,7 +257,7 @@ impl Pool {
         for offer in &sent.offers {
             let id = offer.row;
             self.giving.failing.remove(&id);
-            if self.giving.requested.get(&id) == Some(&offer.to) {
+            if offer.reason == StopReason::Moved {
                 self.giving.requested.remove(&id);
             }
             if accepted.contains(&id) {

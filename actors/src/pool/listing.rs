@@ -11,7 +11,7 @@ use crate::Lease;
 use crate::instance::Order;
 use crate::model::{Row, RowId, StopReason, has_labels};
 use crate::planner::Profile;
-use crate::store::{Listing, MailId, Mark};
+use crate::store::{Listing, MailId, Mark, set_loads};
 
 impl Pool {
     /// Touches only the rows that the listing names, so an idle reconcile costs the same at any size.
@@ -27,6 +27,7 @@ impl Pool {
             woken,
             mailed,
             members,
+            loads,
             ..
         } = listing;
         let now = moment.now;
@@ -65,7 +66,12 @@ impl Pool {
         for of_row in mailed.chunk_by(|one, next| one.0 == next.0) {
             self.announce_mail(of_row[0].0, of_row.iter().map(|&(_, mail)| mail));
         }
-        if let Some(members) = members
+        let with_new_loads = || {
+            let mut members = self.giving.balancer.members().to_vec();
+            set_loads(&mut members, &loads);
+            members
+        };
+        if let Some(members) = members.or_else(|| (!loads.is_empty()).then(with_new_loads))
             && self.take_members(members, now)
         {
             self.backoff.hasten_left(BATCH);

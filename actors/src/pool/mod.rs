@@ -7,7 +7,9 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | [`state`] | `Pool`, and what starts and stops an instance |
-//! | [`listing`], [`answers`], [`giving`] | What it makes of a listing, of the store's answers, and of the members' loads |
+//! | [`listing`] | What it makes of a listing |
+//! | [`claiming`], [`giving`], [`releasing`] | Taking free rows, offering rows to others, and freeing claims |
+//! | [`resync`] | Reading its claims again after a failure |
 //! | [`rows`], [`backoff`] | The listed rows, and when each that it does not hold is tried next |
 //! | [`health`] | How the kinds fare here, as the peers are told it |
 //! | [`counts`] | Whether a retry can be declined without a look-up |
@@ -18,11 +20,11 @@
 //! | [`summarizer`] | The summary of the passes' timings |
 //! | [`messages`] | What the Manager sends |
 
-mod answers;
 mod audit;
 mod backoff;
 mod call_order;
 mod calls;
+mod claiming;
 mod counts;
 mod first_slot;
 mod giving;
@@ -30,7 +32,9 @@ mod health;
 mod listing;
 mod messages;
 mod outbox;
+mod releasing;
 mod reporter;
+mod resync;
 mod rows;
 mod state;
 mod summarizer;
@@ -185,11 +189,10 @@ impl PoolActor {
     fn call(&mut self, call: Call, ctx: &mut Context<Self>) {
         let (hurry, hurried) = oneshot::channel();
         self.hurry = Some(hurry);
-        let store = self.replica.store.clone();
-        let answered = async move { (call.send(&*store, hurried).await, call) };
-        ctx.spawn(answered.into_actor(self).map(|(answer, call), this, ctx| {
-            let answer = this.replica.observe(Lane::Claims, answer).ok();
-            this.step(ctx, |pool, moment| pool.take_answer(call, answer, moment));
+        let sent = call.send(self.replica.store.clone(), hurried);
+        ctx.spawn(sent.into_actor(self).map(|(outcome, take_outcome), this, ctx| {
+            let _ = this.replica.observe(Lane::Claims, outcome);
+            this.step(ctx, take_outcome);
             this.publish_gauges();
         }));
     }

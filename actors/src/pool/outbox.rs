@@ -98,8 +98,8 @@ impl Outbox {
         self.releases.len() + self.locked.len()
     }
 
-    pub(super) fn unreleased_tokens(&self) -> impl Iterator<Item = Token> {
-        self.releases.keys().chain(self.locked.keys()).map(|&(_, token)| token)
+    pub(super) fn unreleased_claims(&self) -> impl Iterator<Item = (RowId, Token)> {
+        self.releases.keys().chain(self.locked.keys()).copied()
     }
 
     /// The next claims to release, and their reports, which count only if they are stored first.

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::audit::Audit;
 use super::backoff::Backoff;
 use super::call_order::CallOrder;
-use super::calls::Chosen;
+use super::claiming::Chosen;
 use super::counts::Counts;
 use super::first_slot::FirstSlotChecks;
 use super::giving::Giving;

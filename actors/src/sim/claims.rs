@@ -8,22 +8,16 @@ use tokio::time::Instant;
 use super::listing::Change;
 use super::tables::{StoredClaim, Tables};
 use super::{Entry, Holding, Step};
-use crate::model::{LeaseId, MANAGER_KIND, RowId, StopReason, Token};
-use crate::store::{Arrival, Attempt, Claim, Free, Past, Standing, Vacancy};
+use crate::model::{LeaseId, RowId, StopReason, Token};
+use crate::store::{Arrival, Attempt, Claim, Past, Slots, TakenSlot};
 
-/// The places on a row that nobody has claimed, as one lease sees them.
-struct Unclaimed {
-    vacancy: Vacancy,
-    /// The slot that the lease would get. `None` if the row has no limit, or if every free slot is
-    /// offered to another.
+/// A claim that a lease could make.
+struct Opening {
+    row: RowId,
+    /// `None` if the row has no limit.
     slot: Option<u32>,
-    claims: usize,
-}
-
-impl Unclaimed {
-    fn can_be_claimed(&self) -> bool {
-        self.vacancy.offered || self.vacancy.open > 0
-    }
+    /// How many claims the row has.
+    holders: usize,
 }
 
 impl Tables {
@@ -38,52 +32,42 @@ impl Tables {
         tokens.into_iter().flatten().map(|token| &self.claims[token])
     }
 
-    /// The holder of the row's highest claimed slot, if slot 0 has no claim.
-    pub(super) fn next_for_first_slot(&self, row: RowId) -> Option<LeaseId> {
-        let claims =
-            || self.claims_by_name(row).map(|own| &own.holding).filter(|own| own.row == row);
-        let highest = claims().max_by_key(|own| own.slot)?;
-        claims().all(|own| own.slot > Some(0)).then_some(highest.lease)
+    /// The claims on this life of a row.
+    pub(super) fn claims_on_row(&self, row: RowId) -> impl Iterator<Item = &StoredClaim> {
+        self.claims_by_name(row).filter(move |claim| claim.holding.row == row)
     }
 
     pub(super) fn claim_of(&self, lease: LeaseId, row: RowId) -> Option<&StoredClaim> {
-        self.claims_by_name(row).find(|own| (own.holding.lease, own.holding.row) == (lease, row))
+        self.claims_on_row(row).find(|claim| claim.holding.lease == lease)
     }
 
-    pub(super) fn claim_manager(&mut self, id: LeaseId) -> Standing {
-        let (Standing::Unclaimed, Some(lease)) = (self.standing(id), self.live(id)) else {
-            return self.standing(id);
+    pub(super) fn read_slots(&self, rows: &[RowId], kinds: &[Arc<str>]) -> Slots {
+        let taken = |&row: &RowId| {
+            let claims = self.claims_on_row(row).map(move |claim| TakenSlot {
+                row,
+                slot: claim.holding.slot,
+                holder: Some(claim.holding.lease),
+                offered_to: claim.offer.map(|offer| offer.to),
+            });
+            let offers = self.offers.range((row, 0)..=(row, u32::MAX));
+            claims.chain(offers.filter(|(_, offer)| offer.is_open()).map(
+                move |(&(_, slot), offer)| TakenSlot {
+                    row,
+                    slot: Some(slot),
+                    holder: None,
+                    offered_to: Some(offer.to),
+                },
+            ))
         };
-        let (scope, surplus) = (lease.candidate.scope.clone(), lease.manager);
-        let row = self.manager_row(&scope);
-        let claims = self.claims_by_name(row).map(|claim| claim.holding.token);
-        let revoked = claims.filter(|&token| !self.honours(token));
-        for token in revoked.chain(surplus).collect::<Vec<_>>() {
-            self.free(token, Step::Released(StopReason::Standby));
-        }
-        if let Some(unclaimed) = self.unclaimed(row, id) {
-            self.occupy(row, unclaimed.slot, id);
-            self.announce(Change::Members);
-        }
-        self.standing(id)
-    }
-
-    pub(super) fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Free {
-        let rows: BTreeSet<_> = rows.iter().collect();
-        let may_claim = self.may_claim(lease, epoch);
-        let is_blocked = |&row: &RowId| {
-            may_claim && self.claims_by_name(row).any(|claim| claim.holding.row != row)
-        };
-        let blocked = rows.iter().map(|&&row| row).filter(is_blocked).collect();
-        let unclaimed = rows.into_iter().filter_map(|&row| self.unclaimed_for(row, lease, epoch));
-        let vacancies: Vec<_> = unclaimed.map(|unclaimed| unclaimed.vacancy).collect();
-        let members = if vacancies.is_empty() { Vec::new() } else { self.members() };
-        Free { may_claim, vacancies, blocked, members }
+        let rows: BTreeSet<_> = rows.iter().copied().collect();
+        let is_blocked = |&row: &RowId| self.claims_by_name(row).any(|own| own.holding.row != row);
+        let loads = self.loads(|kind| kinds.iter().any(|asked| **asked == *kind));
+        Slots::new(rows.iter().flat_map(taken), rows.iter().copied().filter(is_blocked), loads)
     }
 
     pub(super) fn claim(&mut self, attempt: &Attempt) -> Vec<Token> {
         let &Attempt { lease, epoch, .. } = attempt;
-        if !self.may_claim(lease, epoch) {
+        if !self.live(lease).is_some_and(|own| !own.draining && own.epoch <= epoch) {
             return Vec::new();
         }
         if !self.leases[&lease].candidate.ceilings.is_empty() {
@@ -91,71 +75,52 @@ impl Tables {
         }
         let (mut rooms, mut full, mut tokens) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
         for pick in &attempt.picks {
-            let mut seen = BTreeSet::new();
-            let mut free: Vec<_> = (pick.rows.iter().filter(|&&row| seen.insert(row)))
-                .filter_map(|&row| self.unclaimed_for(row, lease, epoch))
-                .filter(Unclaimed::can_be_claimed)
-                .collect();
-            free.sort_by_key(|unclaimed| unclaimed.claims);
-            for Unclaimed { vacancy, slot, .. } in free.into_iter().take(pick.count) {
-                let row = &self.rows[&vacancy.row].row;
+            let mut free: Vec<_> =
+                pick.rows.iter().filter_map(|&row| self.opening(row, lease)).collect();
+            free.sort_by_key(|opening| opening.holders);
+            for Opening { row: id, slot, .. } in free.into_iter().take(pick.count) {
+                let row = &self.rows[&id].row;
                 let room = rooms
                     .entry(row.kind.clone())
                     .or_insert_with(|| self.room_to_claim(lease, &row.kind));
-                // An offer counts in the lease's load already.
-                let offer =
-                    slot.filter(|_| vacancy.offered).map(|slot| &self.offers[&(row.id, slot)]);
-                *room += i128::from(offer.map_or(0, |offer| offer.weight));
                 *room -= i128::from(row.weight);
                 if *room < 0 {
                     full.insert(row.kind.clone());
                 }
                 if !full.contains(&row.kind) {
-                    tokens.push(self.occupy(vacancy.row, slot, lease));
+                    tokens.push(self.occupy(id, slot, lease));
                 }
             }
         }
+        let kinds = tokens.iter().map(|token| self.claims[token].holding.kind.clone()).collect();
         let mut asked = attempt.picks.iter().flat_map(|pick| &pick.rows);
         match (asked.next(), asked.next()) {
             _ if tokens.is_empty() => {}
-            (Some(&only), None) => self.announce(Change::Claimed(only)),
-            _ => self.announce(Change::Members),
+            (Some(&only), None) => self.announce(Change::Claimed(only, kinds)),
+            _ => self.announce(Change::Loads(kinds)),
         }
         tokens
     }
 
-    fn may_claim(&self, lease: LeaseId, epoch: u32) -> bool {
-        self.live(lease).is_some_and(|own| !own.draining && own.epoch <= epoch)
-    }
-
-    fn unclaimed_for(&self, id: RowId, lease: LeaseId, epoch: u32) -> Option<Unclaimed> {
+    fn opening(&self, id: RowId, lease: LeaseId) -> Option<Opening> {
         let row = &self.rows.get(&id)?.row;
-        let allowed = self.may_claim(lease, epoch) && self.leases[&lease].is_eligible(row);
-        allowed.then(|| self.unclaimed(id, lease))?
-    }
-
-    fn unclaimed(&self, id: RowId, lease: LeaseId) -> Option<Unclaimed> {
-        let row = self.rows.get(&id).map(|stored| &stored.row).filter(|row| !row.suspended)?;
         let claims: Vec<_> = self.claims_by_name(id).map(|claim| &claim.holding).collect();
-        if claims.iter().any(|claim| claim.lease == lease || claim.row != id) {
+        if row.suspended
+            || !self.leases[&lease].is_eligible(row)
+            || claims.iter().any(|claim| claim.lease == lease || claim.row != id)
+            || row.target.is_some_and(|target| claims.len() >= target as usize)
+        {
             return None;
         }
         let Some(target) = row.target else {
-            let vacancy = Vacancy { row: id, holders: Vec::new(), open: 1, offered: false };
-            return Some(Unclaimed { vacancy, slot: None, claims: claims.len() });
+            return Some(Opening { row: id, slot: None, holders: claims.len() });
         };
-        let unfilled = (target as usize).checked_sub(claims.len()).filter(|&slots| slots > 0)?;
         let free = (0..target).filter(|slot| claims.iter().all(|claim| claim.slot != Some(*slot)));
-        let recipient = |slot: u32| self.open_offer(id, slot).map(|offer| offer.to);
-        let (open, offered): (Vec<_>, Vec<_>) = free.partition(|&slot| recipient(slot).is_none());
-        let own = offered.iter().copied().find(|&slot| recipient(slot) == Some(lease));
-        let vacancy = Vacancy {
-            row: id,
-            holders: self.holders(id).into_iter().filter(|&holder| holder != lease).collect(),
-            open: open.len().min(unfilled) as u32,
-            offered: own.is_some(),
+        let offered_to = |recipient| {
+            free.clone().find(|&slot| self.open_offer(id, slot).map(|offer| offer.to) == recipient)
         };
-        Some(Unclaimed { vacancy, slot: own.or(open.first().copied()), claims: claims.len() })
+        let slot = offered_to(Some(lease)).or_else(|| offered_to(None))?;
+        Some(Opening { row: id, slot: Some(slot), holders: claims.len() })
     }
 
     fn occupy(&mut self, row: RowId, slot: Option<u32>, id: LeaseId) -> Token {
@@ -166,12 +131,8 @@ impl Tables {
             _ => Arrival::Ordinary,
         };
         let lease = self.leases.get_mut(&id).expect("only a live lease claims");
-        if &*row.kind == MANAGER_KIND {
-            lease.manager = Some(token);
-        } else {
-            lease.claims.insert(token);
-            lease.count_change(&row.kind);
-        }
+        lease.claims.insert(token);
+        lease.count_change(&row.kind);
         let holder = Arc::from(&*lease.candidate.name);
         let (kind, key) = (row.kind.clone(), row.key.clone());
         self.claims_on.entry((kind.clone(), key.clone())).or_default().insert(token);
@@ -249,14 +210,14 @@ impl Tables {
         let claim = self.claims.remove(&token)?;
         let holding = claim.holding.clone();
         let name = (holding.kind.clone(), holding.key.clone());
-        self.announce(Change::Freed(self.names.get(&name).copied().unwrap_or(holding.row)));
+        let row = self.names.get(&name).copied().unwrap_or(holding.row);
+        self.announce(Change::Freed(row, [holding.kind.clone()].into()));
         self.freed += 1;
         self.claims_on.entry(name).or_default().remove(&token);
         if let Some(lease) = self.leases.get_mut(&holding.lease) {
             if lease.claims.remove(&token) {
                 lease.count_change(&holding.kind);
             }
-            lease.manager.take_if(|own| *own == token);
         }
         self.history.push(Entry { at: Instant::now(), step, claim: holding, terms: None });
         Some(claim)

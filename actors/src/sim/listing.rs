@@ -2,15 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::tables::{StoredRow, Tables};
 use crate::model::{LeaseId, Row, RowId};
-use crate::store::{
-    ClaimsChecksum, FreedCount, Listing, MailId, Mark, Notification, Request, Versions,
-};
+use crate::store::{AuditPage, FreedCount, Listing, MailId, Mark, Notification, Request};
 
 /// No notification goes out this soon after another to the same, except for freed claims and asks.
 const NOTIFY_GAP: Duration = Duration::from_millis(10);
@@ -18,23 +17,26 @@ const NOTIFY_GAP: Duration = Duration::from_millis(10);
 /// A change is a lone one if no notification to all has gone out for this long.
 const QUIET: Duration = Duration::from_millis(100);
 
-/// How many rows a page of versions covers. It is small, so that tests have several pages.
-const VERSIONS_PAGE: usize = 2_000;
+/// How many rows a page of an audit covers. It is small, so that tests have several pages.
+const AUDIT_PAGE: usize = 2_000;
+
+/// The kinds in which loads have changed.
+type Kinds = BTreeSet<Arc<str>>;
 
 #[derive(Clone)]
 pub(super) enum Change {
     Row(RowId),
     /// A claim was freed. It names the row's present life, or else the claim's own.
-    Freed(RowId),
+    Freed(RowId, Kinds),
     /// An attempt on this row alone has claimed it.
-    Claimed(RowId),
+    Claimed(RowId, Kinds),
     Woken(RowId),
     Mail {
         row: RowId,
         id: Option<MailId>,
         is_ask: bool,
     },
-    /// The members, or their loads.
+    Loads(Kinds),
     Members,
 }
 
@@ -55,15 +57,15 @@ impl Tables {
 
     pub(super) fn announce(&mut self, change: Change) {
         match change {
-            Change::Freed(_) => self.notify_all(Notification::Change),
-            Change::Row(_) | Change::Members => {
+            Change::Freed(..) => self.notify_all(Notification::Change),
+            Change::Row(_) | Change::Loads(_) | Change::Members => {
                 match self.notified.get(&None).map(Instant::elapsed) {
                     Some(ago) if ago < NOTIFY_GAP && !self.notified_of_lone_change => {}
                     Some(ago) if ago < QUIET => self.notify_all(Notification::Change),
                     _ => self.notify_all(Notification::LoneChange),
                 }
             }
-            Change::Claimed(_) => {}
+            Change::Claimed(..) => {}
             Change::Woken(row) => {
                 for (lease, _) in self.claimants(row) {
                     self.notify_unless_just_done(lease);
@@ -82,8 +84,7 @@ impl Tables {
 
     /// The leases with a claim on this life of a row, and their slots.
     fn claimants(&self, row: RowId) -> Vec<(LeaseId, Option<u32>)> {
-        let claims = self.claims_by_name(row).map(|claim| &claim.holding);
-        claims.filter(|claim| claim.row == row).map(|claim| (claim.lease, claim.slot)).collect()
+        self.claims_on_row(row).map(|claim| (claim.holding.lease, claim.holding.slot)).collect()
     }
 
     fn notify_all(&mut self, notification: Notification) {
@@ -111,19 +112,22 @@ impl Tables {
         let mut members = missed || request.members;
         let [mut changed, mut freed, mut claimed, mut woken] = [const { BTreeSet::new() }; 4];
         changed.extend(&request.again);
-        let mut mailed = BTreeSet::new();
+        let (mut mailed, mut kinds) = (BTreeSet::new(), BTreeSet::new());
         for change in news.unwrap_or_default() {
             match *change {
                 Change::Row(row) => drop(changed.insert(row)),
-                Change::Freed(row) => drop(freed.insert(row)),
-                Change::Claimed(row) => drop(claimed.insert(row)),
+                Change::Freed(row, _) => drop(freed.insert(row)),
+                Change::Claimed(row, _) => drop(claimed.insert(row)),
                 Change::Woken(row) => drop(woken.insert(row)),
                 Change::Mail { row, id, .. } => drop(mailed.insert((row, id))),
-                Change::Members => {}
+                Change::Loads(_) => {}
+                Change::Members => members = true,
             }
-            members |= matches!(change, Change::Freed(_) | Change::Claimed(_) | Change::Members);
+            if let Change::Freed(_, of) | Change::Claimed(_, of) | Change::Loads(of) = change {
+                kinds.extend(of.iter().map(|kind| &**kind));
+            }
         }
-        let frees = news.into_iter().flatten().filter(|change| matches!(change, Change::Freed(_)));
+        let frees = news.into_iter().flatten().filter(|change| matches!(change, Change::Freed(..)));
         Listing {
             mark: self.mark(),
             standing: self.standing(request.lease),
@@ -139,6 +143,10 @@ impl Tables {
             woken: woken.into_iter().collect(),
             mailed: mailed.into_iter().collect(),
             members: members.then(|| self.members()),
+            loads: match members || kinds.is_empty() {
+                true => Vec::new(),
+                false => self.loads(|kind| kinds.contains(kind)),
+            },
             sessions: None,
         }
     }
@@ -157,22 +165,21 @@ impl Tables {
         candidates.into_iter().filter(|stored| lease.lists(&stored.row)).map(listed).collect()
     }
 
-    pub(super) fn versions(&self, id: LeaseId, after: RowId) -> Versions {
+    pub(super) fn audit(&self, id: LeaseId, after: RowId) -> AuditPage {
         let rows = self.rows.range((Excluded(after), Unbounded)).map(|(_, stored)| &stored.row);
-        let page: Vec<_> = rows.take(VERSIONS_PAGE).collect();
+        let page: Vec<_> = rows.take(AUDIT_PAGE).collect();
+        let goes_on_after = page.get(AUDIT_PAGE - 1).map(|row| row.id);
         let is_eligible =
             |row: &&&Row| self.leases.get(&id).is_some_and(|own| own.is_eligible(row));
-        Versions {
+        let mut claims = self.claims_of(id, None);
+        claims
+            .retain(|claim| claim.row > after && goes_on_after.is_none_or(|end| claim.row <= end));
+        claims.sort_by_key(|claim| claim.row);
+        AuditPage {
             rows: page.iter().filter(is_eligible).map(|row| (row.id, row.version)).collect(),
-            goes_on_after: page.get(VERSIONS_PAGE - 1).map(|row| row.id),
-        }
-    }
-
-    pub(super) fn claims_checksum(&self, id: LeaseId) -> ClaimsChecksum {
-        let claims = self.claims_of(id, None);
-        ClaimsChecksum {
+            claims: claims.iter().map(|claim| (claim.row, claim.token)).collect(),
             has_requests: claims.iter().any(|claim| claim.woken.is_some() || claim.has_mail),
-            ..claims.iter().map(|claim| claim.token).collect()
+            goes_on_after,
         }
     }
 }

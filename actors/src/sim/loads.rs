@@ -1,59 +1,52 @@
 //! The members, and what each of them holds.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::Terms;
 use super::listing::Change;
 use super::tables::{StoredLease, Tables};
+use super::{Holding, Terms};
 use crate::model::{LeaseId, Row, RowId};
-use crate::store::{Candidate, Load, Mark, Member};
-
-fn add_to(load: &mut Load, weight: u32, is_on_slot: bool) {
-    load.weight += u64::from(weight);
-    load.slots += u64::from(is_on_slot);
-}
-
-/// The sums of the claims and the offers.
-#[derive(Default)]
-struct Sums<'a> {
-    loads: BTreeMap<(LeaseId, &'a str), Load>,
-    offers_from: BTreeMap<LeaseId, u64>,
-}
+use crate::store::{Candidate, KindLoad, Load, Mark, Member, set_loads};
 
 impl Tables {
-    fn sums(&self) -> Sums<'_> {
-        let mut sums = Sums::default();
+    /// The leases' loads in the kinds that are wanted, summed up from the claims and the offers.
+    pub(super) fn loads(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<KindLoad> {
+        let mut loads = BTreeMap::<(LeaseId, &str), Load>::new();
+        for (&id, lease) in &self.leases {
+            for (kind, &changes) in &lease.changes {
+                loads.entry((id, kind)).or_default().changes = changes;
+            }
+        }
+        let mut offers = Vec::new();
         for claim in self.claims.values() {
-            let own = sums.loads.entry((claim.holding.lease, &claim.holding.kind)).or_default();
-            match claim.offer {
-                Some(_) => own.leaving += u64::from(claim.weight),
-                None => add_to(own, claim.weight, claim.holding.slot.is_some()),
-            }
-            if let Some(offer) = claim.offer {
-                let recipient = sums.loads.entry((offer.to, &claim.holding.kind)).or_default();
-                recipient.arriving += u64::from(claim.weight);
-            }
+            let (Holding { lease, kind, slot, .. }, weight) =
+                (&claim.holding, u64::from(claim.weight));
+            let own = loads.entry((*lease, kind)).or_default();
+            let Some(offer) = claim.offer else {
+                own.weight += weight;
+                own.slots += u64::from(slot.is_some());
+                continue;
+            };
+            own.leaving += weight;
+            loads.entry((offer.to, kind)).or_default().arriving += weight;
+            offers.push((*lease, offer.to, kind, weight));
         }
-        let recorded = self.claims.values().filter_map(|claim| {
-            Some((claim.holding.lease, claim.offer?.to, &*claim.holding.kind, claim.weight))
-        });
         let open = self.offers.values().filter(|offer| offer.is_open());
-        let open = open.map(|offer| (offer.from, offer.to, &*offer.kind, offer.weight));
-        for (from, to, kind, weight) in recorded.chain(open) {
-            add_to(sums.loads.entry((to, kind)).or_default(), weight, true);
-            *sums.offers_from.entry(from).or_default() += 1;
+        offers.extend(open.map(|offer| (offer.from, offer.to, &offer.kind, offer.weight.into())));
+        for (from, to, kind, weight) in offers {
+            loads.entry((from, kind)).or_default().open_offers += 1;
+            let recipient = loads.entry((to, kind)).or_default();
+            recipient.weight += weight;
+            recipient.slots += 1;
         }
-        sums
+        let wanted = loads.into_iter().filter(|((_, kind), _)| is_wanted(kind));
+        wanted
+            .map(|((lease_id, kind), load)| KindLoad { lease_id, kind: kind.into(), load })
+            .collect()
     }
 
     pub(super) fn members(&self) -> Vec<Member> {
-        let sums = self.sums();
         let member = |(&id, lease): (&LeaseId, &StoredLease)| {
-            let load = |(kind, &changes): (&Arc<str>, &u64)| {
-                let sum = sums.loads.get(&(id, &**kind)).copied().unwrap_or_default();
-                (kind.to_string(), Load { changes, ..sum })
-            };
             let candidate = Candidate::clone(&lease.candidate);
             Member {
                 lease: id,
@@ -64,41 +57,38 @@ impl Tables {
                 kinds: candidate.kinds,
                 pinned: candidate.pinned,
                 ceilings: candidate.ceilings,
-                loads: lease.changes.iter().map(load).collect(),
-                open_offers: sums.offers_from.get(&id).copied().unwrap_or(0),
+                loads: BTreeMap::new(),
                 health: lease.health.clone(),
             }
         };
-        self.leases.iter().filter(|(_, lease)| lease.is_member()).map(member).collect()
+        let members = self.leases.iter().filter(|(_, lease)| lease.is_member());
+        let mut members: Vec<_> = members.map(member).collect();
+        set_loads(&mut members, &self.loads(|_| true));
+        members
     }
 
     /// How much more weight of a kind the lease's ceiling allows. A raised weight can make it negative.
-    pub(super) fn room(&self, lease: LeaseId, kind: &str) -> i128 {
-        let Some(&ceiling) = self.leases[&lease].candidate.ceilings.get(kind) else {
-            return u64::MAX.into();
-        };
-        let load = self.sums().loads.get(&(lease, kind)).copied().unwrap_or_default();
-        i128::from(ceiling) - i128::from(load.weight + load.leaving)
-    }
-
-    /// The same, but without the rows that others still hold for the lease.
-    pub(super) fn room_to_claim(&self, lease: LeaseId, kind: &str) -> i128 {
-        let has_ceiling = self.leases[&lease].candidate.ceilings.contains_key(kind);
-        let load = has_ceiling.then(|| self.sums().loads.get(&(lease, kind)).copied()).flatten();
-        self.room(lease, kind) + i128::from(load.map_or(0, |load| load.arriving))
+    pub(super) fn room_to_claim(&self, id: LeaseId, kind: &str) -> i128 {
+        let lease = &self.leases[&id];
+        let Some(&ceiling) = lease.candidate.ceilings.get(kind) else { return u64::MAX.into() };
+        let claims = lease.claims.iter().map(|token| &self.claims[token]);
+        let of_kind = claims.filter(|claim| *claim.holding.kind == *kind);
+        i128::from(ceiling) - of_kind.map(|claim| i128::from(claim.weight)).sum::<i128>()
     }
 
     pub(super) fn reweigh(&mut self, lease: LeaseId, rows: &[RowId]) {
-        let mut changed = false;
+        let mut kinds = BTreeSet::new();
         for &row in rows {
             let token = self.claim_of(lease, row).map(|claim| claim.holding.token);
             if let Some(claim) = token.and_then(|token| self.claims.get_mut(&token)) {
                 let weight = self.rows[&row].row.weight;
-                changed |= std::mem::replace(&mut claim.weight, weight) != weight;
+                if std::mem::replace(&mut claim.weight, weight) != weight {
+                    kinds.insert(claim.holding.kind.clone());
+                }
             }
         }
-        if changed {
-            self.announce(Change::Members);
+        if !kinds.is_empty() {
+            self.announce(Change::Loads(kinds));
         }
     }
 

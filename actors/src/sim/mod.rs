@@ -179,7 +179,7 @@ impl Database {
             .collect()
     }
 
-    /// Every claim, those on the manager rows included.
+    /// Every claim.
     pub fn claims(&self) -> Vec<Holding> {
         self.tables().claims.values().map(|claim| claim.holding.clone()).collect()
     }

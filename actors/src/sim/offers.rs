@@ -2,7 +2,6 @@
 //!
 //! An offer is kept with its claim until that is released, and then with the slot.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -10,7 +9,7 @@ use tokio::time::Instant;
 use super::listing::Change;
 use super::tables::{StoredClaim, StoredLease, Tables};
 use crate::Error;
-use crate::model::{LeaseId, RowId, StopReason, Token};
+use crate::model::{LeaseId, MoveTo, RowId, StopReason, Token};
 use crate::store::{Member, OFFER_TIME, Offer, Offered, Offers};
 
 /// An offer whose claim has been released. It stays after it has lapsed, until the slot is claimed.
@@ -35,16 +34,12 @@ impl Tables {
         self.offers.get(&(row, slot)).filter(|offer| offer.is_open())
     }
 
-    /// The leases that hold a row, or have an offer of it.
-    pub(super) fn holders(&self, row: RowId) -> BTreeSet<LeaseId> {
-        let claims = self.claims_by_name(row).filter(|claim| claim.holding.row == row);
-        let claims =
-            claims.flat_map(|own| [Some(own.holding.lease), own.offer.map(|offer| offer.to)]);
-        let opened = self.offers.range((row, 0)..=(row, u32::MAX)).map(|(_, offer)| offer);
-        claims
-            .flatten()
-            .chain(opened.filter(|offer| offer.is_open()).map(|offer| offer.to))
-            .collect()
+    /// Whether a lease holds a row, or has an offer of it.
+    fn has_row(&self, lease: LeaseId, row: RowId) -> bool {
+        let mut opened = self.offers.range((row, 0)..=(row, u32::MAX));
+        let is_for = |own: &StoredClaim| own.offer.is_some_and(|offer| offer.to == lease);
+        self.claims_on_row(row).any(|claim| claim.holding.lease == lease || is_for(claim))
+            || opened.any(|(_, offer)| offer.is_open() && offer.to == lease)
     }
 
     pub(super) fn offer(&mut self, batch: &Offers) -> Offered {
@@ -53,44 +48,29 @@ impl Tables {
         };
         let is_current = self.live(batch.lease).is_some_and(|own| own.epoch <= batch.epoch)
             && !batch.seen.iter().any(has_changed);
-        let mut rooms = BTreeMap::new();
         let accepted = is_current.then(|| {
-            let offers =
-                batch.offers.iter().filter(|&&one| self.accept(batch.lease, one, &mut rooms));
+            let offers = batch.offers.iter().filter(|&&one| self.accept(batch.lease, one));
             offers.map(|offer| offer.row).collect()
         });
         Offered { accepted, members: self.members() }
     }
 
-    /// `rooms` is what the batch has left of each recipient's room in each kind.
-    fn accept(
-        &mut self,
-        from: LeaseId,
-        offer: Offer,
-        rooms: &mut BTreeMap<(LeaseId, Arc<str>), i128>,
-    ) -> bool {
+    fn accept(&mut self, from: LeaseId, offer: Offer) -> bool {
         let Some(claim) = self.claim_of(from, offer.row) else { return false };
-        let (token, row) = (claim.holding.token, self.rows[&offer.row].row.clone());
-        let recipient = self.leases.get(&offer.to).filter(|lease| lease.is_member());
+        let (token, kind) = (claim.holding.token, claim.holding.kind.clone());
         let accepted = claim.holding.slot.is_some()
             && claim.offer.is_none()
             && (offer.reason == StopReason::Moved || claim.move_to.is_none())
-            && recipient.is_some_and(|lease| lease.is_eligible(&row))
-            && !self.holders(row.id).contains(&offer.to)
-            && {
-                let room = rooms.entry((offer.to, row.kind.clone()));
-                let room = room.or_insert_with(|| self.room(offer.to, &row.kind));
-                *room -= i128::from(row.weight);
-                *room >= 0
-            };
+            && self.leases.get(&offer.to).is_some_and(StoredLease::is_member)
+            && !self.has_row(offer.to, offer.row);
         let claim = self.claim_mut(token);
-        claim.move_to.take_if(|to| *to == offer.to);
+        claim.move_to.take_if(|_| offer.reason == StopReason::Moved);
         if accepted {
             claim.offer = Some(offer);
             for lease in [from, offer.to] {
-                self.leases.entry(lease).and_modify(|lease| lease.count_change(&row.kind));
+                self.leases.entry(lease).and_modify(|lease| lease.count_change(&kind));
             }
-            self.announce(Change::Members);
+            self.announce(Change::Loads([kind].into()));
         }
         accepted
     }
@@ -129,10 +109,14 @@ impl Tables {
         let lowest = claims.iter().min_by_key(|claim| claim.slot);
         let bound_for = lowest
             .map(|lowest| &self.claims[&lowest.token])
-            .and_then(|claim| claim.offer.map(|offer| offer.to).or(claim.move_to));
-        if let Some(recipient) = bound_for {
-            let is_named = |lease: &StoredLease| to.is_none_or(|name| lease.candidate.name == name);
-            return match self.leases.get(&recipient).is_some_and(is_named) {
+            .and_then(|claim| claim.offer.map(|offer| MoveTo::Lease(offer.to)).or(claim.move_to));
+        let is_named = |lease: &StoredLease| to.is_none_or(|name| lease.candidate.name == name);
+        if let Some(bound_for) = bound_for {
+            let is_the_same = match bound_for {
+                MoveTo::Lease(recipient) => self.leases.get(&recipient).is_some_and(is_named),
+                MoveTo::LeastLoaded => to.is_none(),
+            };
+            return match is_the_same {
                 true => Ok(true),
                 false => Err(refusal("it is already on its way to another replica")),
             };
@@ -145,28 +129,25 @@ impl Tables {
         }
         let lowest = lowest.ok_or_else(|| refusal("no live replica holds it"))?;
         let asked_of = |lease: LeaseId| {
-            let asked = self.claims.values().filter(|claim| claim.move_to == Some(lease));
+            let asked =
+                self.claims.values().filter(|claim| claim.move_to == Some(MoveTo::Lease(lease)));
             let of_kind = asked.filter(|claim| claim.holding.kind == row.kind);
             of_kind.map(|claim| u64::from(claim.weight)).sum::<u64>() + u64::from(row.weight)
         };
         let may_get = |member: &Member| {
-            let lease = &self.leases[&member.lease];
-            to.is_none_or(|name| lease.candidate.name == name)
+            let (lease, load) = (&self.leases[&member.lease], member.load(&row.kind));
+            let afterwards = load.weight + load.leaving + asked_of(member.lease);
+            is_named(lease)
                 && lease.is_eligible(row)
-                && self.room(member.lease, &row.kind) >= asked_of(member.lease).into()
-                && claims.iter().all(|claim| claim.lease != member.lease)
+                && member.ceilings.get(&*row.kind).is_none_or(|&most| afterwards <= most)
+                && !self.has_row(member.lease, id)
         };
-        let rank = |member: &Member| {
-            let load = member.load(&row.kind);
-            let after = (load.weight + asked_of(member.lease)) as f64 / f64::from(member.size);
-            // The bits of a positive float are in the same order as its values.
-            after.to_bits()
-        };
-        let recipient = self.members().into_iter().filter(may_get).min_by_key(rank);
+        let recipient = self.members().into_iter().find(may_get);
         let recipient =
             recipient.ok_or_else(|| refusal("no such replica is eligible and has room"))?;
         let token = lowest.token;
-        self.claim_mut(token).move_to = Some(recipient.lease);
+        self.claim_mut(token).move_to =
+            Some(to.map_or(MoveTo::LeastLoaded, |_| MoveTo::Lease(recipient.lease)));
         self.announce(Change::Row(id));
         Ok(true)
     }

@@ -71,12 +71,11 @@ impl Tables {
     }
 
     /// The scope's manager row, which is created if it is missing.
-    pub(super) fn manager_row(&mut self, scope: &str) -> RowId {
-        self.find(MANAGER_KIND, scope).unwrap_or_else(|| {
+    pub(super) fn create_manager_row(&mut self, scope: &str) {
+        if self.find(MANAGER_KIND, scope).is_none() {
             let id = self.create(MANAGER_KIND, scope, None);
             self.announce(Change::Row(id));
-            id
-        })
+        }
     }
 
     pub(super) fn find(&self, kind: &str, key: &str) -> Option<RowId> {

@@ -1,6 +1,7 @@
 //! The [`Store`] over the tables. Each use of them is one statement.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::LocalBoxFuture;
@@ -14,9 +15,9 @@ use crate::Error;
 use crate::model::{LeaseId, RowId, StopReason, Token};
 use crate::store::command::Command;
 use crate::store::{
-    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, HealthNote, Listing, Notification,
-    ObserverConnection, Offered, Offers, Report, Request, Session, SessionStates, Standing, Store,
-    Summary, Versions,
+    Attempt, AuditPage, Candidate, Claim, ClaimStore, Grant, HealthNote, LeaseStore, Listing,
+    ListingStore, Notification, ObserverConnection, Offered, Offers, Report, ReportStore, Request,
+    Session, SessionStates, SessionStore, Slots, Standing, Store, Summary,
 };
 
 pub(super) struct MemoryStore {
@@ -28,7 +29,7 @@ pub(super) struct MemoryStore {
 }
 
 #[async_trait(?Send)]
-impl Store for MemoryStore {
+impl LeaseStore for MemoryStore {
     async fn join(&self, candidate: &Candidate) -> Result<Grant, Error> {
         Ok(self.db.tables().join(candidate))
     }
@@ -37,6 +38,32 @@ impl Store for MemoryStore {
         Ok(self.db.tables().renew(lease))
     }
 
+    async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error> {
+        self.db.tables().sweep();
+        (self.between)().await?;
+        Ok(self.db.tables().claim_manager(lease))
+    }
+
+    async fn publish_health(&self, lease: LeaseId, note: &HealthNote) -> Result<(), Error> {
+        let mut tables = self.db.tables();
+        tables.leases.entry(lease).and_modify(|lease| lease.health = note.clone());
+        tables.announce(Change::Members);
+        Ok(())
+    }
+
+    async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
+        self.db.tables().drain(lease);
+        Ok(())
+    }
+
+    async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
+        self.db.tables().end(lease, Step::Left, usize::MAX);
+        Ok(())
+    }
+}
+
+#[async_trait(?Send)]
+impl SessionStore for MemoryStore {
     async fn open_session(&self) -> Result<Rc<dyn Session>, Error> {
         Ok(Rc::new(MemorySession::new(self.db.clone())))
     }
@@ -53,23 +80,10 @@ impl Store for MemoryStore {
     ) -> Result<bool, Error> {
         Ok(self.db.tables().end_lease_if_session_closed(self.connection, observer, lease, number))
     }
+}
 
-    async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
-        self.db.tables().drain(lease);
-        Ok(())
-    }
-
-    async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
-        self.db.tables().end(lease, Step::Left, usize::MAX);
-        Ok(())
-    }
-
-    async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error> {
-        self.db.tables().sweep();
-        (self.between)().await?;
-        Ok(self.db.tables().claim_manager(lease))
-    }
-
+#[async_trait(?Send)]
+impl ListingStore for MemoryStore {
     async fn reconcile(&self, request: &Request) -> Result<Listing, Error> {
         if self.db.tables().sweep() {
             (self.between)().await?;
@@ -84,8 +98,22 @@ impl Store for MemoryStore {
         Ok(listing)
     }
 
-    async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error> {
-        Ok(self.db.tables().find_free(lease, epoch, rows))
+    async fn audit(&self, lease: LeaseId, after: RowId) -> Result<AuditPage, Error> {
+        Ok(self.db.tables().audit(lease, after))
+    }
+
+    fn listen(&self) -> Option<LocalBoxStream<'static, Notification>> {
+        let (listener, mut notifications) = mpsc::unbounded_channel();
+        self.db.tables().listeners.push(listener);
+        let later = stream::poll_fn(move |cx| notifications.poll_recv(cx));
+        Some(stream::iter([Notification::Change]).chain(later).boxed_local())
+    }
+}
+
+#[async_trait(?Send)]
+impl ClaimStore for MemoryStore {
+    async fn read_slots(&self, rows: &[RowId], kinds: &[Arc<str>]) -> Result<Slots, Error> {
+        Ok(self.db.tables().read_slots(rows, kinds))
     }
 
     async fn claim(&self, attempt: &Attempt) -> Result<Vec<Claim>, Error> {
@@ -108,52 +136,25 @@ impl Store for MemoryStore {
         Ok(self.db.tables().claims_of(lease, known))
     }
 
-    async fn versions(&self, lease: LeaseId, after: RowId) -> Result<Versions, Error> {
-        Ok(self.db.tables().versions(lease, after))
-    }
-
-    async fn claims_checksum(&self, lease: LeaseId) -> Result<ClaimsChecksum, Error> {
-        Ok(self.db.tables().claims_checksum(lease))
-    }
-
     async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {
         self.db.tables().reweigh(lease, rows);
         Ok(())
-    }
-
-    async fn holders(&self, rows: &[RowId]) -> Result<Vec<(RowId, LeaseId)>, Error> {
-        let tables = self.db.tables();
-        let holders = |&row| tables.holders(row).into_iter().map(move |lease| (row, lease));
-        Ok(rows.iter().flat_map(holders).collect())
-    }
-
-    async fn without_first_slot(
-        &self,
-        lease: LeaseId,
-        rows: &[RowId],
-    ) -> Result<Vec<RowId>, Error> {
-        let tables = self.db.tables();
-        Ok(rows
-            .iter()
-            .copied()
-            .filter(|&row| tables.next_for_first_slot(row) == Some(lease))
-            .collect())
     }
 
     async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
         Ok(self.db.tables().offer(offers))
     }
 
+    async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
+        Ok(self.db.tables().release(claims))
+    }
+}
+
+#[async_trait(?Send)]
+impl ReportStore for MemoryStore {
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {
         let mut tables = self.db.tables();
         reports.iter().for_each(|report| tables.report(report));
-        Ok(())
-    }
-
-    async fn publish_health(&self, lease: LeaseId, note: &HealthNote) -> Result<(), Error> {
-        let mut tables = self.db.tables();
-        tables.leases.entry(lease).and_modify(|lease| lease.health = note.clone());
-        tables.announce(Change::Members);
         Ok(())
     }
 
@@ -161,19 +162,11 @@ impl Store for MemoryStore {
     async fn store_summary(&self, _: &Summary) -> Result<(), Error> {
         Ok(())
     }
+}
 
-    async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
-        Ok(self.db.tables().release(claims))
-    }
-
+#[async_trait(?Send)]
+impl Store for MemoryStore {
     async fn apply(&self, command: &Command) -> Result<u64, Error> {
         self.db.tables().apply(command)
-    }
-
-    fn listen(&self) -> Option<LocalBoxStream<'static, Notification>> {
-        let (listener, mut notifications) = mpsc::unbounded_channel();
-        self.db.tables().listeners.push(listener);
-        let later = stream::poll_fn(move |cx| notifications.poll_recv(cx));
-        Some(stream::iter([Notification::Change]).chain(later).boxed_local())
     }
 }

@@ -12,7 +12,9 @@ use super::listing::Change;
 use super::mail::MailTables;
 use super::offers::OpenedOffer;
 use super::{Entry, Holding, Step};
-use crate::model::{Details, LeaseId, Row, RowId, StopReason, Token, has_labels, in_chain};
+use crate::model::{
+    Details, LeaseId, MANAGER_KIND, MoveTo, Row, RowId, Token, has_labels, in_chain,
+};
 use crate::store::{Arrival, Candidate, Grant, HealthNote, Notification, Offer, Record, Standing};
 
 /// A row's kind and key.
@@ -90,7 +92,8 @@ pub(super) struct StoredLease {
     /// An operator has asked for a drain, which by itself stops no claim.
     asked_to_drain: bool,
     pub(super) epoch: u32,
-    pub(super) manager: Option<Token>,
+    /// Present while it has a place under the manager row. A lease that got its place later has a higher one.
+    active_since: Option<i64>,
     pub(super) claims: BTreeSet<Token>,
     /// By kind, how many claims, releases and offers it has been part of.
     pub(super) changes: BTreeMap<Arc<str>, u64>,
@@ -102,8 +105,8 @@ pub(super) struct StoredClaim {
     pub(super) holding: Holding,
     pub(super) weight: u32,
     pub(super) arrival: Arrival,
-    /// The member that a `Move` has named.
-    pub(super) move_to: Option<LeaseId>,
+    /// What a `Move` has asked for.
+    pub(super) move_to: Option<MoveTo>,
     pub(super) offer: Option<Offer>,
     /// That of the last report with a record.
     pub(super) sequence: i64,
@@ -112,7 +115,7 @@ pub(super) struct StoredClaim {
 }
 
 impl StoredRow {
-    pub(super) fn details(&self, move_to: Option<LeaseId>) -> Details {
+    pub(super) fn details(&self, move_to: Option<MoveTo>) -> Details {
         Details { poll_rate: self.poll_rate, config: self.config.clone(), move_to }
     }
 }
@@ -127,7 +130,7 @@ impl StoredLease {
     }
 
     pub(super) fn is_member(&self) -> bool {
-        self.is_live() && !self.is_draining() && self.manager.is_some()
+        self.is_live() && !self.is_draining() && self.active_since.is_some()
     }
 
     pub(super) fn lists(&self, row: &Row) -> bool {
@@ -174,7 +177,7 @@ impl Tables {
             draining: false,
             asked_to_drain: false,
             epoch: 0,
-            manager: None,
+            active_since: None,
             claims: BTreeSet::new(),
             changes: BTreeMap::new(),
             health: HealthNote::default(),
@@ -195,9 +198,9 @@ impl Tables {
 
     pub(super) fn drain(&mut self, lease: LeaseId) {
         let Some(lease) = self.leases.get_mut(&lease) else { return };
-        lease.draining = true;
-        if let Some(token) = lease.manager {
-            self.free(token, Step::Released(StopReason::Drain));
+        lease.active_since = None;
+        if !std::mem::replace(&mut lease.draining, true) {
+            self.announce(Change::Members);
         }
     }
 
@@ -208,15 +211,17 @@ impl Tables {
         }
     }
 
-    /// Frees up to `most` of a lease's claims on the app's rows, skipping those that are locked, and
+    /// Frees up to `most` of a lease's claims, skipping those that are locked, and
     /// returns how many. The lease stays, ended, for as long as it has any left.
     pub(super) fn end(&mut self, id: LeaseId, step: Step, most: usize) -> usize {
         let Some(lease) = self.leases.get_mut(&id) else { return 0 };
-        lease.ended = true;
-        let (tokens, manager) = (Vec::from_iter(lease.claims.iter().copied()), lease.manager);
+        let tokens = Vec::from_iter(lease.claims.iter().copied());
+        if !std::mem::replace(&mut lease.ended, true) {
+            self.announce(Change::Members);
+        }
         let unlocked: Vec<_> =
             tokens.iter().copied().filter(|&token| !self.is_locked(token)).take(most).collect();
-        unlocked.iter().chain(&manager).for_each(|&token| drop(self.free(token, step)));
+        unlocked.iter().for_each(|&token| drop(self.free(token, step)));
         self.end_transactions(&tokens);
         if unlocked.len() == tokens.len() {
             self.leases.remove(&id);
@@ -235,19 +240,35 @@ impl Tables {
         !over.is_empty()
     }
 
+    /// Whether a lease is among the first that its scope's manager row has room for.
+    fn has_manager_place(&self, lease: &StoredLease) -> bool {
+        let scope = &lease.candidate.scope;
+        let others = self.leases.values().filter(|one| !one.ended && one.candidate.scope == *scope);
+        let own_turn = lease.active_since.unwrap_or(i64::MAX);
+        let ahead = others.filter_map(|one| one.active_since).filter(|&at| at < own_turn).count();
+        let row = self.find(MANAGER_KIND, scope).map(|id| &self.rows[&id].row);
+        row.is_some_and(|row| !row.suspended && row.target.is_none_or(|n| n as usize > ahead))
+    }
+
     pub(super) fn standing(&self, lease: LeaseId) -> Standing {
-        let is_within_target = |token: Token| {
-            let Holding { row, slot, .. } = &self.claims[&token].holding;
-            // Only a claim on a row with no limit has no slot.
-            self.rows.get(row).is_some_and(|StoredRow { row, .. }| {
-                !row.suspended && row.target.map_or(slot.is_none(), |n| slot.is_some_and(|s| s < n))
-            })
-        };
         match self.live(lease) {
             None => Standing::Expired,
             Some(lease) if lease.is_draining() => Standing::Draining,
-            Some(lease) if lease.manager.is_some_and(is_within_target) => Standing::Managing,
+            Some(lease) if lease.is_member() && self.has_manager_place(lease) => Standing::Managing,
             Some(_) => Standing::Unclaimed,
         }
+    }
+
+    pub(super) fn claim_manager(&mut self, id: LeaseId) -> Standing {
+        if self.standing(id) == Standing::Unclaimed {
+            self.create_manager_row(&self.leases[&id].candidate.scope.clone());
+            let (has_place, now) = (self.has_manager_place(&self.leases[&id]), self.next_id());
+            if let Some(lease) = self.leases.get_mut(&id).filter(|own| own.is_member() != has_place)
+            {
+                lease.active_since = has_place.then_some(now);
+                self.announce(Change::Members);
+            }
+        }
+        self.standing(id)
     }
 }

@@ -26,10 +26,9 @@ pub struct Member {
     /// The most weight that it claims, for the kinds that have such a ceiling.
     pub ceilings: BTreeMap<String, u64>,
     /// By kind. A kind that it has never held or been offered may be missing.
+    #[serde(skip)]
     pub loads: BTreeMap<String, Load>,
-    /// How many of its offers to others have been neither taken nor left to lapse.
-    pub open_offers: u64,
-    /// What it last [published](super::Store::publish_health).
+    /// What it last [published](super::LeaseStore::publish_health).
     pub health: HealthNote,
 }
 
@@ -46,6 +45,29 @@ pub struct Load {
     pub slots: u64,
     /// Rises with every claim, release and offer that it is part of, but not with a changed weight.
     pub changes: u64,
+    /// How many of its offers to others have been neither taken nor left to lapse.
+    pub open_offers: u64,
+}
+
+/// One lease's load in one kind.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct KindLoad {
+    /// The lease.
+    pub lease_id: LeaseId,
+    /// The kind.
+    pub kind: String,
+    /// The load.
+    #[serde(flatten)]
+    pub load: Load,
+}
+
+/// Gives `members`, which are by ascending lease, their newer loads.
+pub fn set_loads(members: &mut [Member], loads: &[KindLoad]) {
+    for KindLoad { lease_id, kind, load } in loads {
+        if let Ok(place) = members.binary_search_by_key(lease_id, |member| member.lease) {
+            members[place].loads.insert(kind.clone(), *load);
+        }
+    }
 }
 
 /// What a member tells the others of how its kinds fare there. A store only keeps it.
@@ -101,6 +123,11 @@ impl Member {
         let Load { weight, leaving, arriving, .. } = self.load(kind);
         let held = (weight + leaving).saturating_sub(arriving);
         self.ceilings.get(kind).map_or(u64::MAX, |ceiling| ceiling.saturating_sub(held))
+    }
+
+    /// The sum of its loads' `open_offers`.
+    pub fn open_offers(&self) -> u64 {
+        self.loads.values().map(|load| load.open_offers).sum()
     }
 
     /// The sum of its loads' `changes`.

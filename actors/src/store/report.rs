@@ -2,10 +2,26 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use tokio::time::Instant;
 
+use super::Summary;
+use crate::Error;
 use crate::model::Token;
 use crate::store::{Mark, Run};
+
+/// The calls that store how the passes went.
+#[async_trait(?Send)]
+pub trait ReportStore {
+    /// Stores reports. One whose claim is gone is ignored, as is a record that a later one has
+    /// overtaken, and a run that is stored already.
+    ///
+    /// It is called while the pool's other calls are under way, and should not make them wait.
+    async fn report(&self, reports: &[Report]) -> Result<(), Error>;
+
+    /// Stores a summary, unless its lease is gone. Unlike the other calls, it is never repeated.
+    async fn store_summary(&self, summary: &Summary) -> Result<(), Error>;
+}
 
 /// What an instance has to store.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! The values and the trait with which the [`Store`](crate::store::Store) serves `crash_grace`.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +8,26 @@ use async_trait::async_trait;
 
 use crate::Error;
 use crate::model::LeaseId;
+
+/// The calls behind `crash_grace`.
+#[async_trait(?Send)]
+pub trait SessionStore {
+    /// A session for the renewals of a replica with a `crash_grace`. It is the connection that
+    /// [`renew`](super::LeaseStore::renew) would use, if that is open.
+    async fn open_session(&self) -> Result<Rc<dyn Session>, Error>;
+
+    /// Looks at the leases' sessions, as a reconcile can. `None` behind a pooler.
+    async fn read_sessions(&self) -> Result<Option<SessionStates>, Error>;
+
+    /// Ends a live lease, and frees its claims as a sweep does, if the session with this number is
+    /// its recorded one and is gone, and the store still looks from `observer`. Returns whether it did.
+    async fn end_lease_if_session_closed(
+        &self,
+        observer: &ObserverConnection,
+        lease: LeaseId,
+        number: u64,
+    ) -> Result<bool, Error>;
+}
 
 /// A connection on which a replica renews its lease, and whose end other replicas can see.
 ///
@@ -19,7 +40,7 @@ pub trait Session {
     /// Whether it should be replaced, as it may lead to a server that is no longer the primary.
     fn is_retired(&self) -> bool;
 
-    /// Renews the lease as [`Store::renew`](crate::store::Store::renew) does, and records this
+    /// Renews the lease as [`LeaseStore::renew`](crate::store::LeaseStore::renew) does, and records this
     /// session in it, unless one with a higher number is recorded. Numbers begin at 1, and no two
     /// sessions of a lease may have the same. A session with no `grace` is not watched.
     async fn renew(

@@ -40,8 +40,7 @@ fn an_idle_fleet_keeps_declining_and_auditing_and_reads_no_row_or_claim_again() 
         for replica in [&a, &b] {
             let counts = [Call::FindFree, Call::Resync].map(|call| count(replica, began, call));
             assert_eq!(counts, [0, 0]);
-            assert!(count(replica, began, Call::Versions) >= 7);
-            assert!(count(replica, began, Call::ClaimsChecksum) >= 1);
+            assert!(count(replica, began, Call::Audit) >= 7);
         }
     });
 }

@@ -3,18 +3,38 @@
 -- Only replicas that know this schema can take a lease.
 ALTER TABLE lease ALTER version DROP DEFAULT, ADD COLUMN format integer NOT NULL DEFAULT 2;
 ALTER TABLE lease ALTER format DROP DEFAULT, ADD CONSTRAINT live_replica_knows_this_schema CHECK (ended OR format = 3);
+ALTER TABLE lease ADD COLUMN health jsonb NOT NULL DEFAULT '{}', ADD COLUMN active_since timestamptz;
 
-ALTER TABLE lease ADD COLUMN health jsonb NOT NULL DEFAULT '{}';
--- The view reads the table. Dropping the view would lose its grants, so it is blank until it is defined afresh.
-DO $$ BEGIN
-    EXECUTE format('CREATE OR REPLACE VIEW replica %s AS SELECT (NULL::replica).*',
-                   (SELECT 'WITH (' || array_to_string(reloptions, ', ') || ')' FROM pg_class WHERE oid = 'replica'::regclass));
+-- The views read tables that go. Dropping a view would lose its grants, so each is blank until it is defined afresh.
+DO $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT format('CREATE OR REPLACE VIEW %1$I %2$s AS SELECT (NULL::%1$I).*', relname, 'WITH (' || array_to_string(reloptions, ', ') || ')')
+        FROM pg_class WHERE oid = ANY ('{replica, instance, history, worker_state}'::regclass[])
+    LOOP
+        EXECUTE statement;
+    END LOOP;
 END $$;
-DROP TABLE IF EXISTS sickness;
 
-ALTER TABLE lease_load DROP COLUMN IF EXISTS plain_slots;
-ALTER TABLE claim_placement DROP COLUMN IF EXISTS has_requires;
-ALTER TABLE offer DROP COLUMN IF EXISTS has_requires;
+-- The internal functions that are gone, or whose parameters or results have changed.
+DO $$
+DECLARE
+    signature regprocedure;
+BEGIN
+    FOR signature IN
+        SELECT oid FROM pg_proc WHERE pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'lease'::regclass) AND proname = ANY ('{
+            _admit, _begin_firing, _claim, _claim_of, _claim_picks, _claimable, _claims, _claims_checksum, _claims_page, _declare,
+            _end_lease, _find_free, _free, _from_now, _has_row, _hold, _holders, _join, _judge_health, _leave, _listing, _loads,
+            _lock_claims, _look, _make_claims, _may_claim, _members, _members_by_count, _news_since, _offer_counts, _prepare_tokens,
+            _put_checkpoint, _recipients, _report, _row_ids, _row_states, _row_versions, _rows, _rows_by_id, _slot_of, _store_runs,
+            _sweep_leases, _sweep_placement, _sweep_runs, _terminate, _trial_is_due, _unfilled, _vacancies
+        }')
+    LOOP
+        EXECUTE format('DROP FUNCTION %s', signature);
+    END LOOP;
+END $$;
 
 -- A cursor's checkpoint had some fields as JSON in a comment after its table's name, and `ids_went_back`
 -- was a flag. An app's own checkpoints stay as they are: a cursor's has these keys, and its kind follows a table.
@@ -68,16 +88,81 @@ END $mask$;
 ALTER TABLE horizon ADD COLUMN IF NOT EXISTS longest_retention bigint NOT NULL DEFAULT 0,
     ADD COLUMN IF NOT EXISTS retention_asked_at timestamptz NOT NULL DEFAULT '-infinity';
 
--- The functions that are gone, or whose parameters or results have changed.
-DROP FUNCTION IF EXISTS
-    _join(text, text, text[], text[], bigint, bigint),
-    _join(text, text, text[], text[], bigint, bigint, text, jsonb, integer, jsonb),
-    _declare(text[], text[], text[], bigint[], integer[], text[], boolean[], text),
-    _sweep_leases(), _leave(bigint), _rows(bigint, bigint[], bigint, bigint, bigint), _members_by_count(bigint),
-    _look(bigint, text, boolean, boolean, bigint), _find_free(bigint, bigint, bigint[], boolean[], jsonb),
-    _claim(bigint, bigint, bigint[], boolean[], jsonb), _claims(bigint, bigint, bigint, bigint),
-    _claimable(bigint, bigint[]), _loads(), _trial_is_due(timestamptz, bigint), _judge_health(jsonb),
-    _claims_page(bigint, bigint, bigint, bigint, bigint, bigint);
+-- One table, `slot`, takes the place of the claims, the offers and the track records. Restoring an older dump
+-- with --clean leaves it behind, with the functions that use it.
+DROP TABLE IF EXISTS slot CASCADE;
+CREATE TABLE slot (
+    worker_id     bigint NOT NULL,
+    slot          bigint NOT NULL,
+    lease_id      bigint,
+    token         bigint,
+    claimed_at    timestamptz DEFAULT clock_timestamp(),
+    freed_at      timestamptz,
+    report        bigint NOT NULL DEFAULT 0,
+    failures      bigint NOT NULL DEFAULT 0,
+    failing_since timestamptz,
+    last_error_at timestamptz,
+    last_run_at   timestamptz,
+    retry_at      timestamptz,
+    next_tick_at  timestamptz,
+    offered_by    bigint,
+    offered_to    bigint,
+    offer_ends    timestamptz,
+    weight        integer NOT NULL DEFAULT 1,
+    kind          text COLLATE "C" NOT NULL,
+    move_reason   text,
+    only_builds   boolean NOT NULL DEFAULT false,
+    failed_on     bigint[],
+    last_error    text
+) WITH (fillfactor = 45);
+CREATE SEQUENCE IF NOT EXISTS last_token;
+SELECT setval('worker_removal', 'claim'),
+                     ('last_token', greatest(nextval('last_token'), nextval('claim_token_seq')));
+
+ALTER TABLE claim_log ADD COLUMN claimed_at timestamptz;
+DELETE FROM claim_log WHERE kind = 'pgfleet.manager';
+INSERT INTO claim_log (token, slot, event, kind, key, replica, reason)
+SELECT token, slot, 'expired', kind, key, l.name, 'upgrade'
+FROM claim LEFT JOIN lease l ON l.id = lease_id WHERE kind <> 'pgfleet.manager';
+
+INSERT INTO slot (worker_id, slot, kind, claimed_at, freed_at, failures, failing_since, last_error_at, last_run_at, retry_at, next_tick_at,
+                  only_builds, failed_on, last_error)
+SELECT w.id, coalesce(t.slot, 0), w.kind, NULL, h.at, coalesce(t.failures, 0), t.failing_since, t.last_error_at,
+       t.last_run_at, t.retry_at, t.next_tick_at, t.only_builds IS TRUE, t.failed_on, t.last_error
+FROM worker w
+LEFT JOIN track_record t ON t.worker_id = w.id AND t.slot >= 0
+LEFT JOIN (SELECT kind, key, max(at) AS at FROM claim_log GROUP BY kind, key) h USING (kind, key)
+WHERE t.slot IS NOT NULL OR h.at IS NOT NULL ORDER BY w.id;
+ALTER TABLE slot ADD PRIMARY KEY (worker_id, slot), ADD UNIQUE (token);
+CREATE INDEX slot_offer_idx ON slot (offer_ends) WHERE offer_ends IS NOT NULL;
+CREATE INDEX ON slot (claimed_at);
+CREATE INDEX ON claim_log (claimed_at);
+CREATE INDEX slot_beyond_first_idx ON slot (worker_id) WHERE slot <> 0;
+
+-- The new objects get the grants of those that they replace, so that replicas and backups carry on.
+DO $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT format('GRANT %s ON %I TO %s', acl.privilege_type, pair.added,
+                      CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END)
+        FROM (VALUES ('slot', 'claim'), ('slot', 'track_record'), ('worker_removal', 'claim'),
+                     ('last_token', 'claim_token_seq')) AS pair (added, model)
+        JOIN pg_class ON oid = pair.model::regclass, aclexplode(relacl) AS acl
+        WHERE acl.grantee <> relowner
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END $$;
+DROP TABLE claim, claim_placement, offer, sickness, track_record;
+
+DELETE FROM recent_success WHERE slot < 0;
+TRUNCATE lease_load, move_request;
+ALTER TABLE lease_load DROP COLUMN IF EXISTS plain_slots, ADD COLUMN IF NOT EXISTS claims bigint NOT NULL DEFAULT 0;
+ALTER TABLE change ADD COLUMN kinds text[];
+ALTER TABLE worker_removal ADD COLUMN IF NOT EXISTS kind text COLLATE "C", ADD COLUMN IF NOT EXISTS key text COLLATE "C";
+CREATE INDEX IF NOT EXISTS worker_removal_name_idx ON worker_removal (kind, key);
 
 -- Schedules.
 ALTER TABLE worker ADD COLUMN earlier_expressions jsonb;
@@ -85,12 +170,6 @@ COMMENT ON COLUMN worker.earlier_expressions IS 'Internal. A schedule''s last 16
 ALTER TABLE recent_success ADD COLUMN IF NOT EXISTS firing_times timestamptz[], ADD COLUMN IF NOT EXISTS missed integer[];
 UPDATE saved_checkpoint SET value = value || jsonb_build_object('due_at', floor(extract(epoch FROM due_at))::bigint)
 WHERE isfinite(due_at);
--- The view reads the column. Dropping the view would lose its grants, so it is blank until it is defined afresh.
-DO $$ BEGIN
-    EXECUTE format('CREATE OR REPLACE VIEW worker_state %s AS SELECT (NULL::worker_state).*',
-                   (SELECT 'WITH (' || array_to_string(reloptions, ', ') || ')' FROM pg_class WHERE oid = 'worker_state'::regclass));
-END $$;
-DROP FUNCTION IF EXISTS _put_checkpoint(bigint, bigint, jsonb), _begin_firing(bigint, jsonb, jsonb, timestamptz, timestamptz);
 ALTER TABLE saved_checkpoint DROP COLUMN due_at;
 
 -- `wake` was open to every role that could use the schema. Those roles keep it, and later ones need a grant.

@@ -3,7 +3,7 @@ SET LOCAL pgfleet.schema = {schema};
 
 DO $$ BEGIN
     PERFORM set_config('pgfleet.callers_settings', jsonb_strip_nulls(jsonb_object_agg(name, current_setting(name, true)))::text, true)
-    FROM unnest('{role, search_path, statement_timeout, transaction_timeout, lock_timeout, enable_seqscan, enable_bitmapscan, jit}'::text[]) AS name;
+    FROM unnest('{role, search_path, statement_timeout, transaction_timeout, lock_timeout}'::text[]) AS name;
     PERFORM set_config(name, '0', true) FROM pg_settings WHERE name IN ('statement_timeout', 'transaction_timeout');
 END $$;
 

@@ -6,5 +6,5 @@ SELECT format(
         || CASE WHEN count(*) > 5 THEN format(' and %s more', count(*) - 5) ELSE '' END) AS older_replicas
 FROM lease l
 WHERE NOT ended AND expires_at > clock_timestamp() AND NOT EXISTS (SELECT FROM migration WHERE version >= {latest})
-  AND NOT ({drained_may_stay} AND _is_draining(l) AND NOT EXISTS (SELECT FROM claim WHERE lease_id = l.id))
+  AND NOT ({drained_may_stay} AND _is_draining(l) AND (SELECT instances FROM replica r WHERE r.id = l.id) = 0)
 HAVING count(*) > 0

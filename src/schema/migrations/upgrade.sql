@@ -3,7 +3,8 @@
 -- the transactions that are in its way have ended, and begins again with the lock that it did not get.
 DECLARE
     tables CONSTANT text[] := '{worker, lease, claim, saved_checkpoint, track_record, horizon, holding, lease_load,
-                               claim_placement, offer, recent_success, stored_mail}';
+                               claim_placement, offer, sickness, recent_success, stored_mail, claim_log, worker_removal,
+                               move_request, change}';
     views CONSTANT text[] := '{replica, instance, checkpoint, history, worker_state, mail, run, activity, row_activity}';
     callers_role CONSTANT text := current_setting('role');
     -- What is added must belong to the role that owns the rest.
@@ -89,12 +90,6 @@ BEGIN
             SET LOCAL pgfleet.upgrading = off;
             -- The transaction may have waited for long, and what was stored meanwhile is older than the migration.
             UPDATE migration SET applied_at = clock_timestamp() WHERE version > stored_version;
-
-            -- A claim passes the fence until it is freed, even after its lease has ended.
-            SET LOCAL enable_seqscan = off;
-            SET LOCAL enable_bitmapscan = off;
-            SET LOCAL jit = off;
-            PERFORM _free(ARRAY(SELECT token FROM claim), 'expired', '{upgrade}', false);
             EXIT;
         EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
             lock_patience := '700 ms';

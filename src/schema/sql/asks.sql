@@ -15,8 +15,7 @@ END $$;
 -- and its mail, or else why it was not stored.
 CREATE OR REPLACE FUNCTION _send_asks(from_asker bigint, kinds text[], keys text[], bodies text[], timeouts bigint[])
 RETURNS TABLE (row_id bigint, mail_id bigint, problem text)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     body jsonb;
 BEGIN
@@ -30,8 +29,7 @@ BEGIN
                     WHEN w.suspended THEN 'suspended'
                     WHEN w.target = 0 THEN 'unserved'
                     -- A holder that drains may still answer, or the next one will.
-                    WHEN (SELECT bool_or((SELECT _is_live(l) FROM lease l WHERE l.id = c.lease_id))
-                          FROM claim c WHERE c.worker_id = w.id AND c.slot + 0 = 0) THEN NULL
+                    WHEN (SELECT _is_live(l) FROM lease l WHERE l.id = (SELECT lease_id FROM slot WHERE worker_id = w.id AND slot = 0)) THEN NULL
                     WHEN NOT EXISTS (SELECT FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
                                        AND _is_eligible(l.kinds, l.scope, l.labels, w.kind, w.scope, w.requires)) THEN 'unserved' END
         INTO row_id, problem
@@ -54,8 +52,7 @@ END $$;
 
 -- One that a worker's transaction is answering just now is passed over.
 CREATE OR REPLACE FUNCTION _withdraw_asks(from_asker bigint, row_ids bigint[], mail_ids bigint[]) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 BEGIN
     PERFORM _require_sender();
     PERFORM _lapse_asks(ARRAY(
@@ -69,8 +66,7 @@ END $$;
 -- until then, as this answer may be lost on its way.
 CREATE OR REPLACE FUNCTION _collect_replies(of_asker bigint, received bigint[])
 RETURNS TABLE (mail_id bigint, is_refusal boolean, text_bytes bytea, may_have_more boolean)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     replies_left integer := 500;
     bytes_left bigint := 4194304;

@@ -1,6 +1,6 @@
 -- Checkpoints, and what else a pass can write behind the fence.
 
-CREATE OR REPLACE FUNCTION _slot_of(held claim) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE OR REPLACE FUNCTION _slot_of(held slot) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     IF held.slot < 0 THEN
         RAISE 'pgfleet: a row whose target has no limit has no checkpoint' USING ERRCODE = 'feature_not_supported';
@@ -17,7 +17,7 @@ END;
 CREATE OR REPLACE FUNCTION _save_checkpoint(token bigint, value jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    held claim := _claim_of(token);
+    held slot := _claim_of(token);
 BEGIN
     PERFORM _put_checkpoint(held.worker_id, _slot_of(held), value);
 END $$;
@@ -38,7 +38,7 @@ COMMENT ON FUNCTION save_checkpoint IS 'Fences this transaction, and saves the c
 CREATE OR REPLACE FUNCTION _load_checkpoint(token bigint) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
-    held claim := _claim_of(token);
+    held slot := _claim_of(token);
     own_slot bigint := _slot_of(held);
 BEGIN
     RETURN (SELECT value FROM saved_checkpoint WHERE worker_id = held.worker_id AND slot = own_slot);
@@ -49,7 +49,7 @@ CREATE OR REPLACE FUNCTION load_checkpoint(token bigint) RETURNS jsonb
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     must_wait boolean := NOT pg_try_advisory_xact_lock('saved_checkpoint'::regclass::oid::integer, (token % 2147483647)::integer);
-    held claim;
+    held slot;
 BEGIN
     PERFORM _lock_checkpoint(token);
     IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
@@ -78,6 +78,7 @@ CREATE OR REPLACE FUNCTION set_checkpoint(kind text, key text, value jsonb, slot
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     found_row worker;
+    held record;
 BEGIN
     SELECT * INTO found_row FROM worker w WHERE w.kind = set_checkpoint.kind AND w.key = set_checkpoint.key FOR SHARE;
     IF NOT FOUND THEN
@@ -91,23 +92,26 @@ BEGIN
     PERFORM _check_schedule_checkpoint(found_row.id, found_row.config, value) WHERE slot = 0;
     -- A claim whose lease has expired still passes the fence, and no replica may be up to sweep it.
     -- Only this row's go: the caller's transaction may stay open, and must not hold a takeover up.
-    WITH gone AS (
-        DELETE FROM claim c USING lease l
-        WHERE c.kind = found_row.kind AND c.key = found_row.key AND l.id = c.lease_id AND NOT _is_live(l)
-        RETURNING c.token, c.slot, c.kind, c.key, l.name
-    ), placed AS (
-        DELETE FROM claim_placement WHERE token = ANY (ARRAY(SELECT token FROM gone))
-    )
-    INSERT INTO claim_log (token, slot, kind, key, replica, event) SELECT gone.*, 'expired' FROM gone;
-    IF EXISTS (SELECT FROM claim c WHERE c.kind = found_row.kind AND c.key = found_row.key) THEN
-        RAISE 'pgfleet: the row is still held; try again when its instance has stopped' USING ERRCODE = 'object_in_use';
-    ELSIF value IS NULL THEN
+    FOR held IN SELECT s.token, s.slot, s.claimed_at, l.name, _is_live(l) AS is_live
+                FROM (SELECT found_row.id UNION SELECT r.id FROM worker_removal r WHERE r.kind = found_row.kind AND r.key = found_row.key) life (id),
+                LATERAL _slots_in(ARRAY[life.id], ARRAY[life.id]) s JOIN lease l ON l.id = s.lease_id
+    LOOP
+        IF held.is_live THEN
+            RAISE 'pgfleet: the row is still held; try again when its instance has stopped' USING ERRCODE = 'object_in_use';
+        END IF;
+        PERFORM FROM slot s WHERE s.token = held.token AND s.lease_id IS NOT NULL FOR UPDATE;
+        CONTINUE WHEN NOT FOUND;
+        UPDATE slot s SET lease_id = NULL, offer_ends = NULL, freed_at = clock_timestamp() WHERE s.token = held.token;
+        INSERT INTO claim_log (claimed_at, token, slot, kind, key, replica, event)
+        VALUES (held.claimed_at, held.token, held.slot, found_row.kind, found_row.key, held.name, 'expired');
+    END LOOP;
+    IF value IS NULL THEN
         DELETE FROM saved_checkpoint s WHERE s.worker_id = found_row.id AND s.slot = set_checkpoint.slot;
     ELSE
         PERFORM _put_checkpoint(found_row.id, slot, value);
     END IF;
     -- This may be the repair, which should not wait out the backoff.
-    UPDATE track_record t SET failures = 0, failing_since = NULL, only_builds = false, failed_on = NULL, next_tick_at = NULL
+    UPDATE slot t SET failures = 0, failing_since = NULL, only_builds = false, failed_on = NULL, next_tick_at = NULL
     WHERE t.worker_id = found_row.id AND t.slot = set_checkpoint.slot;
 END $$;
 COMMENT ON FUNCTION set_checkpoint IS 'Sets the checkpoint of a suspended row that nobody holds. NULL clears it.';
@@ -115,7 +119,7 @@ COMMENT ON FUNCTION set_checkpoint IS 'Sets the checkpoint of a suspended row th
 CREATE OR REPLACE FUNCTION _suspend(token bigint, reason text) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
-    held claim := _claim_of(token);
+    held slot := _claim_of(token);
 BEGIN
     UPDATE worker SET suspended = true, suspended_reason = reason WHERE id = held.worker_id;
 END $$;

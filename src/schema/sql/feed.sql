@@ -87,7 +87,8 @@ BEGIN
         this_wake := setval('notified_wake', this_wake);
     END IF;
     IF NEW.what IN ('wake', 'mail', 'ask') THEN
-        FOR holder IN SELECT lease_id FROM claim WHERE worker_id = NEW.ids[1] AND (NEW.what = 'wake' OR slot + 0 = 0) LOOP
+        FOR holder IN SELECT lease_id FROM slot
+                      WHERE worker_id = NEW.ids[1] AND lease_id IS NOT NULL AND (NEW.what = 'wake' OR slot = 0) LOOP
             IF NEW.what = 'ask' THEN
                 PERFORM pg_notify(TG_TABLE_SCHEMA, 'ask ' || holder) WHERE _may_notify();
             ELSIF _is_time_to_notify(holder) THEN
@@ -134,12 +135,15 @@ RETURN pg_snapshot_xmin(later) >= pg_snapshot_xmax(earlier)
     OR pg_snapshot_xmax(later) >= pg_snapshot_xmax(earlier)
        AND NOT EXISTS (SELECT FROM pg_snapshot_xip(later) AS running WHERE pg_visible_in_snapshot(running, earlier));
 
--- The entries that `previous` could not see, one for each row that they name. An ask counts as mail.
-CREATE OR REPLACE FUNCTION _news_since(previous pg_snapshot) RETURNS TABLE (what text, id bigint, mail_id bigint)
+-- The entries that `previous` could not see.
+CREATE OR REPLACE FUNCTION _changes_since(previous pg_snapshot) RETURNS TABLE (what text, ids bigint[], kinds text[])
 LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN what = 'ask' THEN 'mail' ELSE what END, id, CASE WHEN what IN ('mail', 'ask') THEN ids[2] END
-    FROM (SELECT what, ids FROM change WHERE xid >= pg_snapshot_xmax(previous) AND xid < pg_snapshot_xmax(pg_current_snapshot())
-          UNION ALL
-          SELECT what, ids FROM change WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(previous)))) unseen
-    LEFT JOIN LATERAL unnest(CASE WHEN what IN ('mail', 'ask') THEN ids[1:1] ELSE ids END) AS id ON true
+    SELECT what, ids, kinds FROM change WHERE xid >= pg_snapshot_xmax(previous) AND xid < pg_snapshot_xmax(pg_current_snapshot())
+    UNION ALL
+    SELECT what, ids, kinds FROM change WHERE xid = ANY (ARRAY(SELECT pg_snapshot_xip(previous)))
+$$;
+
+-- The rows that are owed a tick. A requested firing counts, since an earlier holder may have answered only its wake.
+CREATE OR REPLACE FUNCTION _woken_rows() RETURNS TABLE (worker_id bigint) LANGUAGE sql STABLE AS $$
+    SELECT worker_id FROM wake_request UNION ALL SELECT worker_id FROM fire_request
 $$;

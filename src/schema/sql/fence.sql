@@ -1,12 +1,18 @@
 -- The fence.
 
--- The claim of this token, unless it is freed or revoked. It locks nothing.
-CREATE OR REPLACE FUNCTION _claim_of(of_token bigint) RETURNS claim
+-- The slot that is held under this token, or NULL. It locks nothing.
+CREATE OR REPLACE FUNCTION _held_slot(of_token bigint) RETURNS slot LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN (SELECT s FROM slot s WHERE token = of_token AND lease_id IS NOT NULL);
+END $$;
+
+-- The same, but it fails if the claim has been freed, or its row removed.
+CREATE OR REPLACE FUNCTION _claim_of(of_token bigint) RETURNS slot
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
-    held claim;
+    held slot;
 BEGIN
-    SELECT * INTO held FROM claim WHERE token = of_token;
+    SELECT * INTO held FROM slot WHERE token = of_token AND lease_id IS NOT NULL;
     IF NOT EXISTS (SELECT FROM worker WHERE id = held.worker_id) THEN
         RAISE 'pgfleet: the claim with token % is lost', of_token USING ERRCODE = 'PF001';
     END IF;
@@ -48,7 +54,7 @@ END $$;
 -- keep all of the app's connections asleep here.
 --
 -- `own` is for the library's transactions, which must still be the one that it began.
-CREATE OR REPLACE FUNCTION _hold(of_token bigint, own boolean) RETURNS void
+CREATE OR REPLACE FUNCTION _check_fence(of_token bigint, own boolean) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET lock_timeout = '500ms' AS $$
 DECLARE
     held bigint;
@@ -57,7 +63,7 @@ BEGIN
         PERFORM _refuse_unnamed();
     END IF;
     FOR attempt IN 1..25 LOOP
-        SELECT worker_id INTO held FROM claim WHERE token = of_token FOR KEY SHARE SKIP LOCKED;
+        SELECT worker_id INTO held FROM slot WHERE token = of_token AND lease_id IS NOT NULL FOR KEY SHARE SKIP LOCKED;
         PERFORM FROM worker WHERE id = held FOR KEY SHARE SKIP LOCKED;
         IF FOUND THEN
             RETURN;
@@ -86,13 +92,13 @@ BEGIN
     RETURN NOT EXISTS (
         SELECT FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
         WHERE l.pid = pg_backend_pid() AND l.mode NOT IN ('AccessShareLock', 'SIReadLock') AND c.relkind IN ('r', 'p', 'f')
-          AND c.oid <> ALL ('{claim,worker,pending_fence,saved_checkpoint,fire_request}'::regclass[]));
+          AND c.oid <> ALL ('{slot,worker,pending_fence,saved_checkpoint,fire_request}'::regclass[]));
 END $$;
 
 -- It runs as its owner, since the transaction may have switched to a role with no rights here.
 CREATE OR REPLACE FUNCTION _hold_at_commit() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    PERFORM _hold(NEW.token, false);
+    PERFORM _check_fence(NEW.token, false);
     IF _fence_stands_alone() THEN
         RAISE 'pgfleet: fence and record_progress must be called in the transaction that does the work; send BEGIN first'
             USING ERRCODE = 'no_active_sql_transaction';
@@ -111,7 +117,7 @@ END $$;
 CREATE OR REPLACE FUNCTION fence(token bigint) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
-    held claim := _claim_of(token);
+    held slot := _claim_of(token);
     queued tid;
 BEGIN
     PERFORM set_config('application_name', tag || ':' || held.token || ':', true)
@@ -133,7 +139,7 @@ COMMENT ON FUNCTION fence IS 'Lets this transaction commit only while the claim 
 CREATE OR REPLACE FUNCTION _settle(name text) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     FOR attempt IN 1..200 LOOP
-        IF NOT _terminate(name) THEN
+        IF NOT _terminate(ARRAY[name]) THEN
             PERFORM _commit_durably();
             INSERT INTO change (what) VALUES ('settled');
             RETURN;

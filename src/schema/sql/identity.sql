@@ -13,8 +13,8 @@ RETURN (date_part('epoch', clock_timestamp()) * 1e6)::bigint;
 -- role can call a function that runs as its owner, so those that only replicas need ask this.
 CREATE OR REPLACE FUNCTION _is_replica() RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
-    RETURN has_table_privilege(session_user, 'claim'::regclass, 'INSERT')
-        OR has_table_privilege(nullif(current_setting('role'), 'none'), 'claim'::regclass, 'INSERT') IS TRUE;
+    RETURN has_table_privilege(session_user, 'slot'::regclass, 'INSERT')
+        OR has_table_privilege(nullif(current_setting('role'), 'none'), 'slot'::regclass, 'INSERT') IS TRUE;
 END $$;
 
 CREATE OR REPLACE FUNCTION _require_replica() RETURNS void LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
@@ -34,15 +34,16 @@ BEGIN
     RETURN _row_id_from(nextval('row_id'));
 END $$;
 
--- Takes the lock under which claims are made, and moves the next token up to the clock. Making a
--- claim takes more than a microsecond, so tokens never run ahead of the clock.
-CREATE OR REPLACE FUNCTION _prepare_tokens() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+-- Returns the first of so many new tokens, to a caller that has locked the claims. Making a claim takes
+-- more than a microsecond, so tokens do not run ahead of the clock.
+CREATE OR REPLACE FUNCTION _draw_tokens(how_many bigint) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    PERFORM _require_replica(), _lock_claims();
-    PERFORM setval('claim_token_seq', greatest(nextval('claim_token_seq'), _clock_micros()));
+    PERFORM _require_replica();
+    RETURN setval('last_token', greatest(nextval('last_token'), _clock_micros()) + how_many) - how_many + 1;
 END $$;
 
--- The same for the next lease's id.
+-- Moves the next lease's id up to the clock.
 CREATE OR REPLACE FUNCTION _prepare_lease_id() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
     PERFORM _require_replica(), pg_advisory_xact_lock('lease'::regclass::oid::integer, 0);
@@ -54,7 +55,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _server_run() RETURNS text LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN concat_ws('.', (date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint,
-                     pg_relation_filenode('claim'), pg_relation_filenode('change'));
+                     pg_relation_filenode('slot'), pg_relation_filenode('change'));
 END $$;
 
 -- A mark is a point in the order of commits, written as `snapshot@run`. This returns its snapshot,

@@ -61,8 +61,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION tell(kind text, key text, body jsonb) RETURNS bigint
-LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
     recipient record;
     new_id bigint;
@@ -96,8 +95,7 @@ COMMENT ON FUNCTION tell IS 'Sends mail to a row''s worker once this transaction
 CREATE OR REPLACE FUNCTION _read_mail(tokens bigint[], taken text[], counts integer[]) RETURNS TABLE (
     is_lost boolean, unanswered bigint[], has_more boolean, ids bigint[], bodies bytea[], ages bigint[], times_left bigint[]
 )
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     most_page_bytes CONSTANT integer := 262144;
     answer_room bigint := 4194304;
@@ -107,8 +105,8 @@ DECLARE
     found_mail record;
 BEGIN
     FOR place IN 1..cardinality(tokens) LOOP
-        mailbox := (SELECT c.worker_id FROM claim c
-                    WHERE c.token = tokens[place] AND c.slot + 0 = 0 AND (SELECT true FROM worker w WHERE w.id = c.worker_id));
+        mailbox := (SELECT c.worker_id FROM slot c WHERE c.token = tokens[place] AND c.lease_id IS NOT NULL
+                      AND c.slot + 0 = 0 AND (SELECT true FROM worker w WHERE w.id = c.worker_id));
         is_lost := mailbox IS NULL;
         skipped := taken[place]::bigint[];
         unanswered := '{}';
@@ -175,12 +173,11 @@ END $$;
 
 -- Answers mail in a fenced transaction, whose commit checks the claim.
 CREATE OR REPLACE FUNCTION _answer_mail(of_token bigint, of_mail bigint, answer jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     IF NOT _is_named() THEN
         PERFORM _refuse_unnamed();
-    ELSIF NOT _close_mail((SELECT worker_id FROM claim WHERE token = of_token), of_mail, answer, NULL) THEN
+    ELSIF NOT _close_mail((SELECT worker_id FROM slot WHERE token = of_token AND lease_id IS NOT NULL), of_mail, answer, NULL) THEN
         PERFORM _claim_of(of_token);
         RAISE 'pgfleet: mail % has been answered or dropped already', of_mail USING ERRCODE = 'PF003';
     END IF;
@@ -189,16 +186,16 @@ END $$;
 -- Stores answers and refusals that are in no transaction of the app's. It returns one word for each:
 -- stored, claim_lost, gone or locked. It waits for no lock, as that would hold up the other rows.
 CREATE OR REPLACE FUNCTION _answer_batch(tokens bigint[], ids bigint[], answers text[], refusals text[]) RETURNS text[]
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     outcomes text[] := '{}';
     mailbox bigint;
 BEGIN
     PERFORM _commit_durably();
     FOR place IN 1..cardinality(tokens) LOOP
-        SELECT c.worker_id INTO mailbox FROM claim c
-        WHERE c.token = tokens[place] AND (SELECT true FROM worker w WHERE w.id = c.worker_id) FOR KEY SHARE SKIP LOCKED;
+        SELECT c.worker_id INTO mailbox FROM slot c
+        WHERE c.token = tokens[place] AND c.lease_id IS NOT NULL AND (SELECT true FROM worker w WHERE w.id = c.worker_id)
+        FOR KEY SHARE SKIP LOCKED;
         PERFORM FROM stored_mail WHERE worker_id = mailbox AND state = 'waiting' AND id = ids[place] FOR UPDATE SKIP LOCKED;
         IF NOT FOUND THEN
             PERFORM FROM stored_mail WHERE worker_id = mailbox AND state = 'lapsed' AND id = ids[place] FOR UPDATE SKIP LOCKED;
@@ -218,15 +215,6 @@ BEGIN
     RETURN outcomes;
 END $$;
 
--- The id of a row that must exist.
-CREATE OR REPLACE FUNCTION _row_id(of_kind text, of_key text) RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-DECLARE
-    found_id bigint := (SELECT id FROM worker WHERE kind = of_kind COLLATE "C" AND key = of_key COLLATE "C");
-BEGIN
-    PERFORM _refuse_unknown_row(of_kind, of_key) WHERE found_id IS NULL;
-    RETURN found_id;
-END $$;
-
 -- An id often comes from a subquery, and one that found nothing must not stand for all mail.
 CREATE OR REPLACE FUNCTION _require_mail_id(id bigint) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
@@ -238,7 +226,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION _resend_mail(kind text, key text, first_id bigint, last_id bigint) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     mailbox bigint := _row_id(kind, key);
     room bigint := _room_for_mail(mailbox);
@@ -270,7 +258,7 @@ RETURN _resend_mail(kind, key, _require_mail_id(id), id);
 COMMENT ON FUNCTION resend_mail(text, text, bigint) IS 'Puts one set-aside mail back in its mailbox. Returns 1, or 0 if there is none.';
 
 CREATE OR REPLACE FUNCTION drop_mail(kind text, key text) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     mailbox bigint := _row_id(kind, key);
     dropped bigint;
@@ -284,7 +272,7 @@ END $$;
 COMMENT ON FUNCTION drop_mail(text, text) IS 'Deletes a row''s set-aside mail. Returns how many.';
 
 CREATE OR REPLACE FUNCTION drop_mail(kind text, key text, id bigint) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     mailbox bigint := _row_id(kind, key);
     mail_id bigint := _require_mail_id(id);

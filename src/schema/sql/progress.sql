@@ -28,17 +28,17 @@ END $$;
 CREATE OR REPLACE FUNCTION _record_progress(of_token bigint, receipt jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
-    held claim;
+    held slot;
     followed jsonb := receipt -> 'table';
 BEGIN
     -- Outside the handler's transaction, this would commit without the handler's writes.
     IF NOT _is_named() THEN
         PERFORM _refuse_unnamed();
     END IF;
-    SELECT * INTO held FROM claim c WHERE c.token = of_token AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
+    SELECT * INTO held FROM slot c WHERE c.token = of_token AND c.lease_id IS NOT NULL AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
     IF NOT FOUND THEN
         -- A handler may remove its own row, which leaves nothing to record.
-        IF _changed_here((SELECT worker_id FROM claim WHERE token = of_token)) THEN
+        IF _changed_here((_held_slot(of_token)).worker_id) THEN
             RETURN;
         END IF;
         held := _claim_of(of_token);

@@ -1,21 +1,15 @@
--- What a reconcile reads.
+-- What a reconcile and an audit read.
 
 -- All of an idle reconcile. It is STABLE, so everything in it is read under the snapshot that it
 -- returns. It writes nothing: it only says when a sweep is due.
 --
--- If just one row has changed, `has_row` is true, and the columns after it are what `_rows_by_id` gives
--- for that row. That saves every replica a statement for the commonest change.
+-- If few rows have changed, `changed_rows` has what `_list_rows` gives for them, which saves every replica a statement.
 CREATE OR REPLACE FUNCTION _listing(
-    holder bigint, since text, was_managing boolean, with_members boolean, retention bigint, count_freed boolean,
-    OUT mark text, OUT standing text, OUT missed boolean, OUT changed bigint[], OUT freed bigint[], OUT woken bigint[],
-    OUT members text, OUT leases_due boolean, OUT tidying_due boolean, OUT mailed_rows bigint[], OUT mail_ids bigint[],
-    OUT claimed bigint[], OUT freed_listed bigint, OUT freed_total bigint, OUT has_row boolean,
-    OUT id bigint, OUT version xid, OUT kind text, OUT key bytea, OUT scope bytea, OUT requires bytea, OUT weight integer,
-    OUT target integer, OUT suspended boolean, OUT poll_rate bigint, OUT config text, OUT move_to bigint
-)
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-#variable_conflict use_column
+    holder bigint, since text, with_members boolean, retention bigint, count_freed boolean,
+    OUT mark text, OUT standing text, OUT missed boolean, OUT leases_due boolean, OUT tidying_due boolean,
+    OUT changed bigint[], OUT changed_rows bytea, OUT freed bigint[], OUT freed_total bigint, OUT claimed bigint[],
+    OUT woken bigint[], OUT mailed_rows bigint[], OUT mail_ids bigint[], OUT members text, OUT loads text
+) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     run text := _server_run();
     present pg_snapshot := pg_current_snapshot();
@@ -23,108 +17,103 @@ DECLARE
     -- A reader that has more news than this waiting lists afresh instead.
     most_news CONSTANT bigint := 250000;
     pruned pg_snapshot;
-    lease_exists boolean;
+    is_active boolean;
     members_changed boolean;
+    loads_changed boolean;
 BEGIN
     mark := present || '@' || run;
-    SELECT h.pruned, l.any_expired IS TRUE, l.has_own IS TRUE,
+    SELECT h.pruned, l.any_expired IS TRUE, l.own_is_active IS TRUE,
            h.one IS NULL OR _round_is_due(h.marked, h.marked_at)
                OR num_nonnulls(h.next_change, h.last_wake_id, h.last_removal, h.asks_due_at) > 0
                OR _must_ask_for(retention, h.longest_retention, h.retention_asked_at)
                -- The extra second lets history go in batches.
                OR (SELECT min(at) FROM claim_log WHERE at >= h.history_floor AND at < statement_timestamp()
                        - (_retention(retention, h.longest_retention, h.retention_asked_at) + 1000000) * interval '1 microsecond') IS NOT NULL
-    INTO pruned, leases_due, lease_exists, tidying_due
-    FROM (SELECT bool_or(NOT _is_live(l)) AS any_expired, bool_or(l.id = holder) AS has_own FROM lease l) l
+    INTO pruned, leases_due, is_active, tidying_due
+    FROM (SELECT bool_or(NOT _is_live(l)) AS any_expired, bool_or(l.id = holder AND l.active_since IS NOT NULL) AS own_is_active FROM lease l) l
     LEFT JOIN horizon h ON h.one;
 
     -- A snapshot from the future was taken before commits that a crash has lost.
     missed := previous IS NULL OR pg_snapshot_xmax(previous) > pg_snapshot_xmax(present);
     IF NOT missed AND mark <> since THEN
-        SELECT array_agg(id) FILTER (WHERE what IN ('row', 'move')),
-               array_agg(id) FILTER (WHERE what = 'freed' AND id IS NOT NULL),
-               array_agg(id) FILTER (WHERE what = 'wake'),
-               array_agg(id) FILTER (WHERE what = 'mail'), array_agg(mail_id) FILTER (WHERE what = 'mail'),
-               array_agg(id) FILTER (WHERE what = 'claimed'),
-               bool_or(what IN ('members', 'freed', 'claimed')), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
-        INTO changed, freed, woken, mailed_rows, mail_ids, claimed, members_changed, missed
-        FROM (SELECT * FROM _news_since(previous) LIMIT most_news) news;
-        freed_listed := cardinality(freed);
+        SELECT array_agg(id) FILTER (WHERE what IN ('row', 'move')), array_agg(id) FILTER (WHERE what = 'freed'),
+               array_agg(id) FILTER (WHERE what = 'claimed'), array_agg(id) FILTER (WHERE what = 'wake'),
+               array_agg(id) FILTER (WHERE is_mail), array_agg(mail_id) FILTER (WHERE is_mail),
+               bool_or(what = 'members'), bool_or(has_loads), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
+        INTO changed, freed, claimed, woken, mailed_rows, mail_ids, members_changed, loads_changed, missed
+        FROM (SELECT what, id, is_mail, CASE WHEN is_mail THEN ids[2] END AS mail_id, kinds IS NOT NULL AS has_loads
+              FROM (SELECT *, what IN ('mail', 'ask') AS is_mail FROM _changes_since(previous)) unseen
+              LEFT JOIN LATERAL unnest(CASE WHEN is_mail THEN ids[1:1] ELSE ids END) AS id ON true LIMIT most_news) news;
         IF NOT missed AND pg_snapshot_xmin(previous) < pg_snapshot_xmax(pruned) THEN
             missed := NOT _sees_all(previous, pruned);
         END IF;
     END IF;
 
-    -- A lease that ends takes its counts along. With the ids mixed in, the total then never looks unchanged.
+    -- Deleting a lease deletes its counts. Add the XOR of the lease ids, so that this still changes the total.
     IF count_freed OR missed THEN
         freed_total := (SELECT coalesce(sum(freed_claims), 0) FROM lease_load) + (SELECT coalesce(bit_xor(id), 0) FROM lease);
     END IF;
 
-    has_row := NOT missed AND (cardinality(changed) = 1) IS TRUE;
-    IF has_row THEN
-        SELECT * INTO id, version, kind, key, scope, requires, weight, target, suspended, poll_rate, config, move_to
-        FROM _rows_by_id(holder, changed, 1);
-    END IF;
-
-    -- A manager's standing cannot change without news or an expiry, which spares an idle look a join.
-    IF was_managing AND lease_exists AND NOT (with_members OR missed OR leases_due)
-        AND changed IS NULL AND members_changed IS NOT TRUE THEN
+    -- An active lease's standing cannot change without news or an expiry, which spares an idle look a join.
+    IF is_active AND NOT (with_members OR missed OR leases_due) AND changed IS NULL AND members_changed IS NOT TRUE THEN
         standing := 'managing';
-        RETURN;
+    ELSE
+        standing := _standing(holder);
     END IF;
-    standing := _standing(holder);
 
     IF with_members OR missed OR members_changed THEN
-        members := _members();
+        SELECT * INTO members, loads FROM _members();
+    ELSIF loads_changed THEN
+        loads := _loads_as_json(ARRAY(SELECT DISTINCT unnest(kinds) FROM _changes_since(previous)));
+    END IF;
+    IF NOT missed AND cardinality(changed) <= 100 THEN
+        changed := ARRAY(SELECT DISTINCT unnest(changed));
+        changed_rows := _list_rows(holder, changed, changed);
     END IF;
 END $$;
 
--- Looks at the next `most` rows whose ids are above `after`. Returns the ids of those that the lease
--- may run, and where to go on from, which is NULL at the end of the table.
-CREATE OR REPLACE FUNCTION _row_ids(holder bigint, after bigint, most bigint, OUT ids bigint[], OUT last_seen bigint)
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+-- The rows in these spans that are of the lease's kinds and in its chain, grouped by what they share, and
+-- the ids of those that it holds. It is JSON as bytes, since a name that is not UTF-8 would fail all of it as text.
+CREATE OR REPLACE FUNCTION _list_rows(holder bigint, firsts bigint[], lasts bigint[]) RETURNS bytea
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     own lease := (SELECT l FROM lease l WHERE l.id = holder);
 BEGIN
-    SELECT coalesce(array_agg(id) FILTER (WHERE kind = ANY (own.kinds) AND _in_chain(scope, own.scope)), '{}'),
-           CASE WHEN count(*) = most THEN max(id) END
-    INTO ids, last_seen
-    FROM (SELECT id, kind, scope FROM worker WHERE id > after ORDER BY id LIMIT most) page;
+    RETURN (SELECT _utf8_bytes(json_build_object(
+                'groups', coalesce(json_agg(alike), '[]'),
+                'held', ARRAY(SELECT worker_id FROM _slots_in(firsts, lasts) WHERE lease_id = holder))::text)
+            FROM (SELECT kind, scope, requires, target, suspended, json_agg(id) AS ids, json_agg(version::text::bigint) AS versions,
+                         json_agg(key) AS keys, json_agg(weight) AS weights
+                  FROM _rows_in(firsts, lasts) WHERE kind = ANY (own.kinds) GROUP BY 1, 2, 3, 4, 5) alike
+            WHERE _in_chain(scope, own.scope));
 END $$;
 
--- Those of `ids` that are of the lease's kinds and in its chain, by ascending id. Only those that it
--- holds come with their details, and it ends early once their configs fill `most_bytes`.
---
--- Names travel as bytes, since one that is not UTF-8 would fail the whole answer as text.
-CREATE OR REPLACE FUNCTION _rows_by_id(holder bigint, ids bigint[], most_bytes bigint) RETURNS TABLE (
-    id bigint, version xid, kind text, key bytea, scope bytea, requires bytea, weight integer, target integer, suspended boolean,
-    poll_rate bigint, config text, move_to bigint
-)
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+-- The end of the next span of `most` rows above `after`, or NULL if fewer are left.
+CREATE OR REPLACE FUNCTION _span_end(after bigint, most bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
+BEGIN
+    RETURN (SELECT id FROM worker WHERE id > after ORDER BY id OFFSET most - 1 LIMIT 1);
+END $$;
+
+-- What a replica compares with its memory, for the next span of rows above `after`: those that it is eligible
+-- for, each with the transaction that wrote it; its claims; and whether a wake or mail waits for one of those.
+CREATE OR REPLACE FUNCTION _audit(
+    holder bigint, after bigint, most_rows bigint, with_rows boolean,
+    OUT span_end bigint, OUT ids bigint[], OUT versions xid[], OUT held bigint[], OUT tokens bigint[], OUT has_requests boolean
+) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     own lease := (SELECT l FROM lease l WHERE l.id = holder);
-    is_utf8 boolean := getdatabaseencoding() = 'UTF8';
-    -- One scan for all the ids costs a third of a look-up for each, and new rows have no claims.
-    holds_any boolean := EXISTS (SELECT FROM claim WHERE worker_id = ANY (ids) AND lease_id = holder);
+    -- It does not look through a longer backlog, and just says yes.
+    most CONSTANT integer := 10000;
+    last_id bigint;
 BEGIN
-    FOR id, version, kind, key, scope, requires, weight, target, suspended, poll_rate, config, move_to IN
-        SELECT w.id, w.xmin, w.kind,
-               CASE WHEN is_utf8 THEN convert_to(w.key, 'UTF8') ELSE _utf8_bytes(w.key) END,
-               CASE WHEN w.scope <> '' THEN _utf8_bytes(w.scope) END,
-               CASE WHEN w.requires <> '{}' THEN _utf8_bytes(w.requires::text) END,
-               w.weight, w.target, w.suspended, CASE WHEN c.token IS NOT NULL THEN _micros(w.poll_rate) END,
-               CASE WHEN c.token IS NOT NULL THEN _config_text(w.key, w.config) END,
-               CASE WHEN c.token IS NOT NULL THEN
-                   (SELECT m.to_lease FROM move_request m WHERE m.token = c.token ORDER BY m.asked_at DESC LIMIT 1) END
-        FROM worker w
-        LEFT JOIN LATERAL (SELECT token FROM claim WHERE holds_any AND worker_id = w.id AND lease_id = holder LIMIT 1) c ON true
-        WHERE w.id = ANY (ids) AND _is_eligible(own.kinds, own.scope, '{}', w.kind, w.scope, '{}')
-        ORDER BY w.id
-    LOOP
-        RETURN NEXT;
-        most_bytes := most_bytes - coalesce(octet_length(config), 0);
-        EXIT WHEN most_bytes <= 0;
-    END LOOP;
+    span_end := _span_end(after, most_rows);
+    last_id := coalesce(span_end, 9223372036854775807);
+    SELECT array_agg(id), array_agg(xmin) INTO ids, versions FROM worker
+    WHERE with_rows AND id BETWEEN after + 1 AND last_id AND _is_eligible(own.kinds, own.scope, own.labels, kind, scope, requires);
+    SELECT array_agg(worker_id), array_agg(token) INTO held, tokens FROM slot
+    WHERE worker_id BETWEEN after + 1 AND last_id AND lease_id = holder;
+    SELECT count(*) = most OR bool_or(worker_id IN (SELECT unnest(held))) IS TRUE INTO has_requests
+    FROM (SELECT * FROM (SELECT * FROM _woken_rows() UNION ALL SELECT worker_id FROM stored_mail WHERE state = 'waiting') waiting
+          WHERE worker_id BETWEEN after + 1 AND last_id LIMIT most) requests;
 END $$;

@@ -1,57 +1,125 @@
--- What a holder stores of its passes, and its releases.
+-- What a holder stores of its passes. Times travel as microseconds from the statement's start, which is
+-- nearest to the moment at which the sender worked them out.
 
--- Times are in microseconds from now. A NULL keeps what is stored, except for `retry_in` and
--- `next_tick_in`. It hardly waits for a lock, since a release waits for it.
-CREATE OR REPLACE FUNCTION _report(reports jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '250ms'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+CREATE OR REPLACE FUNCTION _after_start(micros bigint) RETURNS timestamptz LANGUAGE sql STABLE
+RETURN statement_timestamp() + micros * interval '1 microsecond';
+
+-- Adds to one array of `recent_success`, and keeps the last 20. `stored` is NULL if its `how_many` runs lack that fact.
+CREATE OR REPLACE FUNCTION _last_successes(stored anyarray, how_many integer, added anyarray) RETURNS anyarray
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN added IS NOT NULL THEN (coalesce(stored, array_fill(stored[1], ARRAY[how_many])) || added)[how_many - 18:] END
+$$;
+
+-- The first nine arrays have an entry for each report. One with no `failure_count` leaves the track record
+-- alone, and a NULL `error` or `since_run` keeps the stored one. The next seven have an entry for each success,
+-- with its report's place and its own place in that report. It hardly waits for a lock, since a release waits for it.
+CREATE OR REPLACE FUNCTION _report(
+    tokens bigint[], sequences bigint[], failure_counts bigint[], builds_only boolean[], errors text[],
+    since_runs bigint[], retry_ins bigint[], next_tick_ins bigint[], wake_marks text[],
+    of_reports integer[], turns integer[], numbers bigint[], ages bigint[], durations bigint[], fired_for bigint[], missed_counts integer[],
+    incidents jsonb
+) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '250ms' AS $$
 DECLARE
     run text := _server_run();
-    -- How many answered wakes to delete for each row. Tidying merges the rest of a backlog into one.
-    most integer := ceil(50000.0 / greatest(jsonb_array_length(reports), 1));
+    -- For each report, or NULL if its claim is gone.
+    places tid[];
+    row_ids bigint[];
+    slots bigint[];
+    replica_name text;
 BEGIN
-    INSERT INTO track_record AS t
-    SELECT c.worker_id, c.slot, r.token, r.sequence, r.failures, CASE WHEN r.failures > 0 THEN now() END,
-           CASE WHEN r.error IS NOT NULL THEN now() END, _from_now(-r.since_run), _from_now(r.retry_in), r.error,
-           r.only_builds, NULL, coalesce(_from_now(r.next_tick_in), 'infinity')
-    FROM jsonb_to_recordset(reports) AS r (
-        token bigint, sequence bigint, failures bigint, only_builds boolean, error text, since_run bigint, retry_in bigint,
-        next_tick_in bigint),
-    LATERAL (SELECT worker_id, slot FROM claim WHERE token = r.token FOR KEY SHARE) c
-    WHERE r.failures IS NOT NULL
-    ON CONFLICT (worker_id, slot) DO UPDATE
-    SET token = excluded.token, sequence = excluded.sequence, failures = excluded.failures,
-        failing_since = CASE WHEN excluded.failures > 0 THEN coalesce(t.failing_since, now()) END,
-        last_error = coalesce(excluded.last_error, t.last_error),
-        last_error_at = coalesce(excluded.last_error_at, t.last_error_at),
-        last_run_at = coalesce(excluded.last_run_at, t.last_run_at),
-        retry_at = excluded.retry_at, only_builds = excluded.only_builds, next_tick_at = excluded.next_tick_at,
-        failed_on = CASE WHEN excluded.failures > 0 THEN t.failed_on END
-    WHERE (excluded.token, excluded.sequence) > (t.token, t.sequence);
+    PERFORM _store_incidents(incidents) WHERE incidents <> '[]';
 
-    PERFORM _store_runs(reports);
+    -- One batch is from one replica, whose leases all have its name.
+    SELECT array_agg(s.ctid), array_agg(s.worker_id), array_agg(s.slot), (SELECT name FROM lease WHERE id = max(s.lease_id))
+    INTO places, row_ids, slots, replica_name
+    FROM unnest(tokens) AS given
+    LEFT JOIN LATERAL (SELECT ctid, worker_id, slot, lease_id FROM slot
+                       WHERE token = given AND lease_id IS NOT NULL FOR NO KEY UPDATE) s ON true;
 
+    UPDATE slot s
+    SET report = r.sequence, failures = r.failures, only_builds = r.only_builds,
+        failing_since = CASE WHEN r.failures > 0 THEN coalesce(s.failing_since, now()) END,
+        failed_on = CASE WHEN r.failures > 0 THEN s.failed_on END,
+        last_error = coalesce(r.error, s.last_error),
+        last_error_at = CASE WHEN r.error IS NULL THEN s.last_error_at ELSE now() END,
+        last_run_at = coalesce(_after_start(-r.since_run), s.last_run_at),
+        retry_at = _after_start(r.retry_in), next_tick_at = coalesce(_after_start(r.next_tick_in), 'infinity')
+    FROM unnest(places, sequences, failure_counts, builds_only, errors, since_runs, retry_ins, next_tick_ins)
+        AS r (place, sequence, failures, only_builds, error, since_run, retry_in, next_tick_in)
+    WHERE s.ctid = r.place AND r.failures IS NOT NULL AND r.sequence > s.report;
+
+    FOR this_turn IN 1..(SELECT coalesce(max(turn), 0) FROM unnest(turns) AS turn) LOOP
+        INSERT INTO recent_success AS s
+        SELECT row_ids[report], slots[report], tokens[report], number, ARRAY[_after_start(-age)], ARRAY[duration], ARRAY[replica_name],
+               CASE WHEN missed IS NOT NULL THEN ARRAY[timestamptz 'epoch' + firing_time * interval '1 microsecond'] END,
+               CASE WHEN missed IS NOT NULL THEN ARRAY[missed] END
+        FROM unnest(of_reports, turns, numbers, ages, durations, fired_for, missed_counts)
+            AS r (report, turn, number, age, duration, firing_time, missed)
+        WHERE turn = this_turn AND row_ids[report] IS NOT NULL
+        ON CONFLICT (worker_id, slot) DO UPDATE
+        SET token = excluded.token, number = excluded.number,
+            began = _last_successes(s.began, cardinality(s.began), excluded.began),
+            micros = _last_successes(s.micros, cardinality(s.began), excluded.micros),
+            replicas = _last_successes(s.replicas, cardinality(s.began), excluded.replicas),
+            firing_times = _last_successes(s.firing_times, cardinality(s.began), excluded.firing_times),
+            missed = _last_successes(s.missed, cardinality(s.began), excluded.missed)
+        WHERE (excluded.token, excluded.number) > (s.token, s.number);
+    END LOOP;
+
+    -- Tidying merges what this leaves of a backlog into one wake.
     DELETE FROM wake_request WHERE ctid = ANY (ARRAY(
-        SELECT answered.ctid
-        FROM (SELECT token, _snapshot_in(woken, run) AS seen
-              FROM jsonb_to_recordset(reports) AS r (token bigint, woken text) WHERE woken IS NOT NULL OFFSET 0) r,
+        SELECT answered.ctid FROM unnest(row_ids, wake_marks) AS r (id, mark), _snapshot_in(r.mark, run) AS seen,
         LATERAL (SELECT k.ctid FROM wake_request k
-                 WHERE k.worker_id = (SELECT worker_id FROM claim WHERE token = r.token)
-                   AND k.xid < pg_snapshot_xmax(r.seen) AND pg_visible_in_snapshot(k.xid, r.seen)
-                 LIMIT most FOR UPDATE SKIP LOCKED) answered));
+                 WHERE k.worker_id = r.id AND k.xid < pg_snapshot_xmax(seen) AND pg_visible_in_snapshot(k.xid, seen)
+                 LIMIT ceil(50000.0 / cardinality(tokens)) FOR UPDATE SKIP LOCKED) answered
+        WHERE r.mark IS NOT NULL));
 END $$;
 
--- Returns the claims that still stand. Their workers are dropped, so an app's transaction that has one
--- locked through `fence` is an orphan; it is ended, and the next release goes through.
-CREATE OR REPLACE FUNCTION _release(tokens bigint[], reasons text[]) RETURNS bigint[]
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+-- Stores failures, recoveries and overlong jobs. A row keeps its last 50.
+CREATE OR REPLACE FUNCTION _store_incidents(incidents jsonb) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    standing bigint[];
+    grown bigint[];
 BEGIN
-    PERFORM _free(tokens, 'released', reasons, true);
-    standing := ARRAY(SELECT token FROM claim WHERE token = ANY (tokens));
-    PERFORM _terminate((SELECT tag FROM lease WHERE id = lease_id) || ':' || token || ':')
-    FROM claim WHERE token = ANY (standing);
-    RETURN standing;
+    WITH stored AS (
+        INSERT INTO incident AS i
+        SELECT s.worker_id, r.token, r.number, r.sequence, s.slot, r.count, _after_start(-r.first_ago), _after_start(-r.ago),
+               r.micros * interval '1 microsecond', r.outcome, r.stuck_in, (SELECT name FROM lease WHERE id = s.lease_id), r.error
+        FROM jsonb_to_recordset(incidents) AS r (
+            token bigint, sequence bigint, number bigint, outcome text, stuck_in text, count bigint,
+            first_ago bigint, ago bigint, micros bigint, error text),
+        _held_slot(r.token) s
+        WHERE s.token IS NOT NULL
+        ON CONFLICT (worker_id, token, number) DO UPDATE
+        SET sequence = excluded.sequence, count = excluded.count, duration = excluded.duration, error = excluded.error,
+            at = CASE WHEN excluded.count > i.count THEN excluded.at ELSE i.at END
+        WHERE excluded.sequence > i.sequence
+        -- Only a tuple that was inserted has no xmax.
+        RETURNING worker_id, xmax = 0 AS is_new
+    )
+    SELECT array_agg(DISTINCT worker_id) INTO grown FROM stored WHERE is_new;
+
+    -- A job that is still stuck is kept beyond the limit. One whose claim has made a later report has
+    -- ended, although the report of that was lost.
+    DELETE FROM incident WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM incident WHERE ctid = ANY (ARRAY(
+            SELECT e.ctid FROM unnest(grown) AS of_row,
+            LATERAL (SELECT ctid, token, duration, row_number() OVER (ORDER BY at DESC, number DESC) AS age,
+                            sequence < max(sequence) OVER (PARTITION BY token) AS is_followed
+                     FROM incident WHERE worker_id = of_row) e
+            WHERE CASE WHEN e.duration IS NOT NULL THEN e.age > 50
+                       ELSE e.is_followed OR e.age > 50 AND (_held_slot(e.token)).token IS NULL END))
+        FOR UPDATE SKIP LOCKED));
+END $$;
+
+-- A crash may lose a summary, so it does not wait for the disk.
+CREATE OR REPLACE FUNCTION _store_summary(holder bigint, span bigint, kinds jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '250ms' AS $$
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    INSERT INTO kind_summary
+    SELECT s.* FROM lease l,
+         jsonb_populate_recordset(
+             jsonb_populate_record(NULL::kind_summary, jsonb_build_object('at', now(), 'lease_id', l.id, 'replica', l.name, 'span', span)),
+             _store_summary.kinds) s
+    WHERE l.id = holder;
 END $$;

@@ -1,5 +1,11 @@
 -- The rows, and the functions that change them.
 
+-- Whether any slot of a row is held. The row may have been removed.
+CREATE OR REPLACE FUNCTION _is_held(of_row bigint) RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM slot WHERE worker_id = of_row AND lease_id IS NOT NULL);
+END $$;
+
 -- Whether a row has this id, counting those that the running statement has inserted.
 CREATE OR REPLACE FUNCTION _id_is_taken(of_row bigint) RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
@@ -17,7 +23,7 @@ BEGIN
     IF NEW.switched_at <> now() AND NEW.id > 0 THEN
         IF NOT (EXISTS (SELECT FROM worker WHERE id = NEW.id) OR _id_is_taken(NEW.id)
                 OR EXISTS (SELECT FROM worker_removal WHERE id = NEW.id)
-                   AND (EXISTS (SELECT FROM claim WHERE worker_id = NEW.id)
+                   AND (_is_held(NEW.id)
                         OR EXISTS (SELECT FROM saved_checkpoint WHERE worker_id = NEW.id)
                         OR EXISTS (SELECT FROM stored_mail WHERE worker_id = NEW.id))) THEN
             RETURN NEW;
@@ -36,7 +42,7 @@ BEGIN
     NEW.id := OLD.id;
     IF (NEW.kind, NEW.key) <> (OLD.kind, OLD.key) THEN
         NEW.id := _next_row_id();
-        INSERT INTO worker_removal VALUES (OLD.id) ON CONFLICT DO NOTHING;
+        INSERT INTO worker_removal VALUES (OLD.id, OLD.kind, OLD.key) ON CONFLICT DO NOTHING;
     END IF;
     IF (NEW.id, NEW.scope, NEW.requires, NEW.target, NEW.suspended)
         IS DISTINCT FROM (OLD.id, OLD.scope, OLD.requires, OLD.target, OLD.suspended) THEN
@@ -70,17 +76,14 @@ CREATE OR REPLACE TRIGGER stamp_update BEFORE UPDATE ON worker FOR EACH ROW EXEC
 CREATE OR REPLACE FUNCTION _note_removals() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
     IF TG_OP = 'DELETE' THEN
-        INSERT INTO worker_removal SELECT id FROM old_rows ON CONFLICT DO NOTHING;
+        INSERT INTO worker_removal SELECT id, kind, key FROM old_rows ON CONFLICT DO NOTHING;
     ELSE
-        INSERT INTO worker_removal
-        SELECT worker_id FROM saved_checkpoint UNION SELECT worker_id FROM track_record UNION SELECT worker_id FROM claim
-        UNION SELECT worker_id FROM fire_request UNION SELECT worker_id FROM stored_mail UNION SELECT worker_id FROM incident
-        ON CONFLICT DO NOTHING;
+        INSERT INTO worker_removal SELECT id, kind, key FROM worker ON CONFLICT DO NOTHING;
     END IF;
     RETURN NULL;
 END $$;
 CREATE OR REPLACE TRIGGER note_delete AFTER DELETE ON worker REFERENCING OLD TABLE AS old_rows EXECUTE FUNCTION _note_removals();
-CREATE OR REPLACE TRIGGER note_truncate AFTER TRUNCATE ON worker EXECUTE FUNCTION _note_removals();
+CREATE OR REPLACE TRIGGER note_truncate BEFORE TRUNCATE ON worker EXECUTE FUNCTION _note_removals();
 -- Logical replication would fire the other one, and then bring the same ids again from its source.
 ALTER TABLE worker ENABLE ALWAYS TRIGGER note_delete;
 
@@ -93,6 +96,15 @@ BEGIN
 END $$;
 CREATE OR REPLACE TRIGGER forget_removal AFTER INSERT ON saved_checkpoint
     FOR EACH ROW WHEN (NEW.saved_at <> now()) EXECUTE FUNCTION _forget_removal();
+
+-- The id of a row that must exist.
+CREATE OR REPLACE FUNCTION _row_id(of_kind text, of_key text) RETURNS bigint LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+DECLARE
+    found_id bigint := (SELECT id FROM worker WHERE kind = of_kind COLLATE "C" AND key = of_key COLLATE "C");
+BEGIN
+    PERFORM _refuse_unknown_row(of_kind, of_key) WHERE found_id IS NULL;
+    RETURN found_id;
+END $$;
 
 CREATE OR REPLACE FUNCTION _refuse_unknown_row(kind text, key text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -115,18 +127,13 @@ RETURN make_interval(days => (micros / 86400000000)::integer) + (micros % 864000
 CREATE OR REPLACE FUNCTION _micros(span interval) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN (date_part('epoch', span) * 1e6)::bigint;
 
--- A moment so many microseconds from now. Unlike a day, an hour is as long in every time zone.
-CREATE OR REPLACE FUNCTION _from_now(micros bigint) RETURNS timestamptz LANGUAGE sql VOLATILE
-RETURN clock_timestamp() + micros * interval '1 microsecond';
-
 -- A NULL leaves a field alone, so a target with no limit is given as -1. Rows are locked in one order, so
 -- that replicas which declare the same rows do not deadlock.
 CREATE OR REPLACE FUNCTION _declare(
     kinds text[], keys text[], scopes text[], poll_rates bigint[], targets integer[], configs text[],
     if_absent boolean[], exactly text, required text[], weights integer[]
 ) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     created bigint;
     changed bigint := 0;
@@ -184,8 +191,7 @@ RETURN pg_advisory_xact_lock('worker'::regclass::oid::integer, 0);
 -- Acts on one row, or on a whole kind if the key is NULL. Returns how many rows that changed, or
 -- NULL if the one row does not exist.
 CREATE OR REPLACE FUNCTION _act(action text, of_kind text, of_key text, reason text, amount bigint) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     ids bigint[];
     touched bigint;

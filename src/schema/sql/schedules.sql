@@ -93,15 +93,11 @@ CREATE OR REPLACE FUNCTION fire(kind text, key text) RETURNS timestamptz
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     fired bigint;
-    is_schedule boolean;
     firing_time timestamptz;
 BEGIN
     PERFORM _require_right_to_fire();
-    SELECT w.id, _schedule_of(w.config) IS NOT NULL INTO fired, is_schedule
-    FROM worker w WHERE w.kind = fire.kind COLLATE "C" AND w.key = fire.key COLLATE "C";
-    IF NOT FOUND THEN
-        PERFORM _refuse_unknown_row(kind, key);
-    ELSIF NOT is_schedule THEN
+    fired := _row_id(kind, key);
+    IF (SELECT _schedule_of(config) FROM worker WHERE id = fired) IS NULL THEN
         RAISE 'pgfleet: the row of kind % with key % is not a schedule: a schedule''s config has a cron, and no other field '
               'but time_zone, missed, grace and data. To give any row an extra tick, wake it', to_json(kind), to_json(key)
             USING ERRCODE = 'object_not_in_prerequisite_state';
@@ -148,10 +144,7 @@ DECLARE
     withdrawn bigint;
 BEGIN
     PERFORM _require_right_to_fire();
-    SELECT w.id INTO of_row FROM worker w WHERE w.kind = withdraw_firings.kind COLLATE "C" AND w.key = withdraw_firings.key COLLATE "C";
-    IF NOT FOUND THEN
-        PERFORM _refuse_unknown_row(kind, key);
-    END IF;
+    of_row := _row_id(kind, key);
     DELETE FROM fire_request WHERE worker_id = of_row;
     GET DIAGNOSTICS withdrawn = ROW_COUNT;
     -- One of them may have been failing, and the regular firings should not wait out its backoff.
@@ -184,11 +177,11 @@ BEGIN
     clock := clock_timestamp();
     role := current_setting('role');
     UPDATE saved_checkpoint SET value = after, saved_at = now()
-    WHERE worker_id = (SELECT worker_id FROM claim WHERE token = of_token) AND slot = 0 AND value = before
+    WHERE worker_id = (SELECT worker_id FROM slot WHERE token = of_token AND lease_id IS NOT NULL) AND slot = 0 AND value = before
       AND clock >= due AND clock < until
       AND (SELECT coalesce(expression_set_at, configured_at) FROM worker WHERE id = worker_id) = set_at;
     has_begun := FOUND;
     IF has_begun THEN
-        PERFORM _hold(of_token, false);
+        PERFORM _check_fence(of_token, false);
     END IF;
 END $$;

@@ -5,15 +5,14 @@
 CREATE OR REPLACE FUNCTION _session_key(tag text, number bigint) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN hashtextextended(tag, number);
 
--- It never waits. Its lock is shared, so that two witnesses do not take each other for the holder.
+-- It never waits. Its lock is shared, so that two replicas that look do not take each other for the holder.
 CREATE OR REPLACE FUNCTION _session_is_open(tag text, number bigint) RETURNS boolean LANGUAGE sql VOLATILE
 RETURN NOT pg_try_advisory_xact_lock_shared(_session_key(tag, number));
 
 -- Renews a lease, and records the caller's session in it. With no grace the session is not watched.
 -- A renewal that arrives late cannot put an earlier session back.
 CREATE OR REPLACE FUNCTION _renew_on_session(holder bigint, number bigint, grace_micros bigint) RETURNS boolean
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     own record;
 BEGIN
@@ -45,15 +44,13 @@ BEGIN
             FROM lease l WHERE crash_grace IS NOT NULL AND _is_live(l));
 END $$;
 
--- A witness's last look. Ends the lease if that session is still its recorded one and still gone, and
--- frees one batch of its claims. Sweeps free the rest. `expires_at` stays as it is.
+-- Ends the lease, and sweeps, if that session is still its recorded one and still gone.
+-- `expires_at` stays as it is.
 --
 -- A renewal that records a new session meets this on the lease's row lock.
 CREATE OR REPLACE FUNCTION _end_abandoned(holder bigint, number bigint, run text) RETURNS boolean
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
-    why CONSTANT text := 'session closed';
     own_tag text;
 BEGIN
     SELECT tag INTO own_tag FROM lease l
@@ -62,8 +59,7 @@ BEGIN
     IF NOT FOUND OR _session_is_open(own_tag, number) OR _server_run() IS DISTINCT FROM run THEN
         RETURN false;
     END IF;
-    PERFORM _commit_durably();
-    UPDATE lease SET ended = true, end_reason = why WHERE id = holder;
-    PERFORM _end_lease(holder, 'expired', why, 10000);
+    UPDATE lease SET end_reason = 'session closed' WHERE id = holder;
+    PERFORM _sweep();
     RETURN true;
 END $$;

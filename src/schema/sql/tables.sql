@@ -61,15 +61,18 @@ COMMENT ON COLUMN worker.earlier_expressions IS 'Internal. A schedule''s last 16
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
 
--- The ids of removed rows, until their claims have ended and their checkpoints have been swept.
-CREATE TABLE worker_removal (id bigint PRIMARY KEY);
+-- Removed rows, until their claims have ended and what they left has been swept. One that had no claim may lack its name.
+CREATE TABLE worker_removal (id bigint PRIMARY KEY, kind text COLLATE "C", key text COLLATE "C");
+CREATE INDEX worker_removal_name_idx ON worker_removal (kind, key);
 
 -- The change feed; see feed.sql.
 CREATE TABLE change (
     xid  xid8 NOT NULL DEFAULT pg_current_xact_id(),
-    what text NOT NULL, -- row, move, claimed, freed, wake, mail, ask, members, truncate or settled
+    what text NOT NULL, -- row, move, claimed, freed, wake, mail, ask, loads, members, truncate or settled
     -- The ids of rows. For mail or an ask, the id of one row and then that of the mail.
-    ids  bigint[]
+    ids  bigint[],
+    -- The kinds in which loads have changed.
+    kinds text[]
 );
 ALTER TABLE change ALTER ids SET STORAGE EXTERNAL;
 -- Under a publication FOR ALL TABLES, a table with neither a key nor this refuses every DELETE.
@@ -186,12 +189,14 @@ CREATE TABLE lease (
     -- The number of its last session, and how long that may be gone. With no grace it is not watched; see sessions.sql.
     session     bigint NOT NULL DEFAULT 0,
     crash_grace interval,
-    -- What the history says of its claims, if a witness ended it.
+    -- What the history says of its claims, if it was ended before its time.
     end_reason  text,
     -- The version of the schema that the replica's library knows. No other can take a lease.
     format      integer NOT NULL,
-    -- What it tells the other replicas of how its kinds fare there.
+    -- What the replica tells the others of its failures. Only the array `sick_in` is read here.
     health      jsonb NOT NULL DEFAULT '{}',
+    -- Since when it has had a place under its scope's manager row. NULL while it stands by or drains.
+    active_since timestamptz,
     CONSTRAINT live_replica_knows_this_schema CHECK (ended OR format = 3)
 );
 
@@ -199,62 +204,78 @@ CREATE TABLE lease (
 CREATE TABLE drain_request (lease_id bigint NOT NULL);
 ALTER TABLE drain_request REPLICA IDENTITY FULL;
 
--- A claim is inserted and deleted but never updated, so FOR KEY SHARE is enough to hold it in
--- place. It has no foreign key to its row: removing the row revokes it, as `worker_id` then names
--- nothing, but the slot stays taken until the instance has stopped.
-CREATE TABLE claim (
-    token      bigint GENERATED ALWAYS AS IDENTITY UNIQUE,
-    worker_id  bigint NOT NULL,
-    lease_id   bigint NOT NULL,
-    -- On a row with no limit, minus the lease's id.
-    slot       bigint NOT NULL,
-    claimed_at timestamptz NOT NULL DEFAULT now(),
-    kind       text COLLATE "C" NOT NULL,
-    key        text COLLATE "C" NOT NULL,
-    PRIMARY KEY (kind, key, slot)
-);
-CREATE INDEX ON claim (worker_id);
--- A lease's claims on the app's rows. Only a statement that spells out this condition can use it, so
--- a look-up of one claim is never planned as a scan of all that its lease has.
-CREATE INDEX claim_lease_idx ON claim (lease_id, token) WHERE NOT starts_with(kind, 'pgfleet.');
-
-CREATE TABLE claim_log (
-    at      timestamptz NOT NULL DEFAULT clock_timestamp(),
-    token   bigint NOT NULL,
-    slot    bigint NOT NULL,
-    event   text NOT NULL, -- claimed, released or expired
-    kind    text COLLATE "C" NOT NULL,
-    key     text COLLATE "C" NOT NULL,
-    replica text,
-    reason  text
-);
-ALTER TABLE claim_log REPLICA IDENTITY FULL;
-CREATE INDEX ON claim_log (at);
-CREATE INDEX ON claim_log (kind, key);
-
--- How a slot is doing, for its next holder and for the views.
-CREATE TABLE track_record (
+-- One slot of a row: who holds it, who is to get it, and how it is doing. Its first claim makes it.
+--
+-- It is updated in place, and the spare room keeps those updates on its page. The fence locks it FOR KEY
+-- SHARE, which a report does not wait for. Whatever ends a claim must first lock it FOR UPDATE.
+--
+-- It has no foreign key to its row: removing the row revokes the claim, as `worker_id` then names
+-- nothing, but the slot stays held until the instance has stopped.
+CREATE TABLE slot (
     worker_id     bigint NOT NULL,
+    -- On a row with no limit, minus the lease's id.
     slot          bigint NOT NULL,
-    -- The report that wrote it, so that a late one cannot overwrite a newer.
-    token         bigint NOT NULL,
-    sequence      bigint NOT NULL,
-    failures      bigint NOT NULL,
+
+    -- The claim. A free slot has no lease, and keeps the token and the weight of its last claim.
+    lease_id      bigint,
+    token         bigint UNIQUE,
+    claimed_at    timestamptz DEFAULT clock_timestamp(),
+    freed_at      timestamptz,
+
+    -- The track record, for the next holder and for the views. `report` is the number of the claim's last report.
+    report        bigint NOT NULL DEFAULT 0,
+    failures      bigint NOT NULL DEFAULT 0,
     failing_since timestamptz,
     last_error_at timestamptz,
     last_run_at   timestamptz,
     retry_at      timestamptz,
-    last_error    text,
+    -- When the reporter meant to tick next. It is infinity for a long-running pass.
+    next_tick_at  timestamptz,
+
+    -- The offer; see moves.sql. `offer_ends` is NULL if there is none, and infinity until the giver releases the claim.
+    offered_by    bigint,
+    offered_to    bigint,
+    offer_ends    timestamptz,
+
+    -- How the claim counts in its lease's load.
+    weight        integer NOT NULL DEFAULT 1,
+    kind          text COLLATE "C" NOT NULL,
+    -- Why it is on offer, or with no offer, why it came to its holder: rebalance, moved or failing.
+    move_reason   text,
     -- Whether the failures were all of builds ahead of a tick.
     only_builds   boolean NOT NULL DEFAULT false,
     -- The leases that it has left because it failed there, since it last succeeded.
     failed_on     bigint[],
-    -- When the reporter meant to tick next. It is infinity for a long-running pass.
-    next_tick_at  timestamptz,
+    last_error    text,
     PRIMARY KEY (worker_id, slot)
-);
+) WITH (fillfactor = 45);
+CREATE INDEX slot_offer_idx ON slot (offer_ends) WHERE offer_ends IS NOT NULL;
+-- For the views. Most rows have only slot 0, and so no entry in the second.
+CREATE INDEX ON slot (claimed_at);
+CREATE INDEX slot_beyond_first_idx ON slot (worker_id) WHERE slot <> 0;
 
--- A row's failures, recoveries and overlong jobs; see runs.sql.
+-- The last token that was given out; see `_draw_tokens`.
+CREATE SEQUENCE last_token;
+
+-- The history. A claim gets one entry when it ends, which also says when it began. A migrated entry
+-- may instead be for a claim's beginning or its end alone, and then has no `claimed_at`.
+CREATE TABLE claim_log (
+    at         timestamptz NOT NULL DEFAULT clock_timestamp(),
+    token      bigint NOT NULL,
+    slot       bigint NOT NULL,
+    event      text NOT NULL, -- claimed, released or expired
+    kind       text COLLATE "C" NOT NULL,
+    key        text COLLATE "C" NOT NULL,
+    replica    text,
+    reason     text,
+    claimed_at timestamptz
+);
+ALTER TABLE claim_log REPLICA IDENTITY FULL;
+CREATE INDEX ON claim_log (at);
+CREATE INDEX ON claim_log (claimed_at);
+CREATE INDEX ON claim_log (kind, key);
+
+-- A row's failures, recoveries and overlong jobs; see reports.sql.
 CREATE TABLE incident (
     worker_id bigint NOT NULL,
     -- These two name the entry, so that a repeat or a report that is sent again replaces it.
@@ -331,35 +352,15 @@ CREATE TABLE lease_load (
     changes     bigint NOT NULL,
     -- How many of its claims have been freed. Replicas check the change feed against this.
     freed_claims bigint NOT NULL DEFAULT 0,
+    -- Its claims, with those on rows that have no limit.
+    claims      bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (lease_id, kind)
 );
-
--- How a claim counts in its lease's load, and how it came there. Most have no entry, and so have the defaults.
-CREATE TABLE claim_placement (
-    token        bigint PRIMARY KEY,
-    weight       integer NOT NULL DEFAULT 1,
-    arrival      text -- moved or failing
-);
-
--- A slot on its way from one replica to another; see placement.sql.
-CREATE TABLE offer (
-    -- The giver's claim.
-    token        bigint PRIMARY KEY,
-    worker_id    bigint NOT NULL,
-    slot         bigint NOT NULL,
-    from_lease   bigint NOT NULL,
-    to_lease     bigint NOT NULL,
-    -- NULL until the giver has released the claim.
-    expires_at   timestamptz,
-    weight       integer NOT NULL,
-    kind         text COLLATE "C" NOT NULL,
-    reason       text NOT NULL -- rebalance, moved or failing
-);
-CREATE INDEX offer_worker_id_idx ON offer (worker_id);
 
 -- Claims that `move` was called on. It has no key, as a replica must never wait for the caller's transaction.
 CREATE TABLE move_request (
     token    bigint NOT NULL,
+    -- 0 leaves the choice to the holder.
     to_lease bigint NOT NULL,
     weight   integer NOT NULL,
     asked_at timestamptz NOT NULL DEFAULT clock_timestamp(),

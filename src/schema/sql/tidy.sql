@@ -84,7 +84,7 @@ BEGIN
     SELECT worker_id, xid INTO last_id, last_xid FROM page ORDER BY worker_id, xid OFFSET most - 1;
 END $$;
 
--- Deletes the checkpoints, track records, runs, requested firings and mail of removed rows that no
+-- Deletes the checkpoints, slots, runs, requested firings and mail of removed rows that no
 -- longer have a claim. Returns the id to go on after, or NULL at the end of the table.
 CREATE OR REPLACE FUNCTION _sweep_removals(after bigint, most integer) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
@@ -92,10 +92,19 @@ DECLARE
     page bigint[] := ARRAY(SELECT id FROM worker_removal WHERE id > after ORDER BY id LIMIT most);
     -- A row is back if it was loaded from a backup.
     back bigint[] := ARRAY(SELECT id FROM worker WHERE id = ANY (page));
-    gone bigint[] := ARRAY(SELECT unnest(page) EXCEPT SELECT unnest(back)
-                           EXCEPT SELECT worker_id FROM claim WHERE worker_id = ANY (page));
+    gone bigint[];
     deleted bigint;
 BEGIN
+    -- A claim that was begun before its row's removal may still commit. Once this has passed, none can.
+    BEGIN
+        PERFORM _lock_claims() WHERE page <> '{}';
+        -- Only a rollback frees the lock at once.
+        RAISE SQLSTATE 'PF0UN';
+    EXCEPTION WHEN SQLSTATE 'PF0UN' THEN
+        NULL;
+    END;
+    gone := ARRAY(SELECT unnest(page) EXCEPT SELECT unnest(back)
+                  EXCEPT SELECT worker_id FROM slot WHERE worker_id = ANY (page) AND lease_id IS NOT NULL);
     DELETE FROM stored_mail WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM stored_mail WHERE worker_id = ANY (gone) LIMIT most FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
@@ -109,8 +118,8 @@ BEGIN
     END IF;
     DELETE FROM recent_success WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM recent_success WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
-    DELETE FROM track_record WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM track_record WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
+    DELETE FROM slot WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM slot WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
     DELETE FROM saved_checkpoint WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM saved_checkpoint WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
     DELETE FROM fire_request WHERE ctid = ANY (ARRAY(
@@ -119,19 +128,25 @@ BEGIN
         SELECT row_id FROM unnest(gone) AS row_id
         WHERE (SELECT true FROM fire_request WHERE worker_id = row_id LIMIT 1) IS NULL
           AND (SELECT true FROM stored_mail WHERE worker_id = row_id LIMIT 1) IS NULL
-        EXCEPT SELECT worker_id FROM track_record WHERE worker_id = ANY (gone)
+        EXCEPT SELECT worker_id FROM slot WHERE worker_id = ANY (gone)
         EXCEPT SELECT worker_id FROM saved_checkpoint WHERE worker_id = ANY (gone)));
     RETURN page[most];
 END $$;
 
--- Deletes offers that nobody took, and what a race left of claims and leases that are gone.
-CREATE OR REPLACE FUNCTION _sweep_placement(most integer) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+-- Deletes old summaries and incidents, and what a race has left of claims and leases that are gone.
+-- It takes more summaries than the last minute brought, however many replicas and kinds there are.
+CREATE OR REPLACE FUNCTION _sweep_records(most integer) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
-    DELETE FROM offer WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM offer WHERE expires_at < now() - interval '1 minute' LIMIT most FOR UPDATE SKIP LOCKED));
-    DELETE FROM move_request WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM move_request m WHERE (SELECT true FROM claim WHERE token = m.token) IS NULL
+    DELETE FROM kind_summary WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM kind_summary WHERE at < now() - interval '62 minutes'
+        LIMIT most + (SELECT count(*) FROM kind_summary WHERE at > now() - interval '1 minute') FOR UPDATE SKIP LOCKED));
+    DELETE FROM incident WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM incident
+        WHERE at < now() - interval '30 days' AND (duration IS NOT NULL OR (_held_slot(token)).token IS NULL)
         LIMIT most FOR UPDATE SKIP LOCKED));
+    DELETE FROM move_request WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM move_request WHERE (_held_slot(token)).token IS NULL LIMIT most FOR UPDATE SKIP LOCKED));
+    DELETE FROM lease_load WHERE lease_id <> ALL (ARRAY(SELECT id FROM lease));
 END $$;
 
 -- It runs as its owner, as replicas may not change the settings.
@@ -142,8 +157,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION _tidy(retention bigint) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s'
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     batch CONSTANT integer := 20000;
     before_any_id CONSTANT bigint := -9223372036854775807;
@@ -156,7 +170,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    too_old := _from_now(-_retention(retention, h.longest_retention, h.retention_asked_at));
+    too_old := _after_start(-_retention(retention, h.longest_retention, h.retention_asked_at));
     -- Every replica reads this row each second, so it is written no more often than need be.
     IF _must_ask_for(retention, h.longest_retention, h.retention_asked_at) THEN
         UPDATE horizon SET longest_retention = retention, retention_asked_at = now() WHERE one;
@@ -168,7 +182,7 @@ BEGIN
         IF NOT _round_is_due(h.marked, h.marked_at) THEN
             RETURN;
         END IF;
-        PERFORM _restore_setting(), _sweep_placement(batch), _sweep_runs(batch);
+        PERFORM _restore_setting(), _sweep_records(batch);
         h.pruned := h.marked;
         h.marked := pg_current_snapshot();
         h.marked_at := now();

@@ -4,34 +4,34 @@ CREATE OR REPLACE VIEW replica AS
 SELECT l.id, l.name, l.scope, l.kinds,
        CASE WHEN NOT _is_live(l) THEN 'expired'
             WHEN _is_draining(l) THEN 'draining'
-            WHEN EXISTS (SELECT FROM claim c WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) THEN 'active'
+            WHEN l.active_since IS NOT NULL THEN 'active'
             ELSE 'standby' END AS state,
-       CASE WHEN _is_live(l) THEN coalesce(held.instances, 0) ELSE 0 END AS instances,
+       coalesce(held.claims, 0) AS instances,
        l.started_at, l.expires_at - l.ttl AS renewed_at, l.expires_at, l.version,
-       l.labels, l.size AS relative_size, coalesce(carried.weight, '{}') AS weight, coalesce(carried.load, '{}') AS load,
+       l.labels, l.size AS relative_size, coalesce(held.weight, '{}') AS weight, coalesce(held.load, '{}') AS load,
        l.ceilings AS max_weight,
-       ARRAY(SELECT jsonb_array_elements_text(l.health -> 'sick_in') WHERE _is_live(l)) AS sick_in,
+       ARRAY(SELECT kind COLLATE "C" FROM jsonb_array_elements_text(l.health -> 'sick_in') AS kind
+             WHERE _is_live(l) ORDER BY 1) AS sick_in,
        l.crash_grace
 FROM lease l
 LEFT JOIN LATERAL (
-    SELECT jsonb_object_agg(d.kind, d.weight) AS weight,
+    SELECT sum(d.claims)::bigint AS claims, jsonb_object_agg(d.kind, d.weight) AS weight,
            jsonb_object_agg(d.kind, trim_scale(round(d.weight::numeric / l.size, 6))) AS load
-    FROM lease_load d WHERE d.lease_id = l.id AND d.weight > 0 AND d.kind <> 'pgfleet.manager' AND _is_live(l)
-) carried ON true
-LEFT JOIN (SELECT lease_id, count(*) AS instances FROM claim WHERE kind <> 'pgfleet.manager' GROUP BY lease_id) held
-    ON held.lease_id = l.id;
+    FROM lease_load d WHERE d.lease_id = l.id AND d.weight > 0 AND _is_live(l)
+) held ON true;
 COMMENT ON VIEW replica IS 'The replicas: active, standby, draining, or expired and not yet swept.';
 
 CREATE OR REPLACE VIEW instance AS
-SELECT c.kind, c.key, CASE WHEN c.slot >= 0 THEN c.slot::integer END AS slot, c.token,
-       l.name AS replica, l.id AS replica_id, c.claimed_at,
-       coalesce(t.failures, 0) AS failures, t.last_error, t.last_error_at,
-       l.labels AS replica_labels, NOT EXISTS (SELECT FROM worker w WHERE w.id = c.worker_id) AS removed,
-       (SELECT max(i.at) FROM incident i WHERE i.worker_id = c.worker_id AND i.token = c.token AND i.duration IS NULL) AS stuck_since
-FROM claim c
-JOIN lease l ON l.id = c.lease_id AND _is_live(l)
-LEFT JOIN track_record t ON t.worker_id = c.worker_id AND t.slot = c.slot
-WHERE c.kind <> 'pgfleet.manager';
+SELECT w.kind, w.key, CASE WHEN s.slot >= 0 THEN s.slot::integer END AS slot, s.token,
+       l.name AS replica, l.id AS replica_id, s.claimed_at, s.failures, s.last_error, s.last_error_at,
+       l.labels AS replica_labels, w.removed,
+       (SELECT max(i.at) FROM incident i
+        WHERE i.worker_id = s.worker_id AND i.token = s.token AND i.duration IS NULL) AS stuck_since
+FROM (SELECT id, kind, key, false AS removed FROM worker UNION ALL SELECT id, kind, key, true FROM worker_removal) w
+JOIN slot s ON s.worker_id = w.id
+JOIN lease l ON l.id = s.lease_id AND _is_live(l)
+-- A row that was restored under its old id is in both tables.
+WHERE NOT w.removed OR (SELECT id FROM worker WHERE id = w.id) IS NULL;
 COMMENT ON VIEW instance IS 'The claims of live replicas.';
 
 CREATE OR REPLACE VIEW checkpoint AS
@@ -46,9 +46,24 @@ FROM stored_mail m JOIN worker w ON w.id = m.worker_id
 WHERE m.state IN ('waiting', 'set_aside') AND (m.deadline <= statement_timestamp()) IS NOT TRUE;
 COMMENT ON VIEW mail IS 'The mail that is waiting for an answer, or was set aside.';
 
+-- A held slot's event has its row's name in one table and its time in another. Each side of the join is a union of
+-- bare tables, so that indexes serve a search by name and a page by time alike. An entry of the log joins itself.
 CREATE OR REPLACE VIEW history AS
-SELECT at, event, kind, key, CASE WHEN slot >= 0 THEN slot::integer END AS slot, token, replica, reason
-FROM claim_log WHERE kind <> 'pgfleet.manager';
+SELECT e.at, e.event, w.kind, w.key, CASE WHEN e.slot >= 0 THEN e.slot::integer END AS slot, e.token,
+       coalesce(e.replica, l.name) AS replica, e.reason
+FROM (
+    SELECT 0::bigint AS id, ctid AS entry, at, event, slot, token, replica, reason, NULL::bigint AS lease_id FROM claim_log
+    UNION ALL SELECT 0::bigint, ctid, claimed_at, 'claimed', slot, token, replica, NULL, NULL FROM claim_log
+    UNION ALL SELECT worker_id, '(0,0)', claimed_at, 'claimed', slot, token, NULL, NULL, lease_id FROM slot
+) e
+JOIN (
+    SELECT 0::bigint AS id, ctid AS entry, kind, key, false AS removed FROM claim_log
+    UNION ALL SELECT id, '(0,0)', kind, key, false FROM worker
+    UNION ALL SELECT id, '(0,0)', kind, key, true FROM worker_removal
+) w USING (id, entry)
+LEFT JOIN lease l ON l.id = e.lease_id
+WHERE e.at IS NOT NULL AND (e.id = 0 OR e.lease_id IS NOT NULL)
+  AND (NOT w.removed OR (SELECT id FROM worker WHERE id = w.id) IS NULL);
 COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or expired.';
 
 CREATE OR REPLACE VIEW run AS
@@ -84,108 +99,133 @@ FROM kind_summary s,
      LATERAL (SELECT key FROM worker WHERE id = r.id OFFSET 0) w;
 COMMENT ON VIEW row_activity IS 'The slowest and the costliest rows of each entry of the view activity.';
 
+-- Whether a row with this target should have this slot.
+CREATE OR REPLACE FUNCTION _is_wanted(slot bigint, target integer) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN target IS NULL THEN slot < 0 ELSE slot BETWEEN 0 AND target - 1 END;
+
+-- It serves one row and a million alike. Slot 0 is joined, and settles most rows. The rest is in subqueries, which run
+-- only for the rows and the columns that need them. Each LATERAL with no FROM only names expressions.
 CREATE OR REPLACE VIEW worker_state AS
-SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_reason, w.config,
-       w.configured_at, s.state,
-       CASE WHEN s.state IN ('suspended', 'disabled') THEN w.switched_at
-            WHEN s.state = 'failing' THEN greatest(t.failing_since, w.switched_at)
-            WHEN s.state = 'running' THEN greatest(c.claimed_at, t.last_error_at)
-            ELSE greatest(w.switched_at, c.expired_at, s.joined_at,
-                          -- The sum keeps the planner from walking the whole index on `at`.
-                          (SELECT max(h.at + interval '0') FROM claim_log h WHERE h.kind = w.kind AND h.key = w.key))
+SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_reason, w.config, w.configured_at,
+       judged.state,
+       CASE judged.state
+           WHEN 'suspended' THEN w.switched_at
+           WHEN 'disabled' THEN w.switched_at
+           WHEN 'failing' THEN greatest(w.switched_at, (
+               SELECT min(s.failing_since) FROM slot s
+               WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live) AND _is_wanted(s.slot, w.target)))
+           WHEN 'running' THEN (
+               SELECT max(greatest(s.claimed_at, CASE WHEN _is_wanted(s.slot, w.target) THEN s.last_error_at END)) FROM slot s
+               WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live))
+           ELSE greatest(
+               w.switched_at,
+               CASE WHEN own.has_more_slots
+                    THEN (SELECT max(greatest(s.claimed_at, s.freed_at, CASE WHEN NOT _is_live(l) THEN l.expires_at END))
+                          FROM slot s LEFT JOIN lease l ON l.id = s.lease_id WHERE s.worker_id = w.id)
+                    ELSE greatest(first.claimed_at, first.freed_at,
+                                  (SELECT l.expires_at FROM lease l WHERE l.id = first.lease_id AND NOT _is_live(l))) END,
+               -- A row with no limit keeps no free slot, and falls short whenever a replica joins.
+               CASE WHEN w.target IS NULL THEN (
+                   SELECT max(at) FROM (SELECT at FROM claim_log h WHERE h.kind = w.kind AND h.key = w.key
+                                        UNION ALL SELECT unnest(eligible.active_since)) changes) END)
        END AS since,
-       coalesce(c.holders, '{}') AS holders, greatest(t.failures, mail.is_stranded::integer) AS failures,
-       CASE WHEN mail.is_stranded
+       CASE WHEN own.has_more_slots THEN ARRAY(SELECT l.name FROM slot s JOIN lease l ON l.id = s.lease_id AND _is_live(l)
+                                               WHERE s.worker_id = w.id ORDER BY s.slot)
+            WHEN own.first_is_held THEN ARRAY[leases.names[array_position(leases.live, first.lease_id)]]
+            ELSE '{}' END AS holders,
+       greatest(record.failures, own.has_stranded_mail::integer) AS failures,
+       CASE WHEN own.has_stranded_mail
             THEN 'mail is waiting, and a row with no limit takes none; give it a target, or drop the mail'
-            ELSE t.last_error END AS last_error,
-       CASE WHEN mail.is_stranded THEN w.switched_at ELSE t.last_error_at END AS last_error_at, t.retry_at, t.last_run_at,
-       w.requires, w.weight, s.wait_reason,
-       -- It is all one subquery, so that a reader who does not ask for it pays nothing.
-       (SELECT nullif(CASE WHEN t.failures > 0 OR this.schedule IS NULL THEN (
-                   SELECT min(greatest(r.retry_at, coalesce(
-                              -- A later holder of a healthy row counts from the last run instead.
-                              CASE WHEN r.failures > 0 OR r.next_tick_at = 'infinity'
-                                        OR (SELECT true FROM claim WHERE token = r.token) THEN r.next_tick_at END,
-                              r.last_run_at + _micros(w.poll_rate) * interval '1 microsecond')))
-                   FROM track_record r
-                   WHERE r.worker_id = w.id AND (r.failures > 0 OR this.schedule IS NULL)
-                     AND CASE WHEN w.target IS NULL THEN -r.slot IN (SELECT l.id FROM lease l WHERE _is_live(l))
-                              ELSE r.slot BETWEEN 0 AND w.target - 1 END)
-               -- A time that was worked out for an earlier expression says nothing.
-               ELSE (SELECT to_timestamp(jsonb_path_query_first(k.value, '$.due_at ? (@ >= 0 && @ < 1e11)')::bigint) FROM saved_checkpoint k
-                     WHERE k.worker_id = w.id AND k.slot = 0 AND k.value -> 'schedule' = this.schedule)
-               END, 'infinity')
-        FROM (SELECT _schedule_of(w.config) AS schedule OFFSET 0) this
-        WHERE NOT w.suspended AND w.target IS DISTINCT FROM 0
-          AND (this.schedule IS NOT NULL OR w.poll_rate >= interval '1 minute' OR t.failures > 0)) AS next_run_at,
-       stuck.at AS stuck_since, stuck.stuck_in
+            ELSE record.last_error END AS last_error,
+       CASE WHEN own.has_stranded_mail THEN w.switched_at ELSE record.last_error_at END AS last_error_at,
+       record.retry_at, record.last_run_at, w.requires, w.weight,
+       -- Of the replicas that do not hold the row, the one that comes nearest to taking it gives the reason.
+       CASE WHEN NOT w.suspended AND w.target IS DISTINCT FROM 0 AND cardinality(own.holders) < greatest(wanted.holders, 1)
+       THEN coalesce((
+           SELECT (ARRAY['missing_labels', 'standby', 'no_room', 'pending'])[max(
+                      CASE WHEN NOT l.labels @> w.requires THEN 1
+                           WHEN l.active_since IS NULL THEN 2
+                           WHEN (l.ceilings -> w.kind)::numeric - w.weight < coalesce(
+                               (SELECT d.weight FROM lease_load d WHERE d.lease_id = l.id AND d.kind = w.kind), 0) THEN 3
+                           ELSE 4 END)]
+           FROM lease l
+           WHERE l.id = ANY (leases.serving) AND w.kind = ANY (l.kinds) AND _in_chain(l.scope, w.scope)
+             AND l.id <> ALL (own.holders)), 'no_replica')
+       END AS wait_reason,
+       nullif(CASE WHEN w.suspended OR w.target = 0 THEN NULL
+                   WHEN _schedule_of(w.config) IS NULL
+                       THEN CASE WHEN w.poll_rate >= interval '1 minute' OR record.failures > 0 THEN record.next_tick_at END
+                   WHEN record.failures > 0 THEN record.next_try_at
+                   -- A time that was worked out for an earlier expression says nothing.
+                   ELSE (SELECT to_timestamp(jsonb_path_query_first(k.value, '$.due_at ? (@ >= 0 && @ < 1e11)')::bigint)
+                         FROM saved_checkpoint k
+                         WHERE k.worker_id = w.id AND k.slot = 0 AND k.value -> 'schedule' = _schedule_of(w.config))
+              END, 'infinity') AS next_run_at,
+       CASE WHEN EXISTS (SELECT FROM incident i WHERE i.worker_id = w.id AND i.duration IS NULL)
+            THEN (stuck.job).at END AS stuck_since,
+       (stuck.job).stuck_in
 FROM worker w
+LEFT JOIN slot first ON first.worker_id = w.id AND first.slot = 0
+-- The live replicas. Those that serve are not draining.
+CROSS JOIN (
+    SELECT coalesce(array_agg(id), '{}') AS live, array_agg(name) AS names,
+           array_agg(id) FILTER (WHERE NOT _is_draining(l)) AS serving,
+           ARRAY(SELECT DISTINCT unnest(kinds) FROM lease l WHERE _is_live(l)) AS kinds,
+           ARRAY(SELECT DISTINCT unnest(kinds) FROM lease l
+                 WHERE _is_live(l) AND NOT _is_draining(l) AND scope = '') AS kinds_in_every_scope
+    FROM lease l WHERE _is_live(l)
+) leases
+-- The track record of the slots that the row should have.
 LEFT JOIN LATERAL (
-    SELECT i.at, i.stuck_in FROM incident i
-    WHERE i.worker_id = w.id AND i.duration IS NULL
-      AND (SELECT _is_live(l) FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.token = i.token)
-    ORDER BY i.at LIMIT 1
-) stuck ON true,
-LATERAL (
-    SELECT array_agg(l.name ORDER BY c.slot) FILTER (WHERE _is_live(l) AND c.worker_id = w.id) AS holders,
-           array_agg(c.slot) FILTER (WHERE _is_live(l) AND c.worker_id = w.id) AS held_slots,
-           -- Only for a row that can have a holder and still lack one, since most rows cannot.
-           array_agg(l.id) FILTER (WHERE w.target IS DISTINCT FROM 1 AND c.worker_id = w.id) AS holder_ids,
-           max(c.claimed_at) FILTER (WHERE _is_live(l)) AS claimed_at,
-           max(l.expires_at) FILTER (WHERE NOT _is_live(l)) AS expired_at
-    FROM claim c JOIN lease l ON l.id = c.lease_id WHERE c.kind = w.kind AND c.key = w.key
-) c,
-LATERAL (
     SELECT max(failures) AS failures, max(last_error_at) AS last_error_at,
-           -- A slot with no holder cannot recover, and its old error would hide why it has none.
-           bool_or(failures > 0 AND slot = ANY (c.held_slots)) AS is_failing,
-           min(failing_since) FILTER (WHERE slot = ANY (c.held_slots)) AS failing_since,
            (array_agg(last_error ORDER BY failures > 0 DESC, last_error_at DESC NULLS LAST))[1] AS last_error,
-           max(retry_at) AS retry_at, max(last_run_at) AS last_run_at
-    FROM track_record t
-    WHERE t.worker_id = w.id
-      AND CASE WHEN w.target IS NULL THEN -t.slot IN (SELECT l.id FROM lease l WHERE _is_live(l))
-               ELSE t.slot BETWEEN 0 AND w.target - 1 END
-) t,
-LATERAL (SELECT w.target IS NULL AND EXISTS (
-    SELECT FROM stored_mail m WHERE m.worker_id = w.id AND m.state = 'waiting' AND m.deadline IS NULL OFFSET 0) AS is_stranded) mail,
+           max(retry_at) AS retry_at, max(last_run_at) AS last_run_at,
+           min(next.at) AS next_tick_at, min(next.at) FILTER (WHERE failures > 0) AS next_try_at
+    FROM slot s,
+    -- A later holder of a healthy row counts from the last run instead.
+    LATERAL (SELECT greatest(s.retry_at, coalesce(
+        CASE WHEN s.failures > 0 OR s.next_tick_at = 'infinity' OR s.lease_id IS NOT NULL AND s.report > 0 THEN s.next_tick_at END,
+        s.last_run_at + _micros(w.poll_rate) * interval '1 microsecond')) AS at) next
+    WHERE s.worker_id = w.id AND _is_wanted(s.slot, w.target) AND (s.slot >= 0 OR s.lease_id = ANY (leases.live))
+) record ON true,
 LATERAL (
-    -- At the top of the view, this WITH would make a query with a LIMIT work out every row.
-    WITH serving AS MATERIALIZED (
-        -- A replica that stands by has no claim on its manager row.
-        SELECT l.id, l.scope, l.kinds, l.labels,
-               (SELECT max(c.claimed_at) FROM claim c
-                WHERE c.kind = 'pgfleet.manager' AND c.key = l.scope AND c.lease_id = l.id) AS active_since,
-               -- How much more weight it may claim, for each kind in which it has a ceiling.
-               (SELECT jsonb_object_agg(most.key, most.value::numeric - coalesce(d.weight, 0))
-                FROM jsonb_each(l.ceilings) most LEFT JOIN lease_load d ON d.lease_id = l.id AND d.kind = most.key) AS room
-        FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
-    ), eligible AS NOT MATERIALIZED (
-        SELECT * FROM serving r WHERE _is_eligible(r.kinds, r.scope, r.labels, w.kind, w.scope, w.requires)
-    )
+    SELECT first.lease_id = ANY (leases.live) AS first_is_held,
+           EXISTS (SELECT FROM slot s WHERE s.worker_id = w.id AND s.slot <> 0) AS has_more_slots,
+           ARRAY(SELECT s.lease_id FROM slot s WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live)) AS holders,
+           w.target IS NULL AND (SELECT true FROM stored_mail m
+                                 WHERE m.worker_id = w.id AND m.state = 'waiting' AND m.deadline IS NULL
+                                 LIMIT 1) IS NOT NULL AS has_stranded_mail
+) own,
+-- For each replica that may run the row, since when it is active, or NULL if it stands by.
+LATERAL (
+    SELECT ARRAY(SELECT l.active_since FROM lease l WHERE l.id = ANY (leases.serving)
+                   AND _is_eligible(l.kinds, l.scope, l.labels, w.kind, w.scope, w.requires)) AS active_since
+) eligible,
+LATERAL (SELECT coalesce(w.target, cardinality(array_remove(eligible.active_since, NULL))) AS holders) wanted,
+-- The state. The third and fourth cases only save work.
+LATERAL (
     SELECT CASE
         WHEN w.suspended THEN 'suspended'
         WHEN w.target = 0 THEN 'disabled'
-        WHEN c.holders IS NULL THEN CASE WHEN EXISTS (SELECT FROM eligible) THEN 'short' ELSE 'unserved' END
-        WHEN t.is_failing OR mail.is_stranded THEN 'failing'
-        WHEN cardinality(c.holders) < coalesce(w.target, (SELECT count(active_since) FROM eligible)) THEN 'short'
-        ELSE 'running' END AS state,
-        -- A row with no limit falls short whenever a replica joins.
-        (SELECT max(active_since) FROM eligible WHERE w.target IS NULL) AS joined_at,
-        CASE WHEN w.suspended OR w.target = 0 THEN NULL
-             WHEN cardinality(c.holders) >= coalesce(w.target, (SELECT count(active_since) FROM eligible)) THEN NULL
+        WHEN w.target = 1 AND own.first_is_held THEN CASE WHEN first.failures > 0 THEN 'failing' ELSE 'running' END
+        WHEN w.kind <> ALL (leases.kinds) THEN 'unserved'
         ELSE coalesce(
-            -- Of the replicas that do not hold the row, the one that comes nearest to taking it gives the reason.
-            (SELECT (ARRAY['missing_labels', 'standby', 'no_room', 'pending'])[max(
-                        CASE WHEN NOT r.labels @> w.requires THEN 1
-                             WHEN r.active_since IS NULL THEN 2
-                             WHEN (r.room -> w.kind)::numeric < w.weight THEN 3
-                             ELSE 4 END)]
-             FROM serving r
-             WHERE w.kind = ANY (r.kinds) AND _in_chain(r.scope, w.scope) AND array_position(c.holder_ids, r.id) IS NULL),
-            'no_replica')
-        END AS wait_reason
-    OFFSET 0
-) s
+            CASE WHEN own.first_is_held OR own.has_more_slots THEN (
+                -- A slot with no holder cannot recover, and its old error would hide why it has none.
+                SELECT CASE WHEN own.has_stranded_mail OR bool_or(s.failures > 0 AND _is_wanted(s.slot, w.target)) THEN 'failing'
+                            WHEN count(*) < wanted.holders THEN 'short'
+                            ELSE 'running' END
+                FROM slot s WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live) HAVING count(*) > 0) END,
+            CASE WHEN w.kind = ANY (leases.kinds_in_every_scope) AND w.requires = '{}' OR eligible.active_since <> '{}'
+                 THEN 'short' ELSE 'unserved' END)
+        END AS state
+) judged,
+-- The job that has been stuck for longest.
+LATERAL (
+    SELECT (SELECT i FROM incident i
+            WHERE i.worker_id = w.id AND i.duration IS NULL
+              AND (SELECT s.lease_id FROM slot s WHERE s.token = i.token) = ANY (leases.live)
+            ORDER BY i.at LIMIT 1) AS job
+) stuck
 WHERE w.kind <> 'pgfleet.manager';
 COMMENT ON VIEW worker_state IS 'Each row with its state: running, short, failing, suspended, disabled or unserved.';

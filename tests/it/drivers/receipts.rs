@@ -171,7 +171,7 @@ async fn a_receipt_is_refused_once_its_table_was_rewritten_or_its_claim_is_lost(
     let other = db.client().await;
     let lost = puppet.tick(async |batch| {
         apply(&sql, &batch.receipt, &batch.ids).await?;
-        other.batch_execute("DELETE FROM pgfleet.claim WHERE kind = 'job'").await?;
+        other.batch_execute("DELETE FROM pgfleet.slot WHERE kind = 'job'").await?;
         Err(sqlstate(sql.batch_execute("COMMIT").await).into())
     });
     assert_eq!(lost.await.unwrap_err(), "PF001");

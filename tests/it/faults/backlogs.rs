@@ -94,7 +94,7 @@ async fn a_report_that_hangs_holds_up_no_claim_and_no_release() {
     let a = failing.start().await.unwrap();
     let hang = "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS
                 $$ BEGIN PERFORM pg_sleep(3600); RETURN NULL; END $$;
-                CREATE TRIGGER hang BEFORE INSERT ON pgfleet.track_record EXECUTE FUNCTION hang()";
+                CREATE TRIGGER hang BEFORE INSERT ON pgfleet.incident EXECUTE FUNCTION hang()";
     sql.batch_execute(hang).await.unwrap();
     a.send(job("x")).await.unwrap();
     let hanging =
@@ -111,7 +111,7 @@ async fn a_report_that_hangs_holds_up_no_claim_and_no_release() {
 async fn a_reconcile_that_is_far_behind_lists_afresh_instead_of_reading_the_backlog() {
     let db = TestDb::new().await;
     let (sql, (a, _)) = (db.client().await, Holder::of_x(db.url()).await);
-    let look = "SELECT mark, missed FROM pgfleet.lease, pgfleet._listing(id, $1, false, false, 86400000000, false)";
+    let look = "SELECT mark, missed FROM pgfleet.lease, pgfleet._listing(id, $1, false, 86400000000, false)";
     let mark: String = sql.query_one(look, &[&None::<&str>]).await.unwrap().get(0);
     assert!(!sql.query_one(look, &[&mark]).await.unwrap().get::<_, bool>(1));
 
@@ -131,12 +131,14 @@ async fn a_dead_replicas_claims_are_freed_in_batches_and_rows_of_other_kinds_are
     let died = "
         INSERT INTO pgfleet.worker (kind, key) SELECT 'big', n FROM generate_series(1, 55000) n;
         INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'x');
-        SELECT pgfleet._claim_picks(new_id, 0, NULL, ids, picks, '{25000, 1}')
+        SELECT pgfleet._claim_picks(new_id, 0, NULL, ids, ids, ids, picks, '{25000, 1}')
         FROM pgfleet._join('dead', '', '{big, job}', '{}', 300000000, NULL, '', '{}', 1, '{}', 3),
              (SELECT array_agg(id) AS ids, array_agg(1 + (kind = 'job')::integer) AS picks FROM pgfleet.worker) declared;
         UPDATE pgfleet.lease SET expires_at = '2000-01-01'";
     sql.batch_execute(died).await.unwrap();
-    let claims = async || value::<i64>(&sql, "SELECT count(*) FROM pgfleet.claim").await;
+    let claims = async || {
+        value::<i64>(&sql, "SELECT count(*) FROM pgfleet.slot WHERE lease_id IS NOT NULL").await
+    };
     assert_eq!(claims().await, 25_001);
     sql.batch_execute("SELECT pgfleet._sweep()").await.unwrap();
     assert_eq!(claims().await, 15_001);

@@ -190,7 +190,7 @@ async fn a_claim_whose_reply_is_lost_still_runs() {
     let db = TestDb::new().await;
     let (sql, proxy) = (ledger(&db).await, Proxy::start(db.port()));
     let (mut a, _) = Holder::of_x(&db.url_via(proxy.port())).await;
-    for (n, statement) in (1..).zip(["._claim_picks(", "._claims_page("]) {
+    for (n, statement) in (1..).zip(["._claim_picks(", "._read_claims("]) {
         let trap = proxy.lose_reply(statement, Loss::Cut);
         let tick = a.run(statement.trim_matches(['.', '('])).await;
         assert!(trap.sprung(), "{statement}");

@@ -142,7 +142,7 @@ async fn abandoned(db: &TestDb) -> Client {
         SET search_path = pgfleet;
         INSERT INTO worker (kind, key) VALUES ('k', 'x'), ('k', 'y');
         SELECT _join('a', '', '{k}', '{}', 300000000, NULL, '', '{}', 1, '{}', 3);
-        INSERT INTO claim (worker_id, lease_id, slot, kind, key) SELECT w.id, l.id, 0, kind, key FROM worker w, lease l;
+        INSERT INTO slot (worker_id, lease_id, slot, kind, token) SELECT w.id, l.id, 0, kind, w.id FROM worker w, lease l;
         SELECT _renew_on_session(id, 1, 1000000) FROM lease";
     holder.batch_execute(set_up).await.unwrap();
     drop(holder);
@@ -166,7 +166,8 @@ async fn a_last_look_yields_to_a_new_session_that_is_being_recorded() {
 async fn a_lease_that_a_witness_ends_keeps_its_expiry_and_its_reason_for_later_sweeps() {
     let db = TestDb::new().await;
     let (sql, writer) = (abandoned(&db).await, db.client().await);
-    let lock = "BEGIN; SELECT FROM pgfleet.claim WHERE key = 'x' FOR KEY SHARE";
+    let lock =
+        "BEGIN; SELECT FROM pgfleet.slot WHERE worker_id = pgfleet._row_id('k', 'x') FOR KEY SHARE";
     writer.batch_execute(lock).await.unwrap();
     let expiry = "SELECT expires_at::text FROM pgfleet.replica";
     let before: String = value(&sql, expiry).await;

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod escapes;
+mod isolation;
 mod late_commits;
 mod races;
 mod sql;

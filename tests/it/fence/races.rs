@@ -4,7 +4,9 @@ use pgfleet::{BoxError, Declare, Remove, Resume, Suspend, Tick, TransactionError
 
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, replica, value};
-use crate::support::holder::{Holder, entries, job, ledger, until, until_blocked, write, writing};
+use crate::support::holder::{
+    Holder, entries, job, ledger, report_failures, until, until_blocked, write, writing,
+};
 
 /// Stretches the time between the fence and the commit, and notes when it ended. Triggers fire in
 /// the order of their events, so this one comes after the SQL fence's.
@@ -18,17 +20,23 @@ const SLOW_COMMITS: &str = "
     CREATE CONSTRAINT TRIGGER linger AFTER INSERT ON ledger INITIALLY DEFERRED
         FOR EACH ROW EXECUTE FUNCTION linger()";
 
-/// Commits again and again, heedless of the signal to stop, until the fence refuses.
+/// Commits again and again, heedless of the signal to stop, until the fence refuses. It takes
+/// turns between the two fences and the isolation levels.
 async fn hammer(tick: Tick) -> Result<(), BoxError> {
     let token = tick.token();
+    let mut turn = token as usize;
     loop {
-        if token % 2 == 0 {
+        turn += 1;
+        let level = ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"][turn % 3];
+        let isolate = format!("SET TRANSACTION ISOLATION LEVEL {level}");
+        if turn.is_multiple_of(2) {
             let tx = tick.transaction().await?;
+            tx.batch_execute(&isolate).await?;
             write(&tx, &tick, 0).await?;
             tx.commit().await?;
         } else {
             let fenced = format!(
-                "SELECT pgfleet.fence({token}); INSERT INTO ledger VALUES ('{}', 0, {token})",
+                "{isolate}; SELECT pgfleet.fence({token}); INSERT INTO ledger VALUES ('{}', 0, {token})",
                 tick.key()
             );
             tick.connection().await?.batch_execute(&fenced).await?;
@@ -55,6 +63,13 @@ async fn no_commit_comes_after_the_next_claim() {
     let a = a.start().await.unwrap();
     a.send(Declare::many((0..ROWS).map(|key| job(&key.to_string())))).await.unwrap();
 
+    let reporter = db.client().await;
+    let reporting = tokio::spawn(async move {
+        loop {
+            report_failures(&reporter, "%", 0).await;
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    });
     let mut newest = 0;
     for _ in 0..6 {
         let all_commit =
@@ -65,6 +80,8 @@ async fn no_commit_comes_after_the_next_claim() {
         a.send(pgfleet::Reconcile).await.unwrap();
         a.send(Resume::kind("job")).await.unwrap();
     }
+    assert!(!reporting.is_finished());
+    reporting.abort();
     a.shutdown().await.unwrap();
 
     let late = "SELECT count(*) FROM committed c JOIN pgfleet.history h USING (key)

@@ -113,7 +113,7 @@ async fn a_commit_whose_reply_is_lost_has_an_unknown_outcome_at_every_level() {
         let tx = tick.transaction_with(level).await.unwrap();
         write(&tx, &tick, n).await.unwrap();
         tx.save_checkpoint(&n).await.unwrap();
-        proxy.lose_reply("._hold(", Loss::Cut);
+        proxy.lose_reply("._check_fence(", Loss::Cut);
         let outcome = tx.commit().await;
         assert!(matches!(outcome, Err(TransactionError::OutcomeUnknown(_))), "{outcome:?}");
         // It goes either way: the clean-up may end the backend before it has committed.
@@ -324,7 +324,7 @@ async fn a_pass_sends_row_messages_while_its_claim_stands() {
         if commits { tx.commit().await.unwrap() } else { tx.rollback().await }
     }
 
-    sql.batch_execute("DELETE FROM pgfleet.claim WHERE kind = 'job'").await.unwrap();
+    sql.batch_execute("DELETE FROM pgfleet.slot WHERE kind = 'job'").await.unwrap();
     assert_eq!(tick.send(Declare::new("sync", "late")).await, Err(Error::ClaimLost));
     let keys = "SELECT array_agg(key ORDER BY key) FROM pgfleet.worker WHERE kind = 'sync'";
     assert_eq!(value::<Vec<String>>(&sql, keys).await, ["alone", "committed"]);

@@ -6,6 +6,7 @@ mod ceilings;
 mod labels;
 mod limits;
 mod locate;
+mod many_kinds;
 mod moves;
 mod sickness;
 

@@ -84,7 +84,7 @@ async fn check_can_overlook_a_row_that_obeys_retry_after_and_no_other() {
     assert!(json(url, "workers --key failing").await[0]["next_run_at"].is_string());
 
     // Its next try is still an hour away, but it is no longer the error that holds it back.
-    let long_past = "UPDATE pgfleet.track_record SET retry_at = now() - interval '6 minutes' WHERE retry_at IS NOT NULL";
+    let long_past = "UPDATE pgfleet.slot SET retry_at = now() - interval '6 minutes' WHERE retry_at IS NOT NULL";
     sql.batch_execute(long_past).await.unwrap();
     assert!(run(url, "check --allow-retry-after").await.out.contains("2 of 2 rows"));
 }

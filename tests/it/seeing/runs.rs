@@ -25,9 +25,18 @@ fn entry(number: u64, outcome: &str, count: u64) -> Value {
 }
 
 async fn report(sql: &Client, sequence: u64, runs: impl IntoIterator<Item = Value>) {
-    let token: i64 = value(sql, "SELECT token FROM pgfleet.claim WHERE key = 'x'").await;
-    let reports = json!([{ "token": token, "sequence": sequence, "runs": Value::from_iter(runs) }]);
-    sql.execute("SELECT pgfleet._store_runs($1)", &[&reports]).await.unwrap();
+    let token: i64 = value(sql, "SELECT token FROM pgfleet.instance WHERE key = 'x'").await;
+    let (successes, mut incidents): (Vec<_>, Vec<_>) =
+        runs.into_iter().partition(|run| run["outcome"] == "succeeded");
+    for incident in &mut incidents {
+        (incident["token"], incident["sequence"]) = (token.into(), sequence.into());
+    }
+    let report = "
+        SELECT pgfleet._report(ARRAY[$1::bigint], '{}', '{}', '{}', '{}', '{}', '{}', '{}', '{}', array_agg(1), array_agg(turn::integer),
+                               array_agg(number), array_agg(ago), array_agg(micros), '{}', '{}', $3)
+        FROM ROWS FROM (jsonb_to_recordset($2) AS (number bigint, ago bigint, micros bigint))
+            WITH ORDINALITY AS run (number, ago, micros, turn)";
+    sql.execute(report, &[&token, &json!(successes), &json!(incidents)]).await.unwrap();
 }
 
 async fn kept(sql: &Client, outcome: &str) -> Vec<i32> {
@@ -73,7 +82,7 @@ async fn the_sweep_takes_old_timings_old_incidents_and_all_of_a_removed_row() {
     let (held, sql) = (hold(&db).await, db.client().await);
     report(&sql, 1, [entry(1, "failed", 1), entry(2, "failed", 1), entry(3, "succeeded", 1)]).await;
     let age = "UPDATE pgfleet.incident SET at = now() - interval '31 days' WHERE number = 1";
-    sql.batch_execute(&format!("{age}; {SUMMARIES}; SELECT pgfleet._sweep_runs(1000)"))
+    sql.batch_execute(&format!("{age}; {SUMMARIES}; SELECT pgfleet._sweep_records(1000)"))
         .await
         .unwrap();
     assert_eq!(kept(&sql, "failed").await, [2]);

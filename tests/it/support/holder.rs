@@ -160,3 +160,12 @@ pub async fn history(sql: &Client) -> String {
         "SELECT string_agg(replica || ' ' || event, ', ' ORDER BY at) FROM pgfleet.history";
     value(sql, events).await
 }
+
+/// Stores a report of so many failures under each claim on the rows whose keys are LIKE `key`.
+pub async fn report_failures(sql: &Client, key: &str, failures: i64) {
+    let report = "
+        SELECT pgfleet._report(ARRAY[token], ARRAY[pgfleet._clock_micros()], ARRAY[$2::bigint], '{false}', '{disk full}',
+                               '{}', '{}', '{}', '{}', '{}', '{}', '{}', '{}', '{}', '{}', '{}', '[]')
+        FROM pgfleet.instance WHERE key LIKE $1";
+    sql.execute(report, &[&key, &failures]).await.unwrap();
+}

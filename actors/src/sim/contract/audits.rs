@@ -1,9 +1,9 @@
-//! The counts, versions and checksums with which a replica checks what it knows.
+//! The counts and audits with which a replica checks what it knows.
 
 use super::{Backend, Client, HOUR, KIND, clients};
 use crate::messages::{Declare, Remove, SetPollRate, Tell, Wake};
 use crate::model::RowId;
-use crate::store::{ClaimsChecksum, FreedCount, Request};
+use crate::store::{FreedCount, Request};
 
 async fn count(client: &mut Client) -> FreedCount {
     let request = Request { count_freed: true, ..client.request() };
@@ -34,7 +34,7 @@ pub async fn versions_are_of_the_eligible_rows_and_change_with_them(backend: &im
     let (first, _) = (client.declare("a", 1).await, client.declare("b", 1).await);
     client.apply(Declare::new("unknown", "a")).await;
     client.put("c", |row| row.requires([("gpu", "yes")])).await;
-    let versions = async |after| client.store.versions(client.lease, after).await.unwrap();
+    let versions = async |after| client.store.audit(client.lease, after).await.unwrap();
     let listed = async |key| {
         let row = client.row(key).await;
         (row.id, row.version)
@@ -52,34 +52,28 @@ pub async fn versions_are_of_the_eligible_rows_and_change_with_them(backend: &im
     assert_eq!(versions(first).await.rows.len(), 1);
 }
 
-/// The claim on the manager row is not among them.
-pub async fn a_checksum_covers_the_claims_of_one_lease_and_what_waits_for_them(
+/// Even a claim on a row that is gone.
+pub async fn an_audit_covers_the_claims_of_one_lease_and_what_waits_for_them(
     backend: &impl Backend,
 ) {
     let [one, other] = clients(backend).await;
-    let checksum =
-        async |client: &Client| client.store.claims_checksum(client.lease).await.unwrap();
-    assert_eq!(checksum(&one).await, ClaimsChecksum::default());
-    let mut tokens = Vec::new();
+    let audit = async |client: &Client| {
+        let page = client.store.audit(client.lease, RowId(i64::MIN)).await.unwrap();
+        (page.claims, page.has_requests)
+    };
+    assert_eq!(audit(&one).await, (vec![], false));
+    let mut claims = Vec::new();
     for key in ["a", "b"] {
-        tokens.push(one.claim(one.declare(key, 1).await).await.token);
+        let claim = one.claim(one.declare(key, 1).await).await;
+        claims.push((claim.row, claim.token));
     }
     other.claim(other.declare("c", 1).await).await;
     other.apply(Wake::new(KIND, "c")).await;
-    assert_eq!(checksum(&one).await, tokens.into_iter().collect());
-    assert!(checksum(&other).await.has_requests);
+    other.apply(Remove::new(KIND, "b")).await;
+    assert_eq!(audit(&one).await, (claims, false));
+    assert!(audit(&other).await.1);
     other.apply(Tell::new(KIND, "a", 1)).await;
-    assert!(checksum(&one).await.has_requests);
-}
-
-/// Otherwise a row that it was declined would pass for a filled one.
-pub async fn a_look_up_says_whether_the_lease_may_claim(backend: &impl Backend) {
-    let [holder, other] = clients(backend).await;
-    let row = holder.declare("a", 1).await;
-    holder.claim(row).await;
-    assert!(other.find_free(&[row]).await.may_claim);
-    other.store.drain(other.lease).await.unwrap();
-    assert!(!other.find_free(&[row]).await.may_claim);
+    assert!(audit(&one).await.1);
 }
 
 /// Only a filled row is sure to be named when it is freed.
@@ -89,7 +83,9 @@ pub async fn a_look_up_tells_a_blocked_row_from_a_filled_one(backend: &impl Back
     holder.take(&[filled, earlier], 2).await;
     holder.apply(Remove::new(KIND, "b")).await;
     let (blocked, free) = (holder.declare("b", 1).await, holder.declare("c", 1).await);
-    let found = other.find_free(&[filled, blocked, free]).await;
-    assert_eq!((found.blocked, found.vacancies.len()), (vec![blocked], 1));
-    assert_eq!(other.find_free(&[blocked]).await.blocked, [blocked]);
+    let rows = [filled, blocked, free];
+    let slots = other.slots(&rows).await;
+    assert_eq!(rows.map(|row| slots.is_blocked(row)), [false, true, false]);
+    assert_eq!(other.find_free(&rows).await.len(), 1);
+    assert_eq!(other.take(&rows, 3).await, [free]);
 }

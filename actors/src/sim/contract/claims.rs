@@ -5,6 +5,7 @@ use futures_util::future::join_all;
 use super::{Backend, Client, KIND, clients, sorted};
 use crate::messages::{Declare, Remove, SetTarget, Suspend};
 use crate::model::Target;
+use crate::planner::vacancy::next_for_first_slot;
 use crate::store::{Attempt, Claim, Pick};
 
 /// A lease takes at most one slot of a row.
@@ -28,7 +29,7 @@ pub async fn the_holder_of_the_highest_slot_is_told_of_a_free_slot_0(backend: &i
     let (first, _, third) = (a.claim(row).await, b.claim(row).await, c.claim(row).await);
     let told = async || {
         let ask = [&a, &b, &c].map(async |client| {
-            client.store.without_first_slot(client.lease, &[row]).await.unwrap() == [row]
+            next_for_first_slot(client.slots(&[row]).await.taken(row)) == Some(client.lease)
         });
         join_all(ask).await
     };
@@ -67,7 +68,7 @@ pub async fn rows_that_should_not_run_are_declined(backend: &impl Backend) {
     }
     client.apply(Remove::new(KIND, "removed")).await;
     client.apply(Suspend::new(KIND, "suspended")).await;
-    assert_eq!(client.find_free(&rows).await.vacancies, []);
+    assert_eq!(client.find_free(&rows).await, []);
     assert_eq!(client.take(&rows, 3).await, []);
 }
 
@@ -167,9 +168,8 @@ pub async fn a_resync_reads_the_claims_and_voids_earlier_attempts(backend: &impl
     let known = client.store.resync(client.lease, 2, Some(claims[0].token)).await.unwrap();
     assert!(claims[0].details.is_some() && known.iter().all(|claim| claim.details.is_none()));
     for (epoch, count) in [(1, 0), (2, 1)] {
-        let free = client.store.find_free(client.lease, epoch, &rows).await.unwrap();
         let claims = client.send(Attempt { epoch, ..client.attempt(&rows, 4) }).await;
-        assert_eq!((free.vacancies.len(), claims.len()), (count, count));
+        assert_eq!(claims.len(), count);
     }
 }
 
@@ -189,7 +189,7 @@ pub async fn a_row_that_is_taken_during_an_attempt_gives_way_to_the_next(backend
     let clients: [_; 2] = clients(backend).await;
     let rows = [clients[0].declare("a", 1).await, clients[0].declare("b", 1).await];
     for client in &clients {
-        assert_eq!(client.find_free(&rows).await.vacancies.len(), 2);
+        assert_eq!(client.find_free(&rows).await.len(), 2);
     }
     for (client, row) in clients.iter().zip(rows) {
         assert_eq!(client.take(&rows, 1).await, [row]);
@@ -200,7 +200,7 @@ pub async fn a_row_that_is_taken_during_an_attempt_gives_way_to_the_next(backend
 pub async fn a_row_that_is_suspended_during_an_attempt_is_not_claimed(backend: &impl Backend) {
     let client = Client::new(backend).await;
     let rows = [client.declare("a", 1).await, client.declare("b", 1).await];
-    assert_eq!(client.find_free(&rows).await.vacancies.len(), 2);
+    assert_eq!(client.find_free(&rows).await.len(), 2);
     client.apply(Suspend::new(KIND, "a")).await;
     assert_eq!(client.take(&rows, 2).await, [rows[1]]);
 }
@@ -209,7 +209,7 @@ pub async fn a_row_that_is_suspended_during_an_attempt_is_not_claimed(backend: &
 pub async fn a_lease_that_ends_during_an_attempt_gets_nothing(backend: &impl Backend) {
     let [client, peer] = clients(backend).await;
     let row = client.declare("a", 1).await;
-    assert_eq!(client.find_free(&[row]).await.vacancies.len(), 1);
+    assert_eq!(client.find_free(&[row]).await.len(), 1);
     client.store.leave(client.lease).await.unwrap();
     assert_eq!(client.take(&[row], 1).await, []);
     peer.claim(row).await;

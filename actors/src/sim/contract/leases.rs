@@ -102,30 +102,27 @@ pub async fn leaving_frees_everything_at_once(backend: &impl Backend) {
     assert_eq!(peer.member_leases().await, [peer.lease]);
 }
 
-/// A new target makes every slotless claim surplus, and the last to give one up gets the slot.
+/// Those that have been active longest keep their places.
 pub async fn the_manager_row_has_no_limit_until_it_gets_a_target(backend: &impl Backend) {
     let (first, second) = (Client::new(backend).await, Client::new(backend).await);
     assert_eq!(first.claim_manager().await, Standing::Managing);
     assert_eq!(first.member_leases().await, [first.lease, second.lease]);
     first.apply(SetTarget::new(MANAGER_KIND, "", 1)).await;
-    assert_eq!(first.look().await.standing, Standing::Unclaimed);
-    assert_eq!(first.claim_manager().await, Standing::Unclaimed);
+    assert_eq!(first.look().await.standing, Standing::Managing);
+    assert_eq!(second.look().await.standing, Standing::Unclaimed);
+    assert_eq!(second.claim_manager().await, Standing::Unclaimed);
+    assert_eq!(second.member_leases().await, [first.lease]);
+    first.store.drain(first.lease).await.unwrap();
     assert_eq!(second.claim_manager().await, Standing::Managing);
-    assert_eq!(first.claim_manager().await, Standing::Unclaimed);
-    assert_eq!(second.member_leases().await, [second.lease]);
-    second.store.drain(second.lease).await.unwrap();
-    assert_eq!(first.claim_manager().await, Standing::Managing);
 }
 
-/// The first to notice frees every claim on its earlier life, so that those block nobody.
+/// The first to notice makes it again, and the others keep their places.
 pub async fn a_removed_manager_row_comes_back(backend: &impl Backend) {
     let (first, second) = (Client::new(backend).await, Client::new(backend).await);
     assert_eq!(first.apply(Remove::new(MANAGER_KIND, "")).await, 1);
     assert_eq!(first.look().await.standing, Standing::Unclaimed);
     assert_eq!(first.claim_manager().await, Standing::Managing);
-    assert_eq!(first.member_leases().await, [first.lease]);
-    assert_eq!(second.look().await.standing, Standing::Unclaimed);
-    assert_eq!(second.claim_manager().await, Standing::Managing);
+    assert_eq!(second.look().await.standing, Standing::Managing);
     assert_eq!(first.member_leases().await, [first.lease, second.lease]);
 }
 
@@ -139,7 +136,7 @@ pub async fn a_suspended_manager_row_has_no_managers(backend: &impl Backend) {
     assert_eq!(client.claim_manager().await, Standing::Managing);
 }
 
-/// The members are those of every scope. A lease without a manager claim is none.
+/// The members are those of every scope. A standby is none.
 pub async fn each_scope_has_its_own_manager_row(backend: &impl Backend) {
     let root = Client::new(backend).await;
     root.apply(Declare::new(MANAGER_KIND, "eu").target(1)).await;

@@ -130,7 +130,7 @@ pub async fn a_claim_of_one_row_is_named_and_notifies_nobody(backend: &impl Back
     holder.claim(row).await;
     assert!(listener.is_silent().await);
     let listing = watcher.list().await;
-    assert!(listing.claimed == [row] && listing.members.is_some(), "{listing:?}");
+    assert!(listing.claimed == [row] && listing.loads.len() == 1, "{listing:?}");
 }
 
 /// A member joins, claims, releases and drains.
@@ -142,18 +142,24 @@ pub async fn members_are_listed_when_they_or_their_claims_change(backend: &impl 
     assert!(watcher.store.reconcile(&asked).await.unwrap().members.is_some());
 
     let peer = Client::new(backend).await;
-    let mut seen =
-        async || watcher.list().await.members.expect("the members changed").pop().unwrap();
-    let joined = seen().await;
+    let joined = watcher.list().await.members.expect("the members changed").pop().unwrap();
     assert_eq!((joined.lease, joined.renewals, joined.changes()), (peer.lease, 0, 0));
     assert_eq!((joined.kinds, joined.pinned), (candidate("").kinds, vec![OTHER.to_owned()]));
 
+    peer.apply(Declare::new(OTHER, "other")).await;
+    peer.claim(peer.row("other").await.id).await;
+    watcher.list().await;
+    let mut slots = async || {
+        let Listing { members, loads, .. } = watcher.list().await;
+        assert_eq!(members, None);
+        Vec::from_iter(loads.into_iter().map(|one| (one.lease_id, one.kind, one.load.slots)))
+    };
     let claim = peer.claim(row).await;
-    assert_eq!(seen().await.load(KIND).slots, 1);
+    assert_eq!(slots().await, [(peer.lease, KIND.into(), 1)], "only the kind that changed");
     peer.release(&claim).await;
-    assert_eq!(seen().await.load(KIND).slots, 0);
+    assert_eq!(slots().await, [(peer.lease, KIND.into(), 0)]);
     peer.store.drain(peer.lease).await.unwrap();
-    assert_ne!(seen().await.lease, peer.lease);
+    assert_eq!(watcher.list().await.members.map(|members| members.len()), Some(1));
 }
 
 /// Whatever a reconcile could find.
@@ -208,6 +214,6 @@ pub async fn a_claim_on_a_row_with_no_limit_has_weight_and_no_slot(backend: &imp
     let row = client.declare("a", Target::NoLimit).await;
     client.list().await;
     client.claim(row).await;
-    let load = client.list().await.members.expect("a load changed")[0].load(KIND);
+    let load = client.list().await.loads[0].load;
     assert_eq!((load.weight, load.slots), (1, 0));
 }

@@ -3,7 +3,8 @@
 use super::{Backend, Client, KIND, OTHER, candidate, clients, labels};
 use crate::messages::Declare;
 use crate::model::Target;
-use crate::store::{Candidate, HealthNote, Load, Member, Vacancy};
+use crate::planner::vacancy::Vacancy;
+use crate::store::{Candidate, HealthNote, KindLoad, Load, Member};
 
 /// Each lease is told of the others' scopes, labels, sizes and ceilings.
 pub async fn a_member_is_listed_as_it_joined(backend: &impl Backend) {
@@ -56,28 +57,26 @@ pub async fn a_row_that_stops_suiting_during_an_attempt_is_not_claimed(backend: 
         Client::managing(backend, Candidate { kinds: vec![KIND.into()], ..candidate("eu") }).await;
     root.apply(Declare::new(OTHER, "other")).await;
     let rows = [root.declare("a", 1).await, root.declare("b", 1).await, root.row("other").await.id];
-    assert_eq!(client.find_free(&rows).await.vacancies.len(), 2);
+    assert_eq!(client.find_free(&rows).await.len(), 2);
     root.put("a", |row| row.scope("us")).await;
     root.put("b", |row| row.requires([("gpu", "yes")])).await;
     assert_eq!(client.take(&rows, 3).await, []);
 }
 
-/// The members come with it only if some row is free.
+/// Only the loads in the kinds that were asked for come with it.
 pub async fn a_vacancy_names_the_holders_and_counts_the_open_slots(backend: &impl Backend) {
     let [holder, client] = clients(backend).await;
     let mut rows = Vec::new();
     for (key, target) in [("one", 1.into()), ("three", 3.into()), ("all", Target::NoLimit)] {
         rows.push(holder.claim(holder.declare(key, target).await).await.row);
     }
-    let mut free = client.find_free(&rows).await;
-    free.vacancies.sort_by_key(|vacancy| vacancy.row);
+    let free = client.find_free(&rows).await;
     let vacancy = |row, holders, open| Vacancy { row, holders, open, offered: false };
-    assert_eq!(
-        free.vacancies,
-        [vacancy(rows[1], vec![holder.lease], 2), vacancy(rows[2], vec![], 1)]
-    );
-    assert_eq!(free.members, client.members().await);
-    assert_eq!(client.find_free(&rows[..1]).await.members, []);
+    assert_eq!(free, [vacancy(rows[1], vec![holder.lease], 2), vacancy(rows[2], vec![], 1)]);
+    let loads =
+        async |kind: &str| client.store.read_slots(&rows, &[kind.into()]).await.unwrap().loads;
+    let held = KindLoad { lease_id: holder.lease, kind: KIND.into(), load: holder.load().await };
+    assert_eq!((loads(KIND).await, loads(OTHER).await), (vec![held], vec![]));
     assert_eq!(client.holders(rows[0]).await, [holder.lease]);
 }
 
@@ -107,7 +106,7 @@ pub async fn a_claim_counts_as_it_was_made_until_it_is_reweighed(backend: &impl 
     client.list().await;
     for is_news in [true, false] {
         client.store.reweigh(client.lease, &[row]).await.unwrap();
-        assert_eq!(client.list().await.members.is_some(), is_news);
+        assert_eq!(client.list().await.loads.len(), usize::from(is_news));
     }
     assert_eq!(client.load().await, Load { weight: 5, ..before });
     assert_eq!(client.claims().await[0].weight, 5);

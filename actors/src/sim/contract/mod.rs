@@ -24,9 +24,11 @@ use tokio::time::sleep;
 pub use self::backend::{Backend, Reach};
 use crate::messages::Declare;
 use crate::model::{Labels, LeaseId, Row, RowId, StopReason};
+use crate::planner::vacancy::Vacancy;
 use crate::store::command::Command;
 use crate::store::{
-    Attempt, Candidate, Claim, Free, Listing, Load, Mark, Member, Pick, Request, Standing, Store,
+    Attempt, Candidate, Claim, Listing, Load, Mark, Member, Pick, Request, Slots, Standing, Store,
+    TakenSlot,
 };
 
 /// Defines a test for each rule of the contract, given the test attribute and a [`Backend`].
@@ -76,8 +78,7 @@ macro_rules! store_contract {
         $crate::store_contract!(#[$test] $backend, audits:
             the_total_of_freed_claims_rises_by_those_that_are_listed
             versions_are_of_the_eligible_rows_and_change_with_them
-            a_checksum_covers_the_claims_of_one_lease_and_what_waits_for_them
-            a_look_up_says_whether_the_lease_may_claim
+            an_audit_covers_the_claims_of_one_lease_and_what_waits_for_them
             a_look_up_tells_a_blocked_row_from_a_filled_one
         );
         $crate::store_contract!(#[$test] $backend, claims:
@@ -136,10 +137,10 @@ macro_rules! store_contract {
             an_offer_lapses_after_two_seconds
             an_offer_is_dropped_if_its_giver_or_its_recipient_goes
             an_offer_is_accepted_only_for_a_member_that_can_take_the_row
-            offers_count_against_a_ceiling
+            a_row_on_offer_counts_against_its_holders_ceiling
             offers_that_rest_on_old_news_are_not_made
             a_move_is_a_request_to_the_holder_of_the_lowest_slot
-            a_move_without_a_name_picks_the_lowest_load_afterwards
+            a_move_without_a_name_leaves_the_choice_to_the_holder
             a_move_that_cannot_be_made_is_refused
         );
         $crate::store_contract!(#[$test] $backend, mail:
@@ -291,7 +292,7 @@ impl Client {
     }
 
     async fn holders(&self, row: RowId) -> Vec<LeaseId> {
-        sorted(self.store.holders(&[row]).await.unwrap().into_iter().map(|(_, lease)| lease))
+        sorted(self.slots(&[row]).await.leases_with(row))
     }
 
     async fn keys(&self) -> Vec<String> {
@@ -312,8 +313,15 @@ impl Client {
         self.row(key).await.id
     }
 
-    async fn find_free(&self, rows: &[RowId]) -> Free {
-        self.store.find_free(self.lease, 0, rows).await.unwrap()
+    async fn slots(&self, rows: &[RowId]) -> Slots {
+        self.store.read_slots(rows, &[]).await.unwrap()
+    }
+
+    /// Those of the rows that its pool would find free.
+    async fn find_free(&self, rows: &[RowId]) -> Vec<Vacancy> {
+        let (listing, slots) = (self.look().await, self.slots(rows).await);
+        let wanted = listing.rows.iter().filter(|row| rows.contains(&row.id) && !row.suspended);
+        wanted.filter_map(|row| Vacancy::of(row.id, row.target, &slots, self.lease)).collect()
     }
 
     /// An attempt on `count` of the rows.
@@ -336,12 +344,14 @@ impl Client {
         sorted(self.send(self.attempt(rows, count)).await.iter().map(|claim| claim.row))
     }
 
-    /// Both halves of an attempt, which must agree. `None` if the row is declined.
+    /// `None` if the row is declined. A row that is claimed must have looked free.
     async fn try_claim(&self, row: RowId) -> Option<Claim> {
-        let free = self.find_free(&[row]).await;
-        let claim = self.send(self.attempt(&[row], 1)).await.pop();
-        assert_eq!(free.vacancies.len(), usize::from(claim.is_some()), "{free:?}");
-        claim
+        let slots = self.slots(&[row]).await;
+        let claim = self.send(self.attempt(&[row], 1)).await.pop()?;
+        let is_held = |taken: &TakenSlot| taken.slot == claim.slot && taken.holder.is_some();
+        assert!(claim.slot.is_none() || !slots.taken(row).iter().any(is_held), "{slots:?}");
+        assert!(!slots.is_blocked(row));
+        Some(claim)
     }
 
     async fn claim(&self, row: RowId) -> Claim {

@@ -8,8 +8,9 @@ use super::{Backend, Client, KIND, candidate, clients};
 use crate::Error;
 use crate::messages::Move;
 use crate::model::StopReason::{self, Failing, Moved, Rebalance};
-use crate::model::{LeaseId, RowId, Target};
-use crate::store::{Arrival, Candidate, Claim, OFFER_TIME, Offer, Offers, Vacancy};
+use crate::model::{MoveTo, RowId, Target};
+use crate::planner::vacancy::Vacancy;
+use crate::store::{Arrival, Candidate, Claim, OFFER_TIME, Offer, Offers, set_loads};
 
 impl Client {
     fn batch(&self, rows: &[RowId], to: &Self, reason: StopReason) -> Offers {
@@ -31,7 +32,7 @@ impl Client {
         before
     }
 
-    async fn move_request(&self, key: &str) -> Option<LeaseId> {
+    async fn move_request(&self, key: &str) -> Option<MoveTo> {
         self.row(key).await.details.expect("the row is held").move_to
     }
 
@@ -44,15 +45,16 @@ impl Client {
 pub async fn an_offer_counts_for_its_recipient_at_once(backend: &impl Backend) {
     let [giver, mut recipient] = clients(backend).await;
     let row = giver.claim(giver.put("a", |row| row.weight(5)).await).await.row;
-    let before = recipient.list().await.members.unwrap();
+    let mut before = recipient.list().await.members.unwrap();
     let offered = giver.store.offer(&giver.batch(&[row], &recipient, Rebalance)).await.unwrap();
     assert_eq!(offered.accepted, Some(vec![row]));
     let [from, to] = [0, 1].map(|place| offered.members[place].load(KIND));
     assert_eq!((from.weight, from.leaving, from.slots), (0, 5, 0));
     assert_eq!((to.weight, to.leaving, to.arriving, to.slots), (5, 0, 5, 1));
     assert!(from.changes > before[0].changes() && to.changes > before[1].changes());
-    assert_eq!((offered.members[0].open_offers, offered.members[1].open_offers), (1, 0));
-    assert_eq!(recipient.list().await.members, Some(offered.members));
+    assert_eq!((offered.members[0].open_offers(), offered.members[1].open_offers()), (1, 0));
+    set_loads(&mut before, &recipient.list().await.loads);
+    assert_eq!(before, offered.members);
     assert_eq!(giver.holders(row).await, [giver.lease, recipient.lease]);
     assert_eq!(giver.claims().await[0].offered, Some(Rebalance));
     assert_eq!(recipient.try_claim(row).await, None);
@@ -63,8 +65,7 @@ pub async fn only_the_recipient_can_claim_an_offered_slot(backend: &impl Backend
     let [giver, recipient, other] = clients(backend).await;
     let claim = giver.claim(giver.put("a", |row| row.weight(5)).await).await;
     let (row, opened) = (claim.row, giver.give(&claim, &recipient, Rebalance).await);
-    let found =
-        [other.find_free(&[row]).await.vacancies, recipient.find_free(&[row]).await.vacancies];
+    let found = [other.find_free(&[row]).await, recipient.find_free(&[row]).await];
     let taken = [giver.take(&[row], 1).await, other.take(&[row], 1).await];
     let counted = recipient.load().await.weight;
     // On a slow machine the offer may have lapsed.
@@ -73,7 +74,7 @@ pub async fn only_the_recipient_can_claim_an_offered_slot(backend: &impl Backend
         assert_eq!(found, [vacancy(vec![recipient.lease], false), vacancy(vec![], true)]);
         assert_eq!((taken.concat(), counted), (vec![], 5));
         assert_eq!(recipient.claim(row).await.arrival, Arrival::Ordinary);
-        assert_eq!((recipient.load().await.weight, giver.members().await[0].open_offers), (5, 0));
+        assert_eq!((recipient.load().await.weight, giver.members().await[0].open_offers()), (5, 0));
     }
 }
 
@@ -101,7 +102,7 @@ pub async fn an_offer_lapses_after_two_seconds(backend: &impl Backend) {
         giver.give(&giver.claim(giver.declare(key, 1).await).await, &recipient, reason).await;
     }
     sleep(OFFER_TIME + Duration::from_millis(100)).await;
-    assert_eq!((recipient.load().await.weight, giver.members().await[0].open_offers), (0, 0));
+    assert_eq!((recipient.load().await.weight, giver.members().await[0].open_offers()), (0, 0));
     for (key, _, taker, arrival) in cases {
         let row = giver.row(key).await.id;
         assert_eq!(giver.holders(row).await, []);
@@ -126,7 +127,7 @@ pub async fn an_offer_is_dropped_if_its_giver_or_its_recipient_goes(backend: &im
     assert_eq!([claim.arrival, other.claim(row).await.arrival], [Arrival::Ordinary; 2]);
 }
 
-/// Not to one that is no member, is not eligible, or holds the row or has an offer of it.
+/// Not to one that is no member, or holds the row or has an offer of it.
 pub async fn an_offer_is_accepted_only_for_a_member_that_can_take_the_row(backend: &impl Backend) {
     let [giver, holder, recipient, other] = clients(backend).await;
     let row = giver.put("a", |row| row.target(2).scope("eu")).await;
@@ -134,8 +135,7 @@ pub async fn an_offer_is_accepted_only_for_a_member_that_can_take_the_row(backen
     giver.take(&[row, everywhere], 2).await;
     holder.claim(row).await;
     let standby = Client::joined(backend, candidate("")).await;
-    let abroad = Client::managing(backend, candidate("us")).await;
-    for unfit in [&standby, &abroad, &holder, &giver] {
+    for unfit in [&standby, &holder, &giver] {
         assert!(!giver.offer(row, unfit, Rebalance).await);
     }
     assert!(!giver.offer(everywhere, &recipient, Rebalance).await, "it is on no slot");
@@ -145,9 +145,8 @@ pub async fn an_offer_is_accepted_only_for_a_member_that_can_take_the_row(backen
     assert!(!holder.offer(row, &recipient, Rebalance).await, "that one has an offer");
 }
 
-/// They keep further offers out, but no free row while the giver still holds them. A row that the
-/// lease has offered and still holds keeps out both.
-pub async fn offers_count_against_a_ceiling(backend: &impl Backend) {
+/// For as long as it holds the row, and not against the recipient's.
+pub async fn a_row_on_offer_counts_against_its_holders_ceiling(backend: &impl Backend) {
     let (giver, small) = (Client::new(backend).await, Client::with_ceiling(backend, 10).await);
     let mut claims = Vec::new();
     for key in ["a", "b", "c"] {
@@ -155,7 +154,7 @@ pub async fn offers_count_against_a_ceiling(backend: &impl Backend) {
     }
     let (rows, free) =
         (Vec::from_iter(claims.iter().map(|own| own.row)), giver.declare("d", 1).await);
-    let offered = giver.store.offer(&giver.batch(&rows, &small, Rebalance)).await.unwrap();
+    let offered = giver.store.offer(&giver.batch(&rows[..2], &small, Rebalance)).await.unwrap();
     assert_eq!(offered.accepted.map(super::sorted), Some(rows[..2].into()));
     small.release(&small.claim(free).await).await;
     for claim in &claims[..2] {
@@ -185,7 +184,7 @@ pub async fn offers_that_rest_on_old_news_are_not_made(backend: &impl Backend) {
     }
 }
 
-/// A request stands against any other, and ends with an offer to that member or with the claim.
+/// A request stands against any other, and ends with an offer for that reason or with the claim.
 pub async fn a_move_is_a_request_to_the_holder_of_the_lowest_slot(backend: &impl Backend) {
     let [mut holder, second] = clients(backend).await;
     let (b, c) = (Client::named(backend, "b", 1).await, Client::named(backend, "c", 1).await);
@@ -201,27 +200,28 @@ pub async fn a_move_is_a_request_to_the_holder_of_the_lowest_slot(backend: &impl
     assert!(!holder.offer(row, &b, Rebalance).await);
     assert_eq!(holder.list().await.changed, [row]);
     assert_eq!(second.move_request("a").await, None);
-    assert_eq!(holder.claims().await[0].details.as_ref().unwrap().move_to, Some(c.lease));
+    assert_eq!(
+        holder.claims().await[0].details.as_ref().unwrap().move_to,
+        Some(MoveTo::Lease(c.lease))
+    );
     c.store.drain(c.lease).await.unwrap();
     assert!(!holder.offer(row, &second, Rebalance).await);
-    assert_eq!(holder.move_request("a").await, Some(c.lease));
+    assert_eq!(holder.move_request("a").await, Some(MoveTo::Lease(c.lease)));
     assert!(!holder.offer(row, &c, Moved).await);
     assert_eq!(holder.move_request("a").await, None);
 
     holder.apply(Move::new(KIND, "a")).await;
-    assert_eq!(holder.move_request("a").await, Some(b.lease));
+    assert_eq!(holder.move_request("a").await, Some(MoveTo::LeastLoaded));
     holder.release(&claim).await;
     assert_eq!(holder.claim(row).await.details.unwrap().move_to, None);
 }
 
-/// The large member has the higher load now, and the lower one with the row.
-pub async fn a_move_without_a_name_picks_the_lowest_load_afterwards(backend: &impl Backend) {
-    let [holder, _small] = clients(backend).await;
-    let large = Client::named(backend, "large", 4).await;
-    holder.claim(holder.put("a", |row| row.weight(8)).await).await;
-    large.claim(holder.put("b", |row| row.weight(4)).await).await;
+/// One that names a replica needs room there.
+pub async fn a_move_without_a_name_leaves_the_choice_to_the_holder(backend: &impl Backend) {
+    let [holder, _other] = clients(backend).await;
+    holder.claim(holder.declare("a", 1).await).await;
     assert_eq!(holder.apply(Move::new(KIND, "a")).await, 1);
-    assert_eq!(holder.move_request("a").await, Some(large.lease));
+    assert_eq!(holder.move_request("a").await, Some(MoveTo::LeastLoaded));
 
     // Requests that have not been answered yet use up room too.
     let tight =

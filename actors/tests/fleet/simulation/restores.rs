@@ -128,12 +128,12 @@ impl Fleet<'_> {
             assert!(!is_trusted_too_long, "{lease:?} still lacks a renewal that was confirmed");
             for claim in self.w.db.claims().iter().filter(|claim| claim.lease == lease) {
                 assert!(!revived.contains(claim), "{claim:?} was revived, and still stands");
-                let manages = &*claim.kind == MANAGER_KIND;
-                assert!(
-                    !(manages && state == Ok(ReplicaState::Draining)),
-                    "{claim:?} does not drain"
-                );
             }
+            let is_member = self.w.db.members().iter().any(|member| member.lease == lease);
+            assert!(
+                !(is_member && state == Ok(ReplicaState::Draining)),
+                "{lease:?} does not drain"
+            );
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pgfleet_actors::model::{Labels, MANAGER_KIND, Row, Token};
+use pgfleet_actors::model::{Labels, Row, Token};
 use pgfleet_actors::sim::{Database, Entry, Holding, Step, Terms};
 
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Audit {
             return Err("a slot has two claims, or a lease two slots");
         }
         others.push(claim.clone());
-        terms.as_deref().filter(|_| &*claim.kind != MANAGER_KIND).map_or(Ok(()), check_placement)
+        terms.as_deref().map_or(Ok(()), check_placement)
     }
 }
 

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pgfleet_actors::messages::Declare;
-use pgfleet_actors::model::{Labels, MANAGER_KIND};
+use pgfleet_actors::model::Labels;
 use pgfleet_actors::sim::{Database, Entry, Holding, Step};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::{Kind, ManagerConfig, RunnerConfig, Setup};
@@ -182,7 +182,7 @@ impl World {
 
     /// The claims on the app's rows.
     pub fn claims(&self) -> Vec<Holding> {
-        self.db.claims().into_iter().filter(|claim| &*claim.kind != MANAGER_KIND).collect()
+        self.db.claims()
     }
 
     /// The only claim on a key.
@@ -211,7 +211,7 @@ impl World {
 
     /// The history of the app's rows from a time on.
     pub fn history(&self, since: Instant) -> Vec<Entry> {
-        let wanted = |entry: &Entry| entry.at >= since && &*entry.claim.kind != MANAGER_KIND;
+        let wanted = |entry: &Entry| entry.at >= since;
         self.db.history(0).into_iter().filter(wanted).collect()
     }
 

@@ -15,11 +15,12 @@ pub const TABLES: &str = "
     CREATE TABLE granted (key text, token bigint);
     CREATE FUNCTION note_grant() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN
-        INSERT INTO public.granted VALUES (NEW.key, NEW.token);
+        INSERT INTO public.granted VALUES (coalesce((SELECT key FROM pgfleet.worker WHERE id = NEW.worker_id),
+            (SELECT key FROM pgfleet.worker_removal WHERE id = NEW.worker_id)), NEW.token);
         RETURN NULL;
     END $$;
-    CREATE TRIGGER note_grant AFTER INSERT ON pgfleet.claim
-        FOR EACH ROW WHEN (NEW.kind <> 'pgfleet.manager') EXECUTE FUNCTION note_grant();";
+    CREATE TRIGGER note_grant AFTER INSERT OR UPDATE OF token ON pgfleet.slot
+        FOR EACH ROW EXECUTE FUNCTION note_grant();";
 
 /// An entry is in time if it committed after its own claim did, and before the next on its row.
 const LATE: &str = "
@@ -118,7 +119,7 @@ impl Guards {
         for (context, rest) in refusals.filter_map(|entry| entry.split_once("STATEMENT:")) {
             if context.contains("_hold_at_commit(") {
                 refused_commits[2] += 1;
-            } else if context.contains("_hold(") {
+            } else if context.contains("_check_fence(") {
                 let is_sqlx = rest.lines().next().is_some_and(|sql| sql.ends_with("AND CHAIN"));
                 refused_commits[usize::from(is_sqlx)] += 1;
             }

@@ -36,7 +36,8 @@ const ROLES: [&str; 2] = ["left_hand", "right_hand"];
 /// How far past its length a run may go, while the fence has not yet been put to the test.
 const EXTRA_FAULTS: usize = 900;
 
-const NO_CHECK: &str = "CREATE OR REPLACE FUNCTION pgfleet._hold(of_token bigint, own boolean)
+const NO_CHECK: &str =
+    "CREATE OR REPLACE FUNCTION pgfleet._check_fence(of_token bigint, own boolean)
                         RETURNS void LANGUAGE plpgsql AS 'BEGIN END'";
 
 fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {

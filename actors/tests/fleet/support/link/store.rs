@@ -2,6 +2,7 @@
 
 use std::future::ready;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::stream::{LocalBoxStream, StreamExt};
@@ -9,16 +10,16 @@ use pgfleet_actors::Error;
 use pgfleet_actors::model::{LeaseId, RowId, StopReason, Token};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{
-    Attempt, Candidate, Claim, ClaimsChecksum, Free, Grant, HealthNote, Listing, Notification,
-    ObserverConnection, Offered, Offers, Report, Request, Run, Session, SessionStates, Standing,
-    Store, Summary, Versions,
+    Attempt, AuditPage, Candidate, Claim, ClaimStore, Grant, HealthNote, LeaseStore, Listing,
+    ListingStore, Notification, ObserverConnection, Offered, Offers, Report, ReportStore, Request,
+    Run, Session, SessionStates, SessionStore, Slots, Standing, Store, Summary,
 };
 use tokio::time::Instant;
 
 use super::{Call, Fate, Link, Resynced};
 
 #[async_trait(?Send)]
-impl Store for Link {
+impl LeaseStore for Link {
     async fn join(&self, candidate: &Candidate) -> Result<Grant, Error> {
         let (candidate, sent) = (candidate.clone(), Instant::now());
         let grant = self.send(Call::Join, async move |store| store.join(&candidate).await).await;
@@ -32,6 +33,27 @@ impl Store for Link {
         Ok(renewed)
     }
 
+    async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error> {
+        self.send(Call::ClaimManager, async move |store| store.claim_manager(lease).await).await
+    }
+
+    async fn publish_health(&self, lease: LeaseId, note: &HealthNote) -> Result<(), Error> {
+        let note = note.clone();
+        self.send(Call::PublishHealth, async move |store| store.publish_health(lease, &note).await)
+            .await
+    }
+
+    async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
+        self.send(Call::Drain, async move |store| store.drain(lease).await).await
+    }
+
+    async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
+        self.send(Call::Leave, async move |store| store.leave(lease).await).await
+    }
+}
+
+#[async_trait(?Send)]
+impl SessionStore for Link {
     async fn open_session(&self) -> Result<Rc<dyn Session>, Error> {
         self.this.upgrade().unwrap().connect().await
     }
@@ -50,19 +72,10 @@ impl Store for Link {
     ) -> Result<bool, Error> {
         self.this.upgrade().unwrap().look_a_last_time(observer.clone(), lease, number).await
     }
+}
 
-    async fn drain(&self, lease: LeaseId) -> Result<(), Error> {
-        self.send(Call::Drain, async move |store| store.drain(lease).await).await
-    }
-
-    async fn leave(&self, lease: LeaseId) -> Result<(), Error> {
-        self.send(Call::Leave, async move |store| store.leave(lease).await).await
-    }
-
-    async fn claim_manager(&self, lease: LeaseId) -> Result<Standing, Error> {
-        self.send(Call::ClaimManager, async move |store| store.claim_manager(lease).await).await
-    }
-
+#[async_trait(?Send)]
+impl ListingStore for Link {
     async fn reconcile(&self, request: &Request) -> Result<Listing, Error> {
         let (lease, request) = (request.lease, request.clone());
         let connection = self.connections.reconcile.get();
@@ -77,11 +90,29 @@ impl Store for Link {
         })
     }
 
-    async fn find_free(&self, lease: LeaseId, epoch: u32, rows: &[RowId]) -> Result<Free, Error> {
+    async fn audit(&self, lease: LeaseId, after: RowId) -> Result<AuditPage, Error> {
+        self.send(Call::Audit, async move |store| store.audit(lease, after).await).await
+    }
+
+    /// A refused notification ends the stream, as a broken connection would.
+    fn listen(&self) -> Option<LocalBoxStream<'static, Notification>> {
+        let (notifications, plan) =
+            (self.listens.then(|| self.store.listen())??, self.plan.clone());
+        let fates = notifications.map(move |sent| (sent, plan.borrow_mut()(Call::Notify)));
+        let connected = fates.take_while(|(_, fate)| ready(!matches!(fate, Fate::Refused)));
+        let heard = connected
+            .filter_map(|(sent, fate)| ready(matches!(fate, Fate::Answered(..)).then_some(sent)));
+        Some(heard.boxed_local())
+    }
+}
+
+#[async_trait(?Send)]
+impl ClaimStore for Link {
+    async fn read_slots(&self, rows: &[RowId], kinds: &[Arc<str>]) -> Result<Slots, Error> {
+        let call = if kinds.is_empty() { Call::Holders } else { Call::FindFree };
         self.looked_up.update(|so_far| so_far + rows.len());
-        let rows = rows.to_vec();
-        self.send(Call::FindFree, async move |store| store.find_free(lease, epoch, &rows).await)
-            .await
+        let (rows, kinds) = (rows.to_vec(), kinds.to_vec());
+        self.send(call, async move |store| store.read_slots(&rows, &kinds).await).await
     }
 
     async fn claim(&self, attempt: &Attempt) -> Result<Vec<Claim>, Error> {
@@ -122,32 +153,9 @@ impl Store for Link {
         self.send(Call::Resync, resync).await
     }
 
-    async fn versions(&self, lease: LeaseId, after: RowId) -> Result<Versions, Error> {
-        self.send(Call::Versions, async move |store| store.versions(lease, after).await).await
-    }
-
-    async fn claims_checksum(&self, lease: LeaseId) -> Result<ClaimsChecksum, Error> {
-        self.send(Call::ClaimsChecksum, async move |store| store.claims_checksum(lease).await).await
-    }
-
     async fn reweigh(&self, lease: LeaseId, rows: &[RowId]) -> Result<(), Error> {
         let rows = rows.to_vec();
         self.send(Call::Reweigh, async move |store| store.reweigh(lease, &rows).await).await
-    }
-
-    async fn holders(&self, rows: &[RowId]) -> Result<Vec<(RowId, LeaseId)>, Error> {
-        let rows = rows.to_vec();
-        self.send(Call::Holders, async move |store| store.holders(&rows).await).await
-    }
-
-    async fn without_first_slot(
-        &self,
-        lease: LeaseId,
-        rows: &[RowId],
-    ) -> Result<Vec<RowId>, Error> {
-        let rows = rows.to_vec();
-        self.send(Call::Holders, async move |store| store.without_first_slot(lease, &rows).await)
-            .await
     }
 
     async fn offer(&self, offers: &Offers) -> Result<Offered, Error> {
@@ -155,6 +163,15 @@ impl Store for Link {
         self.send(Call::Offer, async move |store| store.offer(&offers).await).await
     }
 
+    async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
+        self.app.released(claims.iter().map(|&(token, _)| token));
+        let claims = claims.to_vec();
+        self.send(Call::Release, async move |store| store.release(&claims).await).await
+    }
+}
+
+#[async_trait(?Send)]
+impl ReportStore for Link {
     async fn report(&self, reports: &[Report]) -> Result<(), Error> {
         let runs = || reports.iter().flat_map(|report| &report.runs);
         let errors = reports.iter().filter_map(|report| report.record.as_ref()?.error.as_deref());
@@ -166,38 +183,18 @@ impl Store for Link {
         Ok(())
     }
 
-    async fn publish_health(&self, lease: LeaseId, note: &HealthNote) -> Result<(), Error> {
-        let note = note.clone();
-        self.send(Call::PublishHealth, async move |store| store.publish_health(lease, &note).await)
-            .await
-    }
-
     async fn store_summary(&self, summary: &Summary) -> Result<(), Error> {
         let sent = summary.clone();
         self.send(Call::Summary, async move |store| store.store_summary(&sent).await).await?;
         self.summaries.borrow_mut().push(summary.clone());
         Ok(())
     }
+}
 
-    async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
-        self.app.released(claims.iter().map(|&(token, _)| token));
-        let claims = claims.to_vec();
-        self.send(Call::Release, async move |store| store.release(&claims).await).await
-    }
-
+#[async_trait(?Send)]
+impl Store for Link {
     async fn apply(&self, command: &Command) -> Result<u64, Error> {
         let command = command.clone();
         self.send(Call::Apply, async move |store| store.apply(&command).await).await
-    }
-
-    /// A refused notification ends the stream, as a broken connection would.
-    fn listen(&self) -> Option<LocalBoxStream<'static, Notification>> {
-        let (notifications, plan) =
-            (self.listens.then(|| self.store.listen())??, self.plan.clone());
-        let fates = notifications.map(move |sent| (sent, plan.borrow_mut()(Call::Notify)));
-        let connected = fates.take_while(|(_, fate)| ready(!matches!(fate, Fate::Refused)));
-        let heard = connected
-            .filter_map(|(sent, fate)| ready(matches!(fate, Fate::Answered(..)).then_some(sent)));
-        Some(heard.boxed_local())
     }
 }
