@@ -2,19 +2,22 @@
 //!
 //! Most instances only wait for their next tick. Their agenda is empty, and then takes no memory.
 
+use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
+use std::pin::Pin;
 use std::sync::Arc;
 
-use actix::SpawnHandle;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::AbortHandle;
+use tokio::sync::{AcquireError, OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
 
+use super::job::Finished;
 use crate::model::StopReason;
 use crate::store::Mark;
 
 pub(super) struct Agenda {
     pub(super) state: State,
+    /// Where the running job's result arrives.
+    pub(super) job: Option<oneshot::Receiver<Finished>>,
     /// The row's config, if that has changed since the worker was built.
     pub(super) new_config: Option<Arc<str>>,
     /// When to build the worker even if no tick is due, so that a bad config is noticed soon.
@@ -36,6 +39,7 @@ pub(super) struct Agenda {
 impl Agenda {
     const EMPTY: Self = Self {
         state: State::Idle,
+        job: None,
         new_config: None,
         build_at: None,
         wake: None,
@@ -51,6 +55,7 @@ impl Agenda {
             self,
             Self {
                 state: State::Idle,
+                job: None,
                 new_config: None,
                 build_at: None,
                 wake: None,
@@ -64,13 +69,28 @@ impl Agenda {
     }
 }
 
+const MOST_SPARE: usize = 1024;
+
+thread_local! {
+    /// Empty agendas for the next ticks. The allocator would give out memory that is not in the cache.
+    #[allow(clippy::vec_box)]
+    static SPARE: RefCell<Vec<Box<Agenda>>> = const { RefCell::new(Vec::new()) };
+}
+
 /// An [`Agenda`] that is allocated when it is first written to.
 #[derive(Default)]
 pub(super) struct LazyAgenda(Option<Box<Agenda>>);
 
 impl LazyAgenda {
     pub(super) fn free_if_empty(&mut self) {
-        self.0.take_if(|agenda| agenda.is_empty());
+        if let Some(empty) = self.0.take_if(|agenda| agenda.is_empty()) {
+            SPARE.with_borrow_mut(|spare| (spare.len() < MOST_SPARE).then(|| spare.push(empty)));
+        }
+    }
+
+    /// The agenda, unless it is empty.
+    pub(super) fn get_mut(&mut self) -> Option<&mut Agenda> {
+        self.0.as_deref_mut()
     }
 }
 
@@ -85,21 +105,25 @@ impl Deref for LazyAgenda {
 
 impl DerefMut for LazyAgenda {
     fn deref_mut(&mut self) -> &mut Agenda {
-        self.0.get_or_insert_with(|| Box::new(Agenda::EMPTY))
+        self.0.get_or_insert_with(|| {
+            SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| Box::new(Agenda::EMPTY))
+        })
     }
 }
+
+type SyncFuture<T> = Pin<Box<dyn Future<Output = T> + Send + Sync>>;
 
 pub(super) enum State {
     /// No job is running.
     Idle,
     /// Waiting for a permit under the kind's concurrency limit.
-    Queued(SpawnHandle),
+    Queued(SyncFuture<Result<OwnedSemaphorePermit, AcquireError>>),
     /// The worker's constructor is running.
     Building(Building),
     /// A pass is running.
     Ticking(Ticking),
     /// The worker's stop hook is running.
-    InStopHook(AbortHandle),
+    InStopHook,
     /// The pool has been told that the instance has stopped.
     Stopped,
 }
@@ -125,6 +149,9 @@ pub(super) struct Ticking {
     pub(super) wake: Option<Wake>,
     /// When the pass is reported as overlong or, if its kind is long-running, counts as a success.
     pub(super) long_at: Option<Instant>,
+    /// Waits for the pass to say that it is healthy, if there is a streak or a trial to end. Only
+    /// the first call is listened for, so a pass may say it as often as it likes.
+    pub(super) says_healthy: Option<SyncFuture<()>>,
 }
 
 /// One or more wake requests, which a single tick answers.

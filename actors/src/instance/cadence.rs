@@ -19,12 +19,25 @@ pub(super) struct Cadence {
     due: Instant,
     /// Whether `due` counts from an earlier tick, rather than from the claim.
     follows_a_tick: bool,
+    /// `None` for a healthy row, which most are.
+    penalty: Option<Box<Penalty>>,
+}
+
+/// How failures hold ticks back.
+#[derive(Debug, Default, PartialEq)]
+struct Penalty {
     /// The backoff after the last failure. It is zero after a success.
     backoff: Duration,
     /// A wake request does not bring a tick before this time.
-    earliest_wake: Instant,
+    earliest_wake: Option<Instant>,
     /// The retry time that an error named. No tick comes before it, for any reason.
     retry_at: Option<Instant>,
+}
+
+impl Penalty {
+    fn unless_empty(self) -> Option<Box<Self>> {
+        (self != Self::default()).then(|| Box::new(self))
+    }
 }
 
 impl Cadence {
@@ -44,17 +57,12 @@ impl Cadence {
             Some(since) => rate.max(backoff).saturating_sub(since).max(spread),
             None => spread,
         };
-        let floor = since_run
+        let earliest_wake = since_run
             .filter(|_| past.failures > 0)
-            .map(|since| MIN_WAKE_DELAY.saturating_sub(since));
-        Self {
-            rate,
-            due: now + wait,
-            follows_a_tick: since_run.is_some(),
-            backoff,
-            earliest_wake: now + floor.unwrap_or_default(),
-            retry_at: past.retry_in.map(|wait| now + wait),
-        }
+            .map(|since| now + MIN_WAKE_DELAY.saturating_sub(since));
+        let retry_at = past.retry_in.map(|wait| now + wait);
+        let penalty = Penalty { backoff, earliest_wake, retry_at }.unless_empty();
+        Self { rate, due: now + wait, follows_a_tick: since_run.is_some(), penalty }
     }
 
     pub(super) fn rate(&self) -> Duration {
@@ -62,13 +70,18 @@ impl Cadence {
     }
 
     pub(super) fn retry_at(&self) -> Option<Instant> {
-        self.retry_at
+        self.penalty.as_ref()?.retry_at
+    }
+
+    fn earliest_wake(&self) -> Option<Instant> {
+        self.penalty.as_ref()?.earliest_wake
     }
 
     /// When the next tick is due. `woken` is when an unanswered wake request arrived.
     pub(super) fn next(&self, woken: Option<Instant>) -> Instant {
-        let next = woken.map_or(self.due, |at| self.due.min(at.max(self.earliest_wake)));
-        self.retry_at.map_or(next, |retry_at| next.max(retry_at))
+        let next =
+            woken.map_or(self.due, |at| self.due.min(at.max(self.earliest_wake().unwrap_or(at))));
+        self.retry_at().map_or(next, |retry_at| next.max(retry_at))
     }
 
     /// Moves on to the first deadline after `now`, so that missed ticks are skipped and the phase
@@ -87,8 +100,8 @@ impl Cadence {
     pub(super) fn succeeded(&mut self, now: Instant) {
         self.advance(now);
         self.due = self.due.min(now + self.rate);
-        self.backoff = Duration::ZERO;
-        self.retry_at = None;
+        let earliest_wake = self.earliest_wake().filter(|&at| at > now);
+        self.penalty = Penalty { earliest_wake, ..Penalty::default() }.unless_empty();
     }
 
     pub(super) fn failed(
@@ -99,21 +112,22 @@ impl Cadence {
     ) {
         self.due = now + self.rate.max(backoff);
         self.follows_a_tick = true;
-        self.backoff = backoff;
-        self.earliest_wake = now + MIN_WAKE_DELAY;
-        self.set_retry_after(now, retry_after);
+        let (earliest_wake, retry_at) =
+            (Some(now + MIN_WAKE_DELAY), retry_after.map(|wait| now + wait));
+        self.penalty = Some(Box::new(Penalty { backoff, earliest_wake, retry_at }));
     }
 
     /// Sets or clears the retry time that an error named.
     pub(super) fn set_retry_after(&mut self, now: Instant, retry_after: Option<Duration>) {
-        self.retry_at = retry_after.map(|wait| now + wait);
+        self.penalty.get_or_insert_default().retry_at = retry_after.map(|wait| now + wait);
     }
 
     /// The next tick comes one new period after the last, or now if that has passed.
     pub(super) fn set_rate(&mut self, now: Instant, rate: Duration) {
         if self.follows_a_tick && self.due > now {
-            let waited = self.rate.max(self.backoff).saturating_sub(self.due - now);
-            self.due = now + rate.max(self.backoff).saturating_sub(waited);
+            let backoff = self.penalty.as_ref().map_or(Duration::ZERO, |penalty| penalty.backoff);
+            let waited = self.rate.max(backoff).saturating_sub(self.due - now);
+            self.due = now + rate.max(backoff).saturating_sub(waited);
         } else {
             self.due = self.due.min(now + rate);
         }

@@ -5,46 +5,49 @@
 
 use std::cell::RefCell;
 use std::panic::AssertUnwindSafe;
-use std::rc::Rc;
 
 use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tracing::{Instrument, Span};
 
-use super::job::{Job, JobResult, panic_failure};
+use super::job::{Finished, Job};
 
-type Batch = Vec<(Job, Span, oneshot::Sender<JobResult>)>;
+/// The app's runtime gets on with this many jobs while the instances come up with more.
+const LARGEST_BATCH: usize = 256;
 
-#[derive(Default)]
-pub(super) struct Dispatcher(Rc<RefCell<Batch>>);
+pub(super) struct Dispatcher {
+    runtime: Handle,
+    waiting: RefCell<Vec<(Job, Span, oneshot::Sender<Finished>)>>,
+}
 
 impl Dispatcher {
-    /// The job runs whether or not its result is awaited.
-    pub(super) fn run(
-        &self,
-        job: Job,
-        span: Span,
-        runtime: &Handle,
-    ) -> impl Future<Output = JobResult> + use<> {
+    pub(super) fn new(runtime: Handle) -> Self {
+        Self { runtime, waiting: RefCell::default() }
+    }
+
+    /// The job runs whether or not its result is awaited. There is none if the runtime shuts down.
+    pub(super) fn run(&self, job: Job, span: Span) -> oneshot::Receiver<Finished> {
         let (sender, receiver) = oneshot::channel();
-        let mut waiting = self.0.borrow_mut();
-        if waiting.is_empty() {
-            let (waiting, runtime) = (self.0.clone(), runtime.clone());
-            // This task runs after the instances that are awake, so it takes their jobs too.
-            tokio::task::spawn_local(async move {
-                let batch = waiting.take();
-                runtime.spawn(async move {
-                    for (job, span, sender) in batch {
-                        let job = AssertUnwindSafe(job.run().instrument(span)).catch_unwind();
-                        tokio::spawn(job.map(|end| {
-                            drop(sender.send(end.map_err(|panic| Some(panic_failure(&*panic)))))
-                        }));
-                    }
-                });
-            });
+        self.waiting.borrow_mut().push((job, span, sender));
+        if self.waiting.borrow().len() == LARGEST_BATCH {
+            self.send_waiting();
         }
-        waiting.push((job, span, sender));
-        receiver.map(|result| result.unwrap_or(Err(None)))
+        receiver
+    }
+
+    pub(super) fn send_waiting(&self) {
+        let batch = Vec::from_iter(self.waiting.borrow_mut().drain(..));
+        if batch.is_empty() {
+            return;
+        }
+        self.runtime.spawn(async move {
+            for (job, span, sender) in batch {
+                let job = AssertUnwindSafe(job.run().instrument(span)).catch_unwind();
+                tokio::spawn(
+                    job.map(|end| drop(sender.send(end.unwrap_or_else(Finished::panicked)))),
+                );
+            }
+        });
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::select;
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
@@ -53,12 +54,16 @@ impl Finished {
     pub(super) fn without_worker(outcome: Outcome) -> Self {
         Self { worker: None, outcome, ran: None }
     }
+
+    /// A failure with the message of a panic.
+    pub(super) fn panicked(payload: Box<dyn Any + Send>) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Self::without_worker(Outcome::Failed(Failure::new(&format!("panicked: {text}"))))
+    }
 }
 
-/// The error is `Some` if the job panicked, and `None` if its task was cancelled.
-pub(super) type JobResult = Result<Finished, Option<Failure>>;
-
-/// A build or a tick. Each has the kind's whole time-out.
+/// A build, a tick or a stop hook. The first two each have the kind's whole time-out.
 pub(super) struct Job {
     pub(super) kind: Arc<Registered>,
     pub(super) context: WorkerContext,
@@ -74,6 +79,7 @@ pub(super) enum Task {
         /// It is released as soon as the pass ends, without waiting for the instance.
         permit: Option<OwnedSemaphorePermit>,
     },
+    Stop(IdleWorker, StopReason),
 }
 
 impl Job {
@@ -82,6 +88,7 @@ impl Job {
         match task {
             Task::Build => build(&kind, &context).await,
             Task::Tick { worker, due, permit: _permit } => tick(&kind, &context, worker, due).await,
+            Task::Stop(worker, reason) => stop(&context, worker, reason).await,
         }
     }
 }
@@ -131,7 +138,8 @@ async fn run_to_outcome(
     context: &WorkerContext,
     body: Pin<&mut impl Future<Output = Result<(), BoxError>>>,
 ) -> Outcome {
-    let body = poll_while_allowed(context, body);
+    let aborted = pin!(context.aborted());
+    let body = poll_while_allowed(context, aborted, body);
     let ended = match kind.options.timeout {
         Some(limit) => Box::pin(within(limit, &context.claim().lease, body)).await.ok_or(limit),
         None => Ok(body.await),
@@ -179,6 +187,7 @@ async fn within<F: Future>(limit: Duration, lease: &Lease, body: F) -> Option<F:
 /// While the lease's passes are paused, it waits.
 fn poll_while_allowed<F: Future>(
     context: &WorkerContext,
+    mut aborted: Pin<&mut impl Future>,
     mut body: Pin<&mut F>,
 ) -> impl Future<Output = Option<F::Output>> {
     poll_fn(move |cx| {
@@ -197,34 +206,17 @@ fn poll_while_allowed<F: Future>(
             polled = body.as_mut().poll(cx).map(Some);
             context.claim().timings.add_poll(began.elapsed());
         }
-        if polled.is_pending() {
-            context.wake_on_abort(cx.waker());
-            // An abort that came before the waker was registered has not woken this task.
-            if context.is_aborted() {
-                return Poll::Ready(None);
-            }
+        if polled.is_pending() && aborted.as_mut().poll(cx).is_ready() {
+            return Poll::Ready(None);
         }
         polled
     })
 }
 
-/// Runs the stop hook, and drops the worker. Aborting the job drops the worker too.
-pub(super) fn stop_hook(
-    mut worker: IdleWorker,
-    reason: StopReason,
-) -> impl Future<Output = Finished> {
-    let runner = worker.runner.take();
-    async move {
-        if let Some(mut runner) = runner {
-            runner.stop(reason).await;
-        }
-        Finished::without_worker(Outcome::Succeeded)
+/// Runs the stop hook unless the job is aborted, and drops the worker. It needs no live lease.
+async fn stop(context: &WorkerContext, mut worker: IdleWorker, reason: StopReason) -> Finished {
+    if let Some(mut runner) = worker.runner.take() {
+        select(pin!(context.aborted()), runner.stop(reason)).await;
     }
-}
-
-/// Turns a panic's payload into a failure with the panic's message.
-pub(super) fn panic_failure(payload: &(dyn Any + Send)) -> Failure {
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    Failure::new(&format!("panicked: {text}"))
+    Finished::without_worker(Outcome::Succeeded)
 }

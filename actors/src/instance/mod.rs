@@ -12,12 +12,12 @@ mod agenda;
 mod alarms;
 mod cadence;
 mod dispatch;
-mod health;
+mod group;
 mod job;
 mod journal;
 mod order;
 mod outcome;
-mod shared;
+mod waiting;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -26,17 +26,17 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::JoinError;
 use tokio::time::Instant;
-use tracing::{Instrument, Span};
 
 use self::agenda::{BuildPurpose, Building, LazyAgenda, State, Ticking, Wake};
 use self::alarms::AlarmTime;
 use self::cadence::Cadence;
-use self::job::{IdleWorker, Job, JobResult, Task, panic_failure};
+use self::group::Shared;
+pub(crate) use self::group::{Instances, Notice, Notices};
+use self::job::{IdleWorker, Job, Task};
 use self::journal::Journal;
 pub(crate) use self::order::Order;
-pub(crate) use self::shared::{Notice, Shared};
+use self::waiting::Waiting;
 use crate::model::{Details, RowId, StopReason};
 use crate::replica::Registered;
 use crate::replica::alarm::earliest;
@@ -60,6 +60,7 @@ pub(crate) struct InstanceActor {
     agenda: LazyAgenda,
     cadence: Cadence,
     alarm: Option<AlarmTime>,
+    is_alarm_queued: bool,
     journal: Journal,
     /// Whether every failure of the streak was of a build ahead of a tick, so that a successful
     /// build ends it.
@@ -69,12 +70,14 @@ pub(crate) struct InstanceActor {
 }
 
 impl InstanceActor {
-    pub(crate) fn new(
+    /// `draw` is a random number from 0 up to 1, which places its first tick in the start window.
+    fn new(
         shared: Rc<Shared>,
         kind: Arc<Registered>,
         held: Arc<HeldClaim>,
         claim: Claim,
         details: Details,
+        draw: f64,
     ) -> Self {
         let (now, mut past) = (Instant::now(), claim.past);
         let on_trial = held.made_while_sick;
@@ -85,7 +88,7 @@ impl InstanceActor {
             past.since_run = None;
         }
         let start_window = kind.options.start_window.min(details.poll_rate);
-        let spread = start_window.mul_f64(shared.replica.draw());
+        let spread = start_window.mul_f64(draw);
         // A row that was moved here because it kept failing is tried at once.
         let retry_now = claim.arrival == Arrival::Failing && past.failures > 0;
         let backoff = match retry_now {
@@ -112,6 +115,7 @@ impl InstanceActor {
             agenda,
             cadence,
             alarm: None,
+            is_alarm_queued: false,
             journal: Journal::default(),
             only_builds_failed,
             on_trial,
@@ -119,23 +123,24 @@ impl InstanceActor {
     }
 
     /// Does whatever is due, and sets the alarm. It runs after every order, alarm and job.
-    fn step(&mut self, ctx: &mut Context<Self>) {
-        let now = Instant::now();
+    fn step(&mut self, now: Instant, ctx: &mut Context<Self>) {
         let drop_reason = self.reason_to_drop_worker();
-        if let (State::Queued(waiting), Some(_)) = (&self.agenda.state, drop_reason) {
-            ctx.cancel_future(*waiting);
+        if matches!(self.agenda.state, State::Queued(_)) && drop_reason.is_some() {
             self.agenda.state = State::Idle;
         }
         if matches!(self.agenda.state, State::Idle) {
             match (drop_reason, self.worker.take_if(|_| drop_reason.is_some())) {
-                (Some(reason), Some(worker)) => self.start_stop_hook(worker, reason, now, ctx),
-                _ => self.start_what_is_due(now, ctx),
+                (Some(reason), Some(worker)) => self.start_stop_hook(worker, reason, now),
+                _ => self.start_what_is_due(now),
             }
         } else {
             self.check_deadlines(now);
         }
         if let Some(at) = self.next_alarm(now) {
-            self.set_alarm(at, ctx);
+            self.set_alarm(at);
+        }
+        if matches!(self.agenda.state, State::Stopped) {
+            ctx.stop();
         }
         self.agenda.free_if_empty();
     }
@@ -177,16 +182,15 @@ impl InstanceActor {
                 let next = next.filter(|_| now - ticking.began < self.cadence.rate());
                 earliest([next, ticking.long_at, self.agenda.deadline])
             }
-            State::InStopHook(_) => self.agenda.deadline,
+            State::InStopHook => self.agenda.deadline,
             State::Queued(_) | State::Stopped => None,
         }
     }
 
-    fn start_what_is_due(&mut self, now: Instant, ctx: &mut Context<Self>) {
+    fn start_what_is_due(&mut self, now: Instant) {
         if let Some(reason) = self.agenda.stop {
             self.agenda.state = State::Stopped;
-            self.shared.pool.do_send(Notice::Stopped { row: self.row, reason });
-            return ctx.stop();
+            return self.notify(Notice::Stopped { row: self.row, reason });
         }
         if self.agenda.rebuild.take().is_some() {
             self.context = self.context.for_next_worker(self.agenda.new_config.take());
@@ -195,29 +199,18 @@ impl InstanceActor {
         if self.next_tick() > now && self.agenda.build_at.is_none_or(|at| at > now) {
             return;
         }
-        let Some(permits) = self.kind.permits.clone() else {
-            return self.start_build_or_tick(None, now, ctx);
-        };
-        let waiting = permits.acquire_owned().into_actor(self).map(|permit, this, ctx| {
-            if matches!(this.agenda.state, State::Queued(waiting) if waiting == ctx.handle()) {
-                this.start_build_or_tick(permit.ok(), Instant::now(), ctx);
-                this.step(ctx);
-            }
-        });
-        self.agenda.state = State::Queued(ctx.spawn(waiting));
+        match self.kind.permits.clone() {
+            Some(permits) => self.agenda.state = State::Queued(Box::pin(permits.acquire_owned())),
+            None => self.start_build_or_tick(None, now),
+        }
     }
 
-    fn start_build_or_tick(
-        &mut self,
-        permit: Option<OwnedSemaphorePermit>,
-        now: Instant,
-        ctx: &mut Context<Self>,
-    ) {
+    fn start_build_or_tick(&mut self, permit: Option<OwnedSemaphorePermit>, now: Instant) {
         let due = self.next_tick();
         match self.worker.take() {
-            None => self.start_build(permit, now, ctx),
+            None => self.start_build(permit, now),
             Some(worker) if due <= now => {
-                self.start_tick(Task::Tick { worker, due, permit }, now, ctx);
+                self.start_tick(Task::Tick { worker, due, permit }, now);
             }
             // A longer `poll_rate` has moved the tick while the instance was queued.
             Some(worker) => {
@@ -229,12 +222,7 @@ impl InstanceActor {
 
     /// The cadence does not move on until the tick starts. So if the build is interrupted by a new
     /// config, the tick is still due for the next worker.
-    fn start_build(
-        &mut self,
-        permit: Option<OwnedSemaphorePermit>,
-        now: Instant,
-        ctx: &mut Context<Self>,
-    ) {
+    fn start_build(&mut self, permit: Option<OwnedSemaphorePermit>, now: Instant) {
         let purpose = if self.next_tick() <= now {
             self.context.claim().busy.store(true, Relaxed);
             self.context.claim().mailbox.begin_pass();
@@ -245,10 +233,10 @@ impl InstanceActor {
         self.agenda.build_at = None;
         self.agenda.state =
             State::Building(Building { began: now, purpose, permit, reported_overlong: false });
-        self.await_job(self.dispatch(Task::Build), ctx);
+        self.dispatch(Task::Build);
     }
 
-    fn start_tick(&mut self, tick: Task, now: Instant, ctx: &mut Context<Self>) {
+    fn start_tick(&mut self, tick: Task, now: Instant) {
         self.cadence.advance(now);
         self.context.claim().ticks.fetch_add(1, Relaxed);
         self.context.claim().busy.store(true, Relaxed);
@@ -260,54 +248,38 @@ impl InstanceActor {
             .store(self.agenda.wake.is_none() && !is_for_mail, Relaxed);
         self.context.claim().mailbox.begin_pass();
         let long_at = Some(now + self.long_after());
-        self.agenda.state =
-            State::Ticking(Ticking { began: now, wake: self.agenda.wake.take(), long_at });
-        self.await_pass(self.dispatch(tick), ctx);
+        let is_in_doubt = self.context.claim().failures.load(Relaxed) > 0 || self.on_trial;
+        let says_healthy = is_in_doubt.then(|| Box::pin(self.context.await_health()) as _);
+        let wake = self.agenda.wake.take();
+        self.agenda.state = State::Ticking(Ticking { began: now, wake, long_at, says_healthy });
+        self.dispatch(tick);
     }
 
-    fn dispatch(&self, task: Task) -> impl Future<Output = JobResult> + use<> {
-        let Shared { dispatcher, replica, .. } = &*self.shared;
-        let job = Job { kind: self.kind.clone(), context: self.context.clone(), task };
-        dispatcher.run(job, self.span(), &replica.runtime)
-    }
-
-    fn start_stop_hook(
-        &mut self,
-        worker: IdleWorker,
-        reason: StopReason,
-        now: Instant,
-        ctx: &mut Context<Self>,
-    ) {
-        let replica = &self.shared.replica;
+    fn start_stop_hook(&mut self, worker: IdleWorker, reason: StopReason, now: Instant) {
         self.context.cancel(reason);
-        let deadline = self.agenda.deadline.unwrap_or(now + replica.config.drain_timeout);
+        self.context.clear_abort();
+        let deadline =
+            self.agenda.deadline.unwrap_or(now + self.shared.replica.config.drain_timeout);
         self.agenda.deadline = Some(deadline.max(now + HOOK_GRACE));
-        let hook = replica.runtime.spawn(job::stop_hook(worker, reason).instrument(self.span()));
-        self.agenda.state = State::InStopHook(hook.abort_handle());
-        let failure =
-            |error: JoinError| error.try_into_panic().ok().map(|panic| panic_failure(&*panic));
-        self.await_job(async move { hook.await.map_err(failure) }, ctx);
+        self.agenda.state = State::InStopHook;
+        self.dispatch(Task::Stop(worker, reason));
     }
 
-    fn await_job(&self, job: impl Future<Output = JobResult> + 'static, ctx: &mut Context<Self>) {
-        ctx.spawn(job.into_actor(self).map(|result, this, ctx| {
-            this.finish_job(result, ctx);
-            this.step(ctx);
-        }));
-    }
-
-    fn span(&self) -> Span {
+    fn dispatch(&mut self, task: Task) {
         let HeldClaim { kind, key, token, .. } = self.context.claim();
-        tracing::info_span!(parent: None, "pass", kind = &**kind, key = &**key, token = token.0)
+        let span = tracing::info_span!(parent: None, "pass", kind = &**kind, key = &**key, token = token.0);
+        let job = Job { kind: self.kind.clone(), context: self.context.clone(), task };
+        self.agenda.job = Some(self.shared.dispatcher.run(job, span));
+    }
+
+    fn notify(&self, notice: Notice) {
+        self.shared.notices.borrow_mut().push(notice);
     }
 
     /// Drops the running job if it is past its deadline, and notices if it has run for long.
     fn check_deadlines(&mut self, now: Instant) {
         if self.agenda.deadline.take_if(|deadline| *deadline <= now).is_some() {
-            match &self.agenda.state {
-                State::InStopHook(hook) => hook.abort(),
-                _ => self.context.abort(),
-            }
+            self.context.abort();
             self.warn_of_dropped_job();
         }
         let long_after = self.long_after();
@@ -333,18 +305,16 @@ impl Actor for InstanceActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.listen_for_alarms(ctx);
-        self.step(ctx);
+        ctx.spawn(Waiting);
+        self.step(Instant::now(), ctx);
     }
 }
 
 impl Drop for InstanceActor {
     fn drop(&mut self) {
         self.clear_alarm();
-        match &self.agenda.state {
-            State::Stopped => return,
-            State::InStopHook(hook) => hook.abort(),
-            _ => {}
+        if matches!(self.agenda.state, State::Stopped) {
+            return;
         }
         self.context.cancel(StopReason::FleetDied);
         self.context.abort();
@@ -354,14 +324,10 @@ impl Drop for InstanceActor {
 
 #[cfg(test)]
 mod tests {
-    use actix::dev::ContextFut;
-
     use super::*;
 
-    /// tokio adds 104 bytes to a task's future, and rounds the sum up to a multiple of 128.
     #[test]
-    fn an_instances_task_takes_640_bytes() {
-        let future = size_of::<ContextFut<InstanceActor, Context<InstanceActor>>>();
-        assert!(future <= 640 - 104, "{future} bytes");
+    fn an_instance_stays_small() {
+        assert!(size_of::<InstanceActor>() <= 144, "{} bytes", size_of::<InstanceActor>());
     }
 }

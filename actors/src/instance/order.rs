@@ -50,7 +50,7 @@ impl Handler<Order> for InstanceActor {
             Order::MailWaits => self.context.claim().mailbox.look_again(),
             Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
         }
-        self.step(ctx);
+        self.step(now, ctx);
     }
 }
 

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use actix::Context;
 use tokio::time::Instant;
 
 use super::cadence::SLOW;
-use super::job::{Finished, JobResult, Outcome, Task};
+use super::job::{Finished, Outcome, Task};
 use super::{BuildPurpose, Building, InstanceActor, Notice, State, Ticking, Wake};
 use crate::Event;
 use crate::error::failure::Failure;
@@ -35,22 +34,15 @@ pub(super) fn backoff(replica: &Replica, kind: &Registered, failures: u32) -> Du
 
 impl InstanceActor {
     /// Takes in the result of the running job. If that was a build for a tick, starts the tick.
-    pub(super) fn finish_job(&mut self, result: JobResult, ctx: &mut Context<Self>) {
+    /// There is no result if the app's runtime has dropped the job.
+    pub(super) fn finish_job(&mut self, finished: Option<Finished>, now: Instant) {
         let state = std::mem::replace(&mut self.agenda.state, State::Idle);
-        let Finished { worker, outcome, ran } = match result {
-            Ok(finished) => finished,
-            Err(Some(panic)) => Finished::without_worker(Outcome::Failed(panic)),
-            Err(None) if matches!(state, State::InStopHook(_)) => {
-                Finished::without_worker(Outcome::Interrupted)
-            }
-            Err(None) => {
-                self.shared.replica.die("the runtime that runs its passes was shut down");
-                self.agenda.stop = Some(StopReason::FleetDied);
-                Finished::without_worker(Outcome::Interrupted)
-            }
-        };
+        let Finished { worker, outcome, ran } = finished.unwrap_or_else(|| {
+            self.shared.replica.die("the runtime that runs its passes was shut down");
+            self.agenda.stop = Some(StopReason::FleetDied);
+            Finished::without_worker(Outcome::Interrupted)
+        });
         self.worker = worker;
-        let now = Instant::now();
         self.journal.job_ended(matches!(state, State::Ticking(_)), now);
         // A job can find out before the actors do that the row must stop here.
         let told = self.context.stop_reason();
@@ -58,7 +50,7 @@ impl InstanceActor {
             self.agenda.stop = self.agenda.stop.or(told);
         }
         match (state, outcome) {
-            (State::Building(building), outcome) => self.finish_build(building, outcome, now, ctx),
+            (State::Building(building), outcome) => self.finish_build(building, outcome, now),
             (State::Ticking(ticking), outcome) => self.finish_pass(ticking, ran, outcome, now),
             (_, Outcome::Failed(Failure { message, .. })) => {
                 let (kind, key, error) =
@@ -83,7 +75,6 @@ impl InstanceActor {
         Building { began, purpose, permit, .. }: Building,
         outcome: Outcome,
         now: Instant,
-        ctx: &mut Context<Self>,
     ) {
         if matches!(outcome, Outcome::Succeeded) && self.only_builds_failed {
             self.end_streak();
@@ -110,7 +101,7 @@ impl InstanceActor {
                 self.restore_wake(wake);
                 let may_tick = self.reason_to_drop_worker().is_none();
                 match self.worker.take_if(|_| may_tick) {
-                    Some(worker) => self.start_tick(Task::Tick { worker, due, permit }, now, ctx),
+                    Some(worker) => self.start_tick(Task::Tick { worker, due, permit }, now),
                     None => self.context.claim().busy.store(false, Relaxed),
                 }
             }
@@ -285,7 +276,7 @@ impl InstanceActor {
         if record.is_some() || answered.is_some() || !runs.is_empty() {
             let (row, token, woken) =
                 (self.row, self.context.claim().token, answered.map(|wake| wake.mark));
-            self.shared.pool.do_send(Notice::Report { row, token, record, woken, runs });
+            self.notify(Notice::Report { row, token, record, woken, runs });
         }
     }
 
@@ -329,7 +320,7 @@ impl InstanceActor {
         let (kind, key) = (&*self.context.claim().kind, &*self.context.claim().key);
         // A lost lease has a warning of its own, and may drop thousands of jobs at once.
         if self.agenda.stop != Some(StopReason::LeaseLost) {
-            let is_hook = matches!(self.agenda.state, State::InStopHook(_));
+            let is_hook = matches!(self.agenda.state, State::InStopHook);
             let topic = if is_hook { Topic::HookDropped } else { Topic::PassDropped };
             log_row!(warn, self.shared.replica, topic, kind, key);
         }

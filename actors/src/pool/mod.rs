@@ -39,10 +39,8 @@ mod rows;
 mod state;
 mod summarizer;
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use actix::WeakAddr;
 use actix::prelude::*;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -53,8 +51,7 @@ pub(crate) use self::messages::{
     WantListed,
 };
 use self::state::{Action, Moment, Pool, Rules};
-use crate::instance::{InstanceActor, Notice, Order, Shared};
-use crate::model::RowId;
+use crate::instance::{Instances, Notice, Notices};
 use crate::replica::Replica;
 use crate::replica::alarm::{Alarm, Alarmed};
 use crate::replica::outage::Lane;
@@ -64,10 +61,7 @@ use crate::{Event, Health};
 pub(crate) struct PoolActor {
     replica: Rc<Replica>,
     pool: Pool,
-    /// A weak address takes a tenth of the memory. An instance needs no strong one: the future that
-    /// listens for its alarms keeps it alive until it is told to stop.
-    instances: BTreeMap<RowId, WeakAddr<InstanceActor>>,
-    for_instances: Rc<Shared>,
+    instances: Instances,
     manager: Recipient<WantListed>,
     /// Shortens the wait for the call that is under way.
     hurry: Option<oneshot::Sender<()>>,
@@ -88,10 +82,9 @@ impl PoolActor {
             mail: replica.mail.clone(),
         };
         Self::create(|ctx| Self {
-            for_instances: Shared::new(replica.clone(), ctx.address().recipient()),
+            instances: Instances::new(replica.clone(), ctx.address().recipient()),
             replica,
             pool: Pool::new(rules),
-            instances: BTreeMap::new(),
             manager,
             hurry: None,
             waiters: Vec::new(),
@@ -134,13 +127,12 @@ impl PoolActor {
                 let (name, key, token) = (&*held.kind, &*held.key, claim.token.0);
                 tracing::debug!(kind = name, key, token, "claimed");
                 replica.emit(|| Event::Claimed { kind: name.into(), key: key.into(), token });
-                let (row, shared) = (claim.row, self.for_instances.clone());
-                let instance = InstanceActor::new(shared, kind.clone(), held, claim, details);
-                self.instances.insert(row, instance.start().downgrade());
+                let (of_kind, _) = self.pool.counts(name);
+                self.instances.start(kind.clone(), of_kind, held, claim, details);
             }
-            Action::Order(row, order) => self.order(row, order),
+            Action::Order(row, order) => self.instances.order(row, order),
             Action::Stopped(row, held, reason) => {
-                self.instances.remove(&row);
+                self.instances.forget(row);
                 let (kind, key, token) = (&*held.kind, &*held.key, held.token.0);
                 tracing::debug!(kind, key, token, %reason, "stopped");
                 replica.emit(|| Event::Stopped {
@@ -177,12 +169,6 @@ impl PoolActor {
             Action::ReportsRecovered => {
                 tracing::info!(replica = replica.name, "reports are stored again");
             }
-        }
-    }
-
-    fn order(&self, row: RowId, order: Order) {
-        if let Some(instance) = self.instances.get(&row).and_then(WeakAddr::upgrade) {
-            instance.do_send(order);
         }
     }
 
@@ -268,16 +254,20 @@ impl Handler<RetryClaim> for PoolActor {
     }
 }
 
-impl Handler<Notice> for PoolActor {
+impl Handler<Notices> for PoolActor {
     type Result = ();
 
-    fn handle(&mut self, notice: Notice, ctx: &mut Context<Self>) {
-        self.step(ctx, |pool, moment| match notice {
-            Notice::Report { row, token, record, woken, runs } => {
-                record.iter().for_each(|record| pool.note_outcome(row, record, moment.now));
-                pool.outbox.report(token, record, woken, runs);
+    fn handle(&mut self, Notices(notices): Notices, ctx: &mut Context<Self>) {
+        self.step(ctx, |pool, moment| {
+            for notice in notices {
+                match notice {
+                    Notice::Report { row, token, record, woken, runs } => {
+                        record.iter().for_each(|record| pool.note_outcome(row, record, moment.now));
+                        pool.outbox.report(token, record, woken, runs);
+                    }
+                    Notice::Stopped { row, reason } => pool.instance_stopped(row, reason),
+                }
             }
-            Notice::Stopped { row, reason } => pool.instance_stopped(row, reason),
         });
     }
 }

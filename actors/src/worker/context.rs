@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -24,13 +23,11 @@ struct ContextState {
     reason: OnceLock<StopReason>,
     /// Whether the instance is waiting for the running pass to say that it is healthy.
     awaits_health: AtomicBool,
-    /// Notified when `reason` is set, or `awaits_health` is cleared.
+    /// Notified when `reason` or `aborted` is set, or `awaits_health` is cleared.
     on_change: Notify,
     aborted: AtomicBool,
     /// How many connections are on loan to the worker.
     loans: AtomicU32,
-    /// Wakes the running job when `aborted` is set.
-    job_waker: AtomicWaker,
     /// Present if the worker is a schedule. It is boxed, as most are not.
     schedule: OnceLock<Box<Mutex<ScheduleNotes>>>,
 }
@@ -54,7 +51,6 @@ impl WorkerContext {
             on_change: Notify::new(),
             aborted: AtomicBool::new(false),
             loans: AtomicU32::new(0),
-            job_waker: AtomicWaker::new(),
             schedule: OnceLock::new(),
         }))
     }
@@ -81,10 +77,14 @@ impl WorkerContext {
 
     /// Waits until the pass should stop.
     pub async fn cancelled(&self) -> StopReason {
+        self.wait_for(Self::stop_reason).await
+    }
+
+    async fn wait_for<T>(&self, look: impl Fn(&Self) -> Option<T>) -> T {
         loop {
             let notified = self.0.on_change.notified();
-            if let Some(reason) = self.stop_reason() {
-                return reason;
+            if let Some(found) = look(self) {
+                return found;
             }
             notified.await;
         }
@@ -112,20 +112,9 @@ impl WorkerContext {
     pub(crate) fn await_health(&self) -> impl Future<Output = ()> + use<> {
         self.0.awaits_health.store(true, Ordering::SeqCst);
         let context = self.clone();
-        async move {
-            loop {
-                let notified = context.0.on_change.notified();
-                if context.has_said_healthy() {
-                    return;
-                }
-                notified.await;
-            }
-        }
-    }
-
-    /// Whether `healthy` was called since [`await_health`](Self::await_health).
-    pub(crate) fn has_said_healthy(&self) -> bool {
-        !self.0.awaits_health.load(Ordering::SeqCst)
+        let has_said_it =
+            |this: &Self| (!this.0.awaits_health.load(Ordering::SeqCst)).then_some(());
+        async move { context.wait_for(has_said_it).await }
     }
 
     /// Asks for an extra tick after `wait`, if the running pass succeeds. The request holds until the
@@ -159,18 +148,24 @@ impl WorkerContext {
         self.0.loans.load(Ordering::Relaxed) > 0
     }
 
-    /// Makes the running build or pass end without being polled again.
+    /// Makes the running job end without being polled again.
     pub(crate) fn abort(&self) {
         self.0.aborted.store(true, Ordering::SeqCst);
-        self.0.job_waker.wake();
+        self.0.on_change.notify_waiters();
     }
 
     pub(crate) fn is_aborted(&self) -> bool {
         self.0.aborted.load(Ordering::SeqCst)
     }
 
-    pub(crate) fn wake_on_abort(&self, waker: &std::task::Waker) {
-        self.0.job_waker.register(waker);
+    /// Waits for [`abort`](Self::abort).
+    pub(crate) fn aborted(&self) -> impl Future<Output = ()> {
+        self.wait_for(|this| this.is_aborted().then_some(()))
+    }
+
+    /// Lets the stop hook run after a job was aborted.
+    pub(crate) fn clear_abort(&self) {
+        self.0.aborted.store(false, Ordering::SeqCst);
     }
 }
 
