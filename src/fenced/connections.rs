@@ -231,21 +231,21 @@ impl Connections {
     async fn settle(&self, name: &str) -> Result<(), Cause> {
         let lent = Lent::new(self.get().await?, None);
         let sql = format!("SELECT {}._settle($1)", self.schema);
-        let why = match timeout(
-            PROMPT_TIMEOUT,
-            lent.client().execute_typed(&sql, &[(&name, Type::TEXT)]),
-        )
-        .await
+        if let Err(why) = promptly(lent.client().execute_typed(&sql, &[(&name, Type::TEXT)])).await
         {
-            Ok(Ok(_)) => {
-                lent.give_back();
-                self.doubts().retain(|(_, doubted)| doubted != name);
-                return Ok(());
-            }
-            Ok(Err(error)) => error.into_cause(),
-            Err(_) => silence(PROMPT_TIMEOUT),
-        };
-        close_idle(&self.pool);
-        Err(Cause::worded(format!("an earlier commit is still in doubt: {why}"), why))
+            close_idle(&self.pool);
+            return Err(Cause::worded(format!("an earlier commit is still in doubt: {why}"), why));
+        }
+        lent.give_back();
+        self.doubts().retain(|(_, doubted)| doubted != name);
+        Ok(())
     }
+}
+
+/// Awaits a statement that has nothing to wait for.
+pub(super) async fn promptly<T>(
+    statement: impl Future<Output = Result<T, tokio_postgres::Error>>,
+) -> Result<T, Cause> {
+    let outcome = timeout(PROMPT_TIMEOUT, statement).await.map_err(|_| silence(PROMPT_TIMEOUT))?;
+    outcome.map_err(DriverError::into_cause)
 }

@@ -7,10 +7,10 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::Client;
 
-use super::connections::{BLOCKING_TIMEOUT, PROMPT_TIMEOUT};
+use super::connections::{BLOCKING_TIMEOUT, promptly};
 use super::error::FencedError;
 use crate::Cause;
-use crate::pg::{Connector, DriverError, TimedPool, silence};
+use crate::pg::{Connector, TimedPool, silence};
 
 /// Selects words that name the database. A physical copy shares all else with its original, but not
 /// the microsecond at which its server started.
@@ -55,10 +55,7 @@ impl FleetDatabase {
     async fn ask(&self) -> Result<(String, Instant), Cause> {
         let asked_at = Instant::now();
         let lent = self.pool.get().await?;
-        let own = timeout(PROMPT_TIMEOUT, identify(lent.client()))
-            .await
-            .map_err(|_| silence(PROMPT_TIMEOUT))?;
-        Ok((own.map_err(DriverError::into_cause)?, asked_at))
+        Ok((promptly(identify(lent.client())).await?, asked_at))
     }
 }
 

@@ -7,9 +7,9 @@ use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 use crate::fenced::Connections;
-use crate::pg::{TimedPool, answered, borrow, translate};
+use crate::pg::{Fields, TimedPool, answered, borrow, parse, translate};
 use crate::schema::migrate::explain_on;
-use crate::{BoxError, Error, MANAGER_KIND};
+use crate::{Error, MANAGER_KIND};
 
 /// The longest wait for a connection, and then for its answer.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -60,17 +60,16 @@ pub(crate) async fn locate(
     if rows.is_empty() {
         return Err(Error::UnknownRow { kind: kind.into(), key: key.into() });
     }
-    let holders: Result<_, _> = rows.iter().filter_map(|row| holder(row).transpose()).collect();
-    holders.map_err(|error| Error::Schema(format!("the schema gave an unexpected answer: {error}")))
+    rows.iter().filter_map(|row| holder(row).transpose()).collect()
 }
 
 /// `None` for the one row of NULLs that stands for a row with no holder.
-fn holder(row: &Row) -> Result<Option<Holder>, BoxError> {
-    let Some(replica) = row.try_get(0)? else { return Ok(None) };
+fn holder(row: &Row) -> Result<Option<Holder>, Error> {
+    let Some(replica) = row.field(0)? else { return Ok(None) };
     Ok(Some(Holder {
         replica,
-        labels: serde_json::from_str(row.try_get(1)?)?,
-        slot: row.try_get::<_, Option<i32>>(2)?.map(u32::try_from).transpose()?,
-        token: row.try_get(3)?,
+        labels: parse(row.field(1)?)?,
+        slot: row.field::<Option<i32>>(2)?.map(i32::unsigned_abs),
+        token: row.field(3)?,
     }))
 }

@@ -16,9 +16,7 @@ pub(crate) trait Fields {
 
 impl Fields for Row {
     fn field<'a, T: FromSql<'a>>(&'a self, column: impl RowIndex + Display) -> Result<T, Error> {
-        self.try_get(column).map_err(|error| {
-            Error::Schema(format!("the schema gave an unexpected answer: {error}"))
-        })
+        self.try_get(column).map_err(unexpected)
     }
 }
 
@@ -28,6 +26,9 @@ pub(crate) fn first(rows: &[Row]) -> Result<&Row, Error> {
 
 /// Reads an answer that came as JSON.
 pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Error> {
-    serde_json::from_str(json)
-        .map_err(|error| Error::Schema(format!("the schema gave an unexpected answer: {error}")))
+    serde_json::from_str(json).map_err(unexpected)
+}
+
+fn unexpected(error: impl Display) -> Error {
+    Error::Schema(format!("the schema gave an unexpected answer: {error}"))
 }

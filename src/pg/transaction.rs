@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tokio_postgres::Client;
 
+use super::lane::NO_TRANSACTION_TIMEOUT;
 use super::{Lent, TimedPool, borrow, cause, silence, translate};
 use crate::Error;
 
@@ -32,8 +33,7 @@ impl TimedPool {
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = {millis};
              SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL jit = off;
              SET LOCAL timezone = 'UTC'; SET LOCAL datestyle = 'ISO'; SET LOCAL extra_float_digits = 1;
-             SELECT set_config('transaction_timeout', '0', true)
-             WHERE current_setting('transaction_timeout', true) IS NOT NULL"
+             {NO_TRANSACTION_TIMEOUT}"
         );
         let begun = borrow(self, self.timeout, |lent| async {
             lent.client().batch_execute(&begin).await.map_err(cause)?;

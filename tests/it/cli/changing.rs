@@ -40,7 +40,7 @@ async fn declare_sets_only_the_fields_that_it_names() {
         finish(command(url, &["declare", "sync", "acme", "--config", "-"]).stdin(input)).await;
     assert_eq!(piped.code, 0, "{piped:?}");
 
-    fails(url, "declare sync acme --target 10001", 2, "the limit is 10000").await;
+    fails(url, "declare sync acme --target 10001", 2, "from 0 to 10000").await;
     fails(url, "declare sync acme --poll-rate 5", 2, "500ms").await;
     fails(url, "declare sync acme --config {", 2, "not valid JSON").await;
     let row = &json(url, "workers").await[0];
