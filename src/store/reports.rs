@@ -122,6 +122,7 @@ fn incident(report: &Report, run: &Run, now: Instant, text: fn(&str) -> String) 
     })
 }
 
+/// The kinds in which nothing happened share one entry, since an app may have hundreds.
 fn encode_kinds(kinds: &[KindSummary]) -> Value {
     let encode = |KindSummary { kind, instances, claims, totals, rows }: &KindSummary| {
         let of_rows = |time: fn(&Totals) -> Duration| {
@@ -145,5 +146,12 @@ fn encode_kinds(kinds: &[KindSummary]) -> Value {
             "row_polling": of_rows(|totals| totals.polling),
         })
     };
-    kinds.iter().map(encode).collect()
+    let (idle, busy): (Vec<_>, Vec<_>) =
+        kinds.iter().partition(|kind| kind.claims == 0 && kind.totals == Totals::default());
+    let for_all_idle = idle.first().map(|first| {
+        let mut entry = encode(first);
+        entry["idle_kinds"] = idle.iter().map(|kind| (&*kind.kind, kind.instances)).collect();
+        entry
+    });
+    busy.into_iter().map(encode).chain(for_all_idle).collect()
 }

@@ -25,11 +25,11 @@ DECLARE
 BEGIN
     FOR signature IN
         SELECT oid FROM pg_proc WHERE pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'lease'::regclass) AND proname = ANY ('{
-            _admit, _begin_firing, _claim, _claim_of, _claim_picks, _claimable, _claims, _claims_checksum, _claims_page, _declare,
-            _end_lease, _find_free, _free, _from_now, _has_row, _hold, _holders, _join, _judge_health, _leave, _listing, _loads,
+            _admit, _begin_firing, _claim, _claim_of, _claim_picks, _claimable, _claims, _claims_checksum, _claims_page, _crash_witness,
+            _declare, _end_lease, _find_free, _free, _from_now, _has_row, _hold, _holders, _join, _judge_health, _leave, _listing, _loads,
             _lock_claims, _look, _make_claims, _may_claim, _members, _members_by_count, _news_since, _offer_counts, _prepare_tokens,
             _put_checkpoint, _recipients, _report, _row_ids, _row_states, _row_versions, _rows, _rows_by_id, _slot_of, _store_runs,
-            _sweep_leases, _sweep_placement, _sweep_runs, _terminate, _trial_is_due, _unfilled, _vacancies
+            _sweep_leases, _sweep_placement, _sweep_runs, _table_epoch, _terminate, _trial_is_due, _unfilled, _vacancies
         }')
     LOOP
         EXECUTE format('DROP FUNCTION %s', signature);
@@ -84,6 +84,8 @@ BEGIN
         END LOOP;
     END LOOP;
 END $mask$;
+
+ALTER TABLE kind_summary ADD COLUMN IF NOT EXISTS idle_kinds jsonb;
 
 ALTER TABLE horizon ADD COLUMN IF NOT EXISTS longest_retention bigint NOT NULL DEFAULT 0,
     ADD COLUMN IF NOT EXISTS retention_asked_at timestamptz NOT NULL DEFAULT '-infinity';

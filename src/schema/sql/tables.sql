@@ -336,7 +336,9 @@ CREATE TABLE kind_summary (
     row_passes       bigint[] NOT NULL,
     row_duration     bigint[] NOT NULL,
     row_max_duration bigint[] NOT NULL,
-    row_polling      bigint[] NOT NULL
+    row_polling      bigint[] NOT NULL,
+    -- If set, the entry stands for all these kinds, in which nothing happened. The values are their `instances`.
+    idle_kinds       jsonb
 );
 ALTER TABLE kind_summary REPLICA IDENTITY FULL;
 CREATE INDEX kind_summary_at_idx ON kind_summary (at);

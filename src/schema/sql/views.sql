@@ -83,11 +83,12 @@ LATERAL (
 COMMENT ON VIEW run IS 'Each row''s recent failures, recoveries and overlong jobs, and the runs of slow rows and schedules.';
 
 CREATE OR REPLACE VIEW activity AS
-SELECT at, span * interval '1 microsecond' AS span, replica, lease_id AS replica_id, kind, instances, claims, passes, failures,
+SELECT at, span * interval '1 microsecond' AS span, replica, lease_id AS replica_id,
+       coalesce(idle.key COLLATE "C", kind) AS kind, coalesce(idle.value::bigint, instances) AS instances, claims, passes, failures,
        duration * interval '1 microsecond' AS total_duration, max_duration * interval '1 microsecond' AS max_duration,
        polling * interval '1 microsecond' AS thread_time,
        lateness * interval '1 microsecond' AS total_lateness, max_lateness * interval '1 microsecond' AS max_lateness
-FROM kind_summary;
+FROM kind_summary LEFT JOIN LATERAL jsonb_each(idle_kinds) idle ON true;
 COMMENT ON VIEW activity IS 'What each kind''s passes did on each replica, in short spans of the last hour.';
 
 CREATE OR REPLACE VIEW row_activity AS

@@ -82,3 +82,19 @@ async fn an_offer_that_waited_for_its_turn_sees_the_one_before_it() {
     assert!(!is_current);
     assert!(value::<bool>(&second, &offer().await).await);
 }
+
+/// The store must claim the rows of a pick in the order given, and not by id.
+#[tokio::test]
+async fn neighbours_are_dealt_to_different_replicas() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let fleets = [idling(steady(&db, "a"), "sync").await, idling(steady(&db, "b"), "sync").await];
+    let active = "SELECT name AS line FROM pgfleet.replica WHERE state = 'active'";
+    until(&sql, active, "a, b").await;
+    fleets[1].send(rows("", 8, |row| row)).await.unwrap();
+    until(&sql, WEIGHTS, "a 4, b 4").await;
+    let halves =
+        "SELECT count(DISTINCT replica)::text AS line FROM pgfleet.instance GROUP BY key < '4'";
+    assert_eq!(lines(&sql, halves).await, "2, 2");
+    shut_down(fleets).await;
+}

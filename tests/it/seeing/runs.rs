@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use pgfleet::inspect::TopQuery;
 use pgfleet::testing::TestInstance;
-use pgfleet::{Declare, Remove};
+use pgfleet::{Declare, Remove, Tick};
 use serde_json::{Value, json};
 use tokio_postgres::Client;
 
 use super::observer;
 use crate::support::db::TestDb;
-use crate::support::fleet::value;
+use crate::support::fleet::{replica, value};
 use crate::support::incident::Upstream;
+use crate::support::wait::eventually_eq;
 
 async fn hold(db: &TestDb) -> TestInstance {
     let builder = Upstream::broken().replica(db.url(), "web-1");
@@ -68,6 +69,28 @@ async fn a_report_that_is_repeated_or_late_adds_nothing() {
     let counts: Vec<i64> =
         value(&sql, "SELECT ARRAY(SELECT count FROM pgfleet.run ORDER BY at)").await;
     assert_eq!(counts, [1, 7]);
+}
+
+#[tokio::test]
+async fn idle_kinds_share_one_stored_entry_and_each_shows_in_the_view() {
+    let db = TestDb::new().await;
+    let (kinds, sql) = (["a", "b", "c", "busy"], db.client().await);
+    let builder = replica(db.url(), "web-1", Duration::from_secs(6));
+    let builder = kinds
+        .iter()
+        .fold(builder, |builder, &kind| builder.worker_fn(kind, async |_: Tick| Ok(())));
+    let fleet = builder.start().await.unwrap();
+    for (kind, key) in [("a", "1"), ("a", "2"), ("b", "1"), ("c", "1")] {
+        fleet.send(Declare::new(kind, key).poll_rate(Duration::from_secs(3600))).await.unwrap();
+    }
+    fleet.send(Declare::new("busy", "1").poll_rate(Duration::from_millis(50))).await.unwrap();
+    let latest = "
+        SELECT concat_ws(' in ', string_agg(concat_ws(' ', kind, instances, (passes > 0)::text), ', ' ORDER BY kind),
+                         (SELECT count(*) FROM pgfleet.kind_summary WHERE at = max(a.at)))
+        FROM pgfleet.activity a WHERE at = (SELECT max(at) FROM pgfleet.activity)";
+    let expected = "a 2 false, b 1 false, busy 1 true, c 1 false in 2";
+    eventually_eq("the last summary", async || value::<String>(&sql, latest).await, expected).await;
+    fleet.shutdown().await.unwrap();
 }
 
 const SUMMARIES: &str = "
