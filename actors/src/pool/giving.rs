@@ -203,7 +203,7 @@ impl Pool {
                 came_failing: running.arrival == Arrival::Failing,
                 failing: running.held.failures.load(Relaxed) > 0,
                 holders: holders.and_then(|all| all.get(&id)).map_or(&[], Vec::as_slice),
-                failed_on: self.claims.failed_on.get(&id).map_or(&[], Vec::as_slice),
+                failed_on: self.health.failed_on(id),
             })
         };
         let members = balancer.members();
@@ -225,7 +225,7 @@ impl Pool {
                 let kind = self.rules.kinds.get(&running.held.kind);
                 running.can_be_offered()
                     && running.arrival != Arrival::Moved
-                    && !self.claims.failed_on.contains_key(id)
+                    && self.health.failed_on(**id).is_empty()
                     && kind.is_some_and(|kind| !kind.pinned)
             });
             let only_reweighed = balancer.only_reweighed();

@@ -25,8 +25,10 @@ pub(super) struct OwnHealth {
     next_note: Option<Instant>,
 }
 
+#[derive(Default)]
 struct FailingRow {
     streak: Streak,
+    failed_on: Vec<LeaseId>,
     /// Whether it came because it kept failing elsewhere, and has had no outcome here.
     is_being_tried: bool,
 }
@@ -35,15 +37,24 @@ impl OwnHealth {
     /// Takes in a new claim. Returns whether this replica is sick in its kind, so that its first
     /// success must be reported.
     pub(super) fn claimed(&mut self, kind: &str, claim: &Claim, now: Instant) -> bool {
-        if claim.past.failures > 0 && claim.past.retry_in.is_none() {
-            let streak = Streak { inherited: claim.past.failures, ..Streak::default() };
-            let is_being_tried = claim.arrival == Arrival::Failing;
-            self.rows.insert(claim.row, FailingRow { streak, is_being_tried });
+        if claim.past.failures > 0 {
+            let inherited = if claim.past.retry_in.is_none() { claim.past.failures } else { 0 };
+            let row = FailingRow {
+                streak: Streak { inherited, ..Streak::default() },
+                failed_on: claim.failed_on.clone(),
+                is_being_tried: inherited > 0 && claim.arrival == Arrival::Failing,
+            };
+            self.rows.insert(claim.row, row);
         }
         self.kinds.get_mut(kind).is_some_and(|record| {
             record.claimed(claim.token, now);
             record.is_sick()
         })
+    }
+
+    /// The replicas that a row has left because it failed there, since it last succeeded.
+    pub(super) fn failed_on(&self, id: RowId) -> &[LeaseId] {
+        self.rows.get(&id).map_or(&[], |row| &row.failed_on)
     }
 
     pub(super) fn stopped(&mut self, id: RowId, held: &HeldClaim) {
@@ -78,11 +89,16 @@ impl Pool {
     fn note_failure(&mut self, id: RowId, held: &HeldClaim, now: Instant) {
         let peers =
             peers_failure_percent(held.lease.id, self.giving.balancer.members(), &held.kind);
-        let first = Streak { is_from_start: held.ticks.load(Relaxed) <= 1, ..Streak::default() };
-        let mut streak = self.health.rows.get(&id).map_or(first, |row| row.streak);
-        streak.here = streak.here.saturating_add(1);
-        let should_leave = self.record_of(&held.kind, now).failed(&mut streak, peers);
-        self.health.rows.insert(id, FailingRow { streak, is_being_tried: false });
+        let mut row = self.health.rows.remove(&id).unwrap_or_else(|| {
+            let is_from_start = held.ticks.load(Relaxed) <= 1;
+            FailingRow {
+                streak: Streak { is_from_start, ..Streak::default() },
+                ..FailingRow::default()
+            }
+        });
+        (row.streak.here, row.is_being_tried) = (row.streak.here.saturating_add(1), false);
+        let should_leave = self.record_of(&held.kind, now).failed(&mut row.streak, peers);
+        self.health.rows.insert(id, row);
         if should_leave && self.rules.kinds.get(&held.kind).is_some_and(|kind| !kind.pinned) {
             self.giving.try_elsewhere(id);
         }
@@ -90,29 +106,29 @@ impl Pool {
 
     fn note_success(&mut self, id: RowId, held: &HeldClaim, now: Instant) {
         let (kind, ended) = (&held.kind, self.health.rows.remove(&id));
-        let mut blamed = self.claims.failed_on.remove(&id).unwrap_or_default();
-        if !blamed.is_empty() {
-            self.giving.balancer.own_row_changed(kind, false);
-        }
         if ended.is_none() && !held.made_while_sick {
             return;
         }
+        let streak = ended.as_ref().map(|row| row.streak);
+        let FailingRow { failed_on, is_being_tried, .. } = ended.unwrap_or_default();
         self.giving.keep(id);
-        let is_unaware = |lease: &LeaseId| {
-            let mut members = self.giving.balancer.members().iter();
-            *lease != held.lease.id
-                && members.any(|other| {
-                    other.lease == *lease && other.health_in(kind) == KindHealth::Healthy
-                })
-        };
-        blamed.retain(|lease| {
-            ended.as_ref().is_some_and(|row| row.is_being_tried) && is_unaware(lease)
+        if !failed_on.is_empty() {
+            self.giving.balancer.own_row_changed(kind, false);
+        }
+        // A member that is sick already need not be told.
+        let to_tell = self.giving.balancer.members().iter().filter(|member| {
+            is_being_tried
+                && failed_on.contains(&member.lease)
+                && member.lease != held.lease.id
+                && member.health_in(kind) == KindHealth::Healthy
         });
+        let to_tell: Vec<_> = to_tell.map(|member| member.lease).collect();
         let record = self.record_of(kind, now);
         let was_sick = record.is_sick();
-        record.succeeded(held.token, ended.map(|row| row.streak));
+        record.succeeded(held.token, streak);
         let mut is_urgent = was_sick != record.is_sick();
-        for lease in blamed {
+        // The first few are told at once, and any more within the next second.
+        for lease in to_tell {
             is_urgent |= record.worked_after(lease).is_power_of_two();
         }
         self.health.next_note.take_if(|_| is_urgent);

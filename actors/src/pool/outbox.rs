@@ -1,12 +1,12 @@
 //! What the pool still has to write: instances' reports, and releases.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use crate::model::{RowId, StopReason, Token};
-use crate::store::{Mark, Record, Report, Run, merge_runs};
+use crate::store::{Mark, Record, Report, Run, RunOutcome, merge_runs};
 
 /// Reports are stored this often at most, however many rows fail or are woken.
 const REPORT_GAP: Duration = Duration::from_secs(1);
@@ -25,6 +25,8 @@ const LOCKED_WAIT: Duration = Duration::from_millis(200);
 pub(super) struct Outbox {
     /// They are boxed, as tokens come in rising order, which leaves the map's nodes half empty.
     reports: BTreeMap<Token, Box<Report>>,
+    /// Those that tell of a failure or a recovery, which someone may be waiting to see.
+    urgent: BTreeSet<Token>,
     sequence: i64,
     next_report: Option<Instant>,
     /// The token from which the next batch of reports goes on.
@@ -37,9 +39,9 @@ pub(super) struct Outbox {
 /// Claims to release, with their rows.
 pub(super) type Releases = Vec<((RowId, Token), StopReason)>;
 
-/// Returns a test that passes reports, or the lack of one, for as long as they fit in one batch.
+/// Returns a test that passes reports, or the lack of one, for as long as they fit in so many bytes.
 /// The first always fits.
-fn fits_in_batch() -> impl FnMut(Option<&Report>) -> bool {
+fn fits_in(most_bytes: usize) -> impl FnMut(Option<&Report>) -> bool {
     let mut bytes = 0;
     move |report| {
         let error = report.and_then(|report| report.record.as_ref()?.error.as_deref());
@@ -48,7 +50,7 @@ fn fits_in_batch() -> impl FnMut(Option<&Report>) -> bool {
         let is_first = bytes == 0;
         bytes += runs.map(|run| RUN_BYTES + run.error().map_or(0, str::len)).sum::<usize>();
         bytes += error.map_or(0, str::len) + mark.map_or(0, |mark| mark.0.len());
-        is_first || bytes <= BATCH_BYTES
+        is_first || bytes <= most_bytes
     }
 }
 
@@ -61,6 +63,10 @@ impl Outbox {
         woken: Option<Mark>,
         new_runs: Vec<Run>,
     ) {
+        if new_runs.iter().any(|run| run.error().is_some() || run.outcome == RunOutcome::Recovered)
+        {
+            self.urgent.insert(token);
+        }
         let earlier = self.reports.remove(&token);
         let earlier = earlier.map(|report| (report.record, report.woken, report.runs));
         let (earlier_record, earlier_woken, mut runs) = earlier.unwrap_or_default();
@@ -77,6 +83,15 @@ impl Outbox {
 
     fn report_of(&self, token: Token) -> Option<&Report> {
         self.reports.get(&token).map(Box::as_ref)
+    }
+
+    fn forget_report(&mut self, token: Token) {
+        self.reports.remove(&token);
+        self.urgent.remove(&token);
+    }
+
+    pub(super) fn unreported(&self) -> usize {
+        self.reports.len()
     }
 
     pub(super) fn has_report(&self, token: Token) -> bool {
@@ -107,7 +122,7 @@ impl Outbox {
         if self.unlock_at.take_if(|at| *at <= now).is_some() {
             self.releases.append(&mut self.locked);
         }
-        let mut fits = fits_in_batch();
+        let mut fits = fits_in(BATCH_BYTES);
         let releases: Releases = (self.releases.iter().take(most))
             .take_while(|((_, token), _)| fits(self.report_of(*token)))
             .map(|(&claim, &reason)| (claim, reason))
@@ -120,7 +135,7 @@ impl Outbox {
     pub(super) fn released(&mut self, releases: &Releases, locked: &[Token], now: Instant) {
         for &(claim @ (_, token), reason) in releases {
             self.releases.remove(&claim);
-            self.reports.remove(&token);
+            self.forget_report(token);
             if locked.contains(&token) {
                 self.locked.insert(claim, reason);
                 self.unlock_at.get_or_insert(now + LOCKED_WAIT);
@@ -128,16 +143,23 @@ impl Outbox {
         }
     }
 
-    /// The next reports to store, if it is time. The claims take turns in the order of their tokens,
-    /// so none is starved, and a batch costs the same however many wait.
+    /// The next reports to store, if it is time. Urgent ones have up to half of the batch. For the
+    /// rest the claims take turns in the order of their tokens, so none is starved, and a batch costs
+    /// the same however many wait.
     pub(super) fn reports(&self, now: Instant, most: usize) -> Vec<Report> {
         if self.next_report.is_some_and(|at| now < at) {
             return Vec::new();
         }
         let first = self.next_turn.unwrap_or(Token(i64::MIN));
         let in_turn = self.reports.range(first..).chain(self.reports.range(..first));
-        let mut fits = fits_in_batch();
-        let reports = in_turn.take(most).map(|(_, report)| report.as_ref());
+        let mut fits = fits_in(BATCH_BYTES);
+        let mut fits_in_half = fits_in(BATCH_BYTES / 2);
+        let urgent = self.urgent.iter().filter_map(|token| self.reports.get_key_value(token));
+        let urgent: BTreeMap<_, _> =
+            urgent.take(most / 2).take_while(|(_, report)| fits_in_half(Some(report))).collect();
+        let others = in_turn.filter(|(token, _)| !urgent.contains_key(token));
+        let reports = urgent.values().copied().chain(others.map(|(_, report)| report));
+        let reports = reports.take(most).map(Box::as_ref);
         reports.take_while(|report| fits(Some(report))).cloned().collect()
     }
 
@@ -147,7 +169,7 @@ impl Outbox {
                 Some(newer) if newer.sequence != sent.sequence => {
                     newer.runs.retain(|run| !sent.runs.contains(run));
                 }
-                _ => drop(self.reports.remove(&sent.token)),
+                _ => self.forget_report(sent.token),
             }
         }
         self.next_turn = reports.last().map(|last| Token(last.token.0.saturating_add(1)));

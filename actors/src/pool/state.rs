@@ -102,9 +102,6 @@ pub(super) struct Claims {
     pub(super) running: BTreeMap<RowId, Running>,
     /// How many of those each kind has.
     per_kind: BTreeMap<Arc<str>, u64>,
-    /// For those of them that have left other replicas because they failed there, and have not
-    /// succeeded since: those replicas.
-    pub(super) failed_on: BTreeMap<RowId, Vec<LeaseId>>,
     pub(super) chosen: Option<Chosen>,
     /// Rows whose weight is no longer the one that this lease's load has.
     pub(super) to_reweigh: BTreeSet<RowId>,
@@ -305,9 +302,6 @@ impl Pool {
             .running
             .insert(id, Running { held: held.clone(), stopping: false, arrival: claim.arrival });
         self.check_first_slot_later(id, now);
-        if !claim.failed_on.is_empty() {
-            self.claims.failed_on.insert(id, std::mem::take(&mut claim.failed_on));
-        }
         self.summarizer.note_claim(&kind);
         *self.claims.per_kind.entry(kind).or_default() += 1;
         self.claims.won += 1;
@@ -333,7 +327,6 @@ impl Pool {
     pub(super) fn instance_stopped(&mut self, id: RowId, reason: StopReason) {
         let Some(Running { held, .. }) = self.claims.running.remove(&id) else { return };
         self.claims.per_kind.entry(held.kind.clone()).and_modify(|count| *count -= 1);
-        self.claims.failed_on.remove(&id);
         self.giving.forget(id);
         self.health.stopped(id, &held);
         self.summarizer.collect(id, &held);

@@ -1,4 +1,4 @@
-//! Reports that cannot be stored.
+//! Reports that cannot be stored, or not all at once.
 
 use pgfleet_actors::messages::{Declare, Drain, Remove};
 use pgfleet_actors::{Health, RetryAfter};
@@ -111,4 +111,23 @@ fn long_errors_are_stored_in_several_batches() {
             assert_eq!(rows.filter_map(|row| w.db.last_error(row.id, 0)).count(), 2000);
         });
     }
+}
+
+/// The first ticks alone take five batches, which is five seconds.
+#[test]
+fn a_failure_is_stored_ahead_of_a_backlog_of_first_ticks() {
+    world(async |w| {
+        w.app.on_tick(async |context, _| match &*context.claim().key {
+            "x" => Err("boom".into()),
+            _ => Ok(()),
+        });
+        let a = w.start("a").await;
+        w.apply(Declare::many((0..25_000).map(|n| row(&n.to_string()).poll_rate(HOUR))));
+        sleep(millis(1200)).await;
+        w.apply(row("x").poll_rate(millis(100)));
+        sleep(millis(100)).await;
+        let x = w.claim("x").row;
+        until("it is stored", secs(2), || w.db.last_error(x, 0).is_some()).await;
+        assert!(a.link.runs.borrow().len() < 25_000, "there is a backlog");
+    });
 }

@@ -42,6 +42,21 @@ fn moved_rows_count_for_balance_again_once_a_replica_joins() {
 }
 
 #[test]
+fn a_move_without_a_name_goes_to_the_replica_that_then_has_the_lowest_load() {
+    world(async |w| {
+        let pinned = |size| Options { size, ..Options::kinds([Kind::new(KIND).pinned()]) };
+        declare(w, 0..5, |row, _| row.weight(10));
+        let _a = steady(w, ["a"], pinned(1)).await;
+        let _others =
+            (w.start_with("small", pinned(1)).await, w.start_with("big", pinned(3)).await);
+        w.apply(Move::new(KIND, "0"));
+        until("it moves", secs(1), || w.holders("0") == ["big"]).await;
+        (1..4).for_each(|n| w.apply(Move::new(KIND, n.to_string())));
+        until("they move", secs(1), || counts(w, ["a", "small", "big"]) == [1, 1, 3]).await;
+    });
+}
+
+#[test]
 fn a_move_takes_a_pinned_row_and_cuts_a_pass_off_after_drain_timeout() {
     world(async |w| {
         w.app.passes_take(HOUR);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pgfleet_actors::RetryAfter;
-use pgfleet_actors::messages::Remove;
+use pgfleet_actors::messages::{Move, Remove};
 use pgfleet_actors::sim::Step;
 use pgfleet_actors::worker::WorkerContext;
 
@@ -93,6 +93,20 @@ fn a_sick_replica_gets_only_the_new_rows_that_no_other_can_take() {
         w.apply(row("x").requires([("gpu", "yes")]));
         sleep(millis(500)).await;
         assert_eq!((counts(w, ["a", "c"]), w.holders("x")), ([10, 1], vec!["c".into()]));
+    });
+}
+
+#[test]
+fn a_move_goes_to_a_sick_replica_only_by_name_and_the_row_leaves_again() {
+    world(async |w| {
+        let _fleet = one_bad_of_three(w, false).await;
+        until("it is sick", secs(30), || counts(w, ["a", "b", "c"]) == [15, 15, 0]).await;
+        let own = w.claims().into_iter().find(|claim| &*claim.holder == "a").unwrap();
+        w.apply(Move::new(KIND, &*own.key));
+        until("it moves", secs(1), || w.holders(&own.key) == ["b"]).await;
+        w.apply(Move::new(KIND, &*own.key).to("c"));
+        until("it moves by name", secs(1), || w.holders(&own.key) == ["c"]).await;
+        until("it leaves", secs(7), || counts(w, ["c"]) == [0]).await;
     });
 }
 
