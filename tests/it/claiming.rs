@@ -109,6 +109,11 @@ async fn replicas_beyond_the_manager_rows_target_stand_by_and_take_over() {
     assert_eq!(holds(&second, &["x", "y"]).await.state, ReplicaState::Active);
 }
 
+async fn end_claims(fleet: &pgfleet::Fleet, sql: &tokio_postgres::Client) {
+    fleet.send(pgfleet::Suspend::kind("k")).await.unwrap();
+    crate::support::holder::until(sql, "NOT EXISTS (SELECT FROM pgfleet.instance)").await;
+}
+
 #[tokio::test]
 async fn history_is_swept_once_it_is_past_its_retention() {
     let db = TestDb::new().await;
@@ -116,11 +121,13 @@ async fn history_is_swept_once_it_is_past_its_retention() {
     let fleet = idle(replica(db.url(), "a", LONG)).await;
     fleet.send(Declare::many(["old", "new"].map(|key| Declare::new("k", key)))).await.unwrap();
     holds(&fleet, &["new", "old"]).await;
+    end_claims(&fleet, &sql).await;
 
     let age = "UPDATE pgfleet.claim_log SET at = at - CASE key WHEN 'old' THEN interval '25 h' ELSE '23 h' END";
     sql.batch_execute(age).await.unwrap();
-    let keys =
-        async || value::<Vec<String>>(&sql, "SELECT array_agg(key) FROM pgfleet.history").await;
+    let keys = async || {
+        value::<Vec<String>>(&sql, "SELECT array_agg(DISTINCT key) FROM pgfleet.history").await
+    };
     eventually_eq("the history", keys, ["new"]).await;
 }
 
@@ -135,6 +142,7 @@ async fn the_longest_retention_among_the_replicas_applies() {
     let long = keeping("long", 48).await;
     long.send(Declare::many(["old", "new"].map(|key| Declare::new("k", key)))).await.unwrap();
     holds(&long, &["new", "old"]).await;
+    end_claims(&long, &sql).await;
     let short = keeping("short", 1).await;
 
     let age = "UPDATE pgfleet.claim_log SET at = at - CASE key WHEN 'old' THEN interval '49 h' ELSE '47 h' END";
