@@ -19,7 +19,7 @@
 //! a lease is never renewed for work that nobody does. Renewals end when the Manager is dropped, and
 //! when the actors have not run for a minute, or for two TTLs if that is longer.
 //!
-//! With a `crash_grace`, a witness may end the lease sooner. [`sessions`] has the holder's part in that.
+//! With a `crash_grace`, another replica may end the lease sooner. [`sessions`] has the holder's part in that.
 
 mod clock;
 mod keeper;

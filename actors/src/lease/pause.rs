@@ -1,4 +1,4 @@
-//! Holds a lease's passes back while a witness may be ending that lease.
+//! Holds a lease's passes back while another replica may be ending that lease.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;

@@ -1,6 +1,6 @@
 //! The holder's side of `crash_grace`: the sessions on which it renews its lease.
 //!
-//! A witness may end the lease once its recorded session has been gone for the grace. The holder
+//! Another replica may end the lease once its recorded session has been gone for the grace. The holder
 //! cannot know how long a session had been gone by the time that it finds out. So it keeps one
 //! rule: no pass is polled while a session that may be the recorded one is known to be closed.
 //!

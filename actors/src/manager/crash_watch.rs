@@ -1,7 +1,7 @@
-//! The witness's side of `crash_grace`: ending the lease of a replica whose session has gone.
+//! The other replicas' side of `crash_grace`: ending the lease of a replica whose session has gone.
 //!
-//! A witness must see a session open, then gone, and then still gone when its holder's grace has
-//! passed, all from one [`ObserverConnection`]. An event that closes every connection closes the witness's too,
+//! A replica must see a session open, then gone, and then still gone when its holder's grace has
+//! passed, all from one [`ObserverConnection`]. An event that closes every connection closes its own too,
 //! so it ends no lease, in whatever order the replicas come back.
 //!
 //! The first two looks come with reconciles. A standby makes none, and so looks on a timer. The
@@ -33,7 +33,7 @@ struct Watched {
     number: u64,
     /// When its grace ends, once it has been seen gone.
     grace_ends: Option<Instant>,
-    /// Whether a last look has been sent since the latest sighting.
+    /// Whether a last look has been sent since the latest session.
     is_tried: bool,
 }
 
@@ -79,7 +79,7 @@ impl Watched {
 }
 
 impl Manager {
-    pub(super) fn take_sightings(
+    pub(super) fn take_session_states(
         &mut self,
         SessionStates { observer, mut sessions }: SessionStates,
     ) {
@@ -97,7 +97,7 @@ impl Manager {
     }
 
     /// Sends the looks that are due, and sets the alarm for the next.
-    pub(super) fn step_witness(&mut self, ctx: &mut Context<Self>) {
+    pub(super) fn step_crash_watch(&mut self, ctx: &mut Context<Self>) {
         if self.replica.config.crash_grace.is_none() {
             return;
         }
@@ -123,7 +123,7 @@ impl Manager {
             let (replica, now) = (this.replica.clone(), Instant::now());
             this.crash_watch.is_looking = false;
             match answer {
-                Ok(Some(session_states)) => this.take_sightings(session_states),
+                Ok(Some(session_states)) => this.take_session_states(session_states),
                 // It is behind a pooler, and will most likely stay there.
                 Ok(None) => this.crash_watch.next_look = Some(now + replica.runner.retry_delay),
                 Err(error) => {
@@ -132,7 +132,7 @@ impl Manager {
                     this.crash_watch.next_look = Some(now + wait);
                 }
             }
-            this.step_witness(ctx);
+            this.step_crash_watch(ctx);
         }));
     }
 
@@ -171,13 +171,13 @@ mod tests {
     /// Each look is of a connection, a session's number and whether that is open, and they are a
     /// second apart. Returns the second at which the last look is due.
     fn last_look_after(looks: &[(u64, u64, bool)]) -> Option<u64> {
-        let (mut witness, began) = (CrashWatch::default(), Instant::now());
+        let (mut watch, began) = (CrashWatch::default(), Instant::now());
         for (second, &(connection, number, is_open)) in (0..).zip(looks) {
             let observer = ObserverConnection { connection, server_run: "run".into() };
-            let sighting = SessionState { lease: LeaseId(1), number, grace: GRACE, is_open };
-            witness.saw(observer, &[sighting], began + Duration::from_secs(second));
+            let session = SessionState { lease: LeaseId(1), number, grace: GRACE, is_open };
+            watch.saw(observer, &[session], began + Duration::from_secs(second));
         }
-        witness.next_due().map(|at| (at - began).as_secs())
+        watch.next_due().map(|at| (at - began).as_secs())
     }
 
     #[test]

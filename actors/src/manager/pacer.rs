@@ -6,11 +6,14 @@ use tokio::time::Instant;
 
 use crate::replica::alarm::earliest;
 
-/// The least time between two reconciles, which bounds what a storm of notifications costs.
+/// The least time between two reconciles in the long run, which bounds what a storm of notifications costs.
 const GAP: Duration = Duration::from_millis(20);
 
-/// The same when an ask has come, since its caller is waiting.
-const GAP_FOR_ASK: Duration = Duration::from_millis(1);
+/// After a quiet time, this many need not keep that gap. A handoff is a few notifications in quick succession.
+const BURST: u32 = 4;
+
+/// The least time between any two. An ask waits only for this, since its caller is waiting.
+const SHORT_GAP: Duration = Duration::from_millis(1);
 
 /// Writers skip their notification when one went out a moment ago, so a notified reader looks once
 /// more after this long.
@@ -22,6 +25,8 @@ pub(super) struct Pacer {
     news: Option<Instant>,
     second_look: Option<Instant>,
     last_began: Option<Instant>,
+    /// When the gaps that the reconciles so far were due will have passed.
+    gaps_end: Option<Instant>,
     /// Whether `news` includes an ask.
     is_asked: bool,
     /// News is ignored on standby, and while failed reconciles back off.
@@ -55,7 +60,8 @@ impl Pacer {
 
     /// No reconcile begins before this.
     pub(super) fn not_before(&self) -> Option<Instant> {
-        self.last_began.map(|began| began + if self.is_asked { GAP_FOR_ASK } else { GAP })
+        let paced = self.gaps_end.and_then(|end| end.checked_sub(GAP * (BURST - 1)));
+        self.last_began.map(|began| began + SHORT_GAP).max(paced.filter(|_| !self.is_asked))
     }
 
     pub(super) fn begin(&mut self, now: Instant) {
@@ -64,6 +70,8 @@ impl Pacer {
         self.is_asked = false;
         self.second_look.take_if(|at| *at <= now);
         self.last_began = Some(now);
+        let from = self.gaps_end.map_or(now, |end| end.clamp(now, now + GAP * (BURST - 1)));
+        self.gaps_end = Some(from + GAP);
     }
 
     /// The next comes `interval` after this one began, or sooner on news.
@@ -95,6 +103,17 @@ mod tests {
             pacer.carry_on(Duration::from_secs(1));
         }
         assert_eq!(times, [0, 50, 1050]);
+    }
+
+    #[test]
+    fn a_few_reconciles_follow_each_other_at_once_and_a_storm_keeps_the_gap() {
+        let (mut pacer, start) = (Pacer::default(), Instant::now());
+        let next = |_| {
+            let now = pacer.not_before().unwrap_or(start);
+            pacer.begin(now);
+            (now - start).as_millis()
+        };
+        assert_eq!([(); 7].map(next), [0, 1, 2, 3, 20, 40, 60]);
     }
 
     #[test]

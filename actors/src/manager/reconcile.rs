@@ -108,7 +108,7 @@ async fn reconcile(
 impl Manager {
     /// Begins a reconcile if one is wanted and may begin, and otherwise sets the alarm for it.
     pub(super) fn step(&mut self, ctx: &mut Context<Self>) {
-        self.step_witness(ctx);
+        self.step_crash_watch(ctx);
         let (now, reconciler) = (Instant::now(), &mut self.reconciler);
         if reconciler.running {
             return;
@@ -193,7 +193,7 @@ impl Manager {
         }
         self.reconciler.completed += 1;
         if let Some(session_states) = listing.as_mut().and_then(|listing| listing.sessions.take()) {
-            self.take_sightings(session_states);
+            self.take_session_states(session_states);
         }
         replica.metrics.reconcile_duration.record(now - began);
         self.reconciler.pacer.carry_on(replica.jitter(replica.config.reconcile_interval));

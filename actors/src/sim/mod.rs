@@ -93,7 +93,7 @@ pub enum Step {
     Left,
     /// A sweep freed it.
     Expired,
-    /// A witness ended its lease, whose session had closed.
+    /// Another replica ended its lease, whose session had closed.
     SessionClosed,
     /// The database went back to a time when it did not stand.
     Lost,

@@ -1,4 +1,4 @@
-//! The sessions that leases record, and the witness's looks at them.
+//! The sessions that leases record, and the other replicas' looks at them.
 
 use std::cell::Cell;
 use std::time::Duration;

@@ -63,10 +63,10 @@ pub struct SessionStates {
     pub sessions: Vec<SessionState>,
 }
 
-/// Where a witness looks from. Looks from different ones say nothing when taken together.
+/// Where a replica looks from. Looks from different ones say nothing when taken together.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ObserverConnection {
-    /// Names the witness's own connection.
+    /// Names its own connection.
     pub connection: u64,
     /// Changes whenever the database may have gone back in time.
     pub server_run: Arc<str>,

@@ -37,7 +37,7 @@ struct Subject {
     table: String,
     xid: String,
     /// How the server and the table stood when the cursors opened it.
-    epoch: String,
+    incarnation: String,
     layout: String,
     sequence: Option<u32>,
     /// The column that comes before `xid` in the index, if no index begins with `xid`.
@@ -76,7 +76,7 @@ pub(crate) struct PollShare {
 
 impl PollShare {
     /// Gives `None` if no index would let one statement look for several cursors.
-    pub(crate) fn join(tick: &Tick, source: &TableQueries, epoch: &str) -> Option<Self> {
+    pub(crate) fn join(tick: &Tick, source: &TableQueries, incarnation: &str) -> Option<Self> {
         let (leading_column, value) = match &*source.filter {
             _ if source.has_xid_index => (None, None),
             [(column, value)] => (Some(column.clone()), Some(value.clone())),
@@ -86,7 +86,7 @@ impl PollShare {
             replica: Arc::as_ptr(&tick.claim.connections).addr(),
             table: source.table.clone(),
             xid: source.xid.clone(),
-            epoch: epoch.to_owned(),
+            incarnation: incarnation.to_owned(),
             layout: source.layout.clone(),
             sequence: source.sequence,
             leading_column,
@@ -155,20 +155,20 @@ impl NewRowsPoll {
         tick: &Tick,
     ) -> Result<Look, BoxError> {
         let (began, mut params) = (Instant::now(), Params::default());
-        let (epoch, has_same_layout) =
-            (source.epoch(tick, &mut params), source.has_same_layout(&mut params));
+        let (incarnation, has_same_layout) =
+            (source.incarnation(tick, &mut params), source.has_same_layout(&mut params));
         let sequence_value = source.sequence_value(&mut params).unwrap_or("NULL::bigint".into());
         let seen = last
             .filter(|last| began < last.began + LONGEST_GAP)
             .and_then(|last| last.snapshot.as_ref());
         let has_rows = seen.map_or("true".into(), |seen| self.has_rows_since(seen, &mut params));
         let sql = format!(
-            "SELECT pg_current_snapshot()::text, {epoch}, {sequence_value}, NOT {has_same_layout} OR {has_rows}"
+            "SELECT pg_current_snapshot()::text, {incarnation}, {sequence_value}, NOT {has_same_layout} OR {has_rows}"
         );
         let row = Reader::default().query_one(tick, &sql, &params).await?;
         let sequence_value = row.try_get(2)?;
         let has_news = row.try_get::<_, bool>(3)?
-            || row.try_get::<_, &str>(1)? != self.subject.epoch
+            || row.try_get::<_, &str>(1)? != self.subject.incarnation
             || last.is_some_and(|last| last.sequence_value != sequence_value);
         Ok(Look {
             began,

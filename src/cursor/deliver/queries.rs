@@ -45,7 +45,7 @@ pub(crate) struct TableQueries {
     /// Whether an id stands for one row. It does not if each tenant numbers its own rows.
     pub(crate) has_unique_ids: bool,
     /// One of the server's background processes, which a crash replaces.
-    pub(crate) witness: Option<i32>,
+    pub(crate) background_pid: Option<i32>,
     /// The layout under which the table was checked, and the pieces that it has.
     pub(crate) layout: String,
     pieces: Pieces,
@@ -55,7 +55,7 @@ pub(crate) struct TableQueries {
 
 /// How the table and the server stood when a cursor opened it.
 pub(crate) struct Opening {
-    pub(crate) epoch: String,
+    pub(crate) incarnation: String,
     pub(crate) present: Snapshot,
     /// The highest id among rows whose transaction has not happened here: restored ones.
     pub(crate) foreign_id: Option<i64>,
@@ -123,7 +123,7 @@ impl TableQueries {
             filter: cursor.filters().map(|(column, value)| (quote(column), value)).collect(),
             shard: cursor.shard.clone(),
             hashes,
-            witness: None,
+            background_pid: None,
             layout: catalog.layout.clone(),
             pieces: catalog.pieces,
             sequence: None,
@@ -148,10 +148,10 @@ impl TableQueries {
     /// Changes when the server fails over, restarts or recovers from a crash, or the table is
     /// replaced. Commits may then be lost and transaction ids used again, so only a snapshot that
     /// was stored still holds.
-    pub(crate) fn epoch(&self, tick: &Tick, params: &mut Params) -> String {
+    pub(crate) fn incarnation(&self, tick: &Tick, params: &mut Params) -> String {
         let (schema, table) = (quote(tick.schema()), params.add(&self.table));
-        let witness = self.witness.map_or("NULL".into(), |pid| params.add(pid));
-        format!("{schema}._table_epoch({table}::regclass, {witness}::integer)")
+        let background_pid = self.background_pid.map_or("NULL".into(), |pid| params.add(pid));
+        format!("{schema}._table_incarnation({table}::regclass, {background_pid}::integer)")
     }
 
     /// Selects whether what was checked when the cursor opened still holds: the layout is the same,
@@ -198,21 +198,21 @@ impl TableQueries {
         tick: &Tick,
     ) -> Result<Opening, BoxError> {
         let (schema, mut params) = (quote(tick.schema()), Params::default());
-        let (epoch, foreign_id) =
-            (self.epoch(tick, &mut params), self.foreign_id("true", &mut params));
+        let (incarnation, foreign_id) =
+            (self.incarnation(tick, &mut params), self.foreign_id("true", &mut params));
         let sql = format!(
-            "SELECT {epoch}, pg_current_snapshot()::text, {foreign_id}, {schema}._crash_witness()"
+            "SELECT {incarnation}, pg_current_snapshot()::text, {foreign_id}, {schema}._background_pid()"
         );
         let row = reader.query_one(tick, &sql, &params).await?;
-        self.witness = row.try_get(3)?;
+        self.background_pid = row.try_get(3)?;
         Ok(Opening {
-            epoch: row.try_get(0)?,
+            incarnation: row.try_get(0)?,
             present: row.try_get::<_, String>(1)?.try_into()?,
             foreign_id: row.try_get(2)?,
         })
     }
 
-    /// Whether the epoch and the table are still as they were when the cursor opened it.
+    /// Whether the incarnation and the table are still as they were when the cursor opened it.
     pub(crate) async fn is_as_opened(
         &self,
         reader: &mut Reader,
@@ -220,8 +220,9 @@ impl TableQueries {
         opened_in: &str,
     ) -> Result<bool, BoxError> {
         let mut params = Params::default();
-        let (epoch, layout) = (self.epoch(tick, &mut params), self.has_same_layout(&mut params));
-        let sql = format!("SELECT {epoch} = {} AND {layout}", params.add(opened_in));
+        let (incarnation, layout) =
+            (self.incarnation(tick, &mut params), self.has_same_layout(&mut params));
+        let sql = format!("SELECT {incarnation} = {} AND {layout}", params.add(opened_in));
         Ok(reader.query_one(tick, &sql, &params).await?.try_get(0)?)
     }
 
@@ -240,7 +241,7 @@ impl TableQueries {
         )
     }
 
-    /// Lists the ids within the bounds, or gives `None` if the epoch or the table has changed. This
+    /// Lists the ids within the bounds, or gives `None` if the incarnation or the table has changed. This
     /// is an idle tick's statement, if it sends any.
     pub(crate) async fn list(
         &self,
@@ -251,7 +252,7 @@ impl TableQueries {
         opened_in: &str,
     ) -> Result<Option<Listing>, BoxError> {
         let (Self { table, id, xid, .. }, mut params) = (self, Params::default());
-        let (epoch, filter) = (self.epoch(tick, &mut params), self.filter(&mut params));
+        let (incarnation, filter) = (self.incarnation(tick, &mut params), self.filter(&mut params));
         let to = snapshot(bounds.to, &mut params);
         let visible = self.visible(bounds.position, &to, &mut params);
         let is_trusted = self.is_trusted(bounds.position, &mut params);
@@ -275,7 +276,7 @@ impl TableQueries {
         };
         let above = after.map(|id| format!("AND id > {}", params.add(id))).unwrap_or_default();
         let sql = format!(
-            "SELECT {epoch}, {to}::text, array_agg(low ORDER BY low), array_agg(high ORDER BY low),
+            "SELECT {incarnation}, {to}::text, array_agg(low ORDER BY low), array_agg(high ORDER BY low),
                     max(total)::bigint, max(highest), {is_trusted}
              FROM (SELECT min(id) AS low, max(id) AS high, sum(count(*)) OVER () AS total, max(max(id)) OVER () AS highest
                    FROM (SELECT id, id - dense_rank() OVER (ORDER BY id) AS run

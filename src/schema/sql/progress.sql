@@ -5,19 +5,19 @@
 -- A plain role cannot see what type a process is, and others have no database or user either: an
 -- autovacuum worker that starts, or on Postgres 18 a client that logs in. The long-lived ones are listed last.
 -- If this one ends without a crash, as an archiver can, the batches under way are refused and repeated.
-CREATE OR REPLACE FUNCTION _crash_witness() RETURNS integer LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _background_pid() RETURNS integer LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN (SELECT pid FROM pg_stat_get_activity(NULL) WITH ORDINALITY
             WHERE datid IS NULL AND usesysid IS NULL ORDER BY ordinality DESC LIMIT 1);
 END $$;
 
 -- Changes when the server fails over, restarts or recovers from a crash, or the table is replaced.
--- `witness` is an earlier result of `_crash_witness`, or NULL for the present one.
-CREATE OR REPLACE FUNCTION _table_epoch(of_table regclass, witness integer) RETURNS text
+-- `background_pid` is an earlier result of `_background_pid`, or NULL for the present one.
+CREATE OR REPLACE FUNCTION _table_incarnation(of_table regclass, background_pid integer) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN concat_ws('/', extract(epoch FROM pg_postmaster_start_time()),
-        (SELECT min(pid) FROM pg_stat_get_activity(coalesce(witness, _crash_witness()))
+        (SELECT min(pid) FROM pg_stat_get_activity(coalesce(background_pid, _background_pid()))
          WHERE datid IS NULL AND usesysid IS NULL),
         (SELECT oid || '/' || relfilenode FROM pg_class WHERE oid = of_table));
 END $$;
@@ -44,7 +44,7 @@ BEGIN
         held := _claim_of(of_token);
     END IF;
     IF followed IS NOT NULL
-        AND followed ->> 'epoch' <> _table_epoch((followed ->> 'name')::regclass, (followed ->> 'witness')::integer) THEN
+        AND followed ->> 'incarnation' <> _table_incarnation((followed ->> 'name')::regclass, (followed ->> 'background_pid')::integer) THEN
         RAISE 'pgfleet: the server restarted or the table was rewritten during the batch' USING ERRCODE = 'PF002';
     END IF;
     INSERT INTO saved_checkpoint AS s (worker_id, slot, value)

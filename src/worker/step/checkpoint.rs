@@ -14,17 +14,17 @@ use crate::{BoxError, Tick, TransactionError};
 pub(crate) struct Checkpoint {
     stored: Option<Box<RawValue>>,
     /// For a cursor, what must still hold when it commits.
-    pub(crate) table: Option<TableEpoch>,
+    pub(crate) table: Option<TableIncarnation>,
     /// The role that has just stored it outside a step, for the next step's transaction.
     stored_as: Option<String>,
 }
 
-/// A table, with what the SQL function `_table_epoch` said of it.
+/// A table, with what the SQL function `_table_incarnation` said of it.
 #[derive(Serialize)]
-pub(crate) struct TableEpoch {
+pub(crate) struct TableIncarnation {
     pub(crate) name: String,
-    pub(crate) witness: Option<i32>,
-    pub(crate) epoch: String,
+    pub(crate) background_pid: Option<i32>,
+    pub(crate) incarnation: String,
 }
 
 /// What the SQL function `record_progress` reads. It expects the token first.
@@ -35,7 +35,7 @@ struct Receipt<'a> {
     from: Option<&'a RawValue>,
     to: &'a RawValue,
     #[serde(skip_serializing_if = "Option::is_none")]
-    table: Option<&'a TableEpoch>,
+    table: Option<&'a TableIncarnation>,
 }
 
 /// Why a step failed.

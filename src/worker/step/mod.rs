@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use tokio::sync::OnceCell;
 
-pub(crate) use self::checkpoint::{Checkpoint, StepError, TableEpoch};
+pub(crate) use self::checkpoint::{Checkpoint, StepError, TableIncarnation};
 pub(crate) use self::reader::Reader;
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
 pub use self::sqlx::SqlxTransactionRef;

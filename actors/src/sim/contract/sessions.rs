@@ -1,4 +1,4 @@
-//! The sessions that leases record, and the witness's last look.
+//! The sessions that leases record, and the watcher's last look.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -43,37 +43,37 @@ impl Client {
 
 /// A reconcile that asks for it sees the same as a look, and from the same place.
 pub async fn a_recorded_session_is_seen_open_and_then_gone(backend: &impl Backend) {
-    let [holder, witness] = clients(backend).await;
-    assert_eq!(witness.session_states().await.sessions, []);
+    let [holder, watcher] = clients(backend).await;
+    assert_eq!(watcher.session_states().await.sessions, []);
     let session = holder.renew_on(1, Some(GRACE)).await;
     assert!(session.renew(holder.lease, 1, Some(GRACE)).await.unwrap());
-    assert_eq!(witness.members().await[0].renewals, 2);
+    assert_eq!(watcher.members().await[0].renewals, 2);
 
-    let open = witness.session_states().await;
+    let open = watcher.session_states().await;
     let expected = SessionState { lease: holder.lease, number: 1, grace: GRACE, is_open: true };
     assert_eq!(open.sessions, [expected]);
-    let request = Request { sessions: true, ..witness.request() };
-    assert_eq!(witness.store.reconcile(&request).await.unwrap().sessions.as_ref(), Some(&open));
-    assert_eq!(witness.look().await.sessions, None);
+    let request = Request { sessions: true, ..watcher.request() };
+    assert_eq!(watcher.store.reconcile(&request).await.unwrap().sessions.as_ref(), Some(&open));
+    assert_eq!(watcher.look().await.sessions, None);
     drop(session);
-    assert_eq!(witness.sees_it_gone().await, open.observer);
+    assert_eq!(watcher.sees_it_gone().await, open.observer);
 }
 
 /// It never revives, and its rows are free at once.
 pub async fn a_lease_ends_only_when_its_recorded_session_is_gone(backend: &impl Backend) {
-    let [holder, mut witness] = clients(backend).await;
+    let [holder, mut watcher] = clients(backend).await;
     let row = holder.declare("a", 1).await;
     holder.claim(row).await;
-    witness.list().await;
+    watcher.list().await;
     let session = holder.renew_on(1, Some(GRACE)).await;
-    assert!(!witness.ends(&holder, 1).await);
+    assert!(!watcher.ends(&holder, 1).await);
     drop(session);
-    witness.sees_it_gone().await;
-    assert!(witness.ends(&holder, 1).await);
-    witness.claim(row).await;
-    assert!(witness.list().await.freed.contains(&row));
+    watcher.sees_it_gone().await;
+    assert!(watcher.ends(&holder, 1).await);
+    watcher.claim(row).await;
+    assert!(watcher.list().await.freed.contains(&row));
 
-    assert!(!witness.ends(&holder, 1).await);
+    assert!(!watcher.ends(&holder, 1).await);
     let late = holder.store.open_session().await.unwrap();
     assert!(!late.renew(holder.lease, 2, Some(GRACE)).await.unwrap());
     assert_eq!(holder.look().await.standing, Standing::Expired);
@@ -81,49 +81,49 @@ pub async fn a_lease_ends_only_when_its_recorded_session_is_gone(backend: &impl 
 
 /// The new one needs no lock that the old one had, and its own end starts a new grace.
 pub async fn a_new_session_saves_the_lease(backend: &impl Backend) {
-    let [holder, witness] = clients(backend).await;
+    let [holder, watcher] = clients(backend).await;
     let lingering = holder.renew_on(1, Some(GRACE)).await;
     drop(holder.renew_on(2, Some(GRACE)).await);
-    witness.sees_it_gone().await;
+    watcher.sees_it_gone().await;
     let third = holder.renew_on(3, Some(GRACE)).await;
-    assert!(!witness.ends(&holder, 2).await);
+    assert!(!watcher.ends(&holder, 2).await);
     drop((lingering, third));
-    witness.sees_it_gone().await;
-    assert!(!witness.ends(&holder, 2).await);
+    watcher.sees_it_gone().await;
+    assert!(!watcher.ends(&holder, 2).await);
     assert_eq!(holder.look().await.standing, Standing::Managing);
 }
 
 /// The holder has dropped the earlier one, and trusts the later.
 pub async fn a_late_renewal_does_not_put_an_earlier_session_back(backend: &impl Backend) {
-    let [holder, witness] = clients(backend).await;
+    let [holder, watcher] = clients(backend).await;
     let _later = holder.renew_on(2, Some(GRACE)).await;
     drop(holder.renew_on(1, Some(GRACE)).await);
     let expected = SessionState { lease: holder.lease, number: 2, grace: GRACE, is_open: true };
-    assert_eq!(witness.session_states().await.sessions, [expected]);
+    assert_eq!(watcher.session_states().await.sessions, [expected]);
 }
 
 /// Such are the leases with no `crash_grace`, and those behind a pooler.
 pub async fn a_lease_whose_session_is_not_watched_is_never_ended(backend: &impl Backend) {
-    let [plain, pooled, witness] = clients(backend).await;
+    let [plain, pooled, watcher] = clients(backend).await;
     drop(pooled.renew_on(1, Some(GRACE)).await);
-    witness.sees_it_gone().await;
+    watcher.sees_it_gone().await;
     drop(pooled.renew_on(2, None).await);
-    assert_eq!(witness.session_states().await.sessions, []);
+    assert_eq!(watcher.session_states().await.sessions, []);
     for (holder, number) in [(&plain, 0), (&pooled, 1), (&pooled, 2)] {
-        assert!(!witness.ends(holder, number).await);
+        assert!(!watcher.ends(holder, number).await);
     }
 }
 
 /// Neither another connection will do, nor another run of the server.
 pub async fn a_last_look_from_elsewhere_ends_nothing(backend: &impl Backend) {
-    let [holder, witness, other] = clients(backend).await;
+    let [holder, watcher, other] = clients(backend).await;
     drop(holder.renew_on(1, Some(GRACE)).await);
-    let own = witness.sees_it_gone().await;
+    let own = watcher.sees_it_gone().await;
     let earlier_run = ObserverConnection { server_run: "earlier".into(), ..own.clone() };
     for observer in [other.sees_it_gone().await, earlier_run] {
         assert!(
-            !witness.store.end_lease_if_session_closed(&observer, holder.lease, 1).await.unwrap()
+            !watcher.store.end_lease_if_session_closed(&observer, holder.lease, 1).await.unwrap()
         );
     }
-    assert!(witness.store.end_lease_if_session_closed(&own, holder.lease, 1).await.unwrap());
+    assert!(watcher.store.end_lease_if_session_closed(&own, holder.lease, 1).await.unwrap());
 }

@@ -44,7 +44,7 @@ const BATCH_WORK: f64 = 2.0;
 pub(crate) struct Delivery {
     source: TableQueries,
     identity: String,
-    epoch: String,
+    incarnation: String,
     checkpoint: Checkpoint,
     /// The stored position, moved past any windows that were empty: an idle cursor seldom writes.
     position: Position,
@@ -79,7 +79,7 @@ pub(crate) enum Next<T> {
     Continue,
     /// Nothing is waiting.
     Rest,
-    /// The epoch or the table has changed, so check the table again and start from the stored checkpoint.
+    /// The incarnation or the table has changed, so check the table again and start from the stored checkpoint.
     Reopen,
 }
 
@@ -177,7 +177,9 @@ impl Delivery {
         if findings == Findings::default() {
             return Ok(true);
         }
-        if findings.has_foreign_row || !self.source.is_as_opened(reader, tick, &self.epoch).await? {
+        if findings.has_foreign_row
+            || !self.source.is_as_opened(reader, tick, &self.incarnation).await?
+        {
             return Ok(false);
         }
         for &(span, passed) in &findings.recounts {
@@ -216,7 +218,7 @@ impl Delivery {
         Ok(has_grown)
     }
 
-    /// Lists ids if none are at hand. Returns whether the epoch and the table are unchanged.
+    /// Lists ids if none are at hand. Returns whether the incarnation and the table are unchanged.
     async fn list(&mut self, reader: &mut Reader, tick: &Tick) -> Result<bool, BoxError> {
         let everything = Snapshot::EVERYTHING;
         let (to, after, path) = match &self.backlog {
@@ -230,7 +232,8 @@ impl Delivery {
             }
         };
         let bounds = Bounds { position: &self.position, to, after, up_to: self.ceiling };
-        let Some(listing) = self.source.list(reader, tick, bounds, path, &self.epoch).await? else {
+        let Some(listing) = self.source.list(reader, tick, bounds, path, &self.incarnation).await?
+        else {
             return Ok(false);
         };
         self.audit.earn(1.0);

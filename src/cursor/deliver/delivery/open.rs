@@ -17,7 +17,7 @@ use crate::cursor::shards::siblings;
 use crate::cursor::table::catalog::Catalog;
 use crate::cursor::table::needs;
 use crate::cursor::{Cursor, Start};
-use crate::worker::step::{Checkpoint, Reader, Step, StepError, TableEpoch};
+use crate::worker::step::{Checkpoint, Reader, Step, StepError, TableIncarnation};
 use crate::{BoxError, Tick};
 
 impl Delivery {
@@ -31,7 +31,7 @@ impl Delivery {
             Catalog::read(&mut Executor::Worker(reader, tick), &cursor.table()).await?;
         needs::check(&mut Executor::Worker(reader, tick), &catalog, cursor).await?;
         let mut source = TableQueries::new(&catalog, cursor)?;
-        // The epoch is read first, so that a checkpoint from an earlier one cannot pass for current.
+        // The incarnation is read first, so that a checkpoint from an earlier one cannot pass for current.
         let opening = source.open(reader, tick).await?;
         catalog.present = opening.present;
         let (mut checkpoint, stored) = Checkpoint::load::<Position>(tick).await?;
@@ -59,17 +59,18 @@ impl Delivery {
         let Resumed { mut position, ceiling, sequence } = resumed?;
         source.sequence = sequence;
 
-        let (identity, epoch) = (catalog.identity, opening.epoch);
-        let (name, witness) = (source.table.clone(), source.witness);
-        checkpoint.table = Some(TableEpoch { name, witness, epoch: epoch.clone() });
+        let (identity, incarnation) = (catalog.identity, opening.incarnation);
+        let (name, background_pid) = (source.table.clone(), source.background_pid);
+        checkpoint.table =
+            Some(TableIncarnation { name, background_pid, incarnation: incarnation.clone() });
         let mut delivery = Self {
-            watch: PollShare::join(tick, &source, &epoch),
+            watch: PollShare::join(tick, &source, &incarnation),
             audit: Audit::new(stored.is_some()),
             only_audits: false,
             strays: position.in_doubt.take().filter(|_| !position.is_finishing_old_rows()),
             source,
             identity,
-            epoch,
+            incarnation,
             checkpoint,
             position,
             ceiling,
