@@ -118,8 +118,7 @@ CREATE TABLE slot (
     last_error    text
 ) WITH (fillfactor = 45);
 CREATE SEQUENCE IF NOT EXISTS last_token;
-SELECT setval('worker_removal', 'claim'),
-                     ('last_token', greatest(nextval('last_token'), nextval('claim_token_seq')));
+SELECT setval('last_token', greatest(nextval('last_token'), nextval('claim_token_seq')));
 
 ALTER TABLE claim_log ADD COLUMN claimed_at timestamptz;
 DELETE FROM claim_log WHERE kind = 'pgfleet.manager';

@@ -146,7 +146,7 @@ async fn reconciles_and_renewals_stay_quick_under_an_old_snapshot() {
     let renewal = pages(&sql, &format!("SELECT pgfleet._renew({lease})")).await;
     let reconcile = pages(
         &sql,
-        &format!("SELECT pgfleet._listing({lease}, '{mark}', false, false, 86400000000, true)"),
+        &format!("SELECT pgfleet._listing({lease}, '{mark}', false, 86400000000, true)"),
     )
     .await;
     assert!(renewal < 150 && reconcile < 150, "{renewal} and {reconcile} pages");
@@ -162,6 +162,7 @@ async fn tidying_works_under_a_publication_of_all_tables() {
     let a = stepping(Fleet::builder(db.url()).config(config)).await;
     a.send(job("x")).await.unwrap();
     steps_go_on(&sql, 1).await;
+    a.send(pgfleet::Suspend::new("job", "x")).await.unwrap();
     a_minute_passes(&sql).await;
     until(&sql, "NOT EXISTS (SELECT FROM pgfleet.history)").await;
     a.shutdown().await.unwrap();

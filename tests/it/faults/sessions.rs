@@ -163,7 +163,7 @@ async fn a_last_look_yields_to_a_new_session_that_is_being_recorded() {
 }
 
 #[tokio::test]
-async fn a_lease_that_a_witness_ends_keeps_its_expiry_and_its_reason_for_later_sweeps() {
+async fn a_lease_that_is_ended_early_keeps_its_expiry_and_its_reason_for_later_sweeps() {
     let db = TestDb::new().await;
     let (sql, writer) = (abandoned(&db).await, db.client().await);
     let lock =
@@ -176,8 +176,7 @@ async fn a_lease_that_a_witness_ends_keeps_its_expiry_and_its_reason_for_later_s
     assert_eq!(value::<String>(&sql, "SELECT state FROM pgfleet.replica").await, "expired");
 
     writer.batch_execute("COMMIT; SELECT pgfleet._sweep()").await.unwrap();
-    let history =
-        "SELECT array_agg(concat_ws(' ', key, event, reason) ORDER BY at) FROM pgfleet.history";
+    let history = "SELECT array_agg(concat_ws(' ', key, event, reason) ORDER BY at) FROM pgfleet.history WHERE event <> 'claimed'";
     let history: Vec<String> = value(&sql, history).await;
     assert_eq!(history, ["y expired session closed", "x expired session closed"]);
 }
