@@ -28,6 +28,11 @@ async fn expire(sql: &Client, name: &str) {
     assert_eq!(sql.execute(expire, &[&name]).await.unwrap(), 1);
 }
 
+async fn activate(sql: &Client, name: &str) {
+    let activate = "UPDATE pgfleet.lease SET active_since = clock_timestamp() WHERE name = $1";
+    assert_eq!(sql.execute(activate, &[&name]).await.unwrap(), 1);
+}
+
 async fn states(sql: &Client) -> String {
     let line = "concat_ws(' ', key, state, nullif(array_to_string(holders, '+'), ''))";
     let all = format!("SELECT string_agg({line}, ', ' ORDER BY key) FROM pgfleet.worker_state");
@@ -47,8 +52,9 @@ async fn an_old_failure_on_a_slot_with_no_holder_does_not_hide_that_the_row_is_s
     let db = TestDb::new().await;
     let (sql, _held) =
         (db.client().await, hold(&db, "a", Declare::new("sync", "x").target(2)).await);
-    let fail = "INSERT INTO pgfleet.track_record (worker_id, slot, token, sequence, failures)
-                SELECT id, $1::integer, 1, 1, 5 FROM pgfleet.worker WHERE key = 'x'";
+    let fail = "INSERT INTO pgfleet.slot (worker_id, slot, kind, failures)
+                SELECT id, $1::integer, kind, 5 FROM pgfleet.worker WHERE key = 'x'
+                ON CONFLICT (worker_id, slot) DO UPDATE SET failures = excluded.failures";
     for (slot, expected) in [(1, "x short a"), (0, "x failing a")] {
         sql.execute(fail, &[&slot]).await.unwrap();
         assert_eq!(states(&sql).await, expected);
@@ -153,19 +159,18 @@ async fn a_row_with_no_limit_follows_the_live_replicas() {
     let _a = hold(&db, "a", everywhere()).await;
     let _b = hold(&db, "b", everywhere()).await;
     let _c = hold(&db, "c", Declare::new("sync", "y")).await;
-    let activate = "SELECT pgfleet._claim_manager(id) FROM pgfleet.lease WHERE name = ANY ($1)";
-    sql.execute(activate, &[&vec!["a", "b"]]).await.unwrap();
+    activate(&sql, "a").await;
+    activate(&sql, "b").await;
     assert_eq!(states(&sql).await, "x running b+a, y running c");
 
     let before = now(&sql).await;
-    sql.execute(activate, &[&vec!["c"]]).await.unwrap();
+    activate(&sql, "c").await;
     assert_eq!(states(&sql).await, "x short b+a, y running c");
     assert!(since(&sql, "x").await > before);
     expire(&sql, "c").await;
 
-    let fail = "SELECT pgfleet._report(jsonb_build_array(jsonb_build_object(
-                    'token', token, 'sequence', 1, 'failures', 1, 'only_builds', false, 'error', 'disk full')))
-                FROM pgfleet.instance WHERE replica = 'b'";
+    let fail = "UPDATE pgfleet.slot SET failures = 1
+                WHERE token = (SELECT token FROM pgfleet.instance WHERE replica = 'b')";
     sql.batch_execute(fail).await.unwrap();
     assert_eq!(states(&sql).await, "x failing b+a, y short");
     expire(&sql, "b").await;
@@ -185,7 +190,6 @@ async fn a_waiting_row_has_the_reason_of_the_replica_that_comes_nearest_to_takin
         let update = format!("UPDATE pgfleet.worker SET {columns} WHERE key = 'x'");
         sql.batch_execute(&update).await.unwrap();
     };
-    let activate = "SELECT pgfleet._claim_manager(id) FROM pgfleet.lease WHERE name = $1";
     let in_eu = async |name, row| {
         TestInstance::claim(idle(&db, name).label("region", "eu"), row).await.unwrap()
     };
@@ -194,7 +198,7 @@ async fn a_waiting_row_has_the_reason_of_the_replica_that_comes_nearest_to_takin
     elsewhere.send(row).await.unwrap();
     assert_eq!(reason().await, "unserved no_replica");
     let _bare = hold(&db, "bare", Declare::new("sync", "y").scope("eu")).await;
-    sql.execute(activate, &[&"bare"]).await.unwrap();
+    activate(&sql, "bare").await;
     assert_eq!(reason().await, "unserved missing_labels");
     let _idle = in_eu("idle", Declare::new("sync", "z").scope("eu")).await;
     assert_eq!(reason().await, "short standby");
@@ -203,7 +207,7 @@ async fn a_waiting_row_has_the_reason_of_the_replica_that_comes_nearest_to_takin
     let small = small.worker_fn(Kind::new("sync").max_weight(4), async |_: Tick| Ok(()));
     let small = small.start().await.unwrap();
     assert_eq!(reason().await, "short no_room");
-    sql.execute(activate, &[&"idle"]).await.unwrap();
+    activate(&sql, "idle").await;
     assert_eq!(reason().await, "short pending");
     let _holder = in_eu("holder", Declare::new("sync", "x")).await;
     assert_eq!(reason().await, "running");
@@ -211,7 +215,7 @@ async fn a_waiting_row_has_the_reason_of_the_replica_that_comes_nearest_to_takin
     // The holder itself is no candidate for the second slot.
     change("target = 2").await;
     expire(&sql, "idle").await;
-    sql.execute(activate, &[&"holder"]).await.unwrap();
+    activate(&sql, "holder").await;
     assert_eq!(reason().await, "short no_room");
     small.shutdown().await.unwrap();
     assert_eq!(reason().await, "short missing_labels");
@@ -237,6 +241,55 @@ async fn a_row_is_unserved_since_it_came_to_require_a_label() {
     sql.batch_execute(require).await.unwrap();
     assert_eq!(states(&sql).await, "x running a, y unserved");
     assert!(since(&sql, "y").await > before);
+}
+
+#[tokio::test]
+async fn a_claim_shows_once_whether_its_row_is_there_removed_or_restored() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let _a = hold(&db, "a", Declare::new("sync", "x")).await;
+    let shown = async || {
+        let both = "SELECT string_agg(line, ', ' ORDER BY line) FROM (
+                        SELECT concat_ws(' ', key, replica, event) AS line FROM pgfleet.history
+                        UNION ALL SELECT concat_ws(' ', key, replica, 'removed', removed) FROM pgfleet.instance) lines";
+        value::<String>(&sql, both).await
+    };
+    assert_eq!(shown().await, "x a claimed, x a removed f");
+    sql.batch_execute(
+        "INSERT INTO pgfleet.worker_removal SELECT id, kind, key FROM pgfleet.worker",
+    )
+    .await
+    .unwrap();
+    assert_eq!(shown().await, "x a claimed, x a removed f");
+    sql.batch_execute("DELETE FROM pgfleet.worker").await.unwrap();
+    assert_eq!(shown().await, "x a claimed, x a removed t");
+}
+
+#[tokio::test]
+async fn one_row_and_one_page_of_a_view_read_few_pages_of_the_tables() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let _a = hold(&db, "a", Declare::new("sync", "x")).await;
+    let fill = "
+        SET search_path = pgfleet;
+        INSERT INTO worker (kind, key) SELECT 'sync', n FROM generate_series(1, 30000) n;
+        INSERT INTO claim_log (claimed_at, token, slot, event, kind, key)
+            SELECT clock_timestamp(), -id, 0, 'released', kind, key FROM worker;
+        INSERT INTO slot (worker_id, slot, kind, token, lease_id)
+            SELECT id, 0, kind, id, (SELECT id FROM lease) FROM worker WHERE key <> 'x';
+        ANALYZE worker, slot, claim_log";
+    sql.batch_execute(fill).await.unwrap();
+    for view in ["instance", "history", "worker_state"] {
+        let order = if view == "history" { "at DESC, token DESC" } else { "kind, key" };
+        for choice in ["WHERE kind = 'sync' AND key = '7'", &format!("ORDER BY {order} LIMIT 5")] {
+            let explain =
+                format!("EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM {view} {choice}");
+            let plan = &value::<serde_json::Value>(&sql, &explain).await[0]["Plan"];
+            let pages = |what| plan[format!("Shared {what} Blocks")].as_u64().unwrap();
+            // The smallest of the three tables has over 400.
+            assert!(pages("Hit") + pages("Read") < 250, "{view} {choice}: {plan:#}");
+        }
+    }
 }
 
 #[tokio::test]

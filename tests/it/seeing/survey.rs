@@ -12,34 +12,34 @@ use crate::support::fleet::value;
 /// failures and stuck passes. Every time is an hour or a second ago, so a grace of 10 minutes parts them.
 const RANDOM_FLEET: &str = r#"
     SET search_path = pgfleet; SET jit = off;
-    TRUNCATE lease, lease_load, claim, claim_log, track_record, incident; DELETE FROM worker;
+    TRUNCATE lease, lease_load, slot, claim_log, incident; DELETE FROM worker;
     CREATE OR REPLACE FUNCTION pg_temp.pick(VARIADIC options text[]) RETURNS text LANGUAGE sql
         AS 'SELECT options[1 + floor(random() * cardinality(options))]';
     CREATE OR REPLACE FUNCTION pg_temp.lately() RETURNS timestamptz LANGUAGE sql
         AS $$ SELECT now() - pg_temp.pick('1 hour', '1 hour', '1 second')::interval $$;
     SET session_replication_role = replica;
-    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, draining, labels, ceilings, version, format)
+    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, draining, labels, ceilings, version, format, active_since)
     SELECT pg_temp.pick('a', 'b', 'c'), pg_temp.pick('', '', 'eu'), pg_temp.pick('{x}', '{y}', '{x,y}')::text[], '{}', '1 hour',
            CASE WHEN random() < 0.8 THEN now() + '1 hour' ELSE pg_temp.lately() END, random() < 0.15,
-           pg_temp.pick('{}', '{"gpu": "1"}')::jsonb, pg_temp.pick('{}', '{"x": 3}', '{"x": 3, "y": 1}')::jsonb, '', 3
+           pg_temp.pick('{}', '{"gpu": "1"}')::jsonb, pg_temp.pick('{}', '{"x": 3}', '{"x": 3, "y": 1}')::jsonb, '', 3,
+           CASE WHEN random() < 0.8 THEN pg_temp.lately() END
     FROM generate_series(1, floor(random() * 6)::integer);
     INSERT INTO worker (kind, key, scope, target, suspended, requires, weight, switched_at)
     SELECT pg_temp.pick('x', 'x', 'y', 'z'), 'row-' || n, pg_temp.pick('', 'eu', 'eu/a', 'us'), pg_temp.pick('1', '1', '2', '3', '0', NULL)::integer,
            random() < 0.1, pg_temp.pick('{}', '{}', '{"gpu": "1"}')::jsonb, pg_temp.pick('1', '2', '5')::integer, pg_temp.lately()
     FROM generate_series(1, 120) n;
-    INSERT INTO claim (worker_id, lease_id, slot, kind, key, claimed_at)
-    SELECT 0, id, -id, 'pgfleet.manager', scope, pg_temp.lately() FROM lease WHERE random() < 0.8;
-    INSERT INTO claim (worker_id, lease_id, slot, kind, key, claimed_at)
+    INSERT INTO slot (worker_id, lease_id, slot, kind, token, claimed_at)
     SELECT w, l, CASE WHEN target IS NULL THEN -l ELSE row_number() OVER (PARTITION BY w ORDER BY l) - (w % 5 > 0)::integer END,
-           kind, key, pg_temp.lately()
-    FROM (SELECT w.id AS w, l.id AS l, w.kind, w.key, w.target, random() AS luck FROM worker w, lease l ORDER BY w.key, l.id) pairs WHERE luck < 0.3;
-    INSERT INTO lease_load SELECT id, 'x', floor(random() * 4), 0, 0 FROM lease;
+           kind, row_number() OVER (), pg_temp.lately()
+    FROM (SELECT w.id AS w, l.id AS l, w.kind, w.target, random() AS luck
+          FROM worker w JOIN lease l ON w.kind = ANY (l.kinds) ORDER BY w.key, l.id) pairs WHERE luck < 0.5;
+    INSERT INTO lease_load (lease_id, kind, weight, slots, changes) SELECT id, 'x', floor(random() * 4), 0, 0 FROM lease;
     INSERT INTO claim_log (at, event, kind, key, slot, token) SELECT pg_temp.lately(), 'released', kind, key, 0, id FROM worker WHERE random() < 0.3;
-    INSERT INTO track_record (worker_id, slot, token, sequence, failures, failing_since, last_error)
-    SELECT worker_id, slot, token, 1, 2, pg_temp.lately(), 'no' FROM claim WHERE worker_id <> 0 AND random() < 0.25;
+    UPDATE slot SET failures = 2, failing_since = pg_temp.lately(), last_error = 'no' WHERE random() < 0.25;
+    UPDATE slot SET lease_id = NULL, freed_at = pg_temp.lately() WHERE slot >= 0 AND random() < 0.2;
     INSERT INTO incident (worker_id, token, number, sequence, slot, count, first_at, at, duration, outcome, stuck_in)
     SELECT worker_id, token, 1, 1, slot, 1, now(), pg_temp.lately(), pg_temp.pick('1 s', NULL)::interval, 'stuck', 'pass'
-    FROM claim WHERE worker_id <> 0 AND random() < 0.2;
+    FROM slot WHERE random() < 0.2;
     RESET session_replication_role"#;
 
 const IS_AMISS: &str = "state IN ('failing', 'short', 'unserved')";
@@ -112,6 +112,21 @@ async fn the_survey_agrees_with_the_view_on_random_fleets() {
         );
     }
     assert!(stuck > 0 && without_room > 0, "the fleets have too little variety");
+}
+
+#[tokio::test]
+async fn the_survey_agrees_with_the_view_when_too_many_rows_are_amiss_to_look_up() {
+    let (db, fleet) = observer().await;
+    let (sql, inspector) = (db.client().await, fleet.inspect());
+    let flood = "INSERT INTO worker (kind, key) SELECT 'flood', n FROM generate_series(1, 10000) n";
+    sql.batch_execute(&format!("SELECT setseed(0.5); {RANDOM_FLEET}; {flood}")).await.unwrap();
+
+    let problems = in_view(&sql, &format!("{IS_AMISS} OR stuck_since IS NOT NULL")).await;
+    let overview = inspector.overview(&Check::new()).await.unwrap();
+    assert_eq!(overview.problem_rows, problems.len() as u64);
+    let failing = in_view(&sql, "state = 'failing'").await;
+    assert!(!failing.is_empty(), "the fleet has too little variety");
+    assert_eq!(found(&inspector, Query::<Row>::new().states([State::Failing])).await, failing);
 }
 
 #[tokio::test]
