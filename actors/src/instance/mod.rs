@@ -328,6 +328,6 @@ mod tests {
 
     #[test]
     fn an_instance_stays_small() {
-        assert!(size_of::<InstanceActor>() <= 144, "{} bytes", size_of::<InstanceActor>());
+        assert!(size_of::<InstanceActor>() <= 152, "{} bytes", size_of::<InstanceActor>());
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::model::{RowId, StopReason, Token};
 use crate::store::{Mark, Record, Report, Run, RunOutcome, merge_runs};
 
-/// Reports are stored this often at most, however many rows fail or are woken.
+/// Reports are stored this often at most, unless a whole batch of them is waiting.
 const REPORT_GAP: Duration = Duration::from_secs(1);
 
 /// A batch of reports ends before their errors, marks and runs pass this size.

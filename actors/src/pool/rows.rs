@@ -3,6 +3,7 @@
 //! A row takes 56 bytes of one sorted vector, with its key if that has at most 24 bytes. What rows
 //! have in common is stored once, as a [`Profile`]. No config is kept here: that comes with a claim.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -34,6 +35,8 @@ pub(super) struct Rows {
     /// By ascending id. A removed row leaves a gap, as closing it would move all that follow.
     entries: Vec<(RowId, Option<Stored>)>,
     gaps: usize,
+    /// Where in `entries` the last search ended.
+    last_place: Cell<usize>,
     profiles: Profiles,
 }
 
@@ -109,8 +112,17 @@ impl Rows {
         std::mem::take(&mut self.profiles.changed)
     }
 
+    /// Rows are mostly looked up in the order of their ids. Ids are distinct, so a row is no more
+    /// places away from the last one than its id is, and only that stretch is searched.
     fn place(&self, id: RowId) -> Option<usize> {
-        self.entries.binary_search_by_key(&id, |(id, _)| *id).ok()
+        let last = self.last_place.get().min(self.entries.len().checked_sub(1)?);
+        let distance = usize::try_from(self.entries[last].0.0.abs_diff(id.0)).unwrap_or(usize::MAX);
+        let from = last.saturating_sub(distance);
+        let to = last.saturating_add(distance).min(self.entries.len() - 1);
+        let found = self.entries[from..=to].binary_search_by_key(&id, |(id, _)| *id);
+        let (Ok(near) | Err(near)) = found;
+        self.last_place.set(from + near);
+        Some(from + found.ok()?)
     }
 
     pub(super) fn get(&self, id: RowId) -> Option<RowRef<'_>> {

@@ -108,6 +108,21 @@ fn first_ticks_are_spread_over_the_start_window_of_their_kind() {
 }
 
 #[test]
+fn the_first_ticks_of_a_large_kind_come_a_few_together_all_over_the_window() {
+    world(async |w| {
+        w.apply(Declare::many((0..4000).map(|n| row(&n.to_string()).poll_rate(HOUR))));
+        let (began, _a) = (Instant::now(), w.start("a").await);
+        sleep(secs(2)).await;
+        let mut tenths = [0; 11];
+        for note in w.app.notes().iter().filter(|note| note.what == What::Began) {
+            tenths[(note.at - began).as_millis() as usize / 100] += 1;
+        }
+        assert_eq!(tenths.iter().sum::<u32>(), 4000);
+        assert!(tenths[..10].iter().all(|ticks| (200..600).contains(ticks)), "{tenths:?}");
+    });
+}
+
+#[test]
 fn a_changed_poll_rate_applies_live_and_counts_from_the_last_tick() {
     world(async |w| {
         w.apply(row("x").poll_rate(HOUR));
