@@ -33,6 +33,8 @@ pub(crate) struct Balancer {
     /// This replica, and the members that are eligible for any of its rows. `None` when that must
     /// be worked out again.
     peers: Option<Vec<LeaseId>>,
+    /// Whether the members' renewals were read along with their latest loads.
+    knows_renewals: bool,
     settle: Settle,
     /// Each kind as it was when this replica last had none of its rows to give.
     even_at: BTreeMap<String, Fingerprint>,
@@ -76,8 +78,14 @@ impl Balancer {
         if !same {
             self.search_again();
         }
-        self.members = members;
+        (self.members, self.knows_renewals) = (members, true);
         !same
+    }
+
+    /// The latest members had only their loads read. Counting from their old renewals, one that has
+    /// died since would seem to have renewed.
+    pub(crate) fn renewals_are_old(&mut self) {
+        self.knows_renewals = false;
     }
 
     /// Rows have come to have a profile that none had, or a profile has lost its last row.
@@ -169,7 +177,8 @@ impl Balancer {
     /// Whether rows may move for balance now.
     pub(crate) fn is_steady(&mut self, config: &ManagerConfig, now: Instant) -> bool {
         let renewals: Vec<_> = self.peers().map(|(_, member)| member.renewals).collect();
-        self.settle.allows(&renewals, now, config.rebalance_delay, config.instance_ttl)
+        self.knows_renewals
+            && self.settle.allows(&renewals, now, config.rebalance_delay, config.instance_ttl)
     }
 
     /// Whether the loads alone leave room for a move, even of a row of weight 1.

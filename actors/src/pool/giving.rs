@@ -15,7 +15,7 @@ use crate::model::{Details, LeaseId, MoveTo, RowId, StopReason};
 use crate::planner::View;
 use crate::planner::balancer::{Balancer, Finding};
 use crate::planner::give::{OwnRow, Plan};
-use crate::store::{Arrival, Member, Offer, Offered, Offers, Store};
+use crate::store::{Arrival, KindLoad, Member, Offer, Offered, Offers, Store, set_loads};
 
 #[derive(Default)]
 pub(super) struct Giving {
@@ -98,6 +98,15 @@ impl Pool {
                 .for_each(|running| running.arrival = Arrival::Ordinary);
             self.giving.failing.append(&mut self.giving.stranded);
         }
+        changed
+    }
+
+    /// The same, when only the loads in some kinds were read.
+    pub(super) fn take_loads(&mut self, loads: &[KindLoad], now: Instant) -> bool {
+        let mut members = self.giving.balancer.members().to_vec();
+        set_loads(&mut members, loads);
+        let changed = self.take_members(members, now);
+        self.giving.balancer.renewals_are_old();
         changed
     }
 

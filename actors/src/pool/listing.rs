@@ -11,7 +11,7 @@ use crate::Lease;
 use crate::instance::Order;
 use crate::model::{Row, RowId, StopReason, has_labels};
 use crate::planner::Profile;
-use crate::store::{Listing, MailId, Mark, set_loads};
+use crate::store::{Listing, MailId, Mark};
 
 impl Pool {
     /// Touches only the rows that the listing names, so an idle reconcile costs the same at any size.
@@ -66,14 +66,11 @@ impl Pool {
         for of_row in mailed.chunk_by(|one, next| one.0 == next.0) {
             self.announce_mail(of_row[0].0, of_row.iter().map(|&(_, mail)| mail));
         }
-        let with_new_loads = || {
-            let mut members = self.giving.balancer.members().to_vec();
-            set_loads(&mut members, &loads);
-            members
+        let loads_changed = match members {
+            Some(members) => self.take_members(members, now),
+            None => !loads.is_empty() && self.take_loads(&loads, now),
         };
-        if let Some(members) = members.or_else(|| (!loads.is_empty()).then(with_new_loads))
-            && self.take_members(members, now)
-        {
+        if loads_changed {
             self.backoff.hasten_left(BATCH);
         }
     }

@@ -151,7 +151,9 @@ fn a_healthy_fleet_logs_nothing_at_info_or_above() {
 #[test]
 fn a_claim_that_a_stale_listing_refuses_backs_off() {
     world(async |w| {
-        let (_a, b) = contested(w).await;
+        let b = w.start("b").await;
+        b.link.always(Call::Claim, Fate::Refused);
+        w.apply(row("x"));
         sleep(millis(100)).await;
         b.link.always(Call::Reconcile, Fate::Refused);
         w.apply(row("x").target(pgfleet_actors::model::Target::NoLimit));

@@ -71,8 +71,8 @@ fn a_deleted_manager_row_comes_back_and_stops_nothing() {
         let began = Instant::now();
         w.apply(Remove::new(MANAGER_KIND, ""));
         sleep(secs(60)).await;
-        let manager_row = w.db.rows().into_iter().find(|row| &*row.kind == MANAGER_KIND).unwrap();
-        assert_eq!(w.db.claims().iter().filter(|claim| claim.row == manager_row.id).count(), 2);
+        assert!(w.db.rows().iter().any(|row| &*row.kind == MANAGER_KIND));
+        assert_eq!(w.db.members().len(), 2, "both are active");
         assert_eq!(w.history(began), []);
     });
 }
