@@ -20,7 +20,7 @@ const SPARE_LOOK_UPS: usize = 100;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Wait {
     /// Declines in a row.
-    streak: u32,
+    pub(super) streak: u32,
     list: ListId,
 }
 
@@ -128,8 +128,10 @@ impl Backoff {
         self.hasten(rows, id);
     }
 
-    /// Takes back a row that was due, so that it can be declined without an attempt.
-    pub(super) fn withdraw(&mut self, id: RowId) {
+    /// Takes back a row that was due, so that it can be declined without an attempt, after so many
+    /// declines in a row.
+    pub(super) fn withdraw(&mut self, rows: &mut Rows, id: RowId, streak: u32) {
+        rows.wait_mut(id).into_iter().for_each(|wait| wait.streak = streak);
         self.due.remove(&id);
     }
 

@@ -54,8 +54,8 @@ impl Pool {
         self.outbox.released(releases, locked, moment.now);
         for &((id, _), reason) in releases {
             self.wait_for_if_wanted(id);
-            if self.claims.refused.remove(&id) {
-                self.backoff.withdraw(id);
+            if let Some(streak) = self.claims.refused.remove(&id) {
+                self.backoff.withdraw(&mut self.rows, id, streak);
                 self.decline(id, NextAttempt::LookUp, moment);
             }
             if reason == StopReason::Rebalance {

@@ -106,7 +106,8 @@ pub(super) struct Claims {
     /// Rows whose weight is no longer the one that this lease's load has.
     pub(super) to_reweigh: BTreeSet<RowId>,
     /// Rows whose claim the listing did not allow. Until it changes, the next would go the same way.
-    pub(super) refused: BTreeSet<RowId>,
+    /// Each keeps its streak of declines.
+    pub(super) refused: BTreeMap<RowId, u32>,
     /// The highest token of all the claims that it has started or refused.
     pub(super) highest_token: Option<Token>,
     /// The config of the last one that started. Rows that are claimed together often have the same,
@@ -273,6 +274,7 @@ impl Pool {
     pub(super) fn start(&mut self, mut claim: Claim, lease: &Arc<Lease>, now: Instant) {
         let id = claim.row;
         self.claims.highest_token = self.claims.highest_token.max(Some(claim.token));
+        let streak = self.rows.wait(id).unwrap_or_default().streak;
         self.backoff.forget(&mut self.rows, id);
         let row = self.rows.get(id);
         let refusal = match self.mode {
@@ -285,7 +287,7 @@ impl Pool {
         let details = self.meanwhile.details.remove(&id).or(claim.details.take());
         let (None, Some(row), Some(mut details)) = (refusal, row, details) else {
             if refusal == Some(StopReason::Surplus) {
-                self.claims.refused.insert(id);
+                self.claims.refused.insert(id, streak);
             }
             return self.outbox.release(id, claim.token, refusal.unwrap_or(StopReason::Removed));
         };
