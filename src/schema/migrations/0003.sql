@@ -161,7 +161,8 @@ DROP TABLE claim, claim_placement, offer, sickness, track_record;
 DELETE FROM recent_success WHERE slot < 0;
 TRUNCATE lease_load, move_request;
 ALTER TABLE lease_load DROP COLUMN IF EXISTS plain_slots, ADD COLUMN IF NOT EXISTS claims bigint NOT NULL DEFAULT 0;
-ALTER TABLE change ADD COLUMN kinds text[];
+CREATE INDEX IF NOT EXISTS lease_load_kind_idx ON lease_load (kind);
+ALTER TABLE change ADD COLUMN IF NOT EXISTS kinds text[];
 ALTER TABLE worker_removal ADD COLUMN IF NOT EXISTS kind text COLLATE "C", ADD COLUMN IF NOT EXISTS key text COLLATE "C";
 CREATE INDEX IF NOT EXISTS worker_removal_name_idx ON worker_removal (kind, key);
 

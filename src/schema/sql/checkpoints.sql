@@ -75,7 +75,7 @@ COMMENT ON FUNCTION load_checkpoint IS
     'The checkpoint of the token''s slot, or NULL. Waits for any other transaction that loaded or saved it under this token.';
 
 CREATE OR REPLACE FUNCTION set_checkpoint(kind text, key text, value jsonb, slot integer DEFAULT 0) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     found_row worker;
     held record;
@@ -92,13 +92,19 @@ BEGIN
     PERFORM _check_schedule_checkpoint(found_row.id, found_row.config, value) WHERE slot = 0;
     -- A claim whose lease has expired still passes the fence, and no replica may be up to sweep it.
     -- Only this row's go: the caller's transaction may stay open, and must not hold a takeover up.
-    FOR held IN SELECT s.token, s.slot, s.claimed_at, l.name, _is_live(l) AS is_live
+    FOR held IN SELECT s.token, s.slot, s.claimed_at, s.lease_id, l.name
                 FROM (SELECT found_row.id UNION SELECT r.id FROM worker_removal r WHERE r.kind = found_row.kind AND r.key = found_row.key) life (id),
                 LATERAL _slots_in(ARRAY[life.id], ARRAY[life.id]) s JOIN lease l ON l.id = s.lease_id
     LOOP
-        IF held.is_live THEN
-            RAISE 'pgfleet: the row is still held; try again when its instance has stopped' USING ERRCODE = 'object_in_use';
-        END IF;
+        BEGIN
+            -- This waits for a renewal that is committing. Only a rollback frees the lock at once.
+            IF (SELECT _is_live(l) FROM lease l WHERE l.id = held.lease_id FOR SHARE) THEN
+                RAISE 'pgfleet: the row is still held; try again when its instance has stopped' USING ERRCODE = 'object_in_use';
+            END IF;
+            RAISE SQLSTATE 'PF0UN';
+        EXCEPTION WHEN SQLSTATE 'PF0UN' THEN
+            NULL;
+        END;
         PERFORM FROM slot s WHERE s.token = held.token AND s.lease_id IS NOT NULL FOR UPDATE;
         CONTINUE WHEN NOT FOUND;
         UPDATE slot s SET lease_id = NULL, offer_ends = NULL, freed_at = clock_timestamp() WHERE s.token = held.token;

@@ -8,9 +8,7 @@
 CREATE OR REPLACE FUNCTION _slots_in(firsts bigint[], lasts bigint[]) RETURNS SETOF slot
 LANGUAGE plpgsql STABLE ROWS 5000 SET search_path FROM CURRENT AS $$
 BEGIN
-    FOR span IN 1..cardinality(firsts) LOOP
-        RETURN QUERY SELECT * FROM slot WHERE worker_id BETWEEN firsts[span] AND lasts[span];
-    END LOOP;
+    RETURN QUERY SELECT s.* FROM unnest(firsts, lasts) AS span (first, last) JOIN slot s ON s.worker_id BETWEEN first AND last;
 END $$;
 
 CREATE OR REPLACE FUNCTION _rows_in(firsts bigint[], lasts bigint[]) RETURNS TABLE (
@@ -18,11 +16,9 @@ CREATE OR REPLACE FUNCTION _rows_in(firsts bigint[], lasts bigint[]) RETURNS TAB
     suspended boolean, poll_rate interval, config jsonb
 ) LANGUAGE plpgsql STABLE ROWS 5000 SET search_path FROM CURRENT AS $$
 BEGIN
-    FOR span IN 1..cardinality(firsts) LOOP
-        RETURN QUERY
-        SELECT w.id, w.xmin, w.kind, w.key, w.scope, w.requires, w.weight, w.target, w.suspended, w.poll_rate, w.config
-        FROM worker w WHERE w.id BETWEEN firsts[span] AND lasts[span];
-    END LOOP;
+    RETURN QUERY
+    SELECT w.id, w.xmin, w.kind, w.key, w.scope, w.requires, w.weight, w.target, w.suspended, w.poll_rate, w.config
+    FROM unnest(firsts, lasts) AS span (first, last) JOIN worker w ON w.id BETWEEN first AND last;
 END $$;
 
 -- The rows that were removed and declared again, while a claim from before their removal still stands.

@@ -39,7 +39,7 @@ CREATE OR REPLACE FUNCTION _loads(kinds text[]) RETURNS TABLE (
     )
     SELECT lease_id, kind, greatest(sum(weight), 0), sum(leaving), sum(arriving), greatest(sum(slots), 0), sum(changes), sum(made)
     FROM (SELECT lease_id, kind, weight, 0::bigint, 0::bigint, slots, changes, 0::bigint
-          FROM lease_load WHERE lease_id = ANY (ARRAY(SELECT id FROM lease)) AND kind = ANY (kinds)
+          FROM lease_load WHERE kind = ANY (kinds)
           UNION ALL
           SELECT offered_to, kind, weight, 0, weight * is_held, slots, 0, 0 FROM offers
           UNION ALL

@@ -42,7 +42,7 @@ BEGIN
     NEW.id := OLD.id;
     IF (NEW.kind, NEW.key) <> (OLD.kind, OLD.key) THEN
         NEW.id := _next_row_id();
-        INSERT INTO worker_removal VALUES (OLD.id, OLD.kind, OLD.key) ON CONFLICT DO NOTHING;
+        INSERT INTO worker_removal VALUES (OLD.id, OLD.kind, OLD.key) ON CONFLICT (id) DO UPDATE SET kind = excluded.kind, key = excluded.key;
     END IF;
     IF (NEW.id, NEW.scope, NEW.requires, NEW.target, NEW.suspended)
         IS DISTINCT FROM (OLD.id, OLD.scope, OLD.requires, OLD.target, OLD.suspended) THEN
@@ -73,19 +73,23 @@ BEGIN
 END $$;
 CREATE OR REPLACE TRIGGER stamp_update BEFORE UPDATE ON worker FOR EACH ROW EXECUTE FUNCTION _stamp_update();
 
+-- A row that was loaded from a backup may have an entry already. Updating that locks it, so that it is not swept meanwhile.
 CREATE OR REPLACE FUNCTION _note_removals() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
     IF TG_OP = 'DELETE' THEN
-        INSERT INTO worker_removal SELECT id, kind, key FROM old_rows ON CONFLICT DO NOTHING;
+        INSERT INTO worker_removal SELECT id, kind, key FROM old_rows
+        ON CONFLICT (id) DO UPDATE SET kind = excluded.kind, key = excluded.key;
     ELSE
-        INSERT INTO worker_removal SELECT id, kind, key FROM worker ON CONFLICT DO NOTHING;
+        INSERT INTO worker_removal SELECT id, kind, key FROM worker
+        -- Logical replication brings its source's entries, which must not find their ids taken.
+        WHERE current_setting('session_replication_role') <> 'replica' OR _is_held(id)
+        ON CONFLICT (id) DO UPDATE SET kind = excluded.kind, key = excluded.key;
     END IF;
     RETURN NULL;
 END $$;
 CREATE OR REPLACE TRIGGER note_delete AFTER DELETE ON worker REFERENCING OLD TABLE AS old_rows EXECUTE FUNCTION _note_removals();
 CREATE OR REPLACE TRIGGER note_truncate BEFORE TRUNCATE ON worker EXECUTE FUNCTION _note_removals();
--- Logical replication would fire the other one, and then bring the same ids again from its source.
-ALTER TABLE worker ENABLE ALWAYS TRIGGER note_delete;
+ALTER TABLE worker ENABLE ALWAYS TRIGGER note_delete, ENABLE ALWAYS TRIGGER note_truncate;
 
 -- A checkpoint that is loaded from a backup brings its `saved_at`, and its row is about to follow.
 CREATE OR REPLACE FUNCTION _forget_removal() RETURNS trigger

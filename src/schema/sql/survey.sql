@@ -10,7 +10,7 @@ RETURN (of_kind IS NULL OR kind = of_kind COLLATE "C") AND (within IS NULL OR st
 -- The kinds and the keys among which are all rows that may not be running, or may be stuck. They are NULL if there
 -- are too many to look up.
 CREATE OR REPLACE FUNCTION _doubtful_rows(of_kind text, within text, OUT kinds text[], OUT keys text[])
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_sort = on AS $$
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_sort = on SET enable_nestloop = off AS $$
 DECLARE
     live CONSTANT bigint[] := ARRAY(SELECT id FROM lease l WHERE _is_live(l));
     stuck CONSTANT bigint[] := ARRAY(SELECT worker_id FROM incident WHERE duration IS NULL);

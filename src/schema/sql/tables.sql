@@ -358,6 +358,7 @@ CREATE TABLE lease_load (
     claims      bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (lease_id, kind)
 );
+CREATE INDEX lease_load_kind_idx ON lease_load (kind);
 
 -- Claims that `move` was called on. It has no key, as a replica must never wait for the caller's transaction.
 CREATE TABLE move_request (

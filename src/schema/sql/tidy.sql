@@ -89,7 +89,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _sweep_removals(after bigint, most integer) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    page bigint[] := ARRAY(SELECT id FROM worker_removal WHERE id > after ORDER BY id LIMIT most);
+    page bigint[] := ARRAY(SELECT id FROM worker_removal WHERE id > after ORDER BY id LIMIT most FOR UPDATE SKIP LOCKED);
     -- A row is back if it was loaded from a backup.
     back bigint[] := ARRAY(SELECT id FROM worker WHERE id = ANY (page));
     gone bigint[];

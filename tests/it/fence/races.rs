@@ -151,3 +151,27 @@ async fn a_removal_waits_for_a_commit_that_has_passed_the_fence() {
     });
     assert_eq!(to_purge, [1]);
 }
+
+#[tokio::test]
+async fn a_row_that_is_declared_again_waits_for_its_old_claim_however_it_was_removed() {
+    for mode in ["origin", "replica"] {
+        for removal in ["DELETE FROM pgfleet.worker", "TRUNCATE pgfleet.worker"] {
+            let db = TestDb::new().await;
+            let sql = db.client().await;
+            crate::support::cli::ok(db.url(), "migrate").await;
+            let claim = |name| {
+                format!(
+                    "INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'x');
+                     SELECT pgfleet._claim_picks(new_id, 0, NULL, ARRAY[id], ARRAY[id], ARRAY[id], '{{1}}', '{{1}}')
+                     FROM pgfleet.worker, pgfleet._join('{name}', '', '{{job}}', '{{}}', 300000000, NULL, '', '{{}}', 1, '{{}}', 3)"
+                )
+            };
+            let removal = format!(
+                "SET session_replication_role = {mode}; {removal}; RESET session_replication_role"
+            );
+            sql.batch_execute(&[claim("a"), removal.clone(), claim("b")].join(";")).await.unwrap();
+            let holders = "SELECT array_agg(replica) FROM pgfleet.instance";
+            assert_eq!(value::<Vec<String>>(&sql, holders).await, ["a"], "{removal}");
+        }
+    }
+}

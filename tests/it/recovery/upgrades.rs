@@ -46,8 +46,13 @@ async fn old_replica(sql: &Client) -> (i64, i64) {
 
 async fn assert_it_is_shut_out(sql: &Client, (lease, token): (i64, i64)) {
     assert!(!value::<bool>(sql, &format!("SELECT pgfleet._renew({lease})")).await);
-    let refusal = sql.batch_execute(&format!("SELECT pgfleet._check_fence({token}, false)")).await;
-    assert_eq!(refusal.unwrap_err().code().unwrap().code(), "PF001");
+    // The first is the fence that its library calls.
+    for (fence, code) in
+        [(format!("_hold({token}, false)"), "42883"), (format!("fence({token})"), "PF001")]
+    {
+        let refusal = sql.batch_execute(&format!("SELECT pgfleet.{fence}")).await;
+        assert_eq!(refusal.unwrap_err().code().unwrap().code(), code);
+    }
     // The last is what a join that was under way at the migration goes on with.
     for join in [
         JOIN,
@@ -201,8 +206,7 @@ async fn a_migration_waits_for_older_replicas_and_shuts_them_out_afterwards() {
         let migrating = tokio::spawn(async move { cli::finish(&mut command).await });
         let warnings = async || logs.containing(advice).len();
         eventually("a warning", warnings, |&count| count > 0).await;
-        let goes_on =
-            format!("SELECT pgfleet._renew({}), pgfleet._check_fence({}, false)", old.0, old.1);
+        let goes_on = format!("SELECT pgfleet._renew({}), pgfleet._hold({}, false)", old.0, old.1);
         assert!(value::<bool>(&sql, &goes_on).await);
         assert_eq!(value::<String>(&sql, "SELECT state FROM pgfleet.replica").await, "standby");
         assert_eq!(version(&sql).await, from);

@@ -68,6 +68,7 @@ async fn a_migration_that_is_slow_to_mask_many_errors_says_that_it_is_at_work() 
     let (db, logs) = (TestDb::new().await, Logs::capture());
     let sql = db.client().await;
     let stored = "
+        INSERT INTO pgfleet.worker (kind, key, id, switched_at) SELECT 'k', n, n, '2000-01-01' FROM generate_series(1, 3000) AS n;
         INSERT INTO pgfleet.track_record (worker_id, slot, token, sequence, failures, last_error)
         SELECT n, 0, 1, 1, 1, 'token=' || repeat(n || ' hunter2', 100) FROM generate_series(1, 3000) AS n;
         CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(1.1); RETURN NULL; END';
@@ -76,6 +77,6 @@ async fn a_migration_that_is_slow_to_mask_many_errors_says_that_it_is_at_work() 
     sql.batch_execute(&[FORMAT_2, stored].concat()).await.unwrap();
     Fleet::builder(db.url()).start().await.unwrap().shutdown().await.unwrap();
     assert!(!logs.containing("is masking the errors").is_empty());
-    let left = "SELECT DISTINCT last_error FROM pgfleet.track_record";
+    let left = "SELECT DISTINCT last_error FROM pgfleet.slot";
     assert_eq!(sql.query_one(left, &[]).await.unwrap().get::<_, &str>(0), "token=***");
 }

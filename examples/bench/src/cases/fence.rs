@@ -105,6 +105,6 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     report.add(Figure::new(name, Unit::Plain, fenced).more_is_better())?;
     report.add(
         Figure::new("The same, against unfenced", Unit::Suffix("×"), share)
-            .at_least(0.52, Some(0.8)),
+            .at_least(0.7, Some(0.8)),
     )
 }
