@@ -150,7 +150,7 @@ async fn run(
                 task.waker().wake_by_ref();
             }
         }
-        Poll::Pending
+        if arrivals.is_closed() && actors.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     })
     .await
 }

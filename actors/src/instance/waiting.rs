@@ -22,7 +22,9 @@ impl ActorFuture<InstanceActor> for Waiting {
         ctx: &mut Context<InstanceActor>,
         task: &mut task::Context<'_>,
     ) -> Poll<()> {
-        while let Poll::Ready(now) = actor.poll_progress(task) {
+        while !matches!(actor.agenda.state, State::Stopped)
+            && let Poll::Ready(now) = actor.poll_progress(task)
+        {
             actor.step(now, ctx);
         }
         actor.queue_alarm(task);

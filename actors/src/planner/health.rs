@@ -25,6 +25,13 @@ const TOO_UNLIKELY: f64 = 1e-6;
 /// An outcome counts half as much after this time.
 const HALF_LIFE: Duration = Duration::from_secs(300);
 
+/// A rate covers at most about this many passes, so that it follows a change as quickly on a replica
+/// that has run for long as on a new one.
+const MOST_PASSES: f64 = 1000.0;
+
+/// A member that tells of no failures is believed once it has renewed this often.
+const RENEWALS_TO_TELL: u64 = 4;
+
 /// The wait for each trial of a sick replica.
 const TRIAL_WAITS: RetryPolicy =
     RetryPolicy::new(Duration::from_secs(60), Duration::from_secs(3600));
@@ -42,6 +49,8 @@ pub(crate) struct KindRecord {
     has_succeeded: bool,
     /// Rows that came in good order, and failed from their first pass until they had to leave.
     never_worked: f64,
+    /// Rows that left because they kept failing here, and then worked on a peer.
+    worked_away: f64,
     /// Failures of any rows since the last success of any.
     failures_in_a_row: u32,
     /// How many rows have failed on each other replica, and then worked here at once.
@@ -74,14 +83,21 @@ pub(crate) struct Streak {
     pub(crate) is_from_start: bool,
 }
 
-/// How often the kind fails by chance on the best of the other members that have rows of it.
+/// How often the kind fails by chance on the middle one of the other members that have rows of it.
+/// A member that has just joined has had too few passes to tell, and is left out.
 pub(crate) fn peers_failure_percent(me: LeaseId, members: &[Member], kind: &str) -> Option<u8> {
     let peers = members.iter().filter(|member| {
         member.lease != me
             && member.load(kind).slots > 0
             && member.health_in(kind) == KindHealth::Healthy
     });
-    peers.map(|peer| peer.health.failure_percent.get(kind).copied().unwrap_or(0)).min()
+    let percent = |peer: &Member| match peer.health.failure_percent.get(kind) {
+        None if peer.renewals < RENEWALS_TO_TELL => None,
+        told => Some(told.copied().unwrap_or(0)),
+    };
+    let mut percents: Vec<_> = peers.filter_map(percent).collect();
+    percents.sort_unstable();
+    percents.get(percents.len() / 2).copied()
 }
 
 impl KindRecord {
@@ -93,6 +109,7 @@ impl KindRecord {
             failure_percent: 0,
             has_succeeded: false,
             never_worked: 0.0,
+            worked_away: 0.0,
             failures_in_a_row: 0,
             worked_after: BTreeMap::new(),
             sickness: None,
@@ -106,6 +123,10 @@ impl KindRecord {
         self.successes = self.successes * kept + successes as f64;
         self.chance_failures *= kept;
         self.never_worked *= kept;
+        self.worked_away *= kept;
+        let excess = (self.successes / MOST_PASSES).max(1.0);
+        self.successes /= excess;
+        self.chance_failures /= excess;
         if successes > 0 {
             (self.has_succeeded, self.failures_in_a_row) = (true, 0);
         }
@@ -146,7 +167,7 @@ impl KindRecord {
             ended.is_some() || sickness.first_claim.is_some_and(|first| first <= token)
         };
         if self.sickness.take_if(is_news).is_some() {
-            self.never_worked = 0.0;
+            (self.never_worked, self.worked_away) = (0.0, 0.0);
         }
     }
 
@@ -157,14 +178,17 @@ impl KindRecord {
         *rows
     }
 
-    /// A row that kept failing here has worked on a peer. That may be the row's bad luck, so this
+    /// So many rows that kept failing here have worked on a peer. That may be their bad luck, so this
     /// replica is sick only if the kind as a whole does clearly worse here: if it has failed twice
-    /// as long as it takes a row to leave, fails four times as often, or more than one row has never
-    /// worked here.
-    pub(crate) fn worked_elsewhere(&mut self, peers_percent: Option<u8>, now: Instant) {
+    /// as long as it takes a row to leave, fails four times as often, or more than one row has worked
+    /// only elsewhere.
+    pub(crate) fn worked_elsewhere(&mut self, rows: u64, peers_percent: Option<u8>, now: Instant) {
+        self.worked_away += rows as f64;
+        let never_works = self.never_worked.min(self.worked_away) > 1.0;
         let fails_always = self.failures_in_a_row >= 2 * self.telling_streak(peers_percent);
-        let fails_often = self.failure_percent / 4 >= peers_percent.unwrap_or(0).max(4);
-        if !self.is_sick() && (fails_always || fails_often || self.never_worked > 1.0) {
+        let fails_often =
+            peers_percent.is_some_and(|peers| self.failure_percent / 4 >= peers.max(4));
+        if !self.is_sick() && (fails_always || fails_often || never_works) {
             let next_trial = now + TRIAL_WAITS.delay(1);
             self.sickness =
                 Some(Sickness { first_claim: None, trials: 0, next_trial, trial: None });
@@ -256,9 +280,28 @@ mod tests {
         let mut record = working();
         for is_sick in [false, true] {
             fail_out(&mut record, 0);
-            record.worked_elsewhere(Some(0), record.as_of);
+            record.worked_elsewhere(1, Some(0), record.as_of);
             assert_eq!(record.is_sick(), is_sick);
         }
+    }
+
+    #[test]
+    fn rows_that_fail_everywhere_do_not_turn_one_rows_bad_luck_into_sickness() {
+        let mut record = working();
+        for _ in 0..50 {
+            record.failed(&mut Streak { inherited: 0, here: 3, is_from_start: true }, Some(0));
+        }
+        record.catch_up(1, record.as_of);
+        record.worked_elsewhere(1, Some(0), record.as_of);
+        assert!(!record.is_sick());
+    }
+
+    #[test]
+    fn the_rate_follows_a_change_however_many_passes_came_before() {
+        let mut record = working();
+        record.catch_up(100_000_000, record.as_of);
+        fail_by_chance(&mut record, 250);
+        assert_eq!(record.failure_percent, 24);
     }
 
     #[test]
@@ -266,7 +309,7 @@ mod tests {
         for (peers, is_sick) in [(20, false), (5, true)] {
             let mut record = working();
             fail_by_chance(&mut record, 300);
-            record.worked_elsewhere(Some(peers), record.as_of);
+            record.worked_elsewhere(1, Some(peers), record.as_of);
             assert_eq!(record.is_sick(), is_sick);
         }
     }
@@ -285,7 +328,7 @@ mod tests {
     fn a_row_that_worked_all_along_does_not_end_a_sickness() {
         let mut record = working();
         (0..2).for_each(|_| _ = fail_out(&mut record, 0));
-        record.worked_elsewhere(Some(0), record.as_of);
+        record.worked_elsewhere(1, Some(0), record.as_of);
         record.claimed(Token(7), record.as_of);
         record.succeeded(Token(6), None);
         assert!(record.is_sick());

@@ -156,6 +156,10 @@ impl Backoff {
         self.due.extend(self.left.keys().take(most));
     }
 
+    pub(super) fn is_too_heavy(&self, id: RowId) -> bool {
+        self.too_heavy.contains(&id)
+    }
+
     /// Makes due enough of the rows that this replica had no room for to fill `room` in their kind.
     pub(super) fn hasten_too_heavy(&mut self, rows: &Rows, kind: &str, room: u64, most: usize) {
         let weight_if_it_fits = |&id: &RowId| {

@@ -99,6 +99,8 @@ impl Pool {
         let picked: BTreeSet<_> = choice.picks.iter().flat_map(|pick| &pick.rows).collect();
         let too_heavy: BTreeSet<_> = choice.too_heavy.iter().collect();
         let may_count = !self.meanwhile.counts_disagreed;
+        let were_taken =
+            asked.iter().any(|id| !vacant.contains(id) && self.backoff.is_too_heavy(*id));
         for id in asked.iter().filter(|id| !picked.contains(id)) {
             match (vacant.contains(id), too_heavy.contains(id)) {
                 (false, _) if may_count && !slots.is_blocked(*id) => {
@@ -107,6 +109,12 @@ impl Pool {
                 (false, _) => _ = self.decline(*id, NextAttempt::LookUp, moment),
                 (true, true) => self.decline_as_too_heavy(*id, moment),
                 (true, false) => self.leave_to_others(*id, moment.now),
+            }
+        }
+        // Others have taken the rows that were to fill this replica's room, so it looks at more.
+        if were_taken && choice.picks.is_empty() {
+            for (kind, room) in self.rooms() {
+                self.backoff.hasten_too_heavy(&self.rows, &kind, room, BATCH);
             }
         }
         if !overdue.is_empty() {

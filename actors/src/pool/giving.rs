@@ -30,6 +30,8 @@ pub(super) struct Giving {
     other_holders: Option<BTreeMap<RowId, Vec<LeaseId>>>,
     /// Whether there is news since the last plan.
     should_plan: bool,
+    /// The last members came with an offer's answer, which a listing may have overtaken.
+    members_may_be_old: bool,
     /// What the Manager was last told.
     wants_members: bool,
 }
@@ -67,7 +69,9 @@ impl Pool {
 
     pub(super) fn tell_if_members_are_wanted(&mut self) {
         let giving = &mut self.giving;
-        let wanted = giving.balancer.wants_members() || !giving.requested.is_empty();
+        let wanted = giving.balancer.wants_members()
+            || giving.members_may_be_old
+            || !giving.requested.is_empty();
         if std::mem::replace(&mut giving.wants_members, wanted) != wanted {
             self.actions.push(Action::WantMembers(wanted));
         }
@@ -78,6 +82,7 @@ impl Pool {
         if let Some(me) = self.mode.lease().map(|lease| lease.id) {
             self.read_notes(me, &members, now);
         }
+        self.giving.members_may_be_old = false;
         let rooms_before = self.rooms();
         let changed = self.giving.balancer.set_members(members);
         for (kind, room) in self.rooms() {
@@ -105,13 +110,15 @@ impl Pool {
     pub(super) fn take_loads(&mut self, loads: &[KindLoad], now: Instant) -> bool {
         let mut members = self.giving.balancer.members().to_vec();
         set_loads(&mut members, loads);
+        let may_be_old = self.giving.members_may_be_old;
         let changed = self.take_members(members, now);
+        self.giving.members_may_be_old = may_be_old;
         self.giving.balancer.renewals_are_old();
         changed
     }
 
     /// This replica's room in each kind that it has a ceiling on, by the latest members.
-    fn rooms(&self) -> BTreeMap<String, u64> {
+    pub(super) fn rooms(&self) -> BTreeMap<String, u64> {
         let members = self.giving.balancer.members().iter();
         let own = members.filter(|member| self.mode.has_lease(member.lease));
         own.flat_map(|own| own.ceilings.keys().map(|kind| (kind.clone(), own.room(kind)))).collect()
@@ -259,6 +266,7 @@ impl Pool {
         if matches!(&self.mode, Mode::Active { lease, .. } if lease.id == sent.lease) {
             // With the same loads the next plan would be the same, so it waits for a listing.
             self.giving.should_plan = self.take_members(members, now);
+            self.giving.members_may_be_old = true;
         }
         // If the loads had changed, the store did not look at the offers, and they are planned again.
         let Some(accepted) = accepted else { return };

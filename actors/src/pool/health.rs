@@ -142,11 +142,11 @@ impl Pool {
         };
         let known = self.giving.balancer.members();
         let kinds = self.health.kinds.keys();
-        let kinds: Vec<_> =
-            kinds.filter(|kind| count(members, kind) > count(known, kind)).cloned().collect();
-        for kind in kinds {
+        let risen = kinds
+            .map(|kind| (kind.clone(), count(members, kind).saturating_sub(count(known, kind))));
+        for (kind, rows) in risen.filter(|&(_, rows)| rows > 0).collect::<Vec<_>>() {
             let peers = peers_failure_percent(me, members, &kind);
-            self.record_of(&kind, now).worked_elsewhere(peers, now);
+            self.record_of(&kind, now).worked_elsewhere(rows, peers, now);
             self.health.next_note = None;
         }
     }

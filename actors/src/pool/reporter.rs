@@ -22,6 +22,9 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 /// The same, when reports are known to fail while the other calls go through.
 const SHORT_RELEASE_PATIENCE: Duration = Duration::from_millis(250);
 
+/// The pause between the batches of a backlog, which keeps a replica within five statements a second.
+const BACKLOG_GAP: Duration = Duration::from_millis(300);
+
 /// How many reports may wait while rows are being claimed. Each takes about 300 bytes.
 const LARGEST_BACKLOG: usize = 40_000;
 
@@ -60,10 +63,11 @@ impl Pool {
         match answer {
             Ok(reports) => {
                 self.outbox.reported(&reports, moment.now);
-                // A backlog drains without a pause, though claims come first while memory allows.
-                let backlog = if self.backoff.has_due() { LARGEST_BACKLOG } else { BATCH };
-                if self.outbox.unreported() >= backlog {
-                    self.outbox.put_reports_off(moment.now);
+                // While rows are being claimed, the claims come first for as long as memory allows.
+                match (self.backoff.has_due(), self.outbox.unreported()) {
+                    (true, LARGEST_BACKLOG..) => self.outbox.put_reports_off(moment.now),
+                    (false, BATCH..) => self.outbox.put_reports_off(moment.now + BACKLOG_GAP),
+                    _ => {}
                 }
                 if self.calls.is_calling() {
                     self.meanwhile.reported.extend(reports.iter().map(|report| report.token));

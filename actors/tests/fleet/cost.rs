@@ -120,12 +120,15 @@ fn changes_that_closely_follow_a_lone_one_do_not_wait_for_the_next_reconcile() {
 }
 
 #[test]
-fn a_backlog_of_reports_is_stored_without_pauses() {
+fn a_backlog_of_reports_is_stored_at_three_batches_a_second() {
     world(async |w| {
         w.apply(Declare::many((0..11_000).map(|n| row(&n.to_string()).poll_rate(HOUR))));
         let a = w.start("a").await;
         sleep(secs(5)).await;
         let pauses = gaps(&a.link.times(Call::Report));
-        assert_eq!(Vec::from_iter(pauses.iter().map(|pause| pause.round())), [1.0, 0.0, 1.0]);
+        assert_eq!(
+            Vec::from_iter(pauses.iter().map(|pause| (pause * 10.0).round())),
+            [10.0, 3.0, 10.0]
+        );
     });
 }

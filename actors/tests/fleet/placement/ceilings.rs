@@ -136,3 +136,18 @@ fn a_row_that_gets_heavier_as_it_leaves_counts_with_its_new_weight_until_it_has_
         });
     }
 }
+
+#[test]
+fn room_is_filled_at_once_although_another_replica_has_taken_most_of_the_rows_that_waited() {
+    world(async |w| {
+        declare(w, 0..1010, |row, _| row);
+        let _a = steady(w, ["a"], with_ceiling(10)).await;
+        sleep(secs(120)).await;
+        let own = w.claims()[0].key.clone();
+        let _b = w.launch("b", with_ceiling(999));
+        until("b is full", secs(1), || counts(w, ["a", "b"]) == [10, 999]).await;
+        w.apply(Remove::new(KIND, &*own));
+        sleep(secs(1)).await;
+        assert_eq!((counts(w, ["a", "b"]), w.claims().len()), ([10, 999], 1009));
+    });
+}

@@ -110,3 +110,17 @@ fn a_replica_that_breaks_with_one_row_is_sick_after_its_second() {
         until("it is sick", secs(30), || sick(w) == ["c"] && counts(w, ["c"]) == [0]).await;
     });
 }
+
+#[test]
+fn a_replica_that_joins_a_fleet_which_often_fails_makes_nobody_sick() {
+    world(async |w| {
+        fail_at_random(w, |_, _| 0.25);
+        let [_a, _b, c] = polling(w, 50).await;
+        sleep(secs(300)).await;
+        assert_eq!(sick(w), [""; 0]);
+        c.shut_down().await.unwrap();
+        let _d = w.launch("d", Options::default());
+        let moves = moves_while_healthy(w, 300).await;
+        assert_eq!(counts(w, ["a", "b", "d"]), [50; 3], "after {moves} moves");
+    });
+}
