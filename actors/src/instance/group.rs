@@ -5,7 +5,7 @@
 //! to each turn, at which the instances' jobs and notices are sent on together.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
@@ -72,7 +72,7 @@ type Started = ContextFut<InstanceActor, Context<InstanceActor>>;
 pub(crate) struct Instances {
     /// A weak address takes a tenth of the memory. An instance needs no strong one, as it keeps
     /// itself alive until it is told to stop.
-    addresses: BTreeMap<RowId, WeakAddr<InstanceActor>>,
+    addresses: HashMap<RowId, WeakAddr<InstanceActor>>,
     shared: Rc<Shared>,
     started: mpsc::UnboundedSender<Started>,
     /// The last random number for a first tick, and how many instances have had it.
@@ -86,7 +86,7 @@ impl Instances {
         let (started, arrivals) = mpsc::unbounded_channel();
         // `FuturesUnordered` ends each turn itself. tokio's budget would only make it poll in vain.
         spawn_local(coop::unconstrained(run(shared.clone(), arrivals, pool)));
-        Self { addresses: BTreeMap::new(), shared, started, last_draw: None }
+        Self { addresses: HashMap::new(), shared, started, last_draw: None }
     }
 
     /// `of_kind` is how many instances of the kind the replica has.

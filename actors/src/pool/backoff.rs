@@ -62,16 +62,30 @@ struct Batch {
     is_doubted: bool,
 }
 
+const CHUNK: usize = 4096;
+
 /// An entry counts only while the row's own wait names this list.
 struct List {
     id: ListId,
-    rows: Vec<RowId>,
+    /// In chunks, so that a million entries are never copied, and are freed as they are taken.
+    chunks: Vec<Vec<RowId>>,
 }
 
 impl List {
+    fn push(&mut self, id: RowId) {
+        match self.chunks.last_mut().filter(|chunk| chunk.len() < CHUNK) {
+            Some(chunk) => chunk.push(id),
+            None => self.chunks.push(vec![id]),
+        }
+    }
+
     /// Takes out up to `most` entries, and gives the rows of those that count.
     fn take(&mut self, rows: &mut Rows, most: usize) -> Vec<RowId> {
-        let mut taken = self.rows.split_off(self.rows.len().saturating_sub(most));
+        let mut taken = Vec::new();
+        while let Some(last) = self.chunks.last_mut().filter(|_| taken.len() < most) {
+            taken.extend(last.drain(last.len().saturating_sub(most - taken.len())..));
+            self.chunks.pop_if(|last| last.is_empty());
+        }
         taken.retain(|&id| {
             let wait = rows.wait_mut(id).filter(|wait| wait.list == self.id);
             wait.map(|wait| wait.list = ListId::UNSCHEDULED).is_some()
@@ -229,7 +243,7 @@ impl Backoff {
     fn schedule(&mut self, id: RowId, wait: &mut Wait, at: Instant, next: NextAttempt) {
         let mut new_list = || {
             self.last_list = self.last_list.next();
-            List { id: self.last_list, rows: Vec::new() }
+            List { id: self.last_list, chunks: Vec::new() }
         };
         let batch = self.batches.entry(at).or_insert_with(|| Batch {
             to_look_up: new_list(),
@@ -241,7 +255,7 @@ impl Backoff {
             NextAttempt::ByCounts => &mut batch.by_counts,
         };
         if std::mem::replace(&mut wait.list, list.id) != list.id {
-            list.rows.push(id);
+            list.push(id);
         }
     }
 
@@ -262,7 +276,7 @@ impl Backoff {
             }
             let taken = by_counts.take(rows, most - filled.len());
             filled.extend(taken.into_iter().filter(|id| !self.due.contains(id)));
-            if !by_counts.rows.is_empty() {
+            if !by_counts.chunks.is_empty() {
                 break;
             }
             first.remove();

@@ -26,7 +26,7 @@ const SHORT_RELEASE_PATIENCE: Duration = Duration::from_millis(250);
 const BACKLOG_GAP: Duration = Duration::from_millis(300);
 
 /// How many reports may wait while rows are being claimed. Each takes about 300 bytes.
-const LARGEST_BACKLOG: usize = 40_000;
+const LARGEST_BACKLOG: usize = 20_000;
 
 #[derive(Default)]
 pub(super) struct Reporter {

@@ -23,13 +23,18 @@ struct ContextState {
     reason: OnceLock<StopReason>,
     /// Whether the instance is waiting for the running pass to say that it is healthy.
     awaits_health: AtomicBool,
-    /// Notified when `reason` or `aborted` is set, or `awaits_health` is cleared.
-    on_change: Notify,
     aborted: AtomicBool,
     /// How many connections are on loan to the worker.
     loans: AtomicU32,
-    /// Present if the worker is a schedule. It is boxed, as most are not.
-    schedule: OnceLock<Box<Mutex<ScheduleNotes>>>,
+    /// It is made when it is first needed, as most workers run for long without it.
+    rare: OnceLock<Box<Rare>>,
+}
+
+#[derive(Default)]
+struct Rare {
+    /// Notified when `reason` or `aborted` is set, or `awaits_health` is cleared.
+    on_change: Notify,
+    schedule: Mutex<ScheduleNotes>,
 }
 
 /// What a schedule's running pass has to tell its instance.
@@ -48,16 +53,19 @@ impl WorkerContext {
             config,
             reason: OnceLock::new(),
             awaits_health: AtomicBool::new(false),
-            on_change: Notify::new(),
             aborted: AtomicBool::new(false),
             loans: AtomicU32::new(0),
-            schedule: OnceLock::new(),
+            rare: OnceLock::new(),
         }))
     }
 
     /// Creates one under the same claim. It has the same config, unless a new one is given.
     pub(crate) fn for_next_worker(&self, new_config: Option<Arc<str>>) -> Self {
         Self::new(self.0.held.clone(), new_config.unwrap_or_else(|| self.0.config.clone()))
+    }
+
+    fn rare(&self) -> &Rare {
+        self.0.rare.get_or_init(Box::default)
     }
 
     /// The claim.
@@ -82,7 +90,7 @@ impl WorkerContext {
 
     async fn wait_for<T>(&self, look: impl Fn(&Self) -> Option<T>) -> T {
         loop {
-            let notified = self.0.on_change.notified();
+            let notified = self.rare().on_change.notified();
             if let Some(found) = look(self) {
                 return found;
             }
@@ -96,7 +104,7 @@ impl WorkerContext {
     /// then calls this itself, and the instance stops when the pass ends.
     pub fn cancel(&self, reason: StopReason) {
         if self.0.reason.set(reason).is_ok() {
-            self.0.on_change.notify_waiters();
+            self.rare().on_change.notify_waiters();
         }
     }
 
@@ -104,7 +112,7 @@ impl WorkerContext {
     pub fn healthy(&self) {
         let awaited = &self.0.awaits_health;
         if awaited.load(Ordering::SeqCst) && awaited.swap(false, Ordering::SeqCst) {
-            self.0.on_change.notify_waiters();
+            self.rare().on_change.notify_waiters();
         }
     }
 
@@ -120,12 +128,12 @@ impl WorkerContext {
     /// Asks for an extra tick after `wait`, if the running pass succeeds. The request holds until the
     /// next tick, and the regular ticks stay as they are.
     pub fn tick_within(&self, wait: Duration) {
-        self.0.schedule.get_or_init(Box::default).lock().due_at = Instant::now().checked_add(wait);
+        self.rare().schedule.lock().due_at = Instant::now().checked_add(wait);
     }
 
     /// Notes that a firing which began at this time has just succeeded.
     pub fn note_firing(&self, began: Instant, fired: Fired) {
-        let firings = &mut self.0.schedule.get_or_init(Box::default).lock().firings;
+        let firings = &mut self.rare().schedule.lock().firings;
         if firings.len() == KEPT_SUCCESSES {
             firings.remove(0);
         }
@@ -134,7 +142,7 @@ impl WorkerContext {
 
     /// What was noted since this was last called.
     pub(crate) fn take_schedule_notes(&self) -> ScheduleNotes {
-        self.0.schedule.get().map(|notes| std::mem::take(&mut *notes.lock())).unwrap_or_default()
+        self.0.rare.get().map(|rare| std::mem::take(&mut *rare.schedule.lock())).unwrap_or_default()
     }
 
     /// Notes that the worker has borrowed a connection, until the [`Loan`] is dropped.
@@ -151,7 +159,7 @@ impl WorkerContext {
     /// Makes the running job end without being polled again.
     pub(crate) fn abort(&self) {
         self.0.aborted.store(true, Ordering::SeqCst);
-        self.0.on_change.notify_waiters();
+        self.rare().on_change.notify_waiters();
     }
 
     pub(crate) fn is_aborted(&self) -> bool {

@@ -12,24 +12,28 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION _rows_in(firsts bigint[], lasts bigint[]) RETURNS TABLE (
-    id bigint, version xid, kind text, key text, scope text, requires jsonb, weight integer, target integer,
+    id bigint, kind text, key text, scope text, requires jsonb, weight integer, target integer,
     suspended boolean, poll_rate interval, config jsonb
 ) LANGUAGE plpgsql STABLE ROWS 5000 SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN QUERY
-    SELECT w.id, w.xmin, w.kind, w.key, w.scope, w.requires, w.weight, w.target, w.suspended, w.poll_rate, w.config
+    SELECT w.id, w.kind, w.key, w.scope, w.requires, w.weight, w.target, w.suspended, w.poll_rate, w.config
     FROM unnest(firsts, lasts) AS span (first, last) JOIN worker w ON w.id BETWEEN first AND last;
 END $$;
 
--- The rows that were removed and declared again, while a claim from before their removal still stands.
-CREATE OR REPLACE FUNCTION _blocked_rows(firsts bigint[], lasts bigint[]) RETURNS bigint[]
+-- The rows that were removed and declared again, each with its earlier ids and whether a claim still stands on those.
+CREATE OR REPLACE FUNCTION _earlier_lives(firsts bigint[], lasts bigint[]) RETURNS TABLE (id bigint, earlier bigint, is_held boolean)
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
-    RETURN ARRAY(
-        SELECT w.id FROM _rows_in(firsts, lasts) w
-        WHERE (SELECT min(id) FROM worker_removal) IS NOT NULL
-          AND (SELECT bool_or(_is_held(r.id)) FROM worker_removal r
-               WHERE r.kind = w.kind AND r.key = w.key AND r.id <> w.id));
+    IF EXISTS (SELECT FROM worker_removal) THEN
+        RETURN QUERY
+        WITH asked AS MATERIALIZED (SELECT w.id, w.kind, w.key FROM _rows_in(firsts, lasts) w),
+             -- If there are fewer removals than rows, their keys spare most rows a look-up.
+             removed AS MATERIALIZED (SELECT r.key FROM worker_removal r LIMIT (SELECT count(*) FROM asked))
+        SELECT w.id, life, _is_held(life)
+        FROM asked w, unnest(ARRAY(SELECT r.id FROM worker_removal r WHERE r.kind = w.kind AND r.key = w.key AND r.id <> w.id)) AS life
+        WHERE (SELECT count(*) FROM removed) = (SELECT count(*) FROM asked) OR w.key COLLATE "C" IN (TABLE removed);
+    END IF;
 END $$;
 
 -- The slots that are held or on offer, and the members' loads in some kinds. It neither locks nor
@@ -42,8 +46,9 @@ BEGIN
     SELECT array_agg(worker_id), array_agg(slot), array_agg(lease_id),
            array_agg(CASE WHEN offer_ends > statement_timestamp() THEN offered_to END)
     INTO ids, slots, holders, recipients
-    FROM _slots_in(firsts, lasts) WHERE lease_id IS NOT NULL OR offer_ends > statement_timestamp();
-    blocked := _blocked_rows(firsts, lasts);
+    FROM unnest(firsts, lasts) AS span (first, last) JOIN slot ON worker_id BETWEEN first AND last
+    WHERE lease_id IS NOT NULL OR offer_ends > statement_timestamp();
+    blocked := ARRAY(SELECT id FROM _earlier_lives(firsts, lasts) WHERE is_held);
     loads := _loads_as_json(kinds);
 END $$;
 
@@ -70,6 +75,8 @@ DECLARE
     own lease := (SELECT l FROM lease l WHERE id = holder);
     seen pg_snapshot := _snapshot_in(mark, _server_run());
     changed bigint[];
+    blocked bigint[];
+    ended bigint[];
     first_token bigint;
     gained jsonb;
 BEGIN
@@ -84,6 +91,11 @@ BEGIN
         END IF;
         PERFORM _reweigh(holder, changed);
     END IF;
+    SELECT array_agg(id) FILTER (WHERE is_held), array_agg(earlier) FILTER (WHERE NOT is_held) INTO blocked, ended
+    FROM _earlier_lives(firsts, lasts);
+    -- Under the claims' lock it is certain that those will never be held again, so nobody need find them by name.
+    UPDATE worker_removal SET key = NULL
+    WHERE ctid = ANY (ARRAY(SELECT ctid FROM worker_removal WHERE id = ANY (ended) FOR UPDATE SKIP LOCKED));
     first_token := _draw_tokens((SELECT sum(n) FROM unnest(counts) AS n));
 
     WITH known AS (
@@ -95,7 +107,7 @@ BEGIN
         SELECT w.id, w.kind, w.weight, asked.pick, asked.place, k.stored, coalesce(k.holders, 0) AS holders,
                CASE WHEN w.suspended OR k.is_own OR coalesce(k.holders, 0) >= w.target THEN NULL
                     WHEN NOT _is_eligible(own.kinds, own.scope, own.labels, w.kind, w.scope, w.requires) THEN NULL
-                    WHEN w.id IN (SELECT unnest(_blocked_rows(firsts, lasts))) THEN NULL
+                    WHEN w.id IN (SELECT unnest(blocked)) THEN NULL
                     WHEN w.target IS NULL THEN -holder
                     WHEN k.offered < w.target THEN k.offered
                     WHEN k.taken IS NULL THEN 0

@@ -22,31 +22,36 @@ CREATE OR REPLACE FUNCTION _report(
 DECLARE
     run text := _server_run();
     -- For each report, or NULL if its claim is gone.
-    places tid[];
     row_ids bigint[];
     slots bigint[];
     replica_name text;
 BEGIN
     PERFORM _store_incidents(incidents) WHERE incidents <> '[]';
 
+    WITH recorded AS (
+        UPDATE slot s
+        SET report = r.sequence, failures = r.failures, only_builds = r.only_builds,
+            failing_since = CASE WHEN r.failures > 0 THEN coalesce(s.failing_since, now()) END,
+            failed_on = CASE WHEN r.failures > 0 THEN s.failed_on END,
+            last_error = coalesce(r.error, s.last_error),
+            last_error_at = CASE WHEN r.error IS NULL THEN s.last_error_at ELSE now() END,
+            last_run_at = coalesce(_after_start(-r.since_run), s.last_run_at),
+            retry_at = _after_start(r.retry_in), next_tick_at = coalesce(_after_start(r.next_tick_in), 'infinity')
+        FROM unnest(tokens, sequences, failure_counts, builds_only, errors, since_runs, retry_ins, next_tick_ins)
+            WITH ORDINALITY AS r (token, sequence, failures, only_builds, error, since_run, retry_in, next_tick_in, place)
+        -- With BETWEEN, the only plan is to look each token up.
+        WHERE s.token BETWEEN r.token AND r.token AND s.lease_id IS NOT NULL AND r.failures IS NOT NULL AND r.sequence > s.report
+        RETURNING r.place, s.worker_id, s.slot, s.lease_id
+    ), claims AS (
+        TABLE recorded
+        UNION ALL
+        SELECT r.place, s.worker_id, s.slot, s.lease_id FROM unnest(tokens) WITH ORDINALITY AS r (token, place), _held_slot(r.token) s
+        WHERE r.place NOT IN (SELECT place FROM recorded)
+        ORDER BY place
+    )
     -- One batch is from one replica, whose leases all have its name.
-    SELECT array_agg(s.ctid), array_agg(s.worker_id), array_agg(s.slot), (SELECT name FROM lease WHERE id = max(s.lease_id))
-    INTO places, row_ids, slots, replica_name
-    FROM unnest(tokens) AS given
-    LEFT JOIN LATERAL (SELECT ctid, worker_id, slot, lease_id FROM slot
-                       WHERE token = given AND lease_id IS NOT NULL FOR NO KEY UPDATE) s ON true;
-
-    UPDATE slot s
-    SET report = r.sequence, failures = r.failures, only_builds = r.only_builds,
-        failing_since = CASE WHEN r.failures > 0 THEN coalesce(s.failing_since, now()) END,
-        failed_on = CASE WHEN r.failures > 0 THEN s.failed_on END,
-        last_error = coalesce(r.error, s.last_error),
-        last_error_at = CASE WHEN r.error IS NULL THEN s.last_error_at ELSE now() END,
-        last_run_at = coalesce(_after_start(-r.since_run), s.last_run_at),
-        retry_at = _after_start(r.retry_in), next_tick_at = coalesce(_after_start(r.next_tick_in), 'infinity')
-    FROM unnest(places, sequences, failure_counts, builds_only, errors, since_runs, retry_ins, next_tick_ins)
-        AS r (place, sequence, failures, only_builds, error, since_run, retry_in, next_tick_in)
-    WHERE s.ctid = r.place AND r.failures IS NOT NULL AND r.sequence > s.report;
+    SELECT array_agg(worker_id), array_agg(slot), (SELECT name FROM lease WHERE id = max(lease_id))
+    INTO row_ids, slots, replica_name FROM claims;
 
     FOR this_turn IN 1..(SELECT coalesce(max(turn), 0) FROM unnest(turns) AS turn) LOOP
         INSERT INTO recent_success AS s

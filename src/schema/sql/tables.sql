@@ -61,7 +61,7 @@ COMMENT ON COLUMN worker.earlier_expressions IS 'Internal. A schedule''s last 16
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
 
--- Removed rows, until their claims have ended and what they left has been swept. One that had no claim may lack its name.
+-- Removed rows, until their claims have ended and what they left has been swept. One that has no claim may lack its name.
 CREATE TABLE worker_removal (id bigint PRIMARY KEY, kind text COLLATE "C", key text COLLATE "C");
 CREATE INDEX worker_removal_name_idx ON worker_removal (kind, key);
 
