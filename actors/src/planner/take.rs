@@ -14,6 +14,9 @@ use super::{Profile, View};
 use crate::model::RowId;
 use crate::store::{KindHealth, Pick};
 
+/// How many more rows a pick names than it wants, in case others take some first. Each costs the store a little.
+const MOST_FALLBACKS: usize = 32;
+
 /// A row with a free slot.
 pub(crate) struct FreeRow<'a> {
     pub(crate) vacancy: Vacancy,
@@ -28,6 +31,8 @@ pub(crate) struct Choice {
     pub(crate) picks: Vec<Pick>,
     /// Rows that would take this replica over its ceiling.
     pub(crate) too_heavy: Vec<RowId>,
+    /// Rows like those picked, to look at again if the picks fall short.
+    pub(crate) spare: Vec<RowId>,
 }
 
 /// Rows that are the same to the deal, so that a member can take any of them. They are dealt in the
@@ -84,7 +89,10 @@ pub(crate) fn choose(view: View<'_>, rows: &[FreeRow<'_>], more_to_come: bool) -
         let batches = scale.get(&group.column).copied().unwrap_or(1);
         let dealt = deal(&mut table, &group, rows.len() as u64 * batches);
         let count = dealt[me].min(rows.len() as u64) as usize;
-        let rows = if batches == 1 { own_part_first(rows, &dealt, me) } else { rows };
+        let mut rows = if batches == 1 { own_part_first(rows, &dealt, me) } else { rows };
+        if count > 0 {
+            choice.spare.extend(rows.drain(rows.len().min(count + MOST_FALLBACKS)..));
+        }
         choice.picks.push(Pick { rows, count });
     }
     choice.picks.retain(|pick| pick.count > 0);

@@ -292,9 +292,10 @@ impl Backoff {
     ///
     /// Of more than `most` it takes a run at random, or all the replicas would race for the same one.
     pub(super) fn take(&mut self, rows: &mut Rows, most: usize, moment: Moment<'_>) -> Vec<RowId> {
-        let runs = self.due.len().div_ceil(most);
-        let run = if runs > 1 { ((moment.draw)() * runs as f64) as usize % runs } else { 0 };
-        let ids: Vec<_> = self.due.iter().skip(run * most).take(most).copied().collect();
+        let from = (self.due.len() > most).then(|| rows.id_at((moment.draw)())).flatten();
+        let from = from.unwrap_or(RowId(i64::MIN));
+        let wrapping_round = self.due.range(from..).chain(self.due.range(..from));
+        let ids: Vec<_> = wrapping_round.take(most).copied().collect();
         for &id in &ids {
             self.due.remove(&id);
             if let Some(wait) = rows.wait_mut(id) {

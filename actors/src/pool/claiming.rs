@@ -19,6 +19,7 @@ use crate::store::{Attempt, Claim, Pick, Slots, set_loads};
 pub(super) struct Chosen {
     picks: Vec<Pick>,
     overdue: Vec<RowId>,
+    spare: Vec<RowId>,
 }
 
 impl Pool {
@@ -43,12 +44,16 @@ impl Pool {
     /// The second half.
     pub(super) fn claim_call(&mut self, lease: Arc<Lease>) -> Option<Call> {
         let Mode::Active { mark, .. } = &self.mode else { return None };
-        let Chosen { picks, overdue } = self.claims.chosen.take()?;
+        let Chosen { picks, overdue, spare } = self.claims.chosen.take()?;
         Some(Call::new(
             Attempt { lease: lease.id, epoch: self.calls.epoch(), mark: mark.clone(), picks },
             async |store, attempt| store.claim(attempt).await,
             move |pool, Attempt { picks, .. }, answer, moment| match answer {
-                Some(claims) => pool.claimed(&picks, &overdue, claims, &lease, moment),
+                Some(claims) => {
+                    let fell_short = claims.len() < picks.iter().map(|pick| pick.count).sum();
+                    pool.claimed(&picks, &overdue, claims, &lease, moment);
+                    pool.try_again(spare.into_iter().filter(|_| fell_short));
+                }
                 None => pool.try_again(picks.into_iter().flat_map(|pick| pick.rows)),
             },
         ))
@@ -121,7 +126,7 @@ impl Pool {
             self.giving.balancer.row_was_not_taken(moment.now);
         }
         if !choice.picks.is_empty() {
-            self.claims.chosen = Some(Chosen { picks: choice.picks, overdue });
+            self.claims.chosen = Some(Chosen { picks: choice.picks, overdue, spare: choice.spare });
         }
     }
 

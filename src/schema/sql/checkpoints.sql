@@ -90,6 +90,8 @@ BEGIN
         RAISE 'pgfleet: suspend the row before setting its checkpoint' USING ERRCODE = 'object_not_in_prerequisite_state';
     END IF;
     PERFORM _check_schedule_checkpoint(found_row.id, found_row.config, value) WHERE slot = 0;
+    -- While this is held, a claim looks out for locked slots.
+    PERFORM pg_advisory_xact_lock_shared('slot'::regclass::oid::integer, 1);
     -- A claim whose lease has expired still passes the fence, and no replica may be up to sweep it.
     -- Only this row's go: the caller's transaction may stay open, and must not hold a takeover up.
     FOR held IN SELECT s.token, s.slot, s.claimed_at, s.lease_id, l.name

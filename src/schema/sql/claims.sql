@@ -1,5 +1,7 @@
 -- Looking at slots, claiming them, and reading the claims back.
 --
+-- A join on `x BETWEEN y AND y`, unlike one on `x = y`, can only be planned as a look-up for each y.
+--
 -- Rows are declared in runs and tried in runs, so these functions take spans of ids: each from one of
 -- `firsts` to the same place in `lasts`. Reading a span costs a tenth of looking each of its rows up.
 
@@ -64,7 +66,7 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- Claims a slot of some of `ids`, and returns the first new token, or NULL if there is none.
+-- Claims a slot of some of `ids`, and returns a token below which none is new, or NULL if it claimed nothing.
 --
 -- `picks` has a number for each id, and `counts` says how many rows to claim of each number.
 -- Within a kind it stops at the first row that the lease's ceiling has no room for.
@@ -78,6 +80,7 @@ DECLARE
     blocked bigint[];
     ended bigint[];
     first_token bigint;
+    none_is_locked boolean;
     gained jsonb;
 BEGIN
     IF NOT _admit(holder, of_epoch) THEN
@@ -96,7 +99,9 @@ BEGIN
     -- Under the claims' lock it is certain that those will never be held again, so nobody need find them by name.
     UPDATE worker_removal SET key = NULL
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM worker_removal WHERE id = ANY (ended) FOR UPDATE SKIP LOCKED));
-    first_token := _draw_tokens((SELECT sum(n) FROM unnest(counts) AS n));
+    first_token := _draw_tokens(cardinality(ids));
+    -- Only `set_checkpoint` keeps a free slot locked, and it takes this lock first.
+    none_is_locked := pg_try_advisory_xact_lock('slot'::regclass::oid::integer, 1);
 
     WITH known AS (
         SELECT worker_id, array_agg(slot) AS stored, count(lease_id) AS holders, bool_or(lease_id = holder) AS is_own,
@@ -118,15 +123,14 @@ BEGIN
         LEFT JOIN known k ON k.worker_id = w.id
     ), ranked AS (
         SELECT *, row_number() OVER (PARTITION BY pick ORDER BY holders, place) AS rank FROM looked_at WHERE slot IS NOT NULL
-    ), picked AS (
-        SELECT *, sum(weight) OVER (PARTITION BY kind COLLATE "C" ORDER BY pick, rank) AS weight_so_far
+    ), picked AS MATERIALIZED (
+        SELECT id, slot, kind, weight, pick, rank, (slot = ANY (stored)) IS TRUE AS is_stored, first_token - 1 + place AS token
         FROM ranked WHERE rank <= counts[pick]
-    ), won AS MATERIALIZED (
-        SELECT id, slot, kind, weight, (slot = ANY (stored)) IS TRUE AS is_stored,
-               first_token - 1 + row_number() OVER (ORDER BY id) AS token
-        FROM picked
-        WHERE NOT own.ceilings ? kind OR weight_so_far <= (own.ceilings -> kind)::numeric
-              - coalesce((SELECT l.weight FROM lease_load l WHERE l.lease_id = holder AND l.kind = picked.kind), 0)
+    ), won AS (
+        SELECT * FROM picked WHERE NOT own.ceilings ? kind OR id IN (
+            SELECT id FROM (SELECT id, kind, sum(weight) OVER (PARTITION BY kind ORDER BY pick, rank) AS so_far FROM picked) summed
+            WHERE so_far <= (own.ceilings -> kind)::numeric
+                  - coalesce((SELECT l.weight FROM lease_load l WHERE l.lease_id = holder AND l.kind = summed.kind), 0))
     ), inserted AS (
         INSERT INTO slot (worker_id, slot, kind, token, lease_id, weight)
         SELECT id, slot, kind, token, holder, weight FROM won WHERE NOT is_stored
@@ -136,10 +140,9 @@ BEGIN
         SET token = won.token, lease_id = holder, weight = won.weight, claimed_at = clock_timestamp(), report = 0, offer_ends = NULL,
             move_reason = CASE WHEN s.offer_ends IS NULL THEN NULL
                                WHEN s.move_reason = 'failing' OR s.offered_to = holder THEN s.move_reason END
-        -- The app may have a free slot locked through `set_checkpoint`.
-        FROM won, LATERAL (SELECT ctid FROM slot WHERE won.is_stored AND worker_id = won.id AND slot = won.slot
-                           FOR UPDATE SKIP LOCKED) locked
-        WHERE s.ctid = locked.ctid
+        FROM won
+        WHERE won.is_stored AND s.worker_id BETWEEN won.id AND won.id AND s.slot = won.slot AND s.lease_id IS NULL
+          AND (none_is_locked OR EXISTS (SELECT FROM slot WHERE ctid = s.ctid FOR UPDATE SKIP LOCKED))
         RETURNING s.slot, s.kind, s.weight
     )
     SELECT jsonb_agg(by_kind) INTO gained FROM (
@@ -211,9 +214,8 @@ END $$;
 CREATE OR REPLACE FUNCTION _free(tokens bigint[], reasons text[]) RETURNS bigint[]
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    -- The update alone would not wait for a fence, nor fail a later one. This lock does both.
-    places tid[] := ARRAY(SELECT (SELECT ctid FROM slot WHERE token = given AND lease_id IS NOT NULL FOR UPDATE SKIP LOCKED)
-                          FROM unnest(tokens) AS given);
+    places tid[];
+    holders bigint[];
     recipients bigint[] := ARRAY(SELECT _member_ids() WHERE reasons IS NOT NULL);
     freed_tokens bigint[];
     freed_rows bigint[];
@@ -221,22 +223,29 @@ DECLARE
     lost jsonb;
     gone record;
 BEGIN
-    WITH freed AS (
+    -- The update alone would not wait for a fence, nor fail a later one. This lock does both.
+    SELECT array_agg(s.ctid), array_agg(s.lease_id) INTO places, holders
+    FROM unnest(tokens) AS given
+    LEFT JOIN LATERAL (SELECT ctid, lease_id FROM slot WHERE token = given AND lease_id IS NOT NULL FOR UPDATE SKIP LOCKED) s ON true;
+
+    WITH leases AS MATERIALIZED (
+        SELECT id, name, end_reason FROM lease WHERE id = ANY (ARRAY(SELECT DISTINCT unnest(holders)))
+    ), freed AS (
         UPDATE slot s
         SET lease_id = NULL, freed_at = clock_timestamp(),
             offer_ends = CASE WHEN s.offer_ends IS NOT NULL AND s.offered_to = ANY (recipients)
                               THEN clock_timestamp() + interval '2 seconds' END,
             failed_on = CASE WHEN reason = 'failing' AND s.failures > 0 THEN s.failed_on || s.lease_id ELSE s.failed_on END
-        FROM unnest(places, reasons) AS given (place, reason) JOIN slot held ON held.ctid = given.place
+        FROM unnest(places, holders, reasons) AS given (place, holder, reason)
         WHERE s.ctid = given.place
-        RETURNING s.worker_id, s.slot, s.token, s.kind, s.weight, held.lease_id, s.claimed_at, s.freed_at, reason,
+        RETURNING s.worker_id, s.slot, s.token, s.kind, s.weight, holder AS lease_id, s.claimed_at, s.freed_at, reason,
                   (SELECT key FROM worker WHERE id = s.worker_id) AS key
     ), logged AS (
         INSERT INTO claim_log (at, claimed_at, token, slot, kind, key, replica, reason, event)
         SELECT freed_at, claimed_at, token, slot, kind, coalesce(key, (SELECT key FROM worker_removal WHERE id = worker_id), ''),
                l.name, coalesce(reason, l.end_reason),
                CASE WHEN reason IS NOT NULL OR l.end_reason = 'shutdown' THEN 'released' ELSE 'expired' END
-        FROM freed LEFT JOIN lease l ON l.id = freed.lease_id
+        FROM freed LEFT JOIN leases l ON l.id = freed.lease_id
     )
     SELECT array_agg(token), array_agg(token) FILTER (WHERE slot < 0),
            -- A removed row may have been declared again. Readers count these ids, so each claim has one.
