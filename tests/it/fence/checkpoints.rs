@@ -212,3 +212,25 @@ async fn a_stopped_pass_does_not_give_a_dirty_connection_back() {
     let next = holder.fleet.pool().get().await.unwrap();
     assert!(next.batch_execute("SAVEPOINT only_in_a_transaction").await.is_err());
 }
+
+#[tokio::test]
+async fn a_checkpoint_that_an_open_transaction_has_set_holds_up_only_its_own_row() {
+    let db = TestDb::new().await;
+    let (sql, app) = (db.client().await, db.client().await);
+    crate::support::cli::ok(db.url(), "migrate").await;
+    let claim = "
+        SELECT pgfleet._claim_picks(l.id, 0, NULL, ids, ids, ids, '{1, 1}', '{2}')
+        FROM pgfleet.lease l, (SELECT array_agg(id) AS ids FROM pgfleet.worker) declared";
+    let held_once = format!(
+        "INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'x'), ('job', 'y');
+         SELECT pgfleet._join('a', '', '{{job}}', '{{}}', 300000000, NULL, '', '{{}}', 1, '{{}}', 3); {claim};
+         SELECT pgfleet._release(array_agg(token), array_agg('drain'::text)) FROM pgfleet.instance"
+    );
+    sql.batch_execute(&held_once).await.unwrap();
+    let set = "BEGIN; UPDATE pgfleet.worker SET suspended = true WHERE key = 'x';
+               SELECT pgfleet.set_checkpoint('job', 'x', '1')";
+    app.batch_execute(set).await.unwrap();
+    sql.batch_execute(claim).await.unwrap();
+    let held = "SELECT array_agg(key::text) FROM pgfleet.instance";
+    assert_eq!(value::<Vec<String>>(&sql, held).await, ["y"]);
+}
