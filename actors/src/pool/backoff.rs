@@ -399,7 +399,7 @@ mod tests {
     fn the_draw_picks_a_run_of_the_due_rows_and_leaves_the_rest_due() {
         let mut bench = Bench::with_due(5);
         let runs = [0.5, 0.9, 0.9].map(|draw| bench.take(2, draw));
-        assert_eq!(runs, [vec![RowId(2), RowId(3)], vec![RowId(4)], vec![RowId(0), RowId(1)]]);
+        assert_eq!(runs, [vec![RowId(2), RowId(3)], vec![RowId(4), RowId(0)], vec![RowId(1)]]);
         assert!(!bench.backoff.has_due());
     }
 

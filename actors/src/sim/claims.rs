@@ -214,10 +214,10 @@ impl Tables {
         self.announce(Change::Freed(row, [holding.kind.clone()].into()));
         self.freed += 1;
         self.claims_on.entry(name).or_default().remove(&token);
-        if let Some(lease) = self.leases.get_mut(&holding.lease) {
-            if lease.claims.remove(&token) {
-                lease.count_change(&holding.kind);
-            }
+        if let Some(lease) = self.leases.get_mut(&holding.lease)
+            && lease.claims.remove(&token)
+        {
+            lease.count_change(&holding.kind);
         }
         self.history.push(Entry { at: Instant::now(), step, claim: holding, terms: None });
         Some(claim)

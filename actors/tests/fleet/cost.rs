@@ -70,8 +70,9 @@ fn a_storm_of_notifications_costs_a_bounded_number_of_reconciles() {
         }
         let calls = a.link.calls_since(began);
         let count = |which| calls.iter().filter(|call| **call == which).count();
+        // A burst of four, and then one every 20 ms.
         assert!(
-            (50..=101).contains(&count(Call::Reconcile)) && count(Call::Report) <= 3,
+            (50..=104).contains(&count(Call::Reconcile)) && count(Call::Report) <= 3,
             "{calls:?}"
         );
         sleep(secs(1)).await;

@@ -54,7 +54,7 @@ const ENDED_BY_SQLX: &str =
 /// It dereferences to a `PgConnection`, so sqlx's queries and macros take `&mut *tx`.
 ///
 /// ```no_run
-/// # use pgfleet::{BoxError};
+/// # use pgfleet::{BoxError, FencedClaim};
 /// async fn count(claim: FencedClaim, pool: sqlx::PgPool) -> Result<(), BoxError> {
 ///     let mut tx = claim.sqlx_transaction(&pool).await?;
 ///     let next = tx.checkpoint::<i64>().await?.unwrap_or(0) + 1;
