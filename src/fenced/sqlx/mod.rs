@@ -54,9 +54,9 @@ const ENDED_BY_SQLX: &str =
 /// It dereferences to a `PgConnection`, so sqlx's queries and macros take `&mut *tx`.
 ///
 /// ```no_run
-/// # use pgfleet::{BoxError, FencedClaim};
-/// async fn count(claim: FencedClaim, pool: sqlx::PgPool) -> Result<(), BoxError> {
-///     let mut tx = claim.sqlx_transaction(&pool).await?;
+/// # use pgfleet::{BoxError, Tick};
+/// async fn count(tick: Tick, pool: sqlx::PgPool) -> Result<(), BoxError> {
+///     let mut tx = tick.sqlx_transaction(&pool).await?;
 ///     let next = tx.checkpoint::<i64>().await?.unwrap_or(0) + 1;
 ///     sqlx::query("INSERT INTO counted VALUES ($1)").bind(next).execute(&mut *tx).await?;
 ///     tx.save_checkpoint(&next).await?;

@@ -126,7 +126,9 @@ async fn a_copy_of_a_row_that_was_removed_here_or_still_exists_is_a_new_row() {
                    INSERT INTO pgfleet.worker SELECT * FROM copy WHERE key = 'd'";
     sql.batch_execute(emptied).await.unwrap();
     assert_eq!(value::<Vec<String>>(&sql, saved).await, [""; 0]);
-    let _sweeper = Holder::start(replica(db.url(), "a", LONG)).await;
+    let mut sweeper = Holder::start(replica(db.url(), "a", LONG)).await;
+    // The claim of `d` locks the entry of its earlier life, which a sweep would leave for the next round.
+    sweeper.tick().await;
     sql.batch_execute("UPDATE pgfleet.horizon SET marked_at = '2000-01-01'").await.unwrap();
     until(&sql, "NOT EXISTS (SELECT FROM pgfleet.saved_checkpoint)").await;
 }
