@@ -143,7 +143,7 @@ impl Cursor {
     /// splits the rows into. Rows with equal values are in the same shard, and a NULL is in shard 0.
     ///
     /// There can be 1 to 1,024 shards. [`shards`](Self::shards) declares them all. Once they have
-    /// run, only [`reshard`](super::shards::reshard) can change them.
+    /// run, only [`reshard`](super::reshard) can change them.
     pub fn shard(mut self, by: impl Into<String>, index: u32, of: u32) -> Self {
         self.shard = Some(Shard { by: by.into(), index, of });
         self
