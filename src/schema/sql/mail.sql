@@ -140,47 +140,66 @@ BEGIN
     END LOOP;
 END $$;
 
--- Answers mail with a reply, or refuses it if `why` is given. Returns false if it no longer waits.
---
--- An ask that has lapsed can still be answered, once, as its worker may have taken it in time.
-CREATE OR REPLACE FUNCTION _close_mail(of_row bigint, of_mail bigint, answer jsonb, why text) RETURNS boolean
+-- Where mail that can be answered is stored, or NULL. An ask that has lapsed can still be answered, once, as
+-- its worker may have taken it in time.
+CREATE OR REPLACE FUNCTION _find_mail(of_row bigint, of_mail bigint) RETURNS TABLE (place tid) LANGUAGE sql STABLE AS $$
+    SELECT coalesce((SELECT ctid FROM stored_mail WHERE worker_id = of_row AND state = 'waiting' AND id = of_mail),
+                    (SELECT ctid FROM stored_mail WHERE worker_id = of_row AND state = 'lapsed' AND id = of_mail))
+    OFFSET 0
+$$;
+
+-- Deletes mail, and keeps the reply or the refusal for each asker that still waits. Returns how many it deleted.
+-- A reply that is NULL, or left out, is JSON's null.
+CREATE OR REPLACE FUNCTION _close_mails(row_ids bigint[], ids bigint[], replies jsonb[], refusals text[]) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    closed record;
+    closed bigint;
+    askers bigint[];
 BEGIN
-    IF _is_too_long(answer) THEN
-        RAISE 'pgfleet: the reply is % bytes long as Postgres writes it; the limit is 1 MiB', octet_length(answer::text)
-            USING ERRCODE = 'string_data_right_truncation';
-    END IF;
-    IF why IS NOT NULL THEN
-        UPDATE stored_mail SET state = 'set_aside', set_aside_at = now(), refusal = why
-        WHERE worker_id = of_row AND state = 'waiting' AND id = of_mail AND asker IS NULL;
-        IF FOUND THEN
-            RETURN true;
-        END IF;
-    END IF;
-    DELETE FROM stored_mail WHERE worker_id = of_row AND state = 'waiting' AND id = of_mail RETURNING asker, deadline INTO closed;
-    IF NOT FOUND THEN
-        DELETE FROM stored_mail WHERE worker_id = of_row AND state = 'lapsed' AND id = of_mail;
-        RETURN FOUND;
-    ELSIF closed.asker IS NOT NULL THEN
-        INSERT INTO ask_reply VALUES (closed.asker, of_mail, closed.deadline, why, answer) ON CONFLICT DO NOTHING;
+    WITH gone AS (
+        DELETE FROM stored_mail m
+        USING unnest(row_ids, ids, replies, refusals) AS answer (row_id, id, reply, refusal), _find_mail(answer.row_id, answer.id)
+        WHERE m.ctid = place AND m.state <> 'set_aside'
+        RETURNING m.asker, m.id, m.deadline, answer.refusal, answer.reply, m.asker IS NOT NULL AND m.state = 'waiting' AS is_awaited
+    ), kept AS (
+        INSERT INTO ask_reply (asker, id, deadline, refusal, reply)
+        SELECT asker, id, deadline, refusal, coalesce(reply, 'null') FROM gone WHERE is_awaited ON CONFLICT DO NOTHING
+    )
+    SELECT count(*), array_agg(asker) FILTER (WHERE is_awaited) INTO closed, askers FROM gone;
+    IF askers IS NOT NULL THEN
         -- Half of the asker's id is enough to address it, and not enough to collect its replies.
-        PERFORM pg_notify(current_schema(), 'reply ' || (closed.asker & 4294967295)) WHERE _may_notify();
+        PERFORM pg_notify(current_schema(), 'reply ' || (asker & 4294967295))
+        FROM (SELECT DISTINCT unnest(askers) AS asker) waiting WHERE _may_notify();
     END IF;
-    RETURN true;
+    RETURN closed;
 END $$;
 
 -- Answers mail in a fenced transaction, whose commit checks the claim.
+CREATE OR REPLACE FUNCTION _answer_mails(of_token bigint, ids bigint[], replies jsonb[]) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
+DECLARE
+    row_ids bigint[] := array_fill((SELECT worker_id FROM slot WHERE token = of_token AND lease_id IS NOT NULL), ARRAY[cardinality(ids)]);
+    unanswered bigint := cardinality(ids);
+BEGIN
+    -- An ask that lapses during the first try has moved, and the second finds it.
+    FOR attempt IN 1..2 LOOP
+        unanswered := unanswered - _close_mails(row_ids, ids, replies, NULL);
+        IF unanswered = 0 THEN
+            RETURN;
+        END IF;
+    END LOOP;
+    PERFORM _claim_of(of_token);
+    RAISE 'pgfleet: % of the % mails in this transaction had been answered or dropped already', unanswered, cardinality(ids)
+        USING ERRCODE = 'PF003';
+END $$;
+
 CREATE OR REPLACE FUNCTION _answer_mail(of_token bigint, of_mail bigint, answer jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     IF NOT _is_named() THEN
         PERFORM _refuse_unnamed();
-    ELSIF NOT _close_mail((SELECT worker_id FROM slot WHERE token = of_token AND lease_id IS NOT NULL), of_mail, answer, NULL) THEN
-        PERFORM _claim_of(of_token);
-        RAISE 'pgfleet: mail % has been answered or dropped already', of_mail USING ERRCODE = 'PF003';
     END IF;
+    PERFORM _answer_mails(of_token, ARRAY[of_mail], ARRAY[answer]);
 END $$;
 
 -- Stores answers and refusals that are in no transaction of the app's. It returns one word for each:
@@ -188,30 +207,29 @@ END $$;
 CREATE OR REPLACE FUNCTION _answer_batch(tokens bigint[], ids bigint[], answers text[], refusals text[]) RETURNS text[]
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
-    outcomes text[] := '{}';
-    mailbox bigint;
+    outcomes text[];
+    -- NULL for an answer that is not stored.
+    row_ids bigint[];
 BEGIN
     PERFORM _commit_durably();
-    FOR place IN 1..cardinality(tokens) LOOP
-        SELECT c.worker_id INTO mailbox FROM slot c
-        WHERE c.token = tokens[place] AND c.lease_id IS NOT NULL AND (SELECT true FROM worker w WHERE w.id = c.worker_id)
-        FOR KEY SHARE SKIP LOCKED;
-        PERFORM FROM stored_mail WHERE worker_id = mailbox AND state = 'waiting' AND id = ids[place] FOR UPDATE SKIP LOCKED;
-        IF NOT FOUND THEN
-            PERFORM FROM stored_mail WHERE worker_id = mailbox AND state = 'lapsed' AND id = ids[place] FOR UPDATE SKIP LOCKED;
-        END IF;
-        IF FOUND THEN
-            PERFORM _close_mail(mailbox, ids[place], answers[place]::jsonb, refusals[place]);
-            outcomes[place] := 'stored';
-        ELSIF mailbox IS NULL THEN
-            outcomes[place] := 'claim_lost';
-        ELSIF EXISTS (SELECT FROM stored_mail WHERE worker_id = mailbox AND state = 'waiting' AND id = ids[place])
-            OR EXISTS (SELECT FROM stored_mail WHERE worker_id = mailbox AND state = 'lapsed' AND id = ids[place]) THEN
-            outcomes[place] := 'locked';
-        ELSE
-            outcomes[place] := 'gone';
-        END IF;
-    END LOOP;
+    SELECT array_agg(outcome ORDER BY n), array_agg(CASE WHEN outcome = 'stored' THEN worker_id END ORDER BY n) INTO outcomes, row_ids
+    FROM (SELECT n, worker_id,
+                 CASE WHEN worker_id IS NULL THEN 'claim_lost'
+                      WHEN place IS NULL THEN 'gone'
+                      WHEN (SELECT true FROM stored_mail WHERE ctid = place FOR UPDATE SKIP LOCKED) IS NULL THEN 'locked'
+                      WHEN row_number() OVER (PARTITION BY worker_id, answer.id ORDER BY n) > 1 THEN 'gone'
+                      ELSE 'stored' END AS outcome
+          FROM unnest(tokens, ids) WITH ORDINALITY AS answer (token, id, n)
+          LEFT JOIN LATERAL (SELECT c.worker_id FROM slot c
+                             WHERE c.token = answer.token AND c.lease_id IS NOT NULL AND (SELECT true FROM worker w WHERE w.id = c.worker_id)
+                             FOR KEY SHARE SKIP LOCKED) claim ON true,
+          _find_mail(worker_id, answer.id)) judged;
+    IF array_remove(refusals, NULL) <> '{}' THEN
+        UPDATE stored_mail m SET state = 'set_aside', set_aside_at = now(), refusal = answer.refusal
+        FROM unnest(row_ids, ids, refusals) AS answer (row_id, id, refusal), _find_mail(answer.row_id, answer.id)
+        WHERE answer.refusal IS NOT NULL AND m.ctid = place AND m.asker IS NULL;
+    END IF;
+    PERFORM _close_mails(row_ids, ids, answers::jsonb[], refusals);
     RETURN outcomes;
 END $$;
 
