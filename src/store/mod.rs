@@ -12,6 +12,7 @@ mod listing;
 mod mail;
 mod reports;
 mod rows;
+mod sending;
 mod sessions;
 mod spans;
 
@@ -117,6 +118,10 @@ fn list<'a, T: FromSql<'a>>(
     column: impl RowIndex + Display,
 ) -> Result<Vec<T>, Error> {
     row.field::<Option<_>>(column).map(Option::unwrap_or_default)
+}
+
+fn column<'a, T, V>(items: &'a [T], field: impl Fn(&'a T) -> V) -> Vec<V> {
+    items.iter().map(field).collect()
 }
 
 fn ids(rows: &[RowId]) -> Vec<i64> {

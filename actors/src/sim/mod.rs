@@ -11,6 +11,7 @@ mod mail;
 mod offers;
 mod reports;
 mod rows;
+mod sending;
 mod sessions;
 mod store;
 mod tables;
@@ -26,7 +27,7 @@ use tokio::time::Instant;
 
 pub use self::backup::Backup;
 pub use self::fence::Fence;
-pub use self::mail::Uncommitted;
+pub use self::sending::Uncommitted;
 use self::store::MemoryStore;
 use self::tables::Tables;
 use crate::Error;

@@ -1,17 +1,18 @@
-//! What mail needs of the database.
+//! What the holder of a mailbox needs of the database.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
+use super::SenderStore;
 use crate::Error;
-use crate::model::{RowId, Token, check_key, check_kind};
+use crate::model::Token;
 
 /// The calls for mail. As with the rest of the [`Store`](crate::store::Store), each ends by a
-/// deadline, and its outcome is unknown after an error. Told mail is sent as a command.
+/// deadline, and its outcome is unknown after an error.
 #[async_trait(?Send)]
-pub trait MailStore {
+pub trait MailStore: SenderStore {
     /// Reads a page of each mailbox, or `None` if its claim is lost or is not on slot 0. It may
     /// leave out the last reads, but not all, to keep its answer small.
     async fn read_mail(&self, reads: &[Read]) -> Result<Vec<Option<Page>>, Error>;
@@ -21,35 +22,11 @@ pub trait MailStore {
     ///
     /// An ask that has expired or was withdrawn can still be answered, once.
     async fn answer_mail(&self, answers: &[Answering]) -> Result<Vec<Answered>, Error>;
-
-    /// Stores asks, in order. Unlike the other calls, it is not safe to repeat.
-    async fn send_asks(
-        &self,
-        asker: AskerId,
-        asks: &[NewAsk],
-    ) -> Result<Vec<Result<SentAsk, AskProblem>>, Error>;
-
-    /// Keeps these asks from being read again.
-    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentAsk]) -> Result<(), Error>;
-
-    /// Deletes the answers that the asker has `received`, and returns some of its others.
-    async fn collect_replies(&self, asker: AskerId, received: &[MailId]) -> Result<Replies, Error>;
 }
 
 /// Names mail. A mailbox is read in the order of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MailId(pub i64);
-
-/// Names a running fleet to the workers that answer its asks. It is random.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct AskerId(pub i64);
-
-impl AskerId {
-    /// The part of it that a notification carries.
-    pub fn address(self) -> u32 {
-        self.0 as u32
-    }
-}
 
 /// Asks for the first mail of one mailbox.
 #[derive(Clone, Debug)]
@@ -124,95 +101,4 @@ pub enum Answered {
     Gone,
     /// Another transaction has the mail locked.
     Locked,
-}
-
-/// An ask to store.
-#[derive(Clone)]
-pub struct NewAsk {
-    /// The row's kind.
-    pub kind: String,
-    /// The row's key.
-    pub key: String,
-    /// The body as JSON.
-    pub body: Arc<str>,
-    /// The time from now to its deadline.
-    pub timeout: Duration,
-}
-
-/// An ask that was stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SentAsk {
-    /// Its row.
-    pub row: RowId,
-    /// Its id.
-    pub mail: MailId,
-}
-
-/// Why an ask was not stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AskProblem {
-    /// There is no such row.
-    NoRow,
-    /// The row has no limit, and so no slot 0.
-    NoLimit,
-    /// The body is over 1 MiB as the database writes it.
-    TooLong,
-    /// The row is suspended.
-    Suspended,
-    /// Its target is 0, or no live replica holds its slot 0 and none could claim that.
-    Unserved,
-    /// Its mailbox is full.
-    Full,
-}
-
-impl AskProblem {
-    /// The error for mail to this row.
-    pub fn into_error(self, kind: String, key: String) -> Error {
-        let invalid = |why| Error::Invalid(format!("row {key:?} of kind {kind:?}: {why}"));
-        match self {
-            Self::NoRow => Error::UnknownRow { kind, key },
-            Self::NoLimit => invalid("it has no limit, and so takes no mail; give it a target"),
-            Self::TooLong => invalid("the body is over the limit of 1 MiB as Postgres writes it"),
-            Self::Suspended => Error::Suspended { kind, key },
-            Self::Unserved => Error::Unserved { kind, key },
-            Self::Full => Error::MailboxFull { kind, key },
-        }
-    }
-}
-
-/// The answers to some of an asker's asks.
-#[derive(Clone, Debug, Default)]
-pub struct Replies {
-    /// Each with the id of its ask.
-    pub answers: Vec<(MailId, Answer)>,
-    /// Whether others were left out to keep this small.
-    pub may_have_more: bool,
-}
-
-/// Mail on its way to the store.
-#[derive(Clone)]
-pub struct Outgoing {
-    /// The row's kind.
-    pub kind: String,
-    /// The row's key.
-    pub key: String,
-    /// The body as JSON, or why it cannot be sent.
-    pub body: Result<Arc<str>, String>,
-}
-
-impl Outgoing {
-    /// The body, unless it or the row's name is past a limit.
-    pub(crate) fn checked_body(&self) -> Result<Arc<str>, String> {
-        check_kind(&self.kind)?;
-        check_key(&self.key)?;
-        self.body.clone()
-    }
-}
-
-// A body may hold credentials.
-impl std::fmt::Debug for Outgoing {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut fields = f.debug_struct("Outgoing");
-        fields.field("kind", &self.kind).field("key", &self.key).finish_non_exhaustive()
-    }
 }

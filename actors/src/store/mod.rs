@@ -8,6 +8,7 @@ mod mail;
 mod member;
 mod report;
 mod run;
+mod sending;
 mod session;
 mod summary;
 
@@ -21,6 +22,7 @@ pub use self::mail::*;
 pub use self::member::*;
 pub use self::report::*;
 pub use self::run::*;
+pub use self::sending::*;
 pub use self::session::*;
 pub use self::summary::*;
 use crate::Error;

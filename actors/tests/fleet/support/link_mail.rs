@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use pgfleet_actors::Error;
 use pgfleet_actors::store::{
     Answered, Answering, AskProblem, AskerId, MailId, MailStore, NewAsk, Page, Read, Replies,
-    SentAsk,
+    SenderStore, SentAsk,
 };
 
 use super::link::{Call, Link};
@@ -20,7 +20,10 @@ impl MailStore for Link {
         let answers = answers.to_vec();
         self.send(Call::AnswerMail, async move |store| store.answer_mail(&answers).await).await
     }
+}
 
+#[async_trait(?Send)]
+impl SenderStore for Link {
     async fn send_asks(
         &self,
         asker: AskerId,
