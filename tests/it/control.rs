@@ -94,6 +94,19 @@ async fn a_change_made_in_sql_is_seen_by_the_next_reconcile() {
 }
 
 #[tokio::test]
+async fn a_truncate_that_could_remove_rows_unseen_is_refused() {
+    let (db, sql, holder, _calls, _) = pair().await;
+    for (level, key) in [("REPEATABLE READ", "a"), ("SERIALIZABLE", "b")] {
+        let app = db.client().await;
+        app.batch_execute(&format!("BEGIN ISOLATION LEVEL {level}; SELECT 1")).await.unwrap();
+        holder.send(Declare::new("k", key)).await.unwrap();
+        let refusal = app.batch_execute("TRUNCATE pgfleet.worker").await.unwrap_err();
+        assert!(refusal.as_db_error().unwrap().message().contains("use DELETE"), "{refusal:?}");
+    }
+    assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM pgfleet.worker_state").await, 2);
+}
+
+#[tokio::test]
 async fn declare_sets_only_what_it_names_and_writes_nothing_if_nothing_differs() {
     let (_db, sql, _holder, _calls, remote) = pair().await;
     let send = async |message: Declare| remote.send(message).await.unwrap();

@@ -266,6 +266,41 @@ async fn a_claim_shows_once_whether_its_row_is_there_removed_or_restored() {
 }
 
 #[tokio::test]
+async fn a_claim_that_was_lost_by_its_rows_removal_ends_as_removed() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let kept = hold(&db, "a", Declare::new("sync", "kept")).await;
+    let gone = hold(&db, "b", Declare::new("sync", "gone")).await;
+    sql.batch_execute("DELETE FROM pgfleet.worker WHERE key = 'gone'").await.unwrap();
+    gone.lose_claim().await.unwrap();
+    kept.lose_claim().await.unwrap();
+    let reasons =
+        "SELECT string_agg(key || ': ' || reason, ', ' ORDER BY key) FROM pgfleet.history";
+    assert_eq!(value::<String>(&sql, reasons).await, "gone: removed, kept: claim lost");
+}
+
+#[tokio::test]
+async fn the_runs_are_read_once_though_their_table_was_empty_when_the_statement_was_planned() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let _a = hold(&db, "a", Declare::new("sync", "x")).await;
+    let rows =
+        "INSERT INTO pgfleet.worker (kind, key) SELECT 'sync', n FROM generate_series(1, 2000) n";
+    for statement in [rows, "VACUUM ANALYZE pgfleet.worker, pgfleet.recent_success"] {
+        sql.batch_execute(statement).await.unwrap();
+    }
+    sql.batch_execute("BEGIN; DECLARE runs CURSOR FOR SELECT count(*) FROM pgfleet.run")
+        .await
+        .unwrap();
+    let first_runs = "INSERT INTO pgfleet.recent_success
+                      SELECT id, 0, 1, 1, ARRAY[now()], '{1}', '{a}' FROM pgfleet.worker";
+    db.client().await.batch_execute(first_runs).await.unwrap();
+    assert_eq!(value::<i64>(&sql, "FETCH runs").await, 0);
+    let scans = "SELECT pg_stat_get_xact_numscans('pgfleet.recent_success'::regclass)";
+    assert_eq!(value::<i64>(&sql, scans).await, 1);
+}
+
+#[tokio::test]
 async fn one_row_and_one_page_of_a_view_read_few_pages_of_the_tables() {
     let db = TestDb::new().await;
     let sql = db.client().await;
@@ -277,16 +312,17 @@ async fn one_row_and_one_page_of_a_view_read_few_pages_of_the_tables() {
             SELECT clock_timestamp(), -id, 0, 'released', kind, key FROM worker;
         INSERT INTO slot (worker_id, slot, kind, token, lease_id)
             SELECT id, 0, kind, id, (SELECT id FROM lease) FROM worker WHERE key <> 'x';
-        ANALYZE worker, slot, claim_log";
+        INSERT INTO recent_success SELECT id, 0, 1, 1, ARRAY[now()], '{1}', '{a}' FROM worker;
+        ANALYZE worker, slot, claim_log, recent_success";
     sql.batch_execute(fill).await.unwrap();
-    for view in ["instance", "history", "worker_state"] {
+    for view in ["instance", "history", "worker_state", "run"] {
         let order = if view == "history" { "at DESC, token DESC" } else { "kind, key" };
         for choice in ["WHERE kind = 'sync' AND key = '7'", &format!("ORDER BY {order} LIMIT 5")] {
             let explain =
                 format!("EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM {view} {choice}");
             let plan = &value::<serde_json::Value>(&sql, &explain).await[0]["Plan"];
             let pages = |what| plan[format!("Shared {what} Blocks")].as_u64().unwrap();
-            // The smallest of the three tables has over 400.
+            // The smallest of the tables has over 400.
             assert!(pages("Hit") + pages("Read") < 250, "{view} {choice}: {plan:#}");
         }
     }

@@ -216,7 +216,7 @@ pub fn load_says_more_than_rows(replica: &Replica) -> bool {
 }
 
 /// Each kind with the replica's load in it. One that has a ceiling also shows how much of that is used.
-pub fn loads(replica: &Replica) -> String {
+pub fn loads(replica: &Replica) -> Vec<String> {
     let describe = |kind: &String| {
         let weight = replica.weight.get(kind).copied().unwrap_or(0);
         let load = replica.load.get(kind).copied().unwrap_or(0.0);
@@ -228,7 +228,7 @@ pub fn loads(replica: &Replica) -> String {
         }
     };
     let kinds: BTreeSet<_> = replica.weight.keys().chain(replica.max_weight.keys()).collect();
-    kinds.into_iter().map(describe).collect::<Vec<_>>().join(", ")
+    kinds.into_iter().map(describe).collect()
 }
 
 /// "1 row", or "2 rows".

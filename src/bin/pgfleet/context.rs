@@ -22,6 +22,8 @@ pub struct Context {
     /// The schema as a quoted identifier.
     pub schema: String,
     pub timeout: Duration,
+    /// Whether the schema had to be migrated, which only `migrate` does.
+    pub was_behind: bool,
 }
 
 impl Context {
@@ -38,7 +40,9 @@ impl Context {
             })?;
         let builder = || Fleet::builder(&url).schema(&connection.schema).listen(false);
         let checked = timeout(connection.timeout, builder().migrate(false).start()).await;
-        let fleet = match (checked.map_err(|_| silence(connection.timeout))?, command) {
+        let checked = checked.map_err(|_| silence(connection.timeout))?;
+        let was_behind = checked.is_err();
+        let fleet = match (checked, command) {
             // A migration waits for as long as it must, and says what for.
             (Err(pgfleet::Error::Schema(_)), Command::Migrate { drain, .. }) => {
                 if *drain {
@@ -54,6 +58,7 @@ impl Context {
             fleet,
             schema: escape_identifier(&connection.schema),
             timeout: connection.timeout,
+            was_behind,
         })
     }
 

@@ -76,7 +76,8 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::Drain { replica, wait } => change::drain(&db, &replica, wait).await,
         Command::Checkpoint(command) => checkpoint::run(&db, command).await,
         Command::Migrate { .. } => {
-            screen::say(&format!("schema {:?} is up to date", connection.schema))
+            let outcome = if db.was_behind { "was migrated" } else { "is up to date" };
+            screen::say(&format!("schema {:?} {outcome}", connection.schema))
         }
     };
     db.close().await;

@@ -9,7 +9,7 @@ use pgfleet::inspect::{
 use serde_json::Value;
 
 use crate::screen::{BAD, DIM, GOOD, Line, PLAIN, Piece, WARN};
-use crate::table::Table;
+use crate::table::{Table, wrapped};
 use crate::text::{self, age, ago, between, condition, measured, pairs};
 
 pub trait Tabular: Record + Clone {
@@ -92,11 +92,12 @@ impl Tabular for Row {
 impl Tabular for Replica {
     fn table(replicas: &[Self], now: Timestamp) -> Table {
         const BAR: u64 = 16;
+        const LOAD_COLUMN: usize = 8;
         let total: u64 = replicas.iter().map(|replica| replica.instances).sum();
         let most = replicas.iter().map(|replica| replica.instances).max().unwrap_or(0);
         let any_sized = replicas.iter().any(|replica| replica.relative_size != 1);
         let any_weighted = replicas.iter().any(text::load_says_more_than_rows);
-        let cells = |replica: &Self| {
+        let lines = |replica: &Self| {
             let style = match replica.state {
                 ReplicaState::Active => GOOD,
                 ReplicaState::Draining => WARN,
@@ -106,7 +107,8 @@ impl Tabular for Replica {
             let filled = (replica.instances * BAR).div_ceil(most.max(1)) as usize;
             let bar = "█".repeat(filled) + &"░".repeat(BAR as usize - filled);
             let percent = (replica.instances * 100 + total / 2) / total.max(1);
-            [
+            let mut loads = wrapped(text::loads(replica)).into_iter().filter(move |_| any_weighted);
+            let first = [
                 (&replica.name).into(),
                 (&replica.scope).into(),
                 Piece::new(replica.state.as_str(), style),
@@ -115,18 +117,23 @@ impl Tabular for Replica {
                 replica.instances.to_string().into(),
                 format!("{bar} {percent:>3}%").into(),
                 shown_if(any_sized, replica.relative_size),
-                shown_if(any_weighted, text::loads(replica)),
+                loads.next().unwrap_or_else(|| "".into()),
                 Piece::new(replica.sick_in.join(","), BAD),
                 (&replica.version).into(),
                 pairs(&replica.labels).into(),
                 replica.kinds.join(",").into(),
-            ]
+            ];
+            std::iter::once(first).chain(loads.map(|more| {
+                let mut line = std::array::from_fn(|_| "".into());
+                line[LOAD_COLUMN] = more;
+                line
+            }))
         };
         let headings = [
             "REPLICA", "SCOPE", "STATE", "UP", "RENEWED", "ROWS", "SHARE", "SIZE", "LOAD",
             "SICK IN", "VERSION", "LABELS", "KINDS",
         ];
-        Table::new(headings, replicas.iter().map(cells))
+        Table::new(headings, replicas.iter().flat_map(lines))
     }
 }
 

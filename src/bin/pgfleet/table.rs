@@ -5,6 +5,20 @@ use crate::screen::{DIM, Line, Piece};
 /// Past this, a cell pushes the rest of its own line along instead of widening every line.
 const WIDEST: usize = 48;
 
+/// Joins items with commas, on as many lines as it takes to keep within a column.
+pub fn wrapped(items: Vec<String>) -> Vec<Piece> {
+    let mut lines = Vec::<String>::new();
+    for item in items {
+        match lines.last_mut() {
+            Some(line) if Piece::from(format!("{line}, {item}")).width() <= WIDEST => {
+                *line += &format!(", {item}");
+            }
+            _ => lines.push(item),
+        }
+    }
+    lines.into_iter().map(Piece::from).collect()
+}
+
 /// Rows of cells. The first holds the headings.
 pub struct Table(Vec<Vec<Piece>>);
 

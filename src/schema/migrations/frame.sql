@@ -3,8 +3,10 @@ SET LOCAL pgfleet.schema = {schema};
 
 DO $$ BEGIN
     PERFORM set_config('pgfleet.callers_settings', jsonb_strip_nulls(jsonb_object_agg(name, current_setting(name, true)))::text, true)
-    FROM unnest('{role, search_path, statement_timeout, transaction_timeout, lock_timeout}'::text[]) AS name;
+    FROM unnest('{role, search_path, statement_timeout, transaction_timeout, lock_timeout, client_min_messages}'::text[]) AS name;
     PERFORM set_config(name, '0', true) FROM pg_settings WHERE name IN ('statement_timeout', 'transaction_timeout');
+    -- IF EXISTS gives notices that mean nothing to the reader.
+    SET LOCAL client_min_messages = warning;
 END $$;
 
 -- All the work is this one statement, so a client that goes on after an error applies no part of it.

@@ -243,7 +243,7 @@ BEGIN
     ), logged AS (
         INSERT INTO claim_log (at, claimed_at, token, slot, kind, key, replica, reason, event)
         SELECT freed_at, claimed_at, token, slot, kind, coalesce(key, (SELECT key FROM worker_removal WHERE id = worker_id), ''),
-               l.name, coalesce(reason, l.end_reason),
+               l.name, CASE WHEN reason = 'claim lost' AND key IS NULL THEN 'removed' ELSE coalesce(reason, l.end_reason) END,
                CASE WHEN reason IS NOT NULL OR l.end_reason = 'shutdown' THEN 'released' ELSE 'expired' END
         FROM freed LEFT JOIN leases l ON l.id = freed.lease_id
     )

@@ -94,7 +94,9 @@ BEGIN
         WHEN held.token IS NULL THEN 'no live replica holds it'
         WHEN bound_for IS NOT NULL THEN 'it is already on its way to another replica; try again when it has arrived'
         WHEN nearest.id IS NULL AND $3 IS NULL THEN 'no other replica is active'
-        WHEN nearest.id IS NULL THEN format('no active replica is named %s, or the row is on its way there', to_json($3))
+        WHEN nearest.id IS NULL AND $3 IN (SELECT name FROM lease WHERE id IN (SELECT _leases_with(w.id))) THEN
+            format('another of its slots is on its way to replica %s', to_json($3))
+        WHEN nearest.id IS NULL THEN format('no active replica is named %s', to_json($3))
         WHEN nearest.not_eligible IS NOT NULL AND $3 IS NULL THEN
             format('no other active replica is eligible: the nearest, %s, %s', to_json(nearest.name), nearest.not_eligible)
         WHEN nearest.not_eligible IS NOT NULL THEN format('replica %s is not eligible: it %s', to_json($3), nearest.not_eligible)

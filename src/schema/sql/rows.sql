@@ -80,6 +80,12 @@ BEGIN
         INSERT INTO worker_removal SELECT id, kind, key FROM old_rows
         ON CONFLICT (id) DO UPDATE SET kind = excluded.kind, key = excluded.key;
     ELSE
+        -- TRUNCATE also removes the rows that a transaction's snapshot hides, whose claims would be left without a name.
+        IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
+            AND current_setting('session_replication_role') <> 'replica' THEN
+            RAISE 'pgfleet: the table worker can be truncated only at READ COMMITTED; use DELETE instead'
+                USING ERRCODE = 'invalid_transaction_state';
+        END IF;
         INSERT INTO worker_removal SELECT id, kind, key FROM worker
         -- Logical replication brings its source's entries, which must not find their ids taken.
         WHERE current_setting('session_replication_role') <> 'replica' OR _is_held(id)

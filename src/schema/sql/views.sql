@@ -66,20 +66,23 @@ WHERE e.at IS NOT NULL AND (e.id = 0 OR e.lease_id IS NOT NULL)
   AND (NOT w.removed OR (SELECT id FROM worker WHERE id = w.id) IS NULL);
 COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or expired.';
 
+-- The union is of bare tables, so that the planner can look one row's runs up, and read all of them in one scan.
 CREATE OR REPLACE VIEW run AS
-SELECT w.kind, w.key, CASE WHEN r.slot >= 0 THEN r.slot::integer END AS slot,
-       r.outcome, r.at, r.duration, r.count, r.first_at, r.replica, r.error, r.stuck_in, r.firing_time, r.missed
-FROM worker w,
-LATERAL (
-    SELECT slot, outcome, at, CASE WHEN outcome <> 'recovered' THEN duration END AS duration, count, first_at, replica, error, stuck_in,
-           NULL::timestamptz AS firing_time, NULL::integer AS missed
-    FROM incident WHERE worker_id = w.id
+SELECT w.kind, w.key, CASE WHEN r.slot >= 0 THEN r.slot::integer END AS slot, r.outcome, coalesce(r.at, one.began) AS at,
+       CASE WHEN r.outcome <> 'recovered' THEN coalesce(r.duration, one.micros * interval '1 microsecond') END AS duration,
+       r.count, coalesce(r.first_at, one.began) AS first_at, coalesce(r.replica, one.replica) AS replica, r.error, r.stuck_in,
+       one.firing_time, one.missed
+FROM worker w
+JOIN (
+    SELECT worker_id, slot, outcome, at, duration, count, first_at, replica, error, stuck_in, NULL::timestamptz[] AS began,
+           NULL::bigint[] AS micros, NULL::text[] AS replicas, NULL::timestamptz[] AS firing_times, NULL::integer[] AS missed
+    FROM incident
     UNION ALL
-    SELECT s.slot, 'succeeded', one.began, one.micros * interval '1 microsecond', 1, one.began, one.replica, NULL, NULL,
-           one.firing_time, one.missed
-    FROM recent_success s, unnest(s.began, s.micros, s.replicas, s.firing_times, s.missed) AS one (began, micros, replica, firing_time, missed)
-    WHERE s.worker_id = w.id
-) r;
+    SELECT worker_id, slot, 'succeeded', NULL, NULL, 1::bigint, NULL, NULL, NULL, NULL, began, micros, replicas, firing_times, missed
+    FROM recent_success
+) r ON r.worker_id = w.id
+LEFT JOIN LATERAL unnest(r.began, r.micros, r.replicas, r.firing_times, r.missed)
+    AS one (began, micros, replica, firing_time, missed) ON true;
 COMMENT ON VIEW run IS 'Each row''s recent failures, recoveries and overlong jobs, and the runs of slow rows and schedules.';
 
 CREATE OR REPLACE VIEW activity AS

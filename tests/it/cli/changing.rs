@@ -21,7 +21,11 @@ async fn only_migrate_creates_the_schema() {
     assert!(ok("", "migrate --print").await.contains("CREATE TABLE worker"));
     assert!(value::<bool>(&sql, "SELECT to_regnamespace('pgfleet') IS NULL").await);
 
-    for line in ["migrate", "migrate", "declare sync acme", "status", "checkpoints"] {
+    for outcome in ["was migrated", "is up to date"] {
+        let said = ok(url, "migrate --schema My\"Fleet").await;
+        assert!(said.contains(outcome), "{said}");
+    }
+    for line in ["declare sync acme", "status", "checkpoints"] {
         ok(url, &format!("{line} --schema My\"Fleet")).await;
     }
     assert_eq!(value::<String>(&sql, r#"SELECT key FROM "My""Fleet".worker"#).await, "acme");

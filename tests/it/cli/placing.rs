@@ -80,6 +80,26 @@ async fn the_tables_show_placement_only_to_a_fleet_that_uses_it() {
 }
 
 #[tokio::test]
+async fn the_loads_of_many_kinds_keep_the_columns_in_line() {
+    let db = migrated().await;
+    let kinds = ["invoices", "payments", "shipments", "reminders", "statements"];
+    let builder = kinds.iter().fold(replica(db.url(), "a", LONG), |builder, &kind| {
+        builder.worker_fn(Kind::new(kind).max_weight(100), async |_: Tick| Ok(()))
+    });
+    let fleet = builder.start().await.unwrap();
+    for command in ["status", "replicas"] {
+        let shown = ok(db.url(), command).await;
+        let column = |text| {
+            let before = shown.lines().find_map(|line| Some(line.split_once(text)?.0));
+            before.unwrap_or_else(|| panic!("no {text:?} in:\n{shown}")).chars().count()
+        };
+        assert_eq!(column("VERSION"), column(env!("CARGO_PKG_VERSION")), "{shown}");
+        assert_eq!(shown.matches(" 0 of 100").count(), kinds.len(), "{shown}");
+    }
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn check_names_the_rows_that_fit_nowhere_among_many_other_problems() {
     let db = migrated().await;
     let url = db.url();
@@ -113,7 +133,7 @@ async fn move_waits_for_the_row_to_arrive_and_says_why_it_cannot_go() {
     fails(url, "move sync x", 1, "replica").await;
     let b = syncing(&db, "b").await;
     fails(url, "move sync absent", 1, "no row").await;
-    fails(url, "move sync x --to nobody", 1, "nobody").await;
+    fails(url, "move sync x --to nobody", 1, "no active replica is named \"nobody\"\n").await;
     assert_shows(&ok(url, "move sync x --to a --wait").await, &["already there"]);
 
     for (flags, holder) in [("--to b --wait", "b"), ("--wait", "a")] {

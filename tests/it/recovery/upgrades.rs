@@ -126,6 +126,17 @@ async fn an_upgrade_lets_only_replicas_tell_whatever_the_default_privileges() {
 }
 
 #[tokio::test]
+async fn an_upgrade_says_that_it_was_made_and_nothing_else() {
+    for (from, schema) in FORMATS {
+        let script = ok("", &format!("migrate --print --from {from}")).await;
+        let (db, _) = with_schema(schema).await;
+        assert_eq!(psql(&db, &script, &["--single-transaction", "--file=-"]).await, "");
+        let (db, _) = with_schema(schema).await;
+        assert_eq!(ok(db.url(), "migrate").await, "schema \"pgfleet\" was migrated\n");
+    }
+}
+
+#[tokio::test]
 async fn the_printed_upgrade_applies_once_and_only_to_the_version_that_it_is_for() {
     for (from, schema) in FORMATS {
         let (db, sql) = with_schema(schema).await;
