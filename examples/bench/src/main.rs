@@ -7,6 +7,9 @@ mod mailbox;
 mod meter;
 mod os;
 mod process;
+#[allow(dead_code)]
+#[path = "../../../tests/it/support/proxy.rs"]
+mod proxy;
 mod replica;
 mod report;
 mod scenarios;
@@ -81,13 +84,17 @@ enum Case {
     Declare,
     /// CPU, memory and lateness of 100,000 rows in one process
     Ticks,
-    /// Fenced transactions against unfenced ones
+    /// Fenced transactions and passes with a checkpoint, against the same by hand
     Fence,
     /// The time from a wake to its tick, and its cost to 32 writers
     Wake,
     /// A cursor on one transaction of 1,000,000 rows, against one of 100,000
     Drain,
-    /// Asks, fenced answers, backlogs, and what mail costs the other replicas (6 minutes)
+    /// An ask's time on a quiet fleet, and asks a second
+    Asks,
+    /// Mail with a fenced transaction for each
+    Answers,
+    /// Backlogs of mail, empty mailboxes, and what mail costs the other replicas (5 minutes)
     Mail,
     /// `status`, `check` and the dashboard at 100,000 and 1,000,000 rows (10 minutes, 4 GB)
     Seeing,
@@ -126,6 +133,8 @@ impl Case {
             Self::Fence => cases::fence::run(size, report).await,
             Self::Wake => cases::wake::run(size, report).await,
             Self::Drain => cases::drain::run(size, report).await,
+            Self::Asks => cases::mail::asks(size, report).await,
+            Self::Answers => cases::mail::fenced_answers(size, report).await,
             Self::Mail => cases::mail::run(size, report).await,
             Self::Seeing => cases::seeing::run(size, report).await,
             Self::Plans => cases::plans::run(size, report).await,
@@ -180,6 +189,7 @@ async fn main() -> Result<()> {
             failed.push(format!("{case:?}"));
         }
         comparison::pair(&mut report.figures[first..], &theirs);
+        report.add_gains(first);
         report.save(out)?;
         if is_judged {
             eprintln!("{}", report.table());

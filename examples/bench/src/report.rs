@@ -12,6 +12,9 @@ use serde_json::Value;
 /// How much worse than on the other commit a figure may be before the table marks it.
 const REGRESSION: f64 = 0.15;
 
+/// The commit of the last release, against which some figures have their must.
+const RELEASE: &str = "b739746";
+
 #[derive(Clone, Copy, PartialEq, Serialize)]
 pub enum Unit {
     Plain,
@@ -21,6 +24,7 @@ pub enum Unit {
 }
 
 pub const SECONDS: Unit = Unit::Suffix(" s");
+pub const TIMES: Unit = Unit::Suffix("×");
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -51,6 +55,9 @@ pub struct Figure {
     more_is_better: bool,
     /// The other commit's mean, or else its median.
     pub other: Option<f64>,
+    /// The must and the aim for how many times better than the release's it is.
+    #[serde(skip)]
+    gain: Option<(f64, Option<f64>)>,
 }
 
 pub fn mean(samples: &[f64]) -> f64 {
@@ -79,6 +86,7 @@ impl Figure {
             verdict: None,
             more_is_better: false,
             other: None,
+            gain: None,
         }
     }
 
@@ -98,6 +106,18 @@ impl Figure {
 
     pub fn more_is_better(self) -> Self {
         Self { more_is_better: true, ..self }
+    }
+
+    /// Judged only in a run against the release.
+    pub fn beats_release(self, must: f64, aim: Option<f64>) -> Self {
+        Self { gain: Some((must, aim)), ..self }
+    }
+
+    fn gain(&self) -> Option<Self> {
+        let ((must, aim), other) = self.gain.zip(self.other)?;
+        let gain = |ours: &f64| if self.more_is_better { ours / other } else { other / ours };
+        let gains: Vec<_> = self.samples.iter().map(gain).collect();
+        Some(Self::new("The same, times better than the release", TIMES, gains).at_least(must, aim))
     }
 
     fn keeps(&self, bound: Bound) -> bool {
@@ -201,6 +221,16 @@ impl Report {
         Ok(())
     }
 
+    /// In a run against the release, follows the figures from `first` on with their gains over it.
+    pub fn add_gains(&mut self, first: usize) {
+        if self.against.as_ref().is_some_and(|commit| commit.starts_with(RELEASE)) {
+            for figure in self.figures.split_off(first) {
+                let gain = figure.gain();
+                self.figures.extend([figure].into_iter().chain(gain));
+            }
+        }
+    }
+
     pub fn detail(&mut self, name: impl Into<String>, detail: impl Serialize) -> Result<()> {
         self.details.insert(name.into(), serde_json::to_value(detail)?);
         Ok(())
@@ -252,6 +282,23 @@ mod tests {
         let rate = |value| figure(value).more_is_better().comparison();
         assert_eq!([114.0, 116.0].map(time), [" 100 | 1.14× |", " 100 | 1.16× **worse** |"]);
         assert_eq!([116.0, 84.0].map(rate), [" 100 | 1.16× |", " 100 | 0.84× **worse** |"]);
+    }
+
+    #[test]
+    fn a_gain_is_judged_against_the_release_and_no_other_commit() {
+        let verdicts = |commit: &str| {
+            let figure = || Figure { other: Some(100.0), ..Figure::new("", Unit::Plain, [50.0]) };
+            let mut report = Report::new(String::new(), Some(commit.into()));
+            let (time, rate) = (figure(), figure().more_is_better());
+            report.figures.extend([time, rate].map(|figure| figure.beats_release(1.5, None)));
+            report.add_gains(0);
+            report.figures.iter().map(|figure| figure.verdict).collect::<Vec<_>>()
+        };
+        assert_eq!(
+            verdicts(RELEASE),
+            [None, Some(Verdict::MeetsMust), None, Some(Verdict::Misses)]
+        );
+        assert_eq!(verdicts("1234567"), [None, None]);
     }
 
     #[test]

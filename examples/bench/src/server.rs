@@ -15,6 +15,7 @@ use tokio_postgres::{Client, NoTls};
 
 use crate::os;
 use crate::process::{Process, until};
+use crate::proxy::Proxy;
 use crate::replica::KIND;
 use crate::size::Size;
 
@@ -106,6 +107,10 @@ impl Server {
 
     pub fn url(&self) -> &str {
         &self.url
+    }
+
+    pub fn url_via(&self, proxy: &Proxy) -> String {
+        self.url.replace(&format!(":{}/", self.port()), &format!(":{}/", proxy.port()))
     }
 
     /// A fleet that runs nothing, and only sends control messages.

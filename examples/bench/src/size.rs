@@ -53,8 +53,12 @@ impl Size {
         churn_rows: 2_000,
     };
 
-    pub const SHORT: Self =
-        Self { has_slow_figures: false, idle_window: Duration::from_secs(30), ..Self::FULL };
+    pub const SHORT: Self = Self {
+        has_slow_figures: false,
+        idle_window: Duration::from_secs(30),
+        schedule: ("*/15 * * * * *", Duration::from_secs(15)),
+        ..Self::FULL
+    };
 
     pub const QUICK: Self = Self {
         repetitions: 1,

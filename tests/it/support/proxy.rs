@@ -77,6 +77,12 @@ impl Proxy {
         state.links.iter().map(|link| count(&link.sent, pattern.as_ref())).sum()
     }
 
+    /// How many times clients have waited for the server. It needs
+    /// [`delay_replies`](Selection::delay_replies): all that is sent within one delay counts once.
+    pub fn round_trips(&self) -> usize {
+        self.state.lock().round_trips
+    }
+
     /// Lifts every fault. Stalled and delayed bytes are delivered. Silenced connections are cut,
     /// since their streams have holes.
     pub fn heal(&self) {
@@ -211,6 +217,7 @@ struct Link {
     condition: watch::Sender<Condition>,
     client_open: bool,
     sent: Vec<u8>,
+    round_trip_began: Option<Instant>,
     /// The trap that this connection walked into, and as much of the reply as has been lost.
     trapped: Option<(Trap, Vec<u8>)>,
 }
@@ -229,6 +236,7 @@ struct State {
     links: Vec<Link>,
     lasting: Vec<(Vec<u8>, Fault)>,
     traps: Vec<(Vec<u8>, Trap)>,
+    round_trips: usize,
 }
 
 impl State {
@@ -241,6 +249,11 @@ impl State {
 
     fn on_request(&mut self, id: usize, bytes: &[u8]) {
         let link = &mut self.links[id];
+        let delay = link.condition.borrow().delay;
+        if !bytes.is_empty() && link.round_trip_began.is_none_or(|began| began.elapsed() >= delay) {
+            link.round_trip_began = Some(Instant::now());
+            self.round_trips += 1;
+        }
         let before = link.sent.len();
         link.sent.extend(bytes);
         // A pattern may straddle two reads.

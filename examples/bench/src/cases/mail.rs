@@ -78,14 +78,12 @@ impl Stage {
 }
 
 pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
-    asks(size, report).await?;
-    fenced_answers(size, report).await?;
     disturbance(size, report).await?;
     backlog(size, report).await?;
     empty_mailboxes(size, report).await
 }
 
-async fn asks(size: &Size, report: &mut Report) -> Result<()> {
+pub async fn asks(size: &Size, report: &mut Report) -> Result<()> {
     let rows = size.mailboxes;
     let stage = Stage::start(size, rows, HOUR, 1).await?;
     let (mut medians, mut rates) = (Vec::new(), Vec::new());
@@ -116,13 +114,15 @@ async fn asks(size: &Size, report: &mut Report) -> Result<()> {
     }
     report.detail("asks", stage.server.take_statements().await?)?;
     let name = "An ask on a quiet fleet, median";
-    report.add(Figure::new(name, Unit::Suffix(" ms"), medians).at_most(10.0, Some(3.0)))?;
+    let median = Figure::new(name, Unit::Suffix(" ms"), medians).at_most(10.0, Some(2.0));
+    report.add(median.beats_release(1.5, None))?;
     let name = format!("Asks a second, {CALLERS} callers on {} rows", count(rows));
-    report.add(Figure::new(name, Unit::Plain, rates).at_least(1000.0, Some(5000.0)))?;
+    let rate = Figure::new(name, Unit::Plain, rates).at_least(1000.0, Some(8000.0));
+    report.add(rate.beats_release(1.5, None))?;
     stage.end().await
 }
 
-async fn fenced_answers(size: &Size, report: &mut Report) -> Result<()> {
+pub async fn fenced_answers(size: &Size, report: &mut Report) -> Result<()> {
     let (mut stage, each) = (Stage::start(size, WRITERS, HOUR, 1).await?, size.mailboxes);
     stage.server.client.batch_execute(TABLE).await?;
     let mut rate = async |command, times| {
@@ -138,10 +138,19 @@ async fn fenced_answers(size: &Size, report: &mut Report) -> Result<()> {
         with_mail.push(rate(Command::Write, each).await?);
         alone.push(rate(Command::WriteMany(each), 1).await?);
     }
+    let rows: i64 = stage.server.value("SELECT count(*) FROM entry").await?;
+    let waiting: i64 = stage.server.value("SELECT count(*) FROM mail").await?;
+    let writes = stage.handled().await?;
+    ensure!(
+        (rows.unsigned_abs(), waiting) == (writes, 0),
+        "{writes} writes left {rows} rows and {waiting} mails"
+    );
     report.detail("fenced answers", stage.server.take_statements().await?)?;
     let share = ratios(&with_mail, &alone);
     let name = format!("Tells taken a second, each with its own fenced `done_in`, {WRITERS} rows");
-    report.add(Figure::new(name, Unit::Plain, with_mail).more_is_better())?;
+    report.add(
+        Figure::new(name, Unit::Plain, with_mail).more_is_better().beats_release(1.5, Some(2.0)),
+    )?;
     let name = "The same, against fenced transactions alone";
     report.add(Figure::new(name, Unit::Suffix("×"), share).at_least(0.4, Some(0.7)))?;
     stage.end().await

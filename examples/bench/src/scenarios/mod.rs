@@ -8,9 +8,6 @@ pub mod handoff;
 #[path = "../../../../tests/it/support/pgbouncer.rs"]
 mod pgbouncer;
 pub mod placement;
-#[allow(dead_code)]
-#[path = "../../../../tests/it/support/proxy.rs"]
-mod proxy;
 pub mod replica;
 mod stage;
 pub mod takeover;

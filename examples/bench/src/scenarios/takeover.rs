@@ -8,9 +8,9 @@ use rustix::process::Signal;
 use tokio::time::sleep;
 
 use super::pgbouncer::PgBouncer;
-use super::proxy::Proxy;
 use super::stage::{Stage, WAITS};
 use super::{Figures, TTL, Turn, figure, side_by_side};
+use crate::proxy::Proxy;
 use crate::report::Report;
 use crate::size::Size;
 
@@ -58,18 +58,11 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     side_by_side(scenarios, report).await
 }
 
-fn url_via(stage: &Stage, proxy: &Proxy) -> String {
-    stage
-        .server
-        .url()
-        .replace(&format!(":{}/", stage.server.port()), &format!(":{}/", proxy.port()))
-}
-
 /// Three replicas with every worker built. `a` alone reaches the server through the proxy.
 async fn with_a_behind_a_proxy(stage: &mut Stage, turn: &Turn) -> Result<Proxy> {
     let _turn = turn.lock().await;
     let proxy = Proxy::start(stage.server.port());
-    let url = url_via(stage, &proxy);
+    let url = stage.server.url_via(&proxy);
     stage.start_with("a", |a| a.url = url).await?;
     stage.fill(&["b", "c"]).await?;
     Ok(proxy)
@@ -179,8 +172,8 @@ async fn proxy_restart(mut stage: Stage, turn: &Turn) -> Figures {
     let held = turn.lock().await;
     let shared = Proxy::start(stage.server.port());
     let own = Proxy::start(shared.port());
-    stage.template.url = url_via(&stage, &shared);
-    let url = url_via(&stage, &own);
+    stage.template.url = stage.server.url_via(&shared);
+    let url = stage.server.url_via(&own);
     stage.start_with("a", |a| a.url = url).await?;
     stage.fill(&["b", "c"]).await?;
     drop(held);
@@ -203,7 +196,7 @@ async fn ttl_decides(mut stage: Stage, turn: &Turn, wait: Wait) -> Figures {
         if wait == Wait::Pooled { Some(PgBouncer::start(stage.server.url()).await) } else { None };
     let url = match &pooler {
         Some(pooler) => pooler.url().to_owned(),
-        None => url_via(&stage, &proxy),
+        None => stage.server.url_via(&proxy),
     };
     let grace = Some(GRACE).filter(|_| wait != Wait::OptionOff);
     stage.start_with("a", |a| (a.url, a.crash_grace) = (url, grace)).await?;
