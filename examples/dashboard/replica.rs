@@ -47,8 +47,13 @@ async fn work(millis: std::ops::Range<u64>) -> Result<(), BoxError> {
 }
 
 async fn sync(tick: Tick) -> Result<(), BoxError> {
-    while let Some(mail) = tick.try_receive::<IgnoredAny>().await? {
-        mail.done().await?;
+    let mails = tick.try_receive_many::<IgnoredAny>(100).await?;
+    if !mails.is_empty() {
+        let tx = tick.transaction().await?;
+        for mail in &mails {
+            mail.done_in(&tx).await?;
+        }
+        tx.commit().await?;
     }
     match tick.key() {
         SLOW => work(2000..12_000).await,

@@ -1,7 +1,9 @@
 //! The statements that read and answer mail.
 
 use async_trait::async_trait;
-use pgfleet_actors::store::{Answer, Answered, Answering, Incoming, MailId, MailStore, Page, Read};
+use pgfleet_actors::store::{
+    Answer, Answered, Answering, Incoming, MailId, MailRange, MailStore, Page, Read,
+};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
@@ -11,17 +13,19 @@ use crate::Error;
 #[async_trait(?Send)]
 impl MailStore for PgStore {
     async fn read_mail(&self, reads: &[Read]) -> Result<Vec<Option<Page>>, Error> {
-        // The arrays differ in length, so each travels as text.
-        let taken =
-            |read: &Read| format!("{{{}}}", column(&read.taken, |id| id.0.to_string()).join(","));
+        let taken: Vec<_> = reads.iter().flat_map(|read| &read.taken).map(|id| id.0).collect();
         let most = |read: &Read| i32::try_from(read.most).unwrap_or(i32::MAX - 1);
         let params = [
             (&column(reads, |read| read.token.0) as _, Type::INT8_ARRAY),
-            (&column(reads, taken) as _, Type::TEXT_ARRAY),
+            (&column(reads, |read| read.ids.first.0) as _, Type::INT8_ARRAY),
+            (&column(reads, |read| read.ids.last.0) as _, Type::INT8_ARRAY),
             (&column(reads, most) as _, Type::INT4_ARRAY),
+            (&taken as _, Type::INT8_ARRAY),
         ];
-        let found = self.messages.query(&self.call("_read_mail($1, $2, $3)"), &params).await?;
-        found.iter().map(page).collect()
+        let found =
+            self.messages.query(&self.call("_read_mail($1, $2, $3, $4, $5)"), &params).await?;
+        let place = |row: &Row| row.field::<i64>("place").ok();
+        found.chunk_by(|one, next| place(one) == place(next)).map(page).collect()
     }
 
     async fn answer_mail(&self, answers: &[Answering]) -> Result<Vec<Answered>, Error> {
@@ -49,21 +53,22 @@ impl MailStore for PgStore {
     }
 }
 
-fn page(row: &Row) -> Result<Option<Page>, Error> {
-    if row.field("is_lost")? {
+fn page(rows: &[Row]) -> Result<Option<Page>, Error> {
+    if first(rows)?.field("is_lost")? {
         return Ok(None);
     }
-    let (ids, bodies): (Vec<i64>, Vec<Vec<u8>>) = (row.field("ids")?, row.field("bodies")?);
-    let (ages, left): (Vec<i64>, Vec<Option<i64>>) = (row.field("ages")?, row.field("times_left")?);
-    let incoming = |((id, body), (age, left)): (_, (_, Option<_>))| Incoming {
-        id: MailId(id),
-        body,
-        age: duration(age),
-        time_left: left.map(duration),
-    };
-    Ok(Some(Page {
-        mail: ids.into_iter().zip(bodies).zip(ages.into_iter().zip(left)).map(incoming).collect(),
-        unanswered: row.field::<Vec<i64>>("unanswered")?.into_iter().map(MailId).collect(),
-        has_more: row.field("has_more")?,
-    }))
+    let mut page = Page::default();
+    for row in rows {
+        let Some(id) = row.field::<Option<i64>>("id")?.map(MailId) else { break };
+        match row.field("body")? {
+            Some(body) => page.mail.push(Incoming {
+                id,
+                body,
+                age: duration(row.field("age")?),
+                time_left: row.field::<Option<i64>>("time_left")?.map(duration),
+            }),
+            None => page.rest = Some(MailRange { first: id, last: MailId(row.field("last_id")?) }),
+        }
+    }
+    Ok(Some(page))
 }

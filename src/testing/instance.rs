@@ -12,7 +12,7 @@ use pgfleet_actors::Lease;
 use pgfleet_actors::model::{LeaseId, Row, RowId};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{
-    Attempt, Candidate, ClaimStore, Listing, ListingStore, Mark, Pick, Request, Store,
+    Attempt, Candidate, ClaimStore, Listing, ListingStore, MailRange, Mark, Pick, Request, Store,
 };
 use pgfleet_actors::worker::mail::PassEnd;
 use pgfleet_actors::worker::{Factory, HeldClaim, Runner, WorkerContext};
@@ -287,7 +287,7 @@ impl TestInstance {
 /// Nothing reconciles, so this keeps telling a running pass that there may be mail.
 async fn announce_mail(held: &HeldClaim) -> Infallible {
     while held.slot == Some(0) {
-        held.mailbox.announce(None);
+        held.mailbox.announce(MailRange::ALL);
         sleep(MAIL_POLL).await;
     }
     std::future::pending().await

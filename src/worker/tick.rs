@@ -154,9 +154,22 @@ impl Tick {
     /// stop, and an error if the database is unavailable.
     ///
     /// On an empty mailbox it sends no statement. So it may miss mail that has only just arrived,
-    /// which then brings another tick.
+    /// which then brings another tick. It also gives `None` once a pass that has answered mail has used
+    /// half of its kind's [`timeout`](crate::Kind::timeout). The next pass then starts at once.
     pub async fn try_receive<T: DeserializeOwned>(&self) -> Result<Option<Mail<T>>, Error> {
         Ok(mail::try_receive(&self.claim.context).await?.map(Mail::new))
+    }
+
+    /// As [`try_receive`](Self::try_receive), but takes up to `max` mails, in order. Answer them all
+    /// in one transaction, which costs about as much as answering one.
+    ///
+    /// A batch ends after about 256 KiB, so only an empty one means that there is no more.
+    pub async fn try_receive_many<T: DeserializeOwned>(
+        &self,
+        max: usize,
+    ) -> Result<Vec<Mail<T>>, Error> {
+        let batch = mail::try_receive_many(&self.claim.context, max).await?;
+        Ok(batch.into_iter().map(Mail::new).collect())
     }
 
     /// Asks another row's worker, as [`Fleet::ask`](crate::Fleet::ask) does. It is not fenced, and

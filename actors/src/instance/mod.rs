@@ -40,7 +40,7 @@ use self::waiting::Waiting;
 use crate::model::{Details, RowId, StopReason};
 use crate::replica::Registered;
 use crate::replica::alarm::earliest;
-use crate::store::{Arrival, Claim, RunOutcome};
+use crate::store::{Arrival, Claim, MailRange, RunOutcome};
 use crate::worker::{HeldClaim, WorkerContext};
 
 /// The time that a stop hook gets even if the pass used up the deadline.
@@ -105,7 +105,8 @@ impl InstanceActor {
         agenda.build_at = (!passes_failed).then_some(now + build_wait);
         agenda.due_tick_at = kind.factory.builds_schedules().then_some(now + build_wait);
         agenda.wake = claim.woken.map(|mark| Wake { arrived: now, mark });
-        agenda.mail_tick_at = (claim.has_mail && held.mailbox.announce(None)).then_some(now);
+        agenda.mail_tick_at =
+            (claim.has_mail && held.mailbox.announce(MailRange::ALL)).then_some(now);
         Self {
             shared,
             kind,
@@ -247,12 +248,19 @@ impl InstanceActor {
             .is_regular_tick
             .store(self.agenda.wake.is_none() && !is_for_mail, Relaxed);
         self.context.claim().mailbox.begin_pass();
+        self.set_half_time(now);
         let long_at = Some(now + self.long_after());
         let is_in_doubt = self.context.claim().failures.load(Relaxed) > 0 || self.on_trial;
         let says_healthy = is_in_doubt.then(|| Box::pin(self.context.await_health()) as _);
         let wake = self.agenda.wake.take();
         self.agenda.state = State::Ticking(Ticking { began: now, wake, long_at, says_healthy });
         self.dispatch(tick);
+    }
+
+    /// Keeps a backlog of mail from making the pass that `began` then time out.
+    fn set_half_time(&self, began: Instant) {
+        let half_time = self.kind.options.timeout.map(|limit| began + limit / 2);
+        self.context.claim().mailbox.set_half_time(half_time);
     }
 
     fn start_stop_hook(&mut self, worker: IdleWorker, reason: StopReason, now: Instant) {

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{InstanceActor, State, Wake};
 use crate::model::{Details, StopReason};
 use crate::replica::alarm::earliest;
-use crate::store::{MailId, Mark};
+use crate::store::{MailId, MailRange, Mark};
 
 /// What the pool tells an instance.
 pub(crate) enum Order {
@@ -40,12 +40,11 @@ impl Handler<Order> for InstanceActor {
                 self.agenda.wake = Some(Wake { arrived, mark });
             }
             Order::Mail(ids) => {
-                let new =
-                    ids.into_iter().filter(|&id| self.context.claim().mailbox.announce(id)).count();
-                // A running pass may take it yet, so the mailbox decides when that ends.
-                if new > 0 && !matches!(self.agenda.state, State::Ticking(_)) {
-                    self.agenda.mail_tick_at = earliest([self.agenda.mail_tick_at, Some(now)]);
-                }
+                let ranges = ids.into_iter().map(|id| id.map_or(MailRange::ALL, MailRange::from));
+                ranges
+                    .reduce(MailRange::spanning)
+                    .into_iter()
+                    .for_each(|ids| self.announce(ids, now));
             }
             Order::MailWaits => self.context.claim().mailbox.look_again(),
             Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
@@ -55,6 +54,16 @@ impl Handler<Order> for InstanceActor {
 }
 
 impl InstanceActor {
+    fn announce(&mut self, ids: MailRange, now: Instant) {
+        let is_new = self.context.claim().mailbox.announce(ids);
+        if let State::Ticking(ticking) = &self.agenda.state {
+            // The running pass may take it yet, so the mailbox decides on a tick when that ends.
+            self.set_half_time(ticking.began);
+        } else if is_new {
+            self.agenda.mail_tick_at = earliest([self.agenda.mail_tick_at, Some(now)]);
+        }
+    }
+
     fn update(&mut self, details: Details, now: Instant) {
         if details.poll_rate != self.cadence.rate() {
             self.cadence.set_rate(now, details.poll_rate);

@@ -3,9 +3,11 @@
 
 mod misfit;
 mod read;
+mod stored;
 mod write;
 
 pub use self::read::{from_bytes, from_str};
+pub(crate) use self::stored::stored_len;
 pub use self::write::to_string;
 
 /// The deepest nesting that is read or written. It keeps the stack from overflowing.

@@ -20,12 +20,12 @@ const MOST_BYTES: usize = 1 << 20;
 pub(crate) fn to_json(what: &str, value: &(impl Serialize + ?Sized)) -> Result<Arc<str>, String> {
     let json = crate::json::to_string(value)
         .map_err(|error| format!("{what} does not serialize to JSON: {error}"))?;
-    if json.len() > MOST_BYTES {
-        return Err(format!("{what} is {} bytes long; the limit is 1 MiB", json.len()));
-    }
-    // An escaped backslash may be followed by the same letters.
-    if json.contains(r"\u0000") && json.replace(r"\\", "").contains(r"\u0000") {
-        return Err(format!("{what} holds a NUL character, which Postgres cannot store"));
+    let len = crate::json::stored_len(&json)
+        .map_err(|part| format!("{what} holds {part}, which Postgres cannot store"))?;
+    if len > MOST_BYTES {
+        return Err(format!(
+            "{what} is {len} bytes long as Postgres writes it; the limit is 1 MiB"
+        ));
     }
     Ok(json.into())
 }

@@ -13,7 +13,8 @@ use super::tables::Tables;
 use crate::Error;
 use crate::model::{RowId, Token};
 use crate::store::{
-    Answer, Answered, Answering, AskerId, Incoming, MailId, MailStore, Notification, Page, Read,
+    Answer, Answered, Answering, AskerId, Incoming, MailId, MailRange, MailStore, Notification,
+    Page, Read,
 };
 
 #[derive(Clone, Default)]
@@ -91,14 +92,14 @@ impl Tables {
         self.deliverable(row).next().is_some()
     }
 
-    fn read_mail(&self, Read { token, taken, most }: &Read) -> Option<Page> {
+    fn read_mail(&self, Read { token, ids, taken, most }: &Read) -> Option<Page> {
         let holding = &self.claims.get(token).filter(|_| self.honours(*token))?.holding;
         let row = (holding.slot == Some(0)).then_some(holding.row)?;
-        let is_waiting = |id: &MailId| {
-            self.mail.mail.get(&(row, *id)).is_some_and(|mail| mail.state == State::Waiting)
+        let is_wanted = |(id, _): &(MailId, _)| {
+            (ids.first..=ids.last).contains(id) && taken.binary_search(id).is_err()
         };
         let now = Instant::now();
-        let mut unread = self.deliverable(row).filter(|(id, _)| !taken.contains(id));
+        let mut unread = self.deliverable(row).filter(is_wanted);
         let incoming = |(id, mail): (MailId, &StoredMail)| Incoming {
             id,
             body: mail.body.as_bytes().into(),
@@ -107,8 +108,7 @@ impl Tables {
         };
         Some(Page {
             mail: unread.by_ref().take(*most).map(incoming).collect(),
-            unanswered: taken.iter().copied().filter(is_waiting).collect(),
-            has_more: unread.next().is_some(),
+            rest: unread.map(|(id, _)| MailRange::from(id)).reduce(MailRange::spanning),
         })
     }
 

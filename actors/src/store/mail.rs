@@ -28,12 +28,39 @@ pub trait MailStore: SenderStore {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MailId(pub i64);
 
-/// Asks for the first mail of one mailbox.
+/// The ids from one to another, both included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MailRange {
+    /// The lowest.
+    pub first: MailId,
+    /// The highest.
+    pub last: MailId,
+}
+
+impl MailRange {
+    /// A whole mailbox.
+    pub const ALL: Self = Self { first: MailId(i64::MIN), last: MailId(i64::MAX) };
+
+    /// The smallest range that has both.
+    pub(crate) fn spanning(self, other: Self) -> Self {
+        Self { first: self.first.min(other.first), last: self.last.max(other.last) }
+    }
+}
+
+impl From<MailId> for MailRange {
+    fn from(id: MailId) -> Self {
+        Self { first: id, last: id }
+    }
+}
+
+/// Asks for the first mail in a part of one mailbox.
 #[derive(Clone, Debug)]
 pub struct Read {
     /// The claim on its row.
     pub token: Token,
-    /// The mail that the pass has already, which is left out.
+    /// The part to read.
+    pub ids: MailRange,
+    /// The mail in it that the pass has already, which is left out. It is in order.
     pub taken: Vec<MailId>,
     /// How many to read at most.
     pub most: usize,
@@ -44,10 +71,8 @@ pub struct Read {
 pub struct Page {
     /// The mail, in order. Asks that are past their deadline are left out.
     pub mail: Vec<Incoming>,
-    /// Those of the read's `taken` that are still waiting.
-    pub unanswered: Vec<MailId>,
-    /// Whether there is more behind this page.
-    pub has_more: bool,
+    /// If mail is left in the part that was read, the ids of its first and its last.
+    pub rest: Option<MailRange>,
 }
 
 /// Mail that was read.

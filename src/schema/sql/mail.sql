@@ -1,60 +1,66 @@
 -- Mailboxes: reading mail and answering it, and what an operator can do with it.
 --
--- Mail is deleted when it is answered, and a holder always reads from the start of its mailbox. So
+-- Mail is deleted when it is answered, and a holder reads the ids that the feed has named. So
 -- mail that commits late is never skipped, and senders need no lock.
 --
 -- Each look-up names one state and one id. With a list of either, the planner may scan a whole mailbox.
 
--- Reads a page of each claim's mailbox, and returns one row for each. It leaves out the last
--- mailboxes if their bodies would make the answer too large. `taken` has, for each claim, an array of
--- the mail that its pass has already; `unanswered` says which of that is still waiting.
+-- Reads a page of each claim's mailbox: up to `counts` mails with ids from `firsts` to `lasts`, apart from those that are
+-- `taken`. It leaves out the last mailboxes if their bodies would make the answer too large.
+--
+-- It returns a row for each mail, in order, with its mailbox's place in the arrays. A row with no body stands for an
+-- empty page, or else ends a full one, and then says that the rest have ids from `id` to `last_id`.
 --
 -- Bodies travel as bytes, since one that is not UTF-8 would fail the whole answer as text.
-CREATE OR REPLACE FUNCTION _read_mail(tokens bigint[], taken text[], counts integer[]) RETURNS TABLE (
-    is_lost boolean, unanswered bigint[], has_more boolean, ids bigint[], bodies bytea[], ages bigint[], times_left bigint[]
-)
+CREATE OR REPLACE FUNCTION _read_mail(tokens bigint[], firsts bigint[], lasts bigint[], counts integer[], taken bigint[])
+RETURNS TABLE (place bigint, is_lost boolean, id bigint, body bytea, age bigint, time_left bigint, last_id bigint)
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
+    is_utf8 CONSTANT boolean := getdatabaseencoding() = 'UTF8';
+    -- What a mail takes up besides its body.
+    overhead CONSTANT integer := 64;
     most_page_bytes CONSTANT integer := 262144;
     answer_room bigint := 4194304;
-    page_bytes integer;
-    mailbox bigint;
-    skipped bigint[];
-    found_mail record;
+    page_bytes integer := 0;
+    page_mails integer;
+    mail record;
 BEGIN
-    FOR place IN 1..cardinality(tokens) LOOP
-        mailbox := (SELECT c.worker_id FROM slot c WHERE c.token = tokens[place] AND c.lease_id IS NOT NULL
-                      AND c.slot + 0 = 0 AND (SELECT true FROM worker w WHERE w.id = c.worker_id));
-        is_lost := mailbox IS NULL;
-        skipped := taken[place]::bigint[];
-        unanswered := '{}';
-        has_more := false;
-        ids := '{}';
-        bodies := '{}';
-        ages := '{}';
-        times_left := '{}';
-        page_bytes := 0;
-        IF skipped <> '{}' THEN
-            unanswered := ARRAY(SELECT one FROM unnest(skipped) AS one
-                                WHERE (SELECT true FROM stored_mail WHERE worker_id = mailbox AND state = 'waiting' AND id = one));
+    -- The loop only counts bytes. A window function would unpack every body to do that.
+    FOR mail IN
+        SELECT asked.n, asked.last, asked.most, claim.worker_id, m.*
+        FROM unnest(tokens, firsts, lasts, counts) WITH ORDINALITY AS asked (token, first, last, most, n)
+        LEFT JOIN LATERAL (SELECT c.worker_id FROM slot c WHERE c.token = asked.token AND c.lease_id IS NOT NULL
+                             AND c.slot + 0 = 0 AND (SELECT true FROM worker w WHERE w.id = c.worker_id) OFFSET 0) claim ON true
+        LEFT JOIN LATERAL (
+            SELECT m.id, m.body, _micros(statement_timestamp() - m.sent_at) AS age, _micros(m.deadline - statement_timestamp()) AS time_left
+            FROM stored_mail m
+            WHERE m.worker_id = claim.worker_id AND m.state = 'waiting' AND m.id BETWEEN asked.first AND asked.last
+              AND (m.deadline <= statement_timestamp()) IS NOT TRUE AND m.id NOT IN (SELECT unnest(taken))
+            ORDER BY m.id LIMIT asked.most + 1) m ON true
+    LOOP
+        IF mail.n IS DISTINCT FROM place THEN
+            answer_room := answer_room - page_bytes;
+            EXIT WHEN answer_room <= 0;
+            place := mail.n;
+            is_lost := mail.worker_id IS NULL;
+            last_id := NULL;
+            page_bytes := 0;
+            page_mails := 0;
         END IF;
-        FOR found_mail IN
-            SELECT id, body, sent_at, deadline FROM stored_mail
-            WHERE worker_id = mailbox AND state = 'waiting' AND (deadline <= statement_timestamp()) IS NOT TRUE
-              AND id NOT IN (SELECT unnest(unanswered))
-            ORDER BY id LIMIT counts[place] + 1
-        LOOP
-            has_more := cardinality(ids) = counts[place] OR page_bytes >= most_page_bytes;
-            EXIT WHEN has_more;
-            ids := ids || found_mail.id;
-            bodies := bodies || _utf8_bytes(found_mail.body::text);
-            ages := ages || _micros(statement_timestamp() - found_mail.sent_at);
-            times_left := array_append(times_left, _micros(found_mail.deadline - statement_timestamp()));
-            page_bytes := page_bytes + octet_length(bodies[cardinality(bodies)]);
-        END LOOP;
+        CONTINUE WHEN last_id IS NOT NULL;
+        id := mail.id;
+        age := mail.age;
+        time_left := mail.time_left;
+        IF page_mails < mail.most AND page_bytes < most_page_bytes THEN
+            body := CASE WHEN is_utf8 THEN convert_to(mail.body::text, 'SQL_ASCII') ELSE _utf8_bytes(mail.body::text) END;
+            page_bytes := page_bytes + coalesce(octet_length(body), 0) + overhead;
+            page_mails := page_mails + 1;
+        ELSE
+            body := NULL;
+            last_id := (SELECT m.id FROM stored_mail m WHERE m.worker_id = mail.worker_id AND m.state = 'waiting' AND m.id <= mail.last
+                        ORDER BY m.id DESC LIMIT 1);
+        END IF;
         RETURN NEXT;
-        answer_room := answer_room - page_bytes;
-        EXIT WHEN answer_room <= 0;
     END LOOP;
 END $$;
 

@@ -92,7 +92,10 @@ DECLARE
     page bigint[] := ARRAY(SELECT id FROM worker_removal WHERE id > after ORDER BY id LIMIT most FOR UPDATE SKIP LOCKED);
     -- A row is back if it was loaded from a backup.
     back bigint[] := ARRAY(SELECT id FROM worker WHERE id = ANY (page));
+    most_bytes CONSTANT integer := 33554432;
     gone bigint[];
+    mail tid[];
+    is_full boolean;
     deleted bigint;
 BEGIN
     -- A claim that was begun before its row's removal may still commit. Once this has passed, none can.
@@ -105,10 +108,16 @@ BEGIN
     END;
     gone := ARRAY(SELECT unnest(page) EXCEPT SELECT unnest(back)
                   EXCEPT SELECT worker_id FROM slot WHERE worker_id = ANY (page) AND lease_id IS NOT NULL);
-    DELETE FROM stored_mail WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM stored_mail WHERE worker_id = ANY (gone) LIMIT most FOR UPDATE SKIP LOCKED));
+    -- A body takes time to delete in step with its size on disk.
+    SELECT array_agg(ctid), max(bytes_before + bytes) >= most_bytes INTO mail, is_full
+    FROM (SELECT ctid, bytes, sum(bytes) OVER (ROWS UNBOUNDED PRECEDING) - bytes AS bytes_before
+          FROM (SELECT ctid, pg_column_size(body) AS bytes FROM stored_mail WHERE worker_id = ANY (gone) LIMIT most) sized) summed
+    WHERE bytes_before < most_bytes;
+    DELETE FROM stored_mail WHERE ctid = ANY (ARRAY(SELECT ctid FROM stored_mail WHERE ctid = ANY (mail) FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
-    IF deleted < most THEN
+    IF is_full AND deleted > 0 THEN
+        RETURN after;
+    ELSIF deleted < most THEN
         DELETE FROM incident WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM incident WHERE worker_id = ANY (gone) LIMIT most FOR UPDATE SKIP LOCKED));
         GET DIAGNOSTICS deleted = ROW_COUNT;

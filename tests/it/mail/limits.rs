@@ -2,6 +2,8 @@
 
 use futures_util::future::join_all;
 use pgfleet::{Ask, Error, Target};
+use pgfleet_actors::worker::mail::reply_json;
+use serde_json::value::RawValue;
 
 use super::*;
 use crate::support::db::{TestDb, connect};
@@ -38,6 +40,29 @@ async fn a_body_and_a_reply_have_at_most_1_mib() {
         }
     });
     assert!(replies.iter().all(|reply| reply.as_ref() == Ok(&largest)));
+}
+
+#[tokio::test]
+async fn a_reply_is_measured_as_postgres_writes_it_before_it_is_sent() {
+    let db = TestDb::new().await;
+    let sql = db.client().await;
+    let raw = |json: String| RawValue::from_string(json).unwrap();
+    for value in [
+        r#"{"a,b:":[1,-2.50,true,false,null],"":{}}"#,
+        "[ 1e-300 ,\n1.5E+3, -12.345e1, 12e-1 ]",
+        r#""\u0001\n\/\"\\u0000\u00e9é\ud83d\ude00""#,
+    ] {
+        let length = "SELECT octet_length(jsonb_build_array($1::text::jsonb, '')::text)";
+        let length: i32 = sql.query_one(length, &[&value]).await.unwrap().get(0);
+        let padded =
+            |to: usize| raw(format!(r#"[{value},"{}"]"#, "a".repeat(to - length as usize)));
+        assert!(reply_json(&padded(MIB)).is_ok(), "{value}");
+        assert_invalid(reply_json(&padded(MIB + 1)).map(drop), "1 MiB");
+    }
+    for value in [r#"{"\u0000":1}"#, r#""\ud800""#, r#""\udc00""#, "1e131072", "1e-16384"] {
+        sql.query_one("SELECT $1::text::jsonb", &[&value]).await.unwrap_err();
+        assert_invalid(reply_json(&raw(value.into())), "Postgres cannot store");
+    }
 }
 
 #[tokio::test]
@@ -83,7 +108,7 @@ async fn a_long_mailbox_is_not_scanned_by_plans_that_were_made_for_a_short_one()
         let before: i64 = value(&sql, pages).await;
         let id: i64 = value(&sql, "SELECT pgfleet.tell('job', 'x', '0')").await;
         let rest = format!(
-            "SELECT FROM pgfleet._read_mail('{{{token}}}', ARRAY['{{{id}}}'], '{{8}}');
+            "SELECT FROM pgfleet._read_mail('{{{token}}}', '{{0}}', '{{{id}}}', '{{8}}', '{{{id}}}');
              SELECT pgfleet._answer_batch('{{{token},{token}}}', '{{{id},{id}}}', '{{1,1}}', '{{NULL,NULL}}')"
         );
         sql.batch_execute(&rest).await.unwrap();

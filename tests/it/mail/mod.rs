@@ -2,6 +2,7 @@
 
 mod answers;
 mod asks;
+mod backlog;
 mod keeping;
 mod limits;
 mod order;

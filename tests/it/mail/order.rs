@@ -94,6 +94,30 @@ async fn mail_and_wakes_make_no_other_replica_look() {
 }
 
 #[tokio::test]
+async fn a_batch_is_answered_in_one_transaction_and_each_asker_gets_its_own_reply() {
+    let db = TestDb::new().await;
+    let builder = Fleet::builder(db.url()).worker_fn("job", async |tick: Tick| {
+        assert!(tick.try_receive_many::<i64>(0).await?.is_empty());
+        let (mails, mut sum) = (tick.try_receive_many::<i64>(4).await?, 0);
+        let tx = tick.transaction().await?;
+        for mail in &mails {
+            sum += mail.body();
+            mail.reply_in(&tx, sum).await?;
+        }
+        Ok(tx.commit().await?)
+    });
+    let mut instance = TestInstance::claim(builder, Declare::new("job", "x")).await.unwrap();
+    instance.tell(1).await.unwrap();
+    let first = instance.ask::<i64>(2).await.unwrap();
+    instance.tell(4).await.unwrap();
+    let second = instance.ask::<i64>(8).await.unwrap();
+    instance.tell(16).await.unwrap();
+    instance.tick().await.unwrap();
+    assert_eq!((first.await, second.await), (Ok(3), Ok(15)));
+    assert_eq!(listed(&db.client().await).await, "waiting 16");
+}
+
+#[tokio::test]
 async fn a_test_instance_delivers_mail_and_gives_the_reply() {
     let db = TestDb::new().await;
     let builder = Fleet::builder(db.url()).worker_fn("job", double);

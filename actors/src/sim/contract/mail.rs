@@ -10,8 +10,8 @@ use crate::Error;
 use crate::messages::{Declare, Remove, Suspend, Tell};
 use crate::model::Target;
 use crate::store::{
-    Answer, Answered, Answering, AskProblem, AskerId, Claim, MailId, NewAsk, Notification, Page,
-    Read, SentAsk,
+    Answer, Answered, Answering, AskProblem, AskerId, Claim, MailId, MailRange, NewAsk,
+    Notification, Page, Read, SentAsk,
 };
 
 const ASKER: AskerId = AskerId(-77);
@@ -35,7 +35,7 @@ impl Client {
     }
 
     async fn read(&self, claim: &Claim, taken: &[MailId], most: usize) -> Option<Page> {
-        let read = Read { token: claim.token, taken: taken.into(), most };
+        let read = Read { token: claim.token, ids: MailRange::ALL, taken: taken.into(), most };
         self.store.read_mail(&[read]).await.unwrap().remove(0)
     }
 
@@ -52,7 +52,7 @@ impl Client {
     }
 }
 
-/// A read says which of the taken mail is still there, and an answer counts once.
+/// A read keeps to its range and leaves out taken mail, and an answer counts once.
 pub async fn mail_is_read_in_order_and_stays_until_it_is_answered(backend: &impl Backend) {
     let mut client = Client::new(backend).await;
     let row = client.declare("a", 1).await;
@@ -66,12 +66,16 @@ pub async fn mail_is_read_in_order_and_stays_until_it_is_answered(backend: &impl
     assert_eq!(client.list().await.mailed, Vec::from_iter(ids.iter().map(|&id| (row, Some(id)))));
 
     let page = client.read(&claim, &[], 2).await.unwrap();
-    assert_eq!((bodies(&page), page.has_more), (vec!["1", "2"], true));
+    let rest = MailRange { first: ids[2], last: ids[3] };
+    assert_eq!((bodies(&page), page.rest), (vec!["1", "2"], Some(rest)));
+    let middle = MailRange { first: ids[1], last: ids[2] };
+    let read = Read { token: claim.token, ids: middle, taken: Vec::new(), most: 1 };
+    let page = client.store.read_mail(&[read]).await.unwrap().remove(0).unwrap();
+    assert_eq!((bodies(&page), page.rest), (vec!["2"], Some(ids[2].into())));
     assert_eq!(client.answer_mail(&claim, ids[1], reply("null")).await, Answered::Stored);
     assert_eq!(client.answer_mail(&claim, ids[1], reply("null")).await, Answered::Gone);
     let page = client.read(&claim, &ids[..2], 2).await.unwrap();
-    assert_eq!((bodies(&page), page.has_more), (vec!["3", "4"], false));
-    assert_eq!(page.unanswered, [ids[0]]);
+    assert_eq!((bodies(&page), page.rest), (vec!["3", "4"], None));
 
     for id in [ids[0], ids[2], ids[3]] {
         assert_eq!(

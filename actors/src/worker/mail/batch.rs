@@ -6,7 +6,7 @@ use crate::Error;
 pub(super) const BATCH: usize = 200;
 
 /// A batch ends before its bodies pass this size.
-const BATCH_BYTES: usize = 4 << 20;
+pub(super) const BATCH_BYTES: usize = 4 << 20;
 
 /// Takes as many from the start of `waiting` as fit in one call.
 pub(super) fn take_batch<T>(waiting: &mut Vec<T>, bytes_of: impl Fn(&T) -> usize) -> Vec<T> {

@@ -1,17 +1,30 @@
 //! The two tasks that read pages for the mailboxes, and store the passes' answers.
+//!
+//! Their queues need no limit: a claim has one read under way at a time, and a pass waits for each of its answers.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::Taken;
-use super::batch::{BATCH, outcome_of_each, short_answer, take_batch};
+use super::batch::{outcome_of_each, short_answer};
 use super::mailbox::Reading;
+use super::turns::Turns;
 use crate::Error;
 use crate::observe::row_log::{RowLog, Topic, log_row};
-use crate::store::{Answer, Answered, Answering, MailStore, Page};
-use crate::worker::WorkerContext;
+use crate::store::{Answer, Answered, Answering, MailStore};
+use crate::worker::{HeldClaim, WorkerContext};
+
+/// When the database fails a call, the requests that have been queued for this long fail with it.
+/// Otherwise each batch would have to wait out the deadlines of all those before it.
+const LONGEST_WAIT_IN_OUTAGE: Duration = Duration::from_secs(5);
+
+pub(super) struct ReadRequest {
+    pub(super) context: WorkerContext,
+    pub(super) reading: Reading,
+}
 
 pub(super) struct AnswerRequest {
     pub(super) mail: Taken,
@@ -21,55 +34,85 @@ pub(super) struct AnswerRequest {
     pub(super) outcome: oneshot::Sender<Result<Answered, Error>>,
 }
 
+struct Queue<T> {
+    requests: mpsc::UnboundedReceiver<T>,
+    turns: Turns<T>,
+    claim_of: fn(&T) -> &HeldClaim,
+}
+
+impl<T> Queue<T> {
+    fn push(&mut self, request: T) {
+        self.turns.push((self.claim_of)(&request).kind.clone(), request);
+    }
+
+    /// Waits until a request is queued. Returns false once no more can come.
+    async fn wait(&mut self) -> bool {
+        if self.turns.is_empty() {
+            let Some(request) = self.requests.recv().await else { return false };
+            self.push(request);
+        }
+        while let Ok(request) = self.requests.try_recv() {
+            self.push(request);
+        }
+        true
+    }
+
+    /// Takes out the first requests, each with its outcome, and those that an outage fails with them.
+    fn settle<O>(&mut self, outcomes: Vec<Result<O, Error>>) -> Vec<(T, Result<O, Error>)> {
+        let outage = outcomes.last().and_then(|last| last.as_ref().err());
+        let outage = outage.filter(|error| error.is_retryable()).cloned();
+        let with_request = |outcome| Some((self.turns.pop()?, outcome));
+        let mut settled: Vec<_> = outcomes.into_iter().map_while(with_request).collect();
+        if let Some(error) = outage {
+            let overdue = self.turns.take_older_than(LONGEST_WAIT_IN_OUTAGE);
+            settled.extend(overdue.into_iter().map(|request| (request, Err(error.clone()))));
+        }
+        settled
+    }
+}
+
 pub(super) async fn read_pages(
     store: Rc<dyn MailStore>,
-    mut requests: mpsc::UnboundedReceiver<WorkerContext>,
+    requests: mpsc::UnboundedReceiver<ReadRequest>,
 ) {
-    let mut waiting = Vec::new();
-    while !waiting.is_empty() || requests.recv_many(&mut waiting, BATCH).await > 0 {
-        let now = Instant::now();
-        let begin = |context: &WorkerContext| {
-            context.claim().mailbox.state().begin_read(context.claim().token, now)
-        };
-        let readings: Vec<_> = waiting.iter().map(begin).collect();
-        let reads: Vec<_> = readings.iter().map(|reading| reading.read.clone()).collect();
-        let pages = store.read_mail(&reads).await;
-        let outcomes = match pages
-            .and_then(|all| if all.is_empty() { Err(short_answer()) } else { Ok(all) })
-        {
+    let mut queue = Queue { requests, turns: Turns::new(), claim_of: |one| one.context.claim() };
+    while queue.wait().await {
+        // The store leaves out the reads that do not fit, and they stay in the queue.
+        let batch = queue.turns.batch(|request| size_of_val(&*request.reading.read.taken));
+        let reads: Vec<_> = batch.iter().map(|request| request.reading.read.clone()).collect();
+        let sent_at = Instant::now();
+        let outcomes = match store.read_mail(&reads).await {
+            Ok(pages) if pages.is_empty() => vec![Err(short_answer()); reads.len()],
             Ok(pages) => pages.into_iter().map(|page| page.ok_or(Error::ClaimLost)).collect(),
             Err(error) => vec![Err(error); reads.len()],
         };
-        // Those that the store left out stay in `waiting`, and are read next.
-        let served = waiting.drain(..outcomes.len().min(reads.len()));
-        for ((context, reading), outcome) in served.zip(readings).zip(outcomes) {
-            finish_read(&context, reading, outcome);
+        for (ReadRequest { context, reading }, outcome) in queue.settle(outcomes) {
+            let mailbox = &context.claim().mailbox;
+            mailbox.state().finish_read(reading, sent_at, outcome, &mailbox.client.0.retry);
+            mailbox.changed().notify_waiters();
         }
     }
 }
 
-fn finish_read(context: &WorkerContext, reading: Reading, outcome: Result<Page, Error>) {
-    let mailbox = &context.claim().mailbox;
-    mailbox.state().finish_read(reading, outcome, &mailbox.client.0.retry);
-    mailbox.changed().notify_waiters();
-}
-
 pub(super) async fn store_answers(
     store: Rc<dyn MailStore>,
-    mut requests: mpsc::UnboundedReceiver<AnswerRequest>,
+    requests: mpsc::UnboundedReceiver<AnswerRequest>,
     row_log: Rc<RowLog>,
 ) {
-    let (mut waiting, recorder) = (Vec::new(), Recorder { row_log });
-    while !waiting.is_empty() || requests.recv_many(&mut waiting, BATCH).await > 0 {
-        let batch = take_batch(&mut waiting, |request| request.answer.bytes());
+    let mut queue =
+        Queue { requests, turns: Turns::new(), claim_of: |one| one.mail.context.claim() };
+    let recorder = Recorder { row_log };
+    while queue.wait().await {
+        // Deleting a large body takes time too.
+        let batch = queue.turns.batch(|request| request.mail.bytes + request.answer.bytes());
         let answering = |AnswerRequest { mail, answer, .. }: &AnswerRequest| Answering {
             token: mail.context.claim().token,
             mail: mail.id,
             answer: answer.clone(),
         };
-        let answers: Vec<_> = batch.iter().map(answering).collect();
+        let answers: Vec<_> = batch.into_iter().map(answering).collect();
         let outcomes = outcome_of_each(&answers, async |some| store.answer_mail(some).await).await;
-        for (request, outcome) in batch.into_iter().zip(outcomes) {
+        for (request, outcome) in queue.settle(outcomes) {
             recorder.record(&request, &outcome);
             let _ = request.outcome.send(outcome);
         }
@@ -86,7 +129,7 @@ impl Recorder {
         let AnswerRequest { mail, answer, is_unreadable, .. } = request;
         let held = mail.context.claim();
         match outcome {
-            Ok(Answered::Stored | Answered::Gone) => held.mailbox.state().answered(mail.id),
+            Ok(Answered::Stored | Answered::Gone) => mail.note_gone(),
             Err(error) if *is_unreadable && error.is_retryable() => {
                 held.mailbox.state().put_back(mail.id, error.clone(), &held.mailbox.client.0.retry);
                 held.mailbox.changed().notify_waiters();

@@ -1,6 +1,11 @@
-//! What a holder knows of its row's mailbox. It decides when to read, and when mail needs a tick.
+//! What a holder knows of its row's mailbox. It decides what to read, and when mail needs a tick.
+//!
+//! A read covers only the range of ids that news has named, so it does not walk over answered mail,
+//! which an open snapshot keeps in the index. Mail that commits late has news of its own, which takes
+//! the range back. The range's upper end keeps the order: whatever committed before some mail in it
+//! was sent, has been named too.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -9,13 +14,12 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::MailClient;
-use crate::model::Token;
-use crate::store::{Incoming, MailId, Page, Read};
+use crate::model::{MAILBOX_LIMIT, Token};
+use crate::store::{Incoming, MailId, MailRange, Page, Read};
 use crate::{Error, RetryPolicy};
 
-/// A read asks for twice what the pass took of the last page, within these bounds.
-const SMALLEST_PAGE: usize = 8;
-const LARGEST_PAGE: usize = 32;
+/// A read asks for at least this many, and for a multiple of what the pass takes at a time.
+const SMALLEST_PAGE: usize = 32;
 
 /// An older page is read again, as its mail may have been withdrawn or dropped since.
 const PAGE_LIFE: Duration = Duration::from_secs(1);
@@ -23,8 +27,8 @@ const PAGE_LIFE: Duration = Duration::from_secs(1);
 /// The wait for another tick after a pass whose read failed, or was still under way.
 const REREAD_WAIT: Duration = Duration::from_secs(1);
 
-/// The most ids that `taken_before_news` keeps. Forgetting one costs only a needless tick.
-const MOST_REMEMBERED: usize = 256;
+/// This long after its deadline here, an ask has expired on the database's clock too.
+const DEADLINE_MARGIN: Duration = Duration::from_secs(60);
 
 /// One claim's view of its row's mailbox, shared by its instance, its passes and the mail tasks.
 pub struct Mailbox {
@@ -41,30 +45,25 @@ struct Used {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// Whether the store may have mail that is in neither `page` nor `taken`.
-    may_have_unread: bool,
+    /// Where the store may have mail that is not in `page`, `taken` or the read under way.
+    unread: Option<MailRange>,
     /// Whether a read is queued or under way.
     is_reading: bool,
     /// Mail that was read and not yet taken.
     page: VecDeque<Incoming>,
     /// When the read of `page` was sent. The mail's age and time left count from then.
     page_read_at: Option<Instant>,
-    taken_of_page: usize,
+    has_taken_of_page: bool,
     /// Whether the last page grew too old before any of it was taken.
     has_wasted_page: bool,
-    /// What the running pass has taken, and is not known to have answered.
-    taken: BTreeSet<MailId>,
-    /// Those of `taken` whose answers were in a transaction that committed.
-    committed: Vec<MailId>,
-    /// The id and the deadline of the mail that was taken last, if that is an ask.
-    last_ask: Option<(MailId, Instant)>,
-    /// Mail that a pass took before any listing named it. That news must not bring a tick.
-    taken_before_news: Vec<MailId>,
-    highest_announced: Option<MailId>,
+    /// What the running pass has taken, and is not known to have answered. An ask has its deadline.
+    taken: BTreeMap<MailId, Option<Instant>>,
     /// Whether mail has arrived since the last pass began, and is not all taken.
     needs_tick: bool,
     /// Whether the running pass has answered any mail.
     has_answered: bool,
+    /// When the running pass has used half of its kind's time-out.
+    half_time: Option<Instant>,
     /// Set if the last read failed. It is kept here, as the future that waited for it may be dropped.
     failure: Option<ReadFailure>,
     /// How many passes have ended. A page that was read for an earlier pass is thrown away.
@@ -90,11 +89,11 @@ pub enum PassEnd {
 
 /// What a pass that wants mail must do next.
 pub(super) enum Next {
-    /// Take this, which has waited so long since it was sent.
-    Mail(Incoming, Duration),
+    /// Take these, whose ages are as of now.
+    Mail(Vec<Incoming>),
     Empty,
-    /// Queue a read, and wait for it.
-    Read,
+    /// Queue this read, and wait for it.
+    Read(Reading),
     /// Wait for the read that is queued.
     Wait,
     Failed(Error),
@@ -103,7 +102,6 @@ pub(super) enum Next {
 /// A read that is under way.
 pub(super) struct Reading {
     pub(super) read: Read,
-    began: Instant,
     passes: u64,
 }
 
@@ -129,20 +127,31 @@ impl Mailbox {
         self.used.get_or_init(Box::default).state.lock()
     }
 
-    /// Takes in the news that this mail, or some mail, has arrived. Returns whether it needs a tick,
-    /// which mail that a pass has taken already does not.
-    pub fn announce(&self, id: Option<MailId>) -> bool {
-        let is_new = self.state().announce(id);
-        if is_new {
-            self.changed().notify_waiters();
+    /// Takes in the news that mail has arrived in this range. Returns whether it needs a tick, which
+    /// mail that the pass has taken already does not.
+    pub fn announce(&self, ids: MailRange) -> bool {
+        let mut state = self.state();
+        if ids.first == ids.last && state.taken.contains_key(&ids.first) {
+            return false;
         }
-        is_new
+        state.needs_tick = true;
+        state.add_unread(ids);
+        drop(state);
+        self.changed().notify_waiters();
+        true
     }
 
-    /// Has the next pass, or one that waits, read the mailbox. It brings no tick.
+    /// Has the next pass, or one that waits, read the whole mailbox. It brings no tick.
     pub(crate) fn look_again(&self) {
-        self.state().may_have_unread = true;
+        self.state().add_unread(MailRange::ALL);
         self.changed().notify_waiters();
+    }
+
+    /// From this time on, the running pass leaves a backlog to the next one.
+    pub(crate) fn set_half_time(&self, at: Option<Instant>) {
+        if !self.is_unused() {
+            self.state().half_time = at;
+        }
     }
 
     /// The pass that begins now is the tick for all the mail so far.
@@ -165,78 +174,80 @@ impl std::fmt::Debug for Mailbox {
 }
 
 impl State {
-    fn announce(&mut self, id: Option<MailId>) -> bool {
-        // News without an id may follow a restore, which brings back mail that the pass is done with.
-        if id.is_none() {
-            self.committed.drain(..).for_each(|id| _ = self.taken.remove(&id));
-        }
-        let is_taken =
-            id.is_some_and(|id| self.taken.contains(&id) || self.taken_before_news.contains(&id));
-        self.highest_announced = self.highest_announced.max(id);
-        self.taken_before_news.retain(|&taken| Some(taken) > self.highest_announced);
-        if !is_taken {
-            self.needs_tick = true;
-            self.may_have_unread |= !self.page.iter().any(|mail| Some(mail.id) == id);
-        }
-        !is_taken
+    fn add_unread(&mut self, ids: MailRange) {
+        self.unread = Some(self.unread.map_or(ids, |unread| unread.spanning(ids)));
     }
 
     fn may_have_untaken(&self) -> bool {
-        self.may_have_unread || self.is_reading || !self.page.is_empty()
+        self.unread.is_some() || self.is_reading || !self.page.is_empty()
+    }
+
+    /// Whether the pass should end before it times out. It has answered mail, so the next follows at once.
+    pub(super) fn has_had_its_turn(&self) -> bool {
+        self.has_answered && self.half_time.is_some_and(|at| at <= Instant::now())
     }
 
     /// `has_waited` is whether the caller has waited for a read. It then takes what that read gave,
     /// however long ago, or a slow runtime would never get any mail. Nor are two pages in a row
     /// wasted, for a `select!` that drops each wait to do something slow.
-    pub(super) fn next(&mut self, has_waited: bool, now: Instant) -> Next {
+    pub(super) fn next(&mut self, token: Token, most: usize, has_waited: bool) -> Next {
+        let now = Instant::now();
         let page_age = self.page_read_at.map_or(Duration::ZERO, |at| now - at);
         if !has_waited && !self.has_wasted_page && page_age > PAGE_LIFE && !self.page.is_empty() {
-            self.has_wasted_page = self.taken_of_page == 0;
+            self.has_wasted_page = !self.has_taken_of_page;
             self.forget_page();
         }
-        self.page.retain(|mail| mail.time_left.is_none_or(|left| left > page_age));
-        let mail = self.page.pop_front();
-        self.needs_tick &= self.may_have_untaken();
-        if let Some(mail) = mail {
-            self.taken_of_page += 1;
-            self.has_wasted_page = false;
-            self.taken.insert(mail.id);
-            self.last_ask = mail.time_left.map(|left| (mail.id, now + (left - page_age)));
-            if Some(mail.id) > self.highest_announced
-                && self.taken_before_news.len() < MOST_REMEMBERED
-            {
-                self.taken_before_news.push(mail.id);
+        let mut batch = Vec::new();
+        while batch.len() < most
+            && let Some(mut mail) = self.page.pop_front()
+        {
+            mail.age += page_age;
+            mail.time_left = mail.time_left.map(|left| left.saturating_sub(page_age));
+            if mail.time_left != Some(Duration::ZERO) {
+                self.taken.insert(mail.id, mail.time_left.map(|left| now + left));
+                batch.push(mail);
             }
-            let waited = mail.age + page_age;
-            return Next::Mail(mail, waited);
         }
-        match &self.failure {
+        self.needs_tick &= self.may_have_untaken();
+        if !batch.is_empty() {
+            (self.has_taken_of_page, self.has_wasted_page) = (true, false);
+            return Next::Mail(batch);
+        }
+        match (&self.failure, self.unread) {
             _ if self.is_reading => Next::Wait,
-            Some(failure) if has_waited || now < failure.retry_at => {
+            (Some(failure), _) if has_waited || now < failure.retry_at => {
                 Next::Failed(failure.error.clone())
             }
-            _ if self.may_have_unread => {
-                self.is_reading = true;
-                Next::Read
-            }
-            _ => Next::Empty,
+            (_, Some(ids)) => Next::Read(self.begin_read(token, ids, most, now)),
+            (_, None) => Next::Empty,
         }
     }
 
     fn forget_page(&mut self) {
-        self.may_have_unread |= !std::mem::take(&mut self.page).is_empty();
+        let page = std::mem::take(&mut self.page);
+        page.into_iter().for_each(|mail| self.add_unread(mail.id.into()));
     }
 
-    pub(super) fn begin_read(&mut self, token: Token, now: Instant) -> Reading {
-        self.may_have_unread = false;
-        let most = (2 * self.taken_of_page).clamp(SMALLEST_PAGE, LARGEST_PAGE);
-        let read = Read { token, taken: self.taken.iter().copied().collect(), most };
-        Reading { read, began: now, passes: self.passes }
+    /// Has mail that was taken read again, before the rest of its page.
+    pub(super) fn give_back(&mut self, id: MailId) {
+        self.taken.remove(&id);
+        self.add_unread(id.into());
+        self.forget_page();
+    }
+
+    fn begin_read(&mut self, token: Token, ids: MailRange, most: usize, now: Instant) -> Reading {
+        (self.unread, self.is_reading) = (None, true);
+        // A long-running pass may leave any number of asks to expire.
+        self.taken.retain(|_, deadline| deadline.is_none_or(|at| now < at + DEADLINE_MARGIN));
+        let taken = self.taken.range(ids.first..=ids.last).map(|(&id, _)| id).collect();
+        let most = SMALLEST_PAGE.next_multiple_of(most.clamp(1, MAILBOX_LIMIT));
+        Reading { read: Read { token, ids, taken, most }, passes: self.passes }
     }
 
     pub(super) fn finish_read(
         &mut self,
         reading: Reading,
+        sent_at: Instant,
         outcome: Result<Page, Error>,
         retry: &RetryPolicy,
     ) {
@@ -245,20 +256,12 @@ impl State {
             Ok(_) => self.failure = None,
             Err(error) => self.fail(error.clone(), retry),
         }
-        let Some(mut page) = outcome.ok().filter(|_| reading.passes == self.passes) else {
-            self.may_have_unread = true;
-            return;
+        let Some(page) = outcome.ok().filter(|_| reading.passes == self.passes) else {
+            return self.add_unread(reading.read.ids);
         };
-        // Only a read can tell that an answer in a fenced transaction has taken effect.
-        page.unanswered.sort_unstable();
-        for id in reading.read.taken.iter().filter(|id| page.unanswered.binary_search(id).is_err())
-        {
-            self.taken.remove(id);
-        }
-        self.committed.retain(|id| self.taken.contains(id));
-        self.may_have_unread |= page.has_more;
-        (self.page, self.page_read_at) = (page.mail.into(), Some(reading.began));
-        self.taken_of_page = 0;
+        page.rest.into_iter().for_each(|rest| self.add_unread(rest));
+        (self.page, self.page_read_at) = (page.mail.into(), Some(sent_at));
+        self.has_taken_of_page = false;
     }
 
     fn fail(&mut self, error: Error, retry: &RetryPolicy) {
@@ -274,8 +277,7 @@ impl State {
 
     /// Has mail read again after a wait, because it could not be set aside.
     pub(super) fn put_back(&mut self, id: MailId, error: Error, retry: &RetryPolicy) {
-        self.taken.remove(&id);
-        self.may_have_unread = true;
+        self.give_back(id);
         self.fail(error, retry);
     }
 
@@ -285,33 +287,25 @@ impl State {
         self.taken.remove(&id);
     }
 
-    /// The transaction may have rolled the answer back to a savepoint, so the next read decides.
-    pub(super) fn answered_in_transaction(&mut self, id: MailId) {
-        self.has_answered = true;
-        self.committed.push(id);
-    }
-
     fn end_pass(&mut self, end: PassEnd) -> Option<Duration> {
         let has_answered = std::mem::take(&mut self.has_answered);
+        let has_left_some = self.may_have_untaken() || !self.taken.is_empty();
+        // A pass that answers nothing gets no further tick, or it would be run without end.
         let goes_on = match end {
-            // A pass that answers nothing gets no further tick, or it would be run without end.
             PassEnd::Succeeded => has_answered && self.may_have_untaken(),
-            PassEnd::Failed => false,
-            PassEnd::Interrupted => self.may_have_untaken() || !self.taken.is_empty(),
+            PassEnd::Failed => has_answered && has_left_some,
+            PassEnd::Interrupted => has_left_some,
         };
         // Every pass may fail on the same ask, so the mail behind it gets a tick when that expires.
-        let in_the_way = self
-            .last_ask
-            .take()
-            .filter(|(id, _)| self.taken.contains(id) && self.may_have_untaken());
+        let has_other_mail = self.may_have_untaken() || self.taken.len() > 1;
+        let in_the_way = self.taken.values().flatten().min().copied().filter(|_| has_other_mail);
         self.forget_page();
-        self.may_have_unread |= !std::mem::take(&mut self.taken).is_empty();
-        self.committed.clear();
+        std::mem::take(&mut self.taken).into_keys().for_each(|id| self.add_unread(id.into()));
         self.passes += 1;
         match self.failure.take() {
             None if goes_on || self.needs_tick => Some(Duration::ZERO),
             None if !self.is_reading || end == PassEnd::Failed => {
-                in_the_way.map(|(_, deadline)| deadline - Instant::now())
+                in_the_way.map(|deadline| deadline - Instant::now())
             }
             _ => Some(REREAD_WAIT),
         }

@@ -14,6 +14,7 @@ mod batch;
 mod delivery;
 mod mailbox;
 mod receive;
+mod turns;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -24,14 +25,13 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
 use self::asks::{AskRequest, Asker};
-use self::delivery::AnswerRequest;
+use self::delivery::{AnswerRequest, ReadRequest};
 pub use self::mailbox::{Mailbox, PassEnd};
-pub use self::receive::{Taken, receive, try_receive};
+pub use self::receive::{Taken, receive, try_receive, try_receive_many};
 use crate::messages::to_json;
 use crate::observe::metrics::{AskMetrics, MailMetrics};
 use crate::observe::row_log::RowLog;
 use crate::store::{AskerId, MailStore};
-use crate::worker::WorkerContext;
 use crate::{Error, RetryPolicy};
 
 /// Writes a reply as JSON that Postgres can store.
@@ -44,7 +44,7 @@ pub fn reply_json(reply: &(impl Serialize + ?Sized)) -> Result<Arc<str>, Error> 
 pub struct MailClient(Arc<Channels>);
 
 struct Channels {
-    reads: mpsc::UnboundedSender<WorkerContext>,
+    reads: mpsc::UnboundedSender<ReadRequest>,
     answers: mpsc::UnboundedSender<AnswerRequest>,
     asks: mpsc::UnboundedSender<AskRequest>,
     asker: AskerId,

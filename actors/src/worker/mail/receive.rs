@@ -1,12 +1,15 @@
 //! What a pass does with its mailbox: taking mail, and answering it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::delivery::AnswerRequest;
+use super::delivery::{AnswerRequest, ReadRequest};
 use super::mailbox::Next;
 use crate::error::failure::clean;
 use crate::model::StopReason;
@@ -23,7 +26,7 @@ pub async fn receive<T: DeserializeOwned>(context: &WorkerContext) -> Result<(Ta
     let mailbox = &context.claim().mailbox;
     loop {
         let changed = mailbox.changed().notified();
-        match try_receive(context).await {
+        match take_readable(context, 1).await.map(|mut one| one.pop()) {
             Ok(Some(mail)) => return Ok(mail),
             Ok(None) => {
                 tokio::select! {
@@ -41,41 +44,71 @@ pub async fn receive<T: DeserializeOwned>(context: &WorkerContext) -> Result<(Ta
     }
 }
 
-/// Takes the next mail, if there is any and the pass has not been told to stop. Mail that is not a
-/// `T` is refused, and passed over. Dropping the future loses no other.
+/// As [`try_receive_many`], for one mail.
 pub async fn try_receive<T: DeserializeOwned>(
     context: &WorkerContext,
 ) -> Result<Option<(Taken, T)>, Error> {
-    while let Some(Incoming { id, body, time_left, .. }) = take(context).await? {
-        let mail = Taken { context: context.clone(), id, is_ask: time_left.is_some() };
-        let why = match json::from_bytes(&body) {
-            Ok(body) => return Ok(Some((mail, body))),
-            Err(error) => format!("the worker cannot read the body: {error}"),
-        };
-        // The task that stores this deals with a failure, as this future may be dropped.
-        let _ = mail.send(refusal(&why), true).await;
-    }
-    Ok(None)
+    Ok(try_receive_many(context, 1).await?.pop())
 }
 
-async fn take(context: &WorkerContext) -> Result<Option<Incoming>, Error> {
+/// Takes up to `most` of the next mail, unless the pass has been told to stop or is running out of
+/// time. Mail that is not a `T` is refused, and passed over. Dropping the future loses no other.
+pub async fn try_receive_many<T: DeserializeOwned>(
+    context: &WorkerContext,
+    most: usize,
+) -> Result<Vec<(Taken, T)>, Error> {
+    let mailbox = &context.claim().mailbox;
+    if most == 0 || mailbox.is_unused() || mailbox.state().has_had_its_turn() {
+        return Ok(Vec::new());
+    }
+    take_readable(context, most).await
+}
+
+async fn take_readable<T: DeserializeOwned>(
+    context: &WorkerContext,
+    most: usize,
+) -> Result<Vec<(Taken, T)>, Error> {
+    loop {
+        let (mut readable, mut ages, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+        for Incoming { id, body, age, time_left } in take(context, most).await? {
+            let (is_ask, bytes) = (time_left.is_some(), body.len());
+            let mail =
+                Taken { context: context.clone(), id, is_ask, bytes, answered: Arc::default() };
+            ages.push(age);
+            match json::from_bytes(&body) {
+                Ok(body) => readable.push((mail, body)),
+                Err(error) => {
+                    let why = refusal(&format!("the worker cannot read the body: {error}"));
+                    refusals.push(mail.send(why, true));
+                }
+            }
+        }
+        if refusals.is_empty() {
+            metrics(context).inspect(|all| ages.into_iter().for_each(|age| all.wait.record(age)));
+            return Ok(readable);
+        }
+        // This future may be dropped while it waits. So it keeps no mail, and the task that stores
+        // the refusals deals with a failure.
+        readable
+            .into_iter()
+            .for_each(|(mail, _)| context.claim().mailbox.state().give_back(mail.id));
+        join_all(refusals).await;
+    }
+}
+
+async fn take(context: &WorkerContext, most: usize) -> Result<Vec<Incoming>, Error> {
     let (held, mut has_waited) = (context.claim(), false);
     let mailbox = &held.mailbox;
-    if mailbox.is_unused() {
-        return Ok(None);
-    }
     while context.stop_reason().is_none() && !held.is_given_up() {
         let changed = mailbox.changed().notified();
-        let next = mailbox.state().next(has_waited, Instant::now());
+        let next = mailbox.state().next(held.token, most, has_waited);
         match next {
-            Next::Mail(mail, waited) => {
-                metrics(context).inspect(|metrics| metrics.wait.record(waited));
-                return Ok(Some(mail));
-            }
+            Next::Mail(batch) => return Ok(batch),
             Next::Empty => break,
             Next::Failed(error) => return Err(notice_lost_claim(context, error)),
-            Next::Read => {
-                mailbox.client.0.reads.send(context.clone()).map_err(|_| Error::Stopped)?
+            Next::Read(reading) => {
+                let request = ReadRequest { context: context.clone(), reading };
+                mailbox.client.0.reads.send(request).map_err(|_| Error::Stopped)?
             }
             Next::Wait => {}
         }
@@ -87,7 +120,7 @@ async fn take(context: &WorkerContext) -> Result<Option<Incoming>, Error> {
             () = mailbox.client.0.reads.closed() => return Err(Error::Stopped),
         }
     }
-    Ok(None)
+    Ok(Vec::new())
 }
 
 fn refusal(why: &str) -> Answer {
@@ -114,52 +147,74 @@ pub struct Taken {
     pub id: MailId,
     /// Whether its sender waits for an answer.
     pub is_ask: bool,
+    /// The length of its body.
+    pub(super) bytes: usize,
+    answered: Arc<AtomicBool>,
 }
 
 impl Taken {
-    /// Stores an answer in a transaction of the library's own.
+    /// Stores an answer in a transaction of the library's own. After an error that is
+    /// [retryable](Error::is_retryable) it may have been stored, and after any other it was not.
     pub async fn answer(&self, answer: Answer) -> Result<(), Error> {
         let answer = match answer {
             Answer::Refusal(why) => refusal(&why),
             reply => reply,
         };
         let (gives_up_at, mut failures) = (Instant::now() + ANSWER_PATIENCE, 0_u32);
-        let mut may_be_stored = false;
+        // The error of an earlier try that may have taken effect.
+        let mut doubt = None;
         loop {
             let error = match self.send(answer.clone(), false).await {
                 Ok(Answered::Stored) => return Ok(()),
-                Ok(Answered::Gone) if may_be_stored => return Ok(()),
-                Ok(Answered::Gone) => return Err(Error::AlreadyAnswered),
-                Ok(Answered::ClaimLost) => {
-                    return Err(notice_lost_claim(&self.context, Error::ClaimLost));
+                Ok(Answered::Gone) if doubt.is_some() => return Ok(()),
+                Ok(Answered::Gone) => Error::AlreadyAnswered,
+                Ok(Answered::ClaimLost) => notice_lost_claim(&self.context, Error::ClaimLost),
+                Ok(Answered::Locked) => {
+                    Error::Unavailable("another transaction has the mail locked".into())
                 }
-                Ok(Answered::Locked) => Error::AlreadyAnswered,
-                Err(error) if error.is_retryable() => {
-                    may_be_stored = true;
-                    error
-                }
-                Err(error) => return Err(error),
+                Err(error) if error.is_retryable() => doubt.insert(error).clone(),
+                Err(error) => error,
             };
             failures += 1;
             let wait = self.context.claim().mailbox.client.0.retry.delay(failures);
-            if Instant::now() + wait > gives_up_at {
-                return Err(error);
+            if !error.is_retryable() || Instant::now() + wait > gives_up_at {
+                return Err(doubt.unwrap_or(error));
             }
             sleep(wait).await;
         }
     }
 
-    async fn send(&self, answer: Answer, is_unreadable: bool) -> Result<Answered, Error> {
+    /// Queues the answer at once. The future gives its outcome.
+    fn send(
+        &self,
+        answer: Answer,
+        is_unreadable: bool,
+    ) -> impl Future<Output = Result<Answered, Error>> + use<> {
         let (outcome, stored) = oneshot::channel();
         let request = AnswerRequest { mail: self.clone(), answer, is_unreadable, outcome };
-        let _ = self.context.claim().mailbox.client.0.answers.send(request);
-        stored.await.unwrap_or(Err(Error::Stopped))
+        let queued = self.context.claim().mailbox.client.0.answers.send(request);
+        let queued = queued.map_err(|_| Error::Stopped);
+        async move {
+            queued?;
+            let cut_off = "the fleet stopped while the answer was on its way";
+            stored.await.unwrap_or_else(|_| Err(Error::Unavailable(cut_off.into())))
+        }
     }
 
-    /// Notes that a fenced transaction which answered it has committed.
+    /// Notes that a fenced transaction has committed its answer, so that it has left the mailbox for certain.
     pub fn note_fenced_answer(&self) {
-        self.context.claim().mailbox.state().answered_in_transaction(self.id);
+        self.note_gone();
         self.metrics().inspect(|metrics| metrics.answered.increment(1));
+    }
+
+    pub(super) fn note_gone(&self) {
+        self.answered.store(true, Relaxed);
+        self.context.claim().mailbox.state().answered(self.id);
+    }
+
+    /// Whether this holder knows that it has left the mailbox.
+    pub fn is_answered(&self) -> bool {
+        self.answered.load(Relaxed)
     }
 
     pub(super) fn metrics(&self) -> Option<&MailMetrics> {

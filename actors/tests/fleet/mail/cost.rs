@@ -21,6 +21,19 @@ fn an_empty_mailbox_costs_no_call() {
 }
 
 #[test]
+fn a_drain_takes_one_tick_and_one_read_for_each_batch() {
+    world(async |w| {
+        let batches = take_batches(w, 100);
+        let a = hourly(w, Options::default()).await;
+        tell(w, 0..300);
+        sleep(secs(10)).await;
+        assert_eq!((ticks(w), batches.lock().unwrap().concat()), (2, Vec::from_iter(0..300)));
+        sleep(HOUR).await;
+        assert_eq!((ticks(w), a.link.times(Call::ReadMail).len()), (3, 3));
+    });
+}
+
+#[test]
 fn mail_and_wakes_disturb_only_the_holder() {
     world(async |w| {
         answer_all(w);

@@ -52,16 +52,59 @@ fn unanswered_mail_comes_first_in_the_next_pass_and_brings_no_tick() {
 }
 
 #[test]
-fn mail_that_was_taken_before_its_news_came_brings_no_tick() {
+fn news_of_mail_that_the_pass_has_taken_brings_no_tick() {
     world(async |w| {
-        let seen = take(w, usize::MAX, |_| false);
-        let a = hourly(w, Options::listening(false)).await;
-        a.link.once(Call::ReadMail, Fate::Answered(millis(300), millis(1)));
+        let seen = Seen::default();
+        let own = seen.clone();
+        w.app.on_tick(move |context, _| {
+            let seen = own.clone();
+            async move {
+                while let Some((mail, body)) = try_receive(&context).await? {
+                    seen.add(body);
+                    assert!(!context.claim().mailbox.announce(mail.id.into()));
+                }
+                Ok(())
+            }
+        });
+        let _a = hourly(w, Options::default()).await;
         tell(w, [1]);
-        until("the tick", secs(2), || ticks(w) == 2).await;
-        tell(w, [2]);
         sleep(secs(100)).await;
-        assert_eq!((ticks(w), seen.get()), (2, vec![1, 2]));
+        assert_eq!((ticks(w), seen.get()), (2, vec![1]));
+    });
+}
+
+#[test]
+fn mail_does_not_overtake_a_late_commit_whose_news_has_not_come() {
+    for is_there_at_the_claim in [false, true] {
+        world(async |w| {
+            let seen = serve(w, millis(5));
+            w.apply(row("x").poll_rate(HOUR));
+            let late = w.db.begin_tell(Tell::new(KIND, "x", 100)).unwrap();
+            tell(w, (0..100).filter(|_| is_there_at_the_claim));
+            let a = w.start_with("a", long_running()).await;
+            until("the pass", secs(2), || ticks(w) == 1).await;
+            tell(w, (0..100).filter(|_| !is_there_at_the_claim));
+            until("the first mail", secs(2), || !seen.get().is_empty()).await;
+            a.link.always(Call::Reconcile, Fate::Answered(secs(1), millis(1)));
+            late.commit();
+            tell(w, [101]);
+            sleep(secs(5)).await;
+            assert_eq!(seen.get(), Vec::from_iter(0..=101));
+        });
+    }
+}
+
+#[test]
+fn a_batch_is_full_and_in_order_though_some_mail_cannot_be_read() {
+    world(async |w| {
+        let batches = take_batches(w, 4);
+        let _a = hourly(w, Options::default()).await;
+        tell(w, [1]);
+        w.apply(Tell::new(KIND, "x", "no number"));
+        tell(w, 2..=6);
+        sleep(secs(1)).await;
+        assert_eq!(*batches.lock().unwrap(), [vec![1, 2, 3, 4], vec![5, 6]]);
+        assert_eq!((ticks(w), w.db.set_aside_mail(w.claim("x").row).len()), (2, 1));
     });
 }
 

@@ -3,13 +3,14 @@
 mod asks;
 mod cost;
 mod delivery;
+mod load;
 
 use std::sync::{Arc, Mutex};
 
 use pgfleet_actors::Kind;
 use pgfleet_actors::messages::Tell;
 use pgfleet_actors::store::Answer;
-use pgfleet_actors::worker::mail::{Taken, receive, try_receive};
+use pgfleet_actors::worker::mail::{Taken, receive, try_receive, try_receive_many};
 
 use crate::support::*;
 
@@ -72,6 +73,30 @@ fn serve(w: &World, takes: std::time::Duration) -> Seen {
         }
     });
     seen
+}
+
+/// Each pass drains its mailbox in batches of `most`, which it answers in fenced transactions.
+fn take_batches(w: &World, most: usize) -> Arc<Mutex<Vec<Vec<u32>>>> {
+    let batches = Arc::<Mutex<Vec<_>>>::default();
+    let (own, db) = (batches.clone(), w.db.clone());
+    w.app.on_tick(move |context, _| {
+        let (batches, db) = (own.clone(), db.clone());
+        async move {
+            loop {
+                let batch = try_receive_many::<u32>(&context, most).await?;
+                if batch.is_empty() {
+                    return Ok(());
+                }
+                batches.lock().unwrap().push(batch.iter().map(|(_, body)| *body).collect());
+                for (mail, _) in batch {
+                    let fence = db.fence(context.claim().token).unwrap();
+                    fence.commit_answer(mail.id, &Answer::Reply("null".into()));
+                    mail.note_fenced_answer();
+                }
+            }
+        }
+    });
+    batches
 }
 
 fn long_running() -> Options {

@@ -1,7 +1,7 @@
 //! Mail in the simulation: what is sent, what the passes do with it, and the rules that are checked
 //! each time that a pass takes some.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use pgfleet_actors::Error;
@@ -10,7 +10,7 @@ use pgfleet_actors::model::{MANAGER_KIND, Row, RowId, StopReason};
 use pgfleet_actors::sim::Database;
 use pgfleet_actors::store::{Answer, Answered, MailId};
 use pgfleet_actors::worker::WorkerContext;
-use pgfleet_actors::worker::mail::{Taken, receive, try_receive};
+use pgfleet_actors::worker::mail::{Taken, receive, try_receive_many};
 use tokio::time::Instant;
 
 use super::calm::ensure;
@@ -118,18 +118,21 @@ impl Mail {
 
     /// A pass's dealings with its mail. A long-running one goes on until it is told to stop.
     pub async fn serve(&self, context: &WorkerContext) -> Outcome {
-        let mut taken = BTreeSet::new();
+        let (mut taken, mut batch) = (BTreeSet::new(), VecDeque::new());
         loop {
-            let next = match &*context.claim().kind {
-                ENDLESS => receive(context).await.map(Some),
-                _ => try_receive(context).await,
-            };
-            let (mail, body) = match next {
-                Ok(Some(next)) => next,
-                Ok(None) | Err(Error::Cancelled(_)) => return Ok(()),
-                Err(error) => return Err(error.into()),
-            };
-            self.check(context, &mail, body, &mut taken);
+            if batch.is_empty() {
+                let most = self.state().dice.pick(&[1, 1, 3, 100]);
+                let next = match &*context.claim().kind {
+                    ENDLESS => receive(context).await.map(|one| vec![one]),
+                    _ => try_receive_many(context, most).await,
+                };
+                batch = match next {
+                    Err(Error::Cancelled(_)) => return Ok(()),
+                    next => next?.into(),
+                };
+                batch.iter().for_each(|(mail, body)| self.check(context, mail, *body, &mut taken));
+            }
+            let Some((mail, body)) = batch.pop_front() else { return Ok(()) };
             let (roll, time) = {
                 let state = &mut *self.state();
                 (
