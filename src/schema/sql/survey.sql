@@ -1,28 +1,45 @@
 -- Counts and searches of `worker_state`, for `status`, `check` and the lists of rows.
 --
--- Most rows have one slot and run. One plain join sets those aside, so that the view need only judge the rest.
+-- Most rows have one slot and run. A few plain scans set those aside, so that the view need only judge the rest.
 
 -- Whether a row is of a kind and within a scope, where NULL is any.
 CREATE OR REPLACE FUNCTION _is_chosen(kind text, scope text, of_kind text, within text) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN (of_kind IS NULL OR kind = of_kind COLLATE "C") AND (within IS NULL OR starts_with(scope || '/', within || '/'));
 
--- The kinds and the keys among which are all rows that may not be running, or may be stuck. They are NULL if there
--- are too many to look up.
-CREATE OR REPLACE FUNCTION _doubtful_rows(of_kind text, within text, OUT kinds text[], OUT keys text[])
+-- Up to `most` rows whose slot 0 was never claimed. The join needs only two indexes. As a function it is left to
+-- one process, while in a parallel join each would read all the slots.
+CREATE OR REPLACE FUNCTION _unclaimed_ids(of_kind text, within text, most integer) RETURNS SETOF bigint
+LANGUAGE plpgsql STABLE PARALLEL SAFE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN QUERY SELECT id FROM worker
+    WHERE _is_chosen(kind, scope, of_kind, within) AND NOT EXISTS (SELECT FROM slot WHERE worker_id = id AND slot = 0) LIMIT most;
+END $$;
+
+-- Up to `most` ids, among which are those of all rows that may not be running, or may be stuck. One may come twice.
+CREATE OR REPLACE FUNCTION _doubtful_ids(of_kind text, within text, most integer) RETURNS SETOF bigint
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_sort = on SET enable_nestloop = off AS $$
 DECLARE
     live CONSTANT bigint[] := ARRAY(SELECT id FROM lease l WHERE _is_live(l));
-    stuck CONSTANT bigint[] := ARRAY(SELECT worker_id FROM incident WHERE duration IS NULL);
 BEGIN
-    SELECT coalesce(array_agg(DISTINCT kind), '{}'), coalesce(array_agg(key), '{}') INTO kinds, keys
-    FROM (SELECT w.kind, w.key FROM worker w
-          WHERE _is_chosen(w.kind, w.scope, of_kind, within) AND NOT EXISTS (
-              SELECT FROM slot s
-              WHERE s.worker_id = w.id AND s.slot = 0 AND s.lease_id = ANY (live) AND s.failures = 0
-                AND w.target = 1 AND NOT w.suspended AND (w.id = ANY (stuck)) IS FALSE)
-          LIMIT 10000) doubtful
-    HAVING count(*) < 10000;
+    RETURN QUERY
+    SELECT worker_id FROM slot WHERE slot = 0 AND (failures > 0 OR (lease_id = ANY (live)) IS NOT TRUE) AND _is_chosen(kind, '', of_kind, NULL)
+    UNION ALL SELECT id FROM worker WHERE (suspended OR target IS DISTINCT FROM 1) AND _is_chosen(kind, scope, of_kind, within)
+    UNION ALL SELECT * FROM _unclaimed_ids(of_kind, within, most)
+    UNION ALL SELECT worker_id FROM incident WHERE duration IS NULL
+    LIMIT most;
+END $$;
+
+-- The kinds and the keys of those rows. They are NULL if there are too many to look up.
+CREATE OR REPLACE FUNCTION _doubtful_rows(of_kind text, within text, OUT kinds text[], OUT keys text[])
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+DECLARE
+    most CONSTANT integer := 10000;
+    ids CONSTANT bigint[] := ARRAY(SELECT _doubtful_ids(of_kind, within, most));
+BEGIN
+    IF cardinality(ids) < most THEN
+        SELECT coalesce(array_agg(DISTINCT kind), '{}'), coalesce(array_agg(key), '{}') INTO kinds, keys FROM worker WHERE id = ANY (ids);
+    END IF;
 END $$;
 
 -- Only under RETURN QUERY can a function's statement run in parallel.
