@@ -1,6 +1,6 @@
 //! The statements that look at slots, claim them, offer them and free them.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -121,12 +121,19 @@ impl ClaimStore for PgStore {
         Ok(Offered { accepted, members: members(first(&afterwards)?)?.unwrap_or_default() })
     }
 
+    /// It sends one statement for each reason.
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
-        let (tokens, reasons): (Vec<_>, Vec<_>) =
-            claims.iter().map(|(token, reason)| (token.0, reason.to_string())).unzip();
-        let params = [(&tokens as _, Type::INT8_ARRAY), (&reasons as _, Type::TEXT_ARRAY)];
-        let rows = self.claims.query(&self.call("_release($1, $2)"), &params).await?;
-        Ok(first(&rows)?.field::<Vec<i64>>(0)?.into_iter().map(Token).collect())
+        let mut by_reason = HashMap::<StopReason, Vec<i64>>::new();
+        for &(token, reason) in claims {
+            by_reason.entry(reason).or_default().push(token.0);
+        }
+        let mut standing = Vec::new();
+        for (reason, tokens) in by_reason {
+            let params = [(&tokens as _, Type::INT8_ARRAY), (&reason.to_string() as _, Type::TEXT)];
+            let rows = self.claims.query(&self.call("_release($1, $2)"), &params).await?;
+            standing.extend(first(&rows)?.field::<Vec<i64>>(0)?.into_iter().map(Token));
+        }
+        Ok(standing)
     }
 }
 

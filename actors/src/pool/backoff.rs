@@ -16,6 +16,9 @@ use crate::store::OFFER_TIME;
 /// How many more rows are looked up than would fill a room, in case some have been taken.
 const SPARE_LOOK_UPS: usize = 100;
 
+/// How many runs of due rows an attempt picks from. Reaching a later one takes a walk over those before it.
+const RUNS_TO_PICK_FROM: usize = 64;
+
 /// A row's part of the backoff, which [`Rows`] keeps with the row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Wait {
@@ -290,12 +293,12 @@ impl Backoff {
 
     /// Takes due rows for one attempt. Each must come back as declined, left, hastened or forgotten.
     ///
-    /// Of more than `most` it takes a run at random, or all the replicas would race for the same one.
+    /// Of more than `most` it takes one of the first runs of that length at random, or all the replicas
+    /// would race for the same one. They cut their rows into the same runs, so few overlap in part.
     pub(super) fn take(&mut self, rows: &mut Rows, most: usize, moment: Moment<'_>) -> Vec<RowId> {
-        let from = (self.due.len() > most).then(|| rows.id_at((moment.draw)())).flatten();
-        let from = from.unwrap_or(RowId(i64::MIN));
-        let wrapping_round = self.due.range(from..).chain(self.due.range(..from));
-        let ids: Vec<_> = wrapping_round.take(most).copied().collect();
+        let runs = self.due.len().div_ceil(most).min(RUNS_TO_PICK_FROM);
+        let run = if runs > 1 { ((moment.draw)() * runs as f64) as usize } else { 0 };
+        let ids: Vec<_> = self.due.iter().skip(run * most).take(most).copied().collect();
         for &id in &ids {
             self.due.remove(&id);
             if let Some(wait) = rows.wait_mut(id) {
@@ -399,7 +402,7 @@ mod tests {
     fn the_draw_picks_a_run_of_the_due_rows_and_leaves_the_rest_due() {
         let mut bench = Bench::with_due(5);
         let runs = [0.5, 0.9, 0.9].map(|draw| bench.take(2, draw));
-        assert_eq!(runs, [vec![RowId(2), RowId(3)], vec![RowId(4), RowId(0)], vec![RowId(1)]]);
+        assert_eq!(runs, [vec![RowId(2), RowId(3)], vec![RowId(4)], vec![RowId(0), RowId(1)]]);
         assert!(!bench.backoff.has_due());
     }
 

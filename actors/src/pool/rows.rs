@@ -140,11 +140,6 @@ impl Rows {
         Some(&mut self.entries[place].1.as_mut()?.wait)
     }
 
-    /// The id that lies this fraction of the way through the rows.
-    pub(super) fn id_at(&self, fraction: f64) -> Option<RowId> {
-        self.entries.get((fraction * self.entries.len() as f64) as usize).map(|&(id, _)| id)
-    }
-
     /// Every row's id and wait, by ascending id.
     pub(super) fn iter(&self) -> impl Iterator<Item = (RowId, Wait)> {
         self.entries.iter().filter_map(|(id, row)| Some((*id, row.as_ref()?.wait)))

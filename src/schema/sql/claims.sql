@@ -7,19 +7,21 @@
 
 -- The planner cannot look into the next two functions. It expects many rows, and so joins them by
 -- hashing, whatever the tables' statistics say.
-CREATE OR REPLACE FUNCTION _slots_in(firsts bigint[], lasts bigint[]) RETURNS SETOF slot
-LANGUAGE plpgsql STABLE ROWS 5000 SET search_path FROM CURRENT AS $$
-BEGIN
-    RETURN QUERY SELECT s.* FROM unnest(firsts, lasts) AS span (first, last) JOIN slot s ON s.worker_id BETWEEN first AND last;
-END $$;
-
-CREATE OR REPLACE FUNCTION _rows_in(firsts bigint[], lasts bigint[]) RETURNS TABLE (
-    id bigint, kind text, key text, scope text, requires jsonb, weight integer, target integer,
-    suspended boolean, poll_rate interval, config jsonb
+CREATE OR REPLACE FUNCTION _slots_in(firsts bigint[], lasts bigint[]) RETURNS TABLE (
+    ctid tid, worker_id bigint, slot bigint, lease_id bigint, token bigint, claimed_at timestamptz, recipient bigint
 ) LANGUAGE plpgsql STABLE ROWS 5000 SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN QUERY
-    SELECT w.id, w.kind, w.key, w.scope, w.requires, w.weight, w.target, w.suspended, w.poll_rate, w.config
+    SELECT s.ctid, s.worker_id, s.slot, s.lease_id, s.token, s.claimed_at, CASE WHEN s.offer_ends > now() THEN s.offered_to END
+    FROM unnest(firsts, lasts) AS span (first, last) JOIN slot s ON s.worker_id BETWEEN first AND last;
+END $$;
+
+CREATE OR REPLACE FUNCTION _rows_in(firsts bigint[], lasts bigint[]) RETURNS TABLE (
+    id bigint, kind text, key text, scope text, requires jsonb, weight integer, target integer, suspended boolean
+) LANGUAGE plpgsql STABLE ROWS 5000 SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN QUERY
+    SELECT w.id, w.kind, w.key, w.scope, w.requires, w.weight, w.target, w.suspended
     FROM unnest(firsts, lasts) AS span (first, last) JOIN worker w ON w.id BETWEEN first AND last;
 END $$;
 
@@ -103,13 +105,14 @@ BEGIN
     -- Only `set_checkpoint` keeps a free slot locked, and it takes this lock first.
     none_is_locked := pg_try_advisory_xact_lock('slot'::regclass::oid::integer, 1);
 
-    WITH known AS (
-        SELECT worker_id, array_agg(slot) AS stored, count(lease_id) AS holders, bool_or(lease_id = holder) AS is_own,
-               array_agg(slot) FILTER (WHERE lease_id IS NOT NULL OR offer_ends > now()) AS taken,
-               min(slot) FILTER (WHERE lease_id IS NULL AND offer_ends > now() AND offered_to = holder) AS offered
-        FROM _slots_in(firsts, lasts) GROUP BY worker_id
-    ), looked_at AS MATERIALIZED (
-        SELECT w.id, w.kind, w.weight, asked.pick, asked.place, k.stored, coalesce(k.holders, 0) AS holders,
+    WITH stored AS MATERIALIZED (
+        SELECT ctid, worker_id, slot, lease_id, recipient FROM _slots_in(firsts, lasts)
+    ), known AS (
+        SELECT worker_id, array_agg(slot) AS taken, count(lease_id) AS holders, bool_or(lease_id = holder) AS is_own,
+               min(slot) FILTER (WHERE lease_id IS NULL AND recipient = holder) AS offered
+        FROM stored WHERE coalesce(lease_id, recipient) IS NOT NULL GROUP BY worker_id
+    ), looked_at AS (
+        SELECT w.id, w.kind, w.weight, asked.pick, asked.place, coalesce(k.holders, 0) AS holders,
                CASE WHEN w.suspended OR k.is_own OR coalesce(k.holders, 0) >= w.target THEN NULL
                     WHEN NOT _is_eligible(own.kinds, own.scope, own.labels, w.kind, w.scope, w.requires) THEN NULL
                     WHEN w.id IN (SELECT unnest(blocked)) THEN NULL
@@ -121,11 +124,13 @@ BEGIN
         FROM unnest(ids, picks) WITH ORDINALITY AS asked (id, pick, place)
         JOIN _rows_in(firsts, lasts) w USING (id)
         LEFT JOIN known k ON k.worker_id = w.id
+        -- Each row's slot is worked out once.
+        OFFSET 0
     ), ranked AS (
         SELECT *, row_number() OVER (PARTITION BY pick ORDER BY holders, place) AS rank FROM looked_at WHERE slot IS NOT NULL
     ), picked AS MATERIALIZED (
-        SELECT id, slot, kind, weight, pick, rank, (slot = ANY (stored)) IS TRUE AS is_stored, first_token - 1 + place AS token
-        FROM ranked WHERE rank <= counts[pick]
+        SELECT id, r.slot, kind, weight, pick, rank, s.ctid AS stored_at, first_token - 1 + place AS token
+        FROM ranked r LEFT JOIN stored s ON s.worker_id = r.id AND s.slot = r.slot WHERE rank <= counts[pick]
     ), won AS (
         SELECT * FROM picked WHERE NOT own.ceilings ? kind OR id IN (
             SELECT id FROM (SELECT id, kind, sum(weight) OVER (PARTITION BY kind ORDER BY pick, rank) AS so_far FROM picked) summed
@@ -133,7 +138,7 @@ BEGIN
                   - coalesce((SELECT l.weight FROM lease_load l WHERE l.lease_id = holder AND l.kind = summed.kind), 0))
     ), inserted AS (
         INSERT INTO slot (worker_id, slot, kind, token, lease_id, weight)
-        SELECT id, slot, kind, token, holder, weight FROM won WHERE NOT is_stored
+        SELECT id, slot, kind, token, holder, weight FROM won WHERE stored_at IS NULL ORDER BY id
         RETURNING slot, kind, weight
     ), updated AS (
         UPDATE slot s
@@ -141,7 +146,7 @@ BEGIN
             move_reason = CASE WHEN s.offer_ends IS NULL THEN NULL
                                WHEN s.move_reason = 'failing' OR s.offered_to = holder THEN s.move_reason END
         FROM won
-        WHERE won.is_stored AND s.worker_id BETWEEN won.id AND won.id AND s.slot = won.slot AND s.lease_id IS NULL
+        WHERE won.stored_at IS NOT NULL AND s.ctid = won.stored_at AND s.lease_id IS NULL
           AND (none_is_locked OR EXISTS (SELECT FROM slot WHERE ctid = s.ctid FOR UPDATE SKIP LOCKED))
         RETURNING s.slot, s.kind, s.weight
     )
@@ -164,13 +169,15 @@ END $$;
 
 -- A lease's claims from `first_token` on, by ascending row, each with what its slot's earlier holders left.
 -- Those above `known` come with their row's details. It ends early once their configs fill `most_bytes`.
+-- The spans must be in order. Its settings have the slots and the rows of each span merged.
 CREATE OR REPLACE FUNCTION _read_claims(
     holder bigint, firsts bigint[], lasts bigint[], first_token bigint, known bigint, most_bytes bigint
 ) RETURNS TABLE (
     worker_id bigint, slot bigint, token bigint, weight integer, is_offered boolean, move_reason text,
     failures bigint, only_builds boolean, failed_on bigint[], since_run bigint, retry_in bigint,
     woken text, has_mail boolean, poll_rate bigint, config text, move_to bigint
-) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
+) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s'
+SET enable_nestloop = off SET enable_hashjoin = off AS $$
 DECLARE
     mark text := pg_current_snapshot() || '@' || _server_run();
     -- These tables are often empty, and then need no look-up for each claim.
@@ -191,9 +198,13 @@ BEGIN
                _micros(s.poll_rate), CASE WHEN s.token > known THEN _config_text(s.key, s.config) END,
                CASE WHEN any_moved THEN
                    (SELECT m.to_lease FROM move_request m WHERE m.token = s.token ORDER BY m.asked_at DESC LIMIT 1) END
-        FROM (SELECT s.*, w.key, w.poll_rate, w.config
-              FROM _slots_in(firsts, lasts) s LEFT JOIN _rows_in(firsts, lasts) w ON w.id = s.worker_id
-              WHERE s.lease_id = holder AND s.token >= first_token ORDER BY s.worker_id) s
+        FROM unnest(firsts, lasts) AS span (first, last),
+        LATERAL (SELECT s.*, w.key, w.poll_rate, w.config
+                 FROM slot s LEFT JOIN worker w ON w.id = s.worker_id AND w.id BETWEEN first AND last
+                 WHERE s.worker_id BETWEEN first AND last AND s.lease_id = holder
+                   -- The sum keeps the planner off the index of tokens.
+                   AND s.token + 0 >= first_token
+                 ORDER BY s.worker_id) s
     LOOP
         RETURN NEXT;
         most_bytes := most_bytes - coalesce(octet_length(config), 0);
@@ -210,13 +221,12 @@ BEGIN
 END $$;
 
 -- Frees claims, and returns the tokens of those that still stand: one that another transaction has locked
--- is skipped, so that it stalls no other. A holder gives `reasons`, and opens its offers. A sweep gives NULL.
-CREATE OR REPLACE FUNCTION _free(tokens bigint[], reasons text[]) RETURNS bigint[]
+-- is skipped, so that it stalls no other. A holder gives a `reason`, and opens its offers. A sweep gives NULL.
+CREATE OR REPLACE FUNCTION _free(tokens bigint[], reason text) RETURNS bigint[]
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
+    recipients bigint[] := ARRAY(SELECT _member_ids() WHERE reason IS NOT NULL);
     places tid[];
-    holders bigint[];
-    recipients bigint[] := ARRAY(SELECT _member_ids() WHERE reasons IS NOT NULL);
     freed_tokens bigint[];
     freed_rows bigint[];
     on_no_slot bigint[];
@@ -224,30 +234,19 @@ DECLARE
     gone record;
 BEGIN
     -- The update alone would not wait for a fence, nor fail a later one. This lock does both.
-    SELECT array_agg(s.ctid), array_agg(s.lease_id) INTO places, holders
-    FROM unnest(tokens) AS given
-    LEFT JOIN LATERAL (SELECT ctid, lease_id FROM slot WHERE token = given AND lease_id IS NOT NULL FOR UPDATE SKIP LOCKED) s ON true;
-
-    WITH leases AS MATERIALIZED (
-        SELECT id, name, end_reason FROM lease WHERE id = ANY (ARRAY(SELECT DISTINCT unnest(holders)))
-    ), freed AS (
-        UPDATE slot s
-        SET lease_id = NULL, freed_at = clock_timestamp(),
-            offer_ends = CASE WHEN s.offer_ends IS NOT NULL AND s.offered_to = ANY (recipients)
-                              THEN clock_timestamp() + interval '2 seconds' END,
-            failed_on = CASE WHEN reason = 'failing' AND s.failures > 0 THEN s.failed_on || s.lease_id ELSE s.failed_on END
-        FROM unnest(places, holders, reasons) AS given (place, holder, reason)
-        WHERE s.ctid = given.place
-        RETURNING s.worker_id, s.slot, s.token, s.kind, s.weight, holder AS lease_id, s.claimed_at, s.freed_at, reason,
-                  (SELECT key FROM worker WHERE id = s.worker_id) AS key
+    WITH freed AS MATERIALIZED (
+        SELECT ctid, worker_id, slot, token, kind, weight, lease_id, claimed_at, (SELECT key FROM worker WHERE id = worker_id) AS key
+        FROM slot WHERE token = ANY (tokens) AND lease_id IS NOT NULL FOR UPDATE SKIP LOCKED
+    ), leases AS MATERIALIZED (
+        SELECT array_agg(id) AS ids, array_agg(name) AS names, array_agg(end_reason) AS end_reasons FROM lease
     ), logged AS (
-        INSERT INTO claim_log (at, claimed_at, token, slot, kind, key, replica, reason, event)
-        SELECT freed_at, claimed_at, token, slot, kind, coalesce(key, (SELECT key FROM worker_removal WHERE id = worker_id), ''),
-               l.name, CASE WHEN reason = 'claim lost' AND key IS NULL THEN 'removed' ELSE coalesce(reason, l.end_reason) END,
-               CASE WHEN reason IS NOT NULL OR l.end_reason = 'shutdown' THEN 'released' ELSE 'expired' END
-        FROM freed LEFT JOIN leases l ON l.id = freed.lease_id
+        INSERT INTO claim_log (claimed_at, token, slot, kind, key, replica, reason, event)
+        SELECT claimed_at, token, slot, kind, coalesce(key, (SELECT key FROM worker_removal WHERE id = worker_id), ''), names[holder],
+               CASE WHEN reason = 'claim lost' AND key IS NULL THEN 'removed' ELSE coalesce(reason, end_reasons[holder]) END,
+               CASE WHEN reason IS NOT NULL OR end_reasons[holder] = 'shutdown' THEN 'released' ELSE 'expired' END
+        FROM freed, leases, LATERAL (SELECT array_position(ids, lease_id) AS holder) of_claim
     )
-    SELECT array_agg(token), array_agg(token) FILTER (WHERE slot < 0),
+    SELECT array_agg(ctid), array_agg(token), array_agg(token) FILTER (WHERE slot < 0),
            -- A removed row may have been declared again. Readers count these ids, so each claim has one.
            array_agg(coalesce(CASE WHEN key IS NULL THEN
                (SELECT (SELECT w.id FROM worker w WHERE w.kind = r.kind AND w.key = r.key)
@@ -256,29 +255,40 @@ BEGIN
                 SELECT lease_id, kind, -sum(weight) AS weight, -count(*) FILTER (WHERE slot >= 0) AS slots,
                        -count(*) AS claims, count(*) AS changes, count(*) AS freed_claims
                 FROM freed GROUP BY lease_id, kind) by_kind)
-    INTO freed_tokens, on_no_slot, freed_rows, lost FROM freed;
+    INTO places, freed_tokens, on_no_slot, freed_rows, lost FROM freed;
 
     IF lost IS NOT NULL THEN
+        UPDATE slot
+        SET lease_id = NULL, freed_at = clock_timestamp(),
+            offer_ends = CASE WHEN offer_ends IS NOT NULL AND offered_to = ANY (recipients)
+                              THEN clock_timestamp() + interval '2 seconds' END,
+            failed_on = CASE WHEN reason = 'failing' AND failures > 0 THEN failed_on || lease_id ELSE failed_on END
+        WHERE ctid = ANY (places);
         PERFORM _commit_durably(), _add_to_loads(lost, 'freed', freed_rows);
         DELETE FROM move_request WHERE token = ANY (freed_tokens);
-        -- Nobody inherits the record of a claim on a row with no limit.
+    END IF;
+    -- Nobody inherits the record of a claim on a row with no limit.
+    IF on_no_slot IS NOT NULL THEN
         FOR gone IN DELETE FROM slot WHERE token = ANY (on_no_slot) RETURNING worker_id, slot LOOP
             DELETE FROM recent_success WHERE worker_id = gone.worker_id AND slot = gone.slot;
         END LOOP;
     END IF;
-    RETURN ARRAY(SELECT token FROM unnest(tokens, places) AS given (token, place)
-                 WHERE place IS NULL AND (_held_slot(token)).token IS NOT NULL);
+    IF cardinality(freed_tokens) = cardinality(tokens) THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT token FROM slot WHERE token = ANY (tokens) AND lease_id IS NOT NULL);
 END $$;
 
 -- Returns the claims that still stand. Their workers are dropped, so an app's transaction that has one
 -- locked through `fence` is an orphan; it is ended, and the next release goes through.
-CREATE OR REPLACE FUNCTION _release(tokens bigint[], reasons text[]) RETURNS bigint[]
+CREATE OR REPLACE FUNCTION _release(tokens bigint[], reason text) RETURNS bigint[]
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
-    standing bigint[] := _free(tokens, reasons);
+    standing bigint[] := _free(tokens, reason);
 BEGIN
-    PERFORM _terminate(ARRAY(SELECT (SELECT tag FROM lease WHERE id = s.lease_id) || ':' || s.token || ':'
-                             FROM unnest(standing) AS given, _held_slot(given) s))
-    WHERE standing <> '{}';
+    IF standing <> '{}' THEN
+        PERFORM _terminate(ARRAY(SELECT (SELECT tag FROM lease WHERE id = s.lease_id) || ':' || s.token || ':'
+                                 FROM unnest(standing) AS given, _held_slot(given) s));
+    END IF;
     RETURN standing;
 END $$;

@@ -33,9 +33,11 @@ DECLARE
     any_found boolean := false;
 BEGIN
     PERFORM pg_stat_clear_snapshot();
+    -- This is the function behind pg_stat_activity, whose joins take milliseconds to plan.
     FOR backend IN
-        SELECT pid, usename FROM pg_stat_activity
-        WHERE application_name ^@ ANY (prefixes) AND datname = current_database() AND pid <> pg_backend_pid()
+        SELECT pid, usesysid FROM pg_stat_get_activity(NULL)
+        WHERE application_name ^@ ANY (prefixes) AND pid <> pg_backend_pid()
+          AND datid = (SELECT oid FROM pg_database WHERE datname = current_database())
     LOOP
         any_found := true;
         BEGIN
@@ -50,7 +52,7 @@ BEGIN
                 RAISE WARNING USING ERRCODE = '01PF1', MESSAGE = format(
                     'process %s of role %I has a transaction open under a claim that has ended, and keeps its locks; '
                     'role %I may not end it, so end it by hand, and give the replicas one login or grant them pg_signal_backend',
-                    backend.pid, coalesce(backend.usename, '?'), session_user);
+                    backend.pid, coalesce(pg_get_userbyid(backend.usesysid), '?'), session_user);
             END;
         END;
     END LOOP;
@@ -161,11 +163,13 @@ BEGIN
     PERFORM FROM lease_load WHERE lease_id = ANY (ending) ORDER BY lease_id, kind FOR UPDATE;
     -- This scans the table. Leases end seldom, and an index would slow every claim and release down.
     tokens := ARRAY(SELECT token FROM slot WHERE lease_id = ANY (ending) LIMIT batch);
-    locked := _free(tokens, NULL);
-    IF cardinality(tokens) = batch THEN
-        RETURN true;
+    IF tokens <> '{}' THEN
+        locked := _free(tokens, NULL);
+        IF cardinality(tokens) = batch THEN
+            RETURN true;
+        END IF;
+        ending := ARRAY(SELECT unnest(ending) EXCEPT SELECT (_held_slot(token)).lease_id FROM unnest(locked) AS token);
     END IF;
-    ending := ARRAY(SELECT unnest(ending) EXCEPT SELECT (_held_slot(token)).lease_id FROM unnest(locked) AS token);
     DELETE FROM lease WHERE id = ANY (ending);
     DELETE FROM lease_load WHERE lease_id = ANY (ending);
     DELETE FROM drain_request WHERE lease_id = ANY (ending);

@@ -13,6 +13,8 @@ $$;
 -- The first nine arrays have an entry for each report. One with no `failure_count` leaves the track record
 -- alone, and a NULL `error` or `since_run` keeps the stored one. The next seven have an entry for each success,
 -- with its report's place and its own place in that report. It hardly waits for a lock, since a release waits for it.
+--
+-- It unnests in select lists, as in FROM each array would first be copied.
 CREATE OR REPLACE FUNCTION _report(
     tokens bigint[], sequences bigint[], failure_counts bigint[], builds_only boolean[], errors text[],
     since_runs bigint[], retry_ins bigint[], next_tick_ins bigint[], wake_marks text[],
@@ -37,8 +39,9 @@ BEGIN
             last_error_at = CASE WHEN r.error IS NULL THEN s.last_error_at ELSE now() END,
             last_run_at = coalesce(_after_start(-r.since_run), s.last_run_at),
             retry_at = _after_start(r.retry_in), next_tick_at = coalesce(_after_start(r.next_tick_in), 'infinity')
-        FROM unnest(tokens, sequences, failure_counts, builds_only, errors, since_runs, retry_ins, next_tick_ins)
-            WITH ORDINALITY AS r (token, sequence, failures, only_builds, error, since_run, retry_in, next_tick_in, place)
+        FROM (SELECT unnest(tokens), unnest(sequences), unnest(failure_counts), unnest(builds_only), unnest(errors),
+                     unnest(since_runs), unnest(retry_ins), unnest(next_tick_ins), generate_subscripts(tokens, 1))
+            AS r (token, sequence, failures, only_builds, error, since_run, retry_in, next_tick_in, place)
         -- With BETWEEN, the only plan is to look each token up.
         WHERE s.token BETWEEN r.token AND r.token AND s.lease_id IS NOT NULL AND r.failures IS NOT NULL AND r.sequence > s.report
         RETURNING r.place, s.worker_id, s.slot, s.lease_id
@@ -46,7 +49,7 @@ BEGIN
         TABLE recorded
         UNION ALL
         SELECT r.place, s.worker_id, s.slot, s.lease_id FROM unnest(tokens) WITH ORDINALITY AS r (token, place), _held_slot(r.token) s
-        WHERE r.place NOT IN (SELECT place FROM recorded)
+        WHERE (SELECT count(*) FROM recorded) < cardinality(tokens) AND r.place NOT IN (SELECT place FROM recorded)
         ORDER BY place
     )
     -- One batch is from one replica, whose leases all have its name.
@@ -58,7 +61,8 @@ BEGIN
         SELECT row_ids[report], slots[report], tokens[report], number, ARRAY[_after_start(-age)], ARRAY[duration], ARRAY[replica_name],
                CASE WHEN missed IS NOT NULL THEN ARRAY[timestamptz 'epoch' + firing_time * interval '1 microsecond'] END,
                CASE WHEN missed IS NOT NULL THEN ARRAY[missed] END
-        FROM unnest(of_reports, turns, numbers, ages, durations, fired_for, missed_counts)
+        FROM (SELECT unnest(of_reports), unnest(turns), unnest(numbers), unnest(ages), unnest(durations),
+                     unnest(fired_for), unnest(missed_counts))
             AS r (report, turn, number, age, duration, firing_time, missed)
         WHERE turn = this_turn AND row_ids[report] IS NOT NULL
         ON CONFLICT (worker_id, slot) DO UPDATE
@@ -77,7 +81,7 @@ BEGIN
         LATERAL (SELECT k.ctid FROM wake_request k
                  WHERE k.worker_id = r.id AND k.xid < pg_snapshot_xmax(seen) AND pg_visible_in_snapshot(k.xid, seen)
                  LIMIT ceil(50000.0 / cardinality(tokens)) FOR UPDATE SKIP LOCKED) answered
-        WHERE r.mark IS NOT NULL));
+        WHERE r.mark IS NOT NULL AND array_remove(wake_marks, NULL) <> '{}'));
 END $$;
 
 -- Stores failures, recoveries and overlong jobs. A row keeps its last 50.

@@ -224,7 +224,7 @@ async fn a_checkpoint_that_an_open_transaction_has_set_holds_up_only_its_own_row
     let held_once = format!(
         "INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'x'), ('job', 'y');
          SELECT pgfleet._join('a', '', '{{job}}', '{{}}', 300000000, NULL, '', '{{}}', 1, '{{}}', 3); {claim};
-         SELECT pgfleet._release(array_agg(token), array_agg('drain'::text)) FROM pgfleet.instance"
+         SELECT pgfleet._release(array_agg(token), 'drain') FROM pgfleet.instance"
     );
     sql.batch_execute(&held_once).await.unwrap();
     let set = "BEGIN; UPDATE pgfleet.worker SET suspended = true WHERE key = 'x';

@@ -18,7 +18,7 @@ async fn begin(app: &Client, level: &str, token: i64) {
 }
 
 fn release(token: i64) -> String {
-    format!("SELECT cardinality(pgfleet._free('{{{token}}}', '{{drain}}')) = 0")
+    format!("SELECT cardinality(pgfleet._free('{{{token}}}', 'drain')) = 0")
 }
 
 #[tokio::test]
