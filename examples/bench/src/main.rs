@@ -6,6 +6,7 @@ mod comparison;
 mod mailbox;
 mod meter;
 mod os;
+mod peers;
 mod process;
 #[allow(dead_code)]
 #[path = "../../../tests/it/support/proxy.rs"]
@@ -17,7 +18,7 @@ mod server;
 mod size;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -33,7 +34,7 @@ use crate::size::Size;
 struct Arguments {
     /// The cases to run [default: all but churn]
     cases: Vec<Case>,
-    /// Runs tiny cases, and only checks that they work [default cases: all but handoff, placement and takeover]
+    /// Runs tiny cases, and only checks that they work [default cases: all but handoff, placement, takeover and the peers]
     #[arg(long, conflicts_with = "short")]
     quick: bool,
     /// Runs the cases at full size, but without the longest waits and the figures that need them
@@ -54,6 +55,9 @@ struct Arguments {
     /// The pg_lease replica to compare with, which scripts/bench builds
     #[arg(long, hide = true)]
     peer: Option<PathBuf>,
+    /// The folder in which scripts/bench has installed examples/bench/node
+    #[arg(long, hide = true)]
+    node: Option<PathBuf>,
     #[command(subcommand)]
     child: Option<Child>,
 }
@@ -96,6 +100,13 @@ enum Case {
     Answers,
     /// Backlogs of mail, empty mailboxes, and what mail costs the other replicas (5 minutes)
     Mail,
+    /// Mail in batches, against pg-boss (needs Node 22 or micromamba)
+    #[cfg(feature = "try-receive-many")]
+    PgBoss,
+    /// 10,000 schedules, against graphile-worker (5 minutes; needs Node 22 or micromamba)
+    GraphileWorker,
+    /// Draining an outbox, against PgQ (needs Debian's Postgres)
+    Pgq,
     /// `status`, `check` and the dashboard at 100,000 and 1,000,000 rows (10 minutes, 4 GB)
     Seeing,
     /// The pages that each statement reads at 100,000 rows, whatever the statistics
@@ -112,11 +123,20 @@ impl Case {
             Self::Churn => quick,
             // They wait for leases to expire and for rebalances, however few rows they have.
             Self::Handoff | Self::Placement | Self::Takeover => !quick,
-            _ => true,
+            _ => !(quick && self.is_against_a_peer()),
         }
     }
 
-    async fn run(self, size: &Size, peer: Option<&Path>, report: &mut Report) -> Result<()> {
+    fn is_against_a_peer(self) -> bool {
+        match self {
+            #[cfg(feature = "try-receive-many")]
+            Self::PgBoss => true,
+            other => matches!(other, Self::GraphileWorker | Self::Pgq),
+        }
+    }
+
+    async fn run(self, size: &Size, arguments: &Arguments, report: &mut Report) -> Result<()> {
+        let (peer, node) = (arguments.peer.as_deref(), arguments.node.as_deref());
         match self {
             Self::Idle => cases::idle::run(size, peer, report).await,
             Self::Scale => cases::scale::run(size, report).await,
@@ -136,6 +156,10 @@ impl Case {
             Self::Asks => cases::mail::asks(size, report).await,
             Self::Answers => cases::mail::fenced_answers(size, report).await,
             Self::Mail => cases::mail::run(size, report).await,
+            #[cfg(feature = "try-receive-many")]
+            Self::PgBoss => peers::pg_boss::run(size, node, report).await,
+            Self::GraphileWorker => peers::graphile_worker::run(size, node, report).await,
+            Self::Pgq => peers::pgq::run(size, report).await,
             Self::Seeing => cases::seeing::run(size, report).await,
             Self::Plans => cases::plans::run(size, report).await,
             Self::Migration => cases::migration::run(size, report).await,
@@ -157,7 +181,7 @@ async fn main() -> Result<()> {
         return replica::run(name, serde_json::from_str(role)?).await;
     }
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
-    let Arguments { quick, short, is_other, out, peer, .. } = &arguments;
+    let Arguments { quick, short, is_other, out, .. } = &arguments;
     let mut cases = arguments.cases.clone();
     if cases.is_empty() {
         cases.extend(Case::value_variants().iter().filter(|case| case.runs_by_default(*quick)));
@@ -174,8 +198,9 @@ async fn main() -> Result<()> {
     let (other, is_judged) = (Other::new(&arguments), !quick && !is_other);
     for case in cases {
         let mut theirs = Vec::new();
-        // The other commit may have nothing to migrate.
-        if let Some(other) = other.as_ref().filter(|_| case != Case::Migration) {
+        // The other commit may have nothing to migrate, and a peer is a comparison already.
+        let runs_only_here = case == Case::Migration || case.is_against_a_peer();
+        if let Some(other) = other.as_ref().filter(|_| !runs_only_here) {
             let has_worked;
             (theirs, has_worked) = other.run(case).await?;
             failed.extend((!has_worked).then(|| format!("{case:?} on {}", other.commit)));
@@ -184,7 +209,7 @@ async fn main() -> Result<()> {
             eprintln!("==> {case:?}, at {} s", began.elapsed().as_secs());
         }
         let first = report.figures.len();
-        if let Err(error) = case.run(size, peer.as_deref(), &mut report).await {
+        if let Err(error) = case.run(size, &arguments, &mut report).await {
             eprintln!("{case:?} failed: {error:#}");
             failed.push(format!("{case:?}"));
         }

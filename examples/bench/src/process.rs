@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 use rustix::process::{Pid, Signal, kill_process};
+use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -65,7 +66,7 @@ impl Process {
         Ok(Self { pid: child.id().context("no process id")?, requests, answers, child })
     }
 
-    pub async fn ask(&mut self, request: Request) -> Result<Counts> {
+    pub async fn ask(&mut self, request: impl Serialize) -> Result<Counts> {
         let line = serde_json::to_string(&request)? + "\n";
         self.requests.write_all(line.as_bytes()).await.context("a replica has ended")?;
         let answer = timeout(PATIENCE, self.answers.recv()).await.context("a replica hangs")?;

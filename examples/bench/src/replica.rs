@@ -32,6 +32,9 @@ pub enum Role {
     Churn { retention: Duration },
     /// Passes that deal with their mail.
     Mail,
+    /// Passes that answer their mail in batches.
+    #[cfg(feature = "try-receive-many")]
+    MailBatches,
     /// Empty passes, on rows that balance does not move.
     Pinned,
     /// Cursors that count the rows that they are given.
@@ -128,7 +131,11 @@ async fn count_rows(batch: Batch<IgnoredAny>) -> Result<(), BoxError> {
 
 async fn note_firing(firing: Firing) -> Result<(), BoxError> {
     let tx = firing.transaction().await?;
-    tx.execute(&tx.prepare_cached(schedules::INSERT).await?, &[&firing.system_time()]).await?;
+    tx.execute(
+        &tx.prepare_cached(schedules::INSERT).await?,
+        &[&firing.key(), &firing.system_time()],
+    )
+    .await?;
     Ok(())
 }
 
@@ -146,6 +153,8 @@ async fn start(name: &str, role: Role, meter: &Meter) -> Result<Option<Fleet>> {
             builder.config(config.history_retention(retention)).worker(KIND, rows(Work::Churn))
         }
         Role::Mail => builder.worker(KIND, rows(Work::Mail)),
+        #[cfg(feature = "try-receive-many")]
+        Role::MailBatches => builder.worker_fn(KIND, crate::peers::pg_boss::pass),
         Role::Pinned => builder.worker(Kind::new(KIND).pinned(), rows(Work::Nothing)),
         Role::Cursors => builder.worker(KIND, cursor::worker(count_rows)),
         Role::Schedules => builder.worker(KIND, schedule::worker(note_firing)),

@@ -21,9 +21,11 @@ pub struct Size {
     pub peer_window: Duration,
     /// The window of the cases that measure speed.
     pub busy_window: Duration,
+    /// How many turns the kinds of writer take in such a window, so that all meet the same disk.
+    pub turns: u32,
     /// How often each statement runs on a table. Postgres caches a plan after five runs.
     pub plan_rounds: usize,
-    /// The rows that get mail, and the cursors. There are ten times as many schedules.
+    /// The rows that get mail, and the cursors.
     pub mailboxes: u64,
     /// The schedules' expression, and the time between its firings.
     pub schedule: (&'static str, Duration),
@@ -45,6 +47,7 @@ impl Size {
         idle_window: Duration::from_secs(100),
         peer_window: Duration::from_secs(30),
         busy_window: Duration::from_secs(5),
+        turns: 5,
         plan_rounds: 8,
         mailboxes: 1_000,
         schedule: ("* * * * *", Duration::from_secs(60)),
@@ -72,6 +75,7 @@ impl Size {
         idle_window: Duration::from_secs(2),
         peer_window: Duration::from_millis(400),
         busy_window: Duration::from_millis(150),
+        turns: 1,
         plan_rounds: 1,
         mailboxes: 5,
         schedule: ("* * * * * *", Duration::from_secs(1)),
@@ -82,6 +86,10 @@ impl Size {
 
     pub fn most_rows(&self) -> u64 {
         self.rows[2]
+    }
+
+    pub fn schedules(&self) -> u64 {
+        self.mailboxes * 10
     }
 
     /// The share of the ticks due in `elapsed` that were delivered, in percent.

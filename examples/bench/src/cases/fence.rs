@@ -25,9 +25,6 @@ const UPDATE: &str = "UPDATE progress SET value = $2 WHERE key = $1";
 const WRITERS: u64 = 8;
 const DISTANCE: Duration = Duration::from_millis(5);
 
-/// The kinds of writer take this many turns in a repetition, so that all meet the same disk.
-pub const TURNS: u32 = 5;
-
 pub trait Writer: Send + 'static {
     /// Commits one row.
     fn write(&mut self) -> impl Future<Output = Result<()>> + Send;
@@ -221,12 +218,12 @@ impl<'a> Stage<'a> {
     async fn rates(&mut self, size: &Size) -> Result<HashMap<Shape, Vec<f64>>> {
         let (turn, mut turns) = (size.busy_window / 15, HashMap::<_, Vec<_>>::new());
         // The first round opens the pools' connections, and is not counted.
-        for _ in 0..=size.repetitions * TURNS as usize {
+        for _ in 0..=size.repetitions * size.turns as usize {
             for shape in Shape::ALL {
                 turns.entry(shape).or_default().push(self.rate(shape, turn).await?);
             }
         }
-        let means = |turns: &[f64]| turns[1..].chunks(TURNS as usize).map(mean).collect();
+        let means = |turns: &[f64]| turns[1..].chunks(size.turns as usize).map(mean).collect();
         Ok(turns.iter().map(|(shape, turns)| (*shape, means(turns))).collect())
     }
 

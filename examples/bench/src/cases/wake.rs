@@ -8,7 +8,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, Statement};
 
-use super::fence::{INSERT, TABLE, TURNS, Writer, rate};
+use super::fence::{INSERT, TABLE, Writer, rate};
 use crate::report::{Figure, Report, Unit, ratios};
 use crate::server::{Server, connect};
 use crate::size::Size;
@@ -71,14 +71,14 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         latencies.push(latency(&mut writers[0], &mut ticks, size.busy_window).await?);
     }
     let (mut waking, mut plain) = (vec![0.0; size.repetitions], vec![0.0; size.repetitions]);
-    for turn in 0..size.repetitions * TURNS as usize {
+    for turn in 0..size.repetitions * size.turns as usize {
         for (switch, rates) in [("ENABLE", &mut waking), ("DISABLE", &mut plain)] {
             server
                 .client
                 .batch_execute(&format!("ALTER TABLE entry {switch} TRIGGER wake"))
                 .await?;
-            let rate = rate(&server, &mut writers, size.busy_window / TURNS).await?;
-            rates[turn / TURNS as usize] += rate / f64::from(TURNS);
+            let rate = rate(&server, &mut writers, size.busy_window / size.turns).await?;
+            rates[turn / size.turns as usize] += rate / f64::from(size.turns);
         }
     }
     fleet.shutdown().await?;
