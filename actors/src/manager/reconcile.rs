@@ -376,11 +376,13 @@ impl Handler<Notified> for Manager {
     fn handle(&mut self, Notified(notification): Notified, ctx: &mut Context<Self>) {
         let (own, pacer) = (self.lease.as_ref().map(|lease| lease.id), &mut self.reconciler.pacer);
         match notification {
+            Notification::Reply(address) => return self.replica.mail.notify_of_reply(address),
+            // It claims nothing more, and its own releases would have it list again and again.
+            _ if self.draining.is_some() => return,
             Notification::ForLease(id) | Notification::Ask(id) if Some(id) != own => return,
             Notification::Change | Notification::ForLease(_) => pacer.notified(Instant::now()),
             Notification::LoneChange => pacer.notified_of_lone_change(Instant::now()),
             Notification::Ask(_) => pacer.asked(Instant::now()),
-            Notification::Reply(address) => return self.replica.mail.notify_of_reply(address),
         }
         self.step(ctx);
     }

@@ -1,6 +1,6 @@
 //! Promise 5, counted in calls to the store.
 
-use pgfleet_actors::messages::{Declare, Wake};
+use pgfleet_actors::messages::{Declare, Drain, Wake};
 use tokio::time::Instant;
 
 use crate::support::*;
@@ -77,6 +77,23 @@ fn a_storm_of_notifications_costs_a_bounded_number_of_reconciles() {
         );
         sleep(secs(1)).await;
         assert_cheap(&[a], 10).await;
+    });
+}
+
+#[test]
+fn news_brings_a_drained_replica_no_reconcile() {
+    world(async |w| {
+        let a = w.start("a").await;
+        a.send(Drain).await.unwrap();
+        sleep(secs(1)).await;
+        let began = Instant::now();
+        for key in 0..50 {
+            w.apply(row(&key.to_string()));
+            sleep(millis(100)).await;
+        }
+        let calls = a.link.calls_since(began);
+        let reconciles = calls.iter().filter(|call| **call == Call::Reconcile).count();
+        assert!((4..=6).contains(&reconciles), "{calls:?}");
     });
 }
 
