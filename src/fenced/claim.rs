@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use pgfleet_actors::worker::WorkerContext;
+use serde::de::DeserializeOwned;
 
-use super::Connections;
-use crate::pg::{Lender, Lent, close_idle};
+use super::connections::PROMPT_TIMEOUT;
+use super::transaction::select_if_writable;
+use super::{Connections, parse_checkpoint};
+use crate::pg::{Lender, Lent, borrow, close_idle};
 use crate::{Cause, FencedError, TransactionError};
 
 #[derive(Clone)]
@@ -14,11 +17,62 @@ pub(crate) struct FencedClaim {
     pub(crate) connections: Arc<Connections>,
     /// Whether the handler of a firing or a batch is using it.
     pub(crate) is_in_handler: bool,
+    /// Whether the worker was built with the token, and so could save its checkpoint through SQL.
+    pub(crate) knows_token: bool,
 }
 
 impl FencedClaim {
     pub(crate) fn token(&self) -> i64 {
         self.context.claim().token.0
+    }
+
+    /// Reads the slot's checkpoint outside any transaction.
+    pub(crate) async fn checkpoint<T: DeserializeOwned>(
+        &self,
+    ) -> Result<Option<T>, TransactionError> {
+        self.connections.settle_doubts(self).await.map_err(FencedError::Unavailable)?;
+        if let Some(json) = self.recall_checkpoint() {
+            return parse_checkpoint(Some(&json));
+        }
+        let sql = &format!("SELECT {}._load_checkpoint({})", self.connections.schema, self.token());
+        let read = borrow(self, PROMPT_TIMEOUT, |lent| async move {
+            let json = select_if_writable(lent.client(), sql).await?;
+            lent.give_back();
+            Ok(json)
+        });
+        parse_checkpoint(read.await?.map_err(|error| FencedError::refused(error, self))?.as_deref())
+    }
+
+    pub(super) fn recall_checkpoint(&self) -> Option<Arc<str>> {
+        if self.context.claim().is_given_up() {
+            return None;
+        }
+        self.context.checkpoint_memory().recall()
+    }
+
+    /// Returns once a transaction may begin: no earlier COMMIT under this claim can still take effect.
+    pub(super) async fn wait_for_last_commit<E>(&self) -> Result<(), FencedError<E>> {
+        self.check_may_begin()?;
+        self.connections.settle_doubts(self).await.map_err(FencedError::Unavailable)
+    }
+
+    /// Fails if the claim has been given up. A task that outlives its pass could otherwise keep the
+    /// claim locked, commit after commit, and so keep it from being released.
+    pub(super) fn check_may_begin<E>(&self) -> Result<(), FencedError<E>> {
+        if self.context.claim().is_given_up() {
+            return Err(FencedError::ClaimLost);
+        }
+        self.refuse_if_escaped()
+    }
+
+    pub(super) fn refuse_if_escaped<E>(&self) -> Result<(), FencedError<E>> {
+        let why = "a pass sent COMMIT itself, so its writes were committed around the fence, and a retry \
+                   would repeat them; it gets no further transaction under this claim. End a transaction \
+                   only with commit(), and nest one with a savepoint";
+        match self.connections.has_escaped(self.token()) {
+            true => Err(FencedError::Invalid(why.into())),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn describe(&self, name: &str, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

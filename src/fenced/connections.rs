@@ -9,14 +9,13 @@ use deadpool_postgres::{Object, Pool};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
-use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::Type;
 
 use super::FencedClaim;
 use super::database::{FleetDatabase, identify};
 use super::error::FencedError::Unavailable;
 use super::turns::Turns;
-use crate::pg::{Connector, DriverError, Lent, answered, borrow, close_idle, silence};
+use crate::pg::{Connector, DriverError, Lent, close_idle, silence};
 use crate::schema::Schema;
 use crate::{Cause, RetryPolicy, TransactionError};
 
@@ -36,9 +35,7 @@ pub(crate) struct Connections {
     pub(super) database: FleetDatabase,
     /// Whether `pool` is known to lead to that database.
     is_pool_checked: AtomicBool,
-    turns: Turns,
-    #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
-    pub(super) sqlx_turns: Turns,
+    pub(super) turns: Turns,
     numbers_made: AtomicU64,
     /// Numbers whose transactions have ended for certain, and that nobody will try to end.
     spare_numbers: Mutex<Vec<u64>>,
@@ -52,7 +49,14 @@ pub(crate) struct Connections {
 /// A transaction's application_name, by which it can be found and ended.
 pub(super) struct Name {
     number: u64,
-    pub(super) text: String,
+    text: String,
+}
+
+impl Name {
+    /// Follows BEGIN. It names the transaction and sets the mark, and takes no snapshot.
+    pub(super) fn opening_sql(&self) -> String {
+        format!("SET LOCAL application_name = '{0}'; SET pgfleet.mark = '{0}'", self.text)
+    }
 }
 
 impl Connections {
@@ -71,8 +75,6 @@ impl Connections {
             database: FleetDatabase::new(connector),
             is_pool_checked: is_own.into(),
             turns: Turns::default(),
-            #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
-            sqlx_turns: Turns::default(),
             numbers_made: 0.into(),
             spare_numbers: Mutex::default(),
             in_doubt: Mutex::default(),
@@ -83,6 +85,11 @@ impl Connections {
     /// Borrows a connection without waiting for any kind's turn.
     pub(crate) async fn get(&self) -> Result<Object, Cause> {
         self.turns.get(&self.pool, None).await
+    }
+
+    /// Whether any pass is waiting for a connection, from this pool or from one of sqlx.
+    pub(crate) fn has_waiting_passes(&self) -> bool {
+        self.turns.has_waiting_passes()
     }
 
     /// Borrows a connection for a pass, in its kind's turn.
@@ -135,52 +142,6 @@ impl Connections {
     /// Whether a pass has sent COMMIT itself under this claim.
     pub(super) fn has_escaped(&self, token: i64) -> bool {
         self.escaped.lock().contains(&token)
-    }
-
-    /// Borrows a connection and then runs what `sql` gives, which must be safe to repeat.
-    /// Returns the value that it selects.
-    ///
-    /// A connection that has turned read-only is replaced too. After a failover it leads to the old
-    /// server, whose checkpoints are stale.
-    pub(crate) async fn open(
-        &self,
-        claim: &FencedClaim,
-        sql: impl Fn() -> String,
-    ) -> Result<(Lent, Option<String>), TransactionError> {
-        self.open_checking(claim, || format!("{}; SHOW transaction_read_only", sql()), true).await
-    }
-
-    /// As [`open`](Self::open), for a pass that has just written through this pool.
-    pub(crate) async fn open_after_write(
-        &self,
-        claim: &FencedClaim,
-        sql: impl Fn() -> String,
-    ) -> Result<Lent, TransactionError> {
-        Ok(self.open_checking(claim, sql, false).await?.0)
-    }
-
-    async fn open_checking(
-        &self,
-        claim: &FencedClaim,
-        sql: impl Fn() -> String,
-        ends_in_check: bool,
-    ) -> Result<(Lent, Option<String>), TransactionError> {
-        self.settle_doubts(claim).await.map_err(Unavailable)?;
-        let opened = borrow(claim, PROMPT_TIMEOUT, |lent| async {
-            let answer = match answered(lent.client().simple_query(&sql()).await)? {
-                Ok(answer) => answer,
-                Err(refusal) => return Ok(Err(TransactionError::refused(refusal, claim))),
-            };
-            let mut values = answer.iter().filter_map(|message| match message {
-                SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten()),
-                _ => None,
-            });
-            if ends_in_check && values.next_back() != Some(Some("off")) {
-                return Err("the server is read-only".into());
-            }
-            Ok(Ok((lent, values.next().flatten().map(str::to_owned))))
-        });
-        opened.await?
     }
 
     /// Returns once no earlier COMMIT under this claim can still take effect.

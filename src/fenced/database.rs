@@ -12,9 +12,9 @@ use super::error::FencedError;
 use crate::Cause;
 use crate::pg::{Connector, TimedPool, silence};
 
-/// Selects words that name the database. A physical copy shares all else with its original, but not
+/// An expression for words that name the database. A physical copy shares all else with its original, but not
 /// the microsecond at which its server started.
-pub(super) const IDENTIFY: &str = "SELECT pg_catalog.format('the database %s on the server that started at %s UTC', \
+pub(super) const IDENTITY: &str = "pg_catalog.format('the database %s on the server that started at %s UTC', \
      pg_catalog.to_json(pg_catalog.current_database()), \
      pg_catalog.to_char(pg_catalog.pg_postmaster_start_time() AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS.US'))";
 
@@ -22,7 +22,7 @@ pub(super) const IDENTIFY: &str = "SELECT pg_catalog.format('the database %s on 
 pub(super) struct FleetDatabase {
     /// Its one connection is closed after each use.
     pool: TimedPool,
-    /// What [`IDENTIFY`] last gave there, and when it was sent.
+    /// What [`IDENTITY`] last gave there, and when it was sent.
     known: Mutex<Option<(String, Instant)>>,
 }
 
@@ -34,22 +34,31 @@ impl FleetDatabase {
         }
     }
 
-    /// `found` is what [`IDENTIFY`] has just given on the app's pool. The fleet's own database is
+    /// `found` is what [`IDENTITY`] has just given on the app's pool. The fleet's own database is
     /// asked only the first time and when the two differ, as they do after a restart.
     pub(super) async fn check<E>(&self, found: &str) -> Result<(), FencedError<E>> {
         let found_at = Instant::now();
-        let known = timeout(BLOCKING_TIMEOUT, self.known.lock()).await;
-        let mut known = known.map_err(|_| FencedError::Unavailable(silence(BLOCKING_TIMEOUT)))?;
-        let (own, _) = match &mut *known {
-            Some(last) if last.0 == found || last.1 > found_at => last,
-            stale => stale.insert(self.ask().await.map_err(FencedError::Unavailable)?),
-        };
+        let own = self.identity(|last, asked_at| last == found || asked_at > found_at).await?;
         if own == found {
             return Ok(());
         }
         Err(FencedError::Invalid(format!(
             "the app's pool leads to {found}, but the fleet is in {own}; connect both to the same one"
         )))
+    }
+
+    /// What [`IDENTITY`] gives there. It is asked anew unless `is_current` accepts the last answer.
+    pub(super) async fn identity<E>(
+        &self,
+        is_current: impl Fn(&str, Instant) -> bool,
+    ) -> Result<String, FencedError<E>> {
+        let known = timeout(BLOCKING_TIMEOUT, self.known.lock()).await;
+        let mut known = known.map_err(|_| FencedError::Unavailable(silence(BLOCKING_TIMEOUT)))?;
+        let (own, _) = match &mut *known {
+            Some(last) if is_current(&last.0, last.1) => last,
+            stale => stale.insert(self.ask().await.map_err(FencedError::Unavailable)?),
+        };
+        Ok(own.clone())
     }
 
     async fn ask(&self) -> Result<(String, Instant), Cause> {
@@ -60,5 +69,5 @@ impl FleetDatabase {
 }
 
 pub(super) async fn identify(client: &Client) -> Result<String, tokio_postgres::Error> {
-    client.query_typed_one(IDENTIFY, &[]).await?.try_get(0)
+    client.query_typed_one(&format!("SELECT {IDENTITY}"), &[]).await?.try_get(0)
 }

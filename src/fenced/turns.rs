@@ -24,14 +24,37 @@ use crate::pg::pool_cause;
 /// A borrower gives up once the pool has given no pass a connection for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(30);
 
-/// The queue for each size of pool, as a pool has no identity.
+/// The queue of each pool.
 #[derive(Default)]
-pub(super) struct Turns(Mutex<BTreeMap<usize, Arc<Queue>>>);
+pub(super) struct Turns(Mutex<BTreeMap<PoolKey, Arc<Queue>>>);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PoolKey {
+    /// That of something which all the pool's handles share.
+    pub(super) address: usize,
+    pub(super) size: usize,
+}
 
 impl Turns {
-    pub(super) fn queue(&self, size: usize) -> Arc<Queue> {
-        let new = || Arc::new(Queue { size, ..Queue::default() });
-        self.0.lock().entry(size).or_insert_with(new).clone()
+    pub(super) fn queue(&self, pool: PoolKey) -> Arc<Queue> {
+        let mut queues = self.0.lock();
+        if let Some(queue) = queues.get(&pool) {
+            return queue.clone();
+        }
+        // An app may make pools for ever, and a queue that nobody is in holds nothing of worth.
+        queues.retain(|_, queue| Arc::strong_count(queue) > 1);
+        queues
+            .entry(pool)
+            .or_insert(Arc::new(Queue { size: pool.size, ..Queue::default() }))
+            .clone()
+    }
+
+    /// Whether any pass is waiting for a connection.
+    pub(super) fn has_waiting_passes(&self) -> bool {
+        let is_waited_in = |queue: &Arc<Queue>| {
+            queue.places.lock().values().any(|places| places.available_permits() < queue.size)
+        };
+        self.0.lock().values().any(is_waited_in)
     }
 
     /// The time-out of an app's pool also holds for the wait for a turn.
@@ -40,7 +63,10 @@ impl Turns {
         pool: &Pool,
         context: Option<&WorkerContext>,
     ) -> Result<Object, Cause> {
-        let queue = self.queue(pool.status().max_size);
+        let queue = self.queue(PoolKey {
+            address: std::ptr::from_ref(pool.manager()).addr(),
+            size: pool.status().max_size,
+        });
         let turn = timeout(pool.timeouts().wait.unwrap_or(Duration::MAX), queue.turn(context));
         let turn = turn.map_err(|_| pool_cause(PoolError::Timeout(TimeoutType::Wait)));
         queue.wait(turn, pool.get().map_err(pool_cause), Cause::to_string).await?
@@ -136,7 +162,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_backlog_waits_for_as_long_as_the_pool_moves() {
-        let (queue, pool) = (Turns::default().queue(10), Semaphore::new(10));
+        let (queue, pool) = (Queue { size: 10, ..Queue::default() }, Semaphore::new(10));
         let pass = async |_| {
             let _connection = borrow(&queue, pool.acquire().map_err(Cause::new)).await?;
             sleep(Duration::from_millis(1200)).await;
@@ -147,7 +173,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_pool_that_stands_still_fails_its_borrowers_with_the_cause() {
-        let (queue, began) = (Turns::default().queue(10), Instant::now());
+        let (queue, began) = (Queue { size: 10, ..Queue::default() }, Instant::now());
         let why = borrow::<()>(&queue, pending()).await.unwrap_err();
         assert!(why.contains("all 10 are in use"), "{why}");
         assert_eq!(began.elapsed(), STALLED_AFTER);
@@ -159,7 +185,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_borrower_whose_connection_hangs_gives_up_while_others_are_served() {
-        let queue = Turns::default().queue(10);
+        let queue = Queue { size: 10, ..Queue::default() };
         let others = async {
             for _ in 0..61 {
                 sleep(Duration::from_secs(1)).await;

@@ -15,22 +15,21 @@ use tokio::time::timeout;
 /// The longest wait for a rollback. After that the connection is closed instead.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// The idle connections that pgfleet itself gave back, and that so need no rollback.
+/// What is known of each connection from when pgfleet last gave it back.
 ///
-/// deadpool has no place for such a mark. So each is known by the address of its statement cache,
+/// deadpool has no place for such a note. So each is known by the address of its statement cache,
 /// which the `Weak` keeps from being used again.
-static CLEAN: LazyLock<Mutex<HashMap<usize, Weak<StatementCache>>>> = LazyLock::new(Mutex::default);
+static RETURNED: LazyLock<Mutex<HashMap<usize, Returned>>> = LazyLock::new(Mutex::default);
+
+struct Returned {
+    cache: Weak<StatementCache>,
+    /// deadpool's count of its loans, which shows whether anyone else has had it since.
+    recycle_count: usize,
+    role: Option<Arc<str>>,
+}
 
 fn address(client: &ClientWrapper) -> usize {
     Arc::as_ptr(&client.statement_cache).addr()
-}
-
-fn mark_clean(client: &ClientWrapper) {
-    let mut clean = CLEAN.lock();
-    if clean.len() == clean.capacity() {
-        clean.retain(|_, cache| cache.strong_count() > 0);
-    }
-    clean.insert(address(client), Arc::downgrade(&client.statement_cache));
 }
 
 /// Returns whether the connection is fit for the next borrower.
@@ -41,9 +40,10 @@ async fn roll_back(client: &ClientWrapper) -> bool {
 
 /// For a pool that pgfleet makes, as the app may borrow from that too.
 pub(crate) fn rollback_hook() -> Hook {
-    Hook::async_fn(|client, _| {
+    Hook::async_fn(|client, metrics| {
         Box::pin(async move {
-            let is_clean = CLEAN.lock().remove(&address(client)).is_some();
+            let returned_at = RETURNED.lock().get(&address(client)).map(|last| last.recycle_count);
+            let is_clean = returned_at == Some(metrics.recycle_count);
             match is_clean || roll_back(client).await {
                 true => Ok(()),
                 false => Err(HookError::message("the rollback failed")),
@@ -76,15 +76,37 @@ impl Lent {
         self.loan = None;
         async move {
             if roll_back(self.client()).await {
-                self.give_back();
+                self.give_back_with_role(None);
             }
         }
     }
 
     /// Returns the connection to the pool. It must have no transaction open.
-    pub(crate) fn give_back(mut self) {
-        mark_clean(self.client());
-        self.client = None;
+    pub(crate) fn give_back(self) {
+        let role = self.known_role();
+        self.give_back_with_role(role);
+    }
+
+    /// As [`give_back`](Self::give_back). `role` is the statement that switches to the connection's
+    /// own role, if the connection has just proved writable.
+    pub(crate) fn give_back_with_role(mut self, role: Option<Arc<str>>) {
+        let Some(client) = self.client.take() else { return };
+        let cache = Arc::downgrade(&client.statement_cache);
+        let recycle_count = Object::metrics(&client).recycle_count;
+        let mut returned = RETURNED.lock();
+        if returned.len() == returned.capacity() {
+            returned.retain(|_, last| last.cache.strong_count() > 0);
+        }
+        returned.insert(address(&client), Returned { cache, recycle_count, role });
+    }
+
+    /// The `role` that it was last given back with, if nobody else has had it since.
+    pub(crate) fn known_role(&self) -> Option<Arc<str>> {
+        let (client, returned) = (self.client(), RETURNED.lock());
+        let last = returned.get(&address(client))?;
+        last.role
+            .clone()
+            .filter(|_| last.recycle_count + 1 == Object::metrics(client).recycle_count)
     }
 }
 

@@ -37,7 +37,7 @@ pub(super) async fn begin(
         let sql = format!(
             "SELECT * FROM {}._begin_firing({}, {}, {}, {}, {}, {})",
             quote(tick.schema()),
-            params.add(tick.token()),
+            params.add(tick.claim.token()),
             params.add(to_raw_value(stored)?),
             params.add(&value),
             params.add(timetable.set_at),
@@ -49,7 +49,7 @@ pub(super) async fn begin(
         let now: Timestamp = row.try_get::<_, SystemTime>("clock")?.try_into()?;
         clock.set(asked, now);
         Ok::<_, BoxError>(if row.try_get("has_begun")? {
-            let checkpoint = Box::new(Checkpoint::just_stored(value, row.try_get("role")?));
+            let checkpoint = Box::new(Checkpoint::just_stored(value));
             OnTime::Begun { checkpoint, progress: begun }
         } else if now < on_time.start {
             OnTime::NotYet

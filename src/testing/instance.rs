@@ -255,7 +255,8 @@ impl TestInstance {
         if let Some(mut worker) = self.worker.lock().await.take() {
             worker.stop(StopReason::Moved).await;
         }
-        let tx = Tick::new(self.context.clone(), self.connections.clone()).transaction().await?;
+        let tx =
+            Tick::new(self.context.clone(), self.connections.clone(), false).transaction().await?;
         tx.save_checkpoint(value).await?;
         Ok(tx.commit().await?)
     }

@@ -1,5 +1,7 @@
 //! Mail as a pass gets it, and the ways to answer it.
 
+use std::sync::Arc;
+
 use futures_util::future::BoxFuture;
 use pgfleet_actors::store::Answer;
 use pgfleet_actors::worker::mail::{Taken, reply_json};
@@ -66,7 +68,7 @@ impl<T> Mail<T> {
         reply: impl Serialize,
     ) -> Result<(), Error> {
         let (mut tx, reply) = (tx, reply_json(&reply)?);
-        tx.answer_mail(&self.taken, &reply).await
+        tx.answer_mail(&self.taken, reply).await
     }
 
     /// As [`done`](Self::done), but only if the transaction commits.
@@ -98,7 +100,7 @@ pub trait AnswersMail: Send {
     fn answer_mail<'a>(
         &'a mut self,
         mail: &'a Taken,
-        reply: &'a str,
+        reply: Arc<str>,
     ) -> BoxFuture<'a, Result<(), Error>>;
 }
 
@@ -108,7 +110,7 @@ impl AnswersMail for &Transaction {
     fn answer_mail<'a>(
         &'a mut self,
         mail: &'a Taken,
-        reply: &'a str,
+        reply: Arc<str>,
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(self.answer(mail, reply))
     }
@@ -116,14 +118,14 @@ impl AnswersMail for &Transaction {
 
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
 mod on_sqlx {
-    use super::{AnswersMail, BoxFuture, Error, Taken};
+    use super::{AnswersMail, Arc, BoxFuture, Error, Taken};
     use crate::{SqlxPool, SqlxTransaction, SqlxTransactionRef};
 
     impl<P: SqlxPool> AnswersMail for &mut SqlxTransaction<P> {
         fn answer_mail<'a>(
             &'a mut self,
             mail: &'a Taken,
-            reply: &'a str,
+            reply: Arc<str>,
         ) -> BoxFuture<'a, Result<(), Error>> {
             Box::pin(self.answer(mail, reply))
         }
@@ -133,7 +135,7 @@ mod on_sqlx {
         fn answer_mail<'a>(
             &'a mut self,
             mail: &'a Taken,
-            reply: &'a str,
+            reply: Arc<str>,
         ) -> BoxFuture<'a, Result<(), Error>> {
             Box::pin(self.0.answer(mail, reply))
         }

@@ -42,6 +42,10 @@ pub trait Worker: Send + 'static {
     #[doc(hidden)]
     const IS_SCHEDULE: bool = false;
 
+    /// Whether the app's code is given the [`Claimed`], with its token.
+    #[doc(hidden)]
+    const KNOWS_TOKEN: bool = true;
+
     /// Runs one pass. Passes of one instance never overlap.
     ///
     /// An error is stored with the row, and delays the next tick by the kind's `tick_retry`. An
@@ -167,7 +171,7 @@ struct Built<W> {
 
 impl<W: Worker> Runner for Built<W> {
     fn tick(&mut self, context: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>> {
-        Box::pin(self.worker.tick(Tick::new(context, self.connections.clone())))
+        Box::pin(self.worker.tick(Tick::new(context, self.connections.clone(), W::KNOWS_TOKEN)))
     }
 
     fn stop(&mut self, reason: StopReason) -> BoxFuture<'_, ()> {
@@ -183,6 +187,8 @@ where
     F: Fn(Tick) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
+    const KNOWS_TOKEN: bool = false;
+
     fn tick(&mut self, tick: Tick) -> impl Future<Output = Result<(), BoxError>> + Send {
         (self.0)(tick)
     }

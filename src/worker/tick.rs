@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use tokio_postgres::IsolationLevel;
 
 use super::parse_config;
-use crate::fenced::{Connections, FencedClaim, parse_checkpoint};
+use crate::fenced::{Connections, FencedClaim};
 use crate::pg::Lender;
 use crate::{
     Ask, BoxError, Connection, Error, FencedError, Mail, RowMessage, StopReason, Transaction,
@@ -25,8 +25,12 @@ pub struct Tick {
 }
 
 impl Tick {
-    pub(crate) fn new(context: WorkerContext, connections: Arc<Connections>) -> Self {
-        Self { claim: FencedClaim { context, connections, is_in_handler: false } }
+    pub(crate) fn new(
+        context: WorkerContext,
+        connections: Arc<Connections>,
+        knows_token: bool,
+    ) -> Self {
+        Self { claim: FencedClaim { context, connections, is_in_handler: false, knows_token } }
     }
 
     /// A copy for the handler of a firing or a batch.
@@ -61,6 +65,8 @@ impl Tick {
     /// Pass it to the SQL function `fence` from another driver, or to a system outside Postgres
     /// that can refuse a lower one than it has seen.
     pub fn token(&self) -> i64 {
+        // With it, the pass can save its checkpoint through SQL.
+        self.claim.context.checkpoint_memory().turn_off();
         self.claim.token()
     }
 
@@ -183,18 +189,16 @@ impl Tick {
     /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on
     /// whichever replica. A value that is not a `T` is an error, and stays as it is.
     ///
-    /// Each call is a statement. A worker may keep the value between ticks, but must read it again
-    /// after a commit that did not return `Ok`. If that commit's outcome was unknown, this waits
-    /// until it is certain.
+    /// Read it in each pass, and again after a commit that did not return `Ok`. If that commit's outcome
+    /// was unknown, this waits until it is certain.
+    ///
+    /// In a `worker_fn`, the first read after a save sends no statement. The next commit checks that
+    /// value, and fails if a failover has taken the stored one back. Each read is a statement if the
+    /// JSON is over 4 KiB, or the worker has called [`token`](Self::token) or had two transactions open at once.
     ///
     /// It borrows a connection, so while a transaction is open use [`Transaction::checkpoint`].
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
-        let sql = || {
-            format!("SELECT {}._load_checkpoint({})", self.claim.connections.schema, self.token())
-        };
-        let (lent, json) = self.claim.connections.open(&self.claim, sql).await?;
-        lent.give_back();
-        parse_checkpoint(json.as_deref())
+        self.claim.checkpoint().await
     }
 
     /// Borrows a connection from the pool, for reads. What it writes is not fenced, and a transaction

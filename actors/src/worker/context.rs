@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::HeldClaim;
+use super::{CheckpointMemory, HeldClaim};
 use crate::model::StopReason;
 use crate::store::{Fired, KEPT_SUCCESSES};
 
@@ -35,6 +35,7 @@ struct Rare {
     /// Notified when `reason` or `aborted` is set, or `awaits_health` is cleared.
     on_change: Notify,
     schedule: Mutex<ScheduleNotes>,
+    checkpoint: Mutex<CheckpointMemory>,
 }
 
 /// What a schedule's running pass has to tell its instance.
@@ -76,6 +77,11 @@ impl WorkerContext {
     /// The JSON text that the worker was built from.
     pub fn config(&self) -> &str {
         &self.0.config
+    }
+
+    /// What the worker knows of its checkpoint.
+    pub fn checkpoint_memory(&self) -> MutexGuard<'_, CheckpointMemory> {
+        self.rare().checkpoint.lock()
     }
 
     /// Why the pass should stop, if it should.

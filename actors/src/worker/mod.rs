@@ -1,11 +1,13 @@
 //! The traits through which the actors call the app's code, and what that code is given.
 
+mod checkpoint_memory;
 mod context;
 mod held_claim;
 pub mod mail;
 
 use futures_util::future::BoxFuture;
 
+pub use self::checkpoint_memory::CheckpointMemory;
 pub(crate) use self::context::ScheduleNotes;
 pub use self::context::{Loan, WorkerContext};
 pub use self::held_claim::HeldClaim;

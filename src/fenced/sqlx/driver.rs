@@ -1,15 +1,17 @@
 //! The few things that we ask of sqlx, for each version of it that is supported.
 //!
 //! The traits `DriverPool` and `DriverConnection` cannot be named outside the crate, so they are
-//! no promise. Statements with parameters are sent unnamed, which inside a transaction works behind
-//! any pooler.
+//! no promise. An unnamed statement takes sqlx two round trips, but inside a transaction it works
+//! behind any pooler.
 
 use std::ops::{Deref, DerefMut};
 
 use futures_util::future::BoxFuture;
 use self_cell::{MutBorrow, self_cell};
 
-use crate::pg::{DriverError, Params, Value};
+use crate::fenced::turns::PoolKey;
+use crate::fenced::wire::Message;
+use crate::pg::{DriverError, Value};
 
 /// sqlx's `PgPool`, in each version whose feature is on.
 pub trait SqlxPool: DriverPool {}
@@ -20,14 +22,18 @@ pub trait SqlxConnection: AsConnection {}
 pub trait DriverPool: Send + Sync + 'static {
     type Error: DriverError;
     type Connection: DriverConnection<Error = Self::Error>;
-    /// Dropping it closes its connection, which may be silent or in the middle of a statement.
+    /// Dropping either of these closes its connection, which may be silent or in the middle of a statement.
+    type Acquired: Send;
     type Transaction: DerefMut<Target = Self::Connection> + Send + 'static;
 
-    fn size(&self) -> usize;
-    fn begin(&self) -> BoxFuture<'_, Result<Self::Transaction, Self::Error>>;
+    /// Tells pools apart, and says how many connections this one has.
+    fn key(&self) -> PoolKey;
 
-    /// Whether the error says that the pool had no connection to give.
-    fn gave_none(error: &Self::Error) -> bool;
+    fn acquire(&self) -> BoxFuture<'_, Result<Self::Acquired, Self::Error>>;
+    fn connection(acquired: &mut Self::Acquired) -> Option<&mut Self::Connection>;
+
+    /// Begins a transaction with `sql`. If that fails, it gives the connection back with the error.
+    fn begin(acquired: Self::Acquired, sql: String) -> BoxFuture<'static, Begin<Self>>;
 
     /// Returns the connection to the pool, and leaves it to sqlx to roll the transaction back.
     fn give_back(tx: Self::Transaction);
@@ -44,32 +50,28 @@ pub trait DriverConnection: Send {
     fn has_transaction(&self) -> bool;
 
     /// Reads the answers to statements that were dropped, up to the first error.
-    fn drain(&mut self) -> BoxFuture<'_, ()>;
+    fn drain(&mut self) -> BoxFuture<'_, Result<(), Self::Error>>;
 
-    /// Sends statements without parameters in one message, and returns the first column of each row
-    /// that has text there.
-    fn batch(&mut self, sql: String) -> BoxFuture<'_, Result<Vec<String>, Self::Error>>;
+    /// Whether the app has named statements on it, which shows that no pooler would lose one.
+    fn has_prepared(&self) -> bool;
 
-    /// Returns the first column of the statement's one row, which is text, a `bigint` or `void`.
-    fn select(
+    /// Gives the first column of the last row, which is text or a `bigint`.
+    fn send(
         &mut self,
-        sql: String,
-        params: Params,
-    ) -> BoxFuture<'_, Result<Selected, Self::Error>>;
+        message: Message,
+        is_prepared: bool,
+    ) -> BoxFuture<'_, Result<Option<String>, Self::Error>>;
 }
 
-/// A selected value, as each type that it has.
-pub struct Selected {
-    pub(super) text: Option<String>,
-    pub(super) number: Option<i64>,
-}
+pub type Begin<P> =
+    Result<<P as DriverPool>::Transaction, (<P as DriverPool>::Acquired, <P as DriverPool>::Error)>;
 
-/// `$sql` turns a `String` that we have built into what that version takes as a statement.
+/// `$sql` turns text that we have built into what that version takes as a statement.
 macro_rules! support {
     ($sqlx:ident, $sql:expr) => {
         const _: () = {
             use ::$sqlx::pool::PoolConnection;
-            use ::$sqlx::postgres::{PgDatabaseError, PgSeverity};
+            use ::$sqlx::postgres::{PgDatabaseError, PgRow, PgSeverity};
             use ::$sqlx::{Connection as _, Error, Executor, PgConnection, PgPool, Postgres, Row};
 
             /// sqlx's own guard would wait for the server without a time limit, and meanwhile keep
@@ -111,24 +113,34 @@ macro_rules! support {
             impl DriverPool for PgPool {
                 type Error = Error;
                 type Connection = PgConnection;
+                type Acquired = CloseOnDrop;
                 type Transaction = Begun;
 
-                fn size(&self) -> usize {
-                    self.options().get_max_connections() as usize
+                fn key(&self) -> PoolKey {
+                    let options = self.options();
+                    PoolKey {
+                        address: std::ptr::from_ref(options).addr(),
+                        size: options.get_max_connections() as usize,
+                    }
                 }
 
-                fn begin(&self) -> BoxFuture<'_, Result<Begun, Error>> {
+                fn acquire(&self) -> BoxFuture<'_, Result<CloseOnDrop, Error>> {
+                    Box::pin(async move { Ok(CloseOnDrop(Some(PgPool::acquire(self).await?))) })
+                }
+
+                fn connection(acquired: &mut CloseOnDrop) -> Option<&mut PgConnection> {
+                    acquired.0.as_deref_mut()
+                }
+
+                fn begin(acquired: CloseOnDrop, sql: String) -> BoxFuture<'static, Begin<Self>> {
                     Box::pin(async move {
-                        let lent = MutBorrow::new(CloseOnDrop(Some(self.acquire().await?)));
-                        Begun::try_new(lent, async |lent| {
-                            lent.borrow_mut().0.as_mut().ok_or(Error::PoolClosed)?.begin().await
-                        })
-                        .await
+                        let begun =
+                            Begun::try_new_or_recover(MutBorrow::new(acquired), async |lent| {
+                                let connection = Self::connection(lent.borrow_mut());
+                                connection.ok_or(Error::PoolClosed)?.begin_with($sql(sql)).await
+                            });
+                        begun.await.map_err(|(lent, error)| (lent.into_inner(), error))
                     })
-                }
-
-                fn gave_none(error: &Error) -> bool {
-                    matches!(error, Error::PoolTimedOut | Error::PoolClosed)
                 }
 
                 fn give_back(tx: Begun) {
@@ -144,24 +156,29 @@ macro_rules! support {
                     self.is_in_transaction()
                 }
 
-                fn drain(&mut self) -> BoxFuture<'_, ()> {
-                    Box::pin(async move { drop(self.ping().await) })
+                fn drain(&mut self) -> BoxFuture<'_, Result<(), Error>> {
+                    Box::pin(self.flush())
                 }
 
-                fn batch(&mut self, sql: String) -> BoxFuture<'_, Result<Vec<String>, Error>> {
-                    Box::pin(async move {
-                        let rows = self.fetch_all(::$sqlx::raw_sql($sql(&sql))).await?;
-                        Ok(rows.iter().filter_map(|row| row.try_get(0).ok()).collect())
-                    })
+                fn has_prepared(&self) -> bool {
+                    self.cached_statements_size() > 0
                 }
 
-                fn select(
+                fn send(
                     &mut self,
-                    sql: String,
-                    params: Params,
-                ) -> BoxFuture<'_, Result<Selected, Error>> {
+                    Message { sql, params }: Message,
+                    is_prepared: bool,
+                ) -> BoxFuture<'_, Result<Option<String>, Error>> {
+                    let value = |row: PgRow| {
+                        let number = || row.try_get(0).ok().map(|number: i64| number.to_string());
+                        row.try_get(0).ok().or_else(number)
+                    };
                     Box::pin(async move {
-                        let mut query = ::$sqlx::query($sql(&sql)).persistent(false);
+                        if params.0.is_empty() {
+                            let mut rows = self.fetch_all(::$sqlx::raw_sql($sql(&*sql))).await?;
+                            return Ok(rows.pop().and_then(value));
+                        }
+                        let mut query = ::$sqlx::query($sql(&*sql)).persistent(is_prepared);
                         for value in params.0 {
                             query = match value {
                                 Value::Untyped(value) => query.bind(value.0),
@@ -173,11 +190,7 @@ macro_rules! support {
                                 Value::Booleans(values) => query.bind(values),
                             };
                         }
-                        let row = query.fetch_one(self).await?;
-                        Ok(Selected {
-                            text: row.try_get(0).unwrap_or(None),
-                            number: row.try_get(0).unwrap_or(None),
-                        })
+                        Ok(query.fetch_all(self).await?.pop().and_then(value))
                     })
                 }
             }
@@ -200,13 +213,13 @@ macro_rules! support {
                 }
 
                 fn describe(&self) -> String {
-                    self.to_string()
-                }
-            }
+            self.to_string()
+        }
+    }
 
-    support!(@connection PgConnection);
-    support!(@connection PoolConnection<Postgres>);
-    support!(@connection ::$sqlx::Transaction<'_, Postgres>);
+            support!(@connection PgConnection);
+            support!(@connection PoolConnection<Postgres>);
+            support!(@connection ::$sqlx::Transaction<'_, Postgres>);
         };
     };
     (@connection $type:ty) => {
@@ -222,6 +235,6 @@ macro_rules! support {
 }
 
 #[cfg(feature = "sqlx-0_8")]
-support!(sqlx_0_8, String::as_str);
+support!(sqlx_0_8, std::convert::identity);
 #[cfg(feature = "sqlx-0_9")]
-support!(sqlx, |sql: &String| ::sqlx::AssertSqlSafe(sql.clone()));
+support!(sqlx, ::sqlx::AssertSqlSafe);

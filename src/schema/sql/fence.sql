@@ -23,6 +23,10 @@ END $$;
 CREATE OR REPLACE FUNCTION _changed_here(row_id bigint) RETURNS boolean LANGUAGE sql
 RETURN EXISTS (SELECT FROM change WHERE xid = pg_current_xact_id_if_assigned() AND what = 'row' AND row_id = ANY (ids));
 
+-- A pass may remove its own row, which leaves nothing to save.
+CREATE OR REPLACE FUNCTION _has_removed_own_row(of_token bigint) RETURNS boolean LANGUAGE sql
+RETURN (SELECT NOT EXISTS (SELECT FROM worker WHERE id = s.worker_id) AND _changed_here(s.worker_id) FROM _held_slot(of_token) s);
+
 -- Whether this is still the transaction that was named after its lease.
 CREATE OR REPLACE FUNCTION _is_named() RETURNS boolean LANGUAGE sql STABLE
 RETURN starts_with(current_setting('application_name'), 'pgfleet:');
@@ -79,6 +83,28 @@ BEGIN
     END LOOP;
     RAISE 'pgfleet: another transaction is removing the row of token %, or has it locked', of_token
         USING ERRCODE = 'lock_not_available';
+END $$;
+
+-- Commits just before a fenced transaction begins on sqlx. It checks the connection and keeps its role.
+--
+-- It also makes the session read-only by default, unless that is a pooler's, which other clients share. sqlx sets
+-- `extra_float_digits` as it logs in, and a pooler does not pass that on. `pg_settings` is slow, so the session keeps the answer.
+CREATE OR REPLACE FUNCTION _begin_on_sqlx(is_fleets_database boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    is_direct text := nullif(pg_catalog.current_setting('pgfleet.is_direct', true), '');
+    first_role text := pg_catalog.set_config('pgfleet.first_role', pg_catalog.current_setting('role'), false);
+BEGIN
+    IF pg_catalog.current_setting('transaction_read_only')::boolean THEN
+        RAISE 'pgfleet: the server is read-only' USING ERRCODE = 'read_only_sql_transaction';
+    ELSIF NOT is_fleets_database THEN
+        RAISE 'pgfleet: this is not the fleet''s database, or its server has restarted' USING ERRCODE = 'invalid_catalog_name';
+    ELSIF is_direct IS NULL THEN
+        SELECT pg_catalog.set_config('pgfleet.is_direct', (source = 'client')::text, false) INTO is_direct
+        FROM pg_catalog.pg_settings WHERE name = 'extra_float_digits';
+    END IF;
+    IF is_direct::boolean THEN
+        PERFORM pg_catalog.set_config('default_transaction_read_only', 'on', false);
+    END IF;
 END $$;
 
 -- Whether the transaction is ending in the statement that called `fence`, with no BEGIN, and has written

@@ -171,11 +171,10 @@ END $$;
 -- commits at once, so this holds the fence.
 CREATE OR REPLACE FUNCTION _begin_firing(
     of_token bigint, before jsonb, after jsonb, set_at timestamptz, due timestamptz, until timestamptz,
-    OUT has_begun boolean, OUT clock timestamptz, OUT role text
+    OUT has_begun boolean, OUT clock timestamptz
 ) LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 BEGIN
     clock := clock_timestamp();
-    role := current_setting('role');
     UPDATE saved_checkpoint SET value = after, saved_at = now()
     WHERE worker_id = (SELECT worker_id FROM slot WHERE token = of_token AND lease_id IS NOT NULL) AND slot = 0 AND value = before
       AND clock >= due AND clock < until

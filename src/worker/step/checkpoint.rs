@@ -15,8 +15,6 @@ pub(crate) struct Checkpoint {
     stored: Option<Box<RawValue>>,
     /// For a cursor, what must still hold when it commits.
     pub(crate) table: Option<TableIncarnation>,
-    /// The role that has just stored it outside a step, for the next step's transaction.
-    stored_as: Option<String>,
 }
 
 /// A table, with what the SQL function `_table_incarnation` said of it.
@@ -59,13 +57,13 @@ impl Checkpoint {
     ) -> Result<(Self, Option<T>), TransactionError> {
         let stored = tick.checkpoint::<Box<RawValue>>().await?;
         let value = parse_checkpoint(stored.as_deref().map(RawValue::get))?;
-        Ok((Self { stored, table: None, stored_as: None }, value))
+        Ok((Self { stored, table: None }, value))
     }
 
-    /// For a value that a statement of this pass has just stored, as this role.
+    /// For a value that a statement of this pass has just stored.
     #[cfg(feature = "schedule")]
-    pub(crate) fn just_stored(value: Box<RawValue>, role: String) -> Self {
-        Self { stored: Some(value), table: None, stored_as: Some(role) }
+    pub(crate) fn just_stored(value: Box<RawValue>) -> Self {
+        Self { stored: Some(value), table: None }
     }
 
     /// Stores `value` in a transaction of its own.
@@ -91,9 +89,9 @@ impl Checkpoint {
         let unwritable = |error| StepError::NotRecorded(TransactionError::Checkpoint(error).into());
         let to = to_raw_value(value).map_err(unwritable)?;
         let (from, table) = (self.stored.as_deref(), self.table.as_ref());
-        let receipt = Receipt { token: tick.token(), from, to: &to, table };
+        let receipt = Receipt { token: tick.claim.token(), from, to: &to, table };
         let receipt = serde_json::to_string(&receipt).map_err(unwritable)?;
-        let step = Arc::new(Step::new(tick, receipt, self.stored_as.take()));
+        let step = Arc::new(Step::new(tick, receipt));
         let handled = handler(step.clone()).await;
         if step.gave_receipt() {
             check_recorded(tick, &to, handled).await.map_err(StepError::Unsure)?;

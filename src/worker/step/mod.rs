@@ -21,8 +21,6 @@ pub(crate) struct Step {
     pub(crate) tick: Tick,
     /// The argument of the SQL function that records the step.
     receipt: String,
-    /// The role that the pass has just written as, if it has.
-    wrote_as: Option<String>,
     driver: OnceLock<Driver>,
     transaction: OnceCell<Transaction>,
     #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
@@ -40,11 +38,10 @@ enum Driver {
 }
 
 impl Step {
-    fn new(tick: &Tick, receipt: String, wrote_as: Option<String>) -> Self {
+    fn new(tick: &Tick, receipt: String) -> Self {
         Self {
             tick: tick.for_handler(),
             receipt,
-            wrote_as,
             driver: OnceLock::new(),
             transaction: OnceCell::new(),
             #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
@@ -65,7 +62,7 @@ impl Step {
         if !self.choose(Driver::TokioPostgres) {
             return Err(TransactionError::SecondTransaction);
         }
-        self.transaction.get_or_try_init(|| begin(&self.tick, self.wrote_as.as_deref())).await
+        self.transaction.get_or_try_init(|| Transaction::begin(&self.tick.claim, None)).await
     }
 
     pub(crate) fn receipt(&self) -> Result<String, TransactionError> {
@@ -81,20 +78,11 @@ impl Step {
         }
         let tx = match self.transaction.into_inner() {
             Some(tx) => tx,
-            None => begin(&self.tick, self.wrote_as.as_deref())
+            None => Transaction::begin(&self.tick.claim, None)
                 .await
                 .map_err(|e| StepError::NotRecorded(e.into()))?,
         };
-        tx.record_and_commit(Some(&self.receipt))
-            .await
-            .map_err(|error| StepError::Unsure(error.into()))
-    }
-}
-
-async fn begin(tick: &Tick, wrote_as: Option<&str>) -> Result<Transaction, TransactionError> {
-    match wrote_as {
-        Some(role) => Transaction::begin_after_write(&tick.claim, role).await,
-        None => Transaction::begin(&tick.claim, None).await,
+        tx.record_and_commit(&self.receipt).await.map_err(|error| StepError::Unsure(error.into()))
     }
 }
 

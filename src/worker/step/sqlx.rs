@@ -32,9 +32,7 @@ impl<P: SqlxPool> Open for SqlxTransaction<P> {
         self: Box<Self>,
         receipt: String,
     ) -> BoxFuture<'static, Result<(), BoxError>> {
-        Box::pin(
-            async move { Ok(SqlxTransaction::record_and_commit(*self, Some(&receipt)).await?) },
-        )
+        Box::pin(async move { Ok(SqlxTransaction::record_and_commit(*self, &receipt).await?) })
     }
 }
 

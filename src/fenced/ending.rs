@@ -1,0 +1,162 @@
+//! How a fenced transaction ends: by its commit, by a rollback, or by being dropped.
+
+use std::sync::Arc;
+
+use pgfleet_actors::worker::mail::Taken;
+use postgres_protocol::escape::escape_literal;
+use tokio::time::timeout;
+
+use super::FencedError::{Aborted, ClaimLost, OutcomeUnknown};
+use super::calls::Fence;
+use super::connections::{BLOCKING_TIMEOUT, Name, PROMPT_TIMEOUT};
+use super::wire::{Borrowed, Wire};
+use super::{FencedClaim, FencedError};
+use crate::StopReason;
+use crate::pg::{DriverError, silence};
+
+/// The SQLSTATE of our commit, if the pass has ended the transaction itself.
+const ENDED_BY_PASS: &str = "25000";
+
+/// Its SQLSTATE if the stored checkpoint is not the one that the work began from.
+const CHECKPOINT_CHANGED: &str = "PF002";
+
+const SERIALIZATION_FAILURE: &str = "40001";
+
+/// Follows ROLLBACK. It selects the mark, and clears it.
+const TAKE_MARK: &str =
+    "SELECT coalesce(pg_catalog.current_setting('pgfleet.mark', true), ''); RESET pgfleet.mark";
+
+/// A fenced transaction that has begun. Dropping it rolls it back in the background.
+pub(super) struct Open<C: Borrowed> {
+    pub(super) fence: Fence,
+    /// Taken when the transaction has ended.
+    begun: Option<(C, Name)>,
+    /// Whether COMMIT was sent and has not been answered.
+    is_committing: bool,
+}
+
+const IS_OPEN: &str = "the connection is only taken when the transaction is consumed";
+
+impl<C: Borrowed> Open<C> {
+    pub(super) fn new(
+        claim: &FencedClaim,
+        connection: C,
+        name: Name,
+        to_first_role: Arc<str>,
+    ) -> Self {
+        claim.context.checkpoint_memory().began();
+        let (pending, suspends) = Default::default();
+        let fence = Fence { claim: claim.clone(), to_first_role, pending, suspends };
+        Self { fence, begun: Some((connection, name)), is_committing: false }
+    }
+
+    pub(super) fn connection(&self) -> &C {
+        &self.begun.as_ref().expect(IS_OPEN).0
+    }
+
+    pub(super) fn parts(&mut self) -> (&Fence, &mut C) {
+        (&self.fence, &mut self.begun.as_mut().expect(IS_OPEN).0)
+    }
+
+    /// `receipt` is that of the firing or batch that the transaction records, if any.
+    pub(super) async fn commit(
+        mut self,
+        receipt: Option<&str>,
+    ) -> Result<(), FencedError<C::Error>> {
+        let (fence, connection) = self.parts();
+        fence.forget_undone(&mut connection.wire()).await?;
+
+        let (schema, token) = (fence.schema(), fence.claim.token());
+        let pending = std::mem::take(&mut *fence.pending.lock());
+        let saved = pending.checkpoint();
+        let expected = fence.claim.context.checkpoint_memory().commit_begins(saved.is_some());
+        let (values, mut calls) = pending.calls(schema, token, expected.as_deref());
+        if let Some(receipt) = receipt {
+            calls += &format!("{schema}._record_progress({token}, {}), ", escape_literal(receipt));
+        }
+        // The deferred triggers fire first, under the pass's own role.
+        let (before, after) = C::AROUND_COMMIT;
+        let sql = format!(
+            "{before}SET CONSTRAINTS ALL IMMEDIATE; {}; RESET pgfleet.mark; \
+             SELECT {calls}{schema}._check_fence({token}, true); COMMIT{after}",
+            fence.to_first_role
+        );
+
+        self.is_committing = !self.connection().is_closed();
+        let answer =
+            timeout(BLOCKING_TIMEOUT, self.parts().1.wire().send(values, sql.into())).await;
+        match answer.map_err(|_| OutcomeUnknown(silence(BLOCKING_TIMEOUT)))? {
+            Ok(_) => self.give_back(),
+            Err(error) if error.is_refusal() || !self.is_committing => {
+                self.is_committing = false;
+                return Err(self.explain(error).await);
+            }
+            Err(error) => return Err(OutcomeUnknown(error.into_cause())),
+        }
+        let context = &self.fence.claim.context;
+        if let Some(stored) = saved.or(expected).filter(|_| !self.fence.claim.knows_token) {
+            context.checkpoint_memory().committed(stored);
+        }
+        pending.answered().for_each(Taken::note_fenced_answer);
+        if *self.fence.suspends.get_mut() {
+            context.cancel(StopReason::Suspended);
+        }
+        Ok(())
+    }
+
+    async fn explain(mut self, error: C::Error) -> FencedError<C::Error> {
+        let claim = self.fence.claim.clone();
+        match error.sqlstate() {
+            Some(ENDED_BY_PASS) => {
+                self.rollback().await;
+                return claim.refuse_if_escaped().err().unwrap_or(Aborted(error));
+            }
+            Some(CHECKPOINT_CHANGED) => claim.context.checkpoint_memory().forget(),
+            // Above READ COMMITTED a lost claim shows so too. A new snapshot tells the two apart.
+            Some(SERIALIZATION_FAILURE) => {
+                let (schema, token) = (self.fence.schema(), claim.token());
+                let look = format!("ROLLBACK; BEGIN; SELECT FROM {schema}._claim_of({token})");
+                let mut wire = self.parts().1.wire();
+                if let Ok(Err(second)) = timeout(PROMPT_TIMEOUT, wire.send(None, look.into())).await
+                    && let ClaimLost = FencedError::refused(second, &claim)
+                {
+                    return ClaimLost;
+                }
+            }
+            _ => {}
+        }
+        FencedError::refused(error, &claim)
+    }
+
+    /// Rolls back, and waits for the server to say so.
+    pub(super) async fn rollback(mut self) {
+        let Some((connection, name)) = &mut self.begun else { return };
+        if let Ok(Some(mark)) = timeout(PROMPT_TIMEOUT, connection.roll_back(TAKE_MARK)).await {
+            let claim = &self.fence.claim;
+            claim.connections.rolled_back(claim.token(), name, &mark);
+            self.give_back();
+        }
+    }
+
+    fn give_back(&mut self) {
+        if let Some((connection, name)) = self.begun.take() {
+            connection.give_back();
+            self.fence.claim.connections.recycle(&name);
+        }
+    }
+}
+
+impl<C: Borrowed> Drop for Open<C> {
+    fn drop(&mut self) {
+        let claim = &self.fence.claim;
+        if let Some((mut connection, name)) = self.begun.take() {
+            let rollback = async move {
+                let mark = connection.roll_back(TAKE_MARK).await?;
+                connection.give_back();
+                Some(mark)
+            };
+            claim.connections.abandon(rollback, claim.token(), name, self.is_committing);
+        }
+        claim.context.checkpoint_memory().ended();
+    }
+}
