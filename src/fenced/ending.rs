@@ -94,8 +94,10 @@ impl<C: Borrowed> Open<C> {
             Err(error) => return Err(OutcomeUnknown(error.into_cause())),
         }
         let context = &self.fence.claim.context;
-        if let Some(stored) = saved.or(expected).filter(|_| !self.fence.claim.knows_token) {
-            context.checkpoint_memory().committed(stored);
+        match saved.or(expected) {
+            Some(_) if self.fence.claim.knows_token => context.checkpoint_memory().forget(),
+            Some(stored) => context.checkpoint_memory().committed(stored),
+            None => {}
         }
         pending.answered().for_each(Taken::note_fenced_answer);
         if *self.fence.suspends.get_mut() {

@@ -256,7 +256,7 @@ impl TestInstance {
             worker.stop(StopReason::Moved).await;
         }
         let tx =
-            Tick::new(self.context.clone(), self.connections.clone(), false).transaction().await?;
+            Tick::new(self.context.clone(), self.connections.clone(), true).transaction().await?;
         tx.save_checkpoint(value).await?;
         Ok(tx.commit().await?)
     }

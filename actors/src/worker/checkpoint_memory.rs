@@ -69,7 +69,7 @@ impl CheckpointMemory {
         self.known = if is_kept { Known::Stored(json) } else { Known::Nothing };
     }
 
-    /// Notes that a commit has found another value stored.
+    /// Notes that a commit has found or left a value that is not to be kept.
     pub fn forget(&mut self) {
         self.known = Known::Nothing;
     }

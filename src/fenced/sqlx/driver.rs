@@ -213,13 +213,13 @@ macro_rules! support {
                 }
 
                 fn describe(&self) -> String {
-            self.to_string()
-        }
-    }
+                    self.to_string()
+                }
+            }
 
-            support!(@connection PgConnection);
-            support!(@connection PoolConnection<Postgres>);
-            support!(@connection ::$sqlx::Transaction<'_, Postgres>);
+    support!(@connection PgConnection);
+    support!(@connection PoolConnection<Postgres>);
+    support!(@connection ::$sqlx::Transaction<'_, Postgres>);
         };
     };
     (@connection $type:ty) => {

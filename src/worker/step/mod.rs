@@ -54,6 +54,11 @@ impl Step {
         *self.driver.get_or_init(|| driver) == driver
     }
 
+    /// Whether the handler took neither a transaction nor a receipt.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.driver.get().is_none()
+    }
+
     fn gave_receipt(&self) -> bool {
         self.driver.get() == Some(&Driver::Other)
     }

@@ -11,6 +11,7 @@ mod sqlx_0_8 {
 
     mod escapes;
     mod messages;
+    mod pending;
     mod pool;
     mod steps;
     mod transactions;
@@ -24,6 +25,7 @@ mod sqlx_0_9 {
     mod escapes;
     mod macros;
     mod messages;
+    mod pending;
     mod pool;
     mod steps;
     mod transactions;

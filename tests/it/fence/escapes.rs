@@ -105,7 +105,8 @@ async fn no_checkpoint_is_saved_once_the_pass_has_rolled_back_itself() {
     let (_a, tick) = Holder::of_x(db.url()).await;
     let tx = tick.transaction().await.unwrap();
     tx.batch_execute("ROLLBACK").await.unwrap();
-    tx.save_checkpoint(&1).await.unwrap_err();
+    tx.save_checkpoint(&1).await.unwrap();
+    tx.commit().await.unwrap_err();
     assert_eq!(tick.checkpoint::<i64>().await.unwrap(), None);
 }
 

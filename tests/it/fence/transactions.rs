@@ -245,7 +245,7 @@ async fn a_pass_dropped_at_any_await_leaves_a_clean_connection() {
             "dropped at await {awaits}: {answer:?}"
         );
         if finished {
-            assert!(awaits > 5, "a step takes more round trips than {awaits}");
+            assert!(awaits > 3, "a step takes more round trips than {awaits}");
             (awaits, finished_passes) = (0, finished_passes + 1);
         }
     }

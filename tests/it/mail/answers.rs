@@ -5,7 +5,7 @@ use pgfleet::{Ask, Drain, Error, Remove, StopReason};
 use super::*;
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, replica};
-use crate::support::holder::{Holder, entries, ledger, until_blocked, writing};
+use crate::support::holder::{Holder, entries, ledger, writing};
 
 #[tokio::test]
 async fn a_fenced_answer_counts_only_if_it_commits_and_a_second_aborts_its_transaction() {
@@ -22,12 +22,10 @@ async fn a_fenced_answer_counts_only_if_it_commits_and_a_second_aborts_its_trans
     let (first, second) = (writing(&tick, 2).await, writing(&tick, 3).await);
     first.batch_execute("SET LOCAL ROLE pg_monitor").await.unwrap();
     mail.reply_in(&first, "committed").await.unwrap();
-    let (answered, ()) = tokio::join!(mail.done_in(&second), async {
-        until_blocked(&sql).await;
-        first.commit().await.unwrap();
-    });
-    assert_eq!(answered, Err(Error::AlreadyAnswered));
-    second.commit().await.unwrap_err();
+    mail.done_in(&second).await.unwrap();
+    first.commit().await.unwrap();
+    let refusal = second.commit().await.unwrap_err().to_string();
+    assert!(refusal.contains("answered or dropped already"), "{refusal}");
 
     assert_eq!(mail.done().await, Err(Error::AlreadyAnswered));
     assert_eq!(mail.refuse("too late").await, Err(Error::AlreadyAnswered));
@@ -42,7 +40,9 @@ async fn mail_that_is_locked_in_an_open_transaction_holds_up_no_other_answer() {
     tell(&a.fleet, 2).await;
     let (locked, other) = (next(&tick).await, next(&tick).await);
     let tx = tick.transaction().await.unwrap();
-    locked.done_in(&tx).await.unwrap();
+    tx.execute("SELECT FROM pgfleet.stored_mail WHERE id = $1 FOR UPDATE", &[&locked.id()])
+        .await
+        .unwrap();
     let (answered, ()) = tokio::join!(locked.done(), async {
         other.done().await.unwrap();
         tx.rollback().await;

@@ -60,7 +60,7 @@ async fn a_pass_dropped_at_any_await_leaves_a_clean_connection() {
     for awaits in 1.. {
         assert!(is_clean(&pool).await, "after being dropped at await {}", awaits - 1);
         if finished {
-            assert!(awaits > 5, "a step takes more round trips than {awaits}");
+            assert!(awaits > 4, "a step takes more round trips than {awaits}");
             break;
         }
         let (mut pass, mut polls) = (Box::pin(step(&tick, &pool)), 0);

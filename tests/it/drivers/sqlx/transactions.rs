@@ -223,8 +223,8 @@ async fn a_pass_may_switch_to_a_role_with_no_rights_on_the_schema() {
 
     // A call that is dropped may leave the first role in force, so nothing more is committed.
     let mut tx = writing(&tick, &pool, 2).await;
-    sql.batch_execute("BEGIN; LOCK pgfleet.saved_checkpoint").await.unwrap();
-    assert!(tx.save_checkpoint(&2).now_or_never().is_none());
+    sql.batch_execute("BEGIN; LOCK pgfleet.worker").await.unwrap();
+    assert!(tx.suspend("").now_or_never().is_none());
     sql.batch_execute("COMMIT").await.unwrap();
     assert!(matches!(tx.commit().await, Err(Unavailable(_))));
     assert_eq!(entries(&sql).await, [1]);

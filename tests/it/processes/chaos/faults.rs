@@ -15,7 +15,7 @@ use super::replica::{Replica, Told};
 use super::{REPLICAS, TTL};
 use crate::processes::{Process, Role, Signal, command};
 use crate::support::db::TestDb;
-use crate::support::proxy::Proxy;
+use crate::support::proxy::{Loss, Proxy};
 use crate::support::wait::within;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,13 +33,30 @@ enum Fault {
     Silence,
     /// All bytes arrive, but late.
     Stall,
+    /// So do those of the fenced transactions, while the lease is renewed.
+    LateCommits,
+    /// The next fenced commit takes effect, and its answer is lost.
+    LostCommit,
     ServerCrash,
 }
 
 /// Those that can leave a stale commit on its way count twice.
-const REPLICA_FAULTS: [Fault; 10] = {
+const REPLICA_FAULTS: [Fault; 12] = {
     use Fault::*;
-    [Sigkill, Sigterm, Sigstop, Sigstop, Cut, Refuse, SilenceOpen, Silence, Stall, Stall]
+    [
+        Sigkill,
+        Sigterm,
+        Sigstop,
+        Sigstop,
+        Cut,
+        Refuse,
+        SilenceOpen,
+        Silence,
+        Stall,
+        Stall,
+        LateCommits,
+        LostCommit,
+    ]
 };
 
 /// The count of faults so far, and the signal to stop.
@@ -144,6 +161,8 @@ impl Victim {
             Fault::SilenceOpen => self.proxy.all().silence_open(),
             Fault::Silence => self.proxy.all().silence(),
             Fault::Stall => self.proxy.all().stall(),
+            Fault::LateCommits => self.proxy.matching("._check_fence(").stall(),
+            Fault::LostCommit => drop(self.proxy.lose_reply("._check_fence(", Loss::Cut)),
             Fault::ServerCrash => unreachable!("not a replica's fault"),
         }
         sleep(length).await;

@@ -12,8 +12,9 @@ use tokio_postgres::Client;
 
 use super::TTL;
 use crate::support::fleet::value;
+use crate::support::holder::token_of;
 
-/// The first takes what is there at each tick, and the second waits for mail in one long pass.
+/// The first takes a batch at each tick, and the second waits for mail in one long pass.
 pub const KINDS: [&str; 2] = ["mail", "sqlx-mail"];
 
 pub const ROWS_OF_EACH: usize = 2;
@@ -45,17 +46,20 @@ async fn pause() {
 }
 
 async fn take(tick: Tick) -> Result<(), BoxError> {
-    while let Some(mail) = tick.try_receive::<Body>().await? {
-        let Body { sender, n } = mail.body();
-        let tx = tick.transaction().await?;
-        let place = tx.checkpoint::<i64>().await?.unwrap_or(0) + 1;
-        tx.execute(RECORD, &[&tick.key(), &place, &tick.token(), sender, n]).await?;
-        tx.save_checkpoint(&place).await?;
-        mail.done_in(&tx).await?;
-        pause().await;
-        tx.commit().await?;
+    let mails = tick.try_receive_many::<Body>(4).await?;
+    if mails.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    let tx = tick.transaction().await?;
+    for mail in &mails {
+        let Body { sender, n } = mail.body();
+        let place = tx.checkpoint::<i64>().await?.unwrap_or(0) + 1;
+        tx.execute(RECORD, &[&tick.key(), &place, &token_of(&tick), sender, n]).await?;
+        tx.save_checkpoint(&place).await?;
+        mail.reply_in(&tx, "done").await?;
+    }
+    pause().await;
+    Ok(tx.commit().await?)
 }
 
 async fn wait(tick: Tick, pool: PgPool) -> Result<(), BoxError> {
@@ -63,7 +67,7 @@ async fn wait(tick: Tick, pool: PgPool) -> Result<(), BoxError> {
         let mail = tick.receive::<Body>().await?;
         let mut tx = tick.sqlx_transaction(&pool).await?;
         let place = tx.checkpoint::<i64>().await?.unwrap_or(0) + 1;
-        let record = sqlx::query(RECORD).bind(tick.key()).bind(place).bind(tick.token());
+        let record = sqlx::query(RECORD).bind(tick.key()).bind(place).bind(token_of(&tick));
         record.bind(mail.body().sender).bind(mail.body().n).execute(&mut *tx).await?;
         tx.save_checkpoint(&place).await?;
         mail.done_in(&mut tx).await?;

@@ -2,19 +2,17 @@
 
 use std::time::Duration;
 
-use pgfleet::{
-    BoxError, Claimed, Fleet, ManagerConfig, RetryPolicy, SqlxTransactionError, Tick,
-    TransactionError, Worker,
-};
+use pgfleet::{BoxError, Claimed, FencedError, Fleet, ManagerConfig, RetryPolicy, Tick, Worker};
 use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
 use sqlx::postgres::PgPoolOptions;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, NoTls};
 
 use super::{TTL, mail, steps};
 use crate::processes::{say, serve};
 use crate::support::fleet::quick;
+use crate::support::holder::token_of;
 
 /// All but the first write from a spawned task, which the lease's local deadline does not stop.
 pub const KINDS: [&str; 4] = ["inline", "spawned", "sqlx", "sql"];
@@ -99,17 +97,28 @@ async fn add(tick: Tick) -> Result<(), BoxError> {
     let n = tick.checkpoint::<i64>().await?.unwrap_or(0) + 1;
     let tx = tick.transaction().await?;
     let id: i64 = rand::random();
-    tx.execute(&tx.prepare_cached(ADD).await?, &[&id, &tick.key(), &n, &tick.token()]).await?;
+    tx.execute(&tx.prepare_cached(ADD).await?, &[&id, &tick.key(), &n, &token_of(&tick)]).await?;
     tx.save_checkpoint(&n).await?;
     if tick.kind() == "inline" {
         work().await
     } else {
         work_in_task().await
     }
-    let outcome = tx.commit().await;
+    tell_outcome(id, tx.commit()).await
+}
+
+/// Gives up on a slow commit, which may then arrive after the next pass has begun.
+async fn tell_outcome<E>(
+    id: i64,
+    commit: impl Future<Output = Result<(), FencedError<E>>>,
+) -> Result<(), BoxError>
+where
+    FencedError<E>: std::error::Error + Send + Sync + 'static,
+{
+    let outcome = timeout(TTL / 4, commit).await?;
     match outcome {
         Ok(()) => say(&Told::Confirmed(id)),
-        Err(TransactionError::OutcomeUnknown(_)) => {}
+        Err(FencedError::OutcomeUnknown(_)) => {}
         Err(_) => say(&Told::Denied(id)),
     }
     Ok(outcome?)
@@ -119,16 +128,16 @@ async fn add_by_sqlx(tick: Tick, pool: PgPool) -> Result<(), BoxError> {
     let n = tick.checkpoint::<i64>().await?.unwrap_or(0) + 1;
     let mut tx = tick.sqlx_transaction(&pool).await?;
     let id: i64 = rand::random();
-    sqlx::query(ADD).bind(id).bind(tick.key()).bind(n).bind(tick.token()).execute(&mut *tx).await?;
+    sqlx::query(ADD)
+        .bind(id)
+        .bind(tick.key())
+        .bind(n)
+        .bind(token_of(&tick))
+        .execute(&mut *tx)
+        .await?;
     tx.save_checkpoint(&n).await?;
     work_in_task().await;
-    let outcome = tx.commit().await;
-    match outcome {
-        Ok(()) => say(&Told::Confirmed(id)),
-        Err(SqlxTransactionError::OutcomeUnknown(_)) => {}
-        Err(_) => say(&Told::Denied(id)),
-    }
-    Ok(outcome?)
+    tell_outcome(id, tx.commit()).await
 }
 
 /// Writes as an app on another driver would, through the public SQL functions.
