@@ -47,7 +47,6 @@ use std::sync::{Arc, Once};
 /// The crate of the times in this module.
 pub use jiff;
 
-use self::clock::Clock;
 #[doc(hidden)]
 pub use self::config::StoredSchedule;
 pub use self::config::{Missed, Schedule};
@@ -68,7 +67,7 @@ where
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
     let shared =
-        Arc::new(Shared { handler, clock: Clock::default(), spelling_warning: Once::new() });
+        Arc::new(Shared { handler, starter: Arc::default(), spelling_warning: Once::new() });
     move |row| {
         let checked = check_first_slot(&row, "schedule");
         ready(checked.map(|()| Producer::new(shared.clone(), row.config.0)))

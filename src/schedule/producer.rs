@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use pgfleet_actors::store::Fired;
 use tokio::time::Instant;
 
-use super::clock::{Clock, Local};
-use super::on_time::{self, OnTime};
+use super::clock::Local;
+use super::on_time::{OnTime, Starter};
 use super::progress::{Due, Progress};
 use super::reading::Reading;
 use super::timetable::Timetable;
@@ -25,7 +25,7 @@ const OUTDATED_WAIT: Duration = Duration::from_secs(1);
 /// What the rows of one kind share on one replica.
 pub(super) struct Shared<F> {
     pub(super) handler: F,
-    pub(super) clock: Clock,
+    pub(super) starter: Arc<Starter>,
     pub(super) spelling_warning: Once,
 }
 
@@ -59,16 +59,15 @@ where
     }
 
     fn may_be_due(&self, progress: &Progress) -> bool {
-        self.shared.clock.may_have_reached(progress.due_at(), Local::now())
+        self.shared.starter.clock.may_have_reached(progress.due_at(), Local::now())
     }
 
     /// Runs the next firing if it is on time, which takes fewer statements than a whole pass.
     /// Returns `None` if a whole pass is needed.
-    async fn fire_on_time(&mut self, tick: &Tick, idle: Idle) -> Result<Option<Idle>, BoxError> {
+    async fn fire_on_time(&self, tick: &Tick, idle: Idle) -> Result<Option<Idle>, BoxError> {
         let (schedule, set_at) = (&self.schedule, idle.expression_set_at);
         let timetable = Timetable { schedule, set_at, earlier: Vec::new() };
-        let clock = &self.shared.clock;
-        match on_time::begin(&mut self.reader, clock, tick, &timetable, &idle.progress).await {
+        match self.shared.starter.begin(tick, &timetable, &idle.progress).await {
             OnTime::Begun { mut checkpoint, mut progress } => {
                 if let Some(due) = progress.take_pending(&timetable) {
                     self.fire(tick, &mut checkpoint, &progress, due).await?;
@@ -83,7 +82,7 @@ where
     /// Runs what is due by the stored checkpoint. Unless that leaves the row idle, it asks for a tick.
     async fn whole_pass(&mut self, tick: &Tick) -> Result<Option<Idle>, BoxError> {
         let (mut checkpoint, stored) = Checkpoint::load::<Progress>(tick).await?;
-        let mut reading = Reading::take(&mut self.reader, &self.shared.clock, tick).await?;
+        let mut reading = Reading::take(&mut self.reader, &self.shared.starter.clock, tick).await?;
         if reading.is_worker_outdated {
             tick.claim.context.tick_within(OUTDATED_WAIT);
             return Ok(None);
@@ -113,7 +112,7 @@ where
         for place in 0..BATCH {
             // A request may have been withdrawn during the last firing.
             if has_fired && reading.request.is_some() {
-                reading = Reading::take(&mut self.reader, &self.shared.clock, tick).await?;
+                reading = Reading::take(&mut self.reader, &self.shared.starter.clock, tick).await?;
             }
             let Some(time) = reading.request else { break };
             // Each pass runs at least one, or a schedule that is always behind would run none.
@@ -201,7 +200,9 @@ where
             self.idle = self.whole_pass(&tick).await?;
         }
         if let Some(idle) = &self.idle {
-            tick.claim.context.tick_within(self.shared.clock.time_until(idle.progress.due_at()));
+            tick.claim
+                .context
+                .tick_within(self.shared.starter.clock.time_until(idle.progress.due_at()));
         }
         Ok(())
     }

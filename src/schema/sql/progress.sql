@@ -31,10 +31,6 @@ DECLARE
     held slot;
     followed jsonb := receipt -> 'table';
 BEGIN
-    -- Outside the handler's transaction, this would commit without the handler's writes.
-    IF NOT _is_named() THEN
-        PERFORM _refuse_unnamed();
-    END IF;
     SELECT * INTO held FROM slot c WHERE c.token = of_token AND c.lease_id IS NOT NULL AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
     IF NOT FOUND THEN
         IF _has_removed_own_row(of_token) THEN

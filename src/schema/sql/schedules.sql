@@ -166,21 +166,24 @@ BEGIN
     END IF;
 END $$;
 
--- Notes that a schedule's firing has begun, by replacing its checkpoint `before` with `after`. It does so
--- only while the time is from `due` up to `until`, and the expression is still the one from `set_at`. The caller
--- commits at once, so this holds the fence.
-CREATE OR REPLACE FUNCTION _begin_firing(
-    of_token bigint, before jsonb, after jsonb, set_at timestamptz, due timestamptz, until timestamptz,
-    OUT has_begun boolean, OUT clock timestamptz
-) LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+-- Notes that firings have begun, by replacing each one's checkpoint `before` with `after`. It does so only while
+-- the time is from `due` up to `until`, and the expression is still the one from `set_at`. It returns their tokens.
+--
+-- The caller commits at once, so this takes the fence's two locks. A row on which it would have to wait is left out.
+CREATE OR REPLACE FUNCTION _begin_firings(firings jsonb, OUT begun bigint[], OUT clock timestamptz)
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     clock := clock_timestamp();
-    UPDATE saved_checkpoint SET value = after, saved_at = now()
-    WHERE worker_id = (SELECT worker_id FROM slot WHERE token = of_token AND lease_id IS NOT NULL) AND slot = 0 AND value = before
-      AND clock >= due AND clock < until
-      AND (SELECT coalesce(expression_set_at, configured_at) FROM worker WHERE id = worker_id) = set_at;
-    has_begun := FOUND;
-    IF has_begun THEN
-        PERFORM _check_fence(of_token, false);
-    END IF;
+    WITH stored AS (
+        UPDATE saved_checkpoint c SET value = f.after, saved_at = now()
+        FROM jsonb_to_recordset(firings) AS f (token bigint, before jsonb, after jsonb, set_at timestamptz, due timestamptz, until timestamptz),
+        LATERAL (SELECT worker_id FROM slot WHERE token = f.token AND lease_id IS NOT NULL FOR KEY SHARE SKIP LOCKED) s,
+        LATERAL (SELECT id FROM worker WHERE id = s.worker_id AND coalesce(expression_set_at, configured_at) = f.set_at
+                 FOR KEY SHARE SKIP LOCKED) w,
+        LATERAL (SELECT ctid FROM saved_checkpoint WHERE worker_id = w.id AND slot = 0 AND value = f.before
+                 FOR NO KEY UPDATE SKIP LOCKED) locked
+        WHERE c.ctid = locked.ctid AND clock >= f.due AND clock < f.until
+        RETURNING f.token
+    )
+    SELECT coalesce(array_agg(token), '{}') INTO begun FROM stored;
 END $$;

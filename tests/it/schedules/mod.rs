@@ -131,6 +131,29 @@ async fn a_firing_that_is_on_time_is_stored_as_pending_without_reading_the_check
 }
 
 #[tokio::test]
+async fn firings_that_are_due_together_begin_together_and_a_locked_row_holds_up_no_other() {
+    let (db, sql) = database().await;
+    let (proxy, locker) = (Proxy::start(db.port()), db.client().await);
+    let fleet = start(replica(&db.url_via(proxy.port()), "a", LONG)).await;
+    let rows = (0..20).map(|key| row(&key.to_string(), EVERY_SECOND, Missed::All));
+    fleet.send(Declare::many(rows)).await.unwrap();
+    until(&sql, "SELECT count(DISTINCT key) = 20 FROM fired").await;
+    let lock = "BEGIN; SELECT FROM pgfleet.saved_checkpoint
+                WHERE worker_id = (SELECT id FROM pgfleet.worker WHERE key = '0') FOR UPDATE";
+    locker.batch_execute(lock).await.unwrap();
+    let statements_in_38_firings = async || {
+        let sent = || proxy.requests("_begin_firings(") + proxy.requests("_load_checkpoint(");
+        let (before, fired) = (sent(), value::<i64>(&sql, "SELECT count(*) FROM fired").await);
+        fires(&sql, fired + 38).await;
+        sent() - before
+    };
+    eventually("firings to share statements", statements_in_38_firings, |&sent| sent < 19).await;
+    let waiting = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
+                   AND wait_event_type = 'Lock' AND query LIKE '%_begin_firings(%'";
+    assert_eq!(value::<i64>(&sql, waiting).await, 0);
+}
+
+#[tokio::test]
 async fn each_time_fires_once_and_never_early_across_a_handoff_behind_pgbouncer() {
     let (db, sql) = database().await;
     let bouncer = PgBouncer::start(db.url()).await;
