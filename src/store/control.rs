@@ -4,8 +4,13 @@
 //! such messages take turns. So not all of the connections may wait, and that lock is taken only by
 //! a message that has met a locked row.
 
+use std::cell::Cell;
+use std::pin::pin;
+use std::time::Duration;
+
 use pgfleet_actors::store::command::Command;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout_at};
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
@@ -19,15 +24,47 @@ pub(super) const PLACES: usize = 3;
 /// Ends a statement's text, and makes it fail rather than wait for a lock.
 const WITHOUT_WAITING: &str = "FROM pg_catalog.set_config('lock_timeout', '10ms', true)";
 
+/// A message gives up waiting for a connection once no other has gone through for this long.
+const STALLED_AFTER: Duration = Duration::from_secs(10);
+
+/// It gives up after this long in any case.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
 pub(super) struct Controls {
     places: Semaphore,
     /// A statement needs one of these to wait for locks. There is one fewer than places.
     may_wait: Semaphore,
+    last_success: Cell<Instant>,
 }
 
 impl Controls {
     pub(super) fn new() -> Self {
-        Self { places: Semaphore::new(PLACES), may_wait: Semaphore::new(PLACES - 1) }
+        Self {
+            places: Semaphore::new(PLACES),
+            may_wait: Semaphore::new(PLACES - 1),
+            last_success: Cell::new(Instant::now()),
+        }
+    }
+
+    /// Waits for a permit, for a message that has been waiting since `began`.
+    async fn acquire<'a>(
+        &self,
+        permits: &'a Semaphore,
+        began: Instant,
+    ) -> Result<SemaphorePermit<'a>, Error> {
+        let deadline =
+            || (self.last_success.get().max(began) + STALLED_AFTER).min(began + LONGEST_WAIT);
+        let mut permit = pin!(permits.acquire());
+        loop {
+            match timeout_at(deadline(), &mut permit).await {
+                Ok(permit) => return permit.map_err(|_| Error::Stopped),
+                Err(_) if Instant::now() < deadline() => {}
+                Err(_) => {
+                    let why = "the message had no effect, as the ones before it kept every connection busy";
+                    return Err(Error::Unavailable(why.into()));
+                }
+            }
+        }
     }
 }
 
@@ -46,10 +83,11 @@ impl PgStore {
         params: Params,
     ) -> Result<Vec<Row>, Error> {
         let (deadline, params) = (command::deadline(command), params.typed());
-        let Controls { places, may_wait } = &self.controls;
+        let (Controls { places, may_wait, last_success }, began) = (&self.controls, Instant::now());
         let send = async |sql: &str| {
-            let _place = places.acquire().await;
-            self.messages.query_within(deadline, sql, &params).await
+            let _place = self.controls.acquire(places, began).await?;
+            let answer = self.messages.query_within(deadline, sql, &params).await;
+            answer.inspect(|_| last_success.set(Instant::now()))
         };
         let is_for_many_rows = command::is_for_many_rows(command);
         if is_for_many_rows || may_wait.available_permits() == 0 {
@@ -58,7 +96,7 @@ impl PgStore {
                 return answer;
             }
         }
-        let _may_wait = may_wait.acquire().await;
+        let _may_wait = self.controls.acquire(may_wait, began).await?;
         if is_for_many_rows {
             sql += &format!(" FROM {}._take_turn()", self.schema);
         }

@@ -6,15 +6,15 @@ use async_trait::async_trait;
 use futures_util::stream::LocalBoxStream;
 use pgfleet_actors::model::{LeaseId, RowId};
 use pgfleet_actors::store::{
-    AuditPage, FreedCount, KindLoad, Listing, ListingStore, MailId, Mark, Member, Notification,
-    Request, set_loads,
+    AuditPage, FreedCount, Incoming, KindLoad, ListedAsks, Listing, ListingStore, MailId, Mark,
+    Member, Notification, Request, set_loads,
 };
 use tokio::time::Instant;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 use super::leases::standing;
-use super::{PgStore, list, listen, micros};
+use super::{PgStore, duration, list, listen, micros};
 use crate::Error;
 use crate::pg::{Fields, first, parse};
 
@@ -56,11 +56,29 @@ fn sorted_ids(ids: impl IntoIterator<Item = i64>) -> Vec<RowId> {
     ids
 }
 
-fn mailed(look: &Row) -> Result<Vec<(RowId, Option<MailId>)>, Error> {
-    let mail = list(look, "mailed_rows")?.into_iter().zip(list::<Option<i64>>(look, "mail_ids")?);
-    let mut mailed: Vec<_> = mail.map(|(row, id)| (RowId(row), id.map(MailId))).collect();
+type Mailed = Vec<(RowId, Option<MailId>)>;
+
+/// The mail that is news, and those of its asks that came along.
+fn mail(look: &Row, read_at: Instant) -> Result<(Mailed, ListedAsks), Error> {
+    let ids = list(look, "mailed_rows")?.into_iter().zip(list::<Option<i64>>(look, "mail_ids")?);
+    let mut mailed: Mailed = ids.map(|(row, id)| (RowId(row), id.map(MailId))).collect();
+    let bodies = list::<Option<Vec<u8>>>(look, "ask_bodies")?;
+    let times = list::<Option<i64>>(look, "ask_ages")?
+        .into_iter()
+        .zip(list::<Option<i64>>(look, "ask_times_left")?);
+    let asks =
+        mailed.iter().zip(bodies).zip(times).filter_map(|((&(row, id), body), (age, left))| {
+            let ask = Incoming {
+                id: id?,
+                body: body?,
+                age: duration(age?),
+                time_left: left.map(duration),
+            };
+            Some(((row, ask.id), ask))
+        });
+    let asks = ListedAsks { by_id: asks.collect(), read_at };
     mailed.sort_unstable();
-    Ok(mailed)
+    Ok((mailed, asks))
 }
 
 fn server_run(mark: &str) -> &str {
@@ -69,6 +87,7 @@ fn server_run(mark: &str) -> &str {
 
 impl PgStore {
     async fn list(&self, request: &Request) -> Result<Listing, Error> {
+        let began = Instant::now();
         let mut looked = self.look(request).await?;
         if first(&looked)?.field("leases_due")? {
             self.sweep_leases().await?;
@@ -89,7 +108,7 @@ impl PgStore {
         let (missed, freed) = (look.field("missed")?, list(look, "freed")?);
         let mark = Mark(look.field::<&str>("mark")?.into());
         self.note_server_run(&mark);
-        let members = members(look)?;
+        let (members, (mailed, asks)) = (members(look)?, mail(look, began)?);
         // The rows are read after the mark was taken. What changes in between is listed again.
         Ok(Listing {
             mark,
@@ -110,7 +129,8 @@ impl PgStore {
             freed: sorted_ids(freed),
             claimed: sorted_ids(list(look, "claimed")?),
             woken: sorted_ids(list(look, "woken")?),
-            mailed: mailed(look)?,
+            mailed,
+            asks,
             loads: if members.is_some() { Vec::new() } else { loads(look)? },
             members,
             sessions,

@@ -110,6 +110,10 @@ impl Store for PgStore {
     async fn apply(&self, command: &Command) -> Result<u64, Error> {
         self.apply_command(command).await
     }
+
+    async fn next_refused_connection(&self) -> Error {
+        Error::Unavailable(self.source.connector.next_refusal_for_room().await.into())
+    }
 }
 
 /// Reads an array, which is empty if it is NULL.

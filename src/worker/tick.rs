@@ -1,10 +1,13 @@
 //! What a pass is given.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pgfleet_actors::worker::WorkerContext;
 use pgfleet_actors::worker::mail;
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 use tokio_postgres::IsolationLevel;
 
 use super::parse_config;
@@ -14,6 +17,9 @@ use crate::{
     Ask, BoxError, Connection, Error, FencedError, Mail, RowMessage, StopReason, Transaction,
     TransactionError,
 };
+
+/// How often a pass that asks while it holds a connection looks whether others are waiting for one.
+const POOL_WATCH: Duration = Duration::from_millis(100);
 
 /// One tick of a claimed row: who it is, the way to the database, and the signal to stop.
 ///
@@ -181,9 +187,24 @@ impl Tick {
     /// Asks another row's worker, as [`Fleet::ask`](crate::Fleet::ask) does. It is not fenced, and
     /// borrows no connection.
     ///
-    /// This row's own mail waits meanwhile, so two rows that ask each other both time out.
+    /// This row's own mail waits meanwhile, so two rows that ask each other both time out. Ask before
+    /// you begin a transaction: passes that hold every connection while they ask get
+    /// [`Error::PoolExhausted`] if the asked rows need one.
     pub async fn ask<R: DeserializeOwned>(&self, ask: Ask<R>) -> Result<R, Error> {
-        self.claim.context.claim().mailbox.client().ask(ask).await?.await
+        let FencedClaim { context, connections, .. } = &self.claim;
+        let mut reply = pin!(context.claim().mailbox.client().ask(ask).await?);
+        // The first such ask to time out frees a connection, so at the deadline it is too late to look.
+        let mut blocks_others = false;
+        while context.has_connection() {
+            match timeout(POOL_WATCH, &mut reply).await {
+                Ok(Err(Error::NoAnswer { kind, key })) if blocks_others => {
+                    return Err(Error::PoolExhausted { kind, key });
+                }
+                Ok(outcome) => return outcome,
+                Err(_) => blocks_others = connections.has_waiting_passes(),
+            }
+        }
+        reply.await
     }
 
     /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on

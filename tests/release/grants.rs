@@ -18,7 +18,7 @@ const OPEN_TO_ALL: [&str; 9] = [
     "_restore_setting",
     "fire",
     "withdraw_firings",
-    "_send_asks",
+    "_send_mail",
     "_withdraw_asks",
     "_collect_replies",
 ];

@@ -46,8 +46,11 @@ pub enum Error {
     /// The schema is missing, too old or too new for this library.
     Schema(String),
 
-    /// The fleet no longer runs.
+    /// The fleet no longer runs. The message had no effect.
     Stopped,
+
+    /// The message was not sent, because those that wait in this process to be sent take 256 MiB.
+    QueueFull,
 
     /// The fleet stopped its passes and its lease because a part of it ended unexpectedly.
     Died(String),
@@ -55,6 +58,10 @@ pub enum Error {
     /// The fleet stopped without releasing this many claims, because the database was out of
     /// reach or a pass blocked its thread.
     Unreleased(usize),
+
+    /// The fleet stopped while the database had not confirmed this many tells and control messages.
+    /// They may or may not have taken effect. Its claims may be unreleased too.
+    Unconfirmed(usize),
 
     /// A pass sent a message, or read or answered mail, after its claim was lost. Nothing was changed.
     ClaimLost,
@@ -94,6 +101,15 @@ pub enum Error {
         key: String,
     },
 
+    /// As [`NoAnswer`](Self::NoAnswer), for a pass that held a connection meanwhile, which other
+    /// passes were waiting for. The asked row may be one of them.
+    PoolExhausted {
+        /// The asked row's kind.
+        kind: String,
+        /// The asked row's key.
+        key: String,
+    },
+
     /// The worker answered an ask, but its reply is not of the type that was asked for.
     UnreadableReply(Cause),
 
@@ -116,10 +132,17 @@ impl fmt::Display for Error {
                 write!(f, "the database refused: {message} (SQLSTATE {sqlstate})")
             }
             Self::Stopped => f.write_str("the fleet has stopped"),
+            Self::QueueFull => f.write_str(
+                "too many messages are waiting to be sent to the database; this one was not sent",
+            ),
             Self::Died(why) => write!(f, "the fleet died: {why}"),
             Self::Unreleased(count) => {
                 write!(f, "{count} claims were not released; they are freed when the lease expires")
             }
+            Self::Unconfirmed(count) => write!(
+                f,
+                "the fleet stopped before the database had confirmed {count} messages; they may be lost"
+            ),
             Self::ClaimLost => f.write_str("the claim is lost; nothing was changed"),
             Self::MailboxFull { kind, key } => write!(
                 f,
@@ -136,6 +159,12 @@ impl fmt::Display for Error {
             Self::NoAnswer { kind, key } => write!(
                 f,
                 "the {} did not answer in time; the ask may have taken effect",
+                row(kind, key)
+            ),
+            Self::PoolExhausted { kind, key } => write!(
+                f,
+                "the {} did not answer in time, while this pass held a connection and the pool had none \
+                 for other passes; ask before you begin a transaction. The ask may have taken effect",
                 row(kind, key)
             ),
             Self::UnreadableReply(cause) => {
@@ -160,7 +189,7 @@ impl std::error::Error for Error {
 
 impl Error {
     /// Whether the same call may succeed later, with nothing mended meanwhile: the database was
-    /// unavailable, or refused for a passing reason such as a deadlock or a lock time-out.
+    /// unavailable or behind, or refused for a passing reason such as a deadlock or a lock time-out.
     ///
     /// If the call ran inside a transaction of the app's, try that whole transaction again.
     ///
@@ -168,7 +197,7 @@ impl Error {
     /// or a `Fire` that is sent again may happen twice.
     pub fn is_retryable(&self) -> bool {
         match self {
-            Self::Unavailable(_) => true,
+            Self::Unavailable(_) | Self::QueueFull => true,
             Self::Database { sqlstate, .. } => is_retryable_sqlstate(sqlstate),
             Self::Invalid(_)
             | Self::UnknownRow { .. }
@@ -176,12 +205,14 @@ impl Error {
             | Self::Stopped
             | Self::Died(_)
             | Self::Unreleased(_)
+            | Self::Unconfirmed(_)
             | Self::ClaimLost
             | Self::MailboxFull { .. }
             | Self::Suspended { .. }
             | Self::Unserved { .. }
             | Self::Refused(_)
             | Self::NoAnswer { .. }
+            | Self::PoolExhausted { .. }
             | Self::UnreadableReply(_)
             | Self::AlreadyAnswered
             | Self::Cancelled(_) => false,

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{InstanceActor, State, Wake};
 use crate::model::{Details, StopReason};
 use crate::replica::alarm::earliest;
-use crate::store::{MailId, MailRange, Mark};
+use crate::store::{Incoming, MailId, MailRange, Mark};
 
 /// What the pool tells an instance.
 pub(crate) enum Order {
@@ -18,6 +18,8 @@ pub(crate) enum Order {
     Wake(Mark),
     /// Mail has arrived. Each has its id if that is known, in ascending order.
     Mail(Vec<Option<MailId>>),
+    /// The same, for asks that the listing read at this time.
+    Asks(Vec<Incoming>, Instant),
     /// The mailbox is not empty, though none of its mail is known to be new.
     MailWaits,
     /// Stop. A build or a pass that still runs at the deadline is dropped.
@@ -41,10 +43,12 @@ impl Handler<Order> for InstanceActor {
             }
             Order::Mail(ids) => {
                 let ranges = ids.into_iter().map(|id| id.map_or(MailRange::ALL, MailRange::from));
-                ranges
-                    .reduce(MailRange::spanning)
-                    .into_iter()
-                    .for_each(|ids| self.announce(ids, now));
+                let (mailbox, ids) =
+                    (&self.context.claim().mailbox, ranges.reduce(MailRange::spanning));
+                self.mail_arrived(ids.is_some_and(|ids| mailbox.announce(ids)), now);
+            }
+            Order::Asks(asks, read_at) => {
+                self.mail_arrived(self.context.claim().mailbox.announce_asks(asks, read_at), now);
             }
             Order::MailWaits => self.context.claim().mailbox.look_again(),
             Order::Stop(reason, deadline) => self.order_stop(reason, deadline),
@@ -54,8 +58,7 @@ impl Handler<Order> for InstanceActor {
 }
 
 impl InstanceActor {
-    fn announce(&mut self, ids: MailRange, now: Instant) {
-        let is_new = self.context.claim().mailbox.announce(ids);
+    fn mail_arrived(&mut self, is_new: bool, now: Instant) {
         if let State::Ticking(ticking) = &self.agenda.state {
             // The running pass may take it yet, so the mailbox decides on a tick when that ends.
             self.set_half_time(ticking.began);

@@ -1,32 +1,112 @@
-//! The control messages that change rows or look at the replica.
+//! The control messages that change rows, send mail, or look at the replica.
+
+use std::time::Duration;
 
 use actix::prelude::*;
+use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
+use tokio::time::timeout_at;
 
 use super::Manager;
 use super::reconcile::Notified;
-use crate::messages::{GetStatus, RowMessage, Subscribe};
+use super::response::Response;
+use crate::messages::{Ask, GetStatus, RowMessage, Subscribe};
 use crate::pool::Describe;
 use crate::store::Notification;
 use crate::store::command::Command;
+use crate::worker::mail::backlog::{Ticket, not_sent};
+use crate::worker::mail::sender::ReplySender;
 use crate::{Error, Events, Status};
 
+/// The longest that a tell takes, from its arrival to its answer.
+const TELL_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The longest that any other message waits for the earlier ones about its rows.
+const TURN_PATIENCE: Duration = Duration::from_secs(30);
+
+fn unconfirmed() -> Error {
+    Error::Unavailable("the message was sent and not confirmed; it may have taken effect".into())
+}
+
+impl Manager {
+    /// Takes a message to the store in its turn, whether or not anyone waits for the outcome.
+    fn deliver(
+        &mut self,
+        command: Command,
+        ticket: Ticket,
+        reply_to: Option<ReplySender>,
+        ctx: &mut Context<Self>,
+    ) -> oneshot::Receiver<Result<u64, Error>> {
+        let (replica, manager) = (self.replica.clone(), ctx.address());
+        let (answer, outcome) = oneshot::channel();
+        let mut place = self.messages.enter(command, reply_to.is_some());
+        actix::spawn(async move {
+            place.wait_for_turn().await;
+            let outcome = match place.command() {
+                // Mail concerns only its row's holder, which the store notifies.
+                Command::Tell(mail) => {
+                    let stored = replica.mail.send(mail.clone(), ticket, reply_to);
+                    place.let_mail_follow();
+                    let Ok(stored) = stored.await else { return };
+                    stored.map(|()| 1)
+                }
+                _ if !ticket.departure.begin() => Err(not_sent()),
+                command => replica.store.apply(command).await.inspect(|&rows| {
+                    if rows > 0 {
+                        manager.do_send(Notified(Notification::Change));
+                    }
+                }),
+            };
+            place.leave(&outcome);
+            let _ = answer.send(outcome);
+        });
+        outcome
+    }
+}
+
 impl<M: RowMessage> Handler<M> for Manager {
-    type Result = ResponseFuture<Result<u64, Error>>;
+    type Result = Response<u64>;
 
     fn handle(&mut self, message: M, ctx: &mut Context<Self>) -> Self::Result {
         let command: Command = message.into();
-        if let Err(refusal) = command.check() {
-            return Box::pin(async { Err(refusal) });
-        }
-        let (store, manager) = (self.replica.store.clone(), ctx.address());
-        Box::pin(self.messages.in_order(command, async move |command| {
-            let rows = store.apply(command).await?;
-            // Mail concerns only its row's holder, which the store notifies.
-            if rows > 0 && !matches!(command, Command::Tell(_)) {
-                manager.do_send(Notified(Notification::Change));
-            }
-            Ok(rows)
-        }))
+        let is_tell = matches!(command, Command::Tell(_));
+        let patience = if is_tell { TELL_PATIENCE } else { TURN_PATIENCE };
+        let backlog = self.replica.mail.backlog();
+        let ticket = match command.check().and_then(|()| backlog.admit(command.bytes(), patience)) {
+            Ok(ticket) => ticket,
+            Err(refusal) => return Response::refusal(refusal),
+        };
+        let (departure, cut_off) = (ticket.departure.clone(), ticket.departure.clone());
+        let mut outcome = self.deliver(command, ticket, None, ctx);
+        let answer = async move {
+            let outcome = match timeout_at(departure.deadline, &mut outcome).await {
+                Ok(outcome) => outcome,
+                Err(_) if departure.call_off() => return Err(not_sent()),
+                Err(_) if is_tell => return Err(unconfirmed()),
+                // The store has a deadline of its own, which grows with the message.
+                Err(_) => outcome.await,
+            };
+            outcome.unwrap_or_else(|_| {
+                Err(if departure.call_off() { Error::Stopped } else { unconfirmed() })
+            })
+        };
+        Response::new(answer, cut_off, unconfirmed())
+    }
+}
+
+impl<R: DeserializeOwned + Send + 'static> Handler<Ask<R>> for Manager {
+    type Result = Response<R>;
+
+    fn handle(&mut self, ask: Ask<R>, ctx: &mut Context<Self>) -> Self::Result {
+        let (ticket, reply_to, reply) = match self.replica.mail.admit_ask(&ask) {
+            Ok(admitted) => admitted,
+            Err(refusal) => return Response::refusal(refusal),
+        };
+        // A fleet with no kinds has had no reason to listen until now.
+        self.listen(ctx);
+        let response = Response::new(reply, ticket.departure.clone(), ask.no_answer());
+        self.deliver(Command::Tell(ask.mail), ticket, Some(reply_to), ctx);
+        response
     }
 }
 

@@ -1,12 +1,12 @@
 //! The [`Manager`]: keeps the lease, reconciles, and handles the control messages.
 
-mod ask;
 mod control;
 mod crash_watch;
 mod lease;
 mod order;
 mod pacer;
 mod reconcile;
+mod response;
 mod shutdown;
 mod start;
 
@@ -17,7 +17,7 @@ use std::time::Duration;
 use actix::prelude::*;
 use futures_util::StreamExt;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::crash_watch::CrashWatch;
 use self::order::PendingMessages;
@@ -29,11 +29,15 @@ use crate::model::StopReason;
 use crate::pool::{Pause, PoolActor};
 use crate::replica::Replica;
 use crate::replica::alarm::Alarm;
+use crate::replica::outage::Lane;
 use crate::{Event, Lease, ReplicaState, RetryPolicy};
 
 /// Polling finds everything anyway, so there is no hurry to listen again.
 const LISTEN_RETRY: RetryPolicy =
     RetryPolicy::new(Duration::from_millis(250), Duration::from_secs(10));
+
+/// The replica counts as short of connections until none has been refused for this long.
+const SHORTAGE_LASTS: Duration = Duration::from_secs(10);
 
 /// The actor that reconciles a replica's rows and handles the control messages. Its address comes
 /// from `Fleet::addr`.
@@ -166,6 +170,21 @@ impl Manager {
         ctx.spawn(listening.into_actor(self));
     }
 
+    /// Shows in the replica's health when the server has no room for another connection. The lease and
+    /// the reconciles keep theirs, and so would never notice.
+    fn watch_connections(&mut self, ctx: &mut Context<Self>) {
+        let replica = self.replica.clone();
+        let watching = async move {
+            let next_refusal = || replica.store.next_refused_connection();
+            loop {
+                let _ = replica.observe(Lane::NewConnections, Err::<(), _>(next_refusal().await));
+                while timeout(SHORTAGE_LASTS, next_refusal()).await.is_ok() {}
+                let _ = replica.observe(Lane::NewConnections, Ok(()));
+            }
+        };
+        ctx.spawn(watching.into_actor(self));
+    }
+
     /// Notices when the app's runtime goes away, even if no pass is due for a day.
     fn watch_runtime(&mut self, ctx: &mut Context<Self>) {
         let (mut canary, alive) = oneshot::channel::<()>();
@@ -181,6 +200,7 @@ impl Actor for Manager {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.watch_runtime(ctx);
+        self.watch_connections(ctx);
         if self.replica.kinds.is_empty() {
             self.state = ReplicaState::ControlOnly;
             self.announce_ready();

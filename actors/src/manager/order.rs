@@ -1,8 +1,8 @@
 //! Makes the control messages about one row take effect in the order in which they arrived.
 //!
 //! A message waits for the last earlier one about each of its rows, and for no other. That one has
-//! waited for those before it, since a message that has begun runs to its end even if its caller
-//! has given up.
+//! waited for those before it, since a message keeps its place even if its caller has given up.
+//! Mail waits for earlier mail only until that is in the sender's queue, which keeps the order from there on.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,18 +10,24 @@ use std::rc::Rc;
 
 use tokio::sync::watch;
 
+use crate::Error;
 use crate::store::command::Command;
 
-/// The messages that have arrived and are not yet answered.
+/// The messages that have arrived and are not yet stored.
 #[derive(Default)]
 pub(super) struct PendingMessages(Rc<RefCell<Pending>>);
 
 #[derive(Default)]
 struct Pending {
     next_number: u64,
-    /// By the message's number. Dropping a sender tells those who wait that the message is done.
-    messages: BTreeMap<u64, watch::Sender<()>>,
+    /// By the message's number. The value says whether mail may follow it. Dropping a sender tells
+    /// those who wait that the message is done.
+    messages: BTreeMap<u64, watch::Sender<bool>>,
     kinds: BTreeMap<String, Latest>,
+    /// The pending messages, and those that an outage has failed during the shutdown. Asks do not
+    /// count, since a shutdown withdraws them.
+    unconfirmed: usize,
+    is_shutting_down: bool,
 }
 
 /// The numbers of the latest pending messages about one kind.
@@ -45,37 +51,69 @@ fn subjects(command: &Command) -> impl Iterator<Item = (&str, Option<&str>)> {
 }
 
 impl PendingMessages {
-    /// Gives a command its place now. The future waits for its turn, and then runs `apply`.
-    pub(super) fn in_order<T, F: AsyncFnOnce(&Command) -> T>(
-        &self,
-        command: Command,
-        apply: F,
-    ) -> impl Future<Output = T> + use<T, F> {
-        let (number, earlier) = self.0.borrow_mut().enter(&command);
-        let pending = self.0.clone();
-        async move {
-            all_done(earlier).await;
-            let outcome = apply(&command).await;
-            pending.borrow_mut().leave(number, &command);
-            outcome
-        }
+    /// Gives a command its place, behind those that have arrived so far.
+    pub(super) fn enter(&self, command: Command, is_ask: bool) -> Place {
+        let mut pending = self.0.borrow_mut();
+        let (number, earlier) = pending.enter(&command);
+        pending.unconfirmed += usize::from(!is_ask);
+        Place { pending: self.0.clone(), number, command, is_ask, earlier }
+    }
+
+    pub(super) fn begin_shutdown(&self) {
+        self.0.borrow_mut().is_shutting_down = true;
     }
 
     /// Waits for the messages that have arrived so far.
     pub(super) fn answered(&self) -> impl Future<Output = ()> + use<> {
-        all_done(self.0.borrow().messages.values().map(watch::Sender::subscribe).collect())
+        let all = self.0.borrow().messages.values().map(watch::Sender::subscribe).collect();
+        wait_for(all, false)
+    }
+
+    /// How many messages a shutdown that ends now would leave unconfirmed.
+    pub(super) fn unconfirmed(&self) -> usize {
+        self.0.borrow().unconfirmed
     }
 }
 
-async fn all_done(messages: Vec<watch::Receiver<()>>) {
+async fn wait_for(messages: Vec<watch::Receiver<bool>>, is_mail: bool) {
     for mut message in messages {
-        let _ = message.changed().await;
+        let _ = message.wait_for(|&mail_may_follow| is_mail && mail_may_follow).await;
+    }
+}
+
+/// One message's place in the order.
+pub(super) struct Place {
+    pending: Rc<RefCell<Pending>>,
+    number: u64,
+    command: Command,
+    is_ask: bool,
+    earlier: Vec<watch::Receiver<bool>>,
+}
+
+impl Place {
+    pub(super) fn command(&self) -> &Command {
+        &self.command
+    }
+
+    pub(super) async fn wait_for_turn(&mut self) {
+        wait_for(std::mem::take(&mut self.earlier), matches!(self.command, Command::Tell(_))).await;
+    }
+
+    pub(super) fn let_mail_follow(&self) {
+        self.pending.borrow().messages.get(&self.number).map(|own| own.send_replace(true));
+    }
+
+    pub(super) fn leave(self, outcome: &Result<u64, Error>) {
+        let mut pending = self.pending.borrow_mut();
+        pending.leave(self.number, &self.command);
+        let is_lost = pending.is_shutting_down && outcome.as_ref().is_err_and(Error::is_retryable);
+        pending.unconfirmed -= usize::from(!self.is_ask && !is_lost);
     }
 }
 
 impl Pending {
     /// Returns the command's number, and the messages that it must wait for.
-    fn enter(&mut self, command: &Command) -> (u64, Vec<watch::Receiver<()>>) {
+    fn enter(&mut self, command: &Command) -> (u64, Vec<watch::Receiver<bool>>) {
         let number = self.next_number;
         self.next_number += 1;
         let mut earlier = BTreeSet::new();
@@ -92,7 +130,7 @@ impl Pending {
         }
         let earlier = earlier.iter().filter_map(|number| self.messages.get(number));
         let earlier = earlier.map(watch::Sender::subscribe).collect();
-        self.messages.insert(number, watch::Sender::new(()));
+        self.messages.insert(number, watch::Sender::new(false));
         (number, earlier)
     }
 

@@ -46,6 +46,7 @@ impl Manager {
         self.stop_lease_task(ctx);
         let lease = self.lease.take().inspect(|lease| lease.lapse()).filter(|_| running == 0);
         let (replica, keeper) = (self.replica.clone(), self.keeper.clone());
+        replica.mail.backlog().close();
         let answered = self.messages.answered();
         let leaving = async move {
             let left = match lease {
@@ -55,15 +56,18 @@ impl Manager {
                 }
                 None => false,
             };
-            // A message that was sent without waiting for its answer would be lost in silence.
             let _ = timeout_at(by, answered).await;
             let _ = timeout_at(by, replica.mail.close()).await;
-            replica.end(match running + unreleased {
-                claims if claims > 0 && !left => Err(Error::Unreleased(claims)),
-                _ => Ok(()),
-            });
+            if left { 0 } else { running + unreleased }
         };
-        ctx.spawn(leaving.into_actor(self));
+        ctx.spawn(leaving.into_actor(self).map(|unreleased, this, _| {
+            // A sender that did not wait for its answer hears of a loss only here.
+            this.replica.end(match (this.messages.unconfirmed(), unreleased) {
+                (0, 0) => Ok(()),
+                (0, claims) => Err(Error::Unreleased(claims)),
+                (messages, _) => Err(Error::Unconfirmed(messages)),
+            });
+        }));
     }
 }
 
@@ -121,6 +125,7 @@ impl Handler<Shutdown> for Manager {
         if std::mem::replace(&mut self.shutting_down, true) {
             return;
         }
+        self.messages.begin_shutdown();
         self.drain(StopReason::Shutdown);
         let end = Instant::now() + self.replica.config.drain_timeout + OVERTIME;
         let (stopped, released) =

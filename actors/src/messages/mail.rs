@@ -10,8 +10,8 @@ use serde::Serialize;
 use super::RowMessage;
 use crate::Error;
 use crate::model::check_period;
+use crate::store::Outgoing;
 use crate::store::command::{Command, refusal};
-use crate::store::{NewAsk, Outgoing};
 
 /// The most bytes of a body or a reply, as JSON.
 const MOST_BYTES: usize = 1 << 20;
@@ -35,6 +35,7 @@ fn outgoing(kind: String, key: String, body: &impl Serialize) -> Outgoing {
 }
 
 /// Sends mail to a row's worker, wherever it runs, and waits only until the mail is stored.
+/// Through a fleet, that takes at most 10 s.
 ///
 /// The mail stays until the worker has answered or refused it, through handoffs, crashes and
 /// suspensions. One that is sent again after [`Error::Unavailable`] may be stored twice.
@@ -71,10 +72,10 @@ impl From<Tell> for Command {
 ///
 /// | Error | Did it take effect? |
 /// | --- | --- |
-/// | [`UnknownRow`](Error::UnknownRow), [`Suspended`](Error::Suspended), [`Unserved`](Error::Unserved), [`MailboxFull`](Error::MailboxFull), [`Invalid`](Error::Invalid), [`Stopped`](Error::Stopped) | No. It was not stored. |
+/// | [`UnknownRow`](Error::UnknownRow), [`Suspended`](Error::Suspended), [`Unserved`](Error::Unserved), [`MailboxFull`](Error::MailboxFull), [`Invalid`](Error::Invalid), [`QueueFull`](Error::QueueFull), [`Stopped`](Error::Stopped) | No. It was not stored. |
 /// | [`Refused`](Error::Refused) | The worker refused it, or could not read it. |
 /// | [`UnreadableReply`](Error::UnreadableReply) | Yes, but the reply is not an `R`. |
-/// | [`NoAnswer`](Error::NoAnswer), [`Unavailable`](Error::Unavailable), [`Died`](Error::Died) | It may have. |
+/// | [`NoAnswer`](Error::NoAnswer), [`PoolExhausted`](Error::PoolExhausted), [`Unavailable`](Error::Unavailable), [`Died`](Error::Died) | It may have. |
 #[must_use]
 pub struct Ask<R = serde_json::Value> {
     pub(crate) mail: Outgoing,
@@ -95,11 +96,15 @@ impl<R> Ask<R> {
         self
     }
 
-    pub(crate) fn checked(&self) -> Result<NewAsk, Error> {
-        let (Outgoing { kind, key, .. }, timeout) = (&self.mail, self.timeout);
-        let body = check_period("the time-out", timeout).and_then(|()| self.mail.checked_body());
-        let body = body.map_err(|why| refusal(kind, Some(key), &why))?;
-        Ok(NewAsk { kind: kind.clone(), key: key.clone(), body, timeout })
+    /// The time-out, unless it or the mail is past a limit.
+    pub(crate) fn checked_timeout(&self) -> Result<Duration, Error> {
+        let Outgoing { kind, key, .. } = &self.mail;
+        check_period("the time-out", self.timeout).map_err(|why| refusal(kind, Some(key), &why))?;
+        self.mail.check().map(|()| self.timeout)
+    }
+
+    pub(crate) fn no_answer(&self) -> Error {
+        Error::NoAnswer { kind: self.mail.kind.clone(), key: self.mail.key.clone() }
     }
 }
 

@@ -96,7 +96,8 @@ pub struct BackoffStatus {
 pub enum Health {
     /// It runs, and its last statements went through.
     Healthy,
-    /// It cannot reach the database and keeps trying. A restart would not help.
+    /// It cannot reach the database and keeps trying, or the server has refused it a connection in the
+    /// last 10 s because it has too many. A restart would not help.
     Reconnecting,
     /// The library's thread has been blocked for a minute or more, most likely by a log that takes
     /// no more lines. Its rows go to other replicas. A restart helps.

@@ -11,7 +11,7 @@ use crate::Lease;
 use crate::instance::Order;
 use crate::model::{Row, RowId, StopReason, has_labels};
 use crate::planner::Profile;
-use crate::store::{Listing, MailId, Mark};
+use crate::store::{Listing, Mark};
 
 impl Pool {
     /// Touches only the rows that the listing names, so an idle reconcile costs the same at any size.
@@ -26,6 +26,7 @@ impl Pool {
             claimed,
             woken,
             mailed,
+            mut asks,
             members,
             loads,
             ..
@@ -64,7 +65,12 @@ impl Pool {
         }
         woken.into_iter().for_each(|id| self.wake(id, &mark));
         for of_row in mailed.chunk_by(|one, next| one.0 == next.0) {
-            self.announce_mail(of_row[0].0, of_row.iter().map(|&(_, mail)| mail));
+            let listed = |&(row, id): &(_, Option<_>)| asks.by_id.remove(&(row, id?));
+            let news = match of_row.iter().map(listed).collect() {
+                Some(all) => Order::Asks(all, asks.read_at),
+                None => Order::Mail(of_row.iter().map(|&(_, mail)| mail).collect()),
+            };
+            self.announce_mail(of_row[0].0, news);
         }
         let loads_changed = match members {
             Some(members) => self.take_members(members, now),
@@ -147,9 +153,9 @@ impl Pool {
         }
     }
 
-    fn announce_mail(&mut self, id: RowId, mail: impl Iterator<Item = Option<MailId>>) {
+    fn announce_mail(&mut self, id: RowId, news: Order) {
         match self.claims.running.get(&id).map(|running| running.held.slot) {
-            Some(Some(0)) => self.actions.push(Action::Order(id, Order::Mail(mail.collect()))),
+            Some(Some(0)) => self.actions.push(Action::Order(id, news)),
             None if self.calls.is_calling() && Backoff::is_waiting(&self.rows, id) => {
                 self.meanwhile.mailed.insert(id);
             }

@@ -15,12 +15,14 @@ pub(crate) enum Lane {
     Lease,
     Reconcile,
     Claims,
+    /// Whichever part needs another connection, the passes included.
+    NewConnections,
 }
 
 /// An outage lasts from the first failure until every lane that failed has succeeded again.
 #[derive(Debug, Default)]
 pub(crate) struct Outage {
-    failing: [bool; 3],
+    failing: [bool; 4],
     since: Option<Instant>,
     causes: Vec<Error>,
 }

@@ -9,7 +9,9 @@ use tokio::time::Instant;
 
 use super::tables::{StoredRow, Tables};
 use crate::model::{LeaseId, Row, RowId};
-use crate::store::{AuditPage, FreedCount, Listing, MailId, Mark, Notification, Request};
+use crate::store::{
+    AuditPage, FreedCount, ListedAsks, Listing, MailId, Mark, Notification, Request,
+};
 
 /// No notification goes out this soon after another to the same, except for freed claims and asks.
 const NOTIFY_GAP: Duration = Duration::from_millis(10);
@@ -128,6 +130,9 @@ impl Tables {
             }
         }
         let frees = news.into_iter().flatten().filter(|change| matches!(change, Change::Freed(..)));
+        let ask = |&(row, id): &(_, Option<_>)| {
+            Some(((row, id?), self.ask_for(request.lease, row, id?)?))
+        };
         Listing {
             mark: self.mark(),
             standing: self.standing(request.lease),
@@ -141,6 +146,10 @@ impl Tables {
             },
             claimed: claimed.into_iter().collect(),
             woken: woken.into_iter().collect(),
+            asks: ListedAsks {
+                by_id: mailed.iter().filter_map(ask).collect(),
+                read_at: Instant::now(),
+            },
             mailed: mailed.into_iter().collect(),
             members: members.then(|| self.members()),
             loads: match members || kinds.is_empty() {

@@ -11,7 +11,7 @@ use super::listing::Change;
 use super::store::MemoryStore;
 use super::tables::Tables;
 use crate::Error;
-use crate::model::{RowId, Token};
+use crate::model::{LeaseId, RowId, Token};
 use crate::store::{
     Answer, Answered, Answering, AskerId, Incoming, MailId, MailRange, MailStore, Notification,
     Page, Read,
@@ -30,6 +30,14 @@ pub(super) struct StoredMail {
     /// An ask's asker and deadline.
     pub(super) ask: Option<(AskerId, Instant)>,
     pub(super) state: State,
+}
+
+impl StoredMail {
+    fn incoming(&self, id: MailId) -> Incoming {
+        let now = Instant::now();
+        let time_left = self.ask.map(|(_, deadline)| deadline - now);
+        Incoming { id, body: self.body.as_bytes().into(), age: now - self.sent_at, time_left }
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -92,22 +100,22 @@ impl Tables {
         self.deliverable(row).next().is_some()
     }
 
+    /// An ask that waits for one of the lease's rows.
+    pub(super) fn ask_for(&self, lease: LeaseId, row: RowId, id: MailId) -> Option<Incoming> {
+        self.claim_of(lease, row).filter(|claim| claim.holding.slot == Some(0))?;
+        let is_ask = |mail: &&StoredMail| mail.state == State::Waiting && mail.ask.is_some();
+        self.mail.mail.get(&(row, id)).filter(is_ask).map(|mail| mail.incoming(id))
+    }
+
     fn read_mail(&self, Read { token, ids, taken, most }: &Read) -> Option<Page> {
         let holding = &self.claims.get(token).filter(|_| self.honours(*token))?.holding;
         let row = (holding.slot == Some(0)).then_some(holding.row)?;
         let is_wanted = |(id, _): &(MailId, _)| {
             (ids.first..=ids.last).contains(id) && taken.binary_search(id).is_err()
         };
-        let now = Instant::now();
         let mut unread = self.deliverable(row).filter(is_wanted);
-        let incoming = |(id, mail): (MailId, &StoredMail)| Incoming {
-            id,
-            body: mail.body.as_bytes().into(),
-            age: now - mail.sent_at,
-            time_left: mail.ask.map(|(_, deadline)| deadline - now),
-        };
         Some(Page {
-            mail: unread.by_ref().take(*most).map(incoming).collect(),
+            mail: unread.by_ref().take(*most).map(|(id, mail)| mail.incoming(id)).collect(),
             rest: unread.map(|(id, _)| MailRange::from(id)).reduce(MailRange::spanning),
         })
     }

@@ -11,7 +11,9 @@ use super::tables::Tables;
 use crate::Error;
 use crate::messages::Tell;
 use crate::model::{MAILBOX_LIMIT, MANAGER_KIND, RowId};
-use crate::store::{AskProblem, AskerId, MailId, NewAsk, Outgoing, Replies, SenderStore, SentAsk};
+use crate::store::{
+    AskerId, MailId, MailRange, NewMail, Outgoing, Replies, SendProblem, SenderStore, SentMail,
+};
 
 /// Mail that has its id, in a transaction that is still open. Dropping it rolls that back.
 pub struct Uncommitted {
@@ -39,20 +41,20 @@ impl Database {
 }
 
 impl Tables {
-    fn recipient(&self, kind: &str, key: &str) -> Result<RowId, AskProblem> {
-        let id = self.find(kind, key).filter(|_| kind != MANAGER_KIND).ok_or(AskProblem::NoRow)?;
-        self.rows[&id].row.target.ok_or(AskProblem::NoLimit)?;
+    fn recipient(&self, kind: &str, key: &str) -> Result<RowId, SendProblem> {
+        let id = self.find(kind, key).filter(|_| kind != MANAGER_KIND).ok_or(SendProblem::NoRow)?;
+        self.rows[&id].row.target.ok_or(SendProblem::NoLimit)?;
         Ok(id)
     }
 
-    fn check_room(&self, row: RowId) -> Result<RowId, AskProblem> {
-        if self.deliverable(row).count() < MAILBOX_LIMIT { Ok(row) } else { Err(AskProblem::Full) }
+    fn check_room(&self, row: RowId) -> Result<RowId, SendProblem> {
+        if self.deliverable(row).count() < MAILBOX_LIMIT { Ok(row) } else { Err(SendProblem::Full) }
     }
 
     fn prepare_tell(&mut self, mail: &Outgoing) -> Result<(RowId, MailId, StoredMail), Error> {
         let body = mail.body.clone().map_err(Error::Invalid)?;
         let row = self.recipient(&mail.kind, &mail.key).and_then(|row| self.check_room(row));
-        let row = row.map_err(|problem| problem.into_error(mail.kind.clone(), mail.key.clone()))?;
+        let row = row.map_err(|problem| problem.into_error(mail))?;
         let mail = StoredMail { body, sent_at: Instant::now(), ask: None, state: State::Waiting };
         Ok((row, MailId(self.next_id()), mail))
     }
@@ -68,8 +70,7 @@ impl Tables {
         self.mail.mail.insert((row, id), mail);
     }
 
-    fn send_ask(&mut self, asker: AskerId, ask: &NewAsk) -> Result<SentAsk, AskProblem> {
-        let id = self.recipient(&ask.kind, &ask.key)?;
+    fn check_served(&self, id: RowId) -> Result<(), SendProblem> {
         let row = &self.rows[&id].row;
         let is_held = self.claims_by_name(id).map(|claim| &claim.holding).any(|claim| {
             claim.row == id && claim.slot == Some(0) && self.live(claim.lease).is_some()
@@ -78,31 +79,41 @@ impl Tables {
             .leases
             .values()
             .any(|lease| lease.is_live() && !lease.is_draining() && lease.is_eligible(row));
-        if row.suspended {
-            return Err(AskProblem::Suspended);
-        } else if row.target == Some(0) || !(is_held || could_take) {
-            return Err(AskProblem::Unserved);
+        match row.target {
+            _ if row.suspended => Err(SendProblem::Suspended),
+            Some(1..) if is_held || could_take => Ok(()),
+            _ => Err(SendProblem::Unserved),
         }
-        let (sent, now) =
-            (SentAsk { row: self.check_room(id)?, mail: MailId(self.next_id()) }, Instant::now());
-        let (body, ask) = (ask.body.clone(), Some((asker, now + ask.timeout)));
-        self.put_mail(id, sent.mail, StoredMail { body, sent_at: now, ask, state: State::Waiting });
+    }
+
+    fn send_mail(&mut self, asker: AskerId, new: &NewMail<'_>) -> Result<SentMail, SendProblem> {
+        let (row, now) = (self.recipient(new.kind, new.key)?, Instant::now());
+        if new.timeout.is_some() {
+            self.check_served(row)?;
+        }
+        let sent = SentMail { row: self.check_room(row)?, mail: MailId(self.next_id()) };
+        let (body, ask) = (new.body.into(), new.timeout.map(|timeout| (asker, now + timeout)));
+        self.put_mail(
+            row,
+            sent.mail,
+            StoredMail { body, sent_at: now, ask, state: State::Waiting },
+        );
         Ok(sent)
     }
 }
 
 #[async_trait(?Send)]
 impl SenderStore for MemoryStore {
-    async fn send_asks(
+    async fn send_mail(
         &self,
         asker: AskerId,
-        asks: &[NewAsk],
-    ) -> Result<Vec<Result<SentAsk, AskProblem>>, Error> {
+        mail: &[NewMail<'_>],
+    ) -> Result<Vec<Result<SentMail, SendProblem>>, Error> {
         let mut tables = self.db.tables();
-        Ok(asks.iter().map(|ask| tables.send_ask(asker, ask)).collect())
+        Ok(mail.iter().map(|new| tables.send_mail(asker, new)).collect())
     }
 
-    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentAsk]) -> Result<(), Error> {
+    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentMail]) -> Result<(), Error> {
         let mut tables = self.db.tables();
         for ask in asks {
             let stored = tables.mail.mail.get_mut(&(ask.row, ask.mail));
@@ -114,10 +125,17 @@ impl SenderStore for MemoryStore {
         Ok(())
     }
 
-    async fn collect_replies(&self, asker: AskerId, received: &[MailId]) -> Result<Replies, Error> {
+    async fn collect_replies(
+        &self,
+        asker: AskerId,
+        awaited: &[MailRange],
+        ended: &[MailId],
+        _flush: bool,
+    ) -> Result<Replies, Error> {
         let replies = &mut self.db.tables().mail.replies;
-        received.iter().for_each(|&id| drop(replies.remove(&(asker, id))));
-        let own = replies.iter().filter(|((own, _), _)| *own == asker);
+        ended.iter().for_each(|&id| drop(replies.remove(&(asker, id))));
+        let own =
+            awaited.iter().flat_map(|ids| replies.range((asker, ids.first)..=(asker, ids.last)));
         let answers = own.map(|(&(_, id), answer)| (id, answer.clone())).collect();
         Ok(Replies { answers, may_have_more: false })
     }

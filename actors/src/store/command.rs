@@ -92,6 +92,22 @@ pub enum Action {
 }
 
 impl Command {
+    /// About how much memory its text takes.
+    pub(crate) fn bytes(&self) -> usize {
+        let of_row = |row: &Declaration| {
+            let config = row.config.as_ref().ok().and_then(Option::as_ref);
+            size_of::<Declaration>() + row.key.len() + config.map_or(0, String::len)
+        };
+        match self {
+            Self::Declare { rows, .. } => rows.iter().map(of_row).sum(),
+            Self::Act(_, Action::Suspend(Some(reason)) | Action::Resume(Some(reason))) => {
+                reason.len()
+            }
+            Self::Act(..) | Self::Move { .. } => 0,
+            Self::Tell(mail) => mail.bytes(),
+        }
+    }
+
     /// Refuses values that are past a limit, naming the row.
     pub fn check(&self) -> Result<(), Error> {
         match self {
@@ -119,10 +135,7 @@ impl Command {
                 .and_then(|()| check_key(key))
                 .and_then(|()| check_text("the replica's name", to.as_deref().unwrap_or(""), 512))
                 .map_err(|why| refusal(kind, Some(key), &why)),
-            Self::Tell(mail) => match mail.checked_body() {
-                Ok(_) => Ok(()),
-                Err(why) => Err(refusal(&mail.kind, Some(&mail.key), &why)),
-            },
+            Self::Tell(mail) => mail.check(),
         }
     }
 }

@@ -1,12 +1,14 @@
 //! Hearing of changes, listing them, and checking that none was missed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::LocalBoxStream;
+use tokio::time::Instant;
 
-use super::{KindLoad, MailId, Member, SessionStates, Standing};
+use super::{Incoming, KindLoad, MailId, Member, SessionStates, Standing};
 use crate::Error;
 use crate::model::{LeaseId, Row, RowId, RowVersion, Token};
 
@@ -92,6 +94,8 @@ pub struct Listing {
     pub woken: Vec<RowId>,
     /// Rows that got mail, with its id, in ascending order. Mail that was sent again comes without.
     pub mailed: Vec<(RowId, Option<MailId>)>,
+    /// Some of that mail, which saves its holder a read.
+    pub asks: ListedAsks,
     /// The members of every scope, by ascending lease: if asked for, if something was missed,
     /// or if they changed in more than their loads.
     pub members: Option<Vec<Member>>,
@@ -99,6 +103,15 @@ pub struct Listing {
     pub loads: Vec<KindLoad>,
     /// The leases' sessions, if they were asked for and the store is not behind a pooler.
     pub sessions: Option<SessionStates>,
+}
+
+/// Small asks that wait for the lease's own rows.
+#[derive(Clone, Debug)]
+pub struct ListedAsks {
+    /// The asks.
+    pub by_id: BTreeMap<(RowId, MailId), Incoming>,
+    /// They were waiting at this time or later.
+    pub read_at: Instant,
 }
 
 /// How many claims have been freed, counted in two ways.

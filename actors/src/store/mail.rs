@@ -88,6 +88,13 @@ pub struct Incoming {
     pub time_left: Option<Duration>,
 }
 
+// A body may hold credentials.
+impl std::fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Incoming").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
 /// What a worker says to mail.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Answer {

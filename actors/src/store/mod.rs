@@ -42,4 +42,9 @@ pub trait Store:
 {
     /// Changes rows, and returns how many.
     async fn apply(&self, command: &Command) -> Result<u64, Error>;
+
+    /// Waits until the server next refuses this replica a connection because it has too many.
+    async fn next_refused_connection(&self) -> Error {
+        std::future::pending().await
+    }
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Answer, MailId};
+use super::command::refusal;
+use super::{Answer, MailId, MailRange};
 use crate::Error;
 use crate::model::{RowId, check_key, check_kind};
 
@@ -13,18 +14,27 @@ use crate::model::{RowId, check_key, check_kind};
 /// each ends by a deadline, and its outcome is unknown after an error.
 #[async_trait(?Send)]
 pub trait SenderStore {
-    /// Stores asks, in order. Unlike the other calls, it is not safe to repeat.
-    async fn send_asks(
+    /// Stores tells and asks, in order and in one transaction. Unlike the other calls, it is not safe to repeat.
+    ///
+    /// A crash of the database may lose an ask until it is answered or [flushed](Self::collect_replies).
+    async fn send_mail(
         &self,
         asker: AskerId,
-        asks: &[NewAsk],
-    ) -> Result<Vec<Result<SentAsk, AskProblem>>, Error>;
+        mail: &[NewMail<'_>],
+    ) -> Result<Vec<Result<SentMail, SendProblem>>, Error>;
 
     /// Keeps these asks from being read again.
-    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentAsk]) -> Result<(), Error>;
+    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentMail]) -> Result<(), Error>;
 
-    /// Deletes the answers that the asker has `received`, and returns some of its others.
-    async fn collect_replies(&self, asker: AskerId, received: &[MailId]) -> Result<Replies, Error>;
+    /// Deletes the answers to the asks that have `ended`, and returns some of those whose ids are `awaited`.
+    /// With `flush`, it makes the asks that were stored so far durable.
+    async fn collect_replies(
+        &self,
+        asker: AskerId,
+        awaited: &[MailRange],
+        ended: &[MailId],
+        flush: bool,
+    ) -> Result<Replies, Error>;
 }
 
 /// Names a running fleet to the workers that answer its asks. It is random.
@@ -38,48 +48,50 @@ impl AskerId {
     }
 }
 
-/// An ask to store.
-#[derive(Clone)]
-pub struct NewAsk {
+/// A tell or an ask to store.
+#[derive(Clone, Copy)]
+pub struct NewMail<'a> {
     /// The row's kind.
-    pub kind: String,
+    pub kind: &'a str,
     /// The row's key.
-    pub key: String,
+    pub key: &'a str,
     /// The body as JSON.
-    pub body: Arc<str>,
-    /// The time from now to its deadline.
-    pub timeout: Duration,
+    pub body: &'a str,
+    /// For an ask, the time from now to its deadline.
+    pub timeout: Option<Duration>,
 }
 
-/// An ask that was stored.
+/// Mail that was stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SentAsk {
+pub struct SentMail {
     /// Its row.
     pub row: RowId,
     /// Its id.
     pub mail: MailId,
 }
 
-/// Why an ask was not stored.
+/// Why mail was not stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AskProblem {
+pub enum SendProblem {
     /// There is no such row.
     NoRow,
     /// The row has no limit, and so no slot 0.
     NoLimit,
     /// The body is over 1 MiB as the database writes it.
     TooLong,
-    /// The row is suspended.
+    /// The row is suspended. A tell is stored all the same.
     Suspended,
-    /// Its target is 0, or no live replica holds its slot 0 and none could claim that.
+    /// Its target is 0, or no live replica holds its slot 0 and none could claim that. A tell is
+    /// stored all the same.
     Unserved,
     /// Its mailbox is full.
     Full,
 }
 
-impl AskProblem {
-    /// The error for mail to this row.
-    pub fn into_error(self, kind: String, key: String) -> Error {
+impl SendProblem {
+    /// The error for this mail.
+    pub(crate) fn into_error(self, mail: &Outgoing) -> Error {
+        let (kind, key) = (mail.kind.clone(), mail.key.clone());
         let invalid = |why| Error::Invalid(format!("row {key:?} of kind {kind:?}: {why}"));
         match self {
             Self::NoRow => Error::UnknownRow { kind, key },
@@ -113,11 +125,15 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    /// The body, unless it or the row's name is past a limit.
-    pub(crate) fn checked_body(&self) -> Result<Arc<str>, String> {
-        check_kind(&self.kind)?;
-        check_key(&self.key)?;
-        self.body.clone()
+    /// Refuses a body or a row's name that is past a limit.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let body = self.body.as_ref().map(drop).map_err(String::clone);
+        let checked = check_kind(&self.kind).and_then(|()| check_key(&self.key)).and(body);
+        checked.map_err(|why| refusal(&self.kind, Some(&self.key), &why))
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.body.as_deref().map_or(0, str::len)
     }
 }
 

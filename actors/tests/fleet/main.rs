@@ -20,6 +20,7 @@ mod reports;
 mod restores;
 mod schedules;
 mod seeing;
+mod sending;
 mod shutdown;
 mod simulation;
 mod stopping;

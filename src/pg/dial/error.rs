@@ -28,10 +28,19 @@ impl ConnectError {
                 code.code().starts_with("28") || *code == SqlState::PROTOCOL_VIOLATION
             })
         };
+        self.has_cause(is_refusal)
+    }
+
+    /// Whether the server, the database or the role has all the connections that it may have.
+    pub(super) fn is_for_lack_of_room(&self) -> bool {
+        self.has_cause(|error| error.code() == Some(&SqlState::TOO_MANY_CONNECTIONS))
+    }
+
+    fn has_cause(&self, is_it: impl Fn(&tokio_postgres::Error) -> bool) -> bool {
         let Self::Hosts(failures) = self else { return false };
         failures.iter().any(|failure| match &failure.cause {
-            HostError::Postgres(error) => is_refusal(error),
-            HostError::WithAndWithoutTls { tls, plain } => is_refusal(tls) || is_refusal(plain),
+            HostError::Postgres(error) => is_it(error),
+            HostError::WithAndWithoutTls { tls, plain } => is_it(tls) || is_it(plain),
             _ => false,
         })
     }

@@ -19,6 +19,7 @@ mod tls;
 use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
+use tokio::sync::watch;
 use tokio_postgres::{Client, Config, Socket, config::SslMode as Wire, error::SqlState};
 
 use self::error::{ConnectError, HostError, HostFailure};
@@ -50,6 +51,8 @@ struct Shared {
     host_order: Order<usize>,
     /// One for each host. A socket has no address.
     address_orders: Vec<Order<Option<IpAddr>>>,
+    /// The last error that said that there are too many connections.
+    no_room: watch::Sender<String>,
 }
 
 impl Connector {
@@ -75,6 +78,7 @@ impl Connector {
             log: BackgroundLog::new(),
             host_order: Order::new(),
             address_orders: settings.hosts.iter().map(|_| Order::new()).collect(),
+            no_room: watch::Sender::default(),
             settings,
         };
         Ok(Self { shared: Arc::new(shared), password_callback: None })
@@ -96,13 +100,25 @@ impl Connector {
         self.shared.log.start();
         // Boxed, as each attempt's state would otherwise swell every caller's future.
         let connect = |password| Box::pin(self.try_hosts(role, password));
-        match &self.password_callback {
+        let connected = match &self.password_callback {
             None => connect(None).await,
             Some(callback) => {
                 let limit = self.shared.settings.timeout;
                 callback.connect(limit, |password| connect(Some(password))).await
             }
-        }
+        };
+        connected.inspect_err(|error| {
+            if error.is_for_lack_of_room() {
+                self.shared.no_room.send_replace(error.to_string());
+            }
+        })
+    }
+
+    /// Waits until this or a clone is next refused because there are too many connections.
+    pub(crate) async fn next_refusal_for_room(&self) -> String {
+        let mut refusals = self.shared.no_room.subscribe();
+        let _ = refusals.changed().await;
+        refusals.borrow().clone()
     }
 
     async fn try_hosts(

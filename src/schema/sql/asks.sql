@@ -1,47 +1,84 @@
--- The asker's side of mail. An asker is one running fleet, known by a random id.
+-- The calls with which a fleet sends mail and gets its replies. As an asker, it is known by a random id.
 --
 -- These functions run as their owner and every role may call them, so they check the caller
--- themselves: whoever may call `tell` may ask.
+-- themselves: whoever may call `tell` may call them.
 
 CREATE OR REPLACE FUNCTION _require_sender() RETURNS void LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     IF NOT has_function_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user),
                                   'tell(text, text, jsonb)'::regprocedure, 'EXECUTE') THEN
-        RAISE 'pgfleet: permission denied; to ask, a role needs EXECUTE on the function tell' USING ERRCODE = 'insufficient_privilege';
+        RAISE 'pgfleet: permission denied; to send mail, a role needs EXECUTE on the function tell' USING ERRCODE = 'insufficient_privilege';
     END IF;
 END $$;
 
--- Stores asks, with their time-outs in microseconds. It returns one row for each: the ids of its row
--- and its mail, or else why it was not stored.
-CREATE OR REPLACE FUNCTION _send_asks(from_asker bigint, kinds text[], keys text[], bodies text[], timeouts bigint[])
-RETURNS TABLE (row_id bigint, mail_id bigint, problem text)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
-DECLARE
-    body jsonb;
+CREATE OR REPLACE FUNCTION _could_be_claimed(of_kind text, in_scope text, requires jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
-    PERFORM _require_sender(), _commit_durably();
-    FOR place IN 1..cardinality(kinds) LOOP
-        body := bodies[place]::jsonb;
-        mail_id := NULL;
-        SELECT w.id,
-               CASE WHEN w.target IS NULL THEN 'no_limit'
-                    WHEN _is_too_long(body) THEN 'too_long'
-                    WHEN w.suspended THEN 'suspended'
-                    WHEN w.target = 0 THEN 'unserved'
-                    -- A holder that drains may still answer, or the next one will.
-                    WHEN (SELECT _is_live(l) FROM lease l WHERE l.id = (SELECT lease_id FROM slot WHERE worker_id = w.id AND slot = 0)) THEN NULL
-                    WHEN NOT EXISTS (SELECT FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
-                                       AND _is_eligible(l.kinds, l.scope, l.labels, w.kind, w.scope, w.requires)) THEN 'unserved' END
-        INTO row_id, problem
-        FROM worker w WHERE w.kind = kinds[place] AND w.key = keys[place] AND w.kind <> 'pgfleet.manager';
-        IF NOT FOUND THEN
-            problem := 'no_row';
-        ELSIF problem IS NULL THEN
-            mail_id := _store_mail(row_id, body, from_asker, statement_timestamp() + timeouts[place] * interval '1 microsecond');
-            problem := CASE WHEN mail_id IS NULL THEN 'full' END;
+    RETURN EXISTS (SELECT FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
+                     AND _is_eligible(l.kinds, l.scope, l.labels, of_kind, in_scope, requires));
+END $$;
+
+-- Stores a fleet's tells and asks. An ask has a time-out in microseconds. For each, the arrays have the ids of
+-- its row and its mail, or else why it was not stored.
+--
+-- Asks do not wait for the disk, as nobody is told that they are stored. The commit of an answer flushes
+-- its ask too, and `_collect_replies` flushes those that take longer.
+CREATE OR REPLACE FUNCTION _send_mail(
+    from_asker bigint, kinds text[], keys text[], bodies jsonb[], timeouts bigint[],
+    OUT row_ids bigint[], OUT mail_ids bigint[], OUT problems text[]
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
+DECLARE
+    clock CONSTANT bigint := _row_id_from(0);
+    last_drawn CONSTANT bigint := pg_sequence_last_value('mail_id');
+    mail record;
+    drawn bigint;
+    mailbox bigint;
+    room bigint;
+    highest bigint;
+BEGIN
+    PERFORM _require_sender(),
+            CASE WHEN array_position(timeouts, NULL) IS NULL THEN set_config('synchronous_commit', 'off', true) ELSE _commit_durably() END;
+    row_ids := array_fill(NULL::bigint, ARRAY[cardinality(kinds)]);
+    mail_ids := row_ids;
+    problems := row_ids::text[];
+    FOR mail IN
+        SELECT place::integer, timeout IS NOT NULL AS is_ask, w.*, e.*,
+               (SELECT _is_live(l) FROM lease l WHERE l.id = (SELECT lease_id FROM slot WHERE worker_id = w.id AND slot = 0)) AS is_held
+        FROM unnest(kinds, keys, timeouts) WITH ORDINALITY AS named (kind, key, timeout, place)
+        LEFT JOIN LATERAL (SELECT id, kind, scope, requires, target, suspended FROM worker
+                           WHERE kind = named.kind AND key = named.key AND kind <> 'pgfleet.manager' OFFSET 0) w ON true,
+        _mailbox_end(w.id, clock, last_drawn) e
+        ORDER BY w.id, place
+    LOOP
+        drawn := nextval('mail_id');
+        IF mail.id IS NOT NULL AND mail.id IS DISTINCT FROM mailbox THEN
+            mailbox := mail.id;
+            highest := mail.highest;
+            room := _room_at_least(cardinality(kinds), mailbox, drawn, mail.recount_at);
         END IF;
-        RETURN NEXT;
+        problems[mail.place] := CASE
+            WHEN mail.id IS NULL THEN 'no_row'
+            WHEN mail.target IS NULL THEN 'no_limit'
+            WHEN _is_too_long(bodies[mail.place]) THEN 'too_long'
+            WHEN mail.is_ask AND mail.suspended THEN 'suspended'
+            -- A holder that drains may still answer, or the next one will.
+            WHEN mail.is_ask AND (mail.target = 0 OR mail.is_held IS NOT TRUE AND NOT _could_be_claimed(mail.kind, mail.scope, mail.requires))
+                THEN 'unserved'
+            WHEN room <= 0 THEN 'full' END;
+        CONTINUE WHEN problems[mail.place] IS NOT NULL;
+        highest := _mail_id(clock, drawn, highest);
+        room := room - 1;
+        row_ids[mail.place] := mailbox;
+        mail_ids[mail.place] := highest;
     END LOOP;
+    WITH stored AS (
+        INSERT INTO stored_mail (worker_id, id, asker, deadline, body)
+        SELECT row_id, id, CASE WHEN timeout IS NOT NULL THEN from_asker END, statement_timestamp() + timeout * interval '1 microsecond', body
+        FROM unnest(row_ids, mail_ids, timeouts, bodies) AS accepted (row_id, id, timeout, body) WHERE id IS NOT NULL
+    )
+    INSERT INTO change (what, ids)
+    SELECT CASE WHEN array_remove(timeouts, NULL) = '{}' THEN 'mail' ELSE 'ask' END, array_remove(row_ids || mail_ids, NULL)
+    WHERE array_remove(mail_ids, NULL) <> '{}';
 END $$;
 
 -- Takes an ask out of its mailbox. It is kept for an hour more, for a worker that has taken it.
@@ -62,9 +99,9 @@ BEGIN
                  FOR UPDATE SKIP LOCKED) m));
 END $$;
 
--- Deletes the replies that the asker has received, and returns some of its others. A reply stays
--- until then, as this answer may be lost on its way.
-CREATE OR REPLACE FUNCTION _collect_replies(of_asker bigint, received bigint[])
+-- Deletes the replies to the asks that have ended, and returns some of those whose ids are in these spans.
+-- A reply stays until then, as this answer may be lost on its way. With `flush`, every earlier commit is made durable.
+CREATE OR REPLACE FUNCTION _collect_replies(of_asker bigint, firsts bigint[], lasts bigint[], ended bigint[], flush boolean)
 RETURNS TABLE (mail_id bigint, is_refusal boolean, text_bytes bytea, may_have_more boolean)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
@@ -73,12 +110,18 @@ DECLARE
     found_reply record;
 BEGIN
     PERFORM _require_sender();
-    IF received <> '{}' THEN
-        -- If a crash undoes this, the sweep deletes them.
-        PERFORM set_config('synchronous_commit', 'off', true);
-        DELETE FROM ask_reply WHERE asker = of_asker AND id = ANY (received);
+    IF flush OR ended <> '{}' THEN
+        -- If a crash undoes a deletion, the sweep repeats it.
+        PERFORM CASE WHEN flush THEN _commit_durably() ELSE set_config('synchronous_commit', 'off', true) END;
+        -- A commit waits for the disk only if it has written something.
+        INSERT INTO ask_reply (asker, id, deadline) SELECT of_asker, 0, now() WHERE flush ON CONFLICT DO NOTHING;
+        DELETE FROM ask_reply WHERE ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM ask_reply WHERE asker = of_asker AND id = one) FROM unnest(ended || 0::bigint) AS one));
     END IF;
-    FOR found_reply IN SELECT id, refusal, reply FROM ask_reply WHERE asker = of_asker ORDER BY id LIMIT replies_left LOOP
+    FOR found_reply IN
+        SELECT r.* FROM unnest(firsts, lasts) AS span (first, last),
+        LATERAL (SELECT id, refusal, reply FROM ask_reply WHERE asker = of_asker AND id BETWEEN first AND last OFFSET 0) r
+    LOOP
         mail_id := found_reply.id;
         is_refusal := found_reply.refusal IS NOT NULL;
         text_bytes := _utf8_bytes(coalesce(found_reply.refusal, found_reply.reply::text));
@@ -90,19 +133,33 @@ BEGIN
     END LOOP;
 END $$;
 
--- Sweeps one batch of the asks and replies whose deadlines were before `due`. Returns whether more may be left.
+-- Sweeps one batch of the asks, replies and counts whose deadlines were before `due`. Returns whether more may be left.
 CREATE OR REPLACE FUNCTION _sweep_asks(due timestamptz, most integer) RETURNS boolean
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
+    -- A body or a reply takes time to delete in step with its size on disk.
+    bytes_left bigint := 33554432;
+    overdue record;
     expired tid[];
     forgotten tid[];
-    replies bigint;
+    replies tid[];
 BEGIN
-    SELECT array_agg(ctid) FILTER (WHERE state = 'waiting'), array_agg(ctid) FILTER (WHERE state = 'lapsed') INTO expired, forgotten
-    FROM (SELECT ctid, state FROM stored_mail WHERE deadline < due LIMIT most FOR UPDATE SKIP LOCKED) page;
+    FOR overdue IN
+        SELECT * FROM (SELECT ctid, state, pg_column_size(body) AS bytes FROM stored_mail WHERE deadline < due FOR UPDATE SKIP LOCKED) mail
+        UNION ALL
+        SELECT * FROM (SELECT ctid, 'reply', coalesce(pg_column_size(reply), 0) FROM ask_reply WHERE deadline < due FOR UPDATE SKIP LOCKED) reply
+    LOOP
+        CASE overdue.state
+        WHEN 'waiting' THEN expired := expired || overdue.ctid;
+        WHEN 'reply' THEN replies := replies || overdue.ctid;
+        ELSE forgotten := forgotten || overdue.ctid;
+        END CASE;
+        most := most - 1;
+        bytes_left := bytes_left - overdue.bytes;
+        EXIT WHEN most = 0 OR bytes_left <= 0;
+    END LOOP;
     PERFORM _lapse_asks(expired);
     DELETE FROM stored_mail WHERE ctid = ANY (forgotten);
-    DELETE FROM ask_reply WHERE ctid = ANY (ARRAY(SELECT ctid FROM ask_reply WHERE deadline < due LIMIT most FOR UPDATE SKIP LOCKED));
-    GET DIAGNOSTICS replies = ROW_COUNT;
-    RETURN replies = most OR cardinality(expired || forgotten) IS NOT DISTINCT FROM most;
+    DELETE FROM ask_reply WHERE ctid = ANY (replies);
+    RETURN most = 0 OR bytes_left <= 0;
 END $$;

@@ -58,6 +58,10 @@ BEGIN
     RETURN true;
 END $$;
 
+-- An entry for mail has the ids of rows, and then as many of mail. Or it has just one row's.
+CREATE OR REPLACE FUNCTION _mailed_rows(ids bigint[]) RETURNS bigint[] LANGUAGE sql IMMUTABLE
+RETURN ids[:(cardinality(ids) + 1) / 2];
+
 -- A wake or mail is news only for the row's holders, so its NOTIFY names a lease, and the other
 -- replicas ignore it. Any other change is for all.
 --
@@ -67,7 +71,8 @@ END $$;
 -- The first NOTIFY to all after a quiet time says 'lone'. The one after it is never skipped, so its readers
 -- need not look again. `notified_at` holds twice the millisecond of the last one, plus 1 if that was lone.
 CREATE OR REPLACE FUNCTION _notify() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     millis bigint;
     last_notified bigint;
@@ -87,8 +92,9 @@ BEGIN
         this_wake := setval('notified_wake', this_wake);
     END IF;
     IF NEW.what IN ('wake', 'mail', 'ask') THEN
-        FOR holder IN SELECT lease_id FROM slot
-                      WHERE worker_id = NEW.ids[1] AND lease_id IS NOT NULL AND (NEW.what = 'wake' OR slot = 0) LOOP
+        FOR holder IN SELECT DISTINCT lease_id FROM slot
+                      WHERE worker_id = ANY (CASE NEW.what WHEN 'wake' THEN NEW.ids[:1] ELSE _mailed_rows(NEW.ids) END)
+                        AND lease_id IS NOT NULL AND (NEW.what = 'wake' OR slot = 0) LOOP
             IF NEW.what = 'ask' THEN
                 PERFORM pg_notify(TG_TABLE_SCHEMA, 'ask ' || holder) WHERE _may_notify();
             ELSIF _is_time_to_notify(holder) THEN

@@ -175,16 +175,14 @@ DECLARE
     resent bigint;
 BEGIN
     PERFORM _refuse_full_mailbox(kind, key) WHERE room <= 0;
-    UPDATE stored_mail SET state = 'waiting', set_aside_at = NULL, refusal = NULL, recount_at = 0 WHERE ctid = ANY (ARRAY(
+    UPDATE stored_mail SET state = 'waiting', set_aside_at = NULL, refusal = NULL WHERE ctid = ANY (ARRAY(
         SELECT m.ctid FROM stored_mail m
         WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND m.id BETWEEN first_id AND last_id
         ORDER BY m.id LIMIT room FOR UPDATE));
     GET DIAGNOSTICS resent = ROW_COUNT;
     IF resent > 0 THEN
         -- The next sender must count what has come back.
-        UPDATE stored_mail SET recount_at = 0 WHERE ctid = (
-            SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'waiting' ORDER BY m.id DESC LIMIT 1
-            FOR UPDATE SKIP LOCKED);
+        DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'counted';
         -- It names no mail, or a holder that has seen that id before would take it for old news.
         INSERT INTO change (what, ids) VALUES ('mail', ARRAY[mailbox]);
     END IF;

@@ -4,11 +4,13 @@
 -- returns. It writes nothing: it only says when a sweep is due.
 --
 -- If few rows have changed, `changed_rows` has what `_list_rows` gives for them, which saves every replica a statement.
+-- If there is little mail, the arrays `ask_*` have what a read would give of each small ask for the holder.
 CREATE OR REPLACE FUNCTION _listing(
     holder bigint, since text, with_members boolean, retention bigint, count_freed boolean,
     OUT mark text, OUT standing text, OUT missed boolean, OUT leases_due boolean, OUT tidying_due boolean,
     OUT changed bigint[], OUT changed_rows bytea, OUT freed bigint[], OUT freed_total bigint, OUT claimed bigint[],
-    OUT woken bigint[], OUT mailed_rows bigint[], OUT mail_ids bigint[], OUT members text, OUT loads text
+    OUT woken bigint[], OUT mailed_rows bigint[], OUT mail_ids bigint[], OUT ask_bodies bytea[], OUT ask_ages bigint[],
+    OUT ask_times_left bigint[], OUT members text, OUT loads text
 ) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     run text := _server_run();
@@ -20,6 +22,7 @@ DECLARE
     is_active boolean;
     members_changed boolean;
     loads_changed boolean;
+    has_asks boolean;
 BEGIN
     mark := present || '@' || run;
     SELECT h.pruned, l.any_expired IS TRUE, l.own_is_active IS TRUE,
@@ -39,14 +42,27 @@ BEGIN
         SELECT array_agg(id) FILTER (WHERE what IN ('row', 'move')), array_agg(id) FILTER (WHERE what = 'freed'),
                array_agg(id) FILTER (WHERE what = 'claimed'), array_agg(id) FILTER (WHERE what = 'wake'),
                array_agg(id) FILTER (WHERE is_mail), array_agg(mail_id) FILTER (WHERE is_mail),
-               bool_or(what = 'members'), bool_or(has_loads), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
-        INTO changed, freed, claimed, woken, mailed_rows, mail_ids, members_changed, loads_changed, missed
-        FROM (SELECT what, id, is_mail, CASE WHEN is_mail THEN ids[2] END AS mail_id, kinds IS NOT NULL AS has_loads
+               bool_or(what = 'members'), bool_or(has_loads), bool_or(what = 'ask'), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
+        INTO changed, freed, claimed, woken, mailed_rows, mail_ids, members_changed, loads_changed, has_asks, missed
+        FROM (SELECT what, id, is_mail, CASE WHEN is_mail THEN ids[(cardinality(ids) + 1) / 2 + place] END AS mail_id, kinds IS NOT NULL AS has_loads
               FROM (SELECT *, what IN ('mail', 'ask') AS is_mail FROM _changes_since(previous)) unseen
-              LEFT JOIN LATERAL unnest(CASE WHEN is_mail THEN ids[1:1] ELSE ids END) AS id ON true LIMIT most_news) news;
+              LEFT JOIN LATERAL unnest(CASE WHEN is_mail THEN _mailed_rows(ids) ELSE ids END) WITH ORDINALITY AS named (id, place)
+                  ON true LIMIT most_news) news;
         IF NOT missed AND pg_snapshot_xmin(previous) < pg_snapshot_xmax(pruned) THEN
             missed := NOT _sees_all(previous, pruned);
         END IF;
+    END IF;
+
+    IF has_asks AND cardinality(mail_ids) <= 500 THEN
+        SELECT array_agg(CASE WHEN octet_length(body) <= 4096 THEN body END), array_agg(age), array_agg(time_left)
+        INTO ask_bodies, ask_ages, ask_times_left
+        FROM unnest(mailed_rows, mail_ids) AS named (row_id, mail_id) LEFT JOIN LATERAL (
+            SELECT _utf8_bytes(body::text) AS body, _micros(statement_timestamp() - sent_at) AS age,
+                   _micros(deadline - statement_timestamp()) AS time_left
+            FROM stored_mail
+            WHERE (SELECT lease_id FROM slot WHERE worker_id = row_id AND slot = 0) = holder
+              AND worker_id = row_id AND state = 'waiting' AND id = mail_id AND asker IS NOT NULL AND pg_column_size(body) <= 2048
+            OFFSET 0) ask ON true;
     END IF;
 
     -- Deleting a lease deletes its counts. Add the XOR of the lease ids, so that this still changes the total.

@@ -8,43 +8,62 @@ RETURN octet_length(value::text) > 1048576;
 
 CREATE OR REPLACE FUNCTION _room_for_mail(of_row bigint) RETURNS bigint LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
-    RETURN _mailbox_limit() - (SELECT count(*) FROM stored_mail WHERE worker_id = of_row AND state = 'waiting');
+    RETURN _mailbox_limit() - (SELECT count(*) FROM stored_mail
+                               WHERE worker_id = of_row AND state = 'waiting' AND (deadline <= statement_timestamp()) IS NOT TRUE);
 END $$;
 
--- Puts mail in a row's mailbox, and returns its id, or NULL if the mailbox is full.
+-- How many more mails fit in a mailbox, or a lower number that is at least `needed`. `drawn` is the caller's number
+-- from the sequence `mail_id`, and `recount_at` is from `_mailbox_end`.
 --
--- Mail is delivered in the order of its ids. An id is built as a row's is, so that it is never
--- given out twice. It is also above every id in the mailbox, even if the clock was set back.
---
--- Counting a long mailbox is slow, so it is done seldom. All mail draws from one sequence, so a
--- mailbox that had room for n cannot be full until that has moved on by n. Its last mail says when.
+-- Counting is slow if the mailbox is long, or if an open snapshot keeps its answered mail. All mail draws
+-- from one sequence, so a mailbox that had room for n cannot be full until that has moved on by n. A row with the
+-- state `counted` says when that is. It is written for a mailbox that is long or busy, and now and then for any other.
+CREATE OR REPLACE FUNCTION _room_at_least(needed bigint, of_row bigint, drawn bigint, recount_at bigint) RETURNS bigint
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    room bigint;
+BEGIN
+    IF recount_at - drawn >= needed THEN
+        RETURN recount_at - drawn;
+    END IF;
+    room := _room_for_mail(of_row);
+    IF room > needed AND (room < _mailbox_limit() - 100 OR drawn < recount_at + 100 OR hashint8(drawn) % 32 = 0) THEN
+        INSERT INTO stored_mail (worker_id, state, id, recount_at, deadline, body)
+        VALUES (of_row, 'counted', drawn, drawn + room, now() + interval '1 hour', 'null') ON CONFLICT DO NOTHING;
+    END IF;
+    RETURN room;
+END $$;
+
+-- Mail is delivered in the order of its ids. An id is built as a row's is, from the millisecond and `drawn`, so that it
+-- is never given out twice. It is also above `highest`, even if the clock was set back.
+CREATE OR REPLACE FUNCTION _mail_id(clock bigint, drawn bigint, highest bigint) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN clock + drawn % 1048576 + greatest((highest - clock - drawn % 1048576 + 1048576) / 1048576, 0) * 1048576;
+
+-- What a sender needs to know of a mailbox. `clock` is the lowest id of this millisecond.
+CREATE OR REPLACE FUNCTION _mailbox_end(of_row bigint, clock bigint, drawn bigint) RETURNS TABLE (highest bigint, recount_at bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT (SELECT id FROM stored_mail WHERE worker_id = of_row AND state = 'waiting' AND id >= clock ORDER BY id DESC LIMIT 1),
+           (SELECT recount_at FROM stored_mail
+            WHERE worker_id = of_row AND state = 'counted' AND id BETWEEN drawn - 2 * _mailbox_limit() AND drawn ORDER BY id DESC LIMIT 1)
+$$;
+
+-- Puts one mail in a row's mailbox, and returns its id, or NULL if the mailbox is full.
+-- An app's `tell` that waits out a migration goes on to call this, so its parameters must stay.
 CREATE OR REPLACE FUNCTION _store_mail(of_row bigint, new_body jsonb, from_asker bigint, new_deadline timestamptz)
 RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    millisecond CONSTANT bigint := 1048576;
+    clock CONSTANT bigint := _row_id_from(0);
     drawn CONSTANT bigint := nextval('mail_id');
-    new_id bigint := _clock_micros() / 1000 * millisecond + drawn % millisecond;
-    highest bigint;
-    room bigint;
+    new_id bigint;
 BEGIN
-    SELECT id, recount_at - drawn INTO highest, room
-    FROM stored_mail WHERE worker_id = of_row AND state = 'waiting' ORDER BY id DESC LIMIT 1;
-    IF NOT FOUND THEN
-        room := _mailbox_limit();
-    -- A move to another server may have taken the sequence back.
-    ELSIF room NOT BETWEEN 1 AND _mailbox_limit() THEN
-        room := _room_for_mail(of_row);
+    SELECT _mail_id(clock, drawn, highest) INTO new_id FROM _mailbox_end(of_row, clock, drawn)
+    WHERE _room_at_least(1, of_row, drawn, recount_at) > 0;
+    IF FOUND THEN
+        WITH stored AS (
+            INSERT INTO stored_mail (worker_id, id, asker, deadline, body) VALUES (of_row, new_id, from_asker, new_deadline, new_body)
+        )
+        INSERT INTO change (what, ids) VALUES ('mail', ARRAY[of_row, new_id]);
     END IF;
-    IF room <= 0 THEN
-        RETURN NULL;
-    ELSIF new_id <= highest THEN
-        new_id := new_id + ((highest - new_id) / millisecond + 1) * millisecond;
-    END IF;
-    WITH stored AS (
-        INSERT INTO stored_mail (worker_id, id, asker, deadline, recount_at, body)
-        VALUES (of_row, new_id, from_asker, new_deadline, drawn + room, new_body)
-    )
-    INSERT INTO change (what, ids) VALUES (CASE WHEN from_asker IS NULL THEN 'mail' ELSE 'ask' END, ARRAY[of_row, new_id]);
     RETURN new_id;
 END $$;
 

@@ -69,7 +69,7 @@ CREATE INDEX worker_removal_name_idx ON worker_removal (kind, key);
 CREATE TABLE change (
     xid  xid8 NOT NULL DEFAULT pg_current_xact_id(),
     what text NOT NULL, -- row, move, claimed, freed, wake, mail, ask, loads, members, truncate or settled
-    -- The ids of rows. For mail or an ask, the id of one row and then that of the mail.
+    -- The ids of rows. For mail or asks, those of the mail follow; see `_mailed_rows`.
     ids  bigint[],
     -- The kinds in which loads have changed.
     kinds text[]
@@ -138,9 +138,10 @@ CREATE TABLE stored_mail (
     asker        bigint,
     deadline     timestamptz,
     set_aside_at timestamptz,
-    -- The mailbox cannot be full before the sequence `mail_id` has reached this; see `_store_mail`.
+    -- Of a row that is `counted`: the mailbox cannot be full before the sequence `mail_id` has reached this.
     recount_at   bigint NOT NULL DEFAULT 0,
     -- It is waiting, set_aside or lapsed. An ask lapses when it is withdrawn, or swept after its deadline.
+    -- A row that is `counted` is no mail; see `_room_at_least`.
     state        text COLLATE "C" NOT NULL DEFAULT 'waiting',
     refusal      text,
     body         jsonb NOT NULL,

@@ -35,11 +35,11 @@ BEGIN
         DELETE FROM change WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM change
             WHERE xid >= start AND xid < pg_snapshot_xmax(seen) AND pg_visible_in_snapshot(xid, seen) ORDER BY xid LIMIT most))
-        RETURNING xid, CASE WHEN what IN ('mail', 'ask') THEN ids[1] END AS mailed
+        RETURNING xid, CASE WHEN what IN ('mail', 'ask') THEN _mailed_rows(ids) END AS mailed_rows
     ), orphaned AS (
         -- Mail may commit after its removed row has been swept.
         INSERT INTO worker_removal
-        SELECT mailed FROM (SELECT DISTINCT mailed FROM gone WHERE mailed IS NOT NULL OFFSET 0) mailbox
+        SELECT mailed FROM (SELECT DISTINCT unnest(mailed_rows) AS mailed FROM gone OFFSET 0) mailbox
         WHERE (SELECT true FROM worker WHERE id = mailed) IS NULL AND (SELECT true FROM stored_mail WHERE worker_id = mailed LIMIT 1)
           AND (SELECT true FROM worker_removal WHERE id = mailed) IS NULL
         ON CONFLICT DO NOTHING

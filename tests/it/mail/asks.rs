@@ -97,7 +97,7 @@ async fn an_ask_that_timed_out_or_was_dropped_is_not_handed_out_and_is_swept() {
     eventually_eq("the mailbox", async || listed(&sql).await, "").await;
 
     // An asker that has died withdraws nothing, and collects nothing.
-    let orphans = "SELECT FROM pgfleet._send_asks(9, '{job,job,job}', '{x,x,x}', '{3,4,5}', '{1,3600000000,3600000000}')";
+    let orphans = "SELECT FROM pgfleet._send_mail(9, '{job,job,job}', '{x,x,x}', '{3,4,5}', '{1,3600000000,3600000000}')";
     sql.batch_execute(orphans).await.unwrap();
     let (answered, taken) = (next(&tick).await, next(&tick).await);
     assert_eq!((*answered.body(), *taken.body()), (4, 5));

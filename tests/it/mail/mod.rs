@@ -6,6 +6,7 @@ mod backlog;
 mod keeping;
 mod limits;
 mod order;
+mod sending;
 mod stranded;
 
 use std::time::Duration;

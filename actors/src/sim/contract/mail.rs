@@ -10,8 +10,8 @@ use crate::Error;
 use crate::messages::{Declare, Remove, Suspend, Tell};
 use crate::model::Target;
 use crate::store::{
-    Answer, Answered, Answering, AskProblem, AskerId, Claim, MailId, MailRange, NewAsk,
-    Notification, Page, Read, SentAsk,
+    Answer, Answered, Answering, AskerId, Claim, MailId, MailRange, NewMail, Notification, Page,
+    Read, SendProblem, SentMail,
 };
 
 const ASKER: AskerId = AskerId(-77);
@@ -29,9 +29,9 @@ impl Client {
         assert_eq!(self.apply(Tell::new(KIND, key, body)).await, 1);
     }
 
-    async fn ask(&self, kind: &str, key: &str, timeout: Duration) -> Result<SentAsk, AskProblem> {
-        let ask = NewAsk { kind: kind.into(), key: key.into(), body: "7".into(), timeout };
-        self.store.send_asks(ASKER, &[ask]).await.unwrap().remove(0)
+    async fn ask(&self, kind: &str, key: &str, timeout: Duration) -> Result<SentMail, SendProblem> {
+        let ask = NewMail { kind, key, body: "7", timeout: Some(timeout) };
+        self.store.send_mail(ASKER, &[ask]).await.unwrap().remove(0)
     }
 
     async fn read(&self, claim: &Claim, taken: &[MailId], most: usize) -> Option<Page> {
@@ -48,7 +48,7 @@ impl Client {
     }
 
     async fn collect(&self, asker: AskerId, received: &[MailId]) -> Vec<(MailId, Answer)> {
-        self.store.collect_replies(asker, received).await.unwrap().answers
+        self.store.collect_replies(asker, &[MailRange::ALL], received, false).await.unwrap().answers
     }
 }
 
@@ -124,19 +124,27 @@ pub async fn mail_that_cannot_be_delivered_is_refused_on_sending(backend: &impl 
     client.put("elsewhere", |row| row.requires([("region", "eu")])).await;
     client.apply(Declare::new("unknown", "a")).await;
     for (kind, key, problem) in [
-        (KIND, "absent", AskProblem::NoRow),
-        (crate::model::MANAGER_KIND, "", AskProblem::NoRow),
-        (KIND, "everywhere", AskProblem::NoLimit),
-        (KIND, "suspended", AskProblem::Suspended),
-        (KIND, "disabled", AskProblem::Unserved),
-        (KIND, "elsewhere", AskProblem::Unserved),
-        ("unknown", "a", AskProblem::Unserved),
+        (KIND, "absent", SendProblem::NoRow),
+        (crate::model::MANAGER_KIND, "", SendProblem::NoRow),
+        (KIND, "everywhere", SendProblem::NoLimit),
+        (KIND, "suspended", SendProblem::Suspended),
+        (KIND, "disabled", SendProblem::Unserved),
+        (KIND, "elsewhere", SendProblem::Unserved),
+        ("unknown", "a", SendProblem::Unserved),
     ] {
         assert_eq!(client.ask(kind, key, HOUR).await, Err(problem), "{key}");
+        let tell = NewMail { kind, key, body: "1", timeout: None };
+        let refusal = client.store.send_mail(ASKER, &[tell]).await.unwrap()[0].err();
+        assert_eq!(
+            refusal,
+            matches!(problem, SendProblem::NoRow | SendProblem::NoLimit).then_some(problem)
+        );
         let told = client.store.apply(&Tell::new(kind, key, 1).into()).await;
         match problem {
-            AskProblem::NoRow => assert!(matches!(told, Err(Error::UnknownRow { .. })), "{told:?}"),
-            AskProblem::NoLimit => assert!(matches!(told, Err(Error::Invalid(_))), "{told:?}"),
+            SendProblem::NoRow => {
+                assert!(matches!(told, Err(Error::UnknownRow { .. })), "{told:?}")
+            }
+            SendProblem::NoLimit => assert!(matches!(told, Err(Error::Invalid(_))), "{told:?}"),
             _ => assert_eq!(told, Ok(1)),
         }
     }
@@ -155,7 +163,7 @@ pub async fn mail_that_cannot_be_delivered_is_refused_on_sending(backend: &impl 
     client.store.drain(client.lease).await.unwrap();
     assert!(client.ask(KIND, "a", HOUR).await.is_ok());
     client.release(&claim).await;
-    assert_eq!(client.ask(KIND, "a", HOUR).await, Err(AskProblem::Unserved));
+    assert_eq!(client.ask(KIND, "a", HOUR).await, Err(SendProblem::Unserved));
 }
 
 /// An answer whose collection was lost is collected again.
@@ -170,6 +178,8 @@ pub async fn an_answer_waits_until_its_asker_confirms_it(backend: &impl Backend)
     }
     assert_eq!(client.collect(AskerId(5), &[answers[0].0]).await, []);
     assert_eq!(client.collect(ASKER, &[]).await, answers);
+    let second = client.store.collect_replies(ASKER, &[answers[1].0.into()], &[], true).await;
+    assert_eq!(second.unwrap().answers, answers[1..]);
     assert_eq!(client.collect(ASKER, &[answers[0].0]).await, answers[1..]);
 }
 

@@ -8,17 +8,6 @@ pub(super) const BATCH: usize = 200;
 /// A batch ends before its bodies pass this size.
 pub(super) const BATCH_BYTES: usize = 4 << 20;
 
-/// Takes as many from the start of `waiting` as fit in one call.
-pub(super) fn take_batch<T>(waiting: &mut Vec<T>, bytes_of: impl Fn(&T) -> usize) -> Vec<T> {
-    let mut bytes = 0;
-    let fits = |request: &&T| {
-        bytes += bytes_of(request);
-        bytes <= BATCH_BYTES
-    };
-    let count = waiting.iter().take(BATCH).take_while(fits).count().max(1);
-    waiting.drain(..count.min(waiting.len())).collect()
-}
-
 /// Makes the call, and returns an outcome for each request. If the database refuses the batch, each
 /// request is sent alone, so that a bad one fails no other.
 pub(super) async fn outcome_of_each<T, O>(

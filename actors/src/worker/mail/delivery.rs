@@ -3,6 +3,7 @@
 //! Their queues need no limit: a claim has one read under way at a time, and a pass waits for each of its answers.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
@@ -36,13 +37,13 @@ pub(super) struct AnswerRequest {
 
 struct Queue<T> {
     requests: mpsc::UnboundedReceiver<T>,
-    turns: Turns<T>,
+    turns: Turns<Arc<str>, T>,
     claim_of: fn(&T) -> &HeldClaim,
 }
 
 impl<T> Queue<T> {
     fn push(&mut self, request: T) {
-        self.turns.push((self.claim_of)(&request).kind.clone(), request);
+        self.turns.push((self.claim_of)(&request).kind.clone(), 1, request);
     }
 
     /// Waits until a request is queued. Returns false once no more can come.

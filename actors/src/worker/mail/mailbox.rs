@@ -62,6 +62,8 @@ pub(super) struct State {
     needs_tick: bool,
     /// Whether the running pass has answered any mail.
     has_answered: bool,
+    /// When mail was last read or answered.
+    last_activity: Option<Instant>,
     /// When the running pass has used half of its kind's time-out.
     half_time: Option<Instant>,
     /// Set if the last read failed. It is kept here, as the future that waited for it may be dropped.
@@ -136,6 +138,25 @@ impl Mailbox {
         }
         state.needs_tick = true;
         state.add_unread(ids);
+        drop(state);
+        self.changed().notify_waiters();
+        true
+    }
+
+    /// As [`announce`](Self::announce), for asks that were read along with their news. They need no other
+    /// read, unless mail waits before them or a pass may have had them already.
+    pub(crate) fn announce_asks(&self, asks: Vec<Incoming>, read_at: Instant) -> bool {
+        let mut state = self.state();
+        if state.may_have_untaken()
+            || state.last_activity >= Some(read_at)
+            || asks.iter().any(|ask| state.taken.contains_key(&ask.id))
+        {
+            drop(state);
+            let ids = asks.iter().map(|ask| MailRange::from(ask.id)).reduce(MailRange::spanning);
+            return ids.is_some_and(|ids| self.announce(ids));
+        }
+        state.needs_tick = true;
+        state.set_page(asks, read_at);
         drop(state);
         self.changed().notify_waiters();
         true
@@ -260,7 +281,12 @@ impl State {
             return self.add_unread(reading.read.ids);
         };
         page.rest.into_iter().for_each(|rest| self.add_unread(rest));
-        (self.page, self.page_read_at) = (page.mail.into(), Some(sent_at));
+        self.set_page(page.mail, sent_at);
+        self.last_activity = Some(Instant::now());
+    }
+
+    fn set_page(&mut self, mail: Vec<Incoming>, read_at: Instant) {
+        (self.page, self.page_read_at) = (mail.into(), Some(read_at));
         self.has_taken_of_page = false;
     }
 
@@ -284,6 +310,7 @@ impl State {
     /// Notes that the pass has answered mail, which has left the mailbox for certain.
     pub(super) fn answered(&mut self, id: MailId) {
         self.has_answered = true;
+        self.last_activity = Some(Instant::now());
         self.taken.remove(&id);
     }
 

@@ -5,15 +5,17 @@
 //! ```
 //!
 //! News of mail comes with a listing, as a wake does, and only marks the row's [`Mailbox`]. The mail
-//! itself is read when a pass asks for it. Reads, answers and asks are made by three tasks on the
+//! itself is read when a pass asks for it, unless it is a small ask, which the listing brings along. Sending, reading and answering are made by three tasks on the
 //! actors' thread, each of which puts what is waiting into one call. So a pass that is dropped
 //! interrupts no call, and none needs a connection from the passes' pool.
 
-mod asks;
+pub(crate) mod backlog;
 mod batch;
 mod delivery;
 mod mailbox;
 mod receive;
+pub(crate) mod sender;
+mod sending;
 mod turns;
 
 use std::collections::BTreeMap;
@@ -24,10 +26,11 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
-use self::asks::{AskRequest, Asker};
+use self::backlog::Backlog;
 use self::delivery::{AnswerRequest, ReadRequest};
 pub use self::mailbox::{Mailbox, PassEnd};
 pub use self::receive::{Taken, receive, try_receive, try_receive_many};
+use self::sender::Sender;
 use crate::messages::to_json;
 use crate::observe::metrics::{AskMetrics, MailMetrics};
 use crate::observe::row_log::RowLog;
@@ -46,7 +49,8 @@ pub struct MailClient(Arc<Channels>);
 struct Channels {
     reads: mpsc::UnboundedSender<ReadRequest>,
     answers: mpsc::UnboundedSender<AnswerRequest>,
-    asks: mpsc::UnboundedSender<AskRequest>,
+    sender: mpsc::UnboundedSender<sender::Request>,
+    backlog: Backlog,
     asker: AskerId,
     retry: RetryPolicy,
     kind_metrics: BTreeMap<Arc<str>, MailMetrics>,
@@ -68,15 +72,16 @@ impl MailSetup {
         let Self { name, kinds, retry, asker } = self;
         let (reads, read_requests) = mpsc::unbounded_channel();
         let (answers, answer_requests) = mpsc::unbounded_channel();
-        let (asks, ask_requests) = mpsc::unbounded_channel();
+        let (sender, to_send) = mpsc::unbounded_channel();
         spawn_local(delivery::read_pages(store.clone(), read_requests));
         spawn_local(delivery::store_answers(store.clone(), answer_requests, RowLog::new(name)));
-        spawn_local(Asker::new(store, asker).run(ask_requests));
+        spawn_local(Sender::new(store, asker).run(to_send));
         let with_metrics = |kind: Arc<str>| (kind.clone(), MailMetrics::register(&kind));
         MailClient(Arc::new(Channels {
             reads,
             answers,
-            asks,
+            sender,
+            backlog: Backlog::new(),
             asker,
             retry,
             kind_metrics: kinds.into_iter().map(with_metrics).collect(),

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use pgfleet_actors::Error;
-use pgfleet_actors::messages::Ask;
+use pgfleet_actors::messages::{Ask, Resume, Suspend};
 use tokio::time::{Instant, timeout};
 
 use super::*;
@@ -46,17 +46,22 @@ fn without_notifications_an_ask_is_answered_by_polling() {
 }
 
 #[test]
-fn a_replica_stores_its_tells_and_asks_to_one_row_in_order() {
+fn a_replica_stores_its_tells_asks_and_control_messages_to_one_row_in_order() {
     world(async |w| {
         let seen = answer_all(w);
         let (_a, caller) = (hourly(w, Options::default()).await, caller(w, true).await);
         caller.link.plan(|call| match call {
             Call::Apply => Fate::Answered(millis(50), millis(1)),
-            Call::SendAsks => Fate::Answered(millis(200), millis(1)),
+            Call::SendMail => Fate::Answered(millis(200), millis(1)),
             _ => FINE,
         });
         caller.tell(Tell::new(KIND, "x", 1));
+        // The ask would be refused if it fell between these two.
+        caller.tell(Suspend::new(KIND, "x"));
+        caller.tell(Resume::new(KIND, "x"));
         caller.tell(ask(2));
+        caller.tell(Suspend::new(KIND, "x"));
+        caller.tell(Resume::new(KIND, "x"));
         caller.tell(Tell::new(KIND, "x", 3));
         assert_eq!((caller.ask(ask(4)).await, seen.get()), (Ok(8), vec![1, 2, 3, 4]));
     });
@@ -151,5 +156,40 @@ fn a_reply_is_not_lost_with_a_failed_collection() {
         let (_a, caller) = (hourly(w, Options::default()).await, caller(w, true).await);
         caller.link.once(Call::CollectReplies, Fate::ReplyLost);
         assert_eq!(caller.ask(ask(4)).await, Ok(8));
+    });
+}
+
+#[test]
+fn an_ask_comes_with_the_listing_and_is_flushed_only_if_its_answer_takes_a_while() {
+    world(async |w| {
+        answer_all(w);
+        let (a, caller) = (hourly(w, Options::default()).await, caller(w, true).await);
+        let began = Instant::now();
+        assert_eq!(caller.ask(ask(1)).await, Ok(2));
+        assert_eq!(caller.link.calls_since(began), [Call::SendMail, Call::CollectReplies]);
+        assert_eq!(a.link.times(Call::ReadMail), []);
+
+        a.freeze();
+        let began = Instant::now();
+        assert_eq!(caller.ask(ask(2).timeout(secs(5))).await, no_answer());
+        let flushes = caller.link.times(Call::CollectAndFlush);
+        assert_eq!(flushes.len(), 1);
+        assert_within(flushes[0] - began, 0.025..=0.055);
+    });
+}
+
+#[test]
+fn an_ask_that_was_answered_while_its_listing_was_on_the_way_does_not_come_again() {
+    world(async |w| {
+        let seen = serve(w, millis(1));
+        let (a, caller) = (hourly(w, long_running()).await, caller(w, true).await);
+        // News without an id has the whole mailbox read.
+        a.link.once(Call::ReadMail, Fate::Answered(millis(300), millis(1)));
+        w.db.resend_mail(w.claim("x").row);
+        sleep(millis(100)).await;
+        a.link.once(Call::Reconcile, Fate::Answered(millis(1), millis(600)));
+        assert_eq!(timeout(millis(400), caller.ask(ask(1))).await, Ok(Ok(2)));
+        sleep(secs(5)).await;
+        assert_eq!(seen.get(), [1]);
     });
 }

@@ -62,7 +62,7 @@ fn asks_to_many_rows_share_their_calls() {
         let ask = |key: u32| a.ask(Ask::<u32>::new(KIND, key.to_string(), key));
         let replies = join_all((0..100).map(ask)).await;
         assert_eq!(replies, Vec::from_iter((0..100).map(|key| Ok(2 * key))));
-        assert!(a.link.times(Call::SendAsks).len() <= 3);
+        assert!(a.link.times(Call::SendMail).len() <= 3);
         assert!(a.link.times(Call::AnswerMail).len() <= 40);
     });
 }

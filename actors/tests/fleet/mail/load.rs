@@ -87,7 +87,11 @@ fn a_kind_whose_reads_or_answers_queue_up_does_not_delay_another() {
             sleep(millis(500)).await;
             let began = Instant::now();
             assert_eq!(a.ask(Ask::new("quiet", "x", 0)).await, Ok(7));
-            assert_within(began.elapsed(), 0.05..=0.15);
+            assert_within(began.elapsed(), 0.0..=0.15);
+            // Unlike the ask, a tell does not come with the listing, and must be read.
+            w.apply(Tell::new("quiet", "x", 0));
+            let is_answered = || w.db.waiting_mail(w.claim("x").row).is_empty();
+            assert_within(until("the answer", HOUR, is_answered).await, 0.05..=0.15);
         });
     }
 }

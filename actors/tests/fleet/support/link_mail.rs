@@ -3,8 +3,8 @@
 use async_trait::async_trait;
 use pgfleet_actors::Error;
 use pgfleet_actors::store::{
-    Answered, Answering, AskProblem, AskerId, MailId, MailStore, NewAsk, Page, Read, Replies,
-    SenderStore, SentAsk,
+    Answered, Answering, AskerId, MailId, MailRange, MailStore, NewMail, Page, Read, Replies,
+    SendProblem, SenderStore, SentMail,
 };
 
 use super::link::{Call, Link};
@@ -24,24 +24,44 @@ impl MailStore for Link {
 
 #[async_trait(?Send)]
 impl SenderStore for Link {
-    async fn send_asks(
+    async fn send_mail(
         &self,
         asker: AskerId,
-        asks: &[NewAsk],
-    ) -> Result<Vec<Result<SentAsk, AskProblem>>, Error> {
-        let asks = asks.to_vec();
-        self.send(Call::SendAsks, async move |store| store.send_asks(asker, &asks).await).await
+        mail: &[NewMail<'_>],
+    ) -> Result<Vec<Result<SentMail, SendProblem>>, Error> {
+        let own =
+            |new: &NewMail<'_>| ([new.kind, new.key, new.body].map(String::from), new.timeout);
+        let owned: Vec<_> = mail.iter().map(own).collect();
+        self.send(Call::SendMail, async move |store| {
+            let mail = (owned.iter()).map(|([kind, key, body], timeout)| NewMail {
+                kind,
+                key,
+                body,
+                timeout: *timeout,
+            });
+            store.send_mail(asker, &Vec::from_iter(mail)).await
+        })
+        .await
     }
 
-    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentAsk]) -> Result<(), Error> {
+    async fn withdraw_asks(&self, asker: AskerId, asks: &[SentMail]) -> Result<(), Error> {
         let asks = asks.to_vec();
         self.send(Call::WithdrawAsks, async move |store| store.withdraw_asks(asker, &asks).await)
             .await
     }
 
-    async fn collect_replies(&self, asker: AskerId, received: &[MailId]) -> Result<Replies, Error> {
-        let ids = received.to_vec();
-        self.send(Call::CollectReplies, async move |store| store.collect_replies(asker, &ids).await)
-            .await
+    async fn collect_replies(
+        &self,
+        asker: AskerId,
+        awaited: &[MailRange],
+        ended: &[MailId],
+        flush: bool,
+    ) -> Result<Replies, Error> {
+        let (awaited, ended) = (awaited.to_vec(), ended.to_vec());
+        let call = if flush { Call::CollectAndFlush } else { Call::CollectReplies };
+        self.send(call, async move |store| {
+            store.collect_replies(asker, &awaited, &ended, flush).await
+        })
+        .await
     }
 }

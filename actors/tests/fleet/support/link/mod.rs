@@ -49,9 +49,10 @@ pub enum Call {
     Apply,
     ReadMail,
     AnswerMail,
-    SendAsks,
+    SendMail,
     WithdrawAsks,
     CollectReplies,
+    CollectAndFlush,
     /// Not a call, but the step from one of its statements to the next. `Answered` delays that,
     /// and any other fate fails the call.
     NextStatement,

@@ -1,0 +1,234 @@
+//! The task that stores a replica's tells and asks, and collects the replies.
+//!
+//! It makes one call at a time. So mail to one row is stored in order, and no reply comes before its
+//! ask is known to be stored.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout_at};
+
+use super::backlog::{Ticket, not_sent};
+use super::batch::{BATCH, BATCH_BYTES, outcome_of_each};
+use super::turns::Turns;
+use crate::Error;
+use crate::store::{Answer, AskerId, MailId, MailRange, MailStore, NewMail, Outgoing, SentMail};
+
+/// Notifications may be off or lost, so replies are also polled for. The wait is the time since the
+/// last ask was sent, within these bounds.
+const SHORTEST_POLL: Duration = Duration::from_millis(25);
+const LONGEST_POLL: Duration = Duration::from_millis(500);
+
+/// Replies are looked up by their ids, which passes over those that are deleted and not yet vacuumed.
+/// If more asks than this are waiting, neighbours share a range.
+const MOST_RANGES: usize = 256;
+
+pub(crate) type ReplySender = oneshot::Sender<Result<Answer, Error>>;
+
+pub(super) enum Request {
+    Send(Unsent),
+    /// Some caller has stopped waiting for a reply.
+    Abandoned,
+    /// A notification says that a reply has come.
+    Replied,
+    /// Give up every ask, and drop this sender once they are withdrawn.
+    Close(oneshot::Sender<()>),
+}
+
+/// Mail that has been checked and accepted.
+pub(super) struct Unsent {
+    pub(super) mail: Outgoing,
+    pub(super) ticket: Ticket,
+    pub(super) stored: oneshot::Sender<Result<(), Error>>,
+    /// Only an ask has one.
+    pub(super) reply_to: Option<ReplySender>,
+}
+
+impl Unsent {
+    fn for_store(&self) -> NewMail<'_> {
+        let Outgoing { kind, key, body } = &self.mail;
+        let time_left = self.ticket.departure.deadline - Instant::now();
+        let timeout = self.reply_to.is_some().then_some(time_left);
+        NewMail { kind, key, body: body.as_deref().unwrap_or_default(), timeout }
+    }
+
+    fn fail(self, error: Error) {
+        self.reply_to.map(|asker| asker.send(Err(error.clone())));
+        let _ = self.stored.send(Err(error));
+    }
+}
+
+/// An ask that is stored, and has no reply yet.
+struct Waiting {
+    ask: SentMail,
+    reply_to: ReplySender,
+    stored_at: Instant,
+}
+
+pub(super) struct Sender {
+    store: Rc<dyn MailStore>,
+    id: AskerId,
+    /// By kind and key.
+    unsent: Turns<(String, String), Unsent>,
+    waiting: BTreeMap<MailId, Waiting>,
+    /// The asks that have ended, and whose replies the store has yet to delete.
+    ended: Vec<MailId>,
+    last_asked_at: Instant,
+    /// The asks that were stored before this are durable.
+    flushed_at: Instant,
+    /// When to collect replies next. `None` if there is nothing to collect or delete.
+    collect_at: Option<Instant>,
+}
+
+impl Sender {
+    pub(super) fn new(store: Rc<dyn MailStore>, id: AskerId) -> Self {
+        let (waiting, ended, collect_at) = Default::default();
+        let (unsent, now) = (Turns::new(), Instant::now());
+        Self { store, id, unsent, waiting, ended, last_asked_at: now, flushed_at: now, collect_at }
+    }
+
+    pub(super) async fn run(mut self, mut channel: mpsc::UnboundedReceiver<Request>) {
+        let mut requests = Vec::new();
+        loop {
+            let count = match self.collect_at {
+                _ if channel.is_empty() && !self.unsent.is_empty() => None,
+                Some(at) => timeout_at(at, channel.recv_many(&mut requests, usize::MAX)).await.ok(),
+                None => Some(channel.recv_many(&mut requests, usize::MAX).await),
+            };
+            if count == Some(0) {
+                return;
+            }
+            let mut has_abandoned = false;
+            for request in requests.drain(..) {
+                match request {
+                    Request::Send(unsent) => {
+                        let row = (unsent.mail.kind.clone(), unsent.mail.key.clone());
+                        self.unsent.push(row, unsent.ticket.size(), unsent);
+                    }
+                    Request::Abandoned => has_abandoned = true,
+                    Request::Replied if self.waiting.is_empty() => {}
+                    Request::Replied => self.collect_by(Instant::now()),
+                    Request::Close(_closed) => return self.close().await,
+                }
+            }
+            self.send_batch().await;
+            if self.collect_at.is_some_and(|at| at <= Instant::now()) {
+                self.collect().await;
+            }
+            if has_abandoned {
+                self.withdraw_where(ReplySender::is_closed).await;
+            }
+        }
+    }
+
+    fn collect_by(&mut self, at: Instant) {
+        self.collect_at = Some(self.collect_at.map_or(at, |earlier| earlier.min(at)));
+    }
+
+    fn take_batch(&mut self) -> Vec<Unsent> {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while batch.len() < BATCH
+            && bytes < BATCH_BYTES
+            && let Some(unsent) = self.unsent.pop()
+        {
+            let is_abandoned = unsent.reply_to.as_ref().is_some_and(ReplySender::is_closed);
+            if is_abandoned || !unsent.ticket.departure.begin() {
+                unsent.fail(not_sent());
+            } else {
+                bytes += unsent.mail.bytes();
+                batch.push(unsent);
+            }
+        }
+        batch
+    }
+
+    async fn send_batch(&mut self) {
+        let batch = self.take_batch();
+        if batch.is_empty() {
+            return;
+        }
+        let send = async |some: &[Unsent]| {
+            self.store.send_mail(self.id, &Vec::from_iter(some.iter().map(Unsent::for_store))).await
+        };
+        let outcomes = outcome_of_each(&batch, send).await;
+        for (unsent, outcome) in batch.into_iter().zip(outcomes) {
+            match outcome.and_then(|sent| sent.map_err(|problem| problem.into_error(&unsent.mail)))
+            {
+                Ok(sent) => {
+                    let _ = unsent.stored.send(Ok(()));
+                    if let Some(reply_to) = unsent.reply_to {
+                        let stored_at = Instant::now();
+                        self.waiting.insert(sent.mail, Waiting { ask: sent, reply_to, stored_at });
+                        self.last_asked_at = stored_at;
+                        self.collect_by(stored_at + SHORTEST_POLL);
+                    }
+                }
+                Err(error) => unsent.fail(error),
+            }
+        }
+    }
+
+    /// A withdrawal that fails is not tried again, as each ask has its deadline.
+    async fn withdraw_where(&mut self, is_given_up: impl Fn(&ReplySender) -> bool) {
+        let given_up = self.waiting.values().filter(|waiting| is_given_up(&waiting.reply_to));
+        let asks: Vec<_> = given_up.map(|waiting| waiting.ask).collect();
+        for ask in &asks {
+            self.waiting.remove(&ask.mail);
+            self.ended.push(ask.mail);
+        }
+        for asks in asks.chunks(BATCH) {
+            if let Err(error) = self.store.withdraw_asks(self.id, asks).await {
+                return tracing::debug!(%error, "could not withdraw some asks");
+            }
+        }
+    }
+
+    async fn collect(&mut self) {
+        let awaited: Vec<_> = self.waiting.keys().copied().collect();
+        let neighbours = awaited.chunks(awaited.len().div_ceil(MOST_RANGES).max(1));
+        let ranges: Vec<_> =
+            neighbours.map(|ids| MailRange { first: ids[0], last: ids[ids.len() - 1] }).collect();
+        // Deleting would slow a lone ask down, so it waits for a batch or a pause. A shared range would
+        // bring the same replies again.
+        let deletes = self.ended.len() >= BATCH || !(1..=MOST_RANGES).contains(&awaited.len());
+        let ended = if deletes { std::mem::take(&mut self.ended) } else { Vec::new() };
+        let began = Instant::now();
+        let is_overdue = |at| self.flushed_at <= at && at + SHORTEST_POLL <= began;
+        let flush = self.waiting.values().any(|waiting| is_overdue(waiting.stored_at));
+        let replies = self.store.collect_replies(self.id, &ranges, &ended, flush).await;
+        if flush && replies.is_ok() {
+            self.flushed_at = began;
+        }
+        let replies =
+            replies.inspect_err(|error| tracing::debug!(%error, "could not collect replies"));
+        // Replies that a failed call has not deleted are swept.
+        let replies = replies.unwrap_or_default();
+        for (mail, answer) in replies.answers {
+            self.ended.push(mail);
+            if let Some(Waiting { reply_to, .. }) = self.waiting.remove(&mail) {
+                let _ = reply_to.send(Ok(answer));
+            }
+        }
+        let now = Instant::now();
+        self.collect_at = if replies.may_have_more {
+            Some(now)
+        } else if !self.waiting.is_empty() {
+            Some(now + (now - self.last_asked_at).clamp(SHORTEST_POLL, LONGEST_POLL))
+        } else {
+            (!self.ended.is_empty()).then_some(now + LONGEST_POLL)
+        };
+    }
+
+    async fn close(mut self) {
+        self.unsent = Turns::new();
+        if !self.waiting.is_empty() {
+            self.collect().await;
+        }
+        self.withdraw_where(|_| true).await;
+        if !self.ended.is_empty() {
+            self.collect().await;
+        }
+    }
+}
