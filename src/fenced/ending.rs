@@ -70,15 +70,14 @@ impl<C: Borrowed> Open<C> {
         let pending = std::mem::take(&mut *fence.pending.lock());
         let saved = pending.checkpoint();
         let expected = fence.claim.context.checkpoint_memory().commit_begins(saved.is_some());
-        let (values, mut calls) = pending.calls(schema, token, expected.as_deref());
-        if let Some(receipt) = receipt {
-            calls += &format!("{schema}._record_progress({token}, {}), ", escape_literal(receipt));
-        }
+        let (values, arguments) = pending.arguments(expected.as_deref());
+        let slot = fence.claim.context.claim().slot.map_or("NULL".into(), |slot| slot.to_string());
+        let receipt = receipt.map_or("NULL".into(), escape_literal);
         // The deferred triggers fire first, under the pass's own role.
         let (before, after) = C::AROUND_COMMIT;
         let sql = format!(
             "{before}SET CONSTRAINTS ALL IMMEDIATE; {}; RESET pgfleet.mark; \
-             SELECT {calls}{schema}._check_fence({token}, true); COMMIT{after}",
+             SELECT {schema}._commit({token}, {slot}, {arguments}, {receipt}); COMMIT{after}",
             fence.to_first_role
         );
 

@@ -13,7 +13,6 @@ use pgfleet_actors::worker::mail::Taken;
 use super::wire::Message;
 use crate::Error;
 use crate::pg::{Params, Value};
-use crate::schema::Schema;
 
 /// Selects the markers that stand.
 pub(super) const READ_MARKERS: &str = "SELECT pg_catalog.current_setting('pgfleet.markers', true)";
@@ -109,29 +108,15 @@ impl Pending {
         }
     }
 
-    /// The calls that store all this, each followed by a comma, and a message to send before them.
-    /// `expected` is a checkpoint that must still be the stored one.
-    pub(super) fn calls(
-        &self,
-        schema: &Schema,
-        token: i64,
-        expected: Option<&str>,
-    ) -> (Option<Message>, String) {
-        let (mut calls, mut values) = (String::new(), Values::default());
-        let checkpoint = self.checkpoint();
-        if checkpoint.is_some() || expected.is_some() {
-            let expected = values.json("expected", expected);
-            let checkpoint = values.json("checkpoint", checkpoint.as_deref());
-            calls += &format!("{schema}._commit_checkpoint({token}, {expected}, {checkpoint}), ");
-        }
-        if self.all_answers().next().is_some() {
-            let ids: Vec<_> =
-                self.all_answers().map(|answer| answer.mail.id.0.to_string()).collect();
-            let ids = ids.join(",");
-            let replies = values.replies(self.all_answers().map(|answer| &*answer.reply).collect());
-            calls += &format!("{schema}._answer_mails({token}, '{{{ids}}}', {replies}), ");
-        }
-        (values.into_message(), calls)
+    /// The arguments of the SQL function `_commit` from `expected` to `replies`, and a message to send first.
+    pub(super) fn arguments(&self, expected: Option<&str>) -> (Option<Message>, String) {
+        let mut values = Values::default();
+        let expected = values.json("expected", expected);
+        let checkpoint = values.json("checkpoint", self.checkpoint().as_deref());
+        let ids: Vec<_> = self.answered().map(|mail| mail.id.0.to_string()).collect();
+        let ids = if ids.is_empty() { "NULL".into() } else { format!("'{{{}}}'", ids.join(",")) };
+        let replies = values.replies(self.all_answers().map(|answer| &*answer.reply).collect());
+        (values.into_message(), format!("{expected}, {checkpoint}, {ids}, {replies}"))
     }
 }
 

@@ -30,6 +30,7 @@ BEGIN
             _lock_claims, _look, _make_claims, _may_claim, _members, _members_by_count, _news_since, _offer_counts, _prepare_tokens,
             _put_checkpoint, _recipients, _report, _row_ids, _row_states, _row_versions, _rows, _rows_by_id, _slot_of, _store_runs,
             _sweep_leases, _sweep_placement, _sweep_runs, _table_epoch, _terminate, _trial_is_due, _unfilled, _vacancies,
+            _is_named, _refuse_unnamed,
             _close_mail, _collect_replies, _read_mail, _release, _send_asks, _store_mail
         }')
     LOOP

@@ -22,27 +22,6 @@ BEGIN
     PERFORM _put_checkpoint(held.worker_id, _slot_of(held), value);
 END $$;
 
--- The checkpoint's part in one of the library's commits. If `expected` is given, the pass has read that from
--- memory, and it must be the stored one. If `new_value` is given, it is saved.
-CREATE OR REPLACE FUNCTION _commit_checkpoint(of_token bigint, expected jsonb, new_value jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
-BEGIN
-    IF new_value IS NOT NULL THEN
-        UPDATE saved_checkpoint c SET value = new_value, saved_at = now() FROM slot s
-        WHERE s.token = of_token AND s.lease_id IS NOT NULL AND c.worker_id = s.worker_id AND c.slot = s.slot
-          AND (c.value <> expected) IS NOT TRUE;
-    END IF;
-    IF FOUND OR _has_removed_own_row(of_token) THEN
-        RETURN;
-    ELSIF expected IS NULL THEN
-        PERFORM _save_checkpoint(of_token, new_value);
-    ELSIF new_value IS NOT NULL OR _load_checkpoint(of_token) IS DISTINCT FROM expected THEN
-        PERFORM _claim_of(of_token);
-        RAISE 'pgfleet: the stored checkpoint is not the one that this pass read, as after a failover; read it again'
-            USING ERRCODE = 'PF002';
-    END IF;
-END $$;
-
 -- Another driver's COMMIT can arrive after the app gave up on it, and the fence would let it through.
 -- A reader waits for it here, so that the step is not taken twice.
 CREATE OR REPLACE FUNCTION _lock_checkpoint(token bigint) RETURNS void LANGUAGE sql

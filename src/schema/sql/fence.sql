@@ -23,20 +23,6 @@ END $$;
 CREATE OR REPLACE FUNCTION _changed_here(row_id bigint) RETURNS boolean LANGUAGE sql
 RETURN EXISTS (SELECT FROM change WHERE xid = pg_current_xact_id_if_assigned() AND what = 'row' AND row_id = ANY (ids));
 
--- A pass may remove its own row, which leaves nothing to save.
-CREATE OR REPLACE FUNCTION _has_removed_own_row(of_token bigint) RETURNS boolean LANGUAGE sql
-RETURN (SELECT NOT EXISTS (SELECT FROM worker WHERE id = s.worker_id) AND _changed_here(s.worker_id) FROM _held_slot(of_token) s);
-
--- Whether this is still the transaction that was named after its lease.
-CREATE OR REPLACE FUNCTION _is_named() RETURNS boolean LANGUAGE sql STABLE
-RETURN starts_with(current_setting('application_name'), 'pgfleet:');
-
-CREATE OR REPLACE FUNCTION _refuse_unnamed() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE 'pgfleet: the pass ended its fenced transaction, or changed its application_name'
-        USING ERRCODE = 'invalid_transaction_state';
-END $$;
-
 -- Whether a commit has waited in vain for a locked row within the last minute.
 CREATE OR REPLACE FUNCTION _refused_lately() RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path FROM CURRENT AS $$
@@ -57,24 +43,20 @@ END $$;
 -- commit waits for the next minute. Otherwise the rows that an open transaction has deleted would
 -- keep all of the app's connections asleep here.
 --
--- `own` is for the library's transactions, which must still be the one that it began.
-CREATE OR REPLACE FUNCTION _check_fence(of_token bigint, own boolean) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET lock_timeout = '500ms' AS $$
+-- It returns the row's id, or NULL if this transaction has removed the row. Its callers set the search path.
+CREATE OR REPLACE FUNCTION _check_fence(of_token bigint) RETURNS bigint LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
 DECLARE
     held bigint;
 BEGIN
-    IF own AND NOT _is_named() THEN
-        PERFORM _refuse_unnamed();
-    END IF;
     FOR attempt IN 1..25 LOOP
         SELECT worker_id INTO held FROM slot WHERE token = of_token AND lease_id IS NOT NULL FOR KEY SHARE SKIP LOCKED;
         PERFORM FROM worker WHERE id = held FOR KEY SHARE SKIP LOCKED;
         IF FOUND THEN
-            RETURN;
+            RETURN held;
         END IF;
         -- A pass may remove its own row. It then has the row's lock, so nobody removed it earlier.
         IF _changed_here(held) THEN
-            RETURN;
+            RETURN NULL;
         END IF;
         PERFORM _claim_of(of_token);
         EXIT WHEN _refused_lately();
@@ -83,6 +65,42 @@ BEGIN
     END LOOP;
     RAISE 'pgfleet: another transaction is removing the row of token %, or has it locked', of_token
         USING ERRCODE = 'lock_not_available';
+END $$;
+
+-- The last statement before one of the library's COMMITs. It stores what waited in memory, and checks the fence.
+-- If `expected` is given, the pass has read that checkpoint from memory, and it must be the stored one.
+CREATE OR REPLACE FUNCTION _commit(
+    of_token bigint, of_slot bigint, expected jsonb, new_value jsonb, mail_ids bigint[], replies jsonb[], receipt jsonb
+) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    of_row bigint;
+BEGIN
+    IF NOT starts_with(current_setting('application_name'), 'pgfleet:') THEN
+        RAISE 'pgfleet: the pass ended its fenced transaction, or changed its application_name'
+            USING ERRCODE = 'invalid_transaction_state';
+    END IF;
+    IF mail_ids IS NOT NULL THEN
+        PERFORM _answer_mails(of_token, mail_ids, replies);
+    END IF;
+    IF receipt IS NOT NULL THEN
+        PERFORM _record_progress(of_token, receipt);
+    END IF;
+    of_row := _check_fence(of_token);
+    IF of_row IS NULL OR coalesce(expected, new_value) IS NULL THEN
+        RETURN;
+    ELSIF new_value IS NULL THEN
+        PERFORM FROM saved_checkpoint WHERE worker_id = of_row AND slot = of_slot AND value = expected;
+    ELSE
+        UPDATE saved_checkpoint SET value = new_value, saved_at = now()
+        WHERE worker_id = of_row AND slot = of_slot AND (value <> expected) IS NOT TRUE;
+    END IF;
+    IF FOUND THEN
+        RETURN;
+    ELSIF expected IS NOT NULL THEN
+        RAISE 'pgfleet: the stored checkpoint is not the one that this pass read, as after a failover; read it again'
+            USING ERRCODE = 'PF002';
+    END IF;
+    PERFORM _save_checkpoint(of_token, new_value);
 END $$;
 
 -- Commits just before a fenced transaction begins on sqlx. It checks the connection and keeps its role.
@@ -122,9 +140,10 @@ BEGIN
 END $$;
 
 -- It runs as its owner, since the transaction may have switched to a role with no rights here.
-CREATE OR REPLACE FUNCTION _hold_at_commit() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _hold_at_commit() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 BEGIN
-    PERFORM _check_fence(NEW.token, false);
+    PERFORM _check_fence(NEW.token);
     IF _fence_stands_alone() THEN
         RAISE 'pgfleet: fence and record_progress must be called in the transaction that does the work; send BEGIN first'
             USING ERRCODE = 'no_active_sql_transaction';

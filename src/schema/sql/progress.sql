@@ -33,7 +33,8 @@ DECLARE
 BEGIN
     SELECT * INTO held FROM slot c WHERE c.token = of_token AND c.lease_id IS NOT NULL AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
     IF NOT FOUND THEN
-        IF _has_removed_own_row(of_token) THEN
+        -- A handler may remove its own row, which leaves nothing to record.
+        IF _changed_here((_held_slot(of_token)).worker_id) THEN
             RETURN;
         END IF;
         held := _claim_of(of_token);

@@ -112,7 +112,7 @@ async fn strings_arrive_whole_and_are_in_no_statement_that_the_server_logs() {
 
     commit().await.unwrap_err();
     let log = db.server().log().unwrap();
-    assert!(log.contains("_commit_checkpoint(") && !log.contains("hunter2"), "{log}");
+    assert!(log.contains("._commit(") && !log.contains("hunter2"), "{log}");
 }
 
 #[tokio::test]

@@ -119,7 +119,7 @@ impl Guards {
         for (context, rest) in refusals.filter_map(|entry| entry.split_once("STATEMENT:")) {
             if context.contains("_hold_at_commit(") {
                 refused_commits[2] += 1;
-            } else if context.contains("_check_fence(") {
+            } else if context.contains("_commit(") {
                 let is_sqlx = rest.lines().next().is_some_and(|sql| sql.ends_with("AND CHAIN"));
                 refused_commits[usize::from(is_sqlx)] += 1;
             }

@@ -37,8 +37,8 @@ const ROLES: [&str; 2] = ["left_hand", "right_hand"];
 const EXTRA_FAULTS: usize = 900;
 
 const NO_CHECK: &str =
-    "CREATE OR REPLACE FUNCTION pgfleet._check_fence(of_token bigint, own boolean)
-                        RETURNS void LANGUAGE plpgsql AS 'BEGIN END'";
+    "CREATE OR REPLACE FUNCTION pgfleet._check_fence(of_token bigint) RETURNS bigint
+                        RETURN (SELECT worker_id FROM pgfleet.slot WHERE token = of_token)";
 
 fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
     let text = std::env::var(name).ok()?;
