@@ -35,8 +35,13 @@ CREATE OR REPLACE FUNCTION _doubtful_rows(of_kind text, within text, OUT kinds t
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 DECLARE
     most CONSTANT integer := 10000;
-    ids CONSTANT bigint[] := ARRAY(SELECT _doubtful_ids(of_kind, within, most));
+    few CONSTANT integer := 1000;
+    ids bigint[] := ARRAY(SELECT id FROM worker WHERE kind = of_kind COLLATE "C" LIMIT few);
 BEGIN
+    -- Judging all of a small kind costs less than a scan of every kind's slots.
+    IF of_kind IS NULL OR cardinality(ids) = few THEN
+        ids := ARRAY(SELECT _doubtful_ids(of_kind, within, most));
+    END IF;
     IF cardinality(ids) < most THEN
         SELECT coalesce(array_agg(DISTINCT kind), '{}'), coalesce(array_agg(key), '{}') INTO kinds, keys FROM worker WHERE id = ANY (ids);
     END IF;

@@ -130,6 +130,22 @@ async fn the_survey_agrees_with_the_view_when_too_many_rows_are_amiss_to_look_up
 }
 
 #[tokio::test]
+async fn the_survey_agrees_with_the_view_on_one_large_kind_in_one_scope() {
+    let (db, fleet) = observer().await;
+    let sql = db.client().await;
+    let large = RANDOM_FLEET.replace("generate_series(1, 120)", "generate_series(1, 2400)");
+    sql.batch_execute(&format!("SELECT setseed(0.5); {large}")).await.unwrap();
+    assert!(in_view(&sql, "kind = 'x'").await.len() > 1000, "the kind is too small");
+
+    let chosen = "kind = 'x' AND scope LIKE 'eu%'";
+    let problems = format!("{chosen} AND ({IS_AMISS} OR stuck_since IS NOT NULL)");
+    let overview = fleet.inspect().overview(&Check::new().kind("x").scope("eu")).await.unwrap();
+    assert_eq!(overview.problem_rows, in_view(&sql, &problems).await.len() as u64);
+    let running = in_view(&sql, &format!("{chosen} AND state = 'running'")).await;
+    assert_eq!(overview.kinds[0].running, running.len() as u64);
+}
+
+#[tokio::test]
 async fn the_survey_shows_a_role_no_more_than_the_view_does() {
     let db = TestDb::private().await;
     Fleet::builder(db.url()).start().await.unwrap();
