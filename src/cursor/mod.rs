@@ -61,7 +61,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 pub use self::config::{Cursor, Start, Table};
-use self::deliver::delivery::{Delivery, Next, SharedLook};
+use self::deliver::delivery::{Delivery, Next, ReadAhead, SharedLook};
 pub use self::progress::lag::lag;
 #[cfg(feature = "inspect")]
 pub(crate) use self::progress::lag::lag_up_to;
@@ -176,13 +176,18 @@ where
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
     /// Delivers at most one batch, and returns whether the cursor has caught up.
-    async fn advance(&mut self, tick: &Tick) -> Result<bool, BoxError> {
+    async fn advance(
+        &mut self,
+        tick: &Tick,
+        read_ahead: &mut Option<ReadAhead>,
+    ) -> Result<bool, BoxError> {
         let mut delivery = match self.delivery.take() {
             Some(delivery) => delivery,
             None => Delivery::open(&mut self.reader, tick, &self.cursor).await?,
         };
+        let most = self.cursor.batch_size;
         let (rows, progress) =
-            match delivery.next(&mut self.reader, tick, self.cursor.batch_size).await? {
+            match delivery.next(&mut self.reader, tick, most, read_ahead.take()).await? {
                 Next::Deliver(rows, progress) => (rows, progress),
                 Next::Reopen => return Ok(false),
                 next @ (Next::Continue | Next::Rest) => {
@@ -195,8 +200,9 @@ where
             // The rows may have been deleted after they were listed.
             if rows.is_empty() { Ok(()) } else { handler(Batch { step, rows }).await }
         };
-        match delivery.deliver(tick, progress, handle).await {
-            Ok(()) => {
+        match delivery.deliver(&mut self.reader, tick, most, progress, handle).await {
+            Ok(next_rows) => {
+                *read_ahead = next_rows;
                 // A backlog may keep the pass going for seconds, and the row has recovered already.
                 tick.healthy();
                 self.delivery = Some(delivery);
@@ -220,14 +226,14 @@ where
 {
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
         let began = Instant::now();
-        let mut round = None;
+        let (mut round, mut read_ahead) = (None, None);
         if let Some(delivery) = &mut self.delivery {
             match delivery.shared_look(&tick).await {
                 SharedLook::NoNews => return Ok(()),
                 SharedLook::MayHaveNews(current) => round = current,
             }
         }
-        while !self.advance(&tick).await? {
+        while !self.advance(&tick, &mut read_ahead).await? {
             // A cursor that opens its table anew may get another poll, with other rounds.
             round.take_if(|_| self.delivery.is_none());
             if let Some(reason) = tick.stop_reason() {

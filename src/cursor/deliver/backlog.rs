@@ -2,14 +2,14 @@
 //!
 //! Rows are found by transaction id and delivered by id, and no index gives both. Sorting the
 //! window for every batch would take quadratic time, so it is sorted once, and kept as runs of
-//! consecutive ids. Only a window with very many gaps needs listing again.
+//! consecutive ids. Only a window with millions of ids or very many gaps needs listing again.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
 use crate::cursor::checkpoint::snapshot::Snapshot;
 
-/// The most runs that are listed at once: 1 MiB of them.
+/// The most runs that are listed at once, 1 MiB of them, and the most blocks of 64 ids.
 pub(crate) const MOST_RUNS: i64 = 65_536;
 
 /// How to find the ids that are not listed yet.
@@ -78,8 +78,8 @@ impl Backlog {
         self.runs = runs;
     }
 
-    pub(crate) fn peek(&self, most: usize) -> Vec<i64> {
-        self.runs.iter().cloned().flatten().take(most).collect()
+    pub(crate) fn ids(&self) -> impl Iterator<Item = i64> {
+        self.runs.iter().cloned().flatten()
     }
 
     /// Forgets the ids up to this one.
@@ -101,6 +101,25 @@ impl Backlog {
     }
 }
 
+/// The first runs in these blocks, which are in order. Each has its number, and a bit for each of its
+/// 64 ids. Postgres finds blocks in half the time that it takes to find runs.
+pub(crate) fn runs_in(blocks: impl Iterator<Item = (i64, i64)>) -> VecDeque<RangeInclusive<i64>> {
+    let ids = blocks.flat_map(|(block, bits)| {
+        (0..64).filter(move |bit| bits & (1 << bit) != 0).map(move |bit| block * 64 + bit)
+    });
+    let mut runs = VecDeque::<RangeInclusive<i64>>::new();
+    for id in ids {
+        if let Some(run) = runs.back_mut().filter(|run| *run.end() + 1 == id) {
+            *run = *run.start()..=id;
+        } else if runs.len() < MOST_RUNS as usize {
+            runs.push_back(id..=id);
+        } else {
+            break;
+        }
+    }
+    runs
+}
+
 fn size(runs: &VecDeque<RangeInclusive<i64>>) -> i64 {
     runs.iter().map(|run| run.end() - run.start() + 1).sum()
 }
@@ -110,10 +129,12 @@ mod tests {
     use super::*;
 
     fn list(ids: &[i64]) -> Listing {
-        let runs = ids.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..=run[run.len() - 1]);
+        let block =
+            |ids: &[i64]| (ids[0] >> 6, ids.iter().fold(0, |bits, id| bits | (1 << (id & 63))));
+        let blocks = ids.chunk_by(|a, b| a >> 6 == b >> 6).map(block);
         Listing {
             to: Snapshot::EVERYTHING,
-            runs: runs.take(MOST_RUNS as usize).collect(),
+            runs: runs_in(blocks.take(MOST_RUNS as usize)),
             count: ids.len() as i64,
             last: ids.last().copied(),
         }
@@ -133,7 +154,7 @@ mod tests {
                 let place = |bound| ids.partition_point(|&id| id <= bound);
                 backlog.extend(path, list(&ids[place(after)..place(to)]));
             }
-            let batch = backlog.peek(777);
+            let batch: Vec<_> = backlog.ids().take(777).collect();
             backlog.advance(batch.last().copied().unwrap_or(i64::MIN));
             delivered.extend(batch);
         }
@@ -142,9 +163,9 @@ mod tests {
     }
 
     #[test]
-    fn a_window_with_few_gaps_is_listed_once_however_long_or_wide() {
+    fn a_window_with_few_gaps_is_listed_once_however_wide() {
         assert_eq!(visits_per_row((1..=1_000_000).filter(|id| id % 100 != 0).collect()), 1);
-        assert_eq!(visits_per_row(vec![-5, 100, 1 << 40, i64::MAX]), 1);
+        assert_eq!(visits_per_row(vec![i64::MIN, -5, 100, 1 << 40, i64::MAX]), 1);
     }
 
     #[test]

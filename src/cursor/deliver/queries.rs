@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use pgfleet_actors::json;
 use serde::de::DeserializeOwned;
 
-use super::backlog::{Listing, MOST_RUNS, Path};
+use super::backlog::{Listing, MOST_RUNS, Path, runs_in};
 use crate::cursor::Cursor;
 use crate::cursor::checkpoint::position::Position;
 use crate::cursor::checkpoint::rule;
@@ -276,23 +276,23 @@ impl TableQueries {
         };
         let above = after.map(|id| format!("AND id > {}", params.add(id))).unwrap_or_default();
         let sql = format!(
-            "SELECT {incarnation}, {to}::text, array_agg(low ORDER BY low), array_agg(high ORDER BY low),
+            "SELECT {incarnation}, {to}::text, array_agg(block ORDER BY block), array_agg(bits ORDER BY block),
                     max(total)::bigint, max(highest), {is_trusted}
-             FROM (SELECT min(id) AS low, max(id) AS high, sum(count(*)) OVER () AS total, max(max(id)) OVER () AS highest
-                   FROM (SELECT id, id - dense_rank() OVER (ORDER BY id) AS run
-                         FROM ({found}) found (id) WHERE id <= {} {above}) numbered
-                   GROUP BY run ORDER BY run LIMIT {MOST_RUNS}) runs",
+             FROM (SELECT id >> 6 AS block, bit_or(1::bigint << (id & 63)::integer) AS bits,
+                          sum(count(*)) OVER () AS total, max(max(id)) OVER () AS highest
+                   FROM ({found}) found (id) WHERE id <= {} {above}
+                   GROUP BY block ORDER BY block LIMIT {MOST_RUNS}) blocks",
             params.add(up_to)
         );
         let row = reader.query_one(tick, &sql, &params).await?;
         if row.try_get::<_, &str>(0)? != opened_in || !row.try_get::<_, bool>(6)? {
             return Ok(None);
         }
-        let ends =
+        let array_at =
             |at: usize| row.try_get::<_, Option<Vec<i64>>>(at).map(Option::unwrap_or_default);
         let listing = Listing {
             to: row.try_get::<_, String>(1)?.try_into()?,
-            runs: ends(2)?.into_iter().zip(ends(3)?).map(|(low, high)| low..=high).collect(),
+            runs: runs_in(array_at(2)?.into_iter().zip(array_at(3)?)),
             count: row.try_get::<_, Option<i64>>(4)?.unwrap_or(0),
             last: row.try_get(5)?,
         };

@@ -102,3 +102,30 @@ async fn a_second_slot_fails_visibly_and_delivers_nothing_twice() {
     a.shutdown().await.unwrap();
     b.shutdown().await.unwrap();
 }
+
+/// A cursor reads ahead while it records a batch, which must not hide what the handler did.
+#[tokio::test]
+async fn a_row_that_the_handler_deletes_is_not_in_the_next_batch() {
+    const NOTE_AND_DELETE: &str = "WITH gone AS (DELETE FROM event WHERE id = $1::bigint + 1)
+                                   INSERT INTO projection (key, id) VALUES ('x', $1)";
+    for is_fenced in [true, false] {
+        let (db, sql) = database().await;
+        insert(&sql, 40).await;
+        let own = std::sync::Arc::new(db.client().await);
+        let worker = cursor::worker(move |batch: Batch<Event>| {
+            let own = own.clone();
+            async move {
+                let id = batch.rows()[0].id;
+                match is_fenced {
+                    true => batch.transaction().await?.execute(NOTE_AND_DELETE, &[&id]).await?,
+                    false => own.execute(NOTE_AND_DELETE, &[&id]).await?,
+                };
+                Ok(())
+            }
+        });
+        let builder = replica(db.url(), "a", LONG).worker(eager("follow"), worker);
+        let fleet = builder.start().await.unwrap();
+        declare(&fleet, "x", Cursor::new("event").batch_size(1)).await;
+        delivers(&sql, "x", (1..=40).step_by(2)).await;
+    }
+}

@@ -8,7 +8,7 @@ use crate::support::proxy::Proxy;
 const TENANTS: [&str; 4] = ["a", "NULL", r#"say "hi", {x}"#, r"back\slash"];
 
 /// Only a cursor's own listing has this in its statement.
-const OWN_LISTING: &str = "dense_rank";
+const OWN_LISTING: &str = "GROUP BY block";
 
 /// One replica, whose passes go through a proxy, with a cursor for each tenant.
 struct Stage {

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 pub(crate) use self::idle::SharedLook;
@@ -71,6 +72,9 @@ pub(crate) struct Progress {
     last_id: i64,
 }
 
+/// The next batch's rows, read while a batch was recorded. They are good only in the same pass.
+pub(crate) struct ReadAhead(Vec<Fetched>);
+
 /// What a cursor should do next.
 pub(crate) enum Next<T> {
     /// Deliver these rows, and commit this with them.
@@ -90,6 +94,7 @@ impl Delivery {
         reader: &mut Reader,
         tick: &Tick,
         most: usize,
+        read_ahead: Option<ReadAhead>,
     ) -> Result<Next<T>, BoxError> {
         let only_audits = std::mem::take(&mut self.only_audits);
         let may_audit = self.strays.is_none() && self.is_between_windows() && self.audit.is_due();
@@ -110,7 +115,7 @@ impl Delivery {
             return Ok(Next::Reopen);
         }
         let Some(backlog) = &self.backlog else { return Ok(Next::Continue) };
-        let ids = backlog.peek(most);
+        let ids: Vec<_> = backlog.ids().take(most).collect();
         let Some(&last) = ids.last() else {
             if !backlog.is_done() {
                 return Ok(Next::Continue);
@@ -134,7 +139,10 @@ impl Delivery {
             }
             return Ok(if is_fresh { Next::Rest } else { Next::Continue });
         };
-        let rows = self.source.fetch(reader, tick, (&self.position, &backlog.to), &ids).await?;
+        let rows = match read_ahead {
+            Some(ReadAhead(rows)) => Some(rows),
+            None => self.source.fetch(reader, tick, (&self.position, &backlog.to), &ids).await?,
+        };
         match rows {
             Some(rows) => self.batch(reader, tick, rows, last).await,
             None => Ok(Next::Reopen),
@@ -260,16 +268,37 @@ impl Delivery {
     }
 
     /// Runs the handler, and records the progress with its writes.
+    ///
+    /// If the handler has left nothing to commit, the next `most` rows are read meanwhile. Otherwise
+    /// they must wait, as it may have deleted some of them.
     pub(crate) async fn deliver<Fut>(
         &mut self,
+        reader: &mut Reader,
         tick: &Tick,
+        most: usize,
         Progress { position, last_id }: Progress,
         handler: impl FnOnce(Arc<Step>) -> Fut,
-    ) -> Result<(), StepError>
+    ) -> Result<Option<ReadAhead>, StepError>
     where
         Fut: Future<Output = Result<(), BoxError>>,
     {
-        self.checkpoint.advance(tick, &position, handler).await?;
+        let (allow_reading, may_read) = oneshot::channel();
+        let handler = |step: Arc<Step>| async move {
+            handler(step.clone()).await?;
+            let _ = allow_reading.send(step.is_unused());
+            Ok(())
+        };
+        // Whatever goes wrong here, `next` meets again.
+        let read_ahead = async {
+            let backlog = self.backlog.as_ref().filter(|backlog| !backlog.ends_at(last_id))?;
+            may_read.await.ok().filter(|&may_read| may_read)?;
+            let ids: Vec<_> = backlog.ids().skip_while(|&id| id <= last_id).take(most).collect();
+            let rows = self.source.fetch(reader, tick, (&position, &backlog.to), &ids).await;
+            rows.ok()?.filter(|rows| !rows.is_empty()).map(ReadAhead)
+        };
+        let (recorded, read_ahead) =
+            tokio::join!(self.checkpoint.advance(tick, &position, handler), read_ahead);
+        recorded?;
         self.position = *position;
         self.audit.earn(BATCH_WORK);
         if let Some(ids) = &mut self.strays {
@@ -281,7 +310,7 @@ impl Delivery {
                 self.drop_backlog();
             }
         }
-        Ok(())
+        Ok(read_ahead)
     }
 
     fn delivered_to(&self, last: i64) -> Position {
