@@ -57,8 +57,7 @@ impl Fence {
             return Err(FencedError::Invalid(why.into()));
         }
         let json = json::to_string(value).map_err(FencedError::Checkpoint)?;
-        self.pending.lock().set_checkpoint(json.into());
-        Ok(())
+        self.pending.lock().set_checkpoint(json.into()).map_err(FencedError::Invalid)
     }
 
     /// `reply` is JSON.
@@ -68,7 +67,7 @@ impl Fence {
         mail: &Taken,
         reply: Arc<str>,
     ) -> Result<(), Error> {
-        if self.pending.lock().has_answer(mail) {
+        if mail.is_answered() || self.pending.lock().has_answer(mail) {
             self.forget_undone(&mut wire).await.map_err(FencedError::into_answer)?;
         }
         self.pending.lock().answer(mail, reply)

@@ -71,13 +71,12 @@ impl<C: Borrowed> Open<C> {
         let saved = pending.checkpoint();
         let expected = fence.claim.context.checkpoint_memory().commit_begins(saved.is_some());
         let (values, arguments) = pending.arguments(expected.as_deref());
-        let slot = fence.claim.context.claim().slot.map_or("NULL".into(), |slot| slot.to_string());
         let receipt = receipt.map_or("NULL".into(), escape_literal);
         // The deferred triggers fire first, under the pass's own role.
         let (before, after) = C::AROUND_COMMIT;
         let sql = format!(
             "{before}SET CONSTRAINTS ALL IMMEDIATE; {}; RESET pgfleet.mark; \
-             SELECT {schema}._commit({token}, {slot}, {arguments}, {receipt}); COMMIT{after}",
+             SELECT {schema}._commit({token}, {arguments}, {receipt}); COMMIT{after}",
             fence.to_first_role
         );
 
@@ -151,6 +150,9 @@ impl<C: Borrowed> Drop for Open<C> {
     fn drop(&mut self) {
         let claim = &self.fence.claim;
         if let Some((mut connection, name)) = self.begun.take() {
+            if self.is_committing {
+                claim.context.checkpoint_memory().forget();
+            }
             let rollback = async move {
                 let mark = connection.roll_back(TAKE_MARK).await?;
                 connection.give_back();

@@ -17,8 +17,11 @@ use crate::pg::{Params, Value};
 /// Selects the markers that stand.
 pub(super) const READ_MARKERS: &str = "SELECT pg_catalog.current_setting('pgfleet.markers', true)";
 
-/// The most that the replies in one transaction may add up to. Postgres takes no message over 1 GiB.
-const MOST_REPLY_BYTES: usize = 256 << 20;
+/// The most that may wait in one transaction. Postgres takes no message over 1 GiB.
+const MOST_BYTES: usize = 256 << 20;
+
+/// The longest JSON that may go into a statement's text: any integer of 64 bits.
+const LONGEST_INLINE: usize = 20;
 
 #[derive(Default)]
 pub(super) struct Pending {
@@ -28,7 +31,8 @@ pub(super) struct Pending {
     /// By marker. The last one is saved.
     checkpoints: BTreeMap<u32, Arc<str>>,
     answers: BTreeMap<MailId, Answer>,
-    reply_bytes: usize,
+    /// Of the checkpoints and the replies.
+    bytes: usize,
     /// A second answer to some mail, which fails the commit.
     repeat: Option<Answer>,
 }
@@ -44,9 +48,22 @@ impl Pending {
         self.checkpoints.values().next_back().cloned()
     }
 
-    pub(super) fn set_checkpoint(&mut self, json: Arc<str>) {
+    pub(super) fn set_checkpoint(&mut self, json: Arc<str>) -> Result<(), String> {
+        let replaced = self.checkpoints.get(&self.markers).map_or(0, |last| last.len());
+        self.make_room(json.len(), replaced)?;
         self.checkpoints.insert(self.markers, json);
-        self.has_unmarked = true;
+        Ok(())
+    }
+
+    fn make_room(&mut self, added: usize, replaced: usize) -> Result<(), String> {
+        let bytes = self.bytes - replaced + added;
+        if bytes > MOST_BYTES {
+            return Err("the checkpoints and replies in this transaction would pass 256 MiB; \
+                        save its checkpoint once, and answer fewer mails in it"
+                .into());
+        }
+        (self.bytes, self.has_unmarked) = (bytes, true);
+        Ok(())
     }
 
     pub(super) fn has_answer(&self, mail: &Taken) -> bool {
@@ -54,18 +71,12 @@ impl Pending {
     }
 
     pub(super) fn answer(&mut self, mail: &Taken, reply: Arc<str>) -> Result<(), Error> {
-        if self.reply_bytes + reply.len() > MOST_REPLY_BYTES {
-            let why =
-                "the replies in this transaction would pass 256 MiB; answer fewer mails in each";
-            return Err(Error::Invalid(why.into()));
-        }
-        self.has_unmarked = true;
+        self.make_room(reply.len(), 0).map_err(Error::Invalid)?;
         let answer = Answer { marker: self.markers, mail: mail.clone(), reply };
         if self.has_answer(mail) || mail.is_answered() {
             self.repeat.get_or_insert(answer);
             return Err(Error::AlreadyAnswered);
         }
-        self.reply_bytes += answer.reply.len();
         self.answers.insert(mail.id, answer);
         Ok(())
     }
@@ -122,19 +133,24 @@ impl Pending {
 
 /// Puts JSON into the commit's message, which can have no parameters.
 ///
-/// Postgres and sqlx log the text of a statement that fails or is slow, and a string may be a secret.
-/// So JSON with a string in it is sent ahead as a parameter, and waits in a local setting.
+/// Postgres and sqlx log the text of a statement that fails or is slow, and JSON may hold a secret. So
+/// unless it is short and has no string, it is sent ahead as a parameter, and waits in a local setting.
 #[derive(Default)]
 struct Values {
     settings: Vec<String>,
     params: Params,
 }
 
+/// JSON without a string has neither an apostrophe nor a backslash.
+fn is_plain(json: &str) -> bool {
+    json.len() <= LONGEST_INLINE && !json.contains('"')
+}
+
 impl Values {
     fn json(&mut self, name: &str, json: Option<&str>) -> String {
         match json {
             None => "NULL".into(),
-            Some(json) => self.value(name, json.into(), json.contains('"'), "jsonb"),
+            Some(json) => self.value(name, json.into(), is_plain(json), "jsonb"),
         }
     }
 
@@ -145,22 +161,40 @@ impl Values {
         let element = |reply: &&str| reply.replace('\\', r"\\").replace('"', "\\\"");
         let array =
             format!("{{\"{}\"}}", replies.iter().map(element).collect::<Vec<_>>().join("\",\""));
-        self.value("replies", array, replies.iter().any(|reply| reply.contains('"')), "jsonb[]")
+        self.value("replies", array, replies.iter().all(|reply| is_plain(reply)), "jsonb[]")
     }
 
-    /// JSON without a string has neither an apostrophe nor a backslash.
-    fn value(&mut self, name: &str, text: String, has_string: bool, of_type: &str) -> String {
-        if !has_string {
+    fn value(&mut self, name: &str, text: String, is_plain: bool, of_type: &str) -> String {
+        if is_plain {
             return format!("'{text}'");
         }
         let param = self.params.push(Value::Text(Some(text)));
         self.settings
             .push(format!("pg_catalog.set_config('pgfleet.{name}', {param}, true) IS NULL"));
-        format!("pg_catalog.current_setting('pgfleet.{name}')::pg_catalog.{of_type}")
+        // It is empty if the pass has ended the transaction, which `_commit` must get to say.
+        format!(
+            "nullif(pg_catalog.current_setting('pgfleet.{name}', true), '')::pg_catalog.{of_type}"
+        )
     }
 
     fn into_message(self) -> Option<Message> {
         let sql = format!("SELECT WHERE {}", self.settings.join(" OR "));
         (!self.settings.is_empty()).then_some(Message { sql, params: self.params })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_checkpoints_that_a_savepoint_could_bring_back_count_towards_the_limit() {
+        let (mut pending, json) = (Pending::default(), Arc::<str>::from("1".repeat(1 << 20)));
+        for _ in 0..256 {
+            pending.set_checkpoint(json.clone()).unwrap();
+            pending.set_checkpoint(json.clone()).unwrap();
+            pending.take_marker().unwrap();
+        }
+        assert!(pending.set_checkpoint(json).unwrap_err().contains("256 MiB"));
     }
 }

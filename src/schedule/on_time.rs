@@ -113,6 +113,9 @@ impl Starter {
     }
 
     async fn send(&self, connections: &Connections, batch: Vec<Request>) -> Result<(), BoxError> {
+        if batch.is_empty() {
+            return Ok(());
+        }
         let beginnings: Vec<_> = batch.iter().map(|(beginning, _)| beginning).collect();
         let mut params = Params::default();
         let firings = params.add(serde_json::to_string(&beginnings)?);

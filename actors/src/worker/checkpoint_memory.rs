@@ -1,8 +1,8 @@
 //! The checkpoint that a worker has last committed, kept so that its next read needs no statement.
 //!
 //! A failover or a crash can take the stored checkpoint back, so memory is never the last word. It
-//! serves one read, and the next commit then checks that the database has the same value. If no commit
-//! follows, the next read goes to the database.
+//! serves one read, and the next commit then checks that the database has the same value. Until then,
+//! further reads go to the database.
 
 use std::sync::Arc;
 
@@ -30,7 +30,8 @@ enum Known {
 impl CheckpointMemory {
     /// Serves a read. On `None` the caller must read the database.
     pub fn recall(&mut self) -> Option<Arc<str>> {
-        let Known::Stored(json) = std::mem::take(&mut self.known) else { return None };
+        let Known::Stored(json) = &self.known else { return None };
+        let json = json.clone();
         self.known = Known::Unchecked(json.clone());
         Some(json)
     }
@@ -69,7 +70,7 @@ impl CheckpointMemory {
         self.known = if is_kept { Known::Stored(json) } else { Known::Nothing };
     }
 
-    /// Notes that a commit has found or left a value that is not to be kept.
+    /// Notes that a commit has found or left a value that is unknown, or not to be kept.
     pub fn forget(&mut self) {
         self.known = Known::Nothing;
     }
@@ -96,10 +97,12 @@ mod tests {
         let mut memory = after_saving("1");
         assert_eq!(memory.commit_begins(false), None);
         assert_eq!(memory.recall().as_deref(), Some("1"));
+        assert_eq!(memory.recall(), None);
         memory.turn_off();
         for saves in [false, true, true] {
             assert_eq!(memory.commit_begins(saves).as_deref(), Some("1"));
         }
+        memory.committed("2".into());
         assert_eq!((memory.recall(), memory.commit_begins(true)), (None, None));
     }
 

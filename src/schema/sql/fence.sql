@@ -69,10 +69,11 @@ END $$;
 
 -- The last statement before one of the library's COMMITs. It stores what waited in memory, and checks the fence.
 -- If `expected` is given, the pass has read that checkpoint from memory, and it must be the stored one.
-CREATE OR REPLACE FUNCTION _commit(
-    of_token bigint, of_slot bigint, expected jsonb, new_value jsonb, mail_ids bigint[], replies jsonb[], receipt jsonb
-) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+-- The fence comes last, as a write may wait for a lock, and must not hold a takeover up meanwhile.
+CREATE OR REPLACE FUNCTION _commit(of_token bigint, expected jsonb, new_value jsonb, mail_ids bigint[], replies jsonb[], receipt jsonb)
+RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
+    is_stale boolean;
     of_row bigint;
 BEGIN
     IF NOT starts_with(current_setting('application_name'), 'pgfleet:') THEN
@@ -85,22 +86,22 @@ BEGIN
     IF receipt IS NOT NULL THEN
         PERFORM _record_progress(of_token, receipt);
     END IF;
-    of_row := _check_fence(of_token);
-    IF of_row IS NULL OR coalesce(expected, new_value) IS NULL THEN
-        RETURN;
-    ELSIF new_value IS NULL THEN
-        PERFORM FROM saved_checkpoint WHERE worker_id = of_row AND slot = of_slot AND value = expected;
-    ELSE
-        UPDATE saved_checkpoint SET value = new_value, saved_at = now()
-        WHERE worker_id = of_row AND slot = of_slot AND (value <> expected) IS NOT TRUE;
-    END IF;
-    IF FOUND THEN
-        RETURN;
+    IF new_value IS NOT NULL THEN
+        UPDATE saved_checkpoint c SET value = new_value, saved_at = now() FROM slot s
+        WHERE s.token = of_token AND s.lease_id IS NOT NULL AND c.worker_id = s.worker_id AND c.slot = s.slot
+          AND (c.value <> expected) IS NOT TRUE;
+        IF NOT FOUND THEN
+            is_stale := expected IS NOT NULL;
+            PERFORM _save_checkpoint(of_token, new_value) FROM _held_slot(of_token) s JOIN worker w ON w.id = s.worker_id WHERE NOT is_stale;
+        END IF;
     ELSIF expected IS NOT NULL THEN
+        is_stale := NOT EXISTS (SELECT FROM slot s JOIN saved_checkpoint c USING (worker_id, slot) WHERE s.token = of_token AND c.value = expected);
+    END IF;
+    of_row := _check_fence(of_token);
+    IF is_stale AND of_row IS NOT NULL THEN
         RAISE 'pgfleet: the stored checkpoint is not the one that this pass read, as after a failover; read it again'
             USING ERRCODE = 'PF002';
     END IF;
-    PERFORM _save_checkpoint(of_token, new_value);
 END $$;
 
 -- Commits just before a fenced transaction begins on sqlx. It checks the connection and keeps its role.

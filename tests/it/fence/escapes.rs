@@ -84,6 +84,10 @@ async fn a_pass_that_sends_commit_itself_gets_no_further_transaction() {
     let mut a = Holder::start(replica(db.url(), "a", LONG).pool_size(1)).await;
     let (commits, drops, innocent) = (a.run("x").await, a.run("y").await, a.run("z").await);
 
+    let tx = commits.transaction().await.unwrap();
+    tx.save_checkpoint("kept in memory").await.unwrap();
+    tx.commit().await.unwrap();
+    commits.checkpoint::<String>().await.unwrap();
     let tx = writing(&commits, 1).await;
     tx.batch_execute("COMMIT").await.unwrap();
     let error = tx.commit().await.unwrap_err();

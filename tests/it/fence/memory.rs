@@ -20,7 +20,8 @@ async fn work_on_a_checkpoint_that_a_failover_took_back_does_not_commit() {
         step(tick.clone()).await.unwrap();
         sql.batch_execute(LOSE_LAST_STEP).await.unwrap();
         assert_eq!(tick.checkpoint().await.unwrap(), Some(2));
-        // A transaction that rolls back has checked nothing.
+        // Neither a second read nor a transaction that rolls back has checked it.
+        tick.checkpoint::<i64>().await.unwrap();
         writing(&tick, 3).await.rollback().await;
         let tx = writing(&tick, 3).await;
         if saves {

@@ -5,7 +5,7 @@ use tokio_postgres::Client;
 
 use crate::support::db::TestDb;
 use crate::support::fleet::value;
-use crate::support::holder::{Holder, entries, ledger, writing};
+use crate::support::holder::{Holder, entries, ledger, step, until_blocked, writing};
 use crate::support::proxy::Proxy;
 use crate::support::wait::within;
 
@@ -61,7 +61,7 @@ async fn a_rollback_to_a_savepoint_undoes_what_came_after_it_and_no_more() {
 async fn a_second_answer_is_refused_at_once_and_its_transaction_does_not_commit() {
     let db = TestDb::new().await;
     let (sql, (a, tick)) = (ledger(&db).await, Holder::of_x(db.url()).await);
-    let [mail] = mails(&a, &tick).await;
+    let [mail, other] = mails(&a, &tick).await;
     let twice = writing(&tick, 1).await;
     mail.done_in(&twice).await.unwrap();
     assert_eq!(mail.done_in(&twice).await, Err(Error::AlreadyAnswered));
@@ -73,6 +73,14 @@ async fn a_second_answer_is_refused_at_once_and_its_transaction_does_not_commit(
     let late = writing(&tick, 3).await;
     assert_eq!(mail.done_in(&late).await, Err(Error::AlreadyAnswered));
     late.commit().await.unwrap_err();
+
+    other.done().await.unwrap();
+    let after_an_undone_one = writing(&tick, 4).await;
+    after_an_undone_one.batch_execute("SAVEPOINT s").await.unwrap();
+    mail.done_in(&after_an_undone_one).await.unwrap_err();
+    after_an_undone_one.batch_execute("ROLLBACK TO s").await.unwrap();
+    other.done_in(&after_an_undone_one).await.unwrap_err();
+    after_an_undone_one.commit().await.unwrap_err();
     assert_eq!(entries(&sql).await, [2]);
 }
 
@@ -87,6 +95,20 @@ async fn a_pass_may_save_answer_and_remove_its_own_row() {
     tx.send(Remove::new("job", "x")).await.unwrap();
     tx.commit().await.unwrap();
     assert_eq!(entries(&sql).await, [1]);
+}
+
+#[tokio::test]
+async fn a_commit_that_waits_to_save_its_checkpoint_holds_no_removal_up() {
+    let db = TestDb::new().await;
+    let (sql, other, (_a, tick)) =
+        (ledger(&db).await, db.client().await, Holder::of_x(db.url()).await);
+    step(tick.clone()).await.unwrap();
+    other.batch_execute("BEGIN; SELECT FROM pgfleet.saved_checkpoint FOR UPDATE").await.unwrap();
+    let (outcome, ()) = tokio::join!(step(tick.clone()), async {
+        until_blocked(&sql).await;
+        other.batch_execute("DELETE FROM pgfleet.worker WHERE key = 'x'; COMMIT").await.unwrap();
+    });
+    assert!(outcome.unwrap_err().to_string().contains("claim is lost"));
 }
 
 #[tokio::test]
