@@ -59,8 +59,8 @@ pub enum Error {
     /// reach or a pass blocked its thread.
     Unreleased(usize),
 
-    /// The fleet stopped while the database had not confirmed this many tells and control messages.
-    /// They may or may not have taken effect. Its claims may be unreleased too.
+    /// The database never confirmed this many messages, which were under way at the shutdown or were
+    /// sent with `do_send`. They may or may not have taken effect. Its claims may be unreleased too.
     Unconfirmed(usize),
 
     /// A pass sent a message, or read or answered mail, after its claim was lost. Nothing was changed.

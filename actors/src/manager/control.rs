@@ -5,7 +5,6 @@ use std::time::Duration;
 use actix::prelude::*;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
-use tokio::time::timeout_at;
 
 use super::Manager;
 use super::reconcile::Notified;
@@ -18,11 +17,14 @@ use crate::worker::mail::backlog::{Ticket, not_sent};
 use crate::worker::mail::sender::ReplySender;
 use crate::{Error, Events, Status};
 
-/// The longest that a tell takes, from its arrival to its answer.
+/// A tell fails once no message has gone through for this long since it arrived.
 const TELL_PATIENCE: Duration = Duration::from_secs(10);
 
-/// The longest that any other message waits for the earlier ones about its rows.
+/// The same, for any other message that waits for the earlier ones about its rows.
 const TURN_PATIENCE: Duration = Duration::from_secs(30);
+
+/// No message waits longer to be sent, however well the others go through.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
 fn unconfirmed() -> Error {
     Error::Unavailable("the message was sent and not confirmed; it may have taken effect".into())
@@ -52,6 +54,7 @@ impl Manager {
                 }
                 _ if !ticket.departure.begin() => Err(not_sent()),
                 command => replica.store.apply(command).await.inspect(|&rows| {
+                    ticket.note_progress();
                     if rows > 0 {
                         manager.do_send(Notified(Notification::Change));
                     }
@@ -72,25 +75,28 @@ impl<M: RowMessage> Handler<M> for Manager {
         let is_tell = matches!(command, Command::Tell(_));
         let patience = if is_tell { TELL_PATIENCE } else { TURN_PATIENCE };
         let backlog = self.replica.mail.backlog();
-        let ticket = match command.check().and_then(|()| backlog.admit(command.bytes(), patience)) {
+        let ticket = match command
+            .check()
+            .and_then(|()| backlog.admit(command.bytes(), patience, LONGEST_WAIT))
+        {
             Ok(ticket) => ticket,
-            Err(refusal) => return Response::refusal(refusal),
+            Err(refusal) => return Response::refusal(&self.messages, refusal),
         };
         let (departure, cut_off) = (ticket.departure.clone(), ticket.departure.clone());
         let mut outcome = self.deliver(command, ticket, None, ctx);
         let answer = async move {
-            let outcome = match timeout_at(departure.deadline, &mut outcome).await {
-                Ok(outcome) => outcome,
-                Err(_) if departure.call_off() => return Err(not_sent()),
-                Err(_) if is_tell => return Err(unconfirmed()),
+            let outcome = match departure.deadline.wait(&mut outcome).await {
+                Some(outcome) => outcome,
+                None if departure.call_off() => return Err(not_sent()),
+                None if is_tell => return Err(unconfirmed()),
                 // The store has a deadline of its own, which grows with the message.
-                Err(_) => outcome.await,
+                None => outcome.await,
             };
             outcome.unwrap_or_else(|_| {
                 Err(if departure.call_off() { Error::Stopped } else { unconfirmed() })
             })
         };
-        Response::new(answer, cut_off, unconfirmed())
+        Response::new(&self.messages, answer, cut_off, unconfirmed())
     }
 }
 
@@ -100,11 +106,12 @@ impl<R: DeserializeOwned + Send + 'static> Handler<Ask<R>> for Manager {
     fn handle(&mut self, ask: Ask<R>, ctx: &mut Context<Self>) -> Self::Result {
         let (ticket, reply_to, reply) = match self.replica.mail.admit_ask(&ask) {
             Ok(admitted) => admitted,
-            Err(refusal) => return Response::refusal(refusal),
+            Err(refusal) => return Response::refusal(&self.messages, refusal),
         };
         // A fleet with no kinds has had no reason to listen until now.
         self.listen(ctx);
-        let response = Response::new(reply, ticket.departure.clone(), ask.no_answer());
+        let response =
+            Response::new(&self.messages, reply, ticket.departure.clone(), ask.no_answer());
         self.deliver(Command::Tell(ask.mail), ticket, Some(reply_to), ctx);
         response
     }

@@ -7,14 +7,19 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use crate::Error;
 use crate::store::command::Command;
 
+/// The least time between two warnings of dropped messages.
+const WARNING_GAP: Duration = Duration::from_secs(60);
+
 /// The messages that have arrived and are not yet stored.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct PendingMessages(Rc<RefCell<Pending>>);
 
 #[derive(Default)]
@@ -24,10 +29,11 @@ struct Pending {
     /// those who wait that the message is done.
     messages: BTreeMap<u64, watch::Sender<bool>>,
     kinds: BTreeMap<String, Latest>,
-    /// The pending messages, and those that an outage has failed during the shutdown. Asks do not
-    /// count, since a shutdown withdraws them.
+    /// The pending messages but asks, those that an outage has failed during the shutdown, and those
+    /// that were dropped with no caller to tell.
     unconfirmed: usize,
     is_shutting_down: bool,
+    last_warned_at: Option<Instant>,
 }
 
 /// The numbers of the latest pending messages about one kind.
@@ -61,6 +67,21 @@ impl PendingMessages {
 
     pub(super) fn begin_shutdown(&self) {
         self.0.borrow_mut().is_shutting_down = true;
+    }
+
+    /// Takes in the failure of a message that was sent with `do_send`.
+    pub(super) fn note_unheard(&self, error: &Error) {
+        let mut pending = self.0.borrow_mut();
+        let was_turned_away = matches!(error, Error::QueueFull | Error::Stopped);
+        if !was_turned_away && !error.is_retryable() {
+            return;
+        }
+        // During a shutdown, one that had a place is counted when it leaves that.
+        pending.unconfirmed += usize::from(was_turned_away || !pending.is_shutting_down);
+        if pending.last_warned_at.is_none_or(|at| at.elapsed() >= WARNING_GAP) {
+            pending.last_warned_at = Some(Instant::now());
+            tracing::warn!(%error, "messages that were sent with do_send may be lost");
+        }
     }
 
     /// Waits for the messages that have arrived so far.

@@ -6,6 +6,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
 use super::Manager;
+use super::order::PendingMessages;
 use crate::Error;
 use crate::worker::mail::backlog::Departure;
 
@@ -13,21 +14,31 @@ use crate::worker::mail::backlog::Departure;
 /// gets an answer even if the actors end first.
 pub struct Response<T> {
     outcome: LocalBoxFuture<'static, Result<T, Error>>,
+    messages: PendingMessages,
     /// The error to give if the actors end after the message was sent.
     if_cut_off: Option<(Departure, Error)>,
 }
 
 impl<T: 'static> Response<T> {
     pub(super) fn new(
+        messages: &PendingMessages,
         outcome: impl Future<Output = Result<T, Error>> + 'static,
         departure: Departure,
         if_cut_off: Error,
     ) -> Self {
-        Self { outcome: outcome.boxed_local(), if_cut_off: Some((departure, if_cut_off)) }
+        Self {
+            outcome: outcome.boxed_local(),
+            messages: messages.clone(),
+            if_cut_off: Some((departure, if_cut_off)),
+        }
     }
 
-    pub(super) fn refusal(error: Error) -> Self {
-        Self { outcome: async { Err(error) }.boxed_local(), if_cut_off: None }
+    pub(super) fn refusal(messages: &PendingMessages, error: Error) -> Self {
+        Self {
+            outcome: async { Err(error) }.boxed_local(),
+            messages: messages.clone(),
+            if_cut_off: None,
+        }
     }
 }
 
@@ -49,10 +60,14 @@ impl<T: 'static, M: Message<Result = Result<T, Error>>> MessageResponse<Manager,
 {
     fn handle(self, _: &mut Context<Manager>, answer: Option<OneshotSender<M::Result>>) {
         let (caller, outcome) = (Caller { answer, if_cut_off: self.if_cut_off }, self.outcome);
+        let messages = self.messages;
         actix::spawn(async move {
             let mut caller = caller;
             let Some(answer) = &mut caller.answer else {
-                return drop(outcome.await);
+                if let Err(error) = outcome.await {
+                    messages.note_unheard(&error);
+                }
+                return;
             };
             let outcome = tokio::select! {
                 biased;

@@ -41,7 +41,13 @@ impl Manager {
     }
 
     /// Gives the lease back, unless a pass that blocks its thread may still be running.
-    fn leave(&mut self, claims: (usize, usize), by: Instant, ctx: &mut Context<Self>) {
+    fn leave(
+        &mut self,
+        claims: (usize, usize),
+        by: Instant,
+        end: Instant,
+        ctx: &mut Context<Self>,
+    ) {
         let (running, unreleased) = claims;
         self.stop_lease_task(ctx);
         let lease = self.lease.take().inspect(|lease| lease.lapse()).filter(|_| running == 0);
@@ -56,8 +62,9 @@ impl Manager {
                 }
                 None => false,
             };
-            let _ = timeout_at(by, answered).await;
-            let _ = timeout_at(by, replica.mail.close()).await;
+            let deadline = replica.mail.backlog().deadline(PATIENCE, by, end);
+            deadline.wait(answered).await;
+            deadline.wait(replica.mail.close()).await;
             if left { 0 } else { running + unreleased }
         };
         ctx.spawn(leaving.into_actor(self).map(|unreleased, this, _| {
@@ -135,10 +142,10 @@ impl Handler<Shutdown> for Manager {
             let _ = timeout_at(end, stopped).await;
             wait_for_releases(&pool, released, end).await
         };
-        ctx.spawn(drained.into_actor(self).map(|(claims, by), this, ctx| {
+        ctx.spawn(drained.into_actor(self).map(move |(claims, by), this, ctx| {
             // Without an answer the pool has died, and has said so.
             if let Ok(claims) = claims {
-                this.leave(claims, by, ctx);
+                this.leave(claims, by, end, ctx);
             }
         }));
     }

@@ -35,7 +35,7 @@ fn outgoing(kind: String, key: String, body: &impl Serialize) -> Outgoing {
 }
 
 /// Sends mail to a row's worker, wherever it runs, and waits only until the mail is stored.
-/// Through a fleet, that takes at most 10 s.
+/// Through a fleet, it fails after 10 s in which no message has gone through.
 ///
 /// The mail stays until the worker has answered or refused it, through handoffs, crashes and
 /// suspensions. One that is sent again after [`Error::Unavailable`] may be stored twice.

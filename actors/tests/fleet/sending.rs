@@ -73,18 +73,17 @@ fn tells_to_one_row_keep_up_on_a_slow_link() {
 fn a_tell_fails_by_its_deadline_and_is_not_sent_afterwards() {
     world(async |w| {
         let sender = sender(w).await;
-        sender.link.once(Call::Apply, Fate::Answered(secs(9), millis(1)));
-        sender.tell(Suspend::new(KIND, "x"));
-        sleep(millis(1)).await;
         sender.link.cut(Fate::Swallowed);
         let tell = async |body| sender.send(Tell::new(KIND, "x", body)).await;
-        let outcomes = paced(40, millis(50), tell).await;
+        let mut outcomes = paced(40, millis(50), tell).await;
+        outcomes.extend(paced(500, Duration::ZERO, tell).await);
         for (outcome, took) in &outcomes {
             assert!(matches!(outcome, Err(Error::Unavailable(_))), "{outcome:?}");
             assert_within(*took, 9.9..=10.01);
         }
-        let [first, last] = [0, 39].map(|place| outcomes[place].0.clone().unwrap_err().to_string());
-        assert!(first.contains("may have") && last.contains("not sent"), "{first}; {last}");
+        let any_says =
+            |text| outcomes.iter().any(|(outcome, _)| format!("{outcome:?}").contains(text));
+        assert!(any_says("may have taken effect") && any_says("not sent"));
         sender.link.heal();
         sleep(HOUR).await;
         assert_eq!(stored_for(w, "x"), 0);
@@ -191,5 +190,29 @@ fn a_shutdown_says_how_many_messages_it_could_not_store() {
         sender.tell(Wake::new(KIND, "y"));
         sleep(secs(1)).await;
         assert_eq!(sender.shut_down().await, Err(Error::Unconfirmed(252)));
+    });
+}
+
+#[test]
+fn a_backlog_that_keeps_moving_does_not_expire_even_at_a_shutdown() {
+    world(async |w| {
+        let sender = sender(w).await;
+        sender.link.cut(Fate::Answered(secs(2), secs(2)));
+        (0..1200).for_each(|body| sender.tell(Tell::new(KIND, "x", body)));
+        assert_eq!((sender.shut_down().await, stored_for(w, "x")), (Ok(()), 1200));
+    });
+}
+
+#[test]
+fn messages_that_nobody_waited_for_are_logged_once_when_they_are_dropped_and_counted_at_the_end() {
+    world(async |w| {
+        let sender = sender(w).await;
+        sender.link.cut(Fate::Swallowed);
+        (0..300).for_each(|body| sender.tell(Tell::new(KIND, "x", body)));
+        assert!(sender.send(Tell::new(KIND, "y", 0)).await.is_err());
+        sleep(secs(30)).await;
+        sender.link.heal();
+        assert_eq!(logs::take(tracing::Level::WARN).len(), 1);
+        assert_eq!(sender.shut_down().await, Err(Error::Unconfirmed(300)));
     });
 }

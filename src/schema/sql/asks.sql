@@ -29,9 +29,9 @@ CREATE OR REPLACE FUNCTION _send_mail(
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     clock CONSTANT bigint := _row_id_from(0);
-    last_drawn CONSTANT bigint := pg_sequence_last_value('mail_id');
+    next_draw CONSTANT bigint := coalesce(pg_sequence_last_value('mail_id'), 0) + 1;
     mail record;
-    drawn bigint;
+    problem text;
     mailbox bigint;
     room bigint;
     highest bigint;
@@ -42,31 +42,32 @@ BEGIN
     mail_ids := row_ids;
     problems := row_ids::text[];
     FOR mail IN
-        SELECT place::integer, timeout IS NOT NULL AS is_ask, w.*, e.*,
+        SELECT place::integer, timeout IS NOT NULL AS is_ask, _is_too_long(body) AS is_too_long, w.*, e.*,
                (SELECT _is_live(l) FROM lease l WHERE l.id = (SELECT lease_id FROM slot WHERE worker_id = w.id AND slot = 0)) AS is_held
-        FROM unnest(kinds, keys, timeouts) WITH ORDINALITY AS named (kind, key, timeout, place)
+        FROM unnest(kinds, keys, bodies, timeouts) WITH ORDINALITY AS named (kind, key, body, timeout, place)
         LEFT JOIN LATERAL (SELECT id, kind, scope, requires, target, suspended FROM worker
                            WHERE kind = named.kind AND key = named.key AND kind <> 'pgfleet.manager' OFFSET 0) w ON true,
-        _mailbox_end(w.id, clock, last_drawn) e
+        _mailbox_end(w.id, clock, next_draw) e
         ORDER BY w.id, place
     LOOP
-        drawn := nextval('mail_id');
-        IF mail.id IS NOT NULL AND mail.id IS DISTINCT FROM mailbox THEN
-            mailbox := mail.id;
-            highest := mail.highest;
-            room := _room_at_least(cardinality(kinds), mailbox, drawn, mail.recount_at);
-        END IF;
-        problems[mail.place] := CASE
+        problem := CASE
             WHEN mail.id IS NULL THEN 'no_row'
             WHEN mail.target IS NULL THEN 'no_limit'
-            WHEN _is_too_long(bodies[mail.place]) THEN 'too_long'
+            WHEN mail.is_too_long THEN 'too_long'
             WHEN mail.is_ask AND mail.suspended THEN 'suspended'
             -- A holder that drains may still answer, or the next one will.
             WHEN mail.is_ask AND (mail.target = 0 OR mail.is_held IS NOT TRUE AND NOT _could_be_claimed(mail.kind, mail.scope, mail.requires))
-                THEN 'unserved'
-            WHEN room <= 0 THEN 'full' END;
-        CONTINUE WHEN problems[mail.place] IS NOT NULL;
-        highest := _mail_id(clock, drawn, highest);
+                THEN 'unserved' END;
+        IF problem IS NULL AND mail.id IS DISTINCT FROM mailbox THEN
+            mailbox := mail.id;
+            highest := mail.highest;
+            room := _room_at_least(cardinality(kinds), mailbox, next_draw, mail.recount_at);
+        END IF;
+        IF problem IS NOT NULL OR room <= 0 THEN
+            problems[mail.place] := coalesce(problem, 'full');
+            CONTINUE;
+        END IF;
+        highest := _mail_id(clock, nextval('mail_id'), highest);
         room := room - 1;
         row_ids[mail.place] := mailbox;
         mail_ids[mail.place] := highest;

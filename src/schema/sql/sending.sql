@@ -12,12 +12,22 @@ BEGIN
                                WHERE worker_id = of_row AND state = 'waiting' AND (deadline <= statement_timestamp()) IS NOT TRUE);
 END $$;
 
--- How many more mails fit in a mailbox, or a lower number that is at least `needed`. `drawn` is the caller's number
--- from the sequence `mail_id`, and `recount_at` is from `_mailbox_end`.
+CREATE OR REPLACE FUNCTION _is_still_full(of_row bigint, drawn bigint) RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+BEGIN
+    RETURN (SELECT counted.sent_at BETWEEN statement_timestamp() - interval '2 seconds' AND statement_timestamp()
+                   AND (SELECT (deadline <= statement_timestamp()) IS NOT TRUE FROM stored_mail
+                        WHERE worker_id = of_row AND state = 'waiting' AND id = -counted.recount_at)
+            FROM stored_mail counted WHERE worker_id = of_row AND state = 'counted' AND id <= drawn ORDER BY id DESC LIMIT 1);
+END $$;
+
+-- How many more mails fit in a mailbox, or a lower number that is at least `needed`. `drawn` is at most the caller's
+-- number from the sequence `mail_id`, and `recount_at` is from `_mailbox_end`.
 --
 -- Counting is slow if the mailbox is long, or if an open snapshot keeps its answered mail. All mail draws
 -- from one sequence, so a mailbox that had room for n cannot be full until that has moved on by n. A row with the
 -- state `counted` says when that is. It is written for a mailbox that is long or busy, and now and then for any other.
+--
+-- For a full mailbox, `recount_at` is minus the id of its first mail. It counts as full while that waits, for 2 s at most.
 CREATE OR REPLACE FUNCTION _room_at_least(needed bigint, of_row bigint, drawn bigint, recount_at bigint) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
@@ -25,11 +35,19 @@ DECLARE
 BEGIN
     IF recount_at - drawn >= needed THEN
         RETURN recount_at - drawn;
+    ELSIF recount_at < 0 THEN
+        IF _is_still_full(of_row, drawn) THEN
+            RETURN 0;
+        END IF;
     END IF;
     room := _room_for_mail(of_row);
-    IF room > needed AND (room < _mailbox_limit() - 100 OR drawn < recount_at + 100 OR hashint8(drawn) % 32 = 0) THEN
-        INSERT INTO stored_mail (worker_id, state, id, recount_at, deadline, body)
-        VALUES (of_row, 'counted', drawn, drawn + room, now() + interval '1 hour', 'null') ON CONFLICT DO NOTHING;
+    IF room <= 0 OR room > needed AND (room < _mailbox_limit() - 100 OR drawn < recount_at + 100 OR hashint8(drawn) % 32 = 0) THEN
+        INSERT INTO stored_mail (worker_id, state, id, deadline, body, recount_at)
+        VALUES (of_row, 'counted', nextval('mail_id'), now() + interval '10 minutes', 'null',
+                CASE WHEN room > 0 THEN drawn + room ELSE coalesce(-(
+                    SELECT min(id) FROM stored_mail
+                    WHERE worker_id = of_row AND state = 'waiting' AND (deadline <= statement_timestamp()) IS NOT TRUE), 0) END)
+        ON CONFLICT DO NOTHING;
     END IF;
     RETURN room;
 END $$;

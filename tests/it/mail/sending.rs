@@ -44,9 +44,25 @@ async fn a_full_mailbox_is_counted_once_for_many_asks_and_without_those_that_hav
     let (sql, _fleet) = (db.client().await, deaf(db.url()).await);
     assert_eq!(value::<i64>(&sql, &asks(200, 1)).await, 0);
     assert_eq!(value::<i64>(&sql, &asks(10_001, 3_600_000_000)).await, 1);
+    sql.batch_execute("DELETE FROM pgfleet.stored_mail WHERE state = 'counted'").await.unwrap();
     let one = pages_of(&sql, &asks(1, 1_000_000)).await;
+    // However slow the machine is, the count is a recent one.
+    let recent = "UPDATE pgfleet.stored_mail SET sent_at = now() WHERE state = 'counted'";
+    let again = pages_of(&sql, &format!("{recent}; {}", asks(1, 1_000_000))).await
+        - pages_of(&sql, recent).await;
+    assert!(again < one / 4, "{again} pages against {one}");
+    sql.batch_execute("DELETE FROM pgfleet.stored_mail WHERE state = 'counted'").await.unwrap();
     let many = pages_of(&sql, &asks(200, 1_000_000)).await;
     assert!(many < one + 200 * 10, "{many} pages against {one}");
+}
+
+#[tokio::test]
+async fn the_limit_on_a_body_holds_whatever_the_bounds_of_its_array() {
+    let db = TestDb::new().await;
+    let (sql, _fleet) = (db.client().await, deaf(db.url()).await);
+    let from_0 = "SELECT problems[1] FROM pgfleet._send_mail(
+        9, '{job}', '{x}', array_fill(to_jsonb(repeat('a', 3000000)), '{1}', '{0}'), '{NULL}')";
+    assert_eq!(value::<String>(&sql, from_0).await, "too_long");
 }
 
 #[tokio::test]

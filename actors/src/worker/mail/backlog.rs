@@ -1,11 +1,13 @@
 //! The bound on the messages that a replica has accepted and not yet stored, and the record of whether
 //! each was sent. An error says that a message had no effect only if that record says so.
 
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, TryAcquireError};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use crate::Error;
 
@@ -15,28 +17,77 @@ const MOST_BYTES: u32 = 256 << 20;
 /// About what a message takes, apart from its text.
 const OVERHEAD: usize = 2048;
 
-pub(crate) struct Backlog(Arc<Semaphore>);
+pub(crate) struct Backlog {
+    room: Arc<Semaphore>,
+    /// When the database last answered a message.
+    last_progress: Arc<Mutex<Instant>>,
+}
 
 impl Backlog {
     pub(super) fn new() -> Self {
-        Self(Arc::new(Semaphore::new(MOST_BYTES as usize)))
+        let room = Arc::new(Semaphore::new(MOST_BYTES as usize));
+        Self { room, last_progress: Arc::new(Mutex::new(Instant::now())) }
     }
 
-    /// Accepts a message with so many bytes of text, which must be sent within `patience`.
-    pub(crate) fn admit(&self, bytes: usize, patience: Duration) -> Result<Ticket, Error> {
+    /// A deadline that comes once no message has gone through for `patience`, within these bounds.
+    pub(crate) fn deadline(
+        &self,
+        patience: Duration,
+        earliest: Instant,
+        latest: Instant,
+    ) -> Deadline {
+        Deadline { patience, earliest, latest, last_progress: self.last_progress.clone() }
+    }
+
+    /// Accepts a message with so many bytes of text. It waits for `patience`, and for as long as
+    /// others go through, but no longer than `longest`.
+    pub(crate) fn admit(
+        &self,
+        bytes: usize,
+        patience: Duration,
+        longest: Duration,
+    ) -> Result<Ticket, Error> {
         // However large a declaration is, it is accepted and leaves room for others.
         let size = u32::try_from(bytes + OVERHEAD).unwrap_or(u32::MAX).min(MOST_BYTES / 16);
-        let room = self.0.clone().try_acquire_many_owned(size).map_err(|error| match error {
+        let room = self.room.clone().try_acquire_many_owned(size).map_err(|error| match error {
             TryAcquireError::Closed => Error::Stopped,
             TryAcquireError::NoPermits => Error::QueueFull,
         })?;
-        let departure = Departure { deadline: Instant::now() + patience, is_sent: Arc::default() };
+        let now = Instant::now();
+        let deadline = self.deadline(patience, now + patience, now + longest);
+        let departure = Departure { deadline, is_sent: Arc::default() };
         Ok(Ticket { departure, room })
     }
 
     /// Accepts no more messages.
     pub(crate) fn close(&self) {
-        self.0.close();
+        self.room.close();
+    }
+}
+
+/// A deadline that moves on for as long as messages go through.
+#[derive(Clone)]
+pub(crate) struct Deadline {
+    patience: Duration,
+    earliest: Instant,
+    latest: Instant,
+    last_progress: Arc<Mutex<Instant>>,
+}
+
+impl Deadline {
+    pub(crate) fn at(&self) -> Instant {
+        (*self.last_progress.lock() + self.patience).max(self.earliest).min(self.latest)
+    }
+
+    /// Awaits `future` until the deadline.
+    pub(crate) async fn wait<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+        let mut future = pin!(future);
+        loop {
+            match timeout_at(self.at(), &mut future).await {
+                Err(_) if Instant::now() < self.at() => {}
+                outcome => return outcome.ok(),
+            }
+        }
     }
 }
 
@@ -47,6 +98,11 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
+    /// Notes that the database has answered this message, so that those behind it wait on.
+    pub(crate) fn note_progress(&self) {
+        *self.departure.deadline.last_progress.lock() = Instant::now();
+    }
+
     /// The bytes that the message counts for.
     pub(super) fn size(&self) -> usize {
         self.room.num_permits()
@@ -56,14 +112,14 @@ impl Ticket {
 /// Whether a message is sent. Its sender and its caller share this, and the first to decide wins.
 #[derive(Clone)]
 pub(crate) struct Departure {
-    pub(crate) deadline: Instant,
+    pub(crate) deadline: Deadline,
     is_sent: Arc<OnceLock<bool>>,
 }
 
 impl Departure {
     /// Whether the message may be sent now. If so, it counts as sent.
     pub(crate) fn begin(&self) -> bool {
-        *self.is_sent.get_or_init(|| Instant::now() < self.deadline)
+        *self.is_sent.get_or_init(|| Instant::now() < self.deadline.at())
     }
 
     /// Keeps the message from being sent. Returns `false` if it is too late for that.

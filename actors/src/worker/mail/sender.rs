@@ -49,7 +49,7 @@ pub(super) struct Unsent {
 impl Unsent {
     fn for_store(&self) -> NewMail<'_> {
         let Outgoing { kind, key, body } = &self.mail;
-        let time_left = self.ticket.departure.deadline - Instant::now();
+        let time_left = self.ticket.departure.deadline.at() - Instant::now();
         let timeout = self.reply_to.is_some().then_some(time_left);
         NewMail { kind, key, body: body.as_deref().unwrap_or_default(), timeout }
     }
@@ -154,6 +154,9 @@ impl Sender {
         };
         let outcomes = outcome_of_each(&batch, send).await;
         for (unsent, outcome) in batch.into_iter().zip(outcomes) {
+            if outcome.is_ok() {
+                unsent.ticket.note_progress();
+            }
             match outcome.and_then(|sent| sent.map_err(|problem| problem.into_error(&unsent.mail)))
             {
                 Ok(sent) => {

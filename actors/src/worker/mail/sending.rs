@@ -42,7 +42,7 @@ impl MailClient {
         ask: Ask<R>,
     ) -> Result<impl Future<Output = Result<R, Error>> + use<R>, Error> {
         let (ticket, reply_to, reply) = self.admit_ask(&ask)?;
-        let deadline = ticket.departure.deadline;
+        let deadline = ticket.departure.deadline.at();
         let _ = timeout_at(deadline, self.send(ask.mail, ticket, Some(reply_to))).await;
         Ok(reply)
     }
@@ -56,14 +56,15 @@ impl MailClient {
         &self,
         ask: &Ask<R>,
     ) -> Result<(Ticket, ReplySender, impl Future<Output = Result<R, Error>> + use<R>), Error> {
-        let ticket = self.0.backlog.admit(ask.mail.bytes(), ask.checked_timeout()?)?;
+        let timeout = ask.checked_timeout()?;
+        let ticket = self.0.backlog.admit(ask.mail.bytes(), timeout, timeout)?;
         let (began, departure, no_answer) =
             (Instant::now(), ticket.departure.clone(), ask.no_answer());
         let (reply_to, outcome) = oneshot::channel();
         let waiter = Waiter { client: self.clone(), outcome };
         let reply = async move {
             let mut waiter = waiter;
-            let reply = match timeout_at(departure.deadline, &mut waiter.outcome).await {
+            let reply = match timeout_at(departure.deadline.at(), &mut waiter.outcome).await {
                 Ok(Ok(Ok(Answer::Reply(json)))) => read_reply(&json),
                 Ok(Ok(Ok(Answer::Refusal(why)))) => Err(Error::Refused(why.to_string())),
                 Ok(Ok(Err(error))) => Err(error),
