@@ -20,7 +20,8 @@ use crate::{Error, Transaction};
 /// | on its own | [`reply`](Self::reply) | [`done`](Self::done) | at least once |
 ///
 /// Each of them serves told mail and asks alike. A second answer is [`Error::AlreadyAnswered`], and
-/// one from a holder that has lost its claim is [`Error::ClaimLost`].
+/// one from a holder that has lost its claim is [`Error::ClaimLost`]. An answer in a transaction is
+/// sent with the commit, so `reply_in` and `done_in` may return `Ok` then, and the commit fails.
 #[must_use = "mail that is not answered comes again in the next pass"]
 pub struct Mail<T> {
     taken: Taken,

@@ -166,8 +166,7 @@ impl Tick {
     /// stop, and an error if the database is unavailable.
     ///
     /// On an empty mailbox it sends no statement. So it may miss mail that has only just arrived,
-    /// which then brings another tick. It also gives `None` once a pass that has answered mail has used
-    /// half of its kind's [`timeout`](crate::Kind::timeout). The next pass then starts at once.
+    /// which then brings another tick.
     pub async fn try_receive<T: DeserializeOwned>(&self) -> Result<Option<Mail<T>>, Error> {
         Ok(mail::try_receive(&self.claim.context).await?.map(Mail::new))
     }

@@ -248,19 +248,12 @@ impl InstanceActor {
             .is_regular_tick
             .store(self.agenda.wake.is_none() && !is_for_mail, Relaxed);
         self.context.claim().mailbox.begin_pass();
-        self.set_half_time(now);
         let long_at = Some(now + self.long_after());
         let is_in_doubt = self.context.claim().failures.load(Relaxed) > 0 || self.on_trial;
         let says_healthy = is_in_doubt.then(|| Box::pin(self.context.await_health()) as _);
         let wake = self.agenda.wake.take();
         self.agenda.state = State::Ticking(Ticking { began: now, wake, long_at, says_healthy });
         self.dispatch(tick);
-    }
-
-    /// Keeps a backlog of mail from making the pass that `began` then time out.
-    fn set_half_time(&self, began: Instant) {
-        let half_time = self.kind.options.timeout.map(|limit| began + limit / 2);
-        self.context.claim().mailbox.set_half_time(half_time);
     }
 
     fn start_stop_hook(&mut self, worker: IdleWorker, reason: StopReason, now: Instant) {

@@ -59,10 +59,8 @@ impl Handler<Order> for InstanceActor {
 
 impl InstanceActor {
     fn mail_arrived(&mut self, is_new: bool, now: Instant) {
-        if let State::Ticking(ticking) = &self.agenda.state {
-            // The running pass may take it yet, so the mailbox decides on a tick when that ends.
-            self.set_half_time(ticking.began);
-        } else if is_new {
+        // A running pass may take it yet, so the mailbox decides on a tick when that ends.
+        if is_new && !matches!(self.agenda.state, State::Ticking(_)) {
             self.agenda.mail_tick_at = earliest([self.agenda.mail_tick_at, Some(now)]);
         }
     }

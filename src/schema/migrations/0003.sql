@@ -31,7 +31,7 @@ BEGIN
             _put_checkpoint, _recipients, _report, _row_ids, _row_states, _row_versions, _rows, _rows_by_id, _slot_of, _store_runs,
             _sweep_leases, _sweep_placement, _sweep_runs, _table_epoch, _terminate, _trial_is_due, _unfilled, _vacancies,
             _is_named, _refuse_unnamed,
-            _close_mail, _collect_replies, _read_mail, _release, _send_asks, _store_mail
+            _answer_mail, _close_mail, _collect_replies, _read_mail, _release, _send_asks, _store_mail
         }')
     LOOP
         EXECUTE format('DROP FUNCTION %s', signature);

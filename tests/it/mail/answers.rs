@@ -5,7 +5,7 @@ use pgfleet::{Ask, Drain, Error, Remove, StopReason};
 use super::*;
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, replica};
-use crate::support::holder::{Holder, entries, ledger, writing};
+use crate::support::holder::{Holder, entries, ledger, until_blocked, writing};
 
 #[tokio::test]
 async fn a_fenced_answer_counts_only_if_it_commits_and_a_second_aborts_its_transaction() {
@@ -100,4 +100,33 @@ async fn an_answer_that_is_rolled_back_to_a_savepoint_leaves_the_mail_for_the_ne
     fleet.send(crate::support::holder::job("x")).await.unwrap();
     tell(&fleet, 1).await;
     crate::support::wait::eventually_eq("the mailbox", async || listed(&sql).await, "").await;
+}
+
+#[tokio::test]
+async fn one_commit_answers_mail_in_any_order_and_an_ask_that_is_withdrawn_meanwhile() {
+    let db = TestDb::new().await;
+    let (sql, (a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
+    for body in 1..=4 {
+        tell(&a.fleet, body).await;
+    }
+    let _asked = a.fleet.addr().send(Ask::<()>::new("job", "x", 5));
+    let mut mails = Vec::new();
+    for _ in 1..=5 {
+        mails.push(next(&tick).await);
+    }
+    let tx = tick.transaction().await.unwrap();
+    let withdrawing = db.client().await;
+    let withdraw = "BEGIN; UPDATE pgfleet.stored_mail SET state = 'lapsed' WHERE body = '5'";
+    withdrawing.batch_execute(withdraw).await.unwrap();
+    for place in [1, 4, 0, 3] {
+        mails[place].done_in(&tx).await.unwrap();
+    }
+    let (committed, ()) = tokio::join!(tx.commit(), async {
+        until_blocked(&sql).await;
+        withdrawing.batch_execute("COMMIT").await.unwrap();
+    });
+    committed.unwrap();
+    assert_eq!(listed(&sql).await, "waiting 3");
+    let of_the_ask = "SELECT (SELECT count(*) FROM pgfleet.stored_mail WHERE body = '5') + count(*) FROM pgfleet.ask_reply";
+    assert_eq!(value::<i64>(&sql, of_the_ask).await, 0);
 }

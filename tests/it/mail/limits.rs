@@ -107,8 +107,10 @@ async fn a_long_mailbox_is_not_scanned_by_plans_that_were_made_for_a_short_one()
         sql.batch_execute("BEGIN").await.unwrap();
         let before: i64 = value(&sql, pages).await;
         let id: i64 = value(&sql, "SELECT pgfleet.tell('job', 'x', '0')").await;
+        let fenced: i64 = value(&sql, "SELECT pgfleet.tell('job', 'x', '0')").await;
         let rest = format!(
             "SELECT FROM pgfleet._read_mail('{{{token}}}', '{{0}}', '{{{id}}}', '{{8}}', '{{{id}}}');
+             SELECT pgfleet._answer_mails({token}, '{{{fenced}}}', NULL);
              SELECT pgfleet._answer_batch('{{{token},{token}}}', '{{{id},{id}}}', '{{1,1}}', '{{NULL,NULL}}')"
         );
         sql.batch_execute(&rest).await.unwrap();

@@ -64,8 +64,6 @@ pub(super) struct State {
     has_answered: bool,
     /// When mail was last read or answered.
     last_activity: Option<Instant>,
-    /// When the running pass has used half of its kind's time-out.
-    half_time: Option<Instant>,
     /// Set if the last read failed. It is kept here, as the future that waited for it may be dropped.
     failure: Option<ReadFailure>,
     /// How many passes have ended. A page that was read for an earlier pass is thrown away.
@@ -168,13 +166,6 @@ impl Mailbox {
         self.changed().notify_waiters();
     }
 
-    /// From this time on, the running pass leaves a backlog to the next one.
-    pub(crate) fn set_half_time(&self, at: Option<Instant>) {
-        if !self.is_unused() {
-            self.state().half_time = at;
-        }
-    }
-
     /// The pass that begins now is the tick for all the mail so far.
     pub(crate) fn begin_pass(&self) {
         if !self.is_unused() {
@@ -201,11 +192,6 @@ impl State {
 
     fn may_have_untaken(&self) -> bool {
         self.unread.is_some() || self.is_reading || !self.page.is_empty()
-    }
-
-    /// Whether the pass should end before it times out. It has answered mail, so the next follows at once.
-    pub(super) fn has_had_its_turn(&self) -> bool {
-        self.has_answered && self.half_time.is_some_and(|at| at <= Instant::now())
     }
 
     /// `has_waited` is whether the caller has waited for a read. It then takes what that read gave,

@@ -5,9 +5,10 @@
 //! ```
 //!
 //! News of mail comes with a listing, as a wake does, and only marks the row's [`Mailbox`]. The mail
-//! itself is read when a pass asks for it, unless it is a small ask, which the listing brings along. Sending, reading and answering are made by three tasks on the
-//! actors' thread, each of which puts what is waiting into one call. So a pass that is dropped
-//! interrupts no call, and none needs a connection from the passes' pool.
+//! itself is read when a pass asks for it, unless it is a small ask, which the listing brings along.
+//! Sending, reading and answering are done by three tasks on the actors' thread, each of which puts
+//! what is waiting into one call. So a pass that is dropped interrupts no call, and none needs a
+//! connection from the passes' pool.
 
 pub(crate) mod backlog;
 mod batch;

@@ -26,7 +26,7 @@ pub async fn receive<T: DeserializeOwned>(context: &WorkerContext) -> Result<(Ta
     let mailbox = &context.claim().mailbox;
     loop {
         let changed = mailbox.changed().notified();
-        match take_readable(context, 1).await.map(|mut one| one.pop()) {
+        match try_receive(context).await {
             Ok(Some(mail)) => return Ok(mail),
             Ok(None) => {
                 tokio::select! {
@@ -51,23 +51,15 @@ pub async fn try_receive<T: DeserializeOwned>(
     Ok(try_receive_many(context, 1).await?.pop())
 }
 
-/// Takes up to `most` of the next mail, unless the pass has been told to stop or is running out of
-/// time. Mail that is not a `T` is refused, and passed over. Dropping the future loses no other.
+/// Takes up to `most` of the next mail, unless the pass has been told to stop. Mail that is not a
+/// `T` is refused, and passed over. Dropping the future loses no other.
 pub async fn try_receive_many<T: DeserializeOwned>(
     context: &WorkerContext,
     most: usize,
 ) -> Result<Vec<(Taken, T)>, Error> {
-    let mailbox = &context.claim().mailbox;
-    if most == 0 || mailbox.is_unused() || mailbox.state().has_had_its_turn() {
+    if most == 0 || context.claim().mailbox.is_unused() {
         return Ok(Vec::new());
     }
-    take_readable(context, most).await
-}
-
-async fn take_readable<T: DeserializeOwned>(
-    context: &WorkerContext,
-    most: usize,
-) -> Result<Vec<(Taken, T)>, Error> {
     loop {
         let (mut readable, mut ages, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
         for Incoming { id, body, age, time_left } in take(context, most).await? {
