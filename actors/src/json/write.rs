@@ -35,7 +35,8 @@ impl ForJsonb {
     }
 }
 
-/// `jsonb` would make an integer of `1e16`, but keeps the point in `10000000000000000.0`.
+/// `jsonb` would make an integer of `1e16`, but keeps the point in `10000000000000000.0`. It has no
+/// negative zero, which the callers drop by adding zero.
 fn write_float<W: Write + ?Sized>(output: &mut W, float: impl Serialize) -> io::Result<()> {
     let text = serde_json::to_string(&float)?;
     let large =
@@ -48,11 +49,11 @@ fn write_float<W: Write + ?Sized>(output: &mut W, float: impl Serialize) -> io::
 
 impl Formatter for ForJsonb {
     fn write_f32<W: Write + ?Sized>(&mut self, output: &mut W, float: f32) -> io::Result<()> {
-        write_float(output, float)
+        write_float(output, float + 0.0)
     }
 
     fn write_f64<W: Write + ?Sized>(&mut self, output: &mut W, float: f64) -> io::Result<()> {
-        write_float(output, float)
+        write_float(output, float + 0.0)
     }
 
     fn begin_array<W: Write + ?Sized>(&mut self, output: &mut W) -> io::Result<()> {
