@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use pgfleet_actors::json;
+use pgfleet_actors::messages::to_json;
 use pgfleet_actors::worker::mail::Taken;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -56,8 +57,9 @@ impl Fence {
                        write the handler's state to a table instead";
             return Err(FencedError::Invalid(why.into()));
         }
-        let json = json::to_string(value).map_err(FencedError::Checkpoint)?;
-        self.pending.lock().set_checkpoint(json.into()).map_err(FencedError::Invalid)
+        let json = to_json("it", value)
+            .map_err(|why| FencedError::Checkpoint(serde::ser::Error::custom(why)))?;
+        self.pending.lock().set_checkpoint(json).map_err(FencedError::Invalid)
     }
 
     /// `reply` is JSON.

@@ -40,7 +40,7 @@ pub enum FencedError<E> {
     /// committed.
     Unavailable(Cause),
 
-    /// The checkpoint does not convert to or from its type. The stored one stays as it is.
+    /// The checkpoint does not convert to or from its type, or is too long or has a NUL. The stored one stays as it is.
     Checkpoint(serde_json::Error),
 
     /// The handler of a firing or a batch asked for a transaction or a receipt when it had another,

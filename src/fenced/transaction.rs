@@ -131,7 +131,7 @@ impl Transaction {
     /// Saves this slot's checkpoint, up to 1 MiB as JSON, if the transaction commits.
     /// [`Tick::checkpoint`](crate::Tick::checkpoint) reads it, here or on the next holder. A row with no limit has none.
     ///
-    /// It is sent with the commit, which fails if Postgres cannot store it.
+    /// It is sent with the commit.
     pub async fn save_checkpoint<T: Serialize + ?Sized>(
         &self,
         value: &T,

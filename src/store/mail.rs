@@ -60,6 +60,7 @@ fn page(rows: &[Row]) -> Result<Option<Page>, Error> {
     let mut page = Page::default();
     for row in rows {
         let Some(id) = row.field::<Option<i64>>("id")?.map(MailId) else { break };
+        page.earlier.extend(row.field::<Option<i64>>("follows")?.map(MailId));
         match row.field("body")? {
             Some(body) => page.mail.push(Incoming {
                 id,

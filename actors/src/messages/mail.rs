@@ -16,8 +16,8 @@ use crate::store::command::{Command, refusal};
 /// The most bytes of a body or a reply, as JSON.
 const MOST_BYTES: usize = 1 << 20;
 
-/// Writes a body or a reply as JSON that Postgres can store. `what` names it in an error.
-pub(crate) fn to_json(what: &str, value: &(impl Serialize + ?Sized)) -> Result<Arc<str>, String> {
+/// Writes a body, a reply or a checkpoint as JSON that Postgres can store. `what` names it in an error.
+pub fn to_json(what: &str, value: &(impl Serialize + ?Sized)) -> Result<Arc<str>, String> {
     let json = crate::json::to_string(value)
         .map_err(|error| format!("{what} does not serialize to JSON: {error}"))?;
     let len = crate::json::stored_len(&json)

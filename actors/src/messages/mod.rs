@@ -7,7 +7,7 @@ mod rows;
 use actix::Message;
 
 pub use declare::{Declare, DeclareMany};
-pub(crate) use mail::to_json;
+pub use mail::to_json;
 pub use mail::{Ask, Tell};
 pub use rows::{
     Fire, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake, WithdrawFirings,

@@ -61,6 +61,8 @@ pub(super) struct CallOrder {
     /// Rises with each resync, which makes void whatever is still on its way from before.
     epoch: u32,
     resync: Resync,
+    /// From a listing that missed something until the resync that makes up for it.
+    lacks_news: bool,
     owes_drain: bool,
 }
 
@@ -101,13 +103,13 @@ impl CallOrder {
     /// A listing missed something. It also shows that the database answers, so the resync does not
     /// wait out earlier failures.
     pub(super) fn missed(&mut self) {
-        (self.resync, self.failures) = (Resync::AfterMiss, 0);
+        (self.resync, self.failures, self.lacks_news) = (Resync::AfterMiss, 0, true);
         self.state = if self.is_calling() { State::Hurried } else { State::Idle };
     }
 
     /// What was owed under the last lease is owed no more.
     pub(super) fn lease_changed(&mut self) {
-        (self.resync, self.owes_drain) = (Resync::NotOwed, false);
+        (self.resync, self.owes_drain, self.lacks_news) = (Resync::NotOwed, false, false);
         if !self.is_calling() {
             self.state = State::Idle;
         }
@@ -166,6 +168,15 @@ impl CallOrder {
             State::Hurried => State::Idle,
             _ => State::Waiting(now + wait(self.failures)),
         };
+    }
+
+    pub(super) fn lacks_news(&self) -> bool {
+        self.lacks_news
+    }
+
+    /// Another listing may have missed something during the resync.
+    pub(super) fn resynced_after_miss(&mut self) {
+        self.lacks_news = self.resync > Resync::Owed;
     }
 
     pub(super) fn resync_after_miss_failed(&mut self) {

@@ -67,6 +67,8 @@ impl Pool {
         for of_row in mailed.chunk_by(|one, next| one.0 == next.0) {
             let listed = |&(row, id): &(_, Option<_>)| asks.by_id.remove(&(row, id?));
             let news = match of_row.iter().map(listed).collect() {
+                // Older mail may be waiting, whose news was missed.
+                _ if self.calls.lacks_news() => Order::Mail(vec![None]),
                 Some(all) => Order::Asks(all, asks.read_at),
                 None => Order::Mail(of_row.iter().map(|&(_, mail)| mail).collect()),
             };

@@ -31,6 +31,9 @@ impl Pool {
     /// Believes the database about which claims the lease has, but never takes up a claim for the
     /// second time: one that was released, and that a restore has revived, is released again.
     fn adopt(&mut self, claims: Vec<Claim>, after_miss: bool, lease: &Arc<Lease>, now: Instant) {
+        if after_miss {
+            self.calls.resynced_after_miss();
+        }
         let tokens: BTreeSet<_> = claims.iter().map(|claim| claim.token).collect();
         let lost = self.claims.running.iter().filter(|(_, running)| {
             running.held.lease.id == lease.id && !tokens.contains(&running.held.token)

@@ -117,6 +117,7 @@ impl Tables {
         Some(Page {
             mail: unread.by_ref().take(*most).map(|(id, mail)| mail.incoming(id)).collect(),
             rest: unread.map(|(id, _)| MailRange::from(id)).reduce(MailRange::spanning),
+            earlier: Vec::new(),
         })
     }
 

@@ -73,6 +73,8 @@ pub struct Page {
     pub mail: Vec<Incoming>,
     /// If mail is left in the part that was read, the ids of its first and its last.
     pub rest: Option<MailRange>,
+    /// Mail that waits before the part that was read, and whose transaction also sent some of the page.
+    pub earlier: Vec<MailId>,
 }
 
 /// Mail that was read.

@@ -122,6 +122,8 @@ CREATE TABLE slot (
 CREATE SEQUENCE IF NOT EXISTS last_token;
 SELECT setval('last_token', greatest(nextval('last_token'), nextval('claim_token_seq')));
 
+ALTER TABLE stored_mail ADD COLUMN IF NOT EXISTS follows bigint;
+
 ALTER TABLE claim_log ADD COLUMN claimed_at timestamptz;
 DELETE FROM claim_log WHERE kind = 'pgfleet.manager';
 INSERT INTO claim_log (token, slot, event, kind, key, replica, reason)

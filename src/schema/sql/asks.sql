@@ -35,11 +35,14 @@ DECLARE
     mailbox bigint;
     room bigint;
     highest bigint;
+    previous bigint;
+    followed bigint[];
 BEGIN
     PERFORM _require_sender(),
             CASE WHEN array_position(timeouts, NULL) IS NULL THEN set_config('synchronous_commit', 'off', true) ELSE _commit_durably() END;
     row_ids := array_fill(NULL::bigint, ARRAY[cardinality(kinds)]);
     mail_ids := row_ids;
+    followed := row_ids;
     problems := row_ids::text[];
     FOR mail IN
         SELECT place::integer, timeout IS NOT NULL AS is_ask, _is_too_long(body) AS is_too_long, w.*, e.*,
@@ -61,6 +64,7 @@ BEGIN
         IF problem IS NULL AND mail.id IS DISTINCT FROM mailbox THEN
             mailbox := mail.id;
             highest := mail.highest;
+            previous := NULL;
             room := _room_at_least(cardinality(kinds), mailbox, next_draw, mail.recount_at);
         END IF;
         IF problem IS NOT NULL OR room <= 0 THEN
@@ -71,11 +75,13 @@ BEGIN
         room := room - 1;
         row_ids[mail.place] := mailbox;
         mail_ids[mail.place] := highest;
+        followed[mail.place] := previous;
+        previous := highest;
     END LOOP;
     WITH stored AS (
-        INSERT INTO stored_mail (worker_id, id, asker, deadline, body)
-        SELECT row_id, id, CASE WHEN timeout IS NOT NULL THEN from_asker END, statement_timestamp() + timeout * interval '1 microsecond', body
-        FROM unnest(row_ids, mail_ids, timeouts, bodies) AS accepted (row_id, id, timeout, body) WHERE id IS NOT NULL
+        INSERT INTO stored_mail (worker_id, id, asker, deadline, body, follows)
+        SELECT row_id, id, CASE WHEN timeout IS NOT NULL THEN from_asker END, statement_timestamp() + timeout * interval '1 microsecond', body, follows
+        FROM unnest(row_ids, mail_ids, timeouts, bodies, followed) AS accepted (row_id, id, timeout, body, follows) WHERE id IS NOT NULL
     )
     INSERT INTO change (what, ids)
     SELECT CASE WHEN array_remove(timeouts, NULL) = '{}' THEN 'mail' ELSE 'ask' END, array_remove(row_ids || mail_ids, NULL)

@@ -11,9 +11,12 @@
 -- It returns a row for each mail, in order, with its mailbox's place in the arrays. A row with no body stands for an
 -- empty page, or else ends a full one, and then says that the rest have ids from `id` to `last_id`.
 --
+-- A transaction whose news has not come yet may have mail both in the range and before it. So `follows` has the id of any
+-- mail from the same transaction that waits before the range.
+--
 -- Bodies travel as bytes, since one that is not UTF-8 would fail the whole answer as text.
 CREATE OR REPLACE FUNCTION _read_mail(tokens bigint[], firsts bigint[], lasts bigint[], counts integer[], taken bigint[])
-RETURNS TABLE (place bigint, is_lost boolean, id bigint, body bytea, age bigint, time_left bigint, last_id bigint)
+RETURNS TABLE (place bigint, is_lost boolean, id bigint, body bytea, age bigint, time_left bigint, follows bigint, last_id bigint)
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     is_utf8 CONSTANT boolean := getdatabaseencoding() = 'UTF8';
@@ -32,7 +35,9 @@ BEGIN
         LEFT JOIN LATERAL (SELECT c.worker_id FROM slot c WHERE c.token = asked.token AND c.lease_id IS NOT NULL
                              AND c.slot + 0 = 0 AND (SELECT true FROM worker w WHERE w.id = c.worker_id) OFFSET 0) claim ON true
         LEFT JOIN LATERAL (
-            SELECT m.id, m.body, _micros(statement_timestamp() - m.sent_at) AS age, _micros(m.deadline - statement_timestamp()) AS time_left
+            SELECT m.id, m.body, _micros(statement_timestamp() - m.sent_at) AS age, _micros(m.deadline - statement_timestamp()) AS time_left,
+                   CASE WHEN m.follows < asked.first THEN (
+                       SELECT e.id FROM stored_mail e WHERE e.worker_id = m.worker_id AND e.state = 'waiting' AND e.id = m.follows) END AS follows
             FROM stored_mail m
             WHERE m.worker_id = claim.worker_id AND m.state = 'waiting' AND m.id BETWEEN asked.first AND asked.last
               AND (m.deadline <= statement_timestamp()) IS NOT TRUE AND m.id NOT IN (SELECT unnest(taken))
@@ -51,6 +56,7 @@ BEGIN
         id := mail.id;
         age := mail.age;
         time_left := mail.time_left;
+        follows := mail.follows;
         IF page_mails < mail.most AND page_bytes < most_page_bytes THEN
             body := CASE WHEN is_utf8 THEN convert_to(mail.body::text, 'SQL_ASCII') ELSE _utf8_bytes(mail.body::text) END;
             page_bytes := page_bytes + coalesce(octet_length(body), 0) + overhead;

@@ -61,7 +61,8 @@ BEGIN
                    _micros(deadline - statement_timestamp()) AS time_left
             FROM stored_mail
             WHERE (SELECT lease_id FROM slot WHERE worker_id = row_id AND slot = 0) = holder
-              AND worker_id = row_id AND state = 'waiting' AND id = mail_id AND asker IS NOT NULL AND pg_column_size(body) <= 2048
+              AND worker_id = row_id AND state = 'waiting' AND id = mail_id AND asker IS NOT NULL
+              AND pg_column_size(body) <= 2048 AND pg_column_compression(body) IS NULL
             OFFSET 0) ask ON true;
     END IF;
 

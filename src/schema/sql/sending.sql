@@ -72,15 +72,21 @@ RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     clock CONSTANT bigint := _row_id_from(0);
     drawn CONSTANT bigint := nextval('mail_id');
+    -- The lowest id that this transaction has drawn.
+    lowest bigint := nullif(current_setting('pgfleet.lowest_mail', true), '');
     new_id bigint;
 BEGIN
     SELECT _mail_id(clock, drawn, highest) INTO new_id FROM _mailbox_end(of_row, clock, drawn)
     WHERE _room_at_least(1, of_row, drawn, recount_at) > 0;
     IF FOUND THEN
         WITH stored AS (
-            INSERT INTO stored_mail (worker_id, id, asker, deadline, body) VALUES (of_row, new_id, from_asker, new_deadline, new_body)
+            INSERT INTO stored_mail (worker_id, id, asker, deadline, body, follows)
+            VALUES (of_row, new_id, from_asker, new_deadline, new_body, (
+                SELECT id FROM stored_mail WHERE lowest IS NOT NULL AND worker_id = of_row AND state = 'waiting' AND id >= lowest AND sent_at = now()
+                ORDER BY id DESC LIMIT 1))
         )
         INSERT INTO change (what, ids) VALUES ('mail', ARRAY[of_row, new_id]);
+        lowest := set_config('pgfleet.lowest_mail', least(lowest, new_id)::text, true);
     END IF;
     RETURN new_id;
 END $$;

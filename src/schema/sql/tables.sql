@@ -145,6 +145,8 @@ CREATE TABLE stored_mail (
     state        text COLLATE "C" NOT NULL DEFAULT 'waiting',
     refusal      text,
     body         jsonb NOT NULL,
+    -- The last mail that its transaction had sent to the same row. See `_read_mail`.
+    follows      bigint,
     PRIMARY KEY (worker_id, state, id)
 );
 CREATE INDEX stored_mail_deadline_idx ON stored_mail (deadline) WHERE deadline IS NOT NULL;

@@ -67,10 +67,10 @@ async fn a_checkpoint_that_cannot_be_stored_is_refused_and_the_old_one_stays() {
     let (mut a, tick) = Holder::of_x(db.url()).await;
     save(&tick, 1).await.unwrap();
     let too_large = save(&tick, "x".repeat(1 << 20)).await.unwrap_err().to_string();
-    assert!(too_large.contains("checkpoint_is_at_most_1_mib"), "{too_large}");
+    assert!(too_large.contains("the limit is 1 MiB"), "{too_large}");
     let nul = save(&tick, "\0").await.unwrap_err();
-    assert!(matches!(nul, TransactionError::Aborted(_)));
-    assert!(nul.to_string().contains(r"\u0000"), "{nul}");
+    assert!(matches!(nul, TransactionError::Checkpoint(_)));
+    assert!(nul.to_string().contains("a NUL character"), "{nul}");
     let not_json = std::collections::BTreeMap::from([((1, 2), 3)]);
     assert!(matches!(save(&tick, not_json).await, Err(TransactionError::Checkpoint(_))));
     assert_eq!(tick.checkpoint().await.unwrap(), Some(1));

@@ -39,6 +39,24 @@ async fn mail_comes_in_the_order_sent_once_it_commits_and_a_late_commit_is_not_s
 }
 
 #[tokio::test]
+async fn a_transaction_that_commits_between_other_mails_news_and_its_read_keeps_its_order() {
+    let db = TestDb::new().await;
+    let (sql, late) = (db.client().await, db.client().await);
+    let never_polls = quick(LONG).reconcile_interval(HOUR);
+    let mut a = Holder::start(replica(db.url(), "a", LONG).config(never_polls).listen(false)).await;
+    let tick = a.run("x").await;
+    late.batch_execute("BEGIN").await.unwrap();
+    for (sender, body) in [(&late, 1), (&late, 2), (&sql, 3), (&late, 4), (&sql, 5)] {
+        sender.batch_execute(&format!("SELECT pgfleet.tell('job', 'x', '{body}')")).await.unwrap();
+    }
+    a.fleet.send(pgfleet::Reconcile).await.unwrap();
+    late.batch_execute("COMMIT").await.unwrap();
+    for body in 1..=5 {
+        assert_eq!(*next(&tick).await.body(), body);
+    }
+}
+
+#[tokio::test]
 async fn the_order_holds_when_the_clock_goes_back_or_the_counter_wraps() {
     let db = TestDb::new().await;
     let sql = db.client().await;

@@ -3,7 +3,8 @@
 //! A read covers only the range of ids that news has named, so it does not walk over answered mail,
 //! which an open snapshot keeps in the index. Mail that commits late has news of its own, which takes
 //! the range back. The range's upper end keeps the order: whatever committed before some mail in it
-//! was sent, has been named too.
+//! was sent, has been named too. Only a transaction that has just committed can have mail both in the range
+//! and before it. The store points that out, and the read is then made again from the start.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::OnceLock;
@@ -266,6 +267,9 @@ impl State {
         let Some(page) = outcome.ok().filter(|_| reading.passes == self.passes) else {
             return self.add_unread(reading.read.ids);
         };
+        if page.earlier.iter().any(|id| !self.taken.contains_key(id)) {
+            return self.add_unread(MailRange { last: reading.read.ids.last, ..MailRange::ALL });
+        }
         page.rest.into_iter().for_each(|rest| self.add_unread(rest));
         self.set_page(page.mail, sent_at);
         self.last_activity = Some(Instant::now());

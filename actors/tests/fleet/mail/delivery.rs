@@ -172,6 +172,23 @@ fn mail_stays_through_a_crash_and_a_suspension() {
 }
 
 #[test]
+fn new_mail_does_not_overtake_mail_whose_news_was_pruned() {
+    world(async |w| {
+        let seen = answer_all(w);
+        let a = hourly(w, Options::listening(false)).await;
+        a.link.always(Call::Resync, Fate::Refused);
+        tell(w, [1]);
+        w.db.prune();
+        sleep(millis(1500)).await;
+        tell(w, [2]);
+        sleep(millis(1500)).await;
+        a.link.heal();
+        until("both", secs(30), || seen.get().len() == 2).await;
+        assert_eq!(seen.get(), [1, 2]);
+    });
+}
+
+#[test]
 fn mail_whose_news_was_pruned_or_that_a_restore_revived_gets_a_tick() {
     world(async |w| {
         let seen = answer_all(w);
