@@ -75,7 +75,7 @@ impl<C: Borrowed> Open<C> {
         // The deferred triggers fire first, under the pass's own role.
         let (before, after) = C::AROUND_COMMIT;
         let sql = format!(
-            "{before}SET CONSTRAINTS ALL IMMEDIATE; {}; RESET pgfleet.mark; \
+            "{before}SET CONSTRAINTS ALL IMMEDIATE; {}; \
              SELECT {schema}._commit({token}, {arguments}, {receipt}); COMMIT{after}",
             fence.to_first_role
         );

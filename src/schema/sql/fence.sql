@@ -73,6 +73,8 @@ END $$;
 CREATE OR REPLACE FUNCTION _commit(of_token bigint, expected jsonb, new_value jsonb, mail_ids bigint[], replies jsonb[], receipt jsonb)
 RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
+    -- The transaction's mark; see src/fenced/mod.rs. If this fails, the rollback puts it back.
+    cleared text := set_config('pgfleet.mark', '', false);
     is_stale boolean;
     of_row bigint;
 BEGIN
