@@ -18,6 +18,8 @@ const TABLES: &str = include_str!("sql/tables.sql");
 const DEFINITIONS: &[&str] = &[
     include_str!("sql/encoding.sql"),
     include_str!("sql/rows.sql"),
+    include_str!("sql/retired.sql"),
+    include_str!("sql/on_demand.sql"),
     include_str!("sql/feed.sql"),
     include_str!("sql/schedules.sql"),
     include_str!("sql/cursors.sql"),

@@ -3,7 +3,8 @@
 -- Only replicas that know this schema can take a lease.
 ALTER TABLE lease ALTER version DROP DEFAULT, ADD COLUMN format integer NOT NULL DEFAULT 2;
 ALTER TABLE lease ALTER format DROP DEFAULT, ADD CONSTRAINT live_replica_knows_this_schema CHECK (ended OR format = 3);
-ALTER TABLE lease ADD COLUMN health jsonb NOT NULL DEFAULT '{}', ADD COLUMN active_since timestamptz;
+ALTER TABLE lease ADD COLUMN health jsonb NOT NULL DEFAULT '{}', ADD COLUMN active_since timestamptz,
+    ADD COLUMN on_demand text[] NOT NULL DEFAULT '{}';
 
 -- The views read tables that go. Dropping a view would lose its grants, so each is blank until it is defined afresh.
 DO $$
@@ -144,6 +145,33 @@ CREATE INDEX ON slot (claimed_at);
 CREATE INDEX ON claim_log (claimed_at);
 CREATE INDEX slot_beyond_first_idx ON slot (worker_id) WHERE slot <> 0;
 
+-- Retired rows, and kinds on demand.
+DROP TABLE IF EXISTS retired_worker, on_demand_kind, summons CASCADE;
+CREATE TABLE retired_worker (
+    kind             text COLLATE "C" NOT NULL,
+    key              text COLLATE "C" NOT NULL,
+    id               bigint NOT NULL UNIQUE,
+    retired_at       timestamptz NOT NULL DEFAULT now(),
+    scope            text COLLATE "C",
+    poll_rate        interval,
+    target           integer,
+    suspended        boolean,
+    suspended_reason text,
+    config           jsonb,
+    switched_at      timestamptz,
+    configured_at    timestamptz,
+    requires         jsonb,
+    weight           integer,
+    expression_set_at timestamptz,
+    earlier_expressions jsonb,
+    PRIMARY KEY (kind, key)
+);
+CREATE TABLE on_demand_kind (kind text COLLATE "C" PRIMARY KEY);
+CREATE TABLE summons (worker_id bigint NOT NULL);
+ALTER TABLE summons REPLICA IDENTITY FULL;
+CREATE INDEX ON summons (worker_id);
+CREATE VIEW retired AS SELECT kind, key FROM retired_worker;
+
 -- The new objects get the grants of those that they replace, so that replicas and backups carry on.
 DO $$
 DECLARE
@@ -153,6 +181,7 @@ BEGIN
         SELECT format('GRANT %s ON %I TO %s', acl.privilege_type, pair.added,
                       CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END)
         FROM (VALUES ('slot', 'claim'), ('slot', 'track_record'), ('worker_removal', 'claim'),
+                     ('retired_worker', 'claim'), ('on_demand_kind', 'claim'), ('summons', 'claim'), ('retired', 'worker_state'),
                      ('last_token', 'claim_token_seq')) AS pair (added, model)
         JOIN pg_class ON oid = pair.model::regclass, aclexplode(relacl) AS acl
         WHERE acl.grantee <> relowner

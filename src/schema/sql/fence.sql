@@ -6,17 +6,17 @@ BEGIN
     RETURN (SELECT s FROM slot s WHERE token = of_token AND lease_id IS NOT NULL);
 END $$;
 
--- The same, but it fails if the claim has been freed, or its row removed.
+-- The same, but it fails if the claim has been freed, or its row is gone. This transaction may have retired the row itself.
 CREATE OR REPLACE FUNCTION _claim_of(of_token bigint) RETURNS slot
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     held slot;
 BEGIN
     SELECT * INTO held FROM slot WHERE token = of_token AND lease_id IS NOT NULL;
-    IF NOT EXISTS (SELECT FROM worker WHERE id = held.worker_id) THEN
-        RAISE 'pgfleet: the claim with token % is lost', of_token USING ERRCODE = 'PF001';
+    IF EXISTS (SELECT FROM worker WHERE id = held.worker_id) OR _retired_here(held.worker_id) THEN
+        RETURN held;
     END IF;
-    RETURN held;
+    RAISE 'pgfleet: the claim with token % is lost', of_token USING ERRCODE = 'PF001';
 END $$;
 
 -- Whether this transaction has changed or removed the row.
@@ -54,9 +54,9 @@ BEGIN
         IF FOUND THEN
             RETURN held;
         END IF;
-        -- A pass may remove its own row. It then has the row's lock, so nobody removed it earlier.
+        -- A pass may remove or retire its own row. It then has the row's lock, so nobody did so earlier.
         IF _changed_here(held) THEN
-            RETURN NULL;
+            RETURN CASE WHEN _retired_here(held) THEN held END;
         END IF;
         PERFORM _claim_of(of_token);
         EXIT WHEN _refused_lately();
@@ -94,7 +94,8 @@ BEGIN
           AND (c.value <> expected) IS NOT TRUE;
         IF NOT FOUND THEN
             is_stale := expected IS NOT NULL;
-            PERFORM _save_checkpoint(of_token, new_value) FROM _held_slot(of_token) s JOIN worker w ON w.id = s.worker_id WHERE NOT is_stale;
+            PERFORM _save_checkpoint(of_token, new_value) FROM _held_slot(of_token) s
+            WHERE NOT is_stale AND (EXISTS (SELECT FROM worker WHERE id = s.worker_id) OR _retired_here(s.worker_id));
         END IF;
     ELSIF expected IS NOT NULL THEN
         is_stale := NOT EXISTS (SELECT FROM slot s JOIN saved_checkpoint c USING (worker_id, slot) WHERE s.token = of_token AND c.value = expected);

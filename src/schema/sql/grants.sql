@@ -3,7 +3,7 @@
 --
 -- Most functions run with the caller's rights, and so give it no power. Those here that run as
 -- their owner change nothing for a role that lacks a replica's grants, apart from drawing a row id.
--- `fire`, `withdraw_firings` and the functions of asks.sql are the exceptions, and say whom they serve.
+-- `fire`, `withdraw_firings`, `_remove_retired` and the functions of asks.sql are the exceptions, and say whom they serve.
 --
 -- A team may have closed a public function on purpose, so those are opened only in a new schema, and
 -- `wake` and `tell`, which run as their owner, not even there.
@@ -11,7 +11,7 @@
 -- `script.rs` fills in the internal functions, apart from the triggers'.
 GRANT EXECUTE ON FUNCTION {internal_functions} TO PUBLIC;
 GRANT EXECUTE ON FUNCTION
-    fire, withdraw_firings, record_progress, move(text, text, text),
+    fire, withdraw_firings, retire, record_progress, move(text, text, text),
     resend_mail(text, text), resend_mail(text, text, bigint), drop_mail(text, text), drop_mail(text, text, bigint)
 TO PUBLIC;
 
@@ -24,5 +24,6 @@ END $$;
 
 -- A trigger fires without this right, which would only let a role put it on a table of its own.
 REVOKE EXECUTE ON FUNCTION
-    _stamp_insert, _stamp_update, _check_years, _check_target, _note_removals, _forget_removal, _note_cursor_start, _log_rows, _notify, _hold_at_commit
+    _stamp_insert, _stamp_update, _check_years, _check_target, _note_removals, _forget_removal, _note_cursor_start, _log_rows, _notify, _hold_at_commit,
+    _keep_retired, _find_retired, _note_forgotten
 FROM PUBLIC;

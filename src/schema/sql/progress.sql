@@ -34,7 +34,8 @@ BEGIN
     SELECT * INTO held FROM slot c WHERE c.token = of_token AND c.lease_id IS NOT NULL AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
     IF NOT FOUND THEN
         -- A handler may remove its own row, which leaves nothing to record.
-        IF _changed_here((_held_slot(of_token)).worker_id) THEN
+        held := _held_slot(of_token);
+        IF _changed_here(held.worker_id) AND NOT _retired_here(held.worker_id) THEN
             RETURN;
         END IF;
         held := _claim_of(of_token);
@@ -75,7 +76,7 @@ DECLARE
     sort text := _sort_of(NEW.config);
 BEGIN
     IF sort IS NOT NULL AND (CASE TG_OP WHEN 'INSERT' THEN NEW.switched_at = now()
-                             ELSE (NEW.target, sort) IS DISTINCT FROM (OLD.target, _sort_of(OLD.config)) END) THEN
+                             ELSE NEW.id = OLD.id AND (NEW.target, sort) IS DISTINCT FROM (OLD.target, _sort_of(OLD.config)) END) THEN
         RAISE 'the row of kind % with key % has the config of a %, which runs on one replica at a time; give it a target of 1, or 0 to disable it',
             to_json(NEW.kind), to_json(NEW.key), sort USING ERRCODE = 'check_violation';
     END IF;

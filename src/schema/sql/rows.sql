@@ -6,6 +6,10 @@ BEGIN
     RETURN EXISTS (SELECT FROM slot WHERE worker_id = of_row AND lease_id IS NOT NULL);
 END $$;
 
+-- Whether the transaction's statements all see one snapshot, as they do above READ COMMITTED.
+CREATE OR REPLACE FUNCTION _keeps_snapshot() RETURNS boolean LANGUAGE sql STABLE
+RETURN current_setting('transaction_isolation') IN ('repeatable read', 'serializable');
+
 -- Whether a row has this id, counting those that the running statement has inserted.
 CREATE OR REPLACE FUNCTION _id_is_taken(of_row bigint) RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
@@ -14,7 +18,7 @@ END $$;
 
 -- A row that is loaded from a backup keeps its id, since its checkpoints are loaded under that id.
 -- Such a row is known by the `switched_at` that it brings. Any other row gets a new id. So does a
--- copy of a row that still exists, or that was removed here and has left a claim, a checkpoint or mail.
+-- copy of a row that still exists, is retired, or that was removed here and has left a claim, a checkpoint or mail.
 --
 -- It is STABLE so that it still sees a row that the same statement has deleted.
 CREATE OR REPLACE FUNCTION _stamp_insert() RETURNS trigger
@@ -22,6 +26,7 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path FROM CURRENT SET enable
 BEGIN
     IF NEW.switched_at <> now() AND NEW.id > 0 THEN
         IF NOT (EXISTS (SELECT FROM worker WHERE id = NEW.id) OR _id_is_taken(NEW.id)
+                OR EXISTS (SELECT FROM retired_worker WHERE id = NEW.id)
                 OR EXISTS (SELECT FROM worker_removal WHERE id = NEW.id)
                    AND (_is_held(NEW.id)
                         OR EXISTS (SELECT FROM saved_checkpoint WHERE worker_id = NEW.id)
@@ -39,6 +44,12 @@ CREATE OR REPLACE TRIGGER stamp_insert BEFORE INSERT ON worker FOR EACH ROW EXEC
 CREATE OR REPLACE FUNCTION _stamp_update() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
+    -- Only `_take_back` changes an id, and it brings all of the retired row's times.
+    IF NEW.id <> OLD.id AND pg_trigger_depth() > 1 THEN
+        IF EXISTS (SELECT FROM retired_worker WHERE id = NEW.id AND kind = OLD.kind AND key = OLD.key) THEN
+            RETURN NEW;
+        END IF;
+    END IF;
     NEW.id := OLD.id;
     IF (NEW.kind, NEW.key) <> (OLD.kind, OLD.key) THEN
         NEW.id := _next_row_id();
@@ -81,8 +92,7 @@ BEGIN
         ON CONFLICT (id) DO UPDATE SET kind = excluded.kind, key = excluded.key;
     ELSE
         -- TRUNCATE also removes the rows that a transaction's snapshot hides, whose claims would be left without a name.
-        IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
-            AND current_setting('session_replication_role') <> 'replica' THEN
+        IF _keeps_snapshot() AND current_setting('session_replication_role') <> 'replica' THEN
             RAISE 'pgfleet: the table worker can be truncated only at READ COMMITTED; use DELETE instead'
                 USING ERRCODE = 'invalid_transaction_state';
         END IF;
@@ -90,6 +100,7 @@ BEGIN
         -- Logical replication brings its source's entries, which must not find their ids taken.
         WHERE current_setting('session_replication_role') <> 'replica' OR _is_held(id)
         ON CONFLICT (id) DO UPDATE SET kind = excluded.kind, key = excluded.key;
+        DELETE FROM retired_worker WHERE current_setting('session_replication_role') <> 'replica';
     END IF;
     RETURN NULL;
 END $$;
@@ -116,8 +127,14 @@ BEGIN
     RETURN found_id;
 END $$;
 
-CREATE OR REPLACE FUNCTION _refuse_unknown_row(kind text, key text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION _refuse_unknown_row(kind text, key text) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
+    IF has_table_privilege('retired_worker'::regclass, 'SELECT') THEN
+        IF EXISTS (SELECT FROM retired_worker r WHERE r.kind = $1 COLLATE "C" AND r.key = $2 COLLATE "C") THEN
+            RAISE 'pgfleet: the row of kind % with key % is retired; declare it to bring it back', to_json(kind), to_json(key)
+                USING ERRCODE = 'no_data_found';
+        END IF;
+    END IF;
     RAISE 'pgfleet: there is no row of kind % with key %', to_json(kind), to_json(key) USING ERRCODE = 'no_data_found';
 END $$;
 
@@ -137,7 +154,7 @@ RETURN make_interval(days => (micros / 86400000000)::integer) + (micros % 864000
 CREATE OR REPLACE FUNCTION _micros(span interval) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN (date_part('epoch', span) * 1e6)::bigint;
 
--- A NULL leaves a field alone, so a target with no limit is given as -1. Rows are locked in one order, so
+-- A NULL leaves a field alone, also of a retired row, so a target with no limit is given as -1. Rows are locked in one order, so
 -- that replicas which declare the same rows do not deadlock.
 CREATE OR REPLACE FUNCTION _declare(
     kinds text[], keys text[], scopes text[], poll_rates bigint[], targets integer[], configs text[],
@@ -145,51 +162,60 @@ CREATE OR REPLACE FUNCTION _declare(
 ) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
+    new_kinds text[];
+    new_keys text[];
     created bigint;
     changed bigint := 0;
-    removed bigint := 0;
+    retired bigint := 0;
 BEGIN
-    INSERT INTO worker (kind, key, scope, poll_rate, target, config, requires, weight)
-    SELECT d.kind, d.key, coalesce(d.scope, ''), coalesce(_interval(d.poll_rate), '1 second'),
-           nullif(coalesce(d.target, 1), -1), coalesce(d.config, '{}')::jsonb,
-           coalesce(d.requires, '{}')::jsonb, coalesce(d.weight, 1)
-    FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, required, weights)
-             AS d (kind, key, scope, poll_rate, target, config, requires, weight)
-    WHERE (SELECT true FROM worker w WHERE w.kind = d.kind AND w.key = d.key) IS NULL
-    ORDER BY d.kind COLLATE "C", d.key COLLATE "C"
-    ON CONFLICT (kind, key) DO NOTHING;
-    GET DIAGNOSTICS created = ROW_COUNT;
-
-    IF created < cardinality(kinds) THEN
+    PERFORM set_config('pgfleet.as_it_was', 'on', true);
+    WITH inserted AS (
         INSERT INTO worker (kind, key, scope, poll_rate, target, config, requires, weight)
-        SELECT d.kind, d.key, w.scope, w.poll_rate, w.target, w.config, w.requires, w.weight
-        FROM (SELECT * FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, required, weights, if_absent)
-                  AS d (kind, key, scope, poll_rate, target, config, requires, weight, if_absent)
-              WHERE NOT d.if_absent ORDER BY d.kind COLLATE "C", d.key COLLATE "C") d,
-        LATERAL (
-            SELECT coalesce(d.scope, w.scope) AS scope, coalesce(_interval(d.poll_rate), w.poll_rate) AS poll_rate,
-                   nullif(coalesce(d.target, w.target), -1) AS target, coalesce(d.config::jsonb, w.config) AS config,
-                   coalesce(d.requires::jsonb, w.requires) AS requires, coalesce(d.weight, w.weight) AS weight
-            FROM worker w
-            WHERE w.kind = d.kind AND w.key = d.key
-              AND (d.scope <> w.scope OR d.poll_rate <> _micros(w.poll_rate)
-                   OR d.target <> coalesce(w.target, -1) OR d.config::jsonb::text <> w.config::text
-                   OR d.requires::jsonb <> w.requires OR d.weight <> w.weight)
-            FOR NO KEY UPDATE
-        ) w
-        -- The rows are locked, so this always updates; it spares a join whose plan could go wrong.
-        ON CONFLICT (kind, key) DO UPDATE
-        SET scope = excluded.scope, poll_rate = excluded.poll_rate, target = excluded.target, config = excluded.config,
-            requires = excluded.requires, weight = excluded.weight;
-        GET DIAGNOSTICS changed = ROW_COUNT;
+        SELECT d.kind, d.key, coalesce(d.scope, ''), coalesce(_interval(d.poll_rate), '1 second'),
+               nullif(coalesce(d.target, 1), -1), coalesce(d.config, '{}')::jsonb,
+               coalesce(d.requires, '{}')::jsonb, coalesce(d.weight, 1)
+        FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, required, weights)
+                 AS d (kind, key, scope, poll_rate, target, config, requires, weight)
+        WHERE (SELECT true FROM worker w WHERE w.kind = d.kind AND w.key = d.key) IS NULL
+        ORDER BY d.kind COLLATE "C", d.key COLLATE "C"
+        ON CONFLICT (kind, key) DO NOTHING
+        RETURNING kind, key
+    )
+    SELECT count(*), array_agg(kind), array_agg(key) INTO created, new_kinds, new_keys FROM inserted;
+
+    IF created < cardinality(kinds) OR current_setting('pgfleet.as_it_was') = 'came back' THEN
+        WITH updated AS (
+            INSERT INTO worker (kind, key, scope, poll_rate, target, config, requires, weight)
+            SELECT d.kind, d.key, w.scope, w.poll_rate, w.target, w.config, w.requires, w.weight
+            FROM (SELECT * FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, required, weights, if_absent)
+                      AS d (kind, key, scope, poll_rate, target, config, requires, weight, if_absent)
+                  WHERE NOT d.if_absent ORDER BY d.kind COLLATE "C", d.key COLLATE "C") d,
+            LATERAL (
+                SELECT coalesce(d.scope, w.scope) AS scope, coalesce(_interval(d.poll_rate), w.poll_rate) AS poll_rate,
+                       nullif(coalesce(d.target, w.target), -1) AS target, coalesce(d.config::jsonb, w.config) AS config,
+                       coalesce(d.requires::jsonb, w.requires) AS requires, coalesce(d.weight, w.weight) AS weight
+                FROM worker w
+                WHERE w.kind = d.kind AND w.key = d.key
+                  AND (d.scope <> w.scope OR d.poll_rate <> _micros(w.poll_rate)
+                       OR d.target <> coalesce(w.target, -1) OR d.config::jsonb::text <> w.config::text
+                       OR d.requires::jsonb <> w.requires OR d.weight <> w.weight)
+                FOR NO KEY UPDATE
+            ) w
+            -- The rows are locked, so this always updates; it spares a join whose plan could go wrong.
+            ON CONFLICT (kind, key) DO UPDATE
+            SET scope = excluded.scope, poll_rate = excluded.poll_rate, target = excluded.target, config = excluded.config,
+                requires = excluded.requires, weight = excluded.weight
+            RETURNING kind, key
+        )
+        SELECT count(*) INTO changed FROM (TABLE updated EXCEPT SELECT * FROM unnest(new_kinds, new_keys)) existing;
     END IF;
+    PERFORM set_config('pgfleet.as_it_was', '', true);
 
     IF exactly IS NOT NULL THEN
-        DELETE FROM worker WHERE kind = exactly AND key = ANY (ARRAY(
-            SELECT w.key FROM worker w WHERE w.kind = exactly EXCEPT SELECT unnest(keys)));
-        GET DIAGNOSTICS removed = ROW_COUNT;
+        retired := _retire_rows(ARRAY(SELECT id FROM worker WHERE kind = exactly AND key = ANY (ARRAY(
+            SELECT w.key FROM worker w WHERE w.kind = exactly EXCEPT SELECT unnest(keys)))));
     END IF;
-    RETURN created + changed + removed;
+    RETURN created + changed + retired;
 END $$;
 
 -- Messages for many rows insert, update and delete in turn, so no order of rows keeps them from
@@ -205,18 +231,25 @@ LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     ids bigint[];
     touched bigint;
+    forgotten bigint := CASE WHEN action = 'remove' THEN _remove_retired(of_kind, of_key) ELSE 0 END;
 BEGIN
     IF of_key IS NULL THEN
         ids := ARRAY(SELECT id FROM worker WHERE kind = of_kind);
     ELSE
         ids := ARRAY(SELECT id FROM worker WHERE kind = of_kind AND key = of_key);
-        IF ids = '{}' THEN
+        IF ids = '{}' AND action <> 'remove' THEN
             RETURN NULL;
         END IF;
     END IF;
     CASE action
     WHEN 'remove' THEN
         DELETE FROM worker WHERE id = ANY (ids);
+        GET DIAGNOSTICS touched = ROW_COUNT;
+        -- A row may have been retired since the first look.
+        touched := forgotten + touched + _remove_retired(of_kind, of_key);
+        RETURN CASE WHEN of_key IS NULL OR touched > 0 THEN touched END;
+    WHEN 'retire' THEN
+        RETURN _retire_rows(ids);
     WHEN 'suspend' THEN
         UPDATE worker SET suspended = true, suspended_reason = reason
         WHERE id = ANY (ids)

@@ -16,15 +16,16 @@ BEGIN
     RETURN jsonb_build_array(coalesce(zone_and_rest[2], config ->> 'cron'), coalesce(config ->> 'time_zone', zone_and_rest[1], 'UTC'));
 END $$;
 
--- Refuses a year that is over, unless the row has that expression already or is loaded from a backup: an app
--- may declare the same row at every start. A year lasts until it has ended in every time zone.
+-- Refuses a year that is over, unless the row has that expression already, comes back with it, or is loaded from
+-- a backup: an app may declare the same row at every start. A year lasts until it has ended in every time zone.
 CREATE OR REPLACE FUNCTION _check_years() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     schedule jsonb := _schedule_of(NEW.config);
     years text := (regexp_split_to_array(btrim(schedule ->> 0), '[[:space:]]+'))[7];
     this_year numeric := extract(year FROM NEW.configured_at AT TIME ZONE 'UTC' - interval '12 hours');
 BEGIN
-    IF (CASE TG_OP WHEN 'INSERT' THEN NEW.switched_at = now() ELSE schedule IS DISTINCT FROM _schedule_of(OLD.config) END)
+    IF (CASE TG_OP WHEN 'INSERT' THEN NEW.switched_at = now()
+                   ELSE NEW.id = OLD.id AND schedule IS DISTINCT FROM _schedule_of(OLD.config) END)
         AND (SELECT bool_and((substring(entry FROM '^(?:[0-9]{4}-(?=.)|(?!.*/))([0-9]{4})(?:/[0-9]+)?$')::integer < this_year) IS TRUE)
              FROM string_to_table(years, ',') AS entry) THEN
         RAISE 'the schedule of kind % with key % would never fire, as its last year is over; write a later year, or * for every year',

@@ -61,7 +61,37 @@ COMMENT ON COLUMN worker.earlier_expressions IS 'Internal. A schedule''s last 16
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
 COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
 
--- Removed rows, until their claims have ended and what they left has been swept. One that has no claim may lack its name.
+-- Retired rows; see retired.sql. No name or id is both here and in `worker`.
+CREATE TABLE retired_worker (
+    kind             text COLLATE "C" NOT NULL,
+    key              text COLLATE "C" NOT NULL,
+    id               bigint NOT NULL UNIQUE,
+    retired_at       timestamptz NOT NULL DEFAULT now(),
+    -- The other columns of `worker`, as they were.
+    scope            text COLLATE "C",
+    poll_rate        interval,
+    target           integer,
+    suspended        boolean,
+    suspended_reason text,
+    config           jsonb,
+    switched_at      timestamptz,
+    configured_at    timestamptz,
+    requires         jsonb,
+    weight           integer,
+    expression_set_at timestamptz,
+    earlier_expressions jsonb,
+    PRIMARY KEY (kind, key)
+);
+
+-- The kinds that are on demand. They are kept apart from the leases, so that senders know them while every replica is down.
+CREATE TABLE on_demand_kind (kind text COLLATE "C" PRIMARY KEY);
+
+-- On-demand rows that may be retired although they have mail; see on_demand.sql. It has no key, so no writer waits for another.
+CREATE TABLE summons (worker_id bigint NOT NULL);
+ALTER TABLE summons REPLICA IDENTITY FULL;
+CREATE INDEX ON summons (worker_id);
+
+-- Removed and retired rows, until their claims have ended and they have been swept. One that has no claim may lack its name.
 CREATE TABLE worker_removal (id bigint PRIMARY KEY, kind text COLLATE "C", key text COLLATE "C");
 CREATE INDEX worker_removal_name_idx ON worker_removal (kind, key);
 
@@ -200,6 +230,8 @@ CREATE TABLE lease (
     health      jsonb NOT NULL DEFAULT '{}',
     -- Since when it has had a place under its scope's manager row. NULL while it stands by or drains.
     active_since timestamptz,
+    -- Those of its kinds that are on demand.
+    on_demand  text[] NOT NULL DEFAULT '{}',
     CONSTRAINT live_replica_knows_this_schema CHECK (ended OR format = 3)
 );
 

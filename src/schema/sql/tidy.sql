@@ -85,13 +85,15 @@ BEGIN
 END $$;
 
 -- Deletes the checkpoints, slots, runs, requested firings and mail of removed rows that no
--- longer have a claim. Returns the id to go on after, or NULL at the end of the table.
+-- longer have a claim. A retired row loses only its slots. Returns the id to go on after, or NULL at the end of the table.
 CREATE OR REPLACE FUNCTION _sweep_removals(after bigint, most integer) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     page bigint[] := ARRAY(SELECT id FROM worker_removal WHERE id > after ORDER BY id LIMIT most FOR UPDATE SKIP LOCKED);
-    -- A row is back if it was loaded from a backup.
-    back bigint[] := ARRAY(SELECT id FROM worker WHERE id = ANY (page));
+    -- A row is back if it was taken back, or loaded from a backup.
+    back bigint[];
+    retired bigint[];
+    unheld bigint[];
     most_bytes CONSTANT integer := 33554432;
     gone bigint[];
     mail tid[];
@@ -106,8 +108,11 @@ BEGIN
     EXCEPTION WHEN SQLSTATE 'PF0UN' THEN
         NULL;
     END;
-    gone := ARRAY(SELECT unnest(page) EXCEPT SELECT unnest(back)
-                  EXCEPT SELECT worker_id FROM slot WHERE worker_id = ANY (page) AND lease_id IS NOT NULL);
+    -- One snapshot finds a row that moves between the two tables.
+    SELECT ARRAY(SELECT id FROM worker WHERE id = ANY (page)), ARRAY(SELECT id FROM retired_worker WHERE id = ANY (page)) INTO back, retired;
+    unheld := ARRAY(SELECT unnest(page) EXCEPT SELECT unnest(back)
+                    EXCEPT SELECT worker_id FROM slot WHERE worker_id = ANY (page) AND lease_id IS NOT NULL);
+    gone := ARRAY(SELECT unnest(unheld) EXCEPT SELECT unnest(retired));
     -- A body takes time to delete in step with its size on disk.
     SELECT array_agg(ctid), max(bytes_before + bytes) >= most_bytes INTO mail, is_full
     FROM (SELECT ctid, bytes, sum(bytes) OVER (ROWS UNBOUNDED PRECEDING) - bytes AS bytes_before
@@ -128,7 +133,7 @@ BEGIN
     DELETE FROM recent_success WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM recent_success WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
     DELETE FROM slot WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM slot WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
+        SELECT ctid FROM slot WHERE worker_id = ANY (unheld) AND lease_id IS NULL FOR UPDATE SKIP LOCKED));
     DELETE FROM saved_checkpoint WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM saved_checkpoint WHERE worker_id = ANY (gone) FOR UPDATE SKIP LOCKED));
     DELETE FROM fire_request WHERE ctid = ANY (ARRAY(
@@ -137,7 +142,8 @@ BEGIN
         SELECT row_id FROM unnest(gone) AS row_id
         WHERE (SELECT true FROM fire_request WHERE worker_id = row_id LIMIT 1) IS NULL
           AND (SELECT true FROM stored_mail WHERE worker_id = row_id LIMIT 1) IS NULL
-        EXCEPT SELECT worker_id FROM slot WHERE worker_id = ANY (gone)
+        UNION SELECT unnest(retired)
+        EXCEPT SELECT worker_id FROM slot WHERE worker_id = ANY (page)
         EXCEPT SELECT worker_id FROM saved_checkpoint WHERE worker_id = ANY (gone)));
     RETURN page[most];
 END $$;
@@ -179,6 +185,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN;
     END IF;
+    PERFORM _answer_summons(1000);
     too_old := _after_start(-_retention(retention, h.longest_retention, h.retention_asked_at));
     -- Every replica reads this row each second, so it is written no more often than need be.
     IF _must_ask_for(retention, h.longest_retention, h.retention_asked_at) THEN

@@ -1,0 +1,91 @@
+-- Kinds whose rows come with their mail, and are retired when none has come for a while.
+--
+-- A sender locks the row FOR KEY SHARE until it commits. A retirement locks it FOR UPDATE, and only then looks at the mailbox.
+-- So either it sees the mail, or the sender finds the row retired and brings it back.
+--
+-- Above READ COMMITTED, a transaction cannot see what the other side has committed since its snapshot. It then leaves the
+-- row's id in `summons`, and a replica looks for it.
+
+-- Declares rows with the default fields, or brings them back with their own.
+CREATE OR REPLACE FUNCTION _declare_as_they_were(kinds text[], keys text[]) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    PERFORM set_config('pgfleet.as_it_was', 'on', true);
+    INSERT INTO worker (kind, key) SELECT * FROM unnest(kinds, keys) AS named (kind, key)
+    ORDER BY kind COLLATE "C", key COLLATE "C" ON CONFLICT (kind, key) DO NOTHING;
+    PERFORM set_config('pgfleet.as_it_was', '', true);
+END $$;
+
+-- Locks the rows of these names, and first declares those that are missing.
+CREATE OR REPLACE FUNCTION _lock_or_declare(kinds text[], keys text[]) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    LOOP
+        SELECT array_agg(kind), array_agg(key) INTO kinds, keys FROM unnest(kinds, keys) AS named (kind, key)
+        WHERE (SELECT true FROM worker w WHERE w.kind = named.kind COLLATE "C" AND w.key = named.key COLLATE "C" FOR KEY SHARE) IS NULL;
+        EXIT WHEN kinds IS NULL;
+        PERFORM _declare_as_they_were(kinds, keys);
+        -- A trigger of the app's may drop the rows, and would do so again.
+        EXIT WHEN NOT EXISTS (SELECT FROM unnest(kinds, keys) AS named (kind, key) WHERE (
+            SELECT true FROM worker w WHERE w.kind = named.kind COLLATE "C" AND w.key = named.key COLLATE "C"
+            UNION ALL
+            SELECT true FROM retired_worker r WHERE r.kind = named.kind COLLATE "C" AND r.key = named.key COLLATE "C" LIMIT 1));
+    END LOOP;
+END $$;
+
+-- Makes sure that those of these rows that are of on-demand kinds are in `worker`, and will run for the mail that the caller stores next.
+-- It passes over a name that `worker` would refuse.
+CREATE OR REPLACE FUNCTION _summon_rows(kinds text[], keys text[]) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    SELECT array_agg(kind ORDER BY kind, key), array_agg(key ORDER BY kind, key) INTO kinds, keys
+    FROM (SELECT DISTINCT kind COLLATE "C", key COLLATE "C" FROM unnest(kinds, keys) AS named (kind, key)
+          WHERE kind COLLATE "C" = ANY (ARRAY(SELECT kind FROM on_demand_kind)) AND octet_length(key) <= 512) wanted;
+    IF kinds IS NULL THEN
+        RETURN;
+    ELSIF _keeps_snapshot() THEN
+        -- The rows that the snapshot has need no lock, and taking one would fail if they have been retired since.
+        WITH seen AS MATERIALIZED (
+            SELECT *, (SELECT id FROM worker w WHERE w.kind = named.kind COLLATE "C" AND w.key = named.key COLLATE "C")
+            FROM unnest(kinds, keys) AS named (kind, key)
+        ), noted AS (INSERT INTO summons SELECT id FROM seen WHERE id IS NOT NULL)
+        SELECT array_agg(kind), array_agg(key) INTO kinds, keys FROM seen WHERE id IS NULL;
+    END IF;
+    PERFORM _lock_or_declare(kinds, keys);
+END $$;
+
+-- The same for rows that exist or are retired, at READ COMMITTED. It hardly waits, and returns the ids that it could not lock.
+CREATE OR REPLACE FUNCTION _summon_by_id(ids bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '10ms' AS $$
+DECLARE
+    on_demand text[] := ARRAY(SELECT kind FROM on_demand_kind);
+    kinds text[];
+    keys text[];
+BEGIN
+    IF on_demand = '{}' THEN
+        RETURN '{}';
+    END IF;
+    ids := ARRAY(SELECT id FROM worker WHERE id = ANY (ids) AND array_position(on_demand, kind) IS NOT NULL
+                 UNION SELECT id FROM retired_worker WHERE id = ANY (ids) AND array_position(on_demand, kind) IS NOT NULL);
+    BEGIN
+        SELECT array_agg(kind), array_agg(key) INTO kinds, keys
+        FROM (SELECT kind, key FROM retired_worker WHERE id = ANY (ids) FOR UPDATE SKIP LOCKED) locked;
+        PERFORM _declare_as_they_were(kinds, keys) WHERE kinds IS NOT NULL;
+    EXCEPTION WHEN lock_not_available THEN
+        NULL; -- Another statement has inserted one of the names, and waits for the lock that this frees.
+    END;
+    RETURN ARRAY(SELECT unnest(ids) EXCEPT SELECT id FROM (SELECT id FROM worker WHERE id = ANY (ids) FOR KEY SHARE SKIP LOCKED) locked);
+END $$;
+
+-- Brings back one batch of the rows in `summons` that have mail. An entry stays while its row cannot be locked.
+CREATE OR REPLACE FUNCTION _answer_summons(most integer) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    ids bigint[];
+BEGIN
+    WITH taken AS (
+        DELETE FROM summons WHERE ctid = ANY (ARRAY(SELECT ctid FROM summons ORDER BY worker_id LIMIT most FOR UPDATE SKIP LOCKED))
+        RETURNING worker_id
+    )
+    SELECT array_agg(DISTINCT worker_id) INTO ids FROM taken;
+    IF ids IS NOT NULL THEN
+        INSERT INTO summons SELECT unnest(_summon_by_id(ARRAY(SELECT id FROM unnest(ids) AS id WHERE _has_waiting_mail(id))));
+    END IF;
+END $$;
