@@ -25,11 +25,16 @@ impl TestDb {
     /// A database on the server that the whole test binary shares.
     pub async fn new() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(1);
-        let name = format!("test_{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let db = Self::on(None, format!("test_{number}"));
         let admin = connect(SHARED.url()).await;
-        let create = format!("CREATE DATABASE {name}");
-        admin.batch_execute(&create).await.unwrap();
-        Self::on(None, name)
+        if number == 1 {
+            // Checking a password against its SCRAM hash would be half the cost of each connection.
+            let md5 = postgres_protocol::password::md5(db.password.as_bytes(), "postgres");
+            admin.batch_execute(&format!("ALTER ROLE postgres PASSWORD '{md5}'")).await.unwrap();
+        }
+        admin.batch_execute(&format!("CREATE DATABASE {}", db.name)).await.unwrap();
+        db
     }
 
     /// A database on a server of its own.
