@@ -12,7 +12,7 @@ use super::filter::Filter;
 use super::listing::{Listed, RUNS_BY_TIME, SortKey};
 use super::{
     Checkpoint, ClaimChange, ClaimEvent, Cursor, Instance, Mail, MailState, Outcome, PageToken,
-    Replica, ReplicaState, Row, Run, State, WaitReason,
+    Replica, ReplicaState, RetiredRow, Row, Run, State, WaitReason,
 };
 
 /// A type that [`Inspector::list`](super::Inspector::list) can list. Only this crate implements it.
@@ -26,7 +26,7 @@ impl Record for Replica {}
 macro_rules! row_records {
     ($($record:ty),+) => { $(impl Record for $record {} impl RowRecord for $record {})+ };
 }
-row_records!(Row, Instance, ClaimEvent, Run, Checkpoint, Mail, Cursor);
+row_records!(Row, RetiredRow, Instance, ClaimEvent, Run, Checkpoint, Mail, Cursor);
 
 /// The most records on a page.
 const LARGEST_PAGE: u32 = 10_000;
@@ -36,7 +36,7 @@ const LARGEST_PAGE: u32 = 10_000;
 ///
 /// | Record | Order |
 /// | --- | --- |
-/// | [`Row`], [`Cursor`], [`Instance`], [`Checkpoint`] | kind and key, and then slot |
+/// | [`Row`], [`RetiredRow`], [`Cursor`], [`Instance`], [`Checkpoint`] | kind and key, and then slot |
 /// | [`Run`] | kind and key, and then oldest first; or [`latest_first`](Query::latest_first) |
 /// | [`Mail`] | kind and key, and then oldest first |
 /// | [`ClaimEvent`] | latest first |

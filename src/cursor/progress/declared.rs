@@ -21,7 +21,7 @@ pub(crate) struct Declared {
 }
 
 impl Declared {
-    /// Reads the rows `w` that `which` selects from `relation`: `worker`, or its view `worker_state`.
+    /// Reads the rows `w` that `which` selects from `relation`, which is SQL for the table `worker` or its like.
     pub(crate) async fn read(
         client: &Client,
         (schema, relation): (&str, &str),
@@ -30,7 +30,7 @@ impl Declared {
     ) -> Result<Vec<Self>, Error> {
         let schema = quote(schema);
         let sql = format!(
-            "SELECT w.kind, w.key, w.config::text, coalesce(c.value::text, 'null') FROM {schema}.{relation} w
+            "SELECT w.kind, w.key, w.config::text, coalesce(c.value::text, 'null') FROM {relation} w
              LEFT JOIN {schema}.checkpoint c ON (c.kind, c.key, c.slot) = (w.kind, w.key, 0) WHERE {which}
              ORDER BY w.kind, w.key"
         );

@@ -43,7 +43,8 @@ pub(crate) async fn lag_up_to(
 
     let mut params = Params::default();
     let which = format!("w.kind = {} AND w.key = {}", params.add(kind), params.add(key));
-    let row = Declared::read(client, (schema, relation), &which, &params).await?.pop();
+    let relation = format!("{}.{relation}", quote(schema));
+    let row = Declared::read(client, (schema, &relation), &which, &params).await?.pop();
     let row = row.ok_or_else(|| Error::UnknownRow { kind: kind.into(), key: key.into() })?;
     let catalog = describe(client, &row.cursor.table()).await?;
     needs::check(&mut Executor::Client(client), &catalog, &row.cursor).await.map_err(into_error)?;

@@ -189,7 +189,8 @@ impl Reshard<'_> {
             "w.kind = {kind} AND (w.key = {name}::text OR starts_with(w.key, {name}::text)
                  AND substr(w.key, length({name}::text) + 1) ~ '^/?[0-9]+$' AND (w.config ? 'shard' OR c.value ? 'shard'))"
         );
-        let mut rows = Declared::read(client, (self.schema, "worker"), &which, &params).await?;
+        let worker = format!("{}.worker", quote(self.schema));
+        let mut rows = Declared::read(client, (self.schema, &worker), &which, &params).await?;
         let own_prefix =
             |row: &Declared| row.cursor.shard.as_ref()?.prefix_in(&row.key).map(str::to_owned);
         if let Some(prefix) = rows.iter().find(|row| row.key == self.name).and_then(own_prefix) {

@@ -166,6 +166,7 @@ CREATE TABLE retired_worker (
     earlier_expressions jsonb,
     PRIMARY KEY (kind, key)
 );
+CREATE INDEX retired_cursor_idx ON retired_worker (id) WHERE config ? 'follow';
 CREATE TABLE on_demand_kind (kind text COLLATE "C" PRIMARY KEY);
 CREATE TABLE summons (worker_id bigint NOT NULL);
 ALTER TABLE summons REPLICA IDENTITY FULL;

@@ -1,4 +1,4 @@
--- What the database does for cursors as they are declared.
+-- What the database does for cursors as they are declared and retired.
 
 -- A cursor that starts at the present gets the moment of its declaration as its first checkpoint.
 -- A row that is loaded from a backup brings its own.
@@ -26,3 +26,17 @@ CREATE OR REPLACE TRIGGER note_cursor_start AFTER INSERT ON worker FOR EACH ROW
 CREATE OR REPLACE TRIGGER note_cursor_change AFTER UPDATE ON worker FOR EACH ROW
     WHEN (NEW.config @> '{"start": "present"}' AND NEW.config ? 'follow' AND (NEW.id, NEW.config) <> (OLD.id, OLD.config))
     EXECUTE FUNCTION _note_cursor_start();
+
+-- A retired cursor holds pruning back, as it may go on one day. This runs as its owner, so that a role
+-- which may read the other cursors and their checkpoints needs no further grant.
+CREATE OR REPLACE FUNCTION _retired_cursors() RETURNS TABLE (id bigint, xmin xid, kind text, key text, config jsonb, suspended boolean)
+LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 10 SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+DECLARE
+    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+BEGIN
+    RETURN QUERY SELECT r.id, r.xmin, r.kind, r.key, r.config, r.suspended FROM retired_worker r WHERE r.config ? 'follow';
+    IF FOUND AND NOT (has_table_privilege(caller, 'worker'::regclass, 'SELECT') AND has_table_privilege(caller, 'checkpoint'::regclass, 'SELECT')) THEN
+        RAISE 'pgfleet: permission denied; to read the retired cursors, a role needs SELECT on the table worker and the view checkpoint'
+            USING ERRCODE = 'insufficient_privilege';
+    END IF;
+END $$;

@@ -78,7 +78,9 @@ BEGIN
     )
     SELECT array_agg(new_id), array_agg(old_id) INTO new_ids, old_ids FROM back;
     DELETE FROM retired_worker WHERE id = ANY (old_ids);
-    DELETE FROM worker_removal WHERE ctid = ANY (ARRAY(SELECT ctid FROM worker_removal WHERE id = ANY (old_ids) FOR UPDATE SKIP LOCKED));
+    -- Above READ COMMITTED this would fail on an entry that has been swept since, so it is left to the sweep.
+    DELETE FROM worker_removal WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM worker_removal WHERE id = ANY (old_ids) AND NOT _keeps_snapshot() FOR UPDATE SKIP LOCKED));
     -- The statement may have stored a cursor's start under the new id, or through a trigger of the app's, mail.
     DELETE FROM saved_checkpoint WHERE worker_id = ANY (ARRAY(SELECT unnest(new_ids) EXCEPT SELECT unnest(old_ids)));
     WITH moved AS (

@@ -82,6 +82,7 @@ CREATE TABLE retired_worker (
     earlier_expressions jsonb,
     PRIMARY KEY (kind, key)
 );
+CREATE INDEX retired_cursor_idx ON retired_worker (id) WHERE config ? 'follow';
 
 -- The kinds that are on demand. They are kept apart from the leases, so that senders know them while every replica is down.
 CREATE TABLE on_demand_kind (kind text COLLATE "C" PRIMARY KEY);

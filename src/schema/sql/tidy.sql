@@ -27,7 +27,7 @@ DECLARE
     reached xid8;
 BEGIN
     DELETE FROM change WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM change WHERE xid >= pg_snapshot_xmax(pg_current_snapshot()) LIMIT most));
+        SELECT ctid FROM change WHERE xid >= pg_snapshot_xmax(pg_current_snapshot()) AND xid <> pg_current_xact_id() LIMIT most));
     IF FOUND THEN
         RETURN start;
     END IF;

@@ -36,8 +36,8 @@ COMMENT ON VIEW instance IS 'The claims of live replicas.';
 
 CREATE OR REPLACE VIEW checkpoint AS
 SELECT w.kind, w.key, s.slot::integer AS slot, s.value, s.saved_at
-FROM saved_checkpoint s JOIN worker w ON w.id = s.worker_id;
-COMMENT ON VIEW checkpoint IS 'The checkpoint of each row and slot that has one.';
+FROM saved_checkpoint s JOIN (SELECT id, kind, key FROM worker UNION ALL SELECT id, kind, key FROM retired_worker) w ON w.id = s.worker_id;
+COMMENT ON VIEW checkpoint IS 'The checkpoint of each row and slot that has one, also of retired rows.';
 
 CREATE OR REPLACE VIEW mail AS
 SELECT w.kind, w.key, m.id, m.state, m.sent_at,

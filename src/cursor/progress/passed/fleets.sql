@@ -13,11 +13,14 @@ SELECT n.nspname::text, quote_ident(n.nspname),
            -- Reading a view can run its owner's code as this role. So the owner must be one who can do
            -- that anyway: through this fleet's views, or through a trigger on the table.
            (SELECT string_agg(DISTINCT format('GRANT TRIGGER ON %s TO %s;', $2::oid::regclass, owner::regrole), ' ')
-            FROM unnest(ARRAY[n.nspowner, worker.relowner, checkpoint.relowner]) owner
-            WHERE NOT has_table_privilege(owner, $2::oid, 'TRIGGER') AND NOT pg_has_role(owner, own.relowner, 'MEMBER')))
+            FROM unnest(ARRAY[n.nspowner, worker.relowner, checkpoint.relowner, retired.proowner]) owner
+            WHERE NOT has_table_privilege(owner, $2::oid, 'TRIGGER') AND NOT pg_has_role(owner, own.relowner, 'MEMBER'))),
+       -- A fleet of an older version has no retired rows.
+       retired.oid IS NOT NULL
 FROM pg_class saved JOIN pg_namespace n ON n.oid = saved.relnamespace
 JOIN pg_class worker ON (worker.relname, worker.relnamespace) = ('worker', n.oid)
 JOIN pg_class checkpoint ON (checkpoint.relname, checkpoint.relnamespace) = ('checkpoint', n.oid)
+LEFT JOIN pg_proc retired ON (retired.proname, retired.pronamespace, retired.pronargs) = ('_retired_cursors', n.oid, 0)
 JOIN pg_class own ON own.oid = format('%I.checkpoint', $1::text)::regclass
 WHERE saved.relname = 'saved_checkpoint' AND saved.relpersistence = 'p' AND n.oid <> own.relnamespace
 ORDER BY 1

@@ -22,6 +22,27 @@ pub(crate) struct Followers {
     pub(crate) rows: Vec<Declared>,
 }
 
+/// A fleet whose cursors can be read.
+struct FleetSchema {
+    name: String,
+    /// SQL for its rows, with the cursors that are retired.
+    rows: String,
+}
+
+impl FleetSchema {
+    fn new(name: String, can_retire: bool) -> Self {
+        let schema = quote(&name);
+        let rows = match can_retire {
+            true => format!(
+                "(SELECT id, xmin, kind, key, config, suspended FROM {schema}.worker
+                  UNION ALL SELECT id, xmin, kind COLLATE \"C\", key COLLATE \"C\", config, suspended FROM {schema}._retired_cursors())"
+            ),
+            false => format!("{schema}.worker"),
+        };
+        Self { name, rows }
+    }
+}
+
 /// The kind and key of each cursor, and whether several schemas have a table of the name that it gives.
 type Keys = BTreeMap<(String, String), bool>;
 
@@ -34,14 +55,14 @@ pub(crate) async fn find(
 ) -> Result<(Vec<Followers>, String), Error> {
     let related = related_tables(client, catalog).await?;
     let oids = array(related.keys());
-    let mut schemas = other_fleets(client, own_schema, catalog, &oids).await?;
-    schemas.push(own_schema.to_owned());
+    let mut fleets = other_fleets(client, own_schema, catalog, &oids).await?;
+    fleets.push(FleetSchema::new(own_schema.to_owned(), true));
 
     let (mut found, mut unchanged) = (Vec::new(), Vec::new());
-    for schema in &schemas {
-        let fingerprint = fingerprint(schema);
+    for fleet in &fleets {
+        let (schema, fingerprint) = (&fleet.name, fingerprint(fleet));
         let before: String = value(client, &fingerprint, &Params::default()).await?;
-        let mut keys = keys_by_table(client, schema, catalog, &oids).await?;
+        let mut keys = keys_by_table(client, fleet, catalog, &oids).await?;
         if schema == own_schema || !keys.is_empty() {
             unchanged.push(format!("({fingerprint}) = '{before}'"));
         }
@@ -52,7 +73,7 @@ pub(crate) async fn find(
                 "(w.kind, w.key) IN (SELECT k ->> 0, k ->> 1 FROM jsonb_array_elements({}::jsonb) k)",
                 params.add(json!(Vec::from_iter(keys.keys())))
             );
-            let mut rows = Declared::read(client, (schema, "worker"), &which, &params).await?;
+            let mut rows = Declared::read(client, (schema, &fleet.rows), &which, &params).await?;
             for Declared { kind, key, position, .. } in &mut rows {
                 // Until such a cursor has run, nothing says which table its starting point is in.
                 let is_ambiguous = keys.get(&(kind.clone(), key.clone())) == Some(&true);
@@ -84,24 +105,24 @@ async fn related_tables(client: &Client, catalog: &Catalog) -> Result<BTreeMap<u
     query(client, &sql, &params).await?.iter().map(read).collect()
 }
 
-/// The schemas of the other fleets that can be read. It refuses if one that cannot may have a
+/// The other fleets that can be read. It refuses if one that cannot may have a
 /// cursor on the `related` tables.
 async fn other_fleets(
     client: &Client,
     own_schema: &str,
     catalog: &Catalog,
     related: &str,
-) -> Result<Vec<String>, Error> {
+) -> Result<Vec<FleetSchema>, Error> {
     let mut params = Params::default();
     params.add(own_schema);
     params.add(catalog.oid);
     params.add(related);
-    let mut schemas = Vec::new();
+    let mut fleets = Vec::new();
     for row in &query(client, include_str!("fleets.sql"), &params).await? {
         let (name, may_follow, grants): (String, bool, String) =
             (get(row, 1)?, get(row, 2)?, get(row, 3)?);
         if grants.is_empty() {
-            schemas.push(get(row, 0)?);
+            fleets.push(FleetSchema::new(get(row, 0)?, get(row, 4)?));
         } else if may_follow {
             return Err(Error::Invalid(format!(
                 "the fleet in the schema {name} can read {}, and this role cannot check whether its \
@@ -110,18 +131,21 @@ async fn other_fleets(
             )));
         }
     }
-    Ok(schemas)
+    Ok(fleets)
 }
 
 /// The kinds and keys of one fleet's cursors on each of the `related` tables. It refuses if a
 /// cursor names no table at all, as that one may be meant for any.
 async fn keys_by_table(
     client: &Client,
-    schema: &str,
+    FleetSchema { name: schema, rows }: &FleetSchema,
     catalog: &Catalog,
     related: &str,
 ) -> Result<BTreeMap<u32, Keys>, Error> {
-    let sql = include_str!("followers.sql").replace("{{schema}}", &quote(schema));
+    // The schema's name may itself look like a placeholder.
+    let parts = include_str!("followers.sql").split("{{rows}}");
+    let sql =
+        Vec::from_iter(parts.map(|part| part.replace("{{schema}}", &quote(schema)))).join(rows);
     let mut params = Params::default();
     params.add(related);
     params.add(&catalog.identity);
@@ -146,12 +170,12 @@ async fn keys_by_table(
 
 /// Selects a number that changes with any cursor's row. Setting a checkpoint needs a suspension,
 /// which changes the row unless it was suspended already.
-fn fingerprint(schema: &str) -> String {
-    let schema = quote(schema);
+fn fingerprint(FleetSchema { name, rows }: &FleetSchema) -> String {
+    let schema = quote(name);
     format!(
         "SELECT coalesce(sum(hashtextextended(concat_ws('/', w.id, w.xmin, CASE WHEN w.suspended THEN (
              SELECT c.value FROM {schema}.checkpoint c WHERE (c.kind, c.key, c.slot) = (w.kind, w.key, 0)) END), 0)), 0)::text
-         FROM {schema}.worker w WHERE w.config ? 'follow'"
+         FROM {rows} w WHERE w.config ? 'follow'"
     )
 }
 

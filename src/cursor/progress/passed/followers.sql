@@ -12,11 +12,11 @@ WITH related AS (
            -- The config named a table when this was stored, although that may have been dropped since.
            c.value ->> 'table'
                = coalesce(quote_ident(schema), split_part(c.value ->> 'table', '.', 1)) || '.' || quote_ident(follow) AS has_run
-    FROM {{schema}}.worker w
+    FROM {{rows}} w
     CROSS JOIN LATERAL (VALUES (w.config ->> 'follow', w.config ->> 'schema')) config (follow, schema)
     LEFT JOIN {{schema}}.checkpoint c ON (c.kind, c.key, c.slot) = (w.kind, w.key, 0)
     -- A config that is a string may have been encoded twice.
-    WHERE w.kind IN (SELECT kind FROM {{schema}}.worker
+    WHERE w.kind IN (SELECT kind FROM {{rows}} w
                      WHERE config ? 'follow' OR jsonb_typeof(config) = 'string' AND config #>> '{}' ~ '"follow" *:')
        OR c.value ->> 'identity' IN (SELECT identity FROM related)
 )

@@ -20,7 +20,7 @@ const BATCH: u32 = 10_000;
 /// Asks which rows of `table` every cursor has passed. `schema` is the fleet's.
 ///
 /// A row is passed if one of this fleet's cursors on `table` matches it, and no cursor still needs
-/// it. That counts cursors that are suspended or have never run, those on the table's partitions,
+/// it. That counts cursors that are suspended, retired or have never run, those on the table's partitions,
 /// children and parents, and those of other fleets in the database. A filtered cursor or a shard
 /// holds back only the rows that it matches, and a shard whose row is missing holds back all of its own.
 ///
