@@ -35,7 +35,7 @@
 //! | start a replica | [`Builder`], [`ManagerConfig`], [`Kind`] |
 //! | write a worker | [`Worker`], [`Tick`], [`Transaction`], [`RetryAfter`] |
 //! | change rows | [`Declare`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`], [`Fire`], [`WithdrawFirings`] |
-//! | reach a worker | [`Tell`], [`Ask`], [`Tick::receive`], [`Mail`] |
+//! | reach a worker | [`Tell`], [`Ask`], [`CancelTimer`], [`Tick::receive`], [`Mail`] |
 //! | place rows | [`Builder::label`], [`Declare::requires`], [`Declare::weight`], [`Kind::max_weight`], [`Move`], [`Fleet::locate`] |
 //! | watch and stop a replica | [`GetStatus`], [`Subscribe`], [`Fleet::health`], [`Drain`], [`Fleet::shutdown`] |
 //!
@@ -74,8 +74,8 @@ mod store;
 mod worker;
 
 pub use pgfleet_actors::messages::{
-    Ask, Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove, Resume, RowMessage,
-    SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake, WithdrawFirings,
+    Ask, CancelTimer, Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove,
+    Resume, RowMessage, SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake, WithdrawFirings,
 };
 pub use pgfleet_actors::model::{MANAGER_KIND, StopReason, Target};
 pub use pgfleet_actors::{

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pgfleet_actors::store::MailId;
-use pgfleet_actors::worker::mail::Taken;
+use pgfleet_actors::worker::mail::{Taken, UncommittedAnswer};
 
 use super::wire::Message;
 use crate::Error;
@@ -39,7 +39,7 @@ pub(super) struct Pending {
 
 struct Answer {
     marker: u32,
-    mail: Taken,
+    mail: UncommittedAnswer,
     reply: Arc<str>,
 }
 
@@ -72,7 +72,7 @@ impl Pending {
 
     pub(super) fn answer(&mut self, mail: &Taken, reply: Arc<str>) -> Result<(), Error> {
         self.make_room(reply.len(), 0).map_err(Error::Invalid)?;
-        let answer = Answer { marker: self.markers, mail: mail.clone(), reply };
+        let answer = Answer { marker: self.markers, mail: mail.in_transaction(), reply };
         if self.has_answer(mail) || mail.is_answered() {
             self.repeat.get_or_insert(answer);
             return Err(Error::AlreadyAnswered);
@@ -86,7 +86,7 @@ impl Pending {
     }
 
     pub(super) fn answered(&self) -> impl Iterator<Item = &Taken> {
-        self.all_answers().map(|answer| &answer.mail)
+        self.all_answers().map(|answer| &answer.mail.0)
     }
 
     /// The statement that sets a marker, if anything lacks one. It must be sent, and need not be awaited.

@@ -131,7 +131,7 @@ impl fmt::Debug for Checkpoint {
     }
 }
 
-/// Mail that is waiting for an answer or was set aside, from the view `mail`.
+/// Mail that is waiting for an answer, is delayed or was set aside, from the view `mail`.
 #[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Mail {
@@ -139,8 +139,8 @@ pub struct Mail {
     pub kind: String,
     /// The row's key.
     pub key: String,
-    /// Its id, which serializes as a string. Waiting mail is taken lowest id first, but a
-    /// lower id may still arrive after a higher one was taken.
+    /// Its id, which serializes as a string. Waiting mail is taken lowest id first, apart from mail
+    /// that was delayed. A lower id may still arrive after a higher one was taken.
     #[serde(with = "json")]
     pub id: i64,
     /// Where it is.
@@ -148,9 +148,14 @@ pub struct Mail {
     /// When it was sent.
     #[serde(with = "json")]
     pub sent_at: Timestamp,
-    /// The time since then.
+    /// The time since then, or for mail that was delayed, since it came due.
     #[serde(with = "json")]
     pub age: Duration,
+    /// When it is or was due, if it was delayed.
+    #[serde(with = "json")]
+    pub deliver_at: Option<Timestamp>,
+    /// Its name as a timer.
+    pub timer: Option<String>,
     /// An ask's deadline.
     #[serde(with = "json")]
     pub deadline: Option<Timestamp>,

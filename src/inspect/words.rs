@@ -135,6 +135,8 @@ words! {
     MailState {
         /// It is in the mailbox, or a pass is handling it.
         Waiting = "waiting",
+        /// It is not due yet.
+        Delayed = "delayed",
         /// The worker refused it, or could not read it.
         SetAside = "set_aside",
     }

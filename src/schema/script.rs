@@ -32,6 +32,8 @@ const DEFINITIONS: &[&str] = &[
     include_str!("sql/reports.sql"),
     include_str!("sql/checkpoints.sql"),
     include_str!("sql/progress.sql"),
+    include_str!("sql/keys.sql"),
+    include_str!("sql/timers.sql"),
     include_str!("sql/sending.sql"),
     include_str!("sql/mail.sql"),
     include_str!("sql/asks.sql"),

@@ -7,6 +7,7 @@ use pgfleet_actors::store::command::{Action, Command, Declaration};
 use serde_json::json;
 use tokio_postgres::Row;
 
+use super::sending::{delay, due_time};
 use super::{Fields, micros};
 use crate::pg::{Params, Value};
 use crate::schema::Schema;
@@ -49,7 +50,7 @@ where
                 Action::SetPollRate(rate) => ("poll_rate", None, Some(micros(*rate))),
                 Action::SetTarget(target) => ("target", None, limit(*target).map(i64::from)),
                 Action::Wake => ("wake", None, None),
-                Action::Fire => ("fire", None, None),
+                Action::Fire(key) => ("fire", key.clone(), None),
                 Action::WithdrawFirings => ("withdraw_firings", None, None),
             };
             let params = Params(vec![
@@ -68,10 +69,24 @@ where
         }
         Command::Tell(mail) => {
             let body = mail.body.as_deref().ok().map(str::to_owned);
-            let texts = [Some(mail.kind.clone()), Some(mail.key.clone()), body];
-            let sql =
-                format!("SELECT ({schema}.tell($1, $2, $3::jsonb) IS NOT NULL)::integer::bigint");
-            (sql, Params(texts.map(Value::Text).into()))
+            let params = Params(vec![
+                Value::Text(Some(mail.kind.clone())),
+                Value::Text(Some(mail.key.clone())),
+                Value::Text(body),
+                Value::BigInt(due_time(mail)),
+                Value::BigInt(delay(mail)),
+                Value::Text(mail.timer.clone()),
+                Value::Text(mail.idempotency_key.clone()),
+                Value::Text(mail.traceparent.as_deref().map(str::to_owned)),
+            ]);
+            let tell =
+                format!("{schema}.tell($1, $2, $3::jsonb, {schema}._due_time($4, $5), $6, $7, $8)");
+            (format!("SELECT ({tell} IS NOT NULL)::integer::bigint"), params)
+        }
+        Command::CancelTimer { kind, key, timer } => {
+            let params =
+                Params([kind, key, timer].map(|text| Value::Text(Some(text.clone()))).into());
+            (format!("SELECT {schema}.cancel_timer($1, $2, $3)::integer::bigint"), params)
         }
     };
     let touched = query(sql, params).await.map_err(|error| explain_refusal(command, error))?;
@@ -93,7 +108,7 @@ pub(crate) fn count(answer: &Row) -> Result<Option<i64>, Error> {
 fn explain_refusal(command: &Command, error: Error) -> Error {
     let (kind, key) = match command {
         Command::Move { kind, key, .. } => (kind, Some(key)),
-        Command::Act(selection, Action::Fire) => (&selection.kind, selection.key.as_ref()),
+        Command::Act(selection, Action::Fire(_)) => (&selection.kind, selection.key.as_ref()),
         Command::Tell(mail) => (&mail.kind, Some(&mail.key)),
         _ => return error,
     };
@@ -103,7 +118,10 @@ fn explain_refusal(command: &Command, error: Error) -> Error {
         ("PF004", Some(_), Some(key)) => {
             Error::MailboxFull { kind: kind.clone(), key: key.clone() }
         }
-        ("55000", Some(why), _) => Error::Invalid(why.to_owned()),
+        ("PF005", Some(_), key) => {
+            Error::KeyReused { kind: kind.clone(), key: key.cloned().unwrap_or_default() }
+        }
+        ("55000" | "54000", Some(why), _) => Error::Invalid(why.to_owned()),
         _ => error,
     }
 }
@@ -112,7 +130,7 @@ pub(super) fn is_for_many_rows(command: &Command) -> bool {
     match command {
         Command::Declare { rows, exactly } => rows.len() > 1 || exactly.is_some(),
         Command::Act(selection, _) => selection.key.is_none(),
-        Command::Move { .. } | Command::Tell(_) => false,
+        Command::Move { .. } | Command::Tell(_) | Command::CancelTimer { .. } => false,
     }
 }
 
@@ -121,7 +139,7 @@ pub(super) fn deadline(command: &Command) -> Duration {
     let rows = match command {
         Command::Declare { rows, exactly: None } => rows.len(),
         Command::Act(selection, _) if selection.key.is_some() => 1,
-        Command::Move { .. } | Command::Tell(_) => 1,
+        Command::Move { .. } | Command::Tell(_) | Command::CancelTimer { .. } => 1,
         Command::Declare { rows, .. } => rows.len().max(100_000),
         Command::Act(..) => 100_000,
     };

@@ -1,6 +1,6 @@
 //! A reconcile's statements. An idle one is a single read.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures_util::stream::LocalBoxStream;
@@ -20,6 +20,9 @@ use crate::pg::{Fields, first, parse};
 
 /// How long a replica leaves tidying alone after it failed.
 const TIDY_PAUSE: Duration = Duration::from_secs(60);
+
+/// The wait before another try to deliver mail that is due, when the last one delivered none.
+const DELIVERY_PAUSE: Duration = Duration::from_millis(50);
 
 #[async_trait(?Send)]
 impl ListingStore for PgStore {
@@ -66,16 +69,21 @@ fn mail(look: &Row, read_at: Instant) -> Result<(Mailed, ListedAsks), Error> {
     let times = list::<Option<i64>>(look, "ask_ages")?
         .into_iter()
         .zip(list::<Option<i64>>(look, "ask_times_left")?);
-    let asks =
-        mailed.iter().zip(bodies).zip(times).filter_map(|((&(row, id), body), (age, left))| {
+    let contents = bodies.into_iter().zip(list::<Option<&str>>(look, "ask_traceparents")?);
+    let asks = mailed.iter().zip(contents).zip(times).filter_map(
+        |((&(row, id), (body, trace)), (age, left))| {
             let ask = Incoming {
                 id: id?,
+                sent_as: None,
+                timer: None,
+                traceparent: trace.map(Into::into),
                 body: body?,
                 age: duration(age?),
                 time_left: left.map(duration),
             };
             Some(((row, ask.id), ask))
-        });
+        },
+    );
     let asks = ListedAsks { by_id: asks.collect(), read_at };
     mailed.sort_unstable();
     Ok((mailed, asks))
@@ -92,6 +100,19 @@ impl PgStore {
         if first(&looked)?.field("leases_due")? {
             self.sweep_leases().await?;
             looked = self.look(request).await?;
+        }
+        let mut least_wait = Duration::ZERO;
+        if first(&looked)?.field::<Option<i64>>("due_in")?.is_some_and(|micros| micros <= 0) {
+            match self.deliver_due(self.next_due.get()).await {
+                Ok(1..) => looked = self.look(request).await?,
+                Ok(_) => least_wait = DELIVERY_PAUSE,
+                Err(error @ Error::Unavailable(_)) => return Err(error),
+                // The rows go on, whatever becomes of the delayed mail.
+                Err(error) => {
+                    tracing::warn!(%error, "could not deliver the mail that is due");
+                    least_wait = Duration::from_secs(1);
+                }
+            }
         }
         let sessions = match request.sessions {
             true => {
@@ -131,6 +152,7 @@ impl PgStore {
             woken: sorted_ids(list(look, "woken")?),
             mailed,
             asks,
+            due_in: look.field::<Option<i64>>("due_in")?.map(|wait| duration(wait).max(least_wait)),
             loads: if members.is_some() { Vec::new() } else { loads(look)? },
             members,
             sessions,
@@ -167,8 +189,17 @@ impl PgStore {
             (&request.members as _, Type::BOOL),
             (&micros(request.history_retention) as _, Type::INT8),
             (&request.count_freed as _, Type::BOOL),
+            (&self.next_due.get() as _, Type::TIMESTAMPTZ),
         ];
-        let sql = self.call_with_sessions("_listing($1, $2, $3, $4, $5)", request.sessions);
-        self.reconciles.query(&sql, &params).await
+        let sql = self.call_with_sessions("_listing($1, $2, $3, $4, $5, $6)", request.sessions);
+        let looked = self.reconciles.query(&sql, &params).await?;
+        self.next_due.set(first(&looked)?.field::<Option<SystemTime>>("next_due")?);
+        Ok(looked)
+    }
+
+    /// Delivers a batch of the mail that is due, and returns how many. None is due before `since`.
+    pub(crate) async fn deliver_due(&self, since: Option<SystemTime>) -> Result<i64, Error> {
+        let params = [(&since as _, Type::TIMESTAMPTZ)];
+        first(&self.reconciles.query(&self.call("_deliver_due($1)"), &params).await?)?.field(0)
     }
 }

@@ -64,6 +64,10 @@ fn page(rows: &[Row]) -> Result<Option<Page>, Error> {
         match row.field("body")? {
             Some(body) => page.mail.push(Incoming {
                 id,
+                sent_as: row.field::<Option<i64>>("sent_as")?.map(MailId),
+                timer: (row.field::<Option<&[u8]>>("timer")?)
+                    .map(|name| String::from_utf8_lossy(name).into()),
+                traceparent: row.field::<Option<&str>>("traceparent")?.map(Into::into),
                 body,
                 age: duration(row.field("age")?),
                 time_left: row.field::<Option<i64>>("time_left")?.map(duration),

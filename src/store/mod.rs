@@ -19,7 +19,7 @@ mod spans;
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use pgfleet_actors::model::RowId;
@@ -51,6 +51,8 @@ pub(crate) struct PgStore {
     messages: Lane,
     controls: Controls,
     tidy_paused_until: Cell<Option<Instant>>,
+    /// No delayed mail that the listings so far could see is due before this.
+    next_due: Cell<Option<SystemTime>>,
     /// The run of the server that the last listing came from.
     server_run: RefCell<Option<String>>,
 }
@@ -86,6 +88,7 @@ impl PgStore {
             claims,
             controls: Controls::new(),
             tidy_paused_until: Cell::new(None),
+            next_due: Cell::default(),
             server_run: RefCell::new(None),
             schema,
             source,

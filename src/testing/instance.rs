@@ -23,6 +23,7 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::types::Type;
 
 use super::store_thread::StoreThread;
+use super::timers::{self, Timer};
 use crate::fenced::Connections;
 use crate::store::PgStore;
 use crate::{Ask, BoxError, Builder, Declare, Error, StopReason, Tell, Tick};
@@ -157,12 +158,14 @@ impl TestInstance {
             return Err(reason.into());
         }
         let context = self.context.clone();
+        // If the test has stopped its server, the pass finds that out.
+        let _ = self.store.run(async |store| store.deliver_due(None).await).await;
         let outcome = {
             let mut running = pin!(async {
                 tokio::select! {
                     biased;
-                    never = announce_mail(context.claim()) => match never {},
-                    outcome = self.run_pass() => outcome,
+                    never = announce_mail(context.claim(), &self.store) => match never {},
+                    outcome = run_pass(self.worker.get_mut(), &*self.factory, &context) => outcome,
                 }
             });
             tokio::select! {
@@ -180,14 +183,6 @@ impl TestInstance {
             context.cancel(reason);
         }
         outcome
-    }
-
-    async fn run_pass(&mut self) -> Result<(), BoxError> {
-        let worker = match self.worker.get_mut() {
-            Some(worker) => worker,
-            none => none.insert(self.factory.build(self.context.clone()).await?),
-        };
-        worker.tick(self.context.clone()).await
     }
 
     /// Asks the database why the instance should stop. A pass that works through SQL or another
@@ -232,6 +227,41 @@ impl TestInstance {
         let held = self.context.claim();
         let ask = Ask::new(&*held.kind, &*held.key, body);
         Ok(Box::pin(self.store.mail.ask(ask).await?))
+    }
+
+    /// The row's timers and other delayed mail, earliest first.
+    ///
+    /// ```no_run
+    /// # async fn test(mut instance: pgfleet::testing::TestInstance) -> Result<(), pgfleet::BoxError> {
+    /// instance.tick().await?;
+    /// let timers = instance.timers::<String>().await?;
+    /// assert_eq!((timers[0].after.as_secs(), &*timers[0].body), (3600, "remind"));
+    ///
+    /// instance.deliver_timer("reminder").await?;
+    /// instance.tick().await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn timers<T: DeserializeOwned>(&self) -> Result<Vec<Timer<T>>, BoxError> {
+        timers::list(&self.connections, self.row).await
+    }
+
+    /// Puts the timer of this name in the mailbox now, for the next tick. It fails if there is none to wait for.
+    pub async fn deliver_timer(&self, name: &str) -> Result<(), BoxError> {
+        match self.deliver(Some(name)).await? {
+            0 => Err(format!("the row has no delayed timer {name:?}").into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Puts all of the row's delayed mail in the mailbox now, earliest first. Returns how many.
+    pub async fn deliver_timers(&self) -> Result<u64, BoxError> {
+        self.deliver(None).await
+    }
+
+    async fn deliver(&self, name: Option<&str>) -> Result<u64, BoxError> {
+        let count = timers::make_due(&self.connections, self.row, name).await?;
+        while self.store.run(async |store| store.deliver_due(None).await).await? > 0 {}
+        Ok(count)
     }
 
     /// The checkpoint that this slot has now, whoever saved it.
@@ -285,11 +315,24 @@ impl TestInstance {
     }
 }
 
-/// Nothing reconciles, so this keeps telling a running pass that there may be mail.
-async fn announce_mail(held: &HeldClaim) -> Infallible {
+async fn run_pass(
+    worker: &mut Option<Box<dyn Runner>>,
+    factory: &dyn Factory,
+    context: &WorkerContext,
+) -> Result<(), BoxError> {
+    let worker = match worker {
+        Some(worker) => worker,
+        none => none.insert(factory.build(context.clone()).await?),
+    };
+    worker.tick(context.clone()).await
+}
+
+/// Nothing reconciles, so this keeps delivering what is due, and telling a running pass that there may be mail.
+async fn announce_mail(held: &HeldClaim, store: &StoreThread) -> Infallible {
     while held.slot == Some(0) {
         held.mailbox.announce(MailRange::ALL);
         sleep(MAIL_POLL).await;
+        let _ = store.run(async |store| store.deliver_due(None).await).await;
     }
     std::future::pending().await
 }

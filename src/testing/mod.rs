@@ -5,6 +5,8 @@ mod instance;
 mod keeper;
 mod postgres;
 mod store_thread;
+mod timers;
 
+pub use self::timers::Timer;
 pub use instance::TestInstance;
 pub use postgres::{TempPostgres, TempPostgresBuilder};

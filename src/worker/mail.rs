@@ -41,7 +41,12 @@ impl<T> Mail<T> {
     /// Unique in the schema, and the same each time that this mail is delivered. Give it to a system
     /// outside Postgres as an idempotency key.
     pub fn id(&self) -> i64 {
-        self.taken.id.0
+        self.taken.sent_as.0
+    }
+
+    /// Its name, if it was sent as a [timer](crate::Tell::timer).
+    pub fn timer(&self) -> Option<&str> {
+        self.taken.timer.as_deref()
     }
 
     /// Whether it was sent as an [`Ask`](crate::Ask). The reply to told mail goes nowhere.

@@ -22,7 +22,7 @@ pub enum Error {
     /// A setting is impossible, or a value is past its limit. Nothing was changed.
     Invalid(String),
 
-    /// A message named a row that does not exist.
+    /// A message named a row that does not exist, or is retired.
     UnknownRow {
         /// The kind that was asked for.
         kind: String,
@@ -32,7 +32,7 @@ pub enum Error {
 
     /// The database could not be reached, or did not answer in time. A change that was already
     /// sent may have taken effect; every control message is safe to send again, though a
-    /// `Fire` may then fire twice, and a `Tell` or an `Ask` arrive twice.
+    /// `Fire` may then fire twice, and a `Tell` or an `Ask` arrive twice, unless it has an idempotency key.
     Unavailable(Cause),
 
     /// The database refused a statement.
@@ -68,6 +68,14 @@ pub enum Error {
 
     /// Mail was not stored, because 10,000 messages already wait for the row.
     MailboxFull {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+    },
+
+    /// A message had no effect, because its row has had the same idempotency key with another message.
+    KeyReused {
         /// The row's kind.
         kind: String,
         /// The row's key.
@@ -113,8 +121,8 @@ pub enum Error {
     /// The worker answered an ask, but its reply is not of the type that was asked for.
     UnreadableReply(Cause),
 
-    /// The mail has been answered before, or an operator has dropped it. If this answer was in a
-    /// transaction, that cannot commit.
+    /// The mail has been answered before, an operator has dropped it, or it is a timer that was replaced
+    /// or cancelled. If this answer was in a transaction, that cannot commit.
     AlreadyAnswered,
 
     /// The pass was told to stop while it waited for mail. Returning this error is no failure.
@@ -149,6 +157,13 @@ impl fmt::Display for Error {
                 "the mailbox of kind {kind:?} with key {key:?} is full, at {MAILBOX_LIMIT} messages; \
                  see whether the row is suspended, unserved or failing"
             ),
+            Self::KeyReused { kind, key } => {
+                write!(
+                    f,
+                    "the {} has had this idempotency key with another message",
+                    row(kind, key)
+                )
+            }
             Self::Suspended { kind, key } => write!(f, "the {} is suspended", row(kind, key)),
             Self::Unserved { kind, key } => write!(
                 f,
@@ -170,7 +185,9 @@ impl fmt::Display for Error {
             Self::UnreadableReply(cause) => {
                 write!(f, "the worker answered, but its reply cannot be read: {cause}")
             }
-            Self::AlreadyAnswered => f.write_str("the mail has been answered or dropped already"),
+            Self::AlreadyAnswered => {
+                f.write_str("the mail has been answered, dropped, replaced or cancelled already")
+            }
             Self::Cancelled(reason) => write!(f, "the pass was told to stop: {reason}"),
         }
     }
@@ -194,7 +211,7 @@ impl Error {
     /// If the call ran inside a transaction of the app's, try that whole transaction again.
     ///
     /// After [`Unavailable`](Self::Unavailable) the call may have taken effect, so a `Tell`, an `Ask`
-    /// or a `Fire` that is sent again may happen twice.
+    /// or a `Fire` that is sent again may happen twice, unless it has an idempotency key.
     pub fn is_retryable(&self) -> bool {
         match self {
             Self::Unavailable(_) | Self::QueueFull => true,
@@ -208,6 +225,7 @@ impl Error {
             | Self::Unconfirmed(_)
             | Self::ClaimLost
             | Self::MailboxFull { .. }
+            | Self::KeyReused { .. }
             | Self::Suspended { .. }
             | Self::Unserved { .. }
             | Self::Refused(_)

@@ -112,7 +112,7 @@ impl<R: DeserializeOwned + Send + 'static> Handler<Ask<R>> for Manager {
         self.listen(ctx);
         let response =
             Response::new(&self.messages, reply, ticket.departure.clone(), ask.no_answer());
-        self.deliver(Command::Tell(ask.mail), ticket, Some(reply_to), ctx);
+        self.deliver(Command::Tell(ask.mail.into()), ticket, Some(reply_to), ctx);
         response
     }
 }

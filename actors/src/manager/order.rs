@@ -48,7 +48,9 @@ struct Latest {
 fn subjects(command: &Command) -> impl Iterator<Item = (&str, Option<&str>)> {
     let (single, rows) = match command {
         Command::Act(selection, _) => (Some((&*selection.kind, selection.key.as_deref())), &[][..]),
-        Command::Move { kind, key, .. } => (Some((&**kind, Some(&**key))), &[][..]),
+        Command::Move { kind, key, .. } | Command::CancelTimer { kind, key, .. } => {
+            (Some((&**kind, Some(&**key))), &[][..])
+        }
         Command::Tell(mail) => (Some((&*mail.kind, Some(&*mail.key))), &[][..]),
         Command::Declare { exactly: Some(kind), .. } => (Some((&**kind, None)), &[][..]),
         Command::Declare { rows, exactly: None } => (None, &rows[..]),

@@ -24,6 +24,8 @@ pub(super) struct Pacer {
     regular: Option<Instant>,
     news: Option<Instant>,
     second_look: Option<Instant>,
+    /// When the delayed mail that this replica is to deliver comes due.
+    mail_due: Option<Instant>,
     last_began: Option<Instant>,
     /// When the gaps that the reconciles so far were due will have passed.
     gaps_end: Option<Instant>,
@@ -50,11 +52,15 @@ impl Pacer {
         self.is_asked = true;
     }
 
+    pub(super) fn deliver_mail_at(&mut self, at: Option<Instant>) {
+        self.mail_due = at;
+    }
+
     /// When to send the next `Reconcile`.
     pub(super) fn due(&self) -> Option<Instant> {
         earliest([
             self.regular,
-            earliest([self.news, self.second_look]).filter(|_| !self.ignores_news),
+            earliest([self.news, self.second_look, self.mail_due]).filter(|_| !self.ignores_news),
         ])
     }
 
@@ -67,6 +73,7 @@ impl Pacer {
     pub(super) fn begin(&mut self, now: Instant) {
         self.regular = None;
         self.news = None;
+        self.mail_due = None;
         self.is_asked = false;
         self.second_look.take_if(|at| *at <= now);
         self.last_began = Some(now);

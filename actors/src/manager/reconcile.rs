@@ -199,6 +199,7 @@ impl Manager {
         self.reconciler.pacer.carry_on(replica.jitter(replica.config.reconcile_interval));
         if let Some(listing) = &listing {
             self.reconciler.since = Some(listing.mark.clone());
+            self.reconciler.pacer.deliver_mail_at(listing.due_in.map(|wait| now + wait));
         }
         let missed = listing.as_ref().is_some_and(|listing| listing.missed);
         if missed && standing != Standing::Expired {

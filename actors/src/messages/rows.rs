@@ -101,14 +101,24 @@ row_message! {
 
 row_message! {
     /// Asks a schedule for one extra firing now. Requests never merge: each is one firing, so one
-    /// that is sent again after [`Error::Unavailable`] may fire twice.
+    /// that is sent again after [`Error::Unavailable`] may fire twice, unless it has an
+    /// [idempotency key](Self::idempotency_key).
     ///
     /// A request waits until its firing has committed, through handoffs, crashes and suspensions.
     /// That firing overlaps no other, and the regular ones keep their times.
     ///
     /// The answer is [`Error::Invalid`] if the row is not a schedule, or already has 100 requests
     /// waiting. For a whole kind such rows are passed over, unless none is a schedule.
-    Fire() => Action::Fire
+    Fire() => Action::Fire(None)
+}
+
+impl Fire {
+    /// Makes it safe to send again. A row that knows this key of 1 to 512 bytes gets no other firing, and
+    /// counts as fired. It remembers the key until 24 hours after the firing.
+    pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
+        self.1 = Action::Fire(Some(key.into()));
+        self
+    }
 }
 
 row_message! {

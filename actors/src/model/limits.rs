@@ -10,7 +10,7 @@ use super::{Labels, MANAGER_KIND, Target};
 /// The longest `poll_rate`, and the longest wait anywhere in the library.
 pub(crate) const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 
-/// The most mail that may wait for one row.
+/// The most mail that may wait for one row. It may have as much delayed mail besides.
 pub(crate) const MAILBOX_LIMIT: usize = 10_000;
 
 pub(crate) fn check_text(name: &str, text: &str, most: usize) -> Result<(), String> {
@@ -35,6 +35,14 @@ pub(crate) fn check_kind(kind: &str) -> Result<(), String> {
 
 pub(crate) fn check_key(key: &str) -> Result<(), String> {
     check_text("key", key, 512)
+}
+
+/// For a timer's name or an idempotency key, if there is one.
+pub(crate) fn check_name(what: &str, name: Option<&str>) -> Result<(), String> {
+    match name {
+        Some("") => Err(format!("{what} is empty")),
+        _ => check_text(what, name.unwrap_or_default(), 512),
+    }
 }
 
 pub(crate) fn check_scope(scope: &str) -> Result<(), String> {

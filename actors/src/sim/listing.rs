@@ -38,6 +38,7 @@ pub(super) enum Change {
         id: Option<MailId>,
         is_ask: bool,
     },
+    Delayed,
     Loads(Kinds),
     Members,
 }
@@ -68,6 +69,10 @@ impl Tables {
                 }
             }
             Change::Claimed(..) => {}
+            Change::Delayed => self
+                .oldest_active_lease()
+                .into_iter()
+                .for_each(|id| self.notify_unless_just_done(id)),
             Change::Woken(row) => {
                 for (lease, _) in self.claimants(row) {
                     self.notify_unless_just_done(lease);
@@ -122,7 +127,7 @@ impl Tables {
                 Change::Claimed(row, _) => drop(claimed.insert(row)),
                 Change::Woken(row) => drop(woken.insert(row)),
                 Change::Mail { row, id, .. } => drop(mailed.insert((row, id))),
-                Change::Loads(_) => {}
+                Change::Delayed | Change::Loads(_) => {}
                 Change::Members => members = true,
             }
             if let Change::Freed(_, of) | Change::Claimed(_, of) | Change::Loads(of) = change {
@@ -151,6 +156,7 @@ impl Tables {
                 read_at: Instant::now(),
             },
             mailed: mailed.into_iter().collect(),
+            due_in: self.due_in(request.lease),
             members: members.then(|| self.members()),
             loads: match members || kinds.is_empty() {
                 true => Vec::new(),

@@ -7,25 +7,31 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::Database;
+use super::keys::StoredKey;
 use super::listing::Change;
 use super::store::MemoryStore;
 use super::tables::Tables;
 use crate::Error;
 use crate::model::{LeaseId, RowId, Token};
 use crate::store::{
-    Answer, Answered, Answering, AskerId, Incoming, MailId, MailRange, MailStore, Notification,
-    Page, Read,
+    Answer, Answered, Answering, AskerId, Incoming, MailId, MailRange, MailStore, Outgoing, Page,
+    Read,
 };
 
 #[derive(Clone, Default)]
 pub(super) struct MailTables {
     pub(super) mail: BTreeMap<(RowId, MailId), StoredMail>,
     pub(super) replies: BTreeMap<(AskerId, MailId), Answer>,
+    /// By the time at which it is due.
+    pub(super) delayed: BTreeMap<(Instant, MailId), (RowId, StoredMail)>,
+    pub(super) keys: BTreeMap<(RowId, String), StoredKey>,
 }
 
 #[derive(Clone)]
 pub(super) struct StoredMail {
-    pub(super) body: Arc<str>,
+    pub(super) sent: Arc<Outgoing>,
+    /// For mail that was delayed, its first id.
+    pub(super) sent_as: Option<MailId>,
     pub(super) sent_at: Instant,
     /// An ask's asker and deadline.
     pub(super) ask: Option<(AskerId, Instant)>,
@@ -36,7 +42,15 @@ impl StoredMail {
     fn incoming(&self, id: MailId) -> Incoming {
         let now = Instant::now();
         let time_left = self.ask.map(|(_, deadline)| deadline - now);
-        Incoming { id, body: self.body.as_bytes().into(), age: now - self.sent_at, time_left }
+        Incoming {
+            id,
+            sent_as: self.sent_as,
+            timer: self.sent.timer.as_deref().map(Into::into),
+            traceparent: self.sent.traceparent.clone(),
+            body: self.sent.body.as_deref().unwrap_or_default().into(),
+            age: now - self.sent_at,
+            time_left,
+        }
     }
 }
 
@@ -84,7 +98,7 @@ impl Database {
 }
 
 impl Tables {
-    fn mail_of(&self, row: RowId) -> impl Iterator<Item = (MailId, &StoredMail)> {
+    pub(super) fn mail_of(&self, row: RowId) -> impl Iterator<Item = (MailId, &StoredMail)> {
         let all = (row, MailId(i64::MIN))..=(row, MailId(i64::MAX));
         self.mail.mail.range(all).map(|(&(_, id), mail)| (id, mail))
     }
@@ -113,9 +127,13 @@ impl Tables {
         let is_wanted = |(id, _): &(MailId, _)| {
             (ids.first..=ids.last).contains(id) && taken.binary_search(id).is_err()
         };
-        let mut unread = self.deliverable(row).filter(is_wanted);
+        let mut unread = self.deliverable(row).filter(is_wanted).peekable();
+        let first = unread.next();
+        let others = std::iter::from_fn(|| unread.next_if(|(_, mail)| mail.sent.timer.is_none()));
         Some(Page {
-            mail: unread.by_ref().take(*most).map(|(id, mail)| mail.incoming(id)).collect(),
+            mail: (first.into_iter().chain(others).take(*most))
+                .map(|(id, mail)| mail.incoming(id))
+                .collect(),
             rest: unread.map(|(id, _)| MailRange::from(id)).reduce(MailRange::spanning),
             earlier: Vec::new(),
         })
@@ -133,13 +151,12 @@ impl Tables {
                 mail.state = State::SetAside(why.clone());
                 return Answered::Stored;
             }
-            (State::Waiting, Some((asker, _)), _) => {
-                self.mail.replies.insert((asker, id), answer.clone());
-                self.notify(Notification::Reply(asker.address()));
-            }
+            (State::Waiting, Some((asker, _)), _) => self.reply(asker, id, answer),
             _ => {}
         }
-        self.mail.mail.remove(&place);
+        if let Some(mail) = self.mail.mail.remove(&place) {
+            self.answer_key(place.0, &mail, answer);
+        }
         Answered::Stored
     }
 }

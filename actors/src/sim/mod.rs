@@ -5,6 +5,7 @@ mod backup;
 mod claims;
 pub mod contract;
 mod fence;
+mod keys;
 mod listing;
 mod loads;
 mod mail;
@@ -15,6 +16,7 @@ mod sending;
 mod sessions;
 mod store;
 mod tables;
+mod timers;
 
 use std::rc::Rc;
 use std::sync::Arc;

@@ -53,7 +53,7 @@ impl Tables {
             Command::Act(selection, action) => {
                 let named = selection.key.is_some();
                 let mut ids = self.select(selection)?;
-                if let Action::Fire = action {
+                if let Action::Fire(_) = action {
                     ids = self.rows_to_fire(ids, named)?;
                 }
                 let requests = ids.iter().map(|id| self.rows[id].fire_requests as usize).sum();
@@ -65,7 +65,12 @@ impl Tables {
                 let id = self.find(kind, key).ok_or_else(unknown)?;
                 self.request_move(id, to.as_deref())?.into()
             }
-            Command::Tell(mail) => self.tell(mail).map(|()| 1)?,
+            Command::Tell(mail) => {
+                self.send_mail(mail, None).map(|_| 1).map_err(|problem| problem.into_error(mail))?
+            }
+            Command::CancelTimer { kind, key, timer } => {
+                self.live_or_retired(kind, key).is_some_and(|id| self.end_timer(id, timer)).into()
+            }
         };
         Ok(changed as u64)
     }
@@ -203,7 +208,8 @@ impl Tables {
                 self.rows.entry(id).and_modify(|stored| stored.woken = Some(self.log.len()));
                 true
             }
-            Action::Fire => {
+            Action::Fire(Some(key)) if !self.store_firing_key(id, key) => true,
+            Action::Fire(_) => {
                 self.rows.entry(id).and_modify(|stored| stored.fire_requests += 1);
                 self.act(id, &Action::Wake, named)
             }

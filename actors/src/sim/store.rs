@@ -88,6 +88,9 @@ impl ListingStore for MemoryStore {
         if self.db.tables().sweep() {
             (self.between)().await?;
         }
+        if self.db.tables().deliver_due(request.lease) {
+            (self.between)().await?;
+        }
         let mut listing = self.db.tables().look(request);
         listing.sessions =
             request.sessions.then(|| self.db.tables().session_states(self.connection));

@@ -1,13 +1,14 @@
 //! The changes to rows that control messages ask of the store.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Outgoing;
 use crate::Error;
 use crate::model::{
-    Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_period, check_scope,
-    check_target, check_text, check_weight,
+    Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_name, check_period,
+    check_scope, check_target, check_text, check_weight,
 };
 
 /// One change to the table of rows, made in one transaction.
@@ -32,7 +33,16 @@ pub enum Command {
         to: Option<String>,
     },
     /// Puts mail in a row's mailbox.
-    Tell(Outgoing),
+    Tell(Arc<Outgoing>),
+    /// Cancels a row's timer, if it has one of this name.
+    CancelTimer {
+        /// The row's kind.
+        kind: String,
+        /// The row's key.
+        key: String,
+        /// The timer's name.
+        timer: String,
+    },
 }
 
 /// A row to create or update. A field that is `None` keeps its value, or takes its default.
@@ -85,8 +95,9 @@ pub enum Action {
     /// Give each an extra tick.
     Wake,
     /// Give each an extra firing, and wake it. A named row must be a schedule with room for the
-    /// request. Of a whole kind, other rows are passed over, unless none is a schedule.
-    Fire,
+    /// request. Of a whole kind, other rows are passed over, unless none is a schedule. A row that
+    /// knows this idempotency key counts, and gets no other firing.
+    Fire(Option<String>),
     /// Withdraw the requested firings of each, and wake those that had any. It counts the requests.
     WithdrawFirings,
 }
@@ -103,7 +114,7 @@ impl Command {
             Self::Act(_, Action::Suspend(Some(reason)) | Action::Resume(Some(reason))) => {
                 reason.len()
             }
-            Self::Act(..) | Self::Move { .. } => 0,
+            Self::Act(..) | Self::Move { .. } | Self::CancelTimer { .. } => 0,
             Self::Tell(mail) => mail.bytes(),
         }
     }
@@ -136,6 +147,9 @@ impl Command {
                 .and_then(|()| check_text("the replica's name", to.as_deref().unwrap_or(""), 512))
                 .map_err(|why| refusal(kind, Some(key), &why)),
             Self::Tell(mail) => mail.check(),
+            Self::CancelTimer { kind, key, timer } => (check_kind(kind).and(check_key(key)))
+                .and(check_name("the timer's name", Some(timer)))
+                .map_err(|why| refusal(kind, Some(key), &why)),
         }
     }
 }
@@ -171,6 +185,7 @@ impl Action {
             Self::Suspend(Some(reason)) | Self::Resume(Some(reason)) => {
                 check_text("the reason", reason, usize::MAX)
             }
+            Self::Fire(key) => check_name("the idempotency key", key.as_deref()),
             Self::SetPollRate(rate) => check_period("poll_rate", *rate),
             Self::SetTarget(target) => check_target(*target),
             _ => Ok(()),

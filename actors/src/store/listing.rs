@@ -15,7 +15,7 @@ use crate::model::{LeaseId, Row, RowId, RowVersion, Token};
 /// The calls that tell a replica what there is to run.
 #[async_trait(?Send)]
 pub trait ListingStore {
-    /// Sweeps expired leases and old history, then lists what changed in the lease's chain.
+    /// Sweeps expired leases and old history, and delivers mail that is due. Then it lists what changed in the lease's chain.
     ///
     /// A sweep frees a bounded number of claims and skips those that are locked, so it can take
     /// several. Fails with [`Error::Schema`] if the schema is missing or has gone back to an older
@@ -96,6 +96,8 @@ pub struct Listing {
     pub mailed: Vec<(RowId, Option<MailId>)>,
     /// Some of that mail, which saves its holder a read.
     pub asks: ListedAsks,
+    /// How soon to reconcile again, if this replica is the one to deliver the next delayed mail.
+    pub due_in: Option<Duration>,
     /// The members of every scope, by ascending lease: if asked for, if something was missed,
     /// or if they changed in more than their loads.
     pub members: Option<Vec<Member>>,

@@ -69,7 +69,7 @@ pub struct Read {
 /// What a [`Read`] found.
 #[derive(Clone, Default)]
 pub struct Page {
-    /// The mail, in order. Asks that are past their deadline are left out.
+    /// The mail, in order. Asks that are past their deadline are left out. Only the first may be a timer.
     pub mail: Vec<Incoming>,
     /// If mail is left in the part that was read, the ids of its first and its last.
     pub rest: Option<MailRange>,
@@ -80,11 +80,17 @@ pub struct Page {
 /// Mail that was read.
 #[derive(Clone)]
 pub struct Incoming {
-    /// Its id.
+    /// Its place in the mailbox.
     pub id: MailId,
+    /// For mail that was delayed, the id that its sender got.
+    pub sent_as: Option<MailId>,
+    /// Its name as a timer.
+    pub timer: Option<Arc<str>>,
+    /// Its W3C trace context.
+    pub traceparent: Option<Arc<str>>,
     /// Its body as JSON. It need not be UTF-8.
     pub body: Vec<u8>,
-    /// The time since it was sent.
+    /// The time since it was sent, or came due.
     pub age: Duration,
     /// For an ask, the time until its deadline.
     pub time_left: Option<Duration>,
@@ -131,7 +137,7 @@ pub enum Answered {
     Stored,
     /// The claim is lost, or its row was removed.
     ClaimLost,
-    /// The mail was answered or dropped before.
+    /// The mail was answered or dropped before, or is a timer that was replaced or cancelled.
     Gone,
     /// Another transaction has the mail locked.
     Locked,

@@ -64,19 +64,26 @@ pub enum Since {
     Time(Timestamp),
 }
 
+const WRITE_A_TIME: &str =
+    "a time needs its date and its offset from UTC, as in 2026-03-02T03:04:05Z";
+
+/// A time with its offset.
+pub fn parse_time(text: &str) -> Result<Timestamp, String> {
+    text.trim().replace(" UTC", "Z").parse().map_err(|_| WRITE_A_TIME.into())
+}
+
 /// A duration, which `ago` may follow, or a time with its offset.
 pub fn parse_since(text: &str) -> Result<Since, String> {
     let text = text.trim();
-    if let Ok(time) = text.replace(" UTC", "Z").parse() {
+    if let Ok(time) = parse_time(text) {
         return Ok(Since::Time(time));
     }
-    let or_a_time = "a time needs its date and its offset from UTC, as in 2026-03-02T03:04:05Z";
     // As a duration, 03:04:05 would be three hours back.
     if text.contains(':') {
-        return Err(or_a_time.into());
+        return Err(WRITE_A_TIME.into());
     }
     let age = parse_duration(text.strip_suffix("ago").unwrap_or(text));
-    age.map(Since::Age).map_err(|why| format!("{why}; {or_a_time}"))
+    age.map(Since::Age).map_err(|why| format!("{why}; {WRITE_A_TIME}"))
 }
 
 /// A number, or `no-limit`.
@@ -122,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn since_is_an_age_or_a_time_with_an_offset() {
+    fn since_is_an_age_WRITE_A_TIME_with_an_offset() {
         let time = Since::Time("2027-01-02T03:04:05Z".parse().unwrap());
         for text in ["2027-01-02t03:04:05z", "2027-01-02 04:04:05+01", "2027-01-02 03:04:05 UTC"] {
             assert_eq!(parse_since(text), Ok(time), "{text}");

@@ -138,12 +138,17 @@ pub async fn wake(db: &Context, rows: Rows) -> Result<(), Failure> {
     Ok(())
 }
 
-pub async fn fire(db: &Context, rows: Rows) -> Result<(), Failure> {
+pub async fn fire(
+    db: &Context,
+    rows: Rows,
+    idempotency_key: Option<String>,
+) -> Result<(), Failure> {
     let found = find(db, &rows).await?;
     let message = match &rows.key {
         Some(key) => Fire::new(&rows.kind, key).if_exists(),
         None => Fire::kind(&rows.kind),
     };
+    let message = idempotency_key.into_iter().fold(message, Fire::idempotency_key);
     let fired = db.actions().send(message).await;
     report(
         "asked to fire",

@@ -1,16 +1,19 @@
 //! The commands that send mail, list it, and deal with what was set aside.
 
+use std::time::Duration;
+
 use clap::{Args, Subcommand};
+use jiff::Timestamp;
 use pgfleet::inspect::{Mail, MailState, Query};
 use pgfleet::tokio_postgres::types::Type;
-use pgfleet::{Ask, Error};
+use pgfleet::{Ask, CancelTimer, Error};
 use serde_json::value::RawValue;
 
 use crate::args::{self, Listing, one_of};
 use crate::context::{Context, Filter};
 use crate::failure::Failure;
 use crate::screen::{self, note, say};
-use crate::text::{count, escape_json};
+use crate::text::{count, escape_json, parse_duration, parse_time};
 use crate::{list, not_running};
 
 #[derive(Args)]
@@ -22,11 +25,39 @@ pub struct Message {
     /// The body as JSON, such as '"Close"' or '{"SetLevel": 40}', or - to read it from standard input
     #[arg(value_name = "JSON", allow_negative_numbers = true)]
     body: String,
+    /// Makes it safe to send again: the row takes only the first message with this key
+    #[arg(long, value_name = "TEXT")]
+    idempotency_key: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Tell {
+    #[command(flatten)]
+    message: Message,
+    /// Deliver it at this time, as in 2027-03-02T03:04:05Z
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    at: Option<Timestamp>,
+    /// Deliver it after this long, as in 30s or 14d
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, conflicts_with = "at")]
+    after: Option<Duration>,
+    /// Give it a name. It replaces the row's timer of that name
+    #[arg(long, value_name = "NAME")]
+    timer: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Timer {
+    /// The row's kind
+    kind: String,
+    /// The row's key
+    key: String,
+    /// The timer's name, as in `pgfleet mail list`
+    timer: String,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the mail that is waiting or was set aside, each row's in order
+    /// List the mail that is waiting, delayed or set aside, by row
     List {
         #[command(flatten)]
         listing: Listing,
@@ -40,7 +71,7 @@ pub enum Command {
     /// Put set-aside mail back in its mailbox
     #[command(override_usage = "pgfleet mail resend [OPTIONS] <KIND> <KEY> <ID | --all>")]
     Resend(Chosen),
-    /// Delete set-aside mail, or by its id, mail that is waiting
+    /// Delete set-aside mail, or by its id, mail that is waiting or delayed
     #[command(override_usage = "pgfleet mail drop [OPTIONS] <KIND> <KEY> <ID | --all>")]
     Drop(Chosen),
 }
@@ -60,11 +91,20 @@ pub struct Chosen {
 }
 
 /// Prints the mail's id.
-pub async fn tell(db: &Context, Message { kind, key, body }: Message) -> Result<(), Failure> {
+pub async fn tell(db: &Context, Tell { message, at, after, timer }: Tell) -> Result<(), Failure> {
+    let Message { kind, key, body, idempotency_key } = message;
     let body = args::json("the body", body)?;
-    let sql = format!("SELECT {}.tell($1, $2, $3::jsonb)", db.schema);
-    let params = [&*kind, &*key, body.get()];
-    let params = params.each_ref().map(|text| (text as _, Type::TEXT));
+    let due = "coalesce($4::timestamptz, pg_catalog.now() + pg_catalog.make_interval(secs => $5))";
+    let sql = format!("SELECT {}.tell($1, $2, $3::jsonb, {due}, $6, $7)", db.schema);
+    let params = [
+        (&kind as _, Type::TEXT),
+        (&key as _, Type::TEXT),
+        (&body.get() as _, Type::TEXT),
+        (&at.map(|time| time.to_string()) as _, Type::TEXT),
+        (&after.map(|delay| delay.as_secs_f64()) as _, Type::FLOAT8),
+        (&timer as _, Type::TEXT),
+        (&idempotency_key as _, Type::TEXT),
+    ];
     let send = async |client: &pgfleet::tokio_postgres::Client| {
         Ok(client.query_typed_one(&sql, &params).await?.try_get::<_, i64>(0)?)
     };
@@ -73,9 +113,20 @@ pub async fn tell(db: &Context, Message { kind, key, body }: Message) -> Result<
     Ok(())
 }
 
+pub async fn cancel_timer(db: &Context, Timer { kind, key, timer }: Timer) -> Result<(), Failure> {
+    match db.actions().send(CancelTimer::new(kind, key, &timer)).await? {
+        0 => Err(Failure::No(format!(
+            "the row has no timer {timer:?}; `pgfleet mail list` shows those that it has"
+        ))),
+        _ => say("cancelled 1 timer"),
+    }
+}
+
 /// Prints the reply, and nothing else.
-pub async fn ask(db: &Context, Message { kind, key, body }: Message) -> Result<(), Failure> {
+pub async fn ask(db: &Context, message: Message) -> Result<(), Failure> {
+    let Message { kind, key, body, idempotency_key } = message;
     let ask = Ask::new(kind, key, args::json("the body", body)?).timeout(db.timeout);
+    let ask = idempotency_key.into_iter().fold(ask, Ask::idempotency_key);
     // Ending in order withdraws the ask.
     let reply: Result<Box<RawValue>, Error> = tokio::select! {
         reply = db.fleet.ask(ask) => reply,

@@ -250,19 +250,24 @@ impl Tabular for Cursor {
 impl Tabular for Mail {
     fn table(mail: &[Self], now: Timestamp) -> Table {
         let cells = |mail: &Self| {
+            let since = mail.deliver_at.unwrap_or(mail.sent_at);
+            let is_delayed = mail.state == MailState::Delayed;
             let deadline = mail.deadline.map(|at| format!("in {}", between(now, at)));
             [
                 (&mail.kind).into(),
                 key(&mail.key),
                 mail.id.to_string().into(),
-                Piece::new(mail.state.as_str(), bad_if(mail.state != MailState::Waiting)),
-                between(mail.sent_at, now).into(),
+                Piece::new(mail.state.as_str(), bad_if(mail.state == MailState::SetAside)),
+                if is_delayed { "".into() } else { between(since, now).into() },
+                if is_delayed { format!("in {}", between(now, since)).into() } else { "".into() },
+                mail.timer.as_deref().unwrap_or_default().into(),
                 deadline.unwrap_or_default().into(),
                 mail.reason.as_deref().unwrap_or_default().into(),
                 mail.body.as_ref().map_or("", |body| body.get()).into(),
             ]
         };
-        let headings = ["KIND", "KEY", "ID", "STATE", "AGE", "DEADLINE", "REASON", "BODY"];
+        let headings =
+            ["KIND", "KEY", "ID", "STATE", "AGE", "DUE", "TIMER", "DEADLINE", "REASON", "BODY"];
         Table::new(headings, mail.iter().map(cells))
     }
 }

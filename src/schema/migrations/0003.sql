@@ -32,7 +32,8 @@ BEGIN
             _put_checkpoint, _recipients, _report, _row_ids, _row_states, _row_versions, _rows, _rows_by_id, _slot_of, _store_runs,
             _sweep_leases, _sweep_placement, _sweep_runs, _table_epoch, _terminate, _trial_is_due, _unfilled, _vacancies,
             _is_named, _refuse_unnamed,
-            _answer_mail, _close_mail, _collect_replies, _read_mail, _release, _send_asks, _store_mail
+            _answer_mail, _close_mail, _collect_replies, _read_mail, _release, _send_asks, _store_mail,
+            _could_be_claimed, _fire_rows, _mailbox_end, _refuse_full_mailbox, _room_at_least, _room_for_mail
         }')
     LOOP
         EXECUTE format('DROP FUNCTION %s', signature);
@@ -123,7 +124,51 @@ CREATE TABLE slot (
 CREATE SEQUENCE IF NOT EXISTS last_token;
 SELECT setval('last_token', greatest(nextval('last_token'), nextval('claim_token_seq')));
 
-ALTER TABLE stored_mail ADD COLUMN IF NOT EXISTS follows bigint;
+ALTER TABLE stored_mail ADD COLUMN IF NOT EXISTS follows bigint, ADD COLUMN IF NOT EXISTS deliver_at timestamptz,
+    ADD COLUMN IF NOT EXISTS sent_as bigint, ADD COLUMN IF NOT EXISTS timer text COLLATE "C",
+    ADD COLUMN IF NOT EXISTS idempotency_key text COLLATE "C", ADD COLUMN IF NOT EXISTS fingerprint bytea,
+    ADD COLUMN IF NOT EXISTS repeat_askers bigint[], ADD COLUMN IF NOT EXISTS repeat_ids bigint[], ADD COLUMN IF NOT EXISTS traceparent text;
+CREATE INDEX IF NOT EXISTS stored_mail_due_idx ON stored_mail (deliver_at, id) WHERE state = 'delayed';
+CREATE UNIQUE INDEX IF NOT EXISTS stored_mail_timer_idx ON stored_mail (worker_id, timer) WHERE timer IS NOT NULL;
+CREATE UNIQUE INDEX IF NOT EXISTS stored_mail_key_idx ON stored_mail (worker_id, idempotency_key) WHERE idempotency_key IS NOT NULL;
+
+-- `tell` and `fire` gain arguments, which makes them new functions. Each gets the grants of the old one, and the
+-- app's functions that were bound to that are bound again.
+DO $$
+DECLARE
+    replaced record;
+    callers text[];
+    statement text;
+BEGIN
+    FOR replaced IN
+        SELECT oid, proname AS name, coalesce(proacl, acldefault('f', proowner)) AS grants,
+               pg_get_function_arguments(oid) || added AS arguments, pg_get_function_result(oid) AS result
+        FROM (VALUES ('tell(text, text, jsonb)', ', deliver_at timestamptz DEFAULT NULL, timer text DEFAULT NULL,
+                                                    idempotency_key text DEFAULT NULL, traceparent text DEFAULT NULL'),
+                     ('fire(text, text)', ', idempotency_key text DEFAULT NULL')) AS changed (signature, added)
+        JOIN pg_proc ON oid = to_regprocedure(signature)
+    LOOP
+        callers := ARRAY(SELECT DISTINCT pg_get_functiondef(objid) FROM pg_depend
+                         WHERE classid = 'pg_proc'::regclass AND refclassid = classid AND refobjid = replaced.oid);
+        EXECUTE format('ALTER FUNCTION %s RENAME TO _replaced', replaced.oid::regprocedure);
+        EXECUTE format('CREATE OR REPLACE FUNCTION %s(%s) RETURNS %3$s LANGUAGE sql RETURN NULL::%3$s', replaced.name, replaced.arguments, replaced.result);
+        FOR statement IN
+            SELECT format(action, replaced.name, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+            FROM (SELECT 1 AS step, 'REVOKE EXECUTE ON FUNCTION %s FROM %s' AS action, grantee
+                  FROM pg_proc, aclexplode(coalesce(proacl, acldefault('f', proowner))) WHERE oid = replaced.name::regproc
+                  UNION ALL
+                  SELECT 2, 'GRANT EXECUTE ON FUNCTION %s TO %s' || CASE WHEN is_grantable THEN ' WITH GRANT OPTION' ELSE '' END, grantee
+                  FROM aclexplode(replaced.grants)) changes
+            ORDER BY step
+        LOOP
+            EXECUTE statement;
+        END LOOP;
+        FOREACH statement IN ARRAY callers LOOP
+            EXECUTE statement;
+        END LOOP;
+        DROP FUNCTION _replaced;
+    END LOOP;
+END $$;
 
 ALTER TABLE claim_log ADD COLUMN claimed_at timestamptz;
 DELETE FROM claim_log WHERE kind = 'pgfleet.manager';

@@ -63,7 +63,7 @@ CREATE OR REPLACE FUNCTION _mailed_rows(ids bigint[]) RETURNS bigint[] LANGUAGE 
 RETURN ids[:(cardinality(ids) + 1) / 2];
 
 -- A wake or mail is news only for the row's holders, so its NOTIFY names a lease, and the other
--- replicas ignore it. Any other change is for all.
+-- replicas ignore it. So does that of delayed mail, for the replica that will deliver it. Any other change is for all.
 --
 -- NOTIFY serialises the commits that carry it, so it is skipped when one went out a moment ago; a
 -- notified reader looks again shortly after. Freed slots and asks always notify: they come in batches.
@@ -91,7 +91,11 @@ BEGIN
         END IF;
         this_wake := setval('notified_wake', this_wake);
     END IF;
-    IF NEW.what IN ('wake', 'mail', 'ask') THEN
+    IF NEW.what = 'delayed' THEN
+        holder := _oldest_active_lease();
+        PERFORM pg_notify(TG_TABLE_SCHEMA, 'lease ' || holder) WHERE holder IS NOT NULL AND _may_notify() AND _is_time_to_notify(holder);
+        RETURN NULL;
+    ELSIF NEW.what IN ('wake', 'mail', 'ask') THEN
         FOR holder IN SELECT DISTINCT lease_id FROM slot
                       WHERE worker_id = ANY (CASE NEW.what WHEN 'wake' THEN NEW.ids[:1] ELSE _mailed_rows(NEW.ids) END)
                         AND lease_id IS NOT NULL AND (NEW.what = 'wake' OR slot = 0) LOOP

@@ -82,6 +82,9 @@ BEGIN
         RAISE 'pgfleet: the pass ended its fenced transaction, or changed its application_name'
             USING ERRCODE = 'invalid_transaction_state';
     END IF;
+    IF current_setting('pgfleet.ended_timers', true) <> '' THEN
+        PERFORM _spare_own_timers(of_token);
+    END IF;
     IF mail_ids IS NOT NULL THEN
         PERFORM _answer_mails(of_token, mail_ids, replies);
     END IF;

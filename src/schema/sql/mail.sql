@@ -14,10 +14,14 @@
 -- A transaction whose news has not come yet may have mail both in the range and before it. So `follows` has the id of any
 -- mail from the same transaction that waits before the range.
 --
+-- A page ends before any timer but its first mail, since the handling of earlier mail may replace or cancel that timer.
+--
 -- Bodies travel as bytes, since one that is not UTF-8 would fail the whole answer as text.
 CREATE OR REPLACE FUNCTION _read_mail(tokens bigint[], firsts bigint[], lasts bigint[], counts integer[], taken bigint[])
-RETURNS TABLE (place bigint, is_lost boolean, id bigint, body bytea, age bigint, time_left bigint, follows bigint, last_id bigint)
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
+RETURNS TABLE (
+    place bigint, is_lost boolean, id bigint, body bytea, age bigint, time_left bigint, follows bigint, last_id bigint,
+    sent_as bigint, timer bytea, traceparent text
+) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     is_utf8 CONSTANT boolean := getdatabaseencoding() = 'UTF8';
     -- What a mail takes up besides its body.
@@ -35,7 +39,8 @@ BEGIN
         LEFT JOIN LATERAL (SELECT c.worker_id FROM slot c WHERE c.token = asked.token AND c.lease_id IS NOT NULL
                              AND c.slot + 0 = 0 AND (SELECT true FROM worker w WHERE w.id = c.worker_id) OFFSET 0) claim ON true
         LEFT JOIN LATERAL (
-            SELECT m.id, m.body, _micros(statement_timestamp() - m.sent_at) AS age, _micros(m.deadline - statement_timestamp()) AS time_left,
+            SELECT m.id, m.body, m.sent_as, m.timer, m.traceparent, _micros(statement_timestamp() - coalesce(m.deliver_at, m.sent_at)) AS age,
+                   _micros(m.deadline - statement_timestamp()) AS time_left,
                    CASE WHEN m.follows < asked.first THEN (
                        SELECT e.id FROM stored_mail e WHERE e.worker_id = m.worker_id AND e.state = 'waiting' AND e.id = m.follows) END AS follows
             FROM stored_mail m
@@ -57,7 +62,10 @@ BEGIN
         age := mail.age;
         time_left := mail.time_left;
         follows := mail.follows;
-        IF page_mails < mail.most AND page_bytes < most_page_bytes THEN
+        sent_as := mail.sent_as;
+        timer := CASE WHEN mail.timer IS NOT NULL THEN _utf8_bytes(mail.timer) END;
+        traceparent := mail.traceparent;
+        IF page_mails < mail.most AND page_bytes < most_page_bytes AND (timer IS NULL OR page_mails = 0) THEN
             body := CASE WHEN is_utf8 THEN convert_to(mail.body::text, 'SQL_ASCII') ELSE _utf8_bytes(mail.body::text) END;
             page_bytes := page_bytes + coalesce(octet_length(body), 0) + overhead;
             page_mails := page_mails + 1;
@@ -70,7 +78,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- Where mail that can be answered is stored, or NULL. An ask that has lapsed can still be answered, once, as
+-- Where mail that can be answered is stored, or NULL. An ask or a timer that has lapsed can still be answered, once, as
 -- its worker may have taken it in time.
 CREATE OR REPLACE FUNCTION _find_mail(of_row bigint, of_mail bigint) RETURNS TABLE (place tid) LANGUAGE sql STABLE AS $$
     SELECT coalesce((SELECT ctid FROM stored_mail WHERE worker_id = of_row AND state = 'waiting' AND id = of_mail),
@@ -78,8 +86,8 @@ CREATE OR REPLACE FUNCTION _find_mail(of_row bigint, of_mail bigint) RETURNS TAB
     OFFSET 0
 $$;
 
--- Deletes mail, and keeps the reply or the refusal for each asker that still waits. Returns how many it deleted.
--- A reply that is NULL, or left out, is JSON's null.
+-- Deletes mail, and keeps the reply or the refusal for each asker that still waits, and with an ask's key.
+-- Returns how many it deleted. A reply that is NULL, or left out, is JSON's null.
 CREATE OR REPLACE FUNCTION _close_mails(row_ids bigint[], ids bigint[], replies jsonb[], refusals text[]) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
@@ -90,16 +98,19 @@ BEGIN
         DELETE FROM stored_mail m
         USING unnest(row_ids, ids, replies, refusals) AS answer (row_id, id, reply, refusal), _find_mail(answer.row_id, answer.id)
         WHERE m.ctid = place AND m.state <> 'set_aside'
-        RETURNING m.asker, m.id, m.deadline, answer.refusal, answer.reply, m.asker IS NOT NULL AND m.state = 'waiting' AS is_awaited
+        RETURNING m.worker_id, m.state, m.id, m.sent_as, m.asker, m.deadline, m.repeat_askers, m.repeat_ids, m.idempotency_key, m.fingerprint,
+                  answer.refusal, coalesce(CASE WHEN m.asker IS NOT NULL THEN answer.reply END, 'null') AS reply
+    ), remembered AS (
+        INSERT INTO stored_mail (worker_id, state, id, sent_as, deadline, refusal, body, idempotency_key, fingerprint)
+        SELECT worker_id, 'answered', id, sent_as, _key_ends(), refusal, reply, idempotency_key, fingerprint FROM gone WHERE idempotency_key IS NOT NULL
     ), kept AS (
         INSERT INTO ask_reply (asker, id, deadline, refusal, reply)
-        SELECT asker, id, deadline, refusal, coalesce(reply, 'null') FROM gone WHERE is_awaited ON CONFLICT DO NOTHING
+        SELECT unnest(asker || repeat_askers), unnest(id || repeat_ids), deadline, refusal, reply FROM gone WHERE asker IS NOT NULL AND state = 'waiting'
+        ON CONFLICT DO NOTHING RETURNING asker
     )
-    SELECT count(*), array_agg(asker) FILTER (WHERE is_awaited) INTO closed, askers FROM gone;
+    SELECT (SELECT count(*) FROM gone), array_agg(asker) INTO closed, askers FROM kept;
     IF askers IS NOT NULL THEN
-        -- Half of the asker's id is enough to address it, and not enough to collect its replies.
-        PERFORM pg_notify(current_schema(), 'reply ' || (asker & 4294967295))
-        FROM (SELECT DISTINCT unnest(askers) AS asker) waiting WHERE _may_notify();
+        PERFORM _notify_askers(askers);
     END IF;
     RETURN closed;
 END $$;
@@ -113,16 +124,16 @@ BEGIN
     -- Told mail that is answered in order needs only this, at a third of the cost. The range keeps any plan to the batch.
     DELETE FROM stored_mail
     WHERE worker_id = (SELECT worker_id FROM slot WHERE token = of_token AND lease_id IS NOT NULL) AND state = 'waiting'
-      AND id BETWEEN ids[1] AND ids[cardinality(ids)] AND (id IN (SELECT unnest(ids))) IS TRUE AND asker IS NULL;
+      AND id BETWEEN ids[1] AND ids[cardinality(ids)] AND (id IN (SELECT unnest(ids))) IS TRUE AND asker IS NULL AND idempotency_key IS NULL;
     GET DIAGNOSTICS answered = ROW_COUNT;
-    -- An ask that lapses during the first try has moved, and the second finds it.
-    FOR attempt IN 1..2 LOOP
+    -- An ask that lapses or is repeated during one try has moved, and the next finds it.
+    FOR attempt IN 1..5 LOOP
         EXIT WHEN answered = cardinality(ids);
         answered := answered + _close_mails(array_fill((_held_slot(of_token)).worker_id, ARRAY[cardinality(ids)]), ids, replies, NULL);
     END LOOP;
     IF answered < cardinality(ids) THEN
         PERFORM _claim_of(of_token);
-        RAISE 'pgfleet: % of the % mails in this transaction had been answered or dropped already', cardinality(ids) - answered, cardinality(ids)
+        RAISE 'pgfleet: % of the % mails in this transaction had been answered, dropped, replaced or cancelled already', cardinality(ids) - answered, cardinality(ids)
             USING ERRCODE = 'PF003';
     END IF;
 END $$;
@@ -152,11 +163,15 @@ BEGIN
     IF array_remove(refusals, NULL) <> '{}' THEN
         UPDATE stored_mail m SET state = 'set_aside', set_aside_at = now(), refusal = answer.refusal
         FROM unnest(row_ids, ids, refusals) AS answer (row_id, id, refusal), _find_mail(answer.row_id, answer.id)
-        WHERE answer.refusal IS NOT NULL AND m.ctid = place AND m.asker IS NULL;
+        WHERE answer.refusal IS NOT NULL AND m.ctid = place AND m.asker IS NULL AND m.state = 'waiting';
     END IF;
     PERFORM _close_mails(row_ids, ids, answers::jsonb[], refusals);
     RETURN outcomes;
 END $$;
+
+-- The id of a row that must exist, or be retired.
+CREATE OR REPLACE FUNCTION _mailbox_id(kind text, key text) RETURNS bigint LANGUAGE sql STABLE
+RETURN coalesce(_live_or_retired_id(kind, key), _row_id(kind, key));
 
 -- An id often comes from a subquery, and one that found nothing must not stand for all mail.
 CREATE OR REPLACE FUNCTION _require_mail_id(id bigint) RETURNS bigint LANGUAGE plpgsql AS $$
@@ -171,17 +186,18 @@ END $$;
 CREATE OR REPLACE FUNCTION _resend_mail(kind text, key text, first_id bigint, last_id bigint) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    mailbox bigint := _row_id(kind, key);
-    room bigint := _room_for_mail(mailbox);
+    mailbox bigint := _mailbox_id(kind, key);
+    room bigint := _room_for_mail(mailbox, 'waiting');
     resent bigint;
 BEGIN
-    PERFORM _refuse_full_mailbox(kind, key) WHERE room <= 0;
+    PERFORM _refuse_mail('full', kind, key) WHERE room <= 0;
     UPDATE stored_mail SET state = 'waiting', set_aside_at = NULL, refusal = NULL WHERE ctid = ANY (ARRAY(
         SELECT m.ctid FROM stored_mail m
-        WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND m.id BETWEEN first_id AND last_id
+        WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND coalesce(m.sent_as, m.id) BETWEEN first_id AND last_id
         ORDER BY m.id LIMIT room FOR UPDATE));
     GET DIAGNOSTICS resent = ROW_COUNT;
     IF resent > 0 THEN
+        PERFORM _summon_rows(ARRAY[kind], ARRAY[key]);
         -- The next sender must count what has come back.
         DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'counted';
         -- It names no mail, or a holder that has seen that id before would take it for old news.
@@ -201,33 +217,33 @@ COMMENT ON FUNCTION resend_mail(text, text, bigint) IS 'Puts one set-aside mail 
 CREATE OR REPLACE FUNCTION drop_mail(kind text, key text) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    mailbox bigint := _row_id(kind, key);
-    dropped bigint;
+    mailbox bigint := _mailbox_id(kind, key);
+    dropped tid[] := ARRAY(SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside'
+                           ORDER BY m.id LIMIT _mailbox_limit() FOR UPDATE);
 BEGIN
-    DELETE FROM stored_mail WHERE ctid = ANY (ARRAY(
-        SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside'
-        ORDER BY m.id LIMIT _mailbox_limit() FOR UPDATE));
-    GET DIAGNOSTICS dropped = ROW_COUNT;
-    RETURN dropped;
+    PERFORM _discard_mail(dropped);
+    RETURN cardinality(dropped);
 END $$;
 COMMENT ON FUNCTION drop_mail(text, text) IS 'Deletes a row''s set-aside mail. Returns how many.';
 
 CREATE OR REPLACE FUNCTION drop_mail(kind text, key text, id bigint) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    mailbox bigint := _row_id(kind, key);
+    mailbox bigint := _mailbox_id(kind, key);
     mail_id bigint := _require_mail_id(id);
+    dropped record;
 BEGIN
-    DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'waiting' AND m.id = mail_id;
-    IF FOUND THEN
-        -- Passes may have been failing on it, so the mail behind it gets a tick.
-        INSERT INTO change (what, ids) VALUES ('mail', ARRAY[mailbox]);
-        RETURN 1;
+    SELECT m.ctid, m.state INTO dropped FROM stored_mail m
+    WHERE m.worker_id = mailbox AND m.state IN ('delayed', 'set_aside', 'waiting') AND coalesce(m.sent_as, m.id) = mail_id LIMIT 1 FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN 0;
     END IF;
-    DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND m.id = mail_id;
-    RETURN FOUND::integer;
+    PERFORM _discard_mail(ARRAY[dropped.ctid]);
+    -- Passes may have been failing on it, so the mail behind it gets a tick.
+    INSERT INTO change (what, ids) SELECT 'mail', ARRAY[mailbox] WHERE dropped.state = 'waiting';
+    RETURN 1;
 END $$;
-COMMENT ON FUNCTION drop_mail(text, text, bigint) IS 'Deletes one mail, waiting or set aside. Returns 1, or 0 if there is none.';
+COMMENT ON FUNCTION drop_mail(text, text, bigint) IS 'Deletes one mail: waiting, delayed or set aside. Returns 1, or 0 if there is none.';
 
 -- Mail that is loaded from a backup brings its `sent_at`, and its row is about to follow.
 CREATE OR REPLACE TRIGGER forget_removal AFTER INSERT ON stored_mail

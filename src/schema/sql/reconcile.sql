@@ -5,12 +5,15 @@
 --
 -- If few rows have changed, `changed_rows` has what `_list_rows` gives for them, which saves every replica a statement.
 -- If there is little mail, the arrays `ask_*` have what a read would give of each small ask for the holder.
+--
+-- No delayed mail is due before `next_due`. The caller gives that back as `last_due`, so that nobody walks over the
+-- index entries of delivered mail. `due_in` is set if the caller is the one to deliver it.
 CREATE OR REPLACE FUNCTION _listing(
-    holder bigint, since text, with_members boolean, retention bigint, count_freed boolean,
+    holder bigint, since text, with_members boolean, retention bigint, count_freed boolean, last_due timestamptz DEFAULT NULL,
     OUT mark text, OUT standing text, OUT missed boolean, OUT leases_due boolean, OUT tidying_due boolean,
     OUT changed bigint[], OUT changed_rows bytea, OUT freed bigint[], OUT freed_total bigint, OUT claimed bigint[],
     OUT woken bigint[], OUT mailed_rows bigint[], OUT mail_ids bigint[], OUT ask_bodies bytea[], OUT ask_ages bigint[],
-    OUT ask_times_left bigint[], OUT members text, OUT loads text
+    OUT ask_times_left bigint[], OUT ask_traceparents text[], OUT members text, OUT loads text, OUT next_due timestamptz, OUT due_in bigint
 ) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     run text := _server_run();
@@ -28,7 +31,7 @@ BEGIN
     SELECT h.pruned, l.any_expired IS TRUE, l.own_is_active IS TRUE,
            h.one IS NULL OR _round_is_due(h.marked, h.marked_at)
                OR num_nonnulls(h.next_change, h.last_wake_id, h.last_removal, h.asks_due_at) > 0
-               OR _must_ask_for(retention, h.longest_retention, h.retention_asked_at)
+               OR (SELECT min(worker_id) FROM summons) IS NOT NULL OR _must_ask_for(retention, h.longest_retention, h.retention_asked_at)
                -- The extra second lets history go in batches.
                OR (SELECT min(at) FROM claim_log WHERE at >= h.history_floor AND at < statement_timestamp()
                        - (_retention(retention, h.longest_retention, h.retention_asked_at) + 1000000) * interval '1 microsecond') IS NOT NULL
@@ -42,8 +45,9 @@ BEGIN
         SELECT array_agg(id) FILTER (WHERE what IN ('row', 'move')), array_agg(id) FILTER (WHERE what = 'freed'),
                array_agg(id) FILTER (WHERE what = 'claimed'), array_agg(id) FILTER (WHERE what = 'wake'),
                array_agg(id) FILTER (WHERE is_mail), array_agg(mail_id) FILTER (WHERE is_mail),
-               bool_or(what = 'members'), bool_or(has_loads), bool_or(what = 'ask'), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE
-        INTO changed, freed, claimed, woken, mailed_rows, mail_ids, members_changed, loads_changed, has_asks, missed
+               bool_or(what = 'members'), bool_or(has_loads), bool_or(what = 'ask'), count(*) >= most_news OR bool_or(what = 'truncate') IS TRUE,
+               _due_time(min(id) FILTER (WHERE what = 'delayed'), NULL)
+        INTO changed, freed, claimed, woken, mailed_rows, mail_ids, members_changed, loads_changed, has_asks, missed, next_due
         FROM (SELECT what, id, is_mail, CASE WHEN is_mail THEN ids[(cardinality(ids) + 1) / 2 + place] END AS mail_id, kinds IS NOT NULL AS has_loads
               FROM (SELECT *, what IN ('mail', 'ask') AS is_mail FROM _changes_since(previous)) unseen
               LEFT JOIN LATERAL unnest(CASE WHEN is_mail THEN _mailed_rows(ids) ELSE ids END) WITH ORDINALITY AS named (id, place)
@@ -54,16 +58,24 @@ BEGIN
     END IF;
 
     IF has_asks AND cardinality(mail_ids) <= 500 THEN
-        SELECT array_agg(CASE WHEN octet_length(body) <= 4096 THEN body END), array_agg(age), array_agg(time_left)
-        INTO ask_bodies, ask_ages, ask_times_left
+        SELECT array_agg(CASE WHEN octet_length(body) <= 4096 THEN body END), array_agg(age), array_agg(time_left), array_agg(traceparent)
+        INTO ask_bodies, ask_ages, ask_times_left, ask_traceparents
         FROM unnest(mailed_rows, mail_ids) AS named (row_id, mail_id) LEFT JOIN LATERAL (
             SELECT _utf8_bytes(body::text) AS body, _micros(statement_timestamp() - sent_at) AS age,
-                   _micros(deadline - statement_timestamp()) AS time_left
+                   _micros(deadline - statement_timestamp()) AS time_left, traceparent
             FROM stored_mail
             WHERE (SELECT lease_id FROM slot WHERE worker_id = row_id AND slot = 0) = holder
               AND worker_id = row_id AND state = 'waiting' AND id = mail_id AND asker IS NOT NULL
               AND pg_column_size(body) <= 2048 AND pg_column_compression(body) IS NULL
             OFFSET 0) ask ON true;
+    END IF;
+
+    next_due := CASE WHEN missed OR with_members THEN '-infinity' ELSE least(next_due, last_due) END;
+    IF next_due <= statement_timestamp() THEN
+        next_due := (SELECT min(deliver_at) FROM stored_mail WHERE state = 'delayed' AND deliver_at >= next_due);
+    END IF;
+    IF next_due IS NOT NULL AND (next_due < statement_timestamp() - interval '1 second' OR holder = _oldest_active_lease()) THEN
+        due_in := _micros(next_due - statement_timestamp());
     END IF;
 
     -- Deleting a lease deletes its counts. Add the XOR of the lease ids, so that this still changes the total.

@@ -225,7 +225,7 @@ CREATE OR REPLACE FUNCTION _take_turn() RETURNS void LANGUAGE sql
 RETURN pg_advisory_xact_lock('worker'::regclass::oid::integer, 0);
 
 -- Acts on one row, or on a whole kind if the key is NULL. Returns how many rows that changed, or
--- NULL if the one row does not exist.
+-- NULL if the one row does not exist. To fire, `reason` is the idempotency key.
 CREATE OR REPLACE FUNCTION _act(action text, of_kind text, of_key text, reason text, amount bigint) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
@@ -264,7 +264,7 @@ BEGIN
     WHEN 'wake' THEN
         PERFORM wake(kind, key) FROM worker WHERE id = ANY (ids);
     WHEN 'fire' THEN
-        RETURN _fire_rows(of_kind, of_key, ids);
+        RETURN _fire_rows(of_kind, of_key, ids, reason);
     WHEN 'withdraw_firings' THEN
         RETURN (SELECT coalesce(sum(withdraw_firings(kind, key)), 0) FROM worker WHERE id = ANY (ids));
     END CASE;

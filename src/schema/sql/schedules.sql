@@ -90,13 +90,19 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION fire(kind text, key text) RETURNS timestamptz
+CREATE OR REPLACE FUNCTION fire(kind text, key text, idempotency_key text DEFAULT NULL) RETURNS timestamptz
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     fired bigint;
     firing_time timestamptz;
 BEGIN
-    PERFORM _require_right_to_fire();
+    PERFORM _require_right_to_fire(), _check_name('the idempotency key', idempotency_key);
+    IF idempotency_key IS NOT NULL THEN
+        firing_time := _firing_of_key(kind, key, idempotency_key);
+        IF firing_time IS NOT NULL THEN
+            RETURN firing_time;
+        END IF;
+    END IF;
     fired := _row_id(kind, key);
     IF (SELECT _schedule_of(config) FROM worker WHERE id = fired) IS NULL THEN
         RAISE 'pgfleet: the row of kind % with key % is not a schedule: a schedule''s config has a cron, and no other field '
@@ -115,19 +121,23 @@ BEGIN
         SELECT fired, at FROM clock_timestamp() AS at WHERE at <> date_trunc('second', at)
         ON CONFLICT DO NOTHING RETURNING asked_at INTO firing_time;
     END LOOP;
+    IF idempotency_key IS NOT NULL AND NOT _store_firing_key(fired, idempotency_key, firing_time) THEN
+        DELETE FROM fire_request WHERE worker_id = fired AND asked_at = firing_time;
+        RETURN _firing_of_key(kind, key, idempotency_key);
+    END IF;
     PERFORM wake(kind, key);
     RETURN firing_time;
 END $$;
 COMMENT ON FUNCTION fire IS 'Gives a schedule one extra firing once this transaction commits. Returns the time of that firing.';
 
 -- Fires one row, or those of `ids` that are schedules and have room. Returns how many.
-CREATE OR REPLACE FUNCTION _fire_rows(of_kind text, of_key text, ids bigint[]) RETURNS bigint
+CREATE OR REPLACE FUNCTION _fire_rows(of_kind text, of_key text, ids bigint[], idempotency_key text) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     schedules bigint[];
 BEGIN
     IF of_key IS NOT NULL THEN
-        PERFORM fire(of_kind, of_key);
+        PERFORM fire(of_kind, of_key, idempotency_key);
         RETURN 1;
     END IF;
     schedules := ARRAY(SELECT id FROM worker WHERE id = ANY (ids) AND _schedule_of(config) IS NOT NULL);
@@ -135,7 +145,7 @@ BEGIN
         RAISE 'pgfleet: no row of kind % is a schedule. To give any row an extra tick, wake it', to_json(of_kind)
             USING ERRCODE = 'object_not_in_prerequisite_state';
     END IF;
-    RETURN (SELECT count(fire(kind, key)) FROM worker WHERE id = ANY (schedules) AND _has_room_to_fire(id));
+    RETURN (SELECT count(fire(kind, key, idempotency_key)) FROM worker WHERE id = ANY (schedules) AND _has_room_to_fire(id));
 END $$;
 
 CREATE OR REPLACE FUNCTION withdraw_firings(kind text, key text) RETURNS bigint

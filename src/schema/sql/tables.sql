@@ -99,8 +99,8 @@ CREATE INDEX worker_removal_name_idx ON worker_removal (kind, key);
 -- The change feed; see feed.sql.
 CREATE TABLE change (
     xid  xid8 NOT NULL DEFAULT pg_current_xact_id(),
-    what text NOT NULL, -- row, move, claimed, freed, wake, mail, ask, loads, members, truncate or settled
-    -- The ids of rows. For mail or asks, those of the mail follow; see `_mailed_rows`.
+    what text NOT NULL, -- row, move, claimed, freed, wake, mail, ask, delayed, loads, members, truncate or settled
+    -- The ids of rows. For mail or asks, those of the mail follow; see `_mailed_rows`. For delayed mail, its due time in microseconds.
     ids  bigint[],
     -- The kinds in which loads have changed.
     kinds text[]
@@ -165,23 +165,36 @@ CREATE TABLE stored_mail (
     worker_id    bigint NOT NULL,
     id           bigint NOT NULL,
     sent_at      timestamptz NOT NULL DEFAULT now(),
-    -- Only an ask has these two. A lapsed one's deadline is when it is deleted.
+    -- An ask has these two. In any state but `waiting`, the deadline is when the row is swept.
     asker        bigint,
     deadline     timestamptz,
     set_aside_at timestamptz,
     -- Of a row that is `counted`: the mailbox cannot be full before the sequence `mail_id` has reached this.
     recount_at   bigint NOT NULL DEFAULT 0,
-    -- It is waiting, set_aside or lapsed. An ask lapses when it is withdrawn, or swept after its deadline.
-    -- A row that is `counted` is no mail; see `_room_at_least`.
+    -- It is delayed, waiting, set_aside or lapsed. An ask lapses when it is withdrawn, or swept after its deadline.
+    -- A row that is `counted` or `counted_delayed` is no mail but a count, and one that is `answered` or `requested` is a key.
     state        text COLLATE "C" NOT NULL DEFAULT 'waiting',
     refusal      text,
     body         jsonb NOT NULL,
     -- The last mail that its transaction had sent to the same row. See `_read_mail`.
     follows      bigint,
+    -- When delayed mail is or was due, and the id that it had until then; see timers.sql.
+    deliver_at   timestamptz,
+    sent_as      bigint,
+    timer        text COLLATE "C",
+    -- See keys.sql. The arrays have the later asks that wait for this one's answer.
+    idempotency_key text COLLATE "C",
+    fingerprint     bytea,
+    repeat_askers   bigint[],
+    repeat_ids      bigint[],
+    traceparent     text,
     PRIMARY KEY (worker_id, state, id)
 );
 CREATE INDEX stored_mail_deadline_idx ON stored_mail (deadline) WHERE deadline IS NOT NULL;
 CREATE INDEX stored_mail_set_aside_idx ON stored_mail (set_aside_at) WHERE state = 'set_aside';
+CREATE INDEX stored_mail_due_idx ON stored_mail (deliver_at, id) WHERE state = 'delayed';
+CREATE UNIQUE INDEX stored_mail_timer_idx ON stored_mail (worker_id, timer) WHERE timer IS NOT NULL;
+CREATE UNIQUE INDEX stored_mail_key_idx ON stored_mail (worker_id, idempotency_key) WHERE idempotency_key IS NOT NULL;
 
 -- The low bits of a mail's id.
 CREATE SEQUENCE mail_id;

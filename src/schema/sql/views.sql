@@ -40,11 +40,12 @@ FROM saved_checkpoint s JOIN (SELECT id, kind, key FROM worker UNION ALL SELECT 
 COMMENT ON VIEW checkpoint IS 'The checkpoint of each row and slot that has one, also of retired rows.';
 
 CREATE OR REPLACE VIEW mail AS
-SELECT w.kind, w.key, m.id, m.state, m.sent_at,
-       greatest(statement_timestamp() - m.sent_at, '0') AS age, m.deadline, m.set_aside_at, m.refusal AS reason, m.body
-FROM stored_mail m JOIN worker w ON w.id = m.worker_id
-WHERE m.state IN ('waiting', 'set_aside') AND (m.deadline <= statement_timestamp()) IS NOT TRUE;
-COMMENT ON VIEW mail IS 'The mail that is waiting for an answer, or was set aside.';
+SELECT w.kind, w.key, coalesce(m.sent_as, m.id) AS id, m.state, m.sent_at,
+       greatest(statement_timestamp() - coalesce(m.deliver_at, m.sent_at), '0') AS age, m.deadline, m.set_aside_at, m.refusal AS reason, m.body,
+       m.deliver_at, m.timer, m.idempotency_key, m.traceparent
+FROM stored_mail m JOIN (SELECT id, kind, key FROM worker UNION ALL SELECT id, kind, key FROM retired_worker) w ON w.id = m.worker_id
+WHERE m.state IN ('waiting', 'delayed', 'set_aside') AND (m.deadline <= statement_timestamp()) IS NOT TRUE;
+COMMENT ON VIEW mail IS 'The mail that is waiting for an answer, is delayed, or was set aside.';
 
 -- A held slot's event has its row's name in one table and its time in another. Each side of the join is a union of
 -- bare tables, so that indexes serve a search by name and a page by time alike. An entry of the log joins itself.

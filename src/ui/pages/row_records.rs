@@ -121,6 +121,8 @@ pub fn mail(mail: &Listed<Mail>, now: Timestamp) -> Markup {
             // The reason may quote the body.
             @if let (Some(reason), Some(_)) = (&mail.reason, &mail.body) { small.why { (escape(reason)) } }
             small { @if mail.deadline.is_some() { "ask " } @else { "id " } (mail.id) }
+            @if let Some(timer) = &mail.timer { small { "timer " (escape(timer)) } }
+            @if let Some(due) = mail.deliver_at.filter(|&due| due > now) { small { "due in " (text::between(now, due)) } }
         }
         td.number { (ago(mail.sent_at, now)) }
     })

@@ -25,7 +25,7 @@ async fn a_fenced_answer_counts_only_if_it_commits_and_a_second_aborts_its_trans
     mail.done_in(&second).await.unwrap();
     first.commit().await.unwrap();
     let refusal = second.commit().await.unwrap_err().to_string();
-    assert!(refusal.contains("answered or dropped already"), "{refusal}");
+    assert!(refusal.contains("replaced or cancelled already"), "{refusal}");
 
     assert_eq!(mail.done().await, Err(Error::AlreadyAnswered));
     assert_eq!(mail.refuse("too late").await, Err(Error::AlreadyAnswered));

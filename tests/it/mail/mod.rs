@@ -4,10 +4,12 @@ mod answers;
 mod asks;
 mod backlog;
 mod keeping;
+mod keys;
 mod limits;
 mod order;
 mod sending;
 mod stranded;
+mod timers;
 
 use std::time::Duration;
 
@@ -57,4 +59,8 @@ async fn tidy(sql: &Client) {
     let round =
         "UPDATE pgfleet.horizon SET marked_at = now() - interval '2 min'; SELECT pgfleet._tidy(0)";
     sql.batch_execute(round).await.unwrap();
+}
+
+async fn retire(db: &crate::support::db::TestDb) {
+    assert!(value::<bool>(&db.client().await, "SELECT pgfleet.retire('job', 'x')").await);
 }

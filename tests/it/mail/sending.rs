@@ -131,23 +131,20 @@ async fn health_says_when_the_passes_have_used_up_the_roles_connections() {
 }
 
 #[tokio::test]
-async fn a_tell_and_a_flushed_ask_are_on_disk_though_the_server_commits_asynchronously() {
+async fn a_tell_and_an_ask_are_on_disk_though_the_server_commits_asynchronously() {
     let server = pgfleet::testing::TempPostgres::builder().setting("synchronous_commit", "off");
     let db = TestDb::private_with(server.setting("wal_writer_delay", "10s")).await;
     let (sql, _fleet) = (db.client().await, deaf(db.url()).await);
-    let is_on_disk = async |send: &str, then: &str| {
+    let is_on_disk = async |send: &str| {
         let send =
             format!("SELECT pg_current_wal_insert_lsn()::text FROM pgfleet._send_mail({send})");
         let written: String = value(&sql, &send).await;
-        sql.batch_execute(then).await.unwrap();
         value::<bool>(&sql, &format!("SELECT pg_current_wal_flush_lsn() > '{written}'")).await
     };
-    let flush = "SELECT FROM pgfleet._collect_replies(9, '{}', '{}', '{}', true)";
     for _ in 0..3 {
-        assert!(is_on_disk("9, '{job,job}', '{x,x}', '{1,2}', '{1000000,NULL}'", "").await);
-        assert!(is_on_disk("9, '{job}', '{x}', '{3}', '{1000000}'", flush).await);
+        assert!(is_on_disk("9, '{job,job}', '{x,x}', '{1,2}', '{1000000,NULL}'").await);
+        assert!(is_on_disk("9, '{job}', '{x}', '{3}', '{1000000}'").await);
     }
-    assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM pgfleet.ask_reply").await, 0);
 }
 
 #[tokio::test]

@@ -118,7 +118,7 @@ async fn an_upgrade_lets_only_replicas_tell_whatever_the_default_privileges() {
     ok(db.url(), "migrate").await;
     for (role, expected) in [(runner, true), (monitor, false)] {
         let rights = format!(
-            "SELECT ARRAY[has_function_privilege('{role}', 'pgfleet.tell(text, text, jsonb)', 'EXECUTE'),
+            "SELECT ARRAY[has_function_privilege('{role}', 'pgfleet.tell'::regproc, 'EXECUTE'),
                           has_table_privilege('{role}', 'pgfleet.mail', 'SELECT')]"
         );
         assert_eq!(value::<Vec<bool>>(&sql, &rights).await, [expected; 2], "{role}");

@@ -10,8 +10,8 @@ use crate::Error;
 use crate::messages::{Declare, Remove, Suspend, Tell};
 use crate::model::Target;
 use crate::store::{
-    Answer, Answered, Answering, AskerId, Claim, MailId, MailRange, NewMail, Notification, Page,
-    Read, SendProblem, SentMail,
+    Answer, Answered, Answering, AskerId, Claim, MailId, MailRange, NewMail, Notification,
+    Outgoing, Page, Read, SendProblem, SentMail,
 };
 
 const ASKER: AskerId = AskerId(-77);
@@ -24,13 +24,17 @@ fn bodies(page: &Page) -> Vec<&str> {
     page.mail.iter().map(|mail| str::from_utf8(&mail.body).unwrap()).collect()
 }
 
+pub(super) fn outgoing(kind: &str, key: &str, body: &str) -> Outgoing {
+    Outgoing::new(kind.into(), key.into(), Ok(body.into()))
+}
+
 impl Client {
     async fn tell(&self, key: &str, body: u32) {
         assert_eq!(self.apply(Tell::new(KIND, key, body)).await, 1);
     }
 
     async fn ask(&self, kind: &str, key: &str, timeout: Duration) -> Result<SentMail, SendProblem> {
-        let ask = NewMail { kind, key, body: "7", timeout: Some(timeout) };
+        let ask = NewMail { mail: outgoing(kind, key, "7").into(), timeout: Some(timeout) };
         self.store.send_mail(ASKER, &[ask]).await.unwrap().remove(0)
     }
 
@@ -48,7 +52,7 @@ impl Client {
     }
 
     async fn collect(&self, asker: AskerId, received: &[MailId]) -> Vec<(MailId, Answer)> {
-        self.store.collect_replies(asker, &[MailRange::ALL], received, false).await.unwrap().answers
+        self.store.collect_replies(asker, &[MailRange::ALL], received).await.unwrap().answers
     }
 }
 
@@ -133,7 +137,7 @@ pub async fn mail_that_cannot_be_delivered_is_refused_on_sending(backend: &impl 
         ("unknown", "a", SendProblem::Unserved),
     ] {
         assert_eq!(client.ask(kind, key, HOUR).await, Err(problem), "{key}");
-        let tell = NewMail { kind, key, body: "1", timeout: None };
+        let tell = NewMail { mail: outgoing(kind, key, "1").into(), timeout: None };
         let refusal = client.store.send_mail(ASKER, &[tell]).await.unwrap()[0].err();
         assert_eq!(
             refusal,
@@ -178,7 +182,7 @@ pub async fn an_answer_waits_until_its_asker_confirms_it(backend: &impl Backend)
     }
     assert_eq!(client.collect(AskerId(5), &[answers[0].0]).await, []);
     assert_eq!(client.collect(ASKER, &[]).await, answers);
-    let second = client.store.collect_replies(ASKER, &[answers[1].0.into()], &[], true).await;
+    let second = client.store.collect_replies(ASKER, &[answers[1].0.into()], &[]).await;
     assert_eq!(second.unwrap().answers, answers[1..]);
     assert_eq!(client.collect(ASKER, &[answers[0].0]).await, answers[1..]);
 }

@@ -142,7 +142,7 @@ impl Recorder {
         metrics.refused.increment(1);
         if !mail.is_ask {
             // The reason may quote the body, so only the view `mail` has it.
-            let (kind, key, id) = (&*held.kind, &*held.key, mail.id.0);
+            let (kind, key, id) = (&*held.kind, &*held.key, mail.sent_as.0);
             log_row!(warn, self, Topic::MailSetAside, kind, key, id);
         }
     }

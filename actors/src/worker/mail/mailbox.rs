@@ -59,6 +59,11 @@ pub(super) struct State {
     has_wasted_page: bool,
     /// What the running pass has taken, and is not known to have answered. An ask has its deadline.
     taken: BTreeMap<MailId, Option<Instant>>,
+    /// How many answers wait in open transactions.
+    pub(super) uncommitted: usize,
+    /// Whether the next mail is a timer that waits for those transactions. One of them may have replaced
+    /// or cancelled it, which a read cannot see yet.
+    timer_waits: bool,
     /// Whether mail has arrived since the last pass began, and is not all taken.
     needs_tick: bool,
     /// Whether the running pass has answered any mail.
@@ -204,6 +209,12 @@ impl State {
         if !has_waited && !self.has_wasted_page && page_age > PAGE_LIFE && !self.page.is_empty() {
             self.has_wasted_page = !self.has_taken_of_page;
             self.forget_page();
+        }
+        let is_timer = self.page.front().is_some_and(|mail| mail.timer.is_some());
+        self.timer_waits = self.uncommitted > 0 && (self.timer_waits || is_timer);
+        if self.timer_waits {
+            self.forget_page();
+            return Next::Empty;
         }
         let mut batch = Vec::new();
         while batch.len() < most

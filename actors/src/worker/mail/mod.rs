@@ -12,6 +12,7 @@
 
 pub(crate) mod backlog;
 mod batch;
+mod busy;
 mod delivery;
 mod mailbox;
 mod receive;
@@ -30,7 +31,7 @@ use tokio::task::spawn_local;
 use self::backlog::Backlog;
 use self::delivery::{AnswerRequest, ReadRequest};
 pub use self::mailbox::{Mailbox, PassEnd};
-pub use self::receive::{Taken, receive, try_receive, try_receive_many};
+pub use self::receive::{Taken, UncommittedAnswer, receive, try_receive, try_receive_many};
 use self::sender::Sender;
 use crate::messages::to_json;
 use crate::observe::metrics::{AskMetrics, MailMetrics};

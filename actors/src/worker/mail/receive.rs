@@ -62,10 +62,18 @@ pub async fn try_receive_many<T: DeserializeOwned>(
     }
     loop {
         let (mut readable, mut ages, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
-        for Incoming { id, body, age, time_left } in take(context, most).await? {
-            let (is_ask, bytes) = (time_left.is_some(), body.len());
-            let mail =
-                Taken { context: context.clone(), id, is_ask, bytes, answered: Arc::default() };
+        for incoming in take(context, most).await? {
+            let Incoming { id, sent_as, timer, traceparent, body, age, time_left } = incoming;
+            let mail = Taken {
+                context: context.clone(),
+                id,
+                sent_as: sent_as.unwrap_or(id),
+                timer,
+                traceparent,
+                is_ask: time_left.is_some(),
+                bytes: body.len(),
+                answered: Arc::default(),
+            };
             ages.push(age);
             match json::from_bytes(&body) {
                 Ok(body) => readable.push((mail, body)),
@@ -135,8 +143,14 @@ fn notice_lost_claim(context: &WorkerContext, error: Error) -> Error {
 #[derive(Clone)]
 pub struct Taken {
     pub(super) context: WorkerContext,
-    /// Its id.
+    /// Its place in the mailbox.
     pub id: MailId,
+    /// The id that its sender got, by which users know it.
+    pub sent_as: MailId,
+    /// Its name as a timer.
+    pub timer: Option<Arc<str>>,
+    /// Its W3C trace context.
+    pub traceparent: Option<Arc<str>>,
     /// Whether its sender waits for an answer.
     pub is_ask: bool,
     /// The length of its body.
@@ -193,6 +207,12 @@ impl Taken {
         }
     }
 
+    /// Notes that a fenced transaction has its answer, until the result is dropped.
+    pub fn in_transaction(&self) -> UncommittedAnswer {
+        self.context.claim().mailbox.state().uncommitted += 1;
+        UncommittedAnswer(self.clone())
+    }
+
     /// Notes that a fenced transaction has committed its answer, so that it has left the mailbox for certain.
     pub fn note_fenced_answer(&self) {
         self.note_gone();
@@ -211,5 +231,16 @@ impl Taken {
 
     pub(super) fn metrics(&self) -> Option<&MailMetrics> {
         metrics(&self.context)
+    }
+}
+
+/// Mail whose answer waits in an open transaction. Meanwhile the pass is given no timer.
+pub struct UncommittedAnswer(pub Taken);
+
+impl Drop for UncommittedAnswer {
+    fn drop(&mut self) {
+        let mailbox = &self.0.context.claim().mailbox;
+        mailbox.state().uncommitted -= 1;
+        mailbox.changed().notify_waiters();
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
@@ -12,9 +13,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::backlog::{Ticket, not_sent};
 use super::batch::{BATCH, BATCH_BYTES, outcome_of_each};
+use super::busy::BusyRows;
 use super::turns::Turns;
 use crate::Error;
-use crate::store::{Answer, AskerId, MailId, MailRange, MailStore, NewMail, Outgoing, SentMail};
+use crate::store::{
+    Answer, AskerId, MailId, MailRange, MailStore, NewMail, Outgoing, SendProblem, SentMail,
+};
 
 /// Notifications may be off or lost, so replies are also polled for. The wait is the time since the
 /// last ask was sent, within these bounds.
@@ -39,7 +43,7 @@ pub(super) enum Request {
 
 /// Mail that has been checked and accepted.
 pub(super) struct Unsent {
-    pub(super) mail: Outgoing,
+    pub(super) mail: Arc<Outgoing>,
     pub(super) ticket: Ticket,
     pub(super) stored: oneshot::Sender<Result<(), Error>>,
     /// Only an ask has one.
@@ -47,14 +51,16 @@ pub(super) struct Unsent {
 }
 
 impl Unsent {
-    fn for_store(&self) -> NewMail<'_> {
-        let Outgoing { kind, key, body } = &self.mail;
-        let time_left = self.ticket.departure.deadline.at() - Instant::now();
-        let timeout = self.reply_to.is_some().then_some(time_left);
-        NewMail { kind, key, body: body.as_deref().unwrap_or_default(), timeout }
+    pub(super) fn row(&self) -> (String, String) {
+        (self.mail.kind.clone(), self.mail.key.clone())
     }
 
-    fn fail(self, error: Error) {
+    fn for_store(&self) -> NewMail {
+        let time_left = self.ticket.departure.deadline.at() - Instant::now();
+        NewMail { mail: self.mail.clone(), timeout: self.reply_to.is_some().then_some(time_left) }
+    }
+
+    pub(super) fn fail(self, error: Error) {
         self.reply_to.map(|asker| asker.send(Err(error.clone())));
         let _ = self.stored.send(Err(error));
     }
@@ -64,7 +70,6 @@ impl Unsent {
 struct Waiting {
     ask: SentMail,
     reply_to: ReplySender,
-    stored_at: Instant,
 }
 
 pub(super) struct Sender {
@@ -72,27 +77,26 @@ pub(super) struct Sender {
     id: AskerId,
     /// By kind and key.
     unsent: Turns<(String, String), Unsent>,
+    busy: BusyRows,
     waiting: BTreeMap<MailId, Waiting>,
     /// The asks that have ended, and whose replies the store has yet to delete.
     ended: Vec<MailId>,
     last_asked_at: Instant,
-    /// The asks that were stored before this are durable.
-    flushed_at: Instant,
     /// When to collect replies next. `None` if there is nothing to collect or delete.
     collect_at: Option<Instant>,
 }
 
 impl Sender {
     pub(super) fn new(store: Rc<dyn MailStore>, id: AskerId) -> Self {
-        let (waiting, ended, collect_at) = Default::default();
+        let (busy, waiting, ended, collect_at) = Default::default();
         let (unsent, now) = (Turns::new(), Instant::now());
-        Self { store, id, unsent, waiting, ended, last_asked_at: now, flushed_at: now, collect_at }
+        Self { store, id, unsent, busy, waiting, ended, last_asked_at: now, collect_at }
     }
 
     pub(super) async fn run(mut self, mut channel: mpsc::UnboundedReceiver<Request>) {
         let mut requests = Vec::new();
         loop {
-            let count = match self.collect_at {
+            let count = match self.collect_at.into_iter().chain(self.busy.retry_at()).min() {
                 _ if channel.is_empty() && !self.unsent.is_empty() => None,
                 Some(at) => timeout_at(at, channel.recv_many(&mut requests, usize::MAX)).await.ok(),
                 None => Some(channel.recv_many(&mut requests, usize::MAX).await),
@@ -103,16 +107,14 @@ impl Sender {
             let mut has_abandoned = false;
             for request in requests.drain(..) {
                 match request {
-                    Request::Send(unsent) => {
-                        let row = (unsent.mail.kind.clone(), unsent.mail.key.clone());
-                        self.unsent.push(row, unsent.ticket.size(), unsent);
-                    }
+                    Request::Send(unsent) => self.queue(unsent),
                     Request::Abandoned => has_abandoned = true,
                     Request::Replied if self.waiting.is_empty() => {}
                     Request::Replied => self.collect_by(Instant::now()),
                     Request::Close(_closed) => return self.close().await,
                 }
             }
+            self.retry_busy_rows();
             self.send_batch().await;
             if self.collect_at.is_some_and(|at| at <= Instant::now()) {
                 self.collect().await;
@@ -120,6 +122,19 @@ impl Sender {
             if has_abandoned {
                 self.withdraw_where(ReplySender::is_closed).await;
             }
+        }
+    }
+
+    fn queue(&mut self, unsent: Unsent) {
+        self.unsent.push(unsent.row(), unsent.ticket.size(), unsent);
+    }
+
+    /// Puts their mail back in the queue, before all that came after it.
+    fn retry_busy_rows(&mut self) {
+        let earlier = self.busy.take_due();
+        if !earlier.is_empty() {
+            let later = self.unsent.take_older_than(Duration::ZERO);
+            earlier.into_iter().chain(later).for_each(|unsent| self.queue(unsent));
         }
     }
 
@@ -134,7 +149,9 @@ impl Sender {
             && let Some(unsent) = self.unsent.pop()
         {
             let is_abandoned = unsent.reply_to.as_ref().is_some_and(ReplySender::is_closed);
-            if is_abandoned || !unsent.ticket.departure.begin() {
+            if !is_abandoned && self.busy.has_row_of(&unsent) {
+                self.busy.hold(unsent);
+            } else if is_abandoned || !unsent.ticket.departure.begin() {
                 unsent.fail(not_sent());
             } else {
                 bytes += unsent.mail.bytes();
@@ -154,7 +171,10 @@ impl Sender {
         };
         let outcomes = outcome_of_each(&batch, send).await;
         for (unsent, outcome) in batch.into_iter().zip(outcomes) {
-            if outcome.is_ok() {
+            if outcome == Ok(Err(SendProblem::Busy)) {
+                self.busy.hold(unsent);
+                continue;
+            } else if outcome.is_ok() {
                 unsent.ticket.note_progress();
             }
             match outcome.and_then(|sent| sent.map_err(|problem| problem.into_error(&unsent.mail)))
@@ -162,10 +182,9 @@ impl Sender {
                 Ok(sent) => {
                     let _ = unsent.stored.send(Ok(()));
                     if let Some(reply_to) = unsent.reply_to {
-                        let stored_at = Instant::now();
-                        self.waiting.insert(sent.mail, Waiting { ask: sent, reply_to, stored_at });
-                        self.last_asked_at = stored_at;
-                        self.collect_by(stored_at + SHORTEST_POLL);
+                        self.waiting.insert(sent.mail, Waiting { ask: sent, reply_to });
+                        self.last_asked_at = Instant::now();
+                        self.collect_by(self.last_asked_at + SHORTEST_POLL);
                     }
                 }
                 Err(error) => unsent.fail(error),
@@ -197,13 +216,7 @@ impl Sender {
         // bring the same replies again.
         let deletes = self.ended.len() >= BATCH || !(1..=MOST_RANGES).contains(&awaited.len());
         let ended = if deletes { std::mem::take(&mut self.ended) } else { Vec::new() };
-        let began = Instant::now();
-        let is_overdue = |at| self.flushed_at <= at && at + SHORTEST_POLL <= began;
-        let flush = self.waiting.values().any(|waiting| is_overdue(waiting.stored_at));
-        let replies = self.store.collect_replies(self.id, &ranges, &ended, flush).await;
-        if flush && replies.is_ok() {
-            self.flushed_at = began;
-        }
+        let replies = self.store.collect_replies(self.id, &ranges, &ended).await;
         let replies =
             replies.inspect_err(|error| tracing::debug!(%error, "could not collect replies"));
         // Replies that a failed call has not deleted are swept.
@@ -225,7 +238,7 @@ impl Sender {
     }
 
     async fn close(mut self) {
-        self.unsent = Turns::new();
+        (self.unsent, self.busy) = (Turns::new(), BusyRows::default());
         if !self.waiting.is_empty() {
             self.collect().await;
         }

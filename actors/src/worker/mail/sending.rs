@@ -1,5 +1,7 @@
 //! The caller's end of sending mail, and of waiting for an ask's reply.
 
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -43,7 +45,7 @@ impl MailClient {
     ) -> Result<impl Future<Output = Result<R, Error>> + use<R>, Error> {
         let (ticket, reply_to, reply) = self.admit_ask(&ask)?;
         let deadline = ticket.departure.deadline.at();
-        let _ = timeout_at(deadline, self.send(ask.mail, ticket, Some(reply_to))).await;
+        let _ = timeout_at(deadline, self.send(ask.mail.into(), ticket, Some(reply_to))).await;
         Ok(reply)
     }
 
@@ -80,7 +82,7 @@ impl MailClient {
     /// Queues mail now, behind the earlier mail to its row. The receiver hears whether it was stored.
     pub(crate) fn send(
         &self,
-        mail: Outgoing,
+        mail: Arc<Outgoing>,
         ticket: Ticket,
         reply_to: Option<ReplySender>,
     ) -> oneshot::Receiver<Result<(), Error>> {

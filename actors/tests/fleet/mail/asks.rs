@@ -160,7 +160,7 @@ fn a_reply_is_not_lost_with_a_failed_collection() {
 }
 
 #[test]
-fn an_ask_comes_with_the_listing_and_is_flushed_only_if_its_answer_takes_a_while() {
+fn an_ask_comes_with_the_listing() {
     world(async |w| {
         answer_all(w);
         let (a, caller) = (hourly(w, Options::default()).await, caller(w, true).await);
@@ -168,13 +168,6 @@ fn an_ask_comes_with_the_listing_and_is_flushed_only_if_its_answer_takes_a_while
         assert_eq!(caller.ask(ask(1)).await, Ok(2));
         assert_eq!(caller.link.calls_since(began), [Call::SendMail, Call::CollectReplies]);
         assert_eq!(a.link.times(Call::ReadMail), []);
-
-        a.freeze();
-        let began = Instant::now();
-        assert_eq!(caller.ask(ask(2).timeout(secs(5))).await, no_answer());
-        let flushes = caller.link.times(Call::CollectAndFlush);
-        assert_eq!(flushes.len(), 1);
-        assert_within(flushes[0] - began, 0.025..=0.055);
     });
 }
 

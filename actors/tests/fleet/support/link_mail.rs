@@ -27,21 +27,10 @@ impl SenderStore for Link {
     async fn send_mail(
         &self,
         asker: AskerId,
-        mail: &[NewMail<'_>],
+        mail: &[NewMail],
     ) -> Result<Vec<Result<SentMail, SendProblem>>, Error> {
-        let own =
-            |new: &NewMail<'_>| ([new.kind, new.key, new.body].map(String::from), new.timeout);
-        let owned: Vec<_> = mail.iter().map(own).collect();
-        self.send(Call::SendMail, async move |store| {
-            let mail = (owned.iter()).map(|([kind, key, body], timeout)| NewMail {
-                kind,
-                key,
-                body,
-                timeout: *timeout,
-            });
-            store.send_mail(asker, &Vec::from_iter(mail)).await
-        })
-        .await
+        let mail = mail.to_vec();
+        self.send(Call::SendMail, async move |store| store.send_mail(asker, &mail).await).await
     }
 
     async fn withdraw_asks(&self, asker: AskerId, asks: &[SentMail]) -> Result<(), Error> {
@@ -55,12 +44,10 @@ impl SenderStore for Link {
         asker: AskerId,
         awaited: &[MailRange],
         ended: &[MailId],
-        flush: bool,
     ) -> Result<Replies, Error> {
         let (awaited, ended) = (awaited.to_vec(), ended.to_vec());
-        let call = if flush { Call::CollectAndFlush } else { Call::CollectReplies };
-        self.send(call, async move |store| {
-            store.collect_replies(asker, &awaited, &ended, flush).await
+        self.send(Call::CollectReplies, async move |store| {
+            store.collect_replies(asker, &awaited, &ended).await
         })
         .await
     }

@@ -118,6 +118,9 @@ pub enum Command {
     Fire {
         #[command(flatten)]
         rows: Rows,
+        /// Makes it safe to send again: a row fires only once for this key
+        #[arg(long, value_name = "TEXT")]
+        idempotency_key: Option<String>,
     },
     /// Withdraw the extra firings that were asked for and have not committed
     #[command(override_usage = "pgfleet withdraw [OPTIONS] <KIND> <KEY | --all>")]
@@ -126,10 +129,12 @@ pub enum Command {
         rows: Rows,
     },
     /// Send a row's worker mail, and print its id
-    Tell(mail::Message),
+    Tell(mail::Tell),
+    /// Cancel a row's timer
+    CancelTimer(mail::Timer),
     /// Send a row's worker mail, and print its reply as JSON. It waits for --timeout
     Ask(mail::Message),
-    /// List waiting and set-aside mail, send it again or drop it
+    /// List waiting, delayed and set-aside mail, send it again or drop it
     #[command(subcommand)]
     Mail(mail::Command),
     /// Move one running row to another replica, with its checkpoint

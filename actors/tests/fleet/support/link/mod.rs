@@ -52,7 +52,6 @@ pub enum Call {
     SendMail,
     WithdrawAsks,
     CollectReplies,
-    CollectAndFlush,
     /// Not a call, but the step from one of its statements to the next. `Answered` delays that,
     /// and any other fate fails the call.
     NextStatement,
