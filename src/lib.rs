@@ -69,6 +69,7 @@ pub mod ui;
 mod fenced;
 mod fleet;
 mod pg;
+mod rows_from;
 mod schema;
 mod store;
 mod worker;

@@ -12,6 +12,7 @@ use super::host::{Host, Plan};
 use super::signals::StopSignals;
 use crate::fenced::Connections;
 use crate::pg::{Connector, PasswordSource};
+use crate::rows_from;
 use crate::schema::Schema;
 use crate::worker::{self, FnWorker, Unbound};
 use crate::{BoxError, Claimed, Error, Fleet, Kind, ManagerConfig, RunnerConfig, Tick, Worker};
@@ -34,6 +35,8 @@ pub struct Builder {
     migrate: bool,
     listen: bool,
     kinds: Vec<(Kind, Unbound)>,
+    /// Each with the kind whose rows it gives.
+    queries: Vec<(String, String)>,
 }
 
 impl Builder {
@@ -54,6 +57,7 @@ impl Builder {
             migrate: true,
             listen: true,
             kinds: Vec::new(),
+            queries: Vec::new(),
         }
     }
 
@@ -178,6 +182,24 @@ impl Builder {
         })
     }
 
+    /// Keeps the rows of `kind` in step with a query on the app's own tables, within 5 s of any change.
+    ///
+    /// The query gives `key`, and any of `config`, `poll_rate`, `weight`, `requires` and `scope`. A row
+    /// that leaves its result is retired, and goes on from its checkpoint if it comes back.
+    ///
+    /// One of the replicas that have the query runs it, whether or not it runs the kind. If it fails,
+    /// no row changes. That shows as a failure of the row `pgfleet.rows_from.KIND`, as does a result
+    /// row that is not valid.
+    ///
+    /// ```
+    /// let builder = pgfleet::Fleet::builder("postgres://localhost/app")
+    ///     .rows_from("sync", "SELECT id AS key, settings AS config FROM tenant WHERE active");
+    /// ```
+    pub fn rows_from(mut self, kind: impl Into<String>, query: impl Into<String>) -> Self {
+        self.queries.push((kind.into(), query.into()));
+        self
+    }
+
     /// Connects, migrates, takes a lease and reconciles once. A migration first waits until the
     /// replicas of an older version have stopped, and logs their names.
     ///
@@ -201,6 +223,7 @@ impl Builder {
             return Err(Error::Invalid("pool_size is 0, so no pass could get a connection".into()));
         }
         let schema = Schema::new(&self.schema)?;
+        let kinds = rows_from::with_queries(self.kinds, &self.queries, &self.scope, &schema)?;
         let mut connector =
             Connector::new(&self.connection).map_err(|error| Error::Invalid(error.to_string()))?;
         if let Some(password) = self.password {
@@ -218,8 +241,7 @@ impl Builder {
             size: self.size,
             config: self.config,
             runner: self.runner,
-            kinds: self
-                .kinds
+            kinds: kinds
                 .into_iter()
                 .map(|(kind, bind)| (kind, bind(connections.clone())))
                 .collect(),

@@ -37,6 +37,7 @@ const DEFINITIONS: &[&str] = &[
     include_str!("sql/sending.sql"),
     include_str!("sql/mail.sql"),
     include_str!("sql/asks.sql"),
+    include_str!("sql/rows_from.sql"),
     include_str!("sql/tidy.sql"),
     include_str!("sql/reconcile.sql"),
     include_str!("sql/views.sql"),

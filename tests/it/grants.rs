@@ -13,7 +13,7 @@ use crate::support::fleet::{LONG, holds, replica, value};
 use crate::support::wait::{eventually, within};
 
 /// The first block of SQL under a heading of the manual.
-fn documented(heading: &str) -> &'static str {
+pub fn documented(heading: &str) -> &'static str {
     let (_, section) = include_str!("../../docs/sql.md").split_once(heading).unwrap();
     section.split_once("```sql\n").unwrap().1.split_once("```").unwrap().0
 }

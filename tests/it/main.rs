@@ -20,6 +20,7 @@ mod observing;
 mod placement;
 mod processes;
 mod recovery;
+mod rows_from;
 mod running;
 #[cfg(feature = "schedule")]
 mod schedules;

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{Labels, MANAGER_KIND, Target};
+use super::{Labels, MANAGER_KIND, ROWS_FROM_PREFIX, Target};
 
 /// The longest `poll_rate`, and the longest wait anywhere in the library.
 pub(crate) const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -23,11 +23,12 @@ pub(crate) fn check_text(name: &str, text: &str, most: usize) -> Result<(), Stri
     Ok(())
 }
 
-pub(crate) fn check_kind(kind: &str) -> Result<(), String> {
+/// Checks a kind that a row may have.
+pub fn check_kind(kind: &str) -> Result<(), String> {
     if kind.is_empty() {
         return Err("kind is empty".into());
     }
-    if kind.starts_with("pgfleet.") && kind != MANAGER_KIND {
+    if kind.starts_with("pgfleet.") && kind != MANAGER_KIND && !kind.starts_with(ROWS_FROM_PREFIX) {
         return Err("kinds that begin with \"pgfleet.\" are reserved".into());
     }
     check_text("kind", kind, 128)

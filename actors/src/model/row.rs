@@ -9,6 +9,9 @@ use super::{LeaseId, RowId, RowVersion};
 /// The kind of the row that a scope's managers run under. Its key is the scope.
 pub const MANAGER_KIND: &str = "pgfleet.manager";
 
+/// Begins the kind of each row that keeps another kind's rows in step with a query.
+pub const ROWS_FROM_PREFIX: &str = "pgfleet.rows_from.";
+
 /// How many replicas run a row at once. A number converts into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

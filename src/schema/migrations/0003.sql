@@ -6,6 +6,10 @@ ALTER TABLE lease ALTER format DROP DEFAULT, ADD CONSTRAINT live_replica_knows_t
 ALTER TABLE lease ADD COLUMN health jsonb NOT NULL DEFAULT '{}', ADD COLUMN active_since timestamptz,
     ADD COLUMN on_demand text[] NOT NULL DEFAULT '{}';
 
+-- The rows that run an app's queries have kinds with the reserved prefix.
+ALTER TABLE worker DROP CONSTRAINT kind_prefix_pgfleet_is_reserved, ADD CONSTRAINT kind_prefix_pgfleet_is_reserved
+    CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager' OR starts_with(kind, 'pgfleet.rows_from.')) NOT VALID;
+
 -- The views read tables that go. Dropping a view would lose its grants, so each is blank until it is defined afresh.
 DO $$
 DECLARE

@@ -86,6 +86,7 @@ BEGIN
     SELECT 'pgfleet.manager', own.scope, own.scope, NULL
     WHERE own.id IS NOT NULL AND NOT EXISTS (SELECT FROM worker WHERE kind = 'pgfleet.manager' AND key = own.scope)
     ON CONFLICT (kind, key) DO NOTHING;
+    PERFORM _declare_query_rows();
     -- A standby that stays one takes no lock.
     IF _has_manager_place(own.id) = (own.active_since IS NULL) THEN
         IF _admit(holder, own.epoch) THEN

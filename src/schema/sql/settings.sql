@@ -8,7 +8,7 @@ DECLARE
     name text;
 BEGIN
     FOREACH name IN ARRAY '{
-        _declare, _act, _join, _renew, _renew_on_session, _claim_manager, _drain, _sweep, _give_back, _end_abandoned,
+        _declare, _apply_differences, _act, _join, _renew, _renew_on_session, _claim_manager, _drain, _sweep, _give_back, _end_abandoned,
         _listing, _list_rows, _span_end, _audit, _read_slots, _claim_picks, _read_claims, _release, _members, _reweigh,
         _offer, "move(text, text, text)", _report, _tidy, tell, cancel_timer, _deliver_due,
         _read_mail, _answer_mails, _answer_batch, _resend_mail, "drop_mail(text, text)", "drop_mail(text, text, bigint)",

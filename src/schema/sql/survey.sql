@@ -108,7 +108,8 @@ BEGIN
             WHERE state <> 'running' OR is_stuck
             GROUP BY 1, 2, 3, 4, 5, 6
         ), totals AS MATERIALIZED (
-            SELECT * FROM _count_by_kind(of_kind, within) WHERE kind <> 'pgfleet.manager'
+            SELECT * FROM _count_by_kind(of_kind, within)
+            WHERE NOT starts_with(kind, 'pgfleet.') OR kind IN (SELECT unnest(l.kinds) FROM lease l WHERE _is_live(l))
         )
         SELECT jsonb_build_object(
             'rows', (SELECT coalesce(sum(total), 0) FROM totals),

@@ -31,7 +31,6 @@ CREATE TABLE worker (
     earlier_expressions jsonb,
     PRIMARY KEY (kind, key),
     CONSTRAINT kind_is_1_to_128_bytes CHECK (octet_length(kind) BETWEEN 1 AND 128),
-    CONSTRAINT kind_prefix_pgfleet_is_reserved CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager'),
     CONSTRAINT key_is_at_most_512_bytes CHECK (octet_length(key) <= 512),
     CONSTRAINT scope_is_at_most_512_bytes CHECK (octet_length(scope) <= 512),
     CONSTRAINT scope_has_no_empty_part CHECK (scope = '' OR '/' || scope || '/' NOT LIKE '%//%'),
@@ -41,6 +40,8 @@ CREATE TABLE worker (
 );
 -- These hold for every row. NOT VALID only spares the migration that adds them a scan of the table.
 ALTER TABLE worker
+    ADD CONSTRAINT kind_prefix_pgfleet_is_reserved
+        CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager' OR starts_with(kind, 'pgfleet.rows_from.')) NOT VALID,
     ADD CONSTRAINT weight_is_1_to_1000000 CHECK (weight BETWEEN 1 AND 1000000) NOT VALID,
     ADD CONSTRAINT requires_is_an_object_of_strings
         CHECK (requires = '{}' OR jsonb_typeof(requires) = 'object' AND NOT requires @? 'strict $.* ? (@.type() != "string")') NOT VALID,

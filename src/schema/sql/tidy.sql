@@ -217,6 +217,8 @@ BEGIN
     IF h.next_change IS NOT NULL THEN
         h.next_change := _prune_changes(h.pruned, h.next_change, batch);
     END IF;
+    -- Once a round, and after the pruning, which would take this transaction's news for another server's.
+    PERFORM _declare_query_rows() WHERE h.marked_at = now();
     IF h.last_wake_id IS NOT NULL THEN
         SELECT * INTO h.last_wake_id, h.last_wake_xid FROM _merge_wakes(h.pruned, h.last_wake_id, h.last_wake_xid, batch);
     END IF;

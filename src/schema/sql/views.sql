@@ -232,5 +232,6 @@ LATERAL (
               AND (SELECT s.lease_id FROM slot s WHERE s.token = i.token) = ANY (leases.live)
             ORDER BY i.at LIMIT 1) AS job
 ) stuck
-WHERE w.kind <> 'pgfleet.manager';
+-- This leaves out manager rows, and those for a query that no replica has any more.
+WHERE NOT starts_with(w.kind, 'pgfleet.') OR w.kind IN (SELECT unnest(kinds) FROM lease l WHERE _is_live(l));
 COMMENT ON VIEW worker_state IS 'Each row with its state: running, short, failing, suspended, disabled or unserved.';
