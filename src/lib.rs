@@ -34,7 +34,7 @@
 //! | --- | --- |
 //! | start a replica | [`Builder`], [`ManagerConfig`], [`Kind`] |
 //! | write a worker | [`Worker`], [`Tick`], [`Transaction`], [`RetryAfter`] |
-//! | change rows | [`Declare`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`], [`Fire`], [`WithdrawFirings`] |
+//! | change rows | [`Declare`], [`Retire`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`], [`Fire`], [`WithdrawFirings`] |
 //! | reach a worker | [`Tell`], [`Ask`], [`CancelTimer`], [`Tick::receive`], [`Mail`] |
 //! | place rows | [`Builder::label`], [`Declare::requires`], [`Declare::weight`], [`Kind::max_weight`], [`Move`], [`Fleet::locate`] |
 //! | watch and stop a replica | [`GetStatus`], [`Subscribe`], [`Fleet::health`], [`Drain`], [`Fleet::shutdown`] |
@@ -76,7 +76,8 @@ mod worker;
 
 pub use pgfleet_actors::messages::{
     Ask, CancelTimer, Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove,
-    Resume, RowMessage, SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake, WithdrawFirings,
+    Resume, Retire, RowMessage, SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake,
+    WithdrawFirings,
 };
 pub use pgfleet_actors::model::{MANAGER_KIND, StopReason, Target};
 pub use pgfleet_actors::{

@@ -45,6 +45,7 @@ where
         Command::Act(selection, action) => {
             let (name, reason, amount) = match action {
                 Action::Remove => ("remove", None, None),
+                Action::Retire => ("retire", None, None),
                 Action::Suspend(reason) => ("suspend", reason.clone(), None),
                 Action::Resume(reason) => ("resume", reason.clone(), None),
                 Action::SetPollRate(rate) => ("poll_rate", None, Some(micros(*rate))),

@@ -33,8 +33,9 @@ impl LeaseStore for PgStore {
             (&candidate.size.cast_signed() as _, Type::INT4),
             (&Json(&candidate.ceilings) as _, Type::JSONB),
             (&LATEST.cast_signed() as _, Type::INT4),
+            (&candidate.on_demand as _, Type::TEXT_ARRAY),
         ];
-        let sql = self.call("_join($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)");
+        let sql = self.call("_join($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)");
         let rows = self.explained(self.leases.query(&sql, &params).await).await?;
         Ok(Grant { id: LeaseId(first(&rows)?.field(0)?), tag: first(&rows)?.field(1)? })
     }

@@ -60,10 +60,9 @@ pub(super) fn notifications(
 
 /// Gives `None` for any payload that stands for [`Notification::Change`].
 fn parse(payload: &str) -> Option<Notification> {
-    if payload == "lone" {
-        return Some(Notification::LoneChange);
-    }
-    match payload.split_once(' ')? {
+    match payload.split_once(' ').unwrap_or((payload, "")) {
+        ("lone", _) => Some(Notification::LoneChange),
+        ("ask", "") => Some(Notification::AskUnheld),
         ("lease", id) => Some(Notification::ForLease(LeaseId(id.parse().ok()?))),
         ("ask", id) => Some(Notification::Ask(LeaseId(id.parse().ok()?))),
         ("reply", address) => Some(Notification::Reply(address.parse().ok()?)),

@@ -91,16 +91,18 @@ impl TestInstance {
         }
         .ok_or_else(|| Error::Invalid("no row was declared".into()))?;
         let registered = plan.setup.kinds.iter().find(|(options, _)| options.name() == kind);
-        let Some((_, factory)) = registered else {
+        let Some((options, factory)) = registered else {
             return Err(Error::Invalid(format!("the builder has no kind {kind:?} registered")));
         };
         let (factory, key) = (factory.clone(), key.clone());
+        let on_demand = Vec::from_iter(options.is_on_demand().then(|| kind.clone()));
         let mail = plan.setup.mail();
         let mut candidate = Candidate {
             name: plan.setup.name,
             scope: plan.setup.scope,
             kinds: vec![kind.clone()],
             pinned: Vec::new(),
+            on_demand,
             labels: plan.setup.labels,
             size: plan.setup.size,
             ceilings: BTreeMap::new(),

@@ -14,6 +14,7 @@ mod faults;
 mod fence;
 mod grants;
 mod harness;
+mod life;
 mod mail;
 mod manual;
 mod observing;

@@ -20,6 +20,7 @@ pub struct Kind {
     pub(crate) concurrency: Option<usize>,
     pub(crate) overlong_after: Option<Duration>,
     pub(crate) max_weight: Option<u64>,
+    pub(crate) on_demand: Option<Duration>,
     pub(crate) pinned: bool,
     pub(crate) long_running: bool,
 }
@@ -35,6 +36,7 @@ impl Kind {
             concurrency: None,
             overlong_after: None,
             max_weight: None,
+            on_demand: None,
             pinned: false,
             long_running: false,
         }
@@ -104,6 +106,22 @@ impl Kind {
         self
     }
 
+    /// Runs a row only while it is in use. Mail to any key of the kind declares that row, also from SQL
+    /// and while every replica is down. Once its mailbox has been empty for `idle`, the row is retired.
+    /// Mail or a due timer brings it back, with its checkpoint.
+    ///
+    /// Only the mailbox decides this. While a row is held, it ticks at its `poll_rate` like any other.
+    /// A row that mail declares has the default fields, so its config is `{}`.
+    pub fn on_demand(mut self, idle: Duration) -> Self {
+        self.on_demand = Some(idle);
+        self
+    }
+
+    /// Whether the kind is [on demand](Self::on_demand).
+    pub fn is_on_demand(&self) -> bool {
+        self.on_demand.is_some()
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
         check_kind(&self.name)?;
         if &*self.name == MANAGER_KIND {
@@ -112,6 +130,7 @@ impl Kind {
         check_duration("start_window", self.start_window, Duration::ZERO)?;
         self.timeout.map_or(Ok(()), |timeout| check_period("timeout", timeout))?;
         self.overlong_after.map_or(Ok(()), |after| check_period("overlong_after", after))?;
+        self.on_demand.map_or(Ok(()), |idle| check_period("on_demand", idle))?;
         self.tick_retry.map_or(Ok(()), |policy| policy.check("tick_retry"))?;
         if self.max_weight == Some(0) {
             return Err("max_weight is 0, so no row would ever be claimed".into());

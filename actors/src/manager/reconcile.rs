@@ -383,7 +383,7 @@ impl Handler<Notified> for Manager {
             Notification::ForLease(id) | Notification::Ask(id) if Some(id) != own => return,
             Notification::Change | Notification::ForLease(_) => pacer.notified(Instant::now()),
             Notification::LoneChange => pacer.notified_of_lone_change(Instant::now()),
-            Notification::Ask(_) => pacer.asked(Instant::now()),
+            Notification::Ask(_) | Notification::AskUnheld => pacer.asked(Instant::now()),
         }
         self.step(ctx);
     }

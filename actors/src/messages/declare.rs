@@ -13,7 +13,7 @@ use crate::store::command::{Command, Declaration};
 /// Creates a row, or sets the fields that it names on the row that exists.
 ///
 /// It never undoes a suspension, and writes nothing if nothing differs, so every replica can send
-/// it at every start.
+/// it at every start. A [retired](super::Retire) row comes back as it was, apart from the named fields.
 #[derive(Clone)]
 #[must_use]
 pub struct Declare(Declaration);
@@ -39,7 +39,7 @@ impl Declare {
         DeclareMany { rows: rows.into_iter().collect(), exactly: None }
     }
 
-    /// Declares these rows and removes every other row of `kind`, in any scope, in one transaction.
+    /// Declares these rows and [retires](super::Retire) every other row of `kind`, in any scope, in one transaction.
     pub fn exactly(
         kind: impl Into<String>,
         rows: impl IntoIterator<Item = Declare>,
@@ -104,7 +104,7 @@ impl Declare {
         self
     }
 
-    /// Only creates the row: one that exists stays as it is.
+    /// Only creates the row: one that exists stays as it is, and one that is retired comes back as it was.
     pub fn if_absent(mut self) -> Self {
         self.0.if_absent = true;
         self

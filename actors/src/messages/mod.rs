@@ -10,14 +10,14 @@ pub use declare::{Declare, DeclareMany};
 pub use mail::to_json;
 pub use mail::{Ask, CancelTimer, Tell};
 pub use rows::{
-    Fire, Move, Remove, Resume, SetPollRate, SetTarget, Suspend, Wake, WithdrawFirings,
+    Fire, Move, Remove, Resume, Retire, SetPollRate, SetTarget, Suspend, Wake, WithdrawFirings,
 };
 
 use crate::store::command::Command;
 use crate::{Error, Events, Status};
 
 /// A control message that changes rows. It is durable, takes effect on whichever replica holds
-/// them, and answers with the number of rows that it created, changed, removed, woke, fired or told,
+/// them, and answers with the number of rows that it created, changed, retired, removed, woke, fired or told,
 /// or of the timers that it cancelled.
 ///
 /// A replica applies the messages about one row in the order in which they reach its mailbox.

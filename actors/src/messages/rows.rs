@@ -51,8 +51,19 @@ macro_rules! row_message {
 }
 
 row_message! {
-    /// Deletes rows, with their checkpoints. None of their fenced transactions commits afterwards.
+    /// Deletes rows, with their checkpoints, mail and runs. None of their fenced transactions commits
+    /// afterwards. It also deletes rows that are [retired](Retire).
     Remove() => Action::Remove
+}
+
+row_message! {
+    /// Stops rows and takes them out of the table `worker`, but keeps their checkpoints, mail, timers
+    /// and runs. A row goes on from those when it is declared again. Until then it counts as unknown
+    /// for every message but [`Remove`].
+    ///
+    /// A pass may retire its own row, and its transaction still commits. A row of a kind that is
+    /// [on demand](crate::Kind::on_demand) stays, or comes back at once, if it has mail.
+    Retire() => Action::Retire
 }
 
 row_message! {

@@ -21,6 +21,8 @@ pub(super) enum CallKind {
     Reweigh,
     Claim,
     PublishHealth,
+    /// A steady stream of new rows must not keep the idle ones from going.
+    Retire,
     FindFree,
     Offer,
     FirstSlots,
@@ -132,6 +134,7 @@ impl CallOrder {
                 CallKind::Reweigh,
                 CallKind::Claim,
                 CallKind::PublishHealth,
+                CallKind::Retire,
                 CallKind::FindFree,
                 CallKind::Offer,
                 CallKind::FirstSlots,

@@ -104,6 +104,7 @@ impl Pool {
             CallKind::Reweigh => self.reweigh_call(lease?.id),
             CallKind::Claim => self.claim_call(active?),
             CallKind::PublishHealth => self.health_call(active?.id, now),
+            CallKind::Retire => active.and_then(|_| self.retire_call(now)),
             CallKind::FindFree => self.find_free_call(active?.id, moment),
             CallKind::Offer => self.plan_offers(active?.id, now),
             CallKind::FirstSlots => self.first_slot_call(active?.id, now),

@@ -9,6 +9,7 @@
 //! | [`state`] | `Pool`, and what starts and stops an instance |
 //! | [`listing`] | What it makes of a listing |
 //! | [`claiming`], [`giving`], [`releasing`] | Taking free rows, offering rows to others, and freeing claims |
+//! | [`retiring`] | Retiring the on-demand rows that get no mail |
 //! | [`resync`] | Reading its claims again after a failure |
 //! | [`rows`], [`backoff`] | The listed rows, and when each that it does not hold is tried next |
 //! | [`health`] | How the kinds fare here, as the peers are told it |
@@ -35,6 +36,7 @@ mod outbox;
 mod releasing;
 mod reporter;
 mod resync;
+mod retiring;
 mod rows;
 mod state;
 mod summarizer;
@@ -107,7 +109,7 @@ impl PoolActor {
         call.into_iter().for_each(|call| self.call(call, ctx));
         summary.into_iter().for_each(|summary| self.store_summary(summary, ctx));
         reports.into_iter().for_each(|reports| self.report(reports, ctx));
-        if let Some(at) = self.pool.next_deadline() {
+        if let Some(at) = self.pool.next_deadline(moment.now) {
             self.alarm.set(at, ctx);
         }
         let pool = &self.pool;

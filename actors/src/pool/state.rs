@@ -18,6 +18,7 @@ use super::giving::Giving;
 use super::health::OwnHealth;
 use super::outbox::Outbox;
 use super::reporter::Reporter;
+use super::retiring::IdleChecks;
 use super::rows::Rows;
 use super::summarizer::Summarizer;
 use crate::config::retry::pick;
@@ -39,6 +40,7 @@ pub(super) struct Pool {
     pub(super) audit: Option<Audit>,
     pub(super) claims: Claims,
     pub(super) first_slot_checks: FirstSlotChecks,
+    pub(super) idle_checks: IdleChecks,
     pub(super) outbox: Outbox,
     pub(super) calls: CallOrder,
     pub(super) meanwhile: Meanwhile,
@@ -184,6 +186,7 @@ impl Pool {
             audit: None,
             claims: Claims::default(),
             first_slot_checks: FirstSlotChecks::new(),
+            idle_checks: IdleChecks::default(),
             outbox: Outbox::default(),
             calls: CallOrder::default(),
             meanwhile: Meanwhile::default(),
@@ -200,13 +203,15 @@ impl Pool {
     }
 
     /// When it next has something to do, if no message comes.
-    pub(super) fn next_deadline(&self) -> Option<Instant> {
+    pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let call = self.calls.waits_until().or(self.outbox.next_release());
         earliest([
             self.backoff.next_batch(),
             call.filter(|_| !self.calls.is_calling()),
             self.outbox.next_report().filter(|_| !self.reporter.is_calling),
             self.summary_due(),
+            // One that is overdue waits for the call under way, or for a lease.
+            self.idle_checks.next().filter(|&at| at > now),
         ])
     }
 
@@ -304,6 +309,7 @@ impl Pool {
             .running
             .insert(id, Running { held: held.clone(), stopping: false, arrival: claim.arrival });
         self.check_first_slot_later(id, now);
+        self.check_idle_later(id, now);
         self.summarizer.note_claim(&kind);
         *self.claims.per_kind.entry(kind).or_default() += 1;
         self.claims.won += 1;
@@ -330,6 +336,7 @@ impl Pool {
         let Some(Running { held, .. }) = self.claims.running.remove(&id) else { return };
         self.claims.per_kind.entry(held.kind.clone()).and_modify(|count| *count -= 1);
         self.giving.forget(id);
+        self.idle_checks.forget(id);
         self.health.stopped(id, &held);
         self.summarizer.collect(id, &held);
         held.given_up.store(true, Relaxed);

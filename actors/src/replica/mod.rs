@@ -106,11 +106,15 @@ impl Replica {
 
     pub(crate) fn candidate(&self, replaces: Option<LeaseId>) -> Candidate {
         let kinds = || self.kinds.values().map(|kind| &kind.options);
+        let names = |is_wanted: fn(&Kind) -> bool| {
+            kinds().filter(|kind| is_wanted(kind)).map(|kind| kind.name().to_owned()).collect()
+        };
         Candidate {
             name: self.name.clone(),
             scope: self.scope.clone(),
-            kinds: kinds().map(|kind| kind.name().to_owned()).collect(),
-            pinned: kinds().filter(|kind| kind.pinned).map(|kind| kind.name().to_owned()).collect(),
+            kinds: names(|_| true),
+            pinned: names(|kind| kind.pinned),
+            on_demand: names(Kind::is_on_demand),
             labels: self.labels.clone(),
             size: self.size,
             ceilings: kinds()

@@ -50,9 +50,14 @@ impl Setup {
         self.config.check()?;
         check_period("retry_delay", self.runner.retry_delay)?;
         let mut names = BTreeSet::new();
-        for (kind, _) in &self.kinds {
+        for (kind, factory) in &self.kinds {
             let name = kind.name();
             kind.check().map_err(|why| format!("kind {name:?}: {why}"))?;
+            if kind.is_on_demand() && factory.builds_schedules() {
+                return Err(format!(
+                    "kind {name:?}: a schedule must fire without mail, so it cannot be on demand"
+                ));
+            }
             if !names.insert(name) {
                 return Err(format!("kind {name:?} is registered twice"));
             }

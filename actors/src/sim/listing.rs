@@ -82,6 +82,9 @@ impl Tables {
                 match self.claimants(row).into_iter().find(|&(_, slot)| slot == Some(0)) {
                     Some((lease, _)) if is_ask => self.notify(Notification::Ask(lease)),
                     Some((lease, _)) => self.notify_unless_just_done(lease),
+                    None if is_ask && self.is_on_demand(row) => {
+                        self.notify(Notification::AskUnheld)
+                    }
                     None => {}
                 }
             }

@@ -11,6 +11,7 @@ mod loads;
 mod mail;
 mod offers;
 mod reports;
+mod retired;
 mod rows;
 mod sending;
 mod sessions;

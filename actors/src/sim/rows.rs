@@ -47,18 +47,24 @@ impl Tables {
                 let keys: BTreeSet<_> = rows.iter().map(|row| &*row.key).collect();
                 let mut others = exactly.as_ref().map_or(Vec::new(), |kind| self.of_kind(kind));
                 others.retain(|id| !keys.contains(&*self.rows[id].row.key));
-                others.iter().for_each(|&id| self.remove(id));
-                declared + others.len()
+                declared + others.into_iter().filter(|&id| self.retire(id)).count()
             }
             Command::Act(selection, action) => {
                 let named = selection.key.is_some();
-                let mut ids = self.select(selection)?;
+                let retired = match action {
+                    Action::Remove => {
+                        self.remove_retired(&selection.kind, selection.key.as_deref())
+                    }
+                    _ => 0,
+                };
+                let mut ids =
+                    if named && retired > 0 { Vec::new() } else { self.select(selection)? };
                 if let Action::Fire(_) = action {
                     ids = self.rows_to_fire(ids, named)?;
                 }
                 let requests = ids.iter().map(|id| self.rows[id].fire_requests as usize).sum();
                 let changed = ids.into_iter().filter(|&id| self.act(id, action, named)).count();
-                if let Action::WithdrawFirings = action { requests } else { changed }
+                if let Action::WithdrawFirings = action { requests } else { changed + retired }
             }
             Command::Move { kind, key, to } => {
                 let unknown = || Error::UnknownRow { kind: kind.clone(), key: key.clone() };
@@ -78,8 +84,7 @@ impl Tables {
     /// The scope's manager row, which is created if it is missing.
     pub(super) fn create_manager_row(&mut self, scope: &str) {
         if self.find(MANAGER_KIND, scope).is_none() {
-            let id = self.create(MANAGER_KIND, scope, None);
-            self.announce(Change::Row(id));
+            self.create(MANAGER_KIND, scope, None);
         }
     }
 
@@ -120,7 +125,7 @@ impl Tables {
         Ok(ids)
     }
 
-    fn create(&mut self, kind: &str, key: &str, target: Option<u32>) -> RowId {
+    pub(super) fn create(&mut self, kind: &str, key: &str, target: Option<u32>) -> RowId {
         let id = self.next_row_id();
         let row = Row {
             id,
@@ -148,15 +153,16 @@ impl Tables {
                 slots,
             },
         );
+        self.announce(Change::Row(id));
         id
     }
 
-    fn remove(&mut self, id: RowId) {
-        if let Some(StoredRow { row, .. }) = self.rows.remove(&id) {
-            self.names.remove(&(row.kind, row.key));
-            self.offers.retain(|&(row, _), _| row != id);
-            self.announce(Change::Row(id));
-        }
+    pub(super) fn remove(&mut self, id: RowId) -> Option<StoredRow> {
+        let stored = self.rows.remove(&id)?;
+        self.names.remove(&(stored.row.kind.clone(), stored.row.key.clone()));
+        self.offers.retain(|&(row, _), _| row != id);
+        self.announce(Change::Row(id));
+        Some(stored)
     }
 
     /// Returns whether `edit` changed anything.
@@ -174,11 +180,13 @@ impl Tables {
     }
 
     fn declare(&mut self, declared: &Declaration) -> bool {
-        let existing = self.find(&declared.kind, &declared.key);
-        if existing.is_some() && declared.if_absent {
-            return false;
+        let (kind, key) = (&declared.kind, &declared.key);
+        let existing = self.find(kind, key);
+        let known = existing.or_else(|| self.take_back(kind, key));
+        if known.is_some() && declared.if_absent {
+            return existing.is_none();
         }
-        let id = existing.unwrap_or_else(|| self.create(&declared.kind, &declared.key, Some(1)));
+        let id = known.unwrap_or_else(|| self.create(kind, key, Some(1)));
         let changed = self.update(id, |StoredRow { row, poll_rate, config, .. }| {
             declared.scope.iter().for_each(|scope| row.scope = scope.as_str().into());
             declared.requires.iter().for_each(|labels| row.requires.clone_from(labels));
@@ -191,18 +199,13 @@ impl Tables {
                 *config = new.as_str().into();
             }
         });
-        if existing.is_none() && !changed {
-            self.announce(Change::Row(id));
-        }
         changed || existing.is_none()
     }
 
     fn act(&mut self, id: RowId, action: &Action, named: bool) -> bool {
         match action {
-            Action::Remove => {
-                self.remove(id);
-                true
-            }
+            Action::Remove => self.remove(id).is_some(),
+            Action::Retire => self.retire(id),
             Action::Wake => {
                 self.announce(Change::Woken(id));
                 self.rows.entry(id).and_modify(|stored| stored.woken = Some(self.log.len()));

@@ -126,12 +126,6 @@ impl Tables {
         self.mail.mail.insert((row, id), mail);
     }
 
-    pub(super) fn live_or_retired(&self, kind: &str, key: &str) -> Option<RowId> {
-        self.find(kind, key)
-    }
-
-    pub(super) fn summon(&mut self, _kind: &str, _key: &str) {}
-
     fn check_served(&self, id: RowId) -> Result<(), SendProblem> {
         let row = &self.rows[&id].row;
         let is_held = self.claims_by_name(id).map(|claim| &claim.holding).any(|claim| {

@@ -148,6 +148,11 @@ impl ClaimStore for MemoryStore {
         Ok(self.db.tables().offer(offers))
     }
 
+    async fn retire_idle(&self, claims: &[Token]) -> Result<(), Error> {
+        self.db.tables().retire_idle(claims);
+        Ok(())
+    }
+
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
         Ok(self.db.tables().release(claims))
     }

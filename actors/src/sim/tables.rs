@@ -24,6 +24,8 @@ pub(super) type Name = (Arc<str>, Arc<str>);
 pub(super) struct Tables {
     pub(super) rows: BTreeMap<RowId, StoredRow>,
     pub(super) names: BTreeMap<Name, RowId>,
+    pub(super) retired: BTreeMap<Name, StoredRow>,
+    pub(super) on_demand: BTreeSet<String>,
     pub(super) leases: BTreeMap<LeaseId, StoredLease>,
     pub(super) claims: BTreeMap<Token, StoredClaim>,
     /// The claims on each name, whichever life of the row they were made on.
@@ -183,6 +185,7 @@ impl Tables {
             health: HealthNote::default(),
         };
         self.leases.insert(id, lease);
+        self.store_on_demand_kinds();
         Grant { id, tag: format!("lease {}", id.0) }
     }
 
@@ -218,6 +221,7 @@ impl Tables {
         let tokens = Vec::from_iter(lease.claims.iter().copied());
         if !std::mem::replace(&mut lease.ended, true) {
             self.announce(Change::Members);
+            self.store_on_demand_kinds();
         }
         let unlocked: Vec<_> =
             tokens.iter().copied().filter(|&token| !self.is_locked(token)).take(most).collect();

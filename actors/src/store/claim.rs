@@ -55,6 +55,10 @@ pub trait ClaimStore {
     /// the `Move`.
     async fn offer(&self, offers: &Offers) -> Result<Offered, Error>;
 
+    /// Retires the rows of those of these claims that still stand, if their kinds are on demand and their
+    /// mailboxes empty. It passes over a row that a sender has locked. The listing tells which have gone.
+    async fn retire_idle(&self, claims: &[Token]) -> Result<(), Error>;
+
     /// Frees claims. Returns those that still stand, because a fenced transaction has them locked.
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error>;
 }

@@ -14,11 +14,11 @@ use crate::model::{
 /// One change to the table of rows, made in one transaction.
 #[derive(Clone, Debug)]
 pub enum Command {
-    /// Creates rows, or sets the fields that they name.
+    /// Creates rows or takes them back from retirement, and sets the fields that they name.
     Declare {
         /// The rows.
         rows: Vec<Declaration>,
-        /// Also removes every other row of this kind.
+        /// Also retires every other row of this kind.
         exactly: Option<String>,
     },
     /// Acts on rows that exist.
@@ -82,8 +82,10 @@ pub struct Selection {
 /// What to do with the selected rows.
 #[derive(Clone, Debug)]
 pub enum Action {
-    /// Delete them.
+    /// Delete them, and those that are retired.
     Remove,
+    /// Retire them, apart from manager rows and on-demand rows that have mail.
+    Retire,
     /// Suspend them, with this reason. Only a named row has an earlier reason replaced.
     Suspend(Option<String>),
     /// Resume them; if a reason is given, only those suspended for it.

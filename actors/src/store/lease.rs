@@ -45,6 +45,9 @@ pub struct Candidate {
     pub kinds: Vec<String>,
     /// Those of its kinds that it does not give up for balance.
     pub pinned: Vec<String>,
+    /// Those of its kinds that are on demand. A kind is so from when such a lease is taken, until
+    /// live leases run the kind and none of them has it on demand.
+    pub on_demand: Vec<String>,
     /// Its labels.
     pub labels: Labels,
     /// Its size against other replicas.

@@ -42,6 +42,8 @@ pub enum Notification {
     ForLease(LeaseId),
     /// A row that this lease holds was asked something.
     Ask(LeaseId),
+    /// An on-demand row that nobody holds was asked something.
+    AskUnheld,
     /// The asker with this [address](crate::store::AskerId::address) has a reply.
     Reply(u32),
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use pgfleet::inspect::{Instance, Query};
-use pgfleet::{Declare, Fire, MANAGER_KIND, Remove, Resume, Suspend, Wake, WithdrawFirings};
+use pgfleet::{
+    Declare, Fire, MANAGER_KIND, Remove, Resume, Retire, Suspend, Wake, WithdrawFirings,
+};
 use tokio::time::{Instant, sleep};
 
 use crate::args::{self, Rows};
@@ -49,26 +51,49 @@ pub async fn declare(db: &Context, args: args::Declare) -> Result<(), Failure> {
         message = message.if_absent();
     }
     // Telling the two apart shows a mistyped key, which creates a row instead of changing one.
-    let existed =
-        db.sql.count("worker", &Filter::row(Some(&args.kind), Some(&args.key))).await? > 0;
+    let row = Filter::row(Some(&args.kind), Some(&args.key));
+    let existed = db.sql.count("worker", &row).await? > 0;
+    let was_retired = count_retired(db, &row).await > Some(0);
     let done = match db.actions().send(message).await? {
         0 => "unchanged",
         _ if existed => "updated",
+        _ if was_retired => "brought back",
         _ => "created",
     };
     say(&format!("{done}: kind {:?}, key {:?}", args.kind, args.key))?;
     #[cfg(feature = "schedule")]
-    crate::schedule::show_next_firings(db, &Filter::row(Some(&args.kind), Some(&args.key))).await?;
+    crate::schedule::show_next_firings(db, &row).await?;
     not_running::explain(db, &args.kind, Some(&args.key)).await;
     Ok(())
 }
 
-pub async fn remove(db: &Context, rows: Rows, confirm: Option<u64>) -> Result<(), Failure> {
-    let found = find(db, &rows).await?;
-    if let Some(key) = &rows.key {
-        let removed = db.actions().send(Remove::new(&rows.kind, key).if_exists()).await?;
-        return report("removed", removed, found);
+pub async fn retire(db: &Context, rows: Rows) -> Result<(), Failure> {
+    if rows.kind == MANAGER_KIND {
+        return Err(Failure::No("a manager row cannot be retired; suspend it instead".into()));
     }
+    let found = find(db, &rows).await?;
+    let message = match &rows.key {
+        Some(key) => Retire::new(&rows.kind, key).if_exists(),
+        None => Retire::kind(&rows.kind),
+    };
+    let retired = db.actions().send(message).await?;
+    report("retired", retired, found)?;
+    if retired < found {
+        note("a row of a kind that is on demand stays while it has mail; see `pgfleet mail list`");
+    }
+    Ok(())
+}
+
+pub async fn remove(db: &Context, rows: Rows, confirm: Option<u64>) -> Result<(), Failure> {
+    let is_unknown = |removed| removed == 0 && !rows.if_exists;
+    if let Some(key) = &rows.key {
+        return match db.actions().send(Remove::new(&rows.kind, key).if_exists()).await? {
+            removed if is_unknown(removed) => Err(unknown(&rows.kind, Some(key))),
+            removed => report("removed", removed, removed),
+        };
+    }
+    let retired = count_retired(db, &filter(&rows)).await;
+    let found = db.sql.count("worker", &filter(&rows)).await? + retired.unwrap_or(0);
     let refusal = |found| {
         format!(
             "this would remove {} of kind {:?}, with any checkpoints; to do so, give --confirm {found}",
@@ -76,21 +101,24 @@ pub async fn remove(db: &Context, rows: Rows, confirm: Option<u64>) -> Result<()
             rows.kind
         )
     };
-    match confirm {
+    let expected = match confirm {
+        // Only the removal itself can count the retired rows for this role.
+        Some(expected) if retired.is_none() => expected,
+        _ if is_unknown(found) => return Err(unknown(&rows.kind, None)),
         _ if found == 0 => return report("removed", 0, 0),
         None => return Err(Failure::Usage(refusal(found))),
         Some(expected) if expected != found => return Err(Failure::No(refusal(found))),
-        Some(_) => {}
-    }
+        Some(expected) => expected,
+    };
     db.transaction(async |client| {
         match db.fleet.send_in(client, Remove::kind(&rows.kind)).await? {
-            removed if removed == found => Ok(()),
+            removed if removed == expected => Ok(()),
             // Rows came or went since they were counted.
             removed => Err(Failure::No(refusal(removed))),
         }
     })
     .await?;
-    report("removed", found, found)
+    report("removed", expected, expected)
 }
 
 pub async fn suspend(
@@ -240,9 +268,18 @@ fn filter(rows: &Rows) -> Filter {
 /// Counts the selected rows. To find none is an error, as the name is most likely mistyped.
 async fn find(db: &Context, rows: &Rows) -> Result<u64, Failure> {
     match db.sql.count("worker", &filter(rows)).await? {
-        0 if !rows.if_exists => Err(unknown(&rows.kind, rows.key.as_deref())),
+        0 if rows.if_exists => Ok(0),
+        0 if rows.key.is_some() && count_retired(db, &filter(rows)).await > Some(0) => {
+            Err(Failure::No("the row is retired; `pgfleet declare` brings it back".into()))
+        }
+        0 => Err(unknown(&rows.kind, rows.key.as_deref())),
         found => Ok(found),
     }
+}
+
+/// `None` if it cannot be told, as for a role that may change rows but not read the view.
+async fn count_retired(db: &Context, filter: &Filter) -> Option<u64> {
+    db.sql.count("retired", filter).await.ok()
 }
 
 pub fn unknown(kind: &str, key: Option<&str>) -> Failure {

@@ -12,6 +12,7 @@ mod mail;
 mod not_running;
 mod records;
 mod reshard;
+mod retired;
 #[cfg(feature = "schedule")]
 mod schedule;
 mod screen;
@@ -56,12 +57,14 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::Runs(args) => list::runs(&db, args).await,
         Command::Ui(args) => ui::serve(&db, args).await,
         Command::Workers(args) => list::workers(&db, args).await,
+        Command::Retired(args) => retired::list(&db, args).await,
         Command::Replicas(args) => list::replicas(&db, args).await,
         Command::Instances(args) => list::instances(&db, args).await,
         Command::History(args) => list::history(&db, args).await,
         Command::Checkpoints(args) => list::checkpoints(&db, args).await,
         Command::Cursors(args) => list::cursors(&db, args).await,
         Command::Declare(args) => change::declare(&db, args).await,
+        Command::Retire { rows } => change::retire(&db, rows).await,
         Command::Remove { rows, confirm } => change::remove(&db, rows, confirm).await,
         Command::Suspend { rows, reason, wait } => change::suspend(&db, rows, reason, wait).await,
         Command::Resume { rows, reason } => change::resume(&db, rows, reason).await,

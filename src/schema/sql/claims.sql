@@ -242,7 +242,9 @@ BEGIN
     ), logged AS (
         INSERT INTO claim_log (claimed_at, token, slot, kind, key, replica, reason, event)
         SELECT claimed_at, token, slot, kind, coalesce(key, (SELECT key FROM worker_removal WHERE id = worker_id), ''), names[holder],
-               CASE WHEN reason = 'claim lost' AND key IS NULL THEN 'removed' ELSE coalesce(reason, end_reasons[holder]) END,
+               CASE WHEN reason IN ('claim lost', 'removed') AND key IS NULL
+                    THEN coalesce((SELECT 'retired' FROM retired_worker WHERE id = worker_id), 'removed')
+                    ELSE coalesce(reason, end_reasons[holder]) END,
                CASE WHEN reason IS NOT NULL OR end_reasons[holder] = 'shutdown' THEN 'released' ELSE 'expired' END
         FROM freed, leases, LATERAL (SELECT array_position(ids, lease_id) AS holder) of_claim
     )

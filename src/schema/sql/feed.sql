@@ -105,6 +105,12 @@ BEGIN
                 PERFORM pg_notify(TG_TABLE_SCHEMA, 'lease ' || holder) WHERE _may_notify();
             END IF;
         END LOOP;
+        -- The replica that is to claim an on-demand row must not wait for its next turn to reconcile.
+        IF NEW.what = 'ask' AND (NOT FOUND OR cardinality(NEW.ids) > 2) THEN
+            PERFORM pg_notify(TG_TABLE_SCHEMA, 'ask') FROM worker w
+            WHERE EXISTS (SELECT FROM on_demand_kind) AND id = ANY (_mailed_rows(NEW.ids))
+              AND array_position(ARRAY(SELECT kind FROM on_demand_kind), kind) IS NOT NULL AND NOT _is_held(id) AND _may_notify() LIMIT 1;
+        END IF;
         RETURN NULL;
     END IF;
     millis := _clock_micros() / 1000;

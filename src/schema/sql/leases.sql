@@ -119,7 +119,8 @@ COMMENT ON FUNCTION drain IS 'Tells the live replicas of this name to hand their
 
 CREATE OR REPLACE FUNCTION _join(
     new_name text, new_scope text, new_kinds text[], new_pinned text[], ttl_micros bigint, replaces bigint,
-    new_version text, new_labels jsonb, new_size integer, new_ceilings jsonb, new_format integer, OUT new_id bigint, OUT new_tag text
+    new_version text, new_labels jsonb, new_size integer, new_ceilings jsonb, new_format integer,
+    new_on_demand text[] DEFAULT '{}', OUT new_id bigint, OUT new_tag text
 )
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 BEGIN
@@ -128,10 +129,11 @@ BEGIN
         PERFORM _drain(replaces);
     END IF;
     PERFORM _prepare_lease_id();
-    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, version, labels, size, ceilings, format)
+    INSERT INTO lease (name, scope, kinds, pinned, ttl, expires_at, version, labels, size, ceilings, format, on_demand)
     VALUES (new_name, new_scope, new_kinds, new_pinned, ttl_micros * interval '1 microsecond', clock_timestamp() + ttl_micros * interval '1 microsecond',
-            new_version, new_labels, new_size, new_ceilings, new_format)
+            new_version, new_labels, new_size, new_ceilings, new_format, new_on_demand)
     RETURNING id, tag INTO new_id, new_tag;
+    PERFORM _store_on_demand_kinds();
 END $$;
 
 -- Renewal and sweep meet on the row's lock. The clock is read once the lock is held.
@@ -158,6 +160,7 @@ BEGIN
     END IF;
     UPDATE lease SET ended = true WHERE id = ANY (ending) AND NOT ended;
     INSERT INTO change (what) SELECT 'members' WHERE FOUND;
+    PERFORM _store_on_demand_kinds() WHERE FOUND AND EXISTS (SELECT FROM on_demand_kind);
     -- A frozen holder may sit on the app's own locks too, so its transactions are ended first.
     PERFORM _commit_durably(), _terminate(ARRAY(SELECT tag || ':' FROM lease WHERE id = ANY (ending)));
     -- In the order in which an offer locks them, so that the two cannot deadlock.

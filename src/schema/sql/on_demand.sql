@@ -6,6 +6,36 @@
 -- Above READ COMMITTED, a transaction cannot see what the other side has committed since its snapshot. It then leaves the
 -- row's id in `summons`, and a replica looks for it.
 
+-- A kind is on demand from when a replica that has it so joins, until live replicas run it and none has it so.
+CREATE OR REPLACE FUNCTION _store_on_demand_kinds() RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    wanted text[];
+    added text[];
+BEGIN
+    -- A replica that joins has this lock until it commits.
+    PERFORM pg_advisory_xact_lock('lease'::regclass::oid::integer, 0);
+    wanted := ARRAY(SELECT DISTINCT unnest(on_demand) FROM lease l WHERE _is_live(l));
+    DELETE FROM on_demand_kind WHERE kind <> ALL (wanted) AND kind = ANY (ARRAY(SELECT unnest(kinds) FROM lease l WHERE _is_live(l)));
+    WITH stored AS (INSERT INTO on_demand_kind SELECT unnest(wanted) ON CONFLICT DO NOTHING RETURNING kind)
+    SELECT array_agg(kind) INTO added FROM stored;
+    -- Retired rows may have mail from while their kind was not on demand.
+    IF added IS NOT NULL AND EXISTS (SELECT FROM retired_worker WHERE kind = ANY (added)) THEN
+        INSERT INTO summons SELECT worker_id FROM (SELECT DISTINCT worker_id FROM stored_mail WHERE state = 'waiting') mailbox
+        WHERE (SELECT kind FROM retired_worker WHERE id = worker_id) = ANY (added);
+    END IF;
+END $$;
+
+-- Retires the rows of these claims that have no mail. A row that is locked has a sender, or a pass that is committing.
+CREATE OR REPLACE FUNCTION _retire_idle(tokens bigint[]) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
+BEGIN
+    PERFORM _retire_rows(ARRAY(
+        SELECT id FROM worker
+        WHERE id = ANY (ARRAY(SELECT worker_id FROM slot WHERE token = ANY (tokens) AND lease_id IS NOT NULL))
+          AND array_position(ARRAY(SELECT kind FROM on_demand_kind), kind) IS NOT NULL
+        FOR UPDATE SKIP LOCKED));
+END $$;
+
 -- Declares rows with the default fields, or brings them back with their own.
 CREATE OR REPLACE FUNCTION _declare_as_they_were(kinds text[], keys text[]) RETURNS void
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$

@@ -9,10 +9,12 @@ CREATE OR REPLACE FUNCTION _has_waiting_mail(of_row bigint) RETURNS boolean LANG
 $$;
 
 -- Those of these rows that are of an on-demand kind and have mail. It runs as its owner, as an app's role may not read the mail.
+--
+-- In a fenced transaction none counts, as its answers are stored only with the commit. A row that still has mail then is summoned.
 CREATE OR REPLACE FUNCTION _in_demand(ids bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    RETURN ARRAY(SELECT id FROM worker WHERE id = ANY (ids)
+    RETURN ARRAY(SELECT id FROM worker WHERE id = ANY (ids) AND NOT starts_with(current_setting('application_name'), 'pgfleet:')
                    AND CASE WHEN kind = ANY (ARRAY(SELECT kind FROM on_demand_kind)) THEN _has_waiting_mail(id) END);
 END $$;
 
@@ -22,7 +24,7 @@ DECLARE
     retired bigint;
 BEGIN
     -- This waits for the senders, so the next statement sees their mail.
-    ids := ARRAY(SELECT id FROM worker WHERE id = ANY (ids) AND kind <> 'pgfleet.manager' ORDER BY kind || '', key FOR UPDATE);
+    ids := ARRAY(SELECT id FROM worker WHERE id = ANY (ids) AND kind NOT LIKE 'pgfleet.%' ORDER BY kind || '', key FOR UPDATE);
     PERFORM set_config('pgfleet.retiring', 'on', true);
     DELETE FROM worker WHERE id = ANY (ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(_in_demand(ids))));
     GET DIAGNOSTICS retired = ROW_COUNT;
@@ -43,9 +45,8 @@ BEGIN
     SELECT kind, key, scope, poll_rate, target, suspended, suspended_reason, config, id, switched_at,
            configured_at, requires, weight, expression_set_at, earlier_expressions
     FROM old_rows;
-    IF _keeps_snapshot() THEN
-        INSERT INTO summons SELECT id FROM old_rows WHERE kind IN (SELECT kind FROM on_demand_kind);
-    END IF;
+    INSERT INTO summons SELECT id FROM old_rows
+    WHERE CASE WHEN kind = ANY (ARRAY(SELECT kind FROM on_demand_kind)) THEN _keeps_snapshot() OR _has_waiting_mail(id) END;
     RETURN NULL;
 END $$;
 CREATE OR REPLACE TRIGGER keep_retired AFTER DELETE ON worker REFERENCING OLD TABLE AS old_rows
@@ -145,19 +146,20 @@ CREATE OR REPLACE FUNCTION _remove_retired(of_kind text, of_key text) RETURNS bi
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
     caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+    may_remove boolean := has_table_privilege(caller, 'retired'::regclass, 'DELETE');
     removed bigint;
 BEGIN
-    IF of_key IS NULL THEN
+    IF NOT (may_remove OR has_table_privilege(caller, 'worker'::regclass, 'DELETE')) THEN
+        RAISE 'pgfleet: permission denied; to remove a row, a role needs DELETE on the table worker' USING ERRCODE = 'insufficient_privilege';
+    ELSIF of_key IS NULL THEN
         DELETE FROM retired_worker WHERE kind = of_kind;
     ELSE
         DELETE FROM retired_worker WHERE kind = of_kind AND key = of_key;
     END IF;
     GET DIAGNOSTICS removed = ROW_COUNT;
-    IF removed > 0 AND NOT (has_table_privilege(caller, 'retired'::regclass, 'DELETE')
-                            OR has_table_privilege(caller, 'worker'::regclass, 'DELETE')
-                               AND NOT (SELECT relrowsecurity FROM pg_class WHERE oid = 'worker'::regclass)) THEN
-        RAISE 'pgfleet: permission denied; to remove a retired row, a role needs DELETE on the view retired, '
-              'or on the table worker if that has no row security' USING ERRCODE = 'insufficient_privilege';
+    IF removed > 0 AND NOT may_remove AND (SELECT relrowsecurity FROM pg_class WHERE oid = 'worker'::regclass) THEN
+        RAISE 'pgfleet: permission denied; the table worker has row security, so removing a retired row needs DELETE on the view retired'
+            USING ERRCODE = 'insufficient_privilege';
     END IF;
     RETURN removed;
 END $$;

@@ -7,6 +7,7 @@ mod next_run;
 mod odd_rows;
 mod refusals;
 mod requests;
+mod retired;
 mod upgrade;
 
 use std::time::Duration;

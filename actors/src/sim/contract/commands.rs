@@ -57,7 +57,7 @@ pub async fn a_declaration_that_differs_in_nothing_changes_nothing(backend: &imp
 }
 
 /// The rows that stay keep their lives.
-pub async fn declaring_exactly_removes_the_other_rows_of_the_kind(backend: &impl Backend) {
+pub async fn declaring_exactly_retires_the_other_rows_of_the_kind(backend: &impl Backend) {
     let client = populated(backend).await;
     let kept = client.row("a").await;
     assert_eq!(

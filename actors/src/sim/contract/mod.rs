@@ -13,6 +13,7 @@ pub mod locks;
 pub mod mail;
 pub mod offers;
 pub mod reports;
+pub mod retired;
 pub mod sessions;
 
 use std::collections::BTreeMap;
@@ -112,12 +113,20 @@ macro_rules! store_contract {
         $crate::store_contract!(#[$test] $backend, commands:
             a_declaration_sets_only_the_fields_that_it_names
             a_declaration_that_differs_in_nothing_changes_nothing
-            declaring_exactly_removes_the_other_rows_of_the_kind
+            declaring_exactly_retires_the_other_rows_of_the_kind
             an_action_counts_the_rows_that_it_changed
             an_unknown_row_is_an_error_unless_allowed_for
             resuming_can_go_by_the_reason
             only_a_schedule_with_room_can_be_fired
             a_requested_firing_wakes_each_new_holder
+        );
+        $crate::store_contract!(#[$test] $backend, retired:
+            a_retired_row_comes_back_as_it_was
+            removing_forgets_retired_rows
+            a_claim_outlasts_its_rows_retirement
+            mail_summons_an_on_demand_row_and_keeps_it
+            only_the_holder_of_an_on_demand_row_retires_it
+            a_kind_is_on_demand_until_the_live_leases_say_otherwise
         );
         $crate::store_contract!(#[$test] $backend, loads:
             a_member_is_listed_as_it_joined
@@ -178,6 +187,7 @@ fn candidate(scope: &str) -> Candidate {
         scope: scope.into(),
         kinds: vec![OTHER.into(), KIND.into()],
         pinned: vec![OTHER.into()],
+        on_demand: Vec::new(),
         labels: Labels::new(),
         size: 1,
         ceilings: BTreeMap::new(),

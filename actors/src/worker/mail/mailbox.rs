@@ -166,6 +166,11 @@ impl Mailbox {
         true
     }
 
+    /// When mail was last read or answered.
+    pub(crate) fn last_mail_at(&self) -> Option<Instant> {
+        self.used.get()?.state.lock().last_activity
+    }
+
     /// Has the next pass, or one that waits, read the whole mailbox. It brings no tick.
     pub(crate) fn look_again(&self) {
         self.state().add_unread(MailRange::ALL);

@@ -4,6 +4,7 @@ mod asks;
 mod cost;
 mod delivery;
 mod load;
+mod on_demand;
 
 use std::sync::{Arc, Mutex};
 

@@ -65,6 +65,8 @@ pub enum Command {
     Ui(ui::Options),
     /// List the rows and their state
     Workers(Workers),
+    /// List the rows that are retired
+    Retired(Listing),
     /// List the replicas
     Replicas(Replicas),
     /// List the claims that live replicas hold
@@ -77,7 +79,13 @@ pub enum Command {
     Cursors(Listing),
     /// Create a row, or set the given fields of one that exists
     Declare(Declare),
-    /// Delete rows and their checkpoints
+    /// Stop rows, and keep their checkpoints, mail and runs until they are declared again
+    #[command(override_usage = "pgfleet retire [OPTIONS] <KIND> <KEY | --all>")]
+    Retire {
+        #[command(flatten)]
+        rows: Rows,
+    },
+    /// Delete rows, also retired ones, with their checkpoints and mail
     #[command(override_usage = "pgfleet remove [OPTIONS] <KIND> <KEY | --all --confirm COUNT>")]
     Remove {
         #[command(flatten)]

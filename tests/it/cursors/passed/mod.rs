@@ -4,7 +4,7 @@ mod deleting;
 mod followers;
 mod imports;
 
-use pgfleet::{Error, Remove, Suspend};
+use pgfleet::{Error, Remove, Retire, Suspend};
 
 use super::*;
 use crate::support::fleet::holds;
@@ -39,6 +39,30 @@ async fn a_row_is_passed_only_when_every_declared_cursor_has_delivered_it() {
     fleet.send(pgfleet::Resume::new("follow", "paused")).await.unwrap();
     delivers(&sql, "paused", [2, 3, 1, 4]).await;
     assert_eq!(passed(&sql).await, [1, 4]);
+    fleet.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_retired_cursor_holds_its_rows_back_until_it_goes_on_or_is_removed() {
+    let (db, sql) = database().await;
+    let fleet = following(db.url()).await;
+    let present = || Cursor::new("event").start(Start::Present);
+    declare(&fleet, "old", present()).await;
+    for last in [1, 3] {
+        insert(&sql, 1).await;
+        delivers(&sql, "old", 1..=last).await;
+        fleet.send(Retire::new("follow", "old")).await.unwrap();
+        insert(&sql, 1).await;
+        delivers(&sql, "x", 1..=last + 1).await;
+        let most = async || passed(&sql).await.pop();
+        eventually_eq("the last passed row", most, Some(last)).await;
+        if last == 1 {
+            assert_eq!(prune(&sql, "event").await, Ok(1));
+            declare(&fleet, "old", present()).await;
+        }
+    }
+    fleet.send(Remove::new("follow", "old")).await.unwrap();
+    assert_eq!(passed(&sql).await, [2, 3, 4]);
     fleet.shutdown().await.unwrap();
 }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use pgfleet::{
-    Ask, Declare, Drain, Error, Fire, Fleet, Move, Remove, Resume, SetPollRate, SetTarget, Suspend,
-    Target, Tell, Wake,
+    Ask, Declare, Drain, Error, Fire, Fleet, Move, Remove, Resume, Retire, SetPollRate, SetTarget,
+    Suspend, Target, Tell, Wake,
 };
 
 use super::pool::pool;
@@ -31,6 +31,7 @@ async fn every_message_commits_or_rolls_back_with_the_apps_transaction() {
         let answers = [
             fleet.send_in_sqlx(&mut tx, Declare::exactly("sync", rows)).await,
             fleet.send_in_sqlx(&mut *tx, Declare::new("sync", "plain").if_absent()).await,
+            fleet.send_in_sqlx(&mut tx, Retire::new("sync", "gone")).await,
             fleet.send_in_sqlx(&mut tx, Remove::new("sync", "gone")).await,
             fleet.send_in_sqlx(&mut tx, Wake::kind("sync")).await,
             fleet.send_in_sqlx(&mut tx, Suspend::kind("sync").reason("why")).await,
@@ -38,7 +39,7 @@ async fn every_message_commits_or_rolls_back_with_the_apps_transaction() {
             fleet.send_in_sqlx(&mut tx, SetTarget::new("sync", "plain", 2)).await,
             fleet.send_in_sqlx(&mut tx, SetPollRate::new("sync", "plain", LONG)).await,
         ];
-        assert_eq!(answers.map(Result::unwrap), [3, 0, 1, 2, 2, 1, 1, 1]);
+        assert_eq!(answers.map(Result::unwrap), [3, 0, 1, 1, 2, 2, 1, 1, 1]);
         assert_eq!(value::<String>(&sql, ROWS).await, "");
         if commits { tx.commit().await.unwrap() } else { tx.rollback().await.unwrap() }
     }

@@ -40,6 +40,7 @@ pub enum Call {
     Resync,
     Audit,
     Reweigh,
+    Retire,
     Holders,
     Offer,
     Report,

@@ -163,6 +163,11 @@ impl ClaimStore for Link {
         self.send(Call::Offer, async move |store| store.offer(&offers).await).await
     }
 
+    async fn retire_idle(&self, claims: &[Token]) -> Result<(), Error> {
+        let claims = claims.to_vec();
+        self.send(Call::Retire, async move |store| store.retire_idle(&claims).await).await
+    }
+
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
         self.app.released(claims.iter().map(|&(token, _)| token));
         let claims = claims.to_vec();
