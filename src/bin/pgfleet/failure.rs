@@ -84,6 +84,7 @@ impl From<pgfleet::Error> for Failure {
             | pgfleet::Error::Suspended { .. }
             | pgfleet::Error::Unserved { .. }
             | pgfleet::Error::MailboxFull { .. }
+            | pgfleet::Error::KeyReused { .. }
             | pgfleet::Error::Refused(_) => Self::No(error.to_string()),
             pgfleet::Error::Unavailable(ref why) if why.contains("statement timeout") => {
                 Self::CouldNot(format!("{why}; --timeout allows it longer"))
@@ -99,8 +100,10 @@ impl From<tokio_postgres::Error> for Failure {
         // The detail is left out: it can quote a config or a checkpoint.
         let (code, message) = (refusal.code().code(), refusal.message());
         match (code, message.strip_prefix("pgfleet: ")) {
-            ("P0002" | "22023" | "55000" | "55006" | "PF004", Some(why)) => Self::No(why.into()),
-            ("22001", Some(why)) => Self::Usage(why.into()),
+            ("P0002" | "22023" | "54000" | "55000" | "55006" | "PF004" | "PF005", Some(why)) => {
+                Self::No(why.into())
+            }
+            ("22001" | "22008", Some(why)) => Self::Usage(why.into()),
             ("23514" | "22P05" | "22P02" | "22003", _) => Self::Usage(message.into()),
             ("57014", _) => Self::CouldNot(format!("{message}; --timeout allows it longer")),
             _ => Self::CouldNot(format!("the database refused: {message} (SQLSTATE {code})")),
