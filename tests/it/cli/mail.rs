@@ -70,3 +70,34 @@ async fn told_mail_is_listed_and_what_was_set_aside_is_sent_again_or_dropped() {
     assert_eq!(ok(url, &format!("mail drop job x {id}")).await, "dropped: 1 message\n");
     assert_eq!(ok(url, "mail list --json").await, "[]\n");
 }
+
+#[tokio::test]
+async fn mail_is_delayed_named_cancelled_and_sent_once() {
+    let db = migrated().await;
+    let url = db.url();
+    ok(url, "declare job x").await;
+    let once = "tell job x 1 --at 2099-01-02T03:04:05+01:00 --idempotency-key k";
+    assert_eq!(ok(url, once).await, ok(url, once).await);
+    fails(url, "tell job x 2 --idempotency-key k", 1, "with another message").await;
+    for body in [2, 3] {
+        ok(url, &format!("tell job x {body} --after 14d --timer trial")).await;
+    }
+    let listed = json(url, "mail list --state delayed --bodies").await;
+    assert_eq!(listed[0]["deliver_at"], "2099-01-02T02:04:05+00:00");
+    assert!(
+        listed[1]["timer"] == "trial" && listed[1]["body"] == 3 && listed[2].is_null(),
+        "{listed}"
+    );
+    assert!(ok(url, "mail list").await.contains("in 13d"));
+
+    fails(url, "tell job x 1 --at 2099-01-02T03:04:05", 2, "offset").await;
+    fails(url, "tell job x 1 --at 2999-01-02T03:04:05Z", 2, "100 years").await;
+    assert_eq!(ok(url, "cancel-timer job x trial").await, "cancelled 1 timer\n");
+    fails(url, "cancel-timer job x trial", 1, "has no timer").await;
+
+    ok(url, r#"declare report x --config {"cron":"@daily"}"#).await;
+    for _ in 0..2 {
+        ok(url, "fire report x --idempotency-key k").await;
+    }
+    assert_eq!(ok(url, "withdraw report x").await, "withdrew 1 requested firing\n");
+}

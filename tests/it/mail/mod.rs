@@ -10,6 +10,7 @@ mod order;
 mod sending;
 mod stranded;
 mod timers;
+mod upgrade;
 
 use std::time::Duration;
 
