@@ -42,14 +42,13 @@ impl Tables {
         }
     }
 
-    /// Brings the retired row of this name back as it was, if there is one.
+    /// Brings the retired row of this name back as it was, if there is one. The caller announces it.
     pub(super) fn take_back(&mut self, kind: &str, key: &str) -> Option<RowId> {
         let (name, mut stored) = self.retired.remove_entry(&(kind.into(), key.into()))?;
         let id = stored.row.id;
         stored.row.version.0 += 1;
         self.names.insert(name, id);
         self.rows.insert(id, stored);
-        self.announce(Change::Row(id));
         Some(id)
     }
 
@@ -63,7 +62,8 @@ impl Tables {
     /// Declares the row or brings it back, if its kind is on demand.
     pub(super) fn summon(&mut self, kind: &str, key: &str) {
         if self.on_demand.contains(kind) && self.find(kind, key).is_none() {
-            self.take_back(kind, key).unwrap_or_else(|| self.create(kind, key, Some(1)));
+            let id = self.take_back(kind, key).unwrap_or_else(|| self.create(kind, key, Some(1)));
+            self.announce(Change::Row(id));
         }
     }
 

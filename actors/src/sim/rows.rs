@@ -84,7 +84,8 @@ impl Tables {
     /// The scope's manager row, which is created if it is missing.
     pub(super) fn create_manager_row(&mut self, scope: &str) {
         if self.find(MANAGER_KIND, scope).is_none() {
-            self.create(MANAGER_KIND, scope, None);
+            let id = self.create(MANAGER_KIND, scope, None);
+            self.announce(Change::Row(id));
         }
     }
 
@@ -153,7 +154,6 @@ impl Tables {
                 slots,
             },
         );
-        self.announce(Change::Row(id));
         id
     }
 
@@ -183,22 +183,24 @@ impl Tables {
         let (kind, key) = (&declared.kind, &declared.key);
         let existing = self.find(kind, key);
         let known = existing.or_else(|| self.take_back(kind, key));
-        if known.is_some() && declared.if_absent {
-            return existing.is_none();
-        }
+        let is_left_alone = known.is_some() && declared.if_absent;
         let id = known.unwrap_or_else(|| self.create(kind, key, Some(1)));
-        let changed = self.update(id, |StoredRow { row, poll_rate, config, .. }| {
-            declared.scope.iter().for_each(|scope| row.scope = scope.as_str().into());
-            declared.requires.iter().for_each(|labels| row.requires.clone_from(labels));
-            row.weight = declared.weight.unwrap_or(row.weight);
-            row.target = declared.target.map_or(row.target, limit);
-            *poll_rate = declared.poll_rate.map_or(*poll_rate, as_stored);
-            if let Ok(Some(new)) = &declared.config
-                && !is_same_json(new, config)
-            {
-                *config = new.as_str().into();
-            }
-        });
+        let changed = !is_left_alone
+            && self.update(id, |StoredRow { row, poll_rate, config, .. }| {
+                declared.scope.iter().for_each(|scope| row.scope = scope.as_str().into());
+                declared.requires.iter().for_each(|labels| row.requires.clone_from(labels));
+                row.weight = declared.weight.unwrap_or(row.weight);
+                row.target = declared.target.map_or(row.target, limit);
+                *poll_rate = declared.poll_rate.map_or(*poll_rate, as_stored);
+                if let Ok(Some(new)) = &declared.config
+                    && !is_same_json(new, config)
+                {
+                    *config = new.as_str().into();
+                }
+            });
+        if existing.is_none() && !changed {
+            self.announce(Change::Row(id));
+        }
         changed || existing.is_none()
     }
 

@@ -22,7 +22,7 @@ pub async fn check(db: &Context, args: args::Check) -> Result<(), Failure> {
     }
     let overview = db.inspector.overview(&check).await?;
     // A mistyped kind must not look healthy for ever.
-    if overview.rows == 0 && is_narrowed {
+    if overview.kinds.is_empty() && is_narrowed {
         screen::say("PROBLEM: no row matches")?;
         return Err(Failure::Unhealthy);
     }

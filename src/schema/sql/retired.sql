@@ -62,7 +62,7 @@ END $$;
 --
 -- Each first becomes the retired row again, and is then updated to what was inserted, so that its times are stamped as in any
 -- update. A suspension stands. A caller that sets `pgfleet.as_it_was` wants no such update, and is told there if a row came back.
-CREATE OR REPLACE FUNCTION _take_back(inserted worker[]) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _take_back(inserted anyarray) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     new_ids bigint[];
     old_ids bigint[];
@@ -71,8 +71,8 @@ BEGIN
         UPDATE worker w
         SET (id, scope, poll_rate, target, suspended, suspended_reason, config, switched_at, configured_at, requires, weight,
              expression_set_at, earlier_expressions)
-          = (r.id, r.scope, r.poll_rate, r.target, r.suspended, r.suspended_reason, r.config, r.switched_at, r.configured_at, r.requires,
-             r.weight, r.expression_set_at, r.earlier_expressions)
+          = (r.id, r.scope, r.poll_rate, r.target, r.suspended, r.suspended_reason, r.config,
+             CASE WHEN r.suspended OR r.target = 0 THEN r.switched_at ELSE now() END, r.configured_at, r.requires, r.weight, r.expression_set_at, r.earlier_expressions)
         FROM unnest(inserted) n, LATERAL (SELECT * FROM retired_worker WHERE kind = n.kind AND key = n.key FOR UPDATE) r
         WHERE w.id BETWEEN n.id AND n.id
         RETURNING n.id AS new_id, r.id AS old_id

@@ -13,7 +13,7 @@ BEGIN
         _offer, "move(text, text, text)", _report, _tidy, tell, cancel_timer, _deliver_due,
         _read_mail, _answer_mails, _answer_batch, _resend_mail, "drop_mail(text, text)", "drop_mail(text, text, bigint)",
         _send_mail, _withdraw_asks, _collect_replies,
-        retire, _retire_rows, _retire_idle, _in_demand, _find_retired, _note_forgotten, _remove_retired, _summon_by_id
+        retire, _retire_rows, _retire_idle, _in_demand, _find_retired, _note_forgotten, _remove_retired, _summon_rows, _summon_by_id
     }'::text[] LOOP
         EXECUTE 'ALTER FUNCTION ' || name || ' SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off'
                                           || ' SET plan_cache_mode = force_generic_plan';

@@ -80,6 +80,7 @@ SET enable_hashjoin = off SET enable_sort = off SET work_mem = '64MB' AS $$
 DECLARE
     recent_from CONSTANT timestamptz := now() - nullif(grace, '0');
     has_stuck_jobs CONSTANT boolean := EXISTS (SELECT FROM incident WHERE duration IS NULL);
+    on_demand CONSTANT text[] := ARRAY(SELECT kind FROM on_demand_kind);
     has_ceilings CONSTANT boolean := EXISTS (SELECT FROM lease WHERE ceilings <> '{}');
     kinds text[];
     keys text[];
@@ -96,7 +97,10 @@ BEGIN
                            AND _waits_to_retry(kind, key) AS is_overlooked,
                        -- A row may have been inserted with a time in the future, which would hide it for ever.
                        recent_from IS NOT NULL AND state <> 'running'
-                           AND tstzrange(recent_from, now() + interval '1 minute') @> since AS is_recent
+                           AND tstzrange(recent_from, now() + interval '1 minute') @> since
+                       -- The rows of an on-demand kind start all the time.
+                       OR on_demand <> '{}' AND kind = ANY (on_demand) AND state = 'short'
+                           AND tstzrange(now() - interval '5 seconds', now() + interval '1 minute') @> since AS is_recent
                 FROM worker_state
                 WHERE _is_chosen(kind, scope, of_kind, within) AND (keys IS NULL OR kind = ANY (kinds) AND key = ANY (keys))
                 -- Each row is judged once, however often its state is used.
@@ -110,6 +114,10 @@ BEGIN
         ), totals AS MATERIALIZED (
             SELECT * FROM _count_by_kind(of_kind, within)
             WHERE NOT starts_with(kind, 'pgfleet.') OR kind IN (SELECT unnest(l.kinds) FROM lease l WHERE _is_live(l))
+            -- An on-demand kind that is asked for exists, even while it has no row.
+            UNION ALL
+            SELECT of_kind, 0 WHERE of_kind = ANY (on_demand)
+               AND NOT EXISTS (SELECT FROM worker WHERE kind = of_kind COLLATE "C" AND _is_chosen(kind, scope, of_kind, within))
         )
         SELECT jsonb_build_object(
             'rows', (SELECT coalesce(sum(total), 0) FROM totals),
@@ -136,7 +144,8 @@ BEGIN
                 WHERE kind = 'pgfleet.manager' AND suspended AND _in_chain(key, coalesce(within, '')) ORDER BY key LIMIT 100),
             'set_aside_mail', (
                 SELECT count(*) FROM (SELECT worker_id FROM stored_mail WHERE state = 'set_aside' LIMIT 10000) m
-                JOIN worker w ON w.id = m.worker_id WHERE _is_chosen(w.kind, w.scope, of_kind, within)))
+                WHERE coalesce((SELECT _is_chosen(kind, scope, of_kind, within) FROM worker WHERE id = m.worker_id),
+                               (SELECT _is_chosen(kind, scope, of_kind, within) FROM retired_worker WHERE id = m.worker_id))))
         FROM groups);
 END $$;
 

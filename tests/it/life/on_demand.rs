@@ -4,6 +4,7 @@ use futures_util::future::join_all;
 use pgfleet::Ask;
 
 use super::*;
+use crate::support::cli::{json, ok};
 
 const BRIEF: Duration = Duration::from_millis(1);
 const TELL_X: &str = "SELECT pgfleet.tell('job', 'x', '1')";
@@ -205,4 +206,26 @@ async fn a_replica_in_a_scope_runs_the_rows_that_mail_declares() {
     until_retired(&db.client().await, 1).await;
     assert_eq!(fleet.send(Remove::new("job", "x")).await, Ok(1));
     assert_eq!(fleet.ask(Ask::new("job", "x", 5)).await, Ok(5));
+}
+
+#[tokio::test]
+async fn check_minds_neither_a_row_that_is_starting_nor_a_kind_with_none_but_counts_set_aside_mail()
+{
+    let db = TestDb::new().await;
+    let sql = with_every_replica_down(&db).await;
+    let long_ago = "UPDATE pgfleet.worker SET switched_at = '2020-01-01' WHERE kind = 'job'";
+    let set_aside = "UPDATE pgfleet.stored_mail SET state = 'set_aside' WHERE state = 'waiting'";
+    run(&sql, &format!("{long_ago}; {TELL_X}; {set_aside}; SELECT pgfleet.retire('job', 'x')"))
+        .await;
+    ok(db.url(), "check --kind job").await;
+    assert_eq!(json(db.url(), "status").await["set_aside_mail"], 1);
+
+    // This replica never claims anything.
+    run(&sql, "SELECT pgfleet._join('a', '', '{job}', '{}', 300000000, NULL, '', '{}', 1, '{}', 3, '{job}')").await;
+    let problems =
+        "SELECT (pgfleet._count_rows(NULL, NULL, '0', false, 1) -> 'problem_rows')::integer";
+    run(&sql, &format!("BEGIN; {TELL_X}")).await;
+    assert_eq!(value::<i32>(&sql, problems).await, 0);
+    run(&sql, long_ago).await;
+    assert_eq!(value::<i32>(&sql, problems).await, 1);
 }
