@@ -179,7 +179,7 @@ where
     async fn advance(
         &mut self,
         tick: &Tick,
-        read_ahead: &mut Option<ReadAhead>,
+        read_ahead: &mut Option<ReadAhead<T>>,
     ) -> Result<bool, BoxError> {
         let mut delivery = match self.delivery.take() {
             Some(delivery) => delivery,

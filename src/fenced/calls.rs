@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::FencedClaim;
 use super::connections::BLOCKING_TIMEOUT;
 use super::pending::{Pending, READ_MARKERS};
-use super::wire::{Message, Wire};
+use super::wire::{Message, Selected, Wire};
 use crate::pg::{Params, Value, silence};
 use crate::schema::Schema;
 use crate::store::command;
@@ -43,9 +43,8 @@ impl Fence {
         if let Some(json) = pending.or_else(|| self.claim.recall_checkpoint()) {
             return parse_checkpoint(Some(&json));
         }
-        let sql =
-            format!("SELECT {}._load_checkpoint({})::text", self.schema(), self.claim.token());
-        parse_checkpoint(self.select(&mut wire, sql.into()).await?.as_deref())
+        let stored = self.select(&mut wire, self.claim.select_checkpoint().into()).await?;
+        parse_checkpoint(stored.text.as_deref())
     }
 
     pub(super) fn save_checkpoint<E>(
@@ -95,7 +94,7 @@ impl Fence {
     ) -> Result<u64, Error> {
         let query = |sql, params| async move {
             let count = self.select(&mut wire, Message { sql, params }).await;
-            Ok(count.map_err(FencedError::into_answer)?.and_then(|count| count.parse().ok()))
+            Ok(count.map_err(FencedError::into_answer)?.bigint)
         };
         command::check_and_apply(self.schema(), message, query).await
     }
@@ -109,7 +108,7 @@ impl Fence {
         if self.pending.lock().has_markers() {
             let forget = self.pending.lock().forget_undone();
             let standing = self.ask(wire, None, READ_MARKERS.to_owned().into()).await?;
-            forget(&mut self.pending.lock(), &standing.unwrap_or_default());
+            forget(&mut self.pending.lock(), &standing.text.unwrap_or_default());
         }
         Ok(())
     }
@@ -119,7 +118,7 @@ impl Fence {
         &self,
         wire: &mut W,
         mut select: Message,
-    ) -> Result<Option<String>, FencedError<W::Error>> {
+    ) -> Result<Selected, FencedError<W::Error>> {
         let switch = format!(
             "SELECT pg_catalog.set_config('pgfleet.role', pg_catalog.current_setting('role'), true); {}",
             self.to_first_role
@@ -134,7 +133,7 @@ impl Fence {
         wire: &mut W,
         first: Option<Message>,
         last: Message,
-    ) -> Result<Option<String>, FencedError<W::Error>> {
+    ) -> Result<Selected, FencedError<W::Error>> {
         wire.check_usable()?;
         match timeout(BLOCKING_TIMEOUT, wire.send(first, last)).await {
             Ok(answer) => answer.map_err(|error| FencedError::refused(error, &self.claim)),

@@ -6,7 +6,7 @@ use pgfleet_actors::worker::WorkerContext;
 use serde::de::DeserializeOwned;
 
 use super::connections::PROMPT_TIMEOUT;
-use super::transaction::select_if_writable;
+use super::pooled::select_if_writable;
 use super::{Connections, parse_checkpoint};
 use crate::pg::{Lender, Lent, borrow, close_idle};
 use crate::{Cause, FencedError, TransactionError};
@@ -34,13 +34,17 @@ impl FencedClaim {
         if let Some(json) = self.recall_checkpoint() {
             return parse_checkpoint(Some(&json));
         }
-        let sql = &format!("SELECT {}._load_checkpoint({})", self.connections.schema, self.token());
+        let sql = &self.select_checkpoint();
         let read = borrow(self, PROMPT_TIMEOUT, |lent| async move {
             let json = select_if_writable(lent.client(), sql).await?;
             lent.give_back();
             Ok(json)
         });
         parse_checkpoint(read.await?.map_err(|error| FencedError::refused(error, self))?.as_deref())
+    }
+
+    pub(super) fn select_checkpoint(&self) -> String {
+        format!("SELECT {}._load_checkpoint({})::text", self.connections.schema, self.token())
     }
 
     pub(super) fn recall_checkpoint(&self) -> Option<Arc<str>> {

@@ -14,7 +14,7 @@ use tokio_postgres::types::Type;
 use super::FencedClaim;
 use super::database::{FleetDatabase, identify};
 use super::error::FencedError::Unavailable;
-use super::turns::Turns;
+use super::turns::PoolQueues;
 use crate::pg::{Connector, DriverError, Lent, close_idle, silence};
 use crate::schema::Schema;
 use crate::{Cause, RetryPolicy, TransactionError};
@@ -35,7 +35,9 @@ pub(crate) struct Connections {
     pub(super) database: FleetDatabase,
     /// Whether `pool` is known to lead to that database.
     is_pool_checked: AtomicBool,
-    pub(super) turns: Turns,
+    /// Whether the commit's statements may be prepared. The app's own pool may reset its sessions.
+    pub(super) may_prepare: AtomicBool,
+    pub(super) turns: PoolQueues,
     numbers_made: AtomicU64,
     /// Numbers whose transactions have ended for certain, and that nobody will try to end.
     spare_numbers: Mutex<Vec<u64>>,
@@ -74,7 +76,8 @@ impl Connections {
             runtime,
             database: FleetDatabase::new(connector),
             is_pool_checked: is_own.into(),
-            turns: Turns::default(),
+            may_prepare: is_own.into(),
+            turns: PoolQueues::default(),
             numbers_made: 0.into(),
             spare_numbers: Mutex::default(),
             in_doubt: Mutex::default(),

@@ -1,6 +1,7 @@
 //! How a fenced transaction ends: by its commit, by a rollback, or by being dropped.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use pgfleet_actors::worker::mail::Taken;
 use postgres_protocol::escape::escape_literal;
@@ -9,6 +10,8 @@ use tokio::time::timeout;
 use super::FencedError::{Aborted, ClaimLost, OutcomeUnknown};
 use super::calls::Fence;
 use super::connections::{BLOCKING_TIMEOUT, Name, PROMPT_TIMEOUT};
+use super::error::NOT_PREPARED;
+use super::pending::Pending;
 use super::wire::{Borrowed, Wire};
 use super::{FencedClaim, FencedError};
 use crate::StopReason;
@@ -64,20 +67,29 @@ impl<C: Borrowed> Open<C> {
         receipt: Option<&str>,
     ) -> Result<(), FencedError<C::Error>> {
         let (fence, connection) = self.parts();
-        fence.forget_undone(&mut connection.wire()).await?;
-
-        let (schema, token) = (fence.schema(), fence.claim.token());
+        let sorted = fence.forget_undone(&mut connection.wire()).await;
         let pending = std::mem::take(&mut *fence.pending.lock());
+        sorted?;
+
         let saved = pending.checkpoint();
         let expected = fence.claim.context.checkpoint_memory().commit_begins(saved.is_some());
         let (values, arguments) = pending.arguments(expected.as_deref());
+        let stores_nothing = pending.is_empty() && expected.is_none() && receipt.is_none();
+        let (schema, token) = (fence.schema(), fence.claim.token());
         let receipt = receipt.map_or("NULL".into(), escape_literal);
+        let call = match connection.is_prepared() {
+            // These are the settings that the function `_commit` would have.
+            true if stores_nothing => format!(
+                "RESET pgfleet.mark; SET LOCAL enable_seqscan = off; SET LOCAL lock_timeout = 500; \
+                 EXECUTE pgfleet_bare_commit({token}); SET LOCAL lock_timeout = DEFAULT"
+            ),
+            true => format!("EXECUTE pgfleet_commit({token}, {arguments}, {receipt})"),
+            false => format!("SELECT {schema}._commit({token}, {arguments}, {receipt})"),
+        };
         // The deferred triggers fire first, under the pass's own role.
-        let (before, after) = C::AROUND_COMMIT;
+        let ((before, after), to_first_role) = (C::AROUND_COMMIT, &fence.to_first_role);
         let sql = format!(
-            "{before}SET CONSTRAINTS ALL IMMEDIATE; {}; \
-             SELECT {schema}._commit({token}, {arguments}, {receipt}); COMMIT{after}",
-            fence.to_first_role
+            "{before}SET CONSTRAINTS ALL IMMEDIATE; {to_first_role}; {call}; COMMIT{after}"
         );
 
         self.is_committing = !self.connection().is_closed();
@@ -97,6 +109,9 @@ impl<C: Borrowed> Open<C> {
             Some(stored) => context.checkpoint_memory().committed(stored),
             None => {}
         }
+        if !pending.is_empty() {
+            context.set_dropped_writes(false);
+        }
         pending.answered().for_each(Taken::note_fenced_answer);
         if *self.fence.suspends.get_mut() {
             context.cancel(StopReason::Suspended);
@@ -112,6 +127,7 @@ impl<C: Borrowed> Open<C> {
                 return claim.refuse_if_escaped().err().unwrap_or(Aborted(error));
             }
             Some(CHECKPOINT_CHANGED) => claim.context.checkpoint_memory().forget(),
+            Some(NOT_PREPARED) => claim.connections.may_prepare.store(false, Ordering::Relaxed),
             // Above READ COMMITTED a lost claim shows so too. A new snapshot tells the two apart.
             Some(SERIALIZATION_FAILURE) => {
                 let (schema, token) = (self.fence.schema(), claim.token());
@@ -130,6 +146,7 @@ impl<C: Borrowed> Open<C> {
 
     /// Rolls back, and waits for the server to say so.
     pub(super) async fn rollback(mut self) {
+        *self.fence.pending.get_mut() = Pending::default();
         let Some((connection, name)) = &mut self.begun else { return };
         if let Ok(Some(mark)) = timeout(PROMPT_TIMEOUT, connection.roll_back(TAKE_MARK)).await {
             let claim = &self.fence.claim;
@@ -149,6 +166,9 @@ impl<C: Borrowed> Open<C> {
 impl<C: Borrowed> Drop for Open<C> {
     fn drop(&mut self) {
         let claim = &self.fence.claim;
+        if !self.fence.pending.get_mut().is_empty() {
+            claim.context.set_dropped_writes(true);
+        }
         if let Some((mut connection, name)) = self.begun.take() {
             if self.is_committing {
                 claim.context.checkpoint_memory().forget();

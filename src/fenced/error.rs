@@ -11,6 +11,9 @@ use crate::{Cause, Error, StopReason};
 /// The SQLSTATE that the fence raises.
 const CLAIM_LOST: &str = "PF001";
 
+/// The SQLSTATE of a commit whose prepared statements the app has dropped, as `DISCARD ALL` does.
+pub(super) const NOT_PREPARED: &str = "26000";
+
 /// The error of a [`Transaction`](super::Transaction).
 pub type TransactionError = FencedError<tokio_postgres::Error>;
 
@@ -61,9 +64,10 @@ impl<E: DriverError> FencedError<E> {
     /// that failed, because only that statement's own error says why.
     pub fn is_retryable(&self) -> bool {
         match self {
-            Self::Aborted(error) => {
-                error.sqlstate().map_or_else(|| error.is_broken(), is_retryable_sqlstate)
-            }
+            Self::Aborted(error) => match error.sqlstate() {
+                Some(sqlstate) => sqlstate == NOT_PREPARED || is_retryable_sqlstate(sqlstate),
+                None => error.is_broken(),
+            },
             Self::Unavailable(_) => true,
             Self::ClaimLost
             | Self::OutcomeUnknown(_)

@@ -16,6 +16,9 @@
 //! before the pass can choose an isolation level. So the transaction sets a *mark* on its session, which
 //! our commit clears and a rollback undoes. A mark that is still there shows such a COMMIT.
 //!
+//! On a connection of the fleet's own pool that leads straight to the server, the commit's call is a
+//! prepared statement. SQL's EXECUTE runs it, as that can share a message with COMMIT.
+//!
 //! BEGIN is answered before the pass's first statement is sent. If the two went together and BEGIN was
 //! cancelled, that statement would commit by itself.
 //!
@@ -29,6 +32,7 @@ mod database;
 mod ending;
 mod error;
 mod pending;
+mod pooled;
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
 pub(crate) mod sqlx;
 mod transaction;

@@ -12,10 +12,15 @@ use pgfleet_actors::worker::mail::{Taken, UncommittedAnswer};
 
 use super::wire::Message;
 use crate::Error;
-use crate::pg::{Params, Value};
+use crate::pg::Params;
 
 /// Selects the markers that stand.
 pub(super) const READ_MARKERS: &str = "SELECT pg_catalog.current_setting('pgfleet.markers', true)";
+
+/// An empty text stands for NULL.
+const SEND_AHEAD: &str = "SELECT WHERE pg_catalog.set_config('pgfleet.replies', $1, true) IS NULL \
+     OR pg_catalog.set_config('pgfleet.expected', $2, true) IS NULL \
+     OR pg_catalog.set_config('pgfleet.checkpoint', $3, true) IS NULL";
 
 /// The most that may wait in one transaction. Postgres takes no message over 1 GiB.
 const MOST_BYTES: usize = 256 << 20;
@@ -119,26 +124,31 @@ impl Pending {
         }
     }
 
-    /// The arguments of the SQL function `_commit` from `expected` to `replies`, and a message to send first.
-    pub(super) fn arguments(&self, expected: Option<&str>) -> (Option<Message>, String) {
-        let mut values = Values::default();
-        let expected = values.json("expected", expected);
-        let checkpoint = values.json("checkpoint", self.checkpoint().as_deref());
-        let ids: Vec<_> = self.answered().map(|mail| mail.id.0.to_string()).collect();
-        let ids = if ids.is_empty() { "NULL".into() } else { format!("'{{{}}}'", ids.join(",")) };
-        let replies = values.replies(self.all_answers().map(|answer| &*answer.reply).collect());
-        (values.into_message(), format!("{expected}, {checkpoint}, {ids}, {replies}"))
+    pub(super) fn is_empty(&self) -> bool {
+        self.checkpoints.is_empty() && self.all_answers().next().is_none()
     }
-}
 
-/// Puts JSON into the commit's message, which can have no parameters.
-///
-/// Postgres and sqlx log the text of a statement that fails or is slow, and JSON may hold a secret. So
-/// unless it is short and has no string, it is sent ahead as a parameter, and waits in a local setting.
-#[derive(Default)]
-struct Values {
-    settings: Vec<String>,
-    params: Params,
+    /// The arguments of the SQL function `_commit` from `mail_ids` to `is_sent_ahead`, and a message to send first.
+    ///
+    /// The commit's message can have no parameters. Postgres and sqlx log the text of a statement that fails
+    /// or is slow, and JSON may hold a secret. So unless all of it is short and has no string, it is sent
+    /// ahead in parameters, and waits in local settings.
+    pub(super) fn arguments(&self, expected: Option<&str>) -> (Option<Message>, String) {
+        let ids: Vec<_> = self.answered().map(|mail| mail.id.0.to_string()).collect();
+        let ids = literal((!ids.is_empty()).then(|| format!("{{{}}}", ids.join(","))).as_deref());
+        let replies: Vec<_> = self.all_answers().map(|answer| &*answer.reply).collect();
+        let array = replies.iter().any(|reply| *reply != "null").then(|| array_of(&replies));
+        let checkpoint = self.checkpoint();
+        let values = [array.as_deref(), expected, checkpoint.as_deref()];
+        if replies.into_iter().chain(expected).chain(checkpoint.as_deref()).all(is_plain) {
+            return (None, format!("{ids}, {}, false", values.map(literal).join(", ")));
+        }
+        let mut params = Params::default();
+        for value in values {
+            params.add(value.unwrap_or_default());
+        }
+        (Some(Message { sql: SEND_AHEAD.into(), params }), format!("{ids}, NULL, NULL, NULL, true"))
+    }
 }
 
 /// JSON without a string has neither an apostrophe nor a backslash.
@@ -146,41 +156,13 @@ fn is_plain(json: &str) -> bool {
     json.len() <= LONGEST_INLINE && !json.contains('"')
 }
 
-impl Values {
-    fn json(&mut self, name: &str, json: Option<&str>) -> String {
-        match json {
-            None => "NULL".into(),
-            Some(json) => self.value(name, json.into(), is_plain(json), "jsonb"),
-        }
-    }
+fn literal(plain: Option<&str>) -> String {
+    plain.map_or("NULL".into(), |text| format!("'{text}'"))
+}
 
-    fn replies(&mut self, replies: Vec<&str>) -> String {
-        if replies.iter().all(|reply| *reply == "null") {
-            return "NULL".into();
-        }
-        let element = |reply: &&str| reply.replace('\\', r"\\").replace('"', "\\\"");
-        let array =
-            format!("{{\"{}\"}}", replies.iter().map(element).collect::<Vec<_>>().join("\",\""));
-        self.value("replies", array, replies.iter().all(|reply| is_plain(reply)), "jsonb[]")
-    }
-
-    fn value(&mut self, name: &str, text: String, is_plain: bool, of_type: &str) -> String {
-        if is_plain {
-            return format!("'{text}'");
-        }
-        let param = self.params.push(Value::Text(Some(text)));
-        self.settings
-            .push(format!("pg_catalog.set_config('pgfleet.{name}', {param}, true) IS NULL"));
-        // It is empty if the pass has ended the transaction, which `_commit` must get to say.
-        format!(
-            "nullif(pg_catalog.current_setting('pgfleet.{name}', true), '')::pg_catalog.{of_type}"
-        )
-    }
-
-    fn into_message(self) -> Option<Message> {
-        let sql = format!("SELECT WHERE {}", self.settings.join(" OR "));
-        (!self.settings.is_empty()).then_some(Message { sql, params: self.params })
-    }
+fn array_of(replies: &[&str]) -> String {
+    let element = |reply: &&str| reply.replace('\\', r"\\").replace('"', "\\\"");
+    format!("{{\"{}\"}}", replies.iter().map(element).collect::<Vec<_>>().join("\",\""))
 }
 
 #[cfg(test)]

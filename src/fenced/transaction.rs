@@ -6,22 +6,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use deadpool_postgres::Object;
 use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, join};
 use pgfleet_actors::worker::mail::Taken;
-use postgres_protocol::escape::escape_literal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, IsolationLevel, Row, SimpleQueryMessage, Statement, ToStatement};
+use tokio_postgres::{Client, IsolationLevel, Row, Statement, ToStatement};
 
 use super::connections::PROMPT_TIMEOUT;
 use super::ending::Open;
-use super::wire::{Borrowed, Message, READ_ONLY, Wire};
+use super::pooled::{Pooled, begin, prepare};
 use super::{FencedClaim, TransactionError};
-use crate::pg::{Lent, answered, borrow};
-use crate::{Cause, Error, RowMessage};
-
-type DriverResult<T> = Result<T, tokio_postgres::Error>;
+use crate::pg::borrow;
+use crate::{Error, RowMessage};
 
 /// A transaction that cannot commit after the next claim on its slot, nor after its row's removal.
 ///
@@ -51,7 +47,7 @@ macro_rules! statements {
             statement: &$statement,
             params: &[$param],
         ) -> Result<$answer, tokio_postgres::Error> {
-            let client = if params.is_empty() { self.client() } else { self.wire() };
+            let client = if params.is_empty() { self.client() } else { self.unmarked_client() };
             client.$name(statement, params).await
         }
     )*};
@@ -71,27 +67,17 @@ impl Transaction {
             Some(_) => " ISOLATION LEVEL SERIALIZABLE",
         };
         claim.wait_for_last_commit().await?;
-        let open = borrow(claim, PROMPT_TIMEOUT, |lent| async move {
+        let open = borrow(claim, PROMPT_TIMEOUT, |mut lent| async move {
             if let Err(refusal) = claim.check_may_begin() {
                 lent.give_back();
                 return Ok(Err(refusal));
             }
+            let is_prepared = prepare(&mut lent, &claim.connections).await?;
             let name = claim.connections.name(claim);
-            let sql = format!("BEGIN{level}; {}", name.opening_sql());
-            let to_role = match lent.known_role() {
-                Some(known) => answered(lent.client().batch_execute(&sql).await)?.map(|()| known),
-                None => select_if_writable(lent.client(), &format!("{sql}; SHOW role")).await?.map(
-                    |role| {
-                        format!(
-                            "SET LOCAL role = {}",
-                            escape_literal(role.as_deref().unwrap_or("none"))
-                        )
-                        .into()
-                    },
-                ),
-            };
+            let to_role = begin(&lent, format!("BEGIN{level}; {}", name.opening_sql())).await?;
             Ok(to_role.map_err(TransactionError::Aborted).map(|to_role| {
-                Open::new(claim, Pooled { lent, to_role: Some(to_role.clone()) }, name, to_role)
+                lent.session.to_role = Some(to_role.clone());
+                Open::new(claim, Pooled { lent, is_prepared }, name, to_role)
             }))
         });
         Ok(Self { open: open.await??, may_have_savepoint: false.into() })
@@ -103,7 +89,7 @@ impl Transaction {
     }
 
     /// The same, for a statement that is no savepoint command.
-    fn wire(&self) -> &Client {
+    fn unmarked_client(&self) -> &Client {
         self.open.connection().lent.client()
     }
 
@@ -125,7 +111,7 @@ impl Transaction {
 
     /// Reads this slot's checkpoint as [`Tick::checkpoint`](crate::Tick::checkpoint) does, but inside the transaction.
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
-        self.open.fence.checkpoint(self.wire()).await
+        self.open.fence.checkpoint(self.open.connection()).await
     }
 
     /// Saves this slot's checkpoint, up to 1 MiB as JSON, if the transaction commits.
@@ -143,17 +129,17 @@ impl Transaction {
 
     /// Suspends this row, if the transaction commits. The instance stops when the pass ends.
     pub async fn suspend(&self, reason: &str) -> Result<(), TransactionError> {
-        self.open.fence.suspend(self.wire(), reason).await
+        self.open.fence.suspend(self.open.connection(), reason).await
     }
 
     /// Sends a message that changes rows, which takes effect if the transaction commits. The answer
     /// is as from [`Fleet::send`](crate::Fleet::send).
     pub async fn send(&self, message: impl RowMessage) -> Result<u64, Error> {
-        self.open.fence.send(self.wire(), message).await
+        self.open.fence.send(self.open.connection(), message).await
     }
 
     pub(crate) async fn answer(&self, mail: &Taken, reply: Arc<str>) -> Result<(), Error> {
-        let answered = self.open.fence.answer(self.wire(), mail, reply).await;
+        let answered = self.open.fence.answer(self.open.connection(), mail, reply).await;
         self.mark_pending();
         answered
     }
@@ -165,7 +151,7 @@ impl Transaction {
             && let Some(marker) = pending.take_marker()
         {
             // The driver queues a statement when it is first polled.
-            self.wire().batch_execute(&marker).now_or_never();
+            self.unmarked_client().batch_execute(&marker).now_or_never();
         }
     }
 
@@ -198,86 +184,5 @@ impl Deref for Transaction {
 impl std::fmt::Debug for Transaction {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.open.fence.claim.describe("Transaction", f)
-    }
-}
-
-/// Runs `sql`, and gives the value that it selects. A connection that has turned read-only is of no
-/// use: after a failover it leads to the old server, whose checkpoints are stale.
-pub(super) async fn select_if_writable(
-    client: &Client,
-    sql: &str,
-) -> Result<DriverResult<Option<String>>, Cause> {
-    let sql = format!("{sql}; SHOW transaction_read_only");
-    match answered(client.simple_query(&sql).await)?.map(first_columns) {
-        Ok(mut values) => match values.pop().flatten().as_deref() {
-            Some("off") => Ok(Ok(values.pop().flatten())),
-            _ => Err(READ_ONLY.into()),
-        },
-        Err(refusal) => Ok(Err(refusal)),
-    }
-}
-
-fn first_columns(answer: Vec<SimpleQueryMessage>) -> Vec<Option<String>> {
-    let value = |message| match message {
-        SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok().flatten().map(str::to_owned)),
-        _ => None,
-    };
-    answer.into_iter().filter_map(value).collect()
-}
-
-async fn send_one(client: &Client, message: Message) -> DriverResult<Option<String>> {
-    if message.params.0.is_empty() {
-        return Ok(first_columns(client.simple_query(&message.sql).await?).pop().flatten());
-    }
-    let Some(row) = message.params.query(client, &message.sql).await?.pop() else {
-        return Ok(None);
-    };
-    let number = || row.try_get(0).ok().map(|number: i64| number.to_string());
-    Ok(row.try_get(0).ok().or_else(number))
-}
-
-impl Wire for &Client {
-    type Error = tokio_postgres::Error;
-
-    /// Both are sent at the first poll, so a call that is dropped is not left halfway.
-    async fn send(
-        &mut self,
-        first: Option<Message>,
-        last: Message,
-    ) -> DriverResult<Option<String>> {
-        let first = OptionFuture::from(first.map(|first| send_one(self, first)));
-        let (first, last) = join(first, send_one(self, last)).await;
-        first.transpose().and(last)
-    }
-}
-
-struct Pooled {
-    lent: Lent,
-    /// What the connection's next transaction need not ask. A rollback clears it, as the server may
-    /// have turned read-only.
-    to_role: Option<Arc<str>>,
-}
-
-impl Borrowed for Pooled {
-    type Error = tokio_postgres::Error;
-
-    const AROUND_COMMIT: (&str, &str) = ("", "");
-
-    fn wire(&mut self) -> impl Wire<Error = Self::Error> {
-        let client: &Client = self.lent.client();
-        client
-    }
-
-    fn is_closed(&self) -> bool {
-        self.lent.client().is_closed()
-    }
-
-    async fn roll_back(&mut self, take_mark: &str) -> Option<String> {
-        self.to_role = None;
-        self.wire().send(None, format!("ROLLBACK; {take_mark}").into()).await.ok()?
-    }
-
-    fn give_back(self) {
-        self.lent.give_back_with_role(self.to_role);
     }
 }

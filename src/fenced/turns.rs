@@ -26,7 +26,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(30);
 
 /// The queue of each pool.
 #[derive(Default)]
-pub(super) struct Turns(Mutex<BTreeMap<PoolKey, Arc<Queue>>>);
+pub(super) struct PoolQueues(Mutex<BTreeMap<PoolKey, Arc<PoolQueue>>>);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PoolKey {
@@ -35,8 +35,8 @@ pub struct PoolKey {
     pub(super) size: usize,
 }
 
-impl Turns {
-    pub(super) fn queue(&self, pool: PoolKey) -> Arc<Queue> {
+impl PoolQueues {
+    pub(super) fn queue(&self, pool: PoolKey) -> Arc<PoolQueue> {
         let mut queues = self.0.lock();
         if let Some(queue) = queues.get(&pool) {
             return queue.clone();
@@ -45,13 +45,13 @@ impl Turns {
         queues.retain(|_, queue| Arc::strong_count(queue) > 1);
         queues
             .entry(pool)
-            .or_insert(Arc::new(Queue { size: pool.size, ..Queue::default() }))
+            .or_insert(Arc::new(PoolQueue { size: pool.size, ..PoolQueue::default() }))
             .clone()
     }
 
     /// Whether any pass is waiting for a connection.
     pub(super) fn has_waiting_passes(&self) -> bool {
-        let is_waited_in = |queue: &Arc<Queue>| {
+        let is_waited_in = |queue: &Arc<PoolQueue>| {
             queue.places.lock().values().any(|places| places.available_permits() < queue.size)
         };
         self.0.lock().values().any(is_waited_in)
@@ -74,7 +74,7 @@ impl Turns {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct PoolQueue {
     size: usize,
     /// Each kind's places in the pool's own queue.
     places: Mutex<BTreeMap<Arc<str>, Arc<Semaphore>>>,
@@ -90,7 +90,7 @@ struct Served {
     at: Instant,
 }
 
-impl Queue {
+impl PoolQueue {
     /// Waits until the pass may join the pool's own queue. It keeps its place there until the result
     /// is dropped.
     pub(super) async fn turn(
@@ -153,7 +153,7 @@ mod tests {
     use super::*;
 
     async fn borrow<T>(
-        queue: &Queue,
+        queue: &PoolQueue,
         get: impl Future<Output = Result<T, Cause>>,
     ) -> Result<T, String> {
         let outcome = queue.wait(ready(Ok(())), get, Cause::to_string).await;
@@ -162,7 +162,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_backlog_waits_for_as_long_as_the_pool_moves() {
-        let (queue, pool) = (Queue { size: 10, ..Queue::default() }, Semaphore::new(10));
+        let (queue, pool) = (PoolQueue { size: 10, ..PoolQueue::default() }, Semaphore::new(10));
         let pass = async |_| {
             let _connection = borrow(&queue, pool.acquire().map_err(Cause::new)).await?;
             sleep(Duration::from_millis(1200)).await;
@@ -173,7 +173,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_pool_that_stands_still_fails_its_borrowers_with_the_cause() {
-        let (queue, began) = (Queue { size: 10, ..Queue::default() }, Instant::now());
+        let (queue, began) = (PoolQueue { size: 10, ..PoolQueue::default() }, Instant::now());
         let why = borrow::<()>(&queue, pending()).await.unwrap_err();
         assert!(why.contains("all 10 are in use"), "{why}");
         assert_eq!(began.elapsed(), STALLED_AFTER);
@@ -185,7 +185,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_borrower_whose_connection_hangs_gives_up_while_others_are_served() {
-        let queue = Queue { size: 10, ..Queue::default() };
+        let queue = PoolQueue { size: 10, ..PoolQueue::default() };
         let others = async {
             for _ in 0..61 {
                 sleep(Duration::from_secs(1)).await;

@@ -18,17 +18,24 @@ impl From<String> for Message {
     }
 }
 
+/// The first column of a message's last row. Both are `None` if there is no row.
+#[derive(Default)]
+pub struct Selected {
+    pub(super) text: Option<String>,
+    pub(super) bigint: Option<i64>,
+}
+
 /// The connection of an open transaction.
 pub trait Wire: Send {
     type Error: DriverError;
 
-    /// Sends `first`, if there is one, and then `last`, whose answer it gives: the first column of its
-    /// last row, which is text or a `bigint`. If `first` fails in a transaction, `last` does nothing.
+    /// Sends `first`, if there is one, and then `last`, whose answer it gives. If `first` fails in a
+    /// transaction, `last` does nothing.
     fn send(
         &mut self,
         first: Option<Message>,
         last: Message,
-    ) -> impl Future<Output = Result<Option<String>, Self::Error>> + Send;
+    ) -> impl Future<Output = Result<Selected, Self::Error>> + Send;
 
     /// Fails if no further statement may be sent.
     fn check_usable(&self) -> Result<(), FencedError<Self::Error>> {
@@ -44,6 +51,9 @@ pub trait Borrowed: Send + 'static {
     const AROUND_COMMIT: (&str, &str);
 
     fn wire(&mut self) -> impl Wire<Error = Self::Error>;
+
+    /// Whether it has the statements of the SQL function `_prepare_session`.
+    fn is_prepared(&self) -> bool;
 
     /// Whether it is known to be closed, so that nothing would be sent.
     fn is_closed(&self) -> bool;

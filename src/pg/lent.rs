@@ -25,7 +25,17 @@ struct Returned {
     cache: Weak<StatementCache>,
     /// deadpool's count of its loans, which shows whether anyone else has had it since.
     recycle_count: usize,
-    role: Option<Arc<str>>,
+    session: Session,
+}
+
+/// What a fenced transaction has learnt of a connection, so that the next need not ask.
+#[derive(Clone, Default)]
+pub(crate) struct Session {
+    /// The statement that switches to the connection's own role, if the connection has just proved
+    /// writable. It is forgotten when the app has had the connection.
+    pub(crate) to_role: Option<Arc<str>>,
+    /// Whether the commit's statements are prepared on it, once that has been tried.
+    pub(crate) is_prepared: Option<bool>,
 }
 
 fn address(client: &ClientWrapper) -> usize {
@@ -56,11 +66,19 @@ pub(crate) fn rollback_hook() -> Hook {
 pub(crate) struct Lent {
     client: Option<Object>,
     loan: Option<Loan>,
+    pub(crate) session: Session,
 }
 
 impl Lent {
     pub(crate) fn new(client: Object, loan: Option<Loan>) -> Self {
-        Self { client: Some(client), loan }
+        let mut session = Session::default();
+        if let Some(last) = RETURNED.lock().get(&address(&client)) {
+            session = last.session.clone();
+            session
+                .to_role
+                .take_if(|_| last.recycle_count + 1 != Object::metrics(&client).recycle_count);
+        }
+        Self { client: Some(client), loan, session }
     }
 
     pub(crate) fn client(&self) -> &Object {
@@ -73,40 +91,24 @@ impl Lent {
 
     /// For a connection that the app has used. The loan ends at once.
     pub(crate) fn roll_back_and_give_back(mut self) -> impl Future<Output = ()> {
-        self.loan = None;
+        (self.loan, self.session.to_role) = (None, None);
         async move {
             if roll_back(self.client()).await {
-                self.give_back_with_role(None);
+                self.give_back();
             }
         }
     }
 
     /// Returns the connection to the pool. It must have no transaction open.
-    pub(crate) fn give_back(self) {
-        let role = self.known_role();
-        self.give_back_with_role(role);
-    }
-
-    /// As [`give_back`](Self::give_back). `role` is the statement that switches to the connection's
-    /// own role, if the connection has just proved writable.
-    pub(crate) fn give_back_with_role(mut self, role: Option<Arc<str>>) {
+    pub(crate) fn give_back(mut self) {
         let Some(client) = self.client.take() else { return };
         let cache = Arc::downgrade(&client.statement_cache);
         let recycle_count = Object::metrics(&client).recycle_count;
-        let mut returned = RETURNED.lock();
+        let (session, mut returned) = (std::mem::take(&mut self.session), RETURNED.lock());
         if returned.len() == returned.capacity() {
             returned.retain(|_, last| last.cache.strong_count() > 0);
         }
-        returned.insert(address(&client), Returned { cache, recycle_count, role });
-    }
-
-    /// The `role` that it was last given back with, if nobody else has had it since.
-    pub(crate) fn known_role(&self) -> Option<Arc<str>> {
-        let (client, returned) = (self.client(), RETURNED.lock());
-        let last = returned.get(&address(client))?;
-        last.role
-            .clone()
-            .filter(|_| last.recycle_count + 1 == Object::metrics(client).recycle_count)
+        returned.insert(address(&client), Returned { cache, recycle_count, session });
     }
 }
 

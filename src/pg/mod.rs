@@ -5,7 +5,7 @@ mod borrow;
 mod conninfo;
 mod dial;
 mod error;
-mod handshake;
+pub(crate) mod handshake;
 pub(crate) mod lane;
 mod lent;
 mod params;

@@ -68,8 +68,15 @@ impl Value {
 
 /// Text of no declared type. The server reads it as whatever the statement needs there, be that a
 /// uuid or an enum, and plans with its value.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Untyped(pub(crate) String);
+
+// The driver logs a prepared statement's parameters, and this may be a checkpoint or a reply.
+impl std::fmt::Debug for Untyped {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Untyped").finish_non_exhaustive()
+    }
+}
 
 impl ToSql for Untyped {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, BoxError> {

@@ -135,6 +135,10 @@ impl InstanceActor {
         for (began, took, fired) in firings {
             self.journal.fired(began, took, fired);
         }
+        if self.context.take_dropped_writes() && matches!(outcome, Outcome::Succeeded) {
+            let (kind, key) = (&*self.context.claim().kind, &*self.context.claim().key);
+            log_row!(warn, self.shared.replica, Topic::TransactionDropped, kind, key);
+        }
         if matches!(outcome, Outcome::Succeeded) {
             // A config that changed during the pass has asked for a tick already.
             self.agenda.due_tick_at = earliest([self.agenda.due_tick_at, due_at]);

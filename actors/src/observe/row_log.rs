@@ -20,6 +20,7 @@ pub(crate) enum Topic {
     Recovered,
     Overlong,
     PassDropped,
+    TransactionDropped,
     HookDropped,
     HookFailed,
     MailSetAside,
@@ -32,6 +33,10 @@ impl Topic {
             Self::Recovered => "a failing row has recovered",
             Self::Overlong => "a pass is running far too long",
             Self::PassDropped => "dropping a pass that did not end in time",
+            Self::TransactionDropped => {
+                "a pass returned Ok without committing the transaction that had its checkpoint or its \
+                 answers, so they were rolled back; end it with commit() or rollback()"
+            }
             Self::HookDropped => "dropping a stop hook that did not end in time",
             Self::HookFailed => "the stop hook failed",
             Self::MailSetAside => "mail was refused and set aside; see `pgfleet mail list`",

@@ -36,6 +36,7 @@ struct Rare {
     on_change: Notify,
     schedule: Mutex<ScheduleNotes>,
     checkpoint: Mutex<CheckpointMemory>,
+    has_dropped_writes: AtomicBool,
 }
 
 /// What a schedule's running pass has to tell its instance.
@@ -82,6 +83,16 @@ impl WorkerContext {
     /// What the worker knows of its checkpoint.
     pub fn checkpoint_memory(&self) -> MutexGuard<'_, CheckpointMemory> {
         self.rare().checkpoint.lock()
+    }
+
+    /// Notes whether the last transaction that had a checkpoint or answers was dropped, or committed.
+    pub fn set_dropped_writes(&self, was_dropped: bool) {
+        self.rare().has_dropped_writes.store(was_dropped, Ordering::Relaxed);
+    }
+
+    /// Whether it was dropped, since this was last called.
+    pub(crate) fn take_dropped_writes(&self) -> bool {
+        self.0.rare.get().is_some_and(|rare| rare.has_dropped_writes.swap(false, Ordering::Relaxed))
     }
 
     /// Why the pass should stop, if it should.

@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 
 use pgfleet_actors::json;
 use serde::de::DeserializeOwned;
+use tokio_postgres::types::{FromSql, Type};
 
 use super::backlog::{Listing, MOST_RUNS, Path, runs_in};
 use crate::cursor::Cursor;
@@ -62,14 +63,14 @@ pub(crate) struct Opening {
 }
 
 /// A row of the table.
-pub(crate) struct Fetched {
+pub(crate) struct Fetched<T> {
     pub(crate) id: i64,
     /// Only a shard asks.
     pub(crate) rewritten: Option<Rewritten>,
-    row: tokio_postgres::Row,
+    parsed: serde_json::Result<T>,
 }
 
-impl Fetched {
+impl<T: DeserializeOwned> Fetched<T> {
     /// From the columns that [`TableQueries::select`] gives.
     fn read(row: tokio_postgres::Row) -> Result<Self, BoxError> {
         let rewritten = match row.try_get::<_, Option<Vec<i64>>>(2)?.as_deref() {
@@ -80,15 +81,29 @@ impl Fetched {
             }),
             _ => None,
         };
-        Ok(Self { id: row.try_get(0)?, rewritten, row })
+        let parsed = json::from_str(row.try_get::<_, JsonText>(1)?.0);
+        Ok(Self { id: row.try_get(0)?, rewritten, parsed })
     }
 
-    pub(crate) fn parse<T: DeserializeOwned>(&self, table: &str) -> Result<T, BoxError> {
+    pub(crate) fn into_row(self, table: &str) -> Result<T, BoxError> {
         let id = self.id;
-        json::from_str(self.row.try_get(1)?).map_err(|error| {
+        self.parsed.map_err(|error| {
             format!("the row of {table} with id {id} does not fit the handler's type: {error}")
                 .into()
         })
+    }
+}
+
+/// A value of the type `json`, which costs the server less than one that is cast to text.
+struct JsonText<'a>(&'a str);
+
+impl<'a> FromSql<'a> for JsonText<'a> {
+    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, BoxError> {
+        Ok(Self(str::from_utf8(raw)?))
+    }
+
+    fn accepts(of_type: &Type) -> bool {
+        *of_type == Type::JSON
     }
 }
 
@@ -254,7 +269,8 @@ impl TableQueries {
         let (Self { table, id, xid, .. }, mut params) = (self, Params::default());
         let (incarnation, filter) = (self.incarnation(tick, &mut params), self.filter(&mut params));
         let to = snapshot(bounds.to, &mut params);
-        let visible = self.visible(bounds.position, &to, &mut params);
+        // In a subquery, the present snapshot is taken once and not for each row.
+        let visible = self.visible(bounds.position, &format!("(SELECT {to})"), &mut params);
         let is_trusted = self.is_trusted(bounds.position, &mut params);
         let seen = bounds.position.seen.as_ref();
         let select = format!("SELECT {id} + 0::bigint FROM {table} WHERE {visible}");
@@ -311,21 +327,21 @@ impl TableQueries {
         // statement alone, and the CASE makes it come first.
         format!(
             "SELECT t.{id}::bigint,
-                    CASE WHEN (SELECT set_config('extra_float_digits', '1', true)) = '1' THEN row_to_json(t.*)::text END,
+                    CASE WHEN (SELECT set_config('extra_float_digits', '1', true)) = '1' THEN row_to_json(t.*) END,
                     {rewritten}
              FROM {table} t WHERE ({filter}) IS TRUE"
         )
     }
 
     /// Reads the first strays among these ids: rows that no listing will find, and that are undelivered.
-    pub(crate) async fn fetch_strays(
+    pub(crate) async fn fetch_strays<T: DeserializeOwned>(
         &self,
         reader: &mut Reader,
         tick: &Tick,
         position: &Position,
         ids: &RangeInclusive<i64>,
         most: usize,
-    ) -> Result<Vec<Fetched>, BoxError> {
+    ) -> Result<Vec<Fetched<T>>, BoxError> {
         let (id, mut params) = (&self.id, Params::default());
         let (select, is_in_gap) =
             (self.select(&mut params), rule::is_in_gap(position, self, &mut params));
@@ -336,18 +352,18 @@ impl TableQueries {
             params.add(ids.start()),
             params.add(ids.end())
         );
-        reader.query(tick, &sql, &params).await?.into_iter().map(Fetched::read).collect()
+        reader.query_as(tick, &sql, &params, Fetched::read).await?.into_iter().collect()
     }
 
     /// Reads the window's rows with these ids, which are in order. It gives `None` if the table has
     /// changed.
-    pub(crate) async fn fetch(
+    pub(crate) async fn fetch<T: DeserializeOwned>(
         &self,
         reader: &mut Reader,
         tick: &Tick,
         (position, to): (&Position, &Snapshot),
         ids: &[i64],
-    ) -> Result<Option<Vec<Fetched>>, BoxError> {
+    ) -> Result<Option<Vec<Fetched<T>>>, BoxError> {
         let [Some(&first), Some(&last)] = [ids.first(), ids.last()] else {
             return Ok(Some(Vec::new()));
         };
@@ -366,8 +382,8 @@ impl TableQueries {
                 params.add(array(ids))
             )
         };
-        let rows = reader.query(tick, &sql, &params).await?;
-        let rows = rows.into_iter().map(Fetched::read).collect::<Result<Vec<_>, _>>()?;
+        let rows = reader.query_as(tick, &sql, &params, Fetched::read).await?;
+        let rows = rows.into_iter().collect::<Result<Vec<_>, _>>()?;
         let mut found: Vec<_> = rows.iter().map(|row| row.id).collect();
         found.dedup();
         // A row that is missing was deleted, unless it was hidden or detached. And a statement that
@@ -387,7 +403,7 @@ impl TableQueries {
 
     fn visible(&self, position: &Position, to: &str, params: &mut Params) -> String {
         let Self { id, xid, .. } = self;
-        let mut sql = format!("pg_visible_in_snapshot({xid}, (SELECT {to}))");
+        let mut sql = format!("pg_visible_in_snapshot({xid}, {to})");
         if let Some(seen) = &position.seen {
             sql += &format!(
                 " AND NOT pg_visible_in_snapshot({xid}, {})",

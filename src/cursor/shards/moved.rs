@@ -25,13 +25,13 @@ pub(crate) struct Rewritten {
 }
 
 /// Leaves out the rows that another shard has delivered.
-pub(crate) async fn leave_out_delivered(
+pub(crate) async fn leave_out_delivered<T>(
     database: &mut Executor<'_>,
     tick: &Tick,
     (source, position): (&TableQueries, &Position),
-    rows: Vec<Fetched>,
+    rows: Vec<Fetched<T>>,
     are_strays: bool,
-) -> Result<Vec<Fetched>, BoxError> {
+) -> Result<Vec<Fetched<T>>, BoxError> {
     let any_rewritten = rows.iter().any(|row| row.rewritten.is_some());
     let Some(shard) = position.shard.as_ref().filter(|_| any_rewritten) else { return Ok(rows) };
     let others = siblings::positions(database, tick, shard).await?;

@@ -12,7 +12,7 @@ use crate::fenced::FencedClaim;
 use crate::fenced::connections::{BLOCKING_TIMEOUT, PROMPT_TIMEOUT};
 use crate::fenced::database::IDENTITY;
 use crate::fenced::ending::Open;
-use crate::fenced::wire::{Borrowed, Message, READ_ONLY, Wire};
+use crate::fenced::wire::{Borrowed, Message, READ_ONLY, Selected, Wire};
 use crate::pg::{DriverError, Lender, borrow, silence};
 
 pub(super) const ENDED_BY_SQLX: &str =
@@ -61,7 +61,7 @@ pub(super) async fn begin<P: SqlxPool>(
                 {
                     let identify = format!("ROLLBACK; SELECT {IDENTITY}");
                     let found = connection.send(identify.into(), false).await;
-                    let found = found.map_err(DriverError::into_cause)?.unwrap_or_default();
+                    let found = found.map_err(DriverError::into_cause)?.text.unwrap_or_default();
                     if let Err(other) = connections.database.check(&found).await {
                         return Ok(Err(other));
                     }
@@ -118,11 +118,7 @@ impl<P: SqlxPool> Begun<P> {
 impl<P: SqlxPool> Wire for &mut Begun<P> {
     type Error = P::Error;
 
-    async fn send(
-        &mut self,
-        first: Option<Message>,
-        last: Message,
-    ) -> Result<Option<String>, P::Error> {
+    async fn send(&mut self, first: Option<Message>, last: Message) -> Result<Selected, P::Error> {
         self.is_mid_call = true;
         let both = async {
             if let Some(first) = first {
@@ -163,6 +159,10 @@ impl<P: SqlxPool> Borrowed for Begun<P> {
         self
     }
 
+    fn is_prepared(&self) -> bool {
+        false
+    }
+
     fn is_closed(&self) -> bool {
         false
     }
@@ -171,7 +171,7 @@ impl<P: SqlxPool> Borrowed for Begun<P> {
         // The error of a statement that was dropped would pass for the rollback's.
         let _ = self.tx.drain().await;
         let sql = format!("ROLLBACK; BEGIN; {take_mark}; {MAKE_WRITABLE}COMMIT AND CHAIN");
-        self.tx.send(sql.into(), false).await.ok()?
+        self.tx.send(sql.into(), false).await.ok()?.text
     }
 
     /// Closes the connection instead if sqlx would not end the empty transaction.

@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use self_cell::{MutBorrow, self_cell};
 
 use crate::fenced::turns::PoolKey;
-use crate::fenced::wire::Message;
+use crate::fenced::wire::{Message, Selected};
 use crate::pg::{DriverError, Value};
 
 /// sqlx's `PgPool`, in each version whose feature is on.
@@ -55,12 +55,11 @@ pub trait DriverConnection: Send {
     /// Whether the app has named statements on it, which shows that no pooler would lose one.
     fn has_prepared(&self) -> bool;
 
-    /// Gives the first column of the last row, which is text or a `bigint`.
     fn send(
         &mut self,
         message: Message,
         is_prepared: bool,
-    ) -> BoxFuture<'_, Result<Option<String>, Self::Error>>;
+    ) -> BoxFuture<'_, Result<Selected, Self::Error>>;
 }
 
 pub type Begin<P> =
@@ -168,15 +167,15 @@ macro_rules! support {
                     &mut self,
                     Message { sql, params }: Message,
                     is_prepared: bool,
-                ) -> BoxFuture<'_, Result<Option<String>, Error>> {
-                    let value = |row: PgRow| {
-                        let number = || row.try_get(0).ok().map(|number: i64| number.to_string());
-                        row.try_get(0).ok().or_else(number)
+                ) -> BoxFuture<'_, Result<Selected, Error>> {
+                    let value = |row: PgRow| Selected {
+                        text: row.try_get(0).ok(),
+                        bigint: row.try_get(0).ok(),
                     };
                     Box::pin(async move {
                         if params.0.is_empty() {
                             let mut rows = self.fetch_all(::$sqlx::raw_sql($sql(&*sql))).await?;
-                            return Ok(rows.pop().and_then(value));
+                            return Ok(rows.pop().map(value).unwrap_or_default());
                         }
                         let mut query = ::$sqlx::query($sql(&*sql)).persistent(is_prepared);
                         for value in params.0 {
@@ -190,7 +189,7 @@ macro_rules! support {
                                 Value::Booleans(values) => query.bind(values),
                             };
                         }
-                        Ok(query.fetch_all(self).await?.pop().and_then(value))
+                        Ok(query.fetch_all(self).await?.pop().map(value).unwrap_or_default())
                     })
                 }
             }

@@ -126,7 +126,7 @@ pub(crate) async fn send_in(
 ) -> Result<u64, Error> {
     let query = |sql, params| async move {
         let count = connection.as_connection().send(Message { sql, params }, false).await;
-        Ok(count.map_err(DriverError::into_answer)?.and_then(|count| count.parse().ok()))
+        Ok(count.map_err(DriverError::into_answer)?.bigint)
     };
     command::check_and_apply(schema, message, query).await
 }

@@ -10,9 +10,8 @@ END $$;
 CREATE OR REPLACE FUNCTION _claim_of(of_token bigint) RETURNS slot
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
-    held slot;
+    held slot := _held_slot(of_token);
 BEGIN
-    SELECT * INTO held FROM slot WHERE token = of_token AND lease_id IS NOT NULL;
     IF EXISTS (SELECT FROM worker WHERE id = held.worker_id) OR _retired_here(held.worker_id) THEN
         RETURN held;
     END IF;
@@ -70,11 +69,13 @@ END $$;
 -- The last statement before one of the library's COMMITs. It stores what waited in memory, and checks the fence.
 -- If `expected` is given, the pass has read that checkpoint from memory, and it must be the stored one.
 -- The fence comes last, as a write may wait for a lock, and must not hold a takeover up meanwhile.
-CREATE OR REPLACE FUNCTION _commit(of_token bigint, expected jsonb, new_value jsonb, mail_ids bigint[], replies jsonb[], receipt jsonb)
+CREATE OR REPLACE FUNCTION _commit(
+    of_token bigint, mail_ids bigint[], replies jsonb[], expected jsonb, new_value jsonb, is_sent_ahead boolean, receipt jsonb)
 RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     -- The transaction's mark; see src/fenced/mod.rs. If this fails, the rollback puts it back.
-    cleared text := set_config('pgfleet.mark', '', false);
+    -- Calls are assigned to it, as PERFORM would start an executor for each.
+    ignored text := set_config('pgfleet.mark', '', false);
     is_stale boolean;
     of_row bigint;
 BEGIN
@@ -85,11 +86,17 @@ BEGIN
     IF current_setting('pgfleet.ended_timers', true) <> '' THEN
         PERFORM _spare_own_timers(of_token);
     END IF;
+    -- The three values may hold secrets, which src/fenced/pending.rs keeps out of the statement's text.
+    IF is_sent_ahead THEN
+        replies := nullif(current_setting('pgfleet.replies'), '');
+        expected := nullif(current_setting('pgfleet.expected'), '');
+        new_value := nullif(current_setting('pgfleet.checkpoint'), '');
+    END IF;
     IF mail_ids IS NOT NULL THEN
-        PERFORM _answer_mails(of_token, mail_ids, replies);
+        ignored := _answer_mails(of_token, mail_ids, replies);
     END IF;
     IF receipt IS NOT NULL THEN
-        PERFORM _record_progress(of_token, receipt);
+        ignored := _record_progress(of_token, receipt);
     END IF;
     IF new_value IS NOT NULL THEN
         UPDATE saved_checkpoint c SET value = new_value, saved_at = now() FROM slot s
@@ -108,6 +115,30 @@ BEGIN
         RAISE 'pgfleet: the stored checkpoint is not the one that this pass read, as after a failover; read it again'
             USING ERRCODE = 'PF002';
     END IF;
+END $$;
+
+-- Prepares the commit's statements, unless the session is a pooler's: that makes up the process id in its handshake.
+-- It returns whether it did. They may be planned again under any search path.
+--
+-- The bare one is for a commit that has nothing to store. It makes the fence's first try without calling a function,
+-- which would cost a third more, and leaves every other case to `_commit`.
+CREATE OR REPLACE FUNCTION _prepare_session(handshake_pid integer) RETURNS boolean
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '500ms' AS $$
+BEGIN
+    IF handshake_pid <> pg_backend_pid() THEN
+        RETURN false;
+    END IF;
+    EXECUTE format($prepare$
+        PREPARE pgfleet_commit AS SELECT WHERE %1$I._commit($1, $2, $3, $4, $5, $6, $7) IS NULL;
+        PREPARE pgfleet_bare_commit (bigint) AS SELECT %1$I._commit($1, NULL, NULL, NULL, NULL, false, NULL)
+        WHERE NOT EXISTS (
+            SELECT FROM %1$I.worker
+            WHERE id = (SELECT worker_id FROM %1$I.slot WHERE token = $1 AND lease_id IS NOT NULL FOR KEY SHARE SKIP LOCKED)
+              AND pg_catalog.starts_with(pg_catalog.current_setting('application_name'), 'pgfleet:')
+              AND (pg_catalog.current_setting('pgfleet.ended_timers', true) <> '') IS NOT TRUE
+            FOR KEY SHARE SKIP LOCKED)
+        $prepare$, current_schema());
+    RETURN true;
 END $$;
 
 -- Commits just before a fenced transaction begins on sqlx. It checks the connection and keeps its role.

@@ -124,7 +124,8 @@ BEGIN
     -- Told mail that is answered in order needs only this, at a third of the cost. The range keeps any plan to the batch.
     DELETE FROM stored_mail
     WHERE worker_id = (SELECT worker_id FROM slot WHERE token = of_token AND lease_id IS NOT NULL) AND state = 'waiting'
-      AND id BETWEEN ids[1] AND ids[cardinality(ids)] AND (id IN (SELECT unnest(ids))) IS TRUE AND asker IS NULL AND idempotency_key IS NULL;
+      AND id BETWEEN ids[1] AND ids[cardinality(ids)] AND (cardinality(ids) = 1 OR id IN (SELECT unnest(ids))) IS TRUE
+      AND asker IS NULL AND idempotency_key IS NULL;
     GET DIAGNOSTICS answered = ROW_COUNT;
     -- An ask that lapses or is repeated during one try has moved, and the next finds it.
     FOR attempt IN 1..5 LOOP

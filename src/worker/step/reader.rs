@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use tokio::time::timeout;
 use tokio_postgres::Row;
 
@@ -24,11 +25,26 @@ impl Reader {
         sql: &str,
         params: &Params,
     ) -> Result<Vec<Row>, BoxError> {
+        self.query_as(tick, sql, params, |row| row).await
+    }
+
+    /// Converts each row as it arrives, while the server works on the next ones.
+    pub(crate) async fn query_as<T>(
+        &mut self,
+        tick: &Tick,
+        sql: &str,
+        params: &Params,
+        convert: fn(Row) -> T,
+    ) -> Result<Vec<T>, BoxError> {
         let patience = PATIENCE * (1 << self.time_outs.min(8));
         // A statement that is too slow is not tried again. Its connection closes, so that no borrower
         // waits behind it.
         let run = borrow(&tick.claim, Duration::MAX, |lent| async move {
-            let Ok(outcome) = timeout(patience, params.query(lent.client(), sql)).await else {
+            let read = async {
+                let rows = lent.client().query_typed_raw(sql, params.typed().into_vec()).await?;
+                rows.map_ok(convert).try_collect().await
+            };
+            let Ok(outcome) = timeout(patience, read).await else {
                 return Ok(None);
             };
             let answer = answered(outcome)?;

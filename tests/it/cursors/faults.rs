@@ -47,7 +47,7 @@ async fn a_batch_whose_commit_is_not_answered_does_not_come_again() {
     insert(&sql, 6).await;
     let proxy = Proxy::start(db.port());
     let fleet = start(replica(&db.url_via(proxy.port()), "a", LONG)).await;
-    let trap = proxy.lose_reply("._commit(", Loss::Cut);
+    let trap = proxy.lose_reply("_commit(", Loss::Cut);
     declare(&fleet, "x", Cursor::new("event").batch_size(2)).await;
     delivers(&sql, "x", 1..=6).await;
     assert!(trap.sprung());

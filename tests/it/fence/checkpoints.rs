@@ -127,7 +127,7 @@ async fn a_commit_that_arrives_late_does_not_double_its_step() {
     let (_a, tick) = Holder::of_x(&db.url_via(proxy.port())).await;
     let tx = writing(&tick, 1).await;
     tx.save_checkpoint(&1).await.unwrap();
-    proxy.matching("._commit(").stall();
+    proxy.matching("_commit(").stall();
     timeout(Duration::from_millis(100), tx.commit()).await.unwrap_err();
 
     // The retry reads its checkpoint, and only then does the first commit reach the server.
@@ -144,7 +144,7 @@ async fn the_checkpoint_tells_that_a_commit_of_unknown_outcome_took_effect() {
     let db = TestDb::new().await;
     let (sql, proxy) = (ledger(&db).await, Proxy::start(db.port()));
     let (_a, tick) = Holder::of_x(&db.url_via(proxy.port())).await;
-    proxy.lose_reply("._commit(", Loss::Cut);
+    proxy.lose_reply("_commit(", Loss::Cut);
     step(tick.clone()).await.unwrap_err();
     step(tick).await.unwrap();
     assert_eq!(entries(&sql).await, [1, 2]);

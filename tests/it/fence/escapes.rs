@@ -50,7 +50,7 @@ async fn a_transaction_left_open_on_the_fleets_pool_is_rolled_back() {
     // A connection that only pgfleet has used costs its next borrower no statement.
     let client = a.fleet.pool().get().await.unwrap();
     let last = "SELECT count(*) FROM pg_stat_activity
-                WHERE datname = current_database() AND application_name = 'pgfleet pass' AND query LIKE '%._commit(%'";
+                WHERE datname = current_database() AND application_name = 'pgfleet pass' AND query LIKE '%_commit(%'";
     assert_eq!(value::<i64>(&sql, last).await, 1);
     drop(client);
 }

@@ -6,6 +6,7 @@ mod isolation;
 mod late_commits;
 mod memory;
 pub mod pending;
+mod prepared;
 mod races;
 pub mod round_trips;
 mod sql;

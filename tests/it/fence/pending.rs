@@ -1,11 +1,17 @@
 //! The checkpoint and the answers that wait for the commit behave as writes do.
 
+use std::collections::BTreeSet;
+
 use pgfleet::{Ask, Error, Mail, Remove, Tell, Tick};
+use tokio::sync::mpsc::unbounded_channel;
 use tokio_postgres::Client;
 
 use crate::support::db::TestDb;
-use crate::support::fleet::value;
-use crate::support::holder::{Holder, entries, ledger, step, until_blocked, writing};
+use crate::support::fleet::{LONG, replica, value};
+use crate::support::holder::{
+    Holder, entries, impatient, job, ledger, step, until_blocked, writing,
+};
+use crate::support::logs::Logs;
 use crate::support::proxy::Proxy;
 use crate::support::wait::within;
 
@@ -134,7 +140,7 @@ async fn strings_arrive_whole_and_are_in_no_statement_that_the_server_logs() {
 
     commit().await.unwrap_err();
     let log = db.server().log().unwrap();
-    assert!(log.contains("._commit(") && !log.contains("hunter2"), "{log}");
+    assert!(log.contains("_commit(") && !log.contains("hunter2"), "{log}");
 }
 
 #[tokio::test]
@@ -151,4 +157,43 @@ async fn an_answer_sends_nothing_between_statements_with_parameters() {
     tx.commit().await.unwrap();
     assert_eq!(proxy.requests("pgfleet.markers"), 0);
     assert_eq!(unanswered(&sql).await, [0; 0]);
+}
+
+#[tokio::test]
+async fn a_pass_that_drops_its_checkpoint_and_returns_ok_is_warned_of() {
+    let (db, logs) = (TestDb::new().await, Logs::capture());
+    let pass = async |tick: Tick| {
+        let tx = tick.transaction().await?;
+        if tick.key() != "reads" {
+            tx.save_checkpoint(&1).await?;
+        }
+        match tick.key() {
+            "fails" => return Err("on purpose".into()),
+            "rolls back" => tx.rollback().await,
+            "retries" => {
+                drop(tx);
+                let tx = tick.transaction().await?;
+                tx.save_checkpoint(&1).await?;
+                tx.commit().await?;
+            }
+            _ => {}
+        }
+        Ok(())
+    };
+    let (begin, mut begun) = unbounded_channel();
+    let pass = move |tick: Tick| {
+        let _ = begin.send(tick.key().to_owned());
+        pass(tick)
+    };
+    let fleet = replica(db.url(), "a", LONG).worker_fn(impatient(), pass).start().await.unwrap();
+    for key in ["reads", "fails", "rolls back", "retries", "forgets"] {
+        fleet.send(job(key)).await.unwrap();
+        // The first pass has been judged when the second begins.
+        for _ in 0..2 {
+            while within("a pass", begun.recv()).await.unwrap() != key {}
+        }
+    }
+    let warnings = logs.containing("without committing");
+    let keys: BTreeSet<_> = warnings.iter().map(|warning| &*warning.fields["key"]).collect();
+    assert_eq!(keys, ["forgets"].into());
 }

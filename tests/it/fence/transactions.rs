@@ -113,7 +113,7 @@ async fn a_commit_whose_reply_is_lost_has_an_unknown_outcome_at_every_level() {
         let tx = tick.transaction_with(level).await.unwrap();
         write(&tx, &tick, n).await.unwrap();
         tx.save_checkpoint(&n).await.unwrap();
-        proxy.lose_reply("._commit(", Loss::Cut);
+        proxy.lose_reply("_commit(", Loss::Cut);
         let outcome = tx.commit().await;
         assert!(matches!(outcome, Err(TransactionError::OutcomeUnknown(_))), "{outcome:?}");
         // It goes either way: the clean-up may end the backend before it has committed.

@@ -48,7 +48,7 @@ async fn a_firing_whose_commit_is_not_answered_does_not_run_again() {
     let (faults, set) = (proxy.clone(), trap.clone());
     let worker = schedule::worker(move |firing| {
         if !armed.swap(true, Ordering::SeqCst) {
-            *set.lock().unwrap() = Some(faults.lose_reply("._commit(", Loss::Cut));
+            *set.lock().unwrap() = Some(faults.lose_reply("_commit(", Loss::Cut));
         }
         async move { record(&firing).await }
     });

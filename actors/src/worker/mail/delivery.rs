@@ -35,13 +35,13 @@ pub(super) struct AnswerRequest {
     pub(super) outcome: oneshot::Sender<Result<Answered, Error>>,
 }
 
-struct Queue<T> {
+struct RequestQueue<T> {
     requests: mpsc::UnboundedReceiver<T>,
     turns: Turns<Arc<str>, T>,
     claim_of: fn(&T) -> &HeldClaim,
 }
 
-impl<T> Queue<T> {
+impl<T> RequestQueue<T> {
     fn push(&mut self, request: T) {
         self.turns.push((self.claim_of)(&request).kind.clone(), 1, request);
     }
@@ -76,7 +76,8 @@ pub(super) async fn read_pages(
     store: Rc<dyn MailStore>,
     requests: mpsc::UnboundedReceiver<ReadRequest>,
 ) {
-    let mut queue = Queue { requests, turns: Turns::new(), claim_of: |one| one.context.claim() };
+    let mut queue =
+        RequestQueue { requests, turns: Turns::new(), claim_of: |one| one.context.claim() };
     while queue.wait().await {
         // The store leaves out the reads that do not fit, and they stay in the queue.
         let batch = queue.turns.batch(|request| size_of_val(&*request.reading.read.taken));
@@ -101,7 +102,7 @@ pub(super) async fn store_answers(
     row_log: Rc<RowLog>,
 ) {
     let mut queue =
-        Queue { requests, turns: Turns::new(), claim_of: |one| one.mail.context.claim() };
+        RequestQueue { requests, turns: Turns::new(), claim_of: |one| one.mail.context.claim() };
     let recorder = Recorder { row_log };
     while queue.wait().await {
         // Deleting a large body takes time too.

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::backlog::{Ticket, not_sent};
-use super::batch::{BATCH, BATCH_BYTES, outcome_of_each};
+use super::batch::{BATCH, outcome_of_each};
 use super::busy::BusyRows;
 use super::turns::Turns;
 use crate::Error;
@@ -143,18 +143,15 @@ impl Sender {
     }
 
     fn take_batch(&mut self) -> Vec<Unsent> {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        while batch.len() < BATCH
-            && bytes < BATCH_BYTES
-            && let Some(unsent) = self.unsent.pop()
-        {
+        let (mut batch, fitting) =
+            (Vec::new(), self.unsent.batch(|unsent| unsent.mail.bytes()).len());
+        for unsent in std::iter::from_fn(|| self.unsent.pop()).take(fitting) {
             let is_abandoned = unsent.reply_to.as_ref().is_some_and(ReplySender::is_closed);
             if !is_abandoned && self.busy.has_row_of(&unsent) {
                 self.busy.hold(unsent);
             } else if is_abandoned || !unsent.ticket.departure.begin() {
                 unsent.fail(not_sent());
             } else {
-                bytes += unsent.mail.bytes();
                 batch.push(unsent);
             }
         }

@@ -73,7 +73,7 @@ pub(crate) struct Progress {
 }
 
 /// The next batch's rows, read while a batch was recorded. They are good only in the same pass.
-pub(crate) struct ReadAhead(Vec<Fetched>);
+pub(crate) struct ReadAhead<T>(Vec<Fetched<T>>);
 
 /// What a cursor should do next.
 pub(crate) enum Next<T> {
@@ -94,7 +94,7 @@ impl Delivery {
         reader: &mut Reader,
         tick: &Tick,
         most: usize,
-        read_ahead: Option<ReadAhead>,
+        read_ahead: Option<ReadAhead<T>>,
     ) -> Result<Next<T>, BoxError> {
         let only_audits = std::mem::take(&mut self.only_audits);
         let may_audit = self.strays.is_none() && self.is_between_windows() && self.audit.is_due();
@@ -154,7 +154,7 @@ impl Delivery {
         &mut self,
         reader: &mut Reader,
         tick: &Tick,
-        rows: Vec<Fetched>,
+        rows: Vec<Fetched<T>>,
         last_id: i64,
     ) -> Result<Next<T>, BoxError> {
         let mut ids: Vec<_> = rows.iter().map(|row| row.id).collect();
@@ -173,8 +173,10 @@ impl Delivery {
         let is_kept = |id| rows.binary_search_by_key(&id, |row| row.id).is_ok();
         ids.retain(|&id| position.delivered.has(id) != Answer::Yes || is_kept(id));
         position.delivered.add(ids);
-        let rows =
-            rows.iter().map(|row| row.parse(&self.source.table)).collect::<Result<_, _>>()?;
+        let rows = rows
+            .into_iter()
+            .map(|row| row.into_row(&self.source.table))
+            .collect::<Result<_, _>>()?;
         Ok(Next::Deliver(rows, Progress { position: Box::new(position), last_id }))
     }
 
@@ -271,14 +273,14 @@ impl Delivery {
     ///
     /// If the handler has left nothing to commit, the next `most` rows are read meanwhile. Otherwise
     /// they must wait, as it may have deleted some of them.
-    pub(crate) async fn deliver<Fut>(
+    pub(crate) async fn deliver<T: DeserializeOwned, Fut>(
         &mut self,
         reader: &mut Reader,
         tick: &Tick,
         most: usize,
         Progress { position, last_id }: Progress,
         handler: impl FnOnce(Arc<Step>) -> Fut,
-    ) -> Result<Option<ReadAhead>, StepError>
+    ) -> Result<Option<ReadAhead<T>>, StepError>
     where
         Fut: Future<Output = Result<(), BoxError>>,
     {

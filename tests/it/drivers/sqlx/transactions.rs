@@ -117,7 +117,7 @@ async fn a_commit_whose_reply_is_lost_has_an_unknown_outcome() {
     let (_a, tick) = Holder::of_x(db.url()).await;
     let mut tx = writing(&tick, &pool, 1).await;
     tx.save_checkpoint(&1).await.unwrap();
-    proxy.lose_reply("._commit(", Loss::Cut);
+    proxy.lose_reply("_commit(", Loss::Cut);
     let outcome = tx.commit().await;
     assert!(matches!(outcome, Err(OutcomeUnknown(_))), "{outcome:?}");
     // It goes either way: the clean-up may end the backend before it has committed.

@@ -161,8 +161,8 @@ impl Victim {
             Fault::SilenceOpen => self.proxy.all().silence_open(),
             Fault::Silence => self.proxy.all().silence(),
             Fault::Stall => self.proxy.all().stall(),
-            Fault::LateCommits => self.proxy.matching("._commit(").stall(),
-            Fault::LostCommit => drop(self.proxy.lose_reply("._commit(", Loss::Cut)),
+            Fault::LateCommits => self.proxy.matching("_commit(").stall(),
+            Fault::LostCommit => drop(self.proxy.lose_reply("_commit(", Loss::Cut)),
             Fault::ServerCrash => unreachable!("not a replica's fault"),
         }
         sleep(length).await;
