@@ -50,6 +50,7 @@
 //! | `ui` | no | The `ui` module: the dashboard, to mount in axum or actix-web |
 //! | `ui-axum-0_8`, `ui-actix-web` | no | The same for one of the two, without the other's dependencies |
 //! | `metrics` | no | Metrics through the `metrics` facade |
+//! | `opentelemetry` | no | Mail carries the current trace context and gets a span, through tracing-opentelemetry 0.34 |
 //! | `testing` | no | The `testing` module: a throwaway Postgres, and single ticks |
 //! | `cli` | no | The `pgfleet` command |
 

@@ -24,6 +24,7 @@ mod replica;
 #[cfg(feature = "sim")]
 pub mod sim;
 pub mod store;
+pub mod trace;
 pub mod worker;
 
 pub use config::kind::Kind;

@@ -135,7 +135,7 @@ impl Listed for ClaimEvent {
 impl Listed for Run {
     const VIEW: &str = "run";
     const COLUMNS: &str = "kind, key, slot, outcome, at, date_part('epoch', duration) AS duration, \
-        count, first_at, replica, error, stuck_in, firing_time, missed";
+        count, first_at, replica, error, stuck_in, firing_time, missed, trace_id";
     const SORT_KEY: SortKey = &[KIND, KEY, AT, SLOT, OUTCOME, RUN_ON];
 }
 

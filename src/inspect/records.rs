@@ -102,6 +102,8 @@ pub struct Run {
     pub firing_time: Option<Timestamp>,
     /// How many firings were passed over before it. The count stops at 10,000.
     pub missed: Option<u32>,
+    /// The trace of the mail that a failure last left unanswered, or else of its pass.
+    pub trace_id: Option<String>,
 }
 
 /// A slot's checkpoint, from the view `checkpoint`.

@@ -119,6 +119,7 @@ fn incident(report: &Report, run: &Run, now: Instant, text: fn(&str) -> String) 
         "ago": micros(now - run.at),
         "micros": run.duration.map(micros),
         "error": run.error().map(text),
+        "trace_id": run.trace_id.as_ref().map(ToString::to_string),
     })
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use pgfleet_actors::store::Answer;
+use pgfleet_actors::trace::TraceParent;
 use pgfleet_actors::worker::mail::{Taken, reply_json};
 use serde::Serialize;
 
@@ -26,11 +27,18 @@ use crate::{Error, Transaction};
 pub struct Mail<T> {
     taken: Taken,
     body: T,
+    #[cfg(feature = "opentelemetry")]
+    span: super::mail_span::MailSpan,
 }
 
 impl<T> Mail<T> {
     pub(crate) fn new((taken, body): (Taken, T)) -> Self {
-        Self { taken, body }
+        Self {
+            #[cfg(feature = "opentelemetry")]
+            span: super::mail_span::MailSpan::new(|| taken.new_span()),
+            taken,
+            body,
+        }
     }
 
     /// What was sent.
@@ -47,6 +55,20 @@ impl<T> Mail<T> {
     /// Its name, if it was sent as a [timer](crate::Tell::timer).
     pub fn timer(&self) -> Option<&str> {
         self.taken.timer.as_deref()
+    }
+
+    /// The sender's trace context, as the value of a W3C `traceparent` header.
+    pub fn traceparent(&self) -> Option<&str> {
+        self.taken.traceparent.as_deref().filter(|header| TraceParent::parse(header).is_some())
+    }
+
+    /// Its span, which ends when the mail is dropped. Needs the feature `opentelemetry`.
+    ///
+    /// While a pass holds this mail and no other, all that it does is in this span already. Enter it
+    /// by hand for one mail of several, or in a task that the pass has spawned.
+    #[cfg(feature = "opentelemetry")]
+    pub fn span(&self) -> &tracing::Span {
+        &self.span.span
     }
 
     /// Whether it was sent as an [`Ask`](crate::Ask). The reply to told mail goes nowhere.

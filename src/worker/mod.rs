@@ -2,6 +2,8 @@
 
 mod connection;
 mod mail;
+#[cfg(feature = "opentelemetry")]
+mod mail_span;
 pub(crate) mod step;
 mod tick;
 
@@ -171,7 +173,10 @@ struct Built<W> {
 
 impl<W: Worker> Runner for Built<W> {
     fn tick(&mut self, context: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>> {
-        Box::pin(self.worker.tick(Tick::new(context, self.connections.clone(), W::KNOWS_TOKEN)))
+        let pass = self.worker.tick(Tick::new(context, self.connections.clone(), W::KNOWS_TOKEN));
+        #[cfg(feature = "opentelemetry")]
+        let pass = mail_span::follow_mail(Box::pin(pass));
+        Box::pin(pass)
     }
 
     fn stop(&mut self, reason: StopReason) -> BoxFuture<'_, ()> {

@@ -9,6 +9,7 @@ use super::BoxError;
 use super::cause::{chain, describe_chain};
 use super::secrets::mask;
 use crate::model::LONGEST;
+use crate::trace::TraceId;
 
 /// The most bytes of an error's text that are kept.
 const MOST_BYTES: usize = 2000;
@@ -52,11 +53,13 @@ impl Error for RetryAfter {
 pub(crate) struct Failure {
     pub(crate) message: Arc<str>,
     pub(crate) retry_after: Option<Duration>,
+    /// The trace of the job that failed.
+    pub(crate) trace_id: Option<TraceId>,
 }
 
 impl Failure {
     pub(crate) fn new(message: &str) -> Self {
-        Self { message: clean(message).into(), retry_after: None }
+        Self { message: clean(message).into(), retry_after: None, trace_id: None }
     }
 
     pub(crate) fn from_error(error: &(dyn Error + 'static)) -> Self {

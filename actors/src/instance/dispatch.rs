@@ -11,7 +11,8 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tracing::{Instrument, Span};
 
-use super::job::{Finished, Job};
+use super::job::{Finished, Job, Outcome};
+use crate::trace::TraceParent;
 
 /// The app's runtime gets on with this many jobs while the instances come up with more.
 const LARGEST_BATCH: usize = 256;
@@ -43,10 +44,14 @@ impl Dispatcher {
         }
         self.runtime.spawn(async move {
             for (job, span, sender) in batch {
-                let job = AssertUnwindSafe(job.run().instrument(span)).catch_unwind();
-                tokio::spawn(
-                    job.map(|end| drop(sender.send(end.unwrap_or_else(Finished::panicked)))),
-                );
+                let job = AssertUnwindSafe(job.run().instrument(span.clone())).catch_unwind();
+                tokio::spawn(job.map(move |end| {
+                    let mut end = end.unwrap_or_else(Finished::panicked);
+                    if let Outcome::Failed(failure) = &mut end.outcome {
+                        failure.trace_id = TraceParent::of(&span).map(|span| span.trace_id);
+                    }
+                    drop(sender.send(end));
+                }));
             }
         });
     }

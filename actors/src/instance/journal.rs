@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::store::{Fired, Run, RunOutcome};
+use crate::trace::TraceId;
 
 /// A word with at least this many digits is taken for an id or a time.
 const DIGITS_OF_AN_ID: usize = 6;
@@ -39,9 +40,19 @@ impl Journal {
     }
 
     /// It is dated by its end, as a long-running pass may have begun weeks ago.
-    pub(super) fn failed(&mut self, error: Arc<str>, began: Instant, ended: Instant) {
+    pub(super) fn failed(
+        &mut self,
+        error: Arc<str>,
+        trace_id: Option<TraceId>,
+        began: Instant,
+        ended: Instant,
+    ) {
         let last = self.recent().last_failure.take();
-        let run = self.note(last, RunOutcome::Failed(error), ended, Some(ended - began));
+        let mut run = self.note(last, RunOutcome::Failed(error), ended, Some(ended - began));
+        run.trace_id = trace_id.map(Box::new);
+        if let Some(unreported) = self.recent().unreported.last_mut() {
+            unreported.trace_id.clone_from(&run.trace_id);
+        }
         self.recent().last_failure = Some(run);
     }
 
@@ -101,6 +112,7 @@ impl Journal {
                     at,
                     duration,
                     fired: None,
+                    trace_id: None,
                 }
             }
         };

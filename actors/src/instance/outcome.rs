@@ -209,19 +209,28 @@ impl InstanceActor {
 
     /// Adds to the streak, logs the failure, and returns the backoff.
     fn count_failure(&mut self, failure: &Failure, ran: Range<Instant>) -> Duration {
-        self.journal.failed(failure.message.clone(), ran.start, ran.end);
+        let trace_id = self.context.claim().mailbox.unanswered_trace().or(failure.trace_id);
+        self.journal.failed(failure.message.clone(), trace_id, ran.start, ran.end);
         self.context.claim().timings.add_failure();
         let replica = &self.shared.replica;
         let failures = self.context.claim().failures.load(Relaxed).saturating_add(1);
         self.context.claim().failures.store(failures, Relaxed);
         self.kind.metrics.tick_failures.increment(1);
-        let error = &*failure.message;
+        let (error, trace_id) = (&*failure.message, trace_id.map(tracing::field::display));
         let (kind, key) = (&*self.context.claim().kind, &*self.context.claim().key);
         // Only failures 1, 2, 4 and so on are warnings, or one row could flood the log.
         if failures.is_power_of_two() {
-            log_row!(warn, replica, Topic::PassFailed, kind, key, failures, error);
+            log_row!(warn, replica, Topic::PassFailed, kind, key, failures, error, trace_id);
         } else {
-            tracing::debug!(kind, key, failures, error, "{}", Topic::PassFailed.message());
+            tracing::debug!(
+                kind,
+                key,
+                failures,
+                error,
+                trace_id,
+                "{}",
+                Topic::PassFailed.message()
+            );
         }
         replica.emit(|| Event::Failed {
             kind: kind.into(),

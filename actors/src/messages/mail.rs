@@ -12,6 +12,7 @@ use crate::Error;
 use crate::model::check_period;
 use crate::store::command::{Command, refusal};
 use crate::store::{Due, Outgoing};
+use crate::trace::TraceParent;
 
 /// The most bytes of a body or a reply, as JSON.
 const MOST_BYTES: usize = 1 << 20;
@@ -31,7 +32,15 @@ pub fn to_json(what: &str, value: &(impl Serialize + ?Sized)) -> Result<Arc<str>
 }
 
 fn outgoing(kind: String, key: String, body: &impl Serialize) -> Outgoing {
-    Outgoing::new(kind, key, to_json("the body", body))
+    let mut mail = Outgoing::new(kind, key, to_json("the body", body));
+    set_trace(&mut mail, TraceParent::current());
+    mail
+}
+
+fn set_trace(mail: &mut Outgoing, parent: Option<TraceParent>) {
+    if let Some(parent) = parent {
+        mail.traceparent = Some(parent.to_string().into());
+    }
 }
 
 /// Sends mail to a row's worker, wherever it runs, and waits only until the mail is stored.
@@ -81,6 +90,13 @@ impl Tell {
     /// The same key with another body or timer's name is [`Error::KeyReused`].
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
         self.0.idempotency_key = Some(key.into());
+        self
+    }
+
+    /// Sets the mail's trace context, as the value of a W3C `traceparent` header. One that is not
+    /// valid is ignored. With the feature `opentelemetry`, it is that of the current span by default.
+    pub fn traceparent(mut self, header: impl AsRef<str>) -> Self {
+        set_trace(&mut self.0, TraceParent::parse(header.as_ref()));
         self
     }
 }
@@ -161,6 +177,12 @@ impl<R> Ask<R> {
     /// The same key with another body is [`Error::KeyReused`].
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
         self.mail.idempotency_key = Some(key.into());
+        self
+    }
+
+    /// Sets the mail's trace context, as [`Tell::traceparent`] does.
+    pub fn traceparent(mut self, header: impl AsRef<str>) -> Self {
+        set_trace(&mut self.mail, TraceParent::parse(header.as_ref()));
         self
     }
 

@@ -6,6 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
+use crate::trace::TraceId;
+
 /// How many successful runs are kept for a slot. The SQL has the same two limits.
 pub(crate) const KEPT_SUCCESSES: usize = 20;
 
@@ -29,6 +31,8 @@ pub struct Run {
     pub duration: Option<Duration>,
     /// Present for a schedule's firing that succeeded. It is boxed, as most runs are not.
     pub fired: Option<Box<Fired>>,
+    /// The trace of the last failure, or of the mail that it left unanswered. It is boxed too.
+    pub trace_id: Option<Box<TraceId>>,
 }
 
 /// Which firing a [`Run`] was.
@@ -99,6 +103,7 @@ mod tests {
                 at: now,
                 duration: None,
                 fired: None,
+                trace_id: None,
             }]
         };
         let mut runs = Vec::new();

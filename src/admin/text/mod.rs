@@ -166,7 +166,10 @@ pub fn run_detail(run: &Run) -> String {
             }
             (Some(time), Some(missed @ 1..)) => format!("for {time:.0}, after {missed} missed"),
             (Some(time), _) => format!("for {time:.0}"),
-            (None, _) => run.error.clone().unwrap_or_default(),
+            (None, _) => {
+                let trace = run.trace_id.as_ref().map(|id| format!(" (trace {id})"));
+                run.error.clone().unwrap_or_default() + &trace.unwrap_or_default()
+            }
         },
     }
 }

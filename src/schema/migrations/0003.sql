@@ -10,6 +10,8 @@ ALTER TABLE lease ADD COLUMN health jsonb NOT NULL DEFAULT '{}', ADD COLUMN acti
 ALTER TABLE worker DROP CONSTRAINT kind_prefix_pgfleet_is_reserved, ADD CONSTRAINT kind_prefix_pgfleet_is_reserved
     CHECK (kind NOT LIKE 'pgfleet.%' OR kind = 'pgfleet.manager' OR starts_with(kind, 'pgfleet.rows_from.')) NOT VALID;
 
+ALTER TABLE incident ADD COLUMN IF NOT EXISTS trace_id text;
+
 -- The views read tables that go. Dropping a view would lose its grants, so each is blank until it is defined afresh.
 DO $$
 DECLARE

@@ -92,15 +92,16 @@ BEGIN
     WITH stored AS (
         INSERT INTO incident AS i
         SELECT s.worker_id, r.token, r.number, r.sequence, s.slot, r.count, _after_start(-r.first_ago), _after_start(-r.ago),
-               r.micros * interval '1 microsecond', r.outcome, r.stuck_in, (SELECT name FROM lease WHERE id = s.lease_id), r.error
+               r.micros * interval '1 microsecond', r.outcome, r.stuck_in, (SELECT name FROM lease WHERE id = s.lease_id), r.error,
+               r.trace_id
         FROM jsonb_to_recordset(incidents) AS r (
             token bigint, sequence bigint, number bigint, outcome text, stuck_in text, count bigint,
-            first_ago bigint, ago bigint, micros bigint, error text),
+            first_ago bigint, ago bigint, micros bigint, error text, trace_id text),
         _held_slot(r.token) s
         WHERE s.token IS NOT NULL
         ON CONFLICT (worker_id, token, number) DO UPDATE
         SET sequence = excluded.sequence, count = excluded.count, duration = excluded.duration, error = excluded.error,
-            at = CASE WHEN excluded.count > i.count THEN excluded.at ELSE i.at END
+            trace_id = excluded.trace_id, at = CASE WHEN excluded.count > i.count THEN excluded.at ELSE i.at END
         WHERE excluded.sequence > i.sequence
         -- Only a tuple that was inserted has no xmax.
         RETURNING worker_id, xmax = 0 AS is_new

@@ -343,6 +343,7 @@ CREATE TABLE incident (
     stuck_in  text,          -- pass or constructor
     replica   text,
     error     text,
+    trace_id  text,
     PRIMARY KEY (worker_id, token, number)
 );
 CREATE INDEX incident_at_idx ON incident (at);

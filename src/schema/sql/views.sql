@@ -72,14 +72,16 @@ CREATE OR REPLACE VIEW run AS
 SELECT w.kind, w.key, CASE WHEN r.slot >= 0 THEN r.slot::integer END AS slot, r.outcome, coalesce(r.at, one.began) AS at,
        CASE WHEN r.outcome <> 'recovered' THEN coalesce(r.duration, one.micros * interval '1 microsecond') END AS duration,
        r.count, coalesce(r.first_at, one.began) AS first_at, coalesce(r.replica, one.replica) AS replica, r.error, r.stuck_in,
-       one.firing_time, one.missed
+       one.firing_time, one.missed, r.trace_id
 FROM worker w
 JOIN (
     SELECT worker_id, slot, outcome, at, duration, count, first_at, replica, error, stuck_in, NULL::timestamptz[] AS began,
-           NULL::bigint[] AS micros, NULL::text[] AS replicas, NULL::timestamptz[] AS firing_times, NULL::integer[] AS missed
+           NULL::bigint[] AS micros, NULL::text[] AS replicas, NULL::timestamptz[] AS firing_times, NULL::integer[] AS missed,
+           trace_id
     FROM incident
     UNION ALL
-    SELECT worker_id, slot, 'succeeded', NULL, NULL, 1::bigint, NULL, NULL, NULL, NULL, began, micros, replicas, firing_times, missed
+    SELECT worker_id, slot, 'succeeded', NULL, NULL, 1::bigint, NULL, NULL, NULL, NULL, began, micros, replicas, firing_times, missed,
+           NULL
     FROM recent_success
 ) r ON r.worker_id = w.id
 LEFT JOIN LATERAL unnest(r.began, r.micros, r.replicas, r.firing_times, r.missed)

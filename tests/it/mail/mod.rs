@@ -11,6 +11,7 @@ mod sending;
 mod stranded;
 mod timers;
 mod upgrade;
+mod traces;
 
 use std::time::Duration;
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use tracing::dispatcher::{self, DefaultGuard};
 use tracing::field::{Field, Visit};
 use tracing::{Dispatch, Level, Subscriber, span};
-use tracing_subscriber::layer::{Context, SubscriberExt};
+use tracing_subscriber::layer::{Context, Identity, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
 
@@ -46,9 +46,15 @@ pub struct Logs {
 
 impl Logs {
     pub fn capture() -> Self {
+        Self::capture_with(Identity::new())
+    }
+
+    /// The other layer gets the spans and events too.
+    pub fn capture_with(other: impl Layer<Registry> + Send + Sync) -> Self {
         LazyLock::force(&SPARE);
         let events = Arc::default();
-        let dispatch = Dispatch::new(Registry::default().with(Capture(Arc::clone(&events))));
+        let dispatch =
+            Dispatch::new(Registry::default().with(other).with(Capture(Arc::clone(&events))));
         Self { events, _default: dispatcher::set_default(&dispatch) }
     }
 

@@ -13,4 +13,5 @@ pub mod passes;
 pub mod pgbouncer;
 pub mod proxy;
 pub mod recorder;
+pub mod spans;
 pub mod wait;

@@ -17,6 +17,7 @@ use tokio::time::Instant;
 use super::MailClient;
 use crate::model::{MAILBOX_LIMIT, Token};
 use crate::store::{Incoming, MailId, MailRange, Page, Read};
+use crate::trace::{TraceId, TraceParent};
 use crate::{Error, RetryPolicy};
 
 /// A read asks for at least this many, and for a multiple of what the pass takes at a time.
@@ -57,8 +58,8 @@ pub(super) struct State {
     has_taken_of_page: bool,
     /// Whether the last page grew too old before any of it was taken.
     has_wasted_page: bool,
-    /// What the running pass has taken, and is not known to have answered. An ask has its deadline.
-    taken: BTreeMap<MailId, Option<Instant>>,
+    /// What the running pass has taken, and is not known to have answered.
+    taken: BTreeMap<MailId, Unanswered>,
     /// How many answers wait in open transactions.
     pub(super) uncommitted: usize,
     /// Whether the next mail is a timer that waits for those transactions. One of them may have replaced
@@ -74,6 +75,12 @@ pub(super) struct State {
     failure: Option<ReadFailure>,
     /// How many passes have ended. A page that was read for an earlier pass is thrown away.
     passes: u64,
+}
+
+struct Unanswered {
+    /// Only an ask has one.
+    deadline: Option<Instant>,
+    trace_id: Option<TraceId>,
 }
 
 struct ReadFailure {
@@ -184,6 +191,11 @@ impl Mailbox {
         }
     }
 
+    /// The sender's trace of the first mail that the running pass has taken and not answered.
+    pub(crate) fn unanswered_trace(&self) -> Option<TraceId> {
+        self.used.get()?.state.lock().taken.values().next()?.trace_id
+    }
+
     /// Puts back what the pass left unanswered. Returns the wait for another tick, if one is needed.
     pub fn end_pass(&self, end: PassEnd) -> Option<Duration> {
         if self.is_unused() { None } else { self.state().end_pass(end) }
@@ -228,7 +240,10 @@ impl State {
             mail.age += page_age;
             mail.time_left = mail.time_left.map(|left| left.saturating_sub(page_age));
             if mail.time_left != Some(Duration::ZERO) {
-                self.taken.insert(mail.id, mail.time_left.map(|left| now + left));
+                let deadline = mail.time_left.map(|left| now + left);
+                let sender = mail.traceparent.as_deref().and_then(TraceParent::parse);
+                let trace_id = sender.map(|sender| sender.trace_id);
+                self.taken.insert(mail.id, Unanswered { deadline, trace_id });
                 batch.push(mail);
             }
         }
@@ -262,7 +277,7 @@ impl State {
     fn begin_read(&mut self, token: Token, ids: MailRange, most: usize, now: Instant) -> Reading {
         (self.unread, self.is_reading) = (None, true);
         // A long-running pass may leave any number of asks to expire.
-        self.taken.retain(|_, deadline| deadline.is_none_or(|at| now < at + DEADLINE_MARGIN));
+        self.taken.retain(|_, mail| mail.deadline.is_none_or(|at| now < at + DEADLINE_MARGIN));
         let taken = self.taken.range(ids.first..=ids.last).map(|(&id, _)| id).collect();
         let most = SMALLEST_PAGE.next_multiple_of(most.clamp(1, MAILBOX_LIMIT));
         Reading { read: Read { token, ids, taken, most }, passes: self.passes }
@@ -331,7 +346,8 @@ impl State {
         };
         // Every pass may fail on the same ask, so the mail behind it gets a tick when that expires.
         let has_other_mail = self.may_have_untaken() || self.taken.len() > 1;
-        let in_the_way = self.taken.values().flatten().min().copied().filter(|_| has_other_mail);
+        let in_the_way =
+            self.taken.values().filter_map(|mail| mail.deadline).min().filter(|_| has_other_mail);
         self.forget_page();
         std::mem::take(&mut self.taken).into_keys().for_each(|id| self.add_unread(id.into()));
         self.passes += 1;

@@ -190,6 +190,14 @@ impl Taken {
         }
     }
 
+    /// Makes a span for this delivery.
+    #[cfg(feature = "opentelemetry")]
+    pub fn new_span(&self) -> tracing::Span {
+        let sender = self.traceparent.as_deref().and_then(crate::trace::TraceParent::parse);
+        let held = self.context.claim();
+        crate::trace::mail_span(&held.kind, &held.key, self.sent_as.0, self.is_ask, sender)
+    }
+
     /// Queues the answer at once. The future gives its outcome.
     fn send(
         &self,
