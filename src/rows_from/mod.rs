@@ -38,6 +38,11 @@ pub(crate) fn with_queries(
         if name.starts_with(ROWS_FROM_PREFIX) {
             return Err(Error::Invalid(format!("kind {name:?}: that kind is reserved")));
         }
+        if kind.is_on_demand() && queries.iter().any(|(of_kind, _)| of_kind == name) {
+            return Err(Error::Invalid(format!(
+                "kind {name:?} is on demand and has rows_from, and each would retire the other's rows"
+            )));
+        }
     }
     for (kind, text) in queries {
         kinds.push(kind_that_runs(Query::new(kind, text, scope, schema)?));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgfleet::{Builder, Declare, Error, Fleet, Remove, SetPollRate, Suspend, Tick, Wake};
+use pgfleet::{Builder, Declare, Error, Fleet, Kind, Remove, SetPollRate, Suspend, Tick, Wake};
 use tokio_postgres::Client;
 
 use crate::support::cli::{json, ok, run};
@@ -471,6 +471,7 @@ async fn many_rows_with_a_bad_one_among_them_are_declared_and_retired() {
 #[tokio::test]
 async fn a_mistake_that_needs_no_database_is_refused_at_the_start() {
     let builder = || Fleet::builder("postgres://localhost:1/none");
+    let on_demand = Kind::new("sync").on_demand(Duration::from_secs(1));
     let pass = |_: Tick| async { Ok(()) };
     for (builder, why) in [
         (builder().rows_from("sync", "SELECT 1; SELECT 2"), "more than one statement"),
@@ -478,6 +479,7 @@ async fn a_mistake_that_needs_no_database_is_refused_at_the_start() {
         (builder().rows_from("pgfleet.manager", KEYS), "reserved"),
         (builder().rows_from("k".repeat(100), KEYS).scope("s".repeat(10)), "109 bytes"),
         (builder().worker_fn(OWN_KIND, pass), "reserved"),
+        (builder().worker_fn(on_demand, pass).rows_from("sync", KEYS), "on demand"),
     ] {
         let error = builder.start().await.unwrap_err();
         assert!(matches!(&error, Error::Invalid(text) if text.contains(why)), "{error}");

@@ -10,8 +10,8 @@ mod order;
 mod sending;
 mod stranded;
 mod timers;
-mod upgrade;
 mod traces;
+mod upgrade;
 
 use std::time::Duration;
 
