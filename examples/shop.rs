@@ -108,9 +108,6 @@ async fn main() -> Result<(), BoxError> {
         let items: Vec<String> = web.ask(add).await?;
         println!("Ann's cart has {items:?}");
     }
-    let emails = "ARRAY(SELECT concat_ws(' ', customer, subject, items) FROM email ORDER BY 1)";
-    let expected = format!("{emails} = ARRAY['ann reminder {{tea}}', 'bob receipt {{coffee}}']");
-    see("Ann is reminded of one tea, and Bob only gets his receipt", &expected).await?;
     see("both idle carts are retired", "(SELECT count(*) FROM retired WHERE kind = 'cart') = 2")
         .await?;
 
@@ -120,6 +117,11 @@ async fn main() -> Result<(), BoxError> {
     sql.batch_execute("INSERT INTO tenant VALUES ('acme')").await?;
     let goes_on = format!("(SELECT count(*) > {before} AND count(*) = max(event) {of_acme})");
     see("acme is back, and no event was imported twice", &goes_on).await?;
+
+    // Ann's timer has brought her cart back meanwhile.
+    let emails = "ARRAY(SELECT concat_ws(' ', customer, subject, items) FROM email ORDER BY 1)";
+    let expected = format!("{emails} = ARRAY['ann reminder {{tea}}', 'bob receipt {{coffee}}']");
+    see("Ann is reminded of one tea, and Bob only gets his receipt", &expected).await?;
 
     replica.shutdown().await?;
     Ok(web.shutdown().await?)

@@ -89,9 +89,8 @@ impl Query {
 
     /// Waits until no replica of another scope is applying its query for this kind.
     pub(super) fn take_turn(&self) -> String {
-        format!("SELECT pg_advisory_xact_lock(hashtextextended({}, 0))", {
-            escape_literal(&format!("{ROWS_FROM_PREFIX}{}.{}", self.schema, self.kind))
-        })
+        let name = escape_literal(&format!("{ROWS_FROM_PREFIX}{}.{}", self.schema, self.kind));
+        format!("SELECT pg_advisory_xact_lock(hashtextextended({name}, 0))")
     }
 
     /// Brings the rows in step. It selects the digest from before that, how many rows it had to

@@ -356,6 +356,15 @@ async fn a_replicas_grants_suffice_and_row_security_is_an_error_and_no_empty_res
     app.has(&["a", "b"]).await;
     app.run("ALTER ROLE fleet_replica BYPASSRLS").await;
     app.has(&["a"]).await;
+
+    // The error's other remedy.
+    app.run(
+        "ALTER ROLE fleet_replica NOBYPASSRLS; ALTER TABLE tenant RENAME TO secured;
+         CREATE VIEW tenant AS TABLE secured; GRANT SELECT ON tenant TO fleet_replica;
+         INSERT INTO secured VALUES ('c')",
+    )
+    .await;
+    app.has(&["a", "c"]).await;
 }
 
 #[tokio::test]
