@@ -100,8 +100,23 @@ enum Case {
     Answers,
     /// Backlogs of mail, empty mailboxes, and what mail costs the other replicas (5 minutes)
     Mail,
+    /// A timer's lateness, and 10,000 that are due at once
+    #[cfg(feature = "newest-calls")]
+    Timers,
+    /// What 1,000,000 waiting timers or 2,000,000 retired rows cost an idle fleet (6 minutes)
+    #[cfg(feature = "newest-calls")]
+    Dormant,
+    /// Asks and tells to rows that are not running yet
+    #[cfg(feature = "newest-calls")]
+    OnDemand,
+    /// Tells with an idempotency key, against tells without
+    #[cfg(feature = "newest-calls")]
+    Keys,
+    /// What `rows_from` costs on 100,000 unchanged rows
+    #[cfg(feature = "newest-calls")]
+    RowsFrom,
     /// Mail in batches, against pg-boss (needs Node 22 or micromamba)
-    #[cfg(feature = "try-receive-many")]
+    #[cfg(feature = "newest-calls")]
     PgBoss,
     /// 10,000 schedules, against graphile-worker (5 minutes; needs Node 22 or micromamba)
     GraphileWorker,
@@ -127,9 +142,18 @@ impl Case {
         }
     }
 
+    /// The other commit may have nothing to migrate or lack the calls, and a peer is a comparison already.
+    fn runs_only_here(self) -> bool {
+        match self {
+            #[cfg(feature = "newest-calls")]
+            Self::Timers | Self::Dormant | Self::OnDemand | Self::Keys | Self::RowsFrom => true,
+            other => other == Self::Migration || other.is_against_a_peer(),
+        }
+    }
+
     fn is_against_a_peer(self) -> bool {
         match self {
-            #[cfg(feature = "try-receive-many")]
+            #[cfg(feature = "newest-calls")]
             Self::PgBoss => true,
             other => matches!(other, Self::GraphileWorker | Self::Pgq),
         }
@@ -156,7 +180,17 @@ impl Case {
             Self::Asks => cases::mail::asks(size, report).await,
             Self::Answers => cases::mail::fenced_answers(size, report).await,
             Self::Mail => cases::mail::run(size, report).await,
-            #[cfg(feature = "try-receive-many")]
+            #[cfg(feature = "newest-calls")]
+            Self::Timers => cases::life::timers::run(size, report).await,
+            #[cfg(feature = "newest-calls")]
+            Self::Dormant => cases::life::dormant::run(size, report).await,
+            #[cfg(feature = "newest-calls")]
+            Self::OnDemand => cases::life::on_demand::run(size, report).await,
+            #[cfg(feature = "newest-calls")]
+            Self::Keys => cases::life::keys::run(size, report).await,
+            #[cfg(feature = "newest-calls")]
+            Self::RowsFrom => cases::life::rows_from::run(size, report).await,
+            #[cfg(feature = "newest-calls")]
             Self::PgBoss => peers::pg_boss::run(size, node, report).await,
             Self::GraphileWorker => peers::graphile_worker::run(size, node, report).await,
             Self::Pgq => peers::pgq::run(size, report).await,
@@ -198,9 +232,7 @@ async fn main() -> Result<()> {
     let (other, is_judged) = (Other::new(&arguments), !quick && !is_other);
     for case in cases {
         let mut theirs = Vec::new();
-        // The other commit may have nothing to migrate, and a peer is a comparison already.
-        let runs_only_here = case == Case::Migration || case.is_against_a_peer();
-        if let Some(other) = other.as_ref().filter(|_| !runs_only_here) {
+        if let Some(other) = other.as_ref().filter(|_| !case.runs_only_here()) {
             let has_worked;
             (theirs, has_worked) = other.run(case).await?;
             failed.extend((!has_worked).then(|| format!("{case:?} on {}", other.commit)));

@@ -33,8 +33,17 @@ pub enum Role {
     /// Passes that deal with their mail.
     Mail,
     /// Passes that answer their mail in batches.
-    #[cfg(feature = "try-receive-many")]
+    #[cfg(feature = "newest-calls")]
     MailBatches,
+    /// Passes that record when they took each mail.
+    #[cfg(feature = "newest-calls")]
+    Timers,
+    /// As `Mail`, on an on-demand kind.
+    #[cfg(feature = "newest-calls")]
+    OnDemand,
+    /// No passes, and a query that declares the rows.
+    #[cfg(feature = "newest-calls")]
+    RowsFrom,
     /// Empty passes, on rows that balance does not move.
     Pinned,
     /// Cursors that count the rows that they are given.
@@ -153,8 +162,16 @@ async fn start(name: &str, role: Role, meter: &Meter) -> Result<Option<Fleet>> {
             builder.config(config.history_retention(retention)).worker(KIND, rows(Work::Churn))
         }
         Role::Mail => builder.worker(KIND, rows(Work::Mail)),
-        #[cfg(feature = "try-receive-many")]
+        #[cfg(feature = "newest-calls")]
         Role::MailBatches => builder.worker_fn(KIND, crate::peers::pg_boss::pass),
+        #[cfg(feature = "newest-calls")]
+        Role::Timers => builder.worker_fn(KIND, crate::cases::life::timers::pass),
+        #[cfg(feature = "newest-calls")]
+        Role::OnDemand => {
+            builder.worker(Kind::new(KIND).on_demand(crate::server::HOUR), rows(Work::Mail))
+        }
+        #[cfg(feature = "newest-calls")]
+        Role::RowsFrom => builder.rows_from(KIND, crate::cases::life::rows_from::QUERY),
         Role::Pinned => builder.worker(Kind::new(KIND).pinned(), rows(Work::Nothing)),
         Role::Cursors => builder.worker(KIND, cursor::worker(count_rows)),
         Role::Schedules => builder.worker(KIND, schedule::worker(note_firing)),

@@ -36,6 +36,7 @@ pub struct Statement {
     pub calls: i64,
     pub millis: f64,
     pub buffers: i64,
+    pub wal_records: i64,
 }
 
 /// What the server did in consecutive windows.
@@ -178,7 +179,7 @@ impl Server {
     pub async fn take_statements(&self) -> Result<Vec<Statement>> {
         let database = "(SELECT oid FROM pg_database WHERE datname = current_database())";
         let sql = format!(
-            "SELECT query, calls, total_exec_time, shared_blks_hit + shared_blks_read
+            "SELECT query, calls, total_exec_time, shared_blks_hit + shared_blks_read, wal_records
              FROM pg_stat_statements WHERE dbid = {database} ORDER BY total_exec_time DESC"
         );
         let rows = self.client.query(&sql, &[]).await?;
@@ -189,6 +190,7 @@ impl Server {
             calls: row.get(1),
             millis: row.get(2),
             buffers: row.get(3),
+            wal_records: row.get(4),
         };
         Ok(rows.iter().map(statement).collect())
     }

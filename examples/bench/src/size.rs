@@ -21,6 +21,8 @@ pub struct Size {
     pub peer_window: Duration,
     /// The window of the cases that measure speed.
     pub busy_window: Duration,
+    /// A whole number of the runs of a `rows_from` query.
+    pub query_window: Duration,
     /// How many turns the kinds of writer take in such a window, so that all meet the same disk.
     pub turns: u32,
     /// How often each statement runs on a table. Postgres caches a plan after five runs.
@@ -47,6 +49,7 @@ impl Size {
         idle_window: Duration::from_secs(100),
         peer_window: Duration::from_secs(30),
         busy_window: Duration::from_secs(5),
+        query_window: Duration::from_secs(12),
         turns: 5,
         plan_rounds: 8,
         mailboxes: 1_000,
@@ -75,6 +78,7 @@ impl Size {
         idle_window: Duration::from_secs(2),
         peer_window: Duration::from_millis(400),
         busy_window: Duration::from_millis(150),
+        query_window: Duration::from_millis(400),
         turns: 1,
         plan_rounds: 1,
         mailboxes: 5,

@@ -102,7 +102,7 @@ impl Idle {
     }
 }
 
-async fn fleet(
+pub async fn fleet(
     size: &Size,
     server: &Server,
     rows: u64,

@@ -5,6 +5,8 @@ pub mod declare;
 pub mod drain;
 pub mod fence;
 pub mod idle;
+#[cfg(feature = "newest-calls")]
+pub mod life;
 pub mod mail;
 pub mod migration;
 pub mod million;

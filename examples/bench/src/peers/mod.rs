@@ -1,7 +1,7 @@
 //! The same work done by pgfleet and by another library, in turns on one server.
 
 pub mod graphile_worker;
-#[cfg(feature = "try-receive-many")]
+#[cfg(feature = "newest-calls")]
 pub mod pg_boss;
 pub mod pgq;
 
