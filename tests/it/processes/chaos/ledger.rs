@@ -16,6 +16,7 @@ pub const TABLES: &str = "
     CREATE FUNCTION note_grant() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN
         INSERT INTO public.granted VALUES (coalesce((SELECT key FROM pgfleet.worker WHERE id = NEW.worker_id),
+            (SELECT key FROM pgfleet.retired_worker WHERE id = NEW.worker_id),
             (SELECT key FROM pgfleet.worker_removal WHERE id = NEW.worker_id)), NEW.token);
         RETURN NULL;
     END $$;

@@ -41,7 +41,7 @@ pub fn register(builder: Builder, pool: &PgPool) -> Builder {
     builder.worker_fn(KINDS[0], take).worker_fn(waiting, move |tick| wait(tick, pool.clone()))
 }
 
-async fn pause() {
+pub async fn pause() {
     sleep(Duration::from_millis(rand::random_range(5..40))).await;
 }
 
@@ -116,7 +116,7 @@ impl MailAudit {
     pub async fn of(sql: &Client) -> Self {
         let count =
             async |rows: &str| value(sql, &format!("SELECT count(*) FROM ({rows}) found")).await;
-        let waiting = "SELECT (body -> 'sender')::bigint, (body -> 'n')::bigint FROM pgfleet.mail WHERE state = 'waiting'";
+        let waiting = "SELECT (body -> 'sender')::bigint, (body -> 'n')::bigint FROM pgfleet.mail WHERE state = 'waiting' AND kind <> 'cart'";
         let delivered = format!("(SELECT sender, n FROM handled UNION ALL {waiting})");
         Self {
             handled: count("TABLE handled").await,

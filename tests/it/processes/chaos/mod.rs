@@ -3,6 +3,7 @@
 //! `PGFLEET_CHAOS_FAULTS` sets the length and `PGFLEET_CHAOS_SEED` the seed. A seed fixes each
 //! replica's faults and their lengths, but not what the replica is doing when they hit.
 
+mod carts;
 mod faults;
 mod ledger;
 mod mail;
@@ -18,6 +19,7 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use serde_json::json;
 
+use self::carts::Counts;
 use self::faults::{Storm, Victim};
 use self::ledger::{Audit, Guards};
 use self::mail::MailAudit;
@@ -67,6 +69,7 @@ async fn prepare(sabotage: &str) -> TestDb {
     sql.batch_execute(ledger::TABLES).await.unwrap();
     sql.batch_execute(steps::EVENTS).await.unwrap();
     sql.batch_execute(mail::TABLES).await.unwrap();
+    sql.batch_execute(carts::TABLES).await.unwrap();
     sql.batch_execute(sabotage).await.unwrap();
     for role in ROLES {
         let create = format!(
@@ -84,7 +87,7 @@ async fn run(
     sabotage: &str,
     faults: usize,
     enough: impl AsyncFn(&TestDb) -> bool,
-) -> (Audit, MailAudit, Guards) {
+) -> (Audit, MailAudit, Guards, [Counts; 2]) {
     // Two storms at once would starve each other's replicas on a small machine.
     static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     let _turn = ONE_AT_A_TIME.lock().await;
@@ -130,14 +133,15 @@ async fn run(
     let told = join_all(victims.into_iter().map(Victim::finish)).await;
     let audit = Audit::of(&sql, &told.concat()).await;
     let (mail, guards) = (MailAudit::of(&sql).await, Guards::of(&db));
-    println!("{audit}\n{mail}\n{guards}");
+    let carts = [Counts::of_wrongs(&sql).await, Counts::of_events(&sql).await];
+    println!("{audit}\n{mail}\n{guards}\n{carts:?}");
     let quick = "SELECT ARRAY(SELECT replica FROM pgfleet.history WHERE reason = 'session closed')";
     let quick: Vec<String> = value(&sql, quick).await;
     println!("{} claims were freed because a session had closed", quick.len());
     let has_grace = |name: &String| (0..REPLICAS / 2).any(|n| *name == format!("replica-{n}"));
     assert!(quick.iter().all(has_grace), "{quick:?}");
     assert!(faults < 300 || !quick.is_empty(), "no lease was ended early in a long run");
-    (audit, mail, guards)
+    (audit, mail, guards, carts)
 }
 
 #[tokio::test]
@@ -145,14 +149,19 @@ async fn no_fault_leaves_a_late_commit_a_gap_or_a_duplicate() {
     let tested = |guards: &Guards| guards.refused_commits.iter().all(|&count| count > 0);
     let enough = async |db: &TestDb| {
         let told = "SELECT count(*) FROM ledger WHERE id IS NOT NULL";
-        tested(&Guards::of(db)) && value::<i64>(&db.client().await, told).await >= 200
+        let sql = db.client().await;
+        tested(&Guards::of(db))
+            && value::<i64>(&sql, told).await >= 200
+            && Counts::of_events(&sql).await.has_each()
     };
-    let (audit, mail, guards) = run("", 30, enough).await;
+    let (audit, mail, guards, [wrongs, events]) = run("", 30, enough).await;
 
     assert_eq!((audit.late, audit.gaps, audit.duplicates), (0, 0, 0));
     assert_eq!((audit.confirmed_but_missing, audit.denied_but_present), (0, 0));
     assert_eq!(audit.wrong_checkpoints, 0);
     assert_eq!((mail.lost, mail.doubled, mail.never_sent, mail.out_of_order), (0, 0, 0, 0));
+    assert!(wrongs.has_none(), "{wrongs:?}");
+    assert!(events.has_each(), "something never happened: {events:?}");
     assert!(tested(&guards), "no stale commit reached the fence");
     assert!(
         audit.confirmed >= 100 && audit.takeovers >= 5 && mail.handled >= 20,

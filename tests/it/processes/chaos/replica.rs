@@ -9,7 +9,7 @@ use sqlx::postgres::PgPoolOptions;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, NoTls};
 
-use super::{TTL, mail, steps};
+use super::{TTL, carts, mail, steps};
 use crate::processes::{say, serve};
 use crate::support::fleet::quick;
 use crate::support::holder::token_of;
@@ -45,6 +45,7 @@ impl Replica {
                 // A shutdown may well fail here, as the server may be down.
                 Ok(fleet) => {
                     tokio::spawn(mail::send(fleet.clone()));
+                    tokio::spawn(carts::send(fleet.clone()));
                     return serve(fleet, Told::Ready).await.or_else(|error| {
                         let unreleased =
                             matches!(error.downcast_ref(), Some(pgfleet::Error::Unreleased(_)));
@@ -63,7 +64,7 @@ impl Replica {
         let config = self.crash_grace.into_iter().fold(config, ManagerConfig::crash_grace);
         let url = self.url.clone();
         let pool = PgPoolOptions::new().acquire_timeout(TTL).connect_lazy(&url).unwrap();
-        mail::register(steps::register(Fleet::builder(&url), &url, &pool), &pool)
+        mail::register(steps::register(carts::register(Fleet::builder(&url)), &url, &pool), &pool)
             .name(&self.name)
             .config(config.rebalance_delay(Duration::from_millis(500)))
             .worker_fn("inline", add)

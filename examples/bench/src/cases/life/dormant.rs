@@ -45,6 +45,11 @@ impl Idle {
             server.client.batch_execute(extra.make_one).await?;
             server.client.execute(extra.copy, &[&i64::try_from(extra.count)?]).await?;
         }
+        // The replicas start with all that in place, and the rows then come back with their timers.
+        server
+            .client
+            .batch_execute("SELECT retire(kind, key) FROM worker WHERE kind = 'bench'")
+            .await?;
         server.client.batch_execute("VACUUM ANALYZE").await?;
         server.client.batch_execute("CHECKPOINT").await?;
         let replicas = idle::fleet(size, &server, rows, 3, size.claim_retry).await?;
