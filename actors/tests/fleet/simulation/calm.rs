@@ -43,6 +43,7 @@ impl Fleet<'_> {
         }
         self.within(self.ttl * 3 + secs(5), async |fleet| fleet.all_run().await).await;
         self.seats.iter_mut().for_each(Seat::mend);
+        self.retires_all_carts().await;
         let settled = async |fleet: &Self| {
             fleet
                 .all_run()

@@ -13,6 +13,7 @@ use pgfleet_actors::store::command::Command;
 use pgfleet_actors::{Error, Kind, ManagerConfig, RetryPolicy, RunnerConfig};
 use tokio::time::Instant;
 
+use super::life::{CART, Lives};
 use super::passes::{ENDLESS, Passes};
 use super::placement::{Place, Variety};
 use super::restores::Snapshot;
@@ -37,6 +38,9 @@ pub struct Fleet<'a> {
     pub passes: Passes,
     /// When each row was last woken.
     pub wakes: BTreeMap<RowId, Instant>,
+    pub lives: Lives,
+    /// The mail that has a key: its cart, its body, and whether it is an ask.
+    pub keyed: Vec<(String, usize, bool)>,
     pub snapshots: Vec<Snapshot>,
     pub diary: Vec<(Instant, String)>,
     pub rows: usize,
@@ -86,6 +90,8 @@ impl<'a> Fleet<'a> {
             seats: Vec::new(),
             leaving: Vec::new(),
             wakes: BTreeMap::new(),
+            lives: Lives::default(),
+            keyed: Vec::new(),
             snapshots: Vec::new(),
             diary: Vec::new(),
             started: 0,
@@ -97,7 +103,8 @@ impl<'a> Fleet<'a> {
         let mixed = fleet.dice.one_in(3);
         for _ in 0..2 + fleet.dice.below(6) {
             let lacks = mixed.then(|| fleet.dice.below(2 * KINDS.len())).and_then(|n| KINDS.get(n));
-            let kinds: Vec<_> = KINDS.into_iter().filter(|kind| Some(kind) != lacks).collect();
+            let kinds: Vec<_> =
+                KINDS.into_iter().filter(|kind| Some(kind) != lacks).chain([CART]).collect();
             let place = fleet.random_place();
             let crash_grace = fleet.random_crash_grace();
             let replica = fleet.launch(&kinds, &place, crash_grace);
@@ -138,6 +145,7 @@ impl<'a> Fleet<'a> {
             "limited" => Kind::new(name).concurrency(2).timeout(ttl),
             PINNED => Kind::new(name).pinned(),
             ENDLESS => Kind::new(name).long_running(),
+            CART => Kind::new(name).on_demand(ttl / 6),
             _ => Kind::new(name),
         };
         let (runner, listens) = (RunnerConfig::default().retry_delay(ttl), self.listens);
@@ -185,6 +193,7 @@ impl<'a> Fleet<'a> {
                     self.go_back().await;
                 }
             }
+            self.follow_lives();
             if self.dice.one_in(2) {
                 self.harm()
             } else {
@@ -193,9 +202,16 @@ impl<'a> Fleet<'a> {
             if self.dice.one_in(2) {
                 self.send_mail();
             }
+            match self.dice.below(8) {
+                0 => self.retire_some(),
+                1..5 => self.set_or_cancel_timer(),
+                5..7 => self.send_with_key(),
+                _ => {}
+            }
             if self.variety == Variety::Unlike {
                 self.displace();
             }
+            self.follow_lives();
             self.close_sessions();
             self.assert_sound();
         }
@@ -308,7 +324,7 @@ impl<'a> Fleet<'a> {
         self.dice.pick(&[self.ttl / 3, self.ttl, self.ttl, self.ttl * 2, secs(3600)])
     }
 
-    fn declaration(&mut self, n: usize) -> Declare {
+    pub fn declaration(&mut self, n: usize) -> Declare {
         let row = Declare::new(KINDS[n % KINDS.len()], n.to_string());
         self.placed(row, n)
             .target(self.target())
@@ -321,8 +337,8 @@ impl<'a> Fleet<'a> {
         let (kind, key) = (KINDS[n % KINDS.len()], n.to_string());
         let commands: Vec<Command> = match self.dice.below(16) {
             0..=2 => vec![self.declaration(n).into()],
-            3 => vec![Remove::new(kind, key).if_exists().into()],
-            4 => vec![Remove::new(kind, key).if_exists().into(), self.declaration(n).into()],
+            3 => vec![self.removal(kind, &key).into()],
+            4 => vec![self.removal(kind, &key).into(), self.declaration(n).into()],
             5 => vec![Suspend::new(kind, key).if_exists().into()],
             6 => vec![Resume::kind(kind).into()],
             7 => vec![SetTarget::kind(kind, self.target()).into()],

@@ -35,9 +35,12 @@ struct State {
     told_at: BTreeMap<MailId, Instant>,
     /// The mail that passes have taken, with the count of restores when each was last taken.
     taken: BTreeMap<MailId, usize>,
+    /// The body of each row's last timer of each name.
+    timers: BTreeMap<(RowId, &'static str), usize>,
     totals: Totals,
 }
 
+#[derive(Default)]
 struct Sent {
     /// Unknown for an ask, which may be stored after its row was declared again.
     row: Option<RowId>,
@@ -49,12 +52,19 @@ struct Sent {
     id: Option<MailId>,
     /// Whether a fenced transaction has answered it.
     has_taken_effect: bool,
+    /// It is a tell that is known to have committed, so it must come unless it is ended.
+    is_stored: bool,
+    has_key: bool,
+    due: Option<Instant>,
+    is_timer: bool,
+    /// It is a timer that was replaced or cancelled.
+    is_ended: bool,
 }
 
 impl Mail {
     pub fn new(w: &World, dice: Dice) -> Self {
-        let (sent, told_at, taken, totals) = Default::default();
-        let state = State { dice, misbehave: true, sent, told_at, taken, totals };
+        let (sent, told_at, taken, timers, totals) = Default::default();
+        let state = State { dice, misbehave: true, sent, told_at, taken, timers, totals };
         Self { db: w.db.clone(), app: w.app.clone(), state: Arc::new(Mutex::new(state)) }
     }
 
@@ -80,10 +90,48 @@ impl Mail {
         }
     }
 
-    fn new_body(&self, row: Option<RowId>, after: Vec<MailId>, must_not_come: bool) -> usize {
+    pub fn new_body(&self, row: Option<RowId>, after: Vec<MailId>, must_not_come: bool) -> usize {
         let sent = &mut self.state().sent;
-        sent.push(Sent { row, after, must_not_come, id: None, has_taken_effect: false });
+        sent.push(Sent { row, after, must_not_come, ..Sent::default() });
         sent.len() - 1
+    }
+
+    pub fn new_keyed_body(&self) -> usize {
+        let body = self.new_body(None, Vec::new(), false);
+        self.state().sent[body].has_key = true;
+        body
+    }
+
+    pub fn note_repeat(&self, body: usize) {
+        if self.state().sent[body].has_taken_effect {
+            self.count("repeats after the answer");
+        }
+    }
+
+    /// Notes that this delayed mail has just been stored.
+    pub fn note_delayed(&self, body: usize, row: RowId, timer: Option<&'static str>, due: Instant) {
+        if let Some(name) = timer {
+            self.end_timer(row, name, "timers replaced");
+            self.state().timers.insert((row, name), body);
+        }
+        let (row, due, is_timer) = (Some(row), Some(due), timer.is_some());
+        self.state().sent[body] = Sent { row, due, is_timer, is_stored: true, ..Sent::default() };
+    }
+
+    /// Notes the end of a row's timer. Returns whether the database must still have had it.
+    pub fn end_timer(&self, row: RowId, name: &'static str, how: &'static str) -> bool {
+        let Some(body) = self.state().timers.remove(&(row, name)) else { return false };
+        self.state().sent[body].is_ended = true;
+        let was_owed = self.state().sent[body].id.is_none() && self.app.restores() == 0;
+        if was_owed {
+            self.count(how);
+        }
+        was_owed
+    }
+
+    /// A restore brings ended timers back.
+    fn is_ended(&self, body: usize) -> bool {
+        self.state().sent[body].is_ended && self.app.restores() == 0
     }
 
     /// Tells a row `count` things in one transaction, which ends `lasts` milliseconds later.
@@ -109,7 +157,7 @@ impl Mail {
             for (body, told) in transaction.into_iter().filter(|_| commits) {
                 this.count("mail told");
                 let state = &mut *this.state();
-                state.sent[body].must_not_come = false;
+                (state.sent[body].must_not_come, state.sent[body].is_stored) = (false, true);
                 state.told_at.insert(told.id, Instant::now());
                 told.commit();
             }
@@ -140,17 +188,20 @@ impl Mail {
                     state.dice.up_to(secs(2)),
                 )
             };
+            // Timers are taken slowly, so that some end meanwhile.
+            let roll =
+                if mail.timer.is_some() && roll >= 8 && self.state().misbehave { 3 } else { roll };
             let reply = Answer::Reply(body.to_string().into());
             match roll {
                 // A long-running pass that ends stays down until its next tick.
                 0 if &*context.claim().kind != ENDLESS => return Ok(()),
                 0 | 1 => return Err("it failed on mail".into()),
-                2 => mail.answer(Answer::Refusal(body.to_string().into())).await?,
+                2 => self.answer(&mail, body, Answer::Refusal(body.to_string().into())).await?,
                 3 => {
                     sleep(time).await;
                     self.answer_fenced(context, &mail, body, &reply)?;
                 }
-                4..8 => mail.answer(reply).await?,
+                4..8 => self.answer(&mail, body, reply).await?,
                 _ => self.answer_fenced(context, &mail, body, &reply)?,
             }
         }
@@ -172,9 +223,16 @@ impl Mail {
             body,
         );
         self.state().taken.insert(mail.id, self.app.restores());
+        if mail.timer.is_some() {
+            self.count("timers taken");
+        }
         let sent = &mut self.state().sent[body];
+        self.require(sent.is_timer == mail.timer.is_some(), "lost its name, or gained one", body);
+        self.require(sent.due <= Some(Instant::now()), "came early", body);
         self.require(!sent.must_not_come, "came though it was not stored", body);
-        self.require(*sent.id.get_or_insert(mail.id) == mail.id, "changed its id", body);
+        // A restore may forget a key.
+        let is_same = *sent.id.get_or_insert(mail.sent_as) == mail.sent_as;
+        self.require(is_same || sent.has_key && self.app.restores() > 0, "changed its id", body);
         // A restore takes claims away, and brings answered mail back behind a page that was read.
         let claim = self.db.claims().into_iter().find(|claim| claim.token == held.token);
         let Some(row) = claim.map(|claim| claim.row).filter(|_| self.app.restores() == 0) else {
@@ -196,6 +254,13 @@ impl Mail {
         self.require(!overtakes, "overtook earlier mail", body);
     }
 
+    async fn answer(&self, mail: &Taken, body: usize, answer: Answer) -> Outcome {
+        let was_ended = self.is_ended(body);
+        mail.answer(answer).await?;
+        self.require(!was_ended, "was answered after its end", body);
+        Ok(())
+    }
+
     fn answer_fenced(
         &self,
         context: &WorkerContext,
@@ -207,12 +272,18 @@ impl Mail {
         {
             Some(Answered::Stored) => {
                 self.count("mail answered in a fenced transaction");
+                self.require(!self.is_ended(body), "took effect after its end", body);
                 mail.note_fenced_answer();
                 let had = std::mem::replace(&mut self.state().sent[body].has_taken_effect, true);
                 self.require(!had || self.app.restores() > 0, "took effect twice", body);
                 Ok(())
             }
-            Some(Answered::Gone | Answered::Locked) => Err(Error::AlreadyAnswered.into()),
+            Some(Answered::Gone | Answered::Locked) => {
+                if self.is_ended(body) {
+                    self.count("answers to ended timers refused");
+                }
+                Err(Error::AlreadyAnswered.into())
+            }
             Some(Answered::ClaimLost) | None => {
                 context.cancel(StopReason::ClaimLost);
                 Err(Error::ClaimLost.into())
@@ -220,13 +291,16 @@ impl Mail {
         }
     }
 
-    async fn await_reply(self, body: usize, reply: impl Future<Output = Result<usize, Error>>) {
+    pub async fn await_reply(self, body: usize, reply: impl Future<Output = Result<usize, Error>>) {
         let (name, is_right) = match reply.await {
             Ok(reply) => ("asks answered", reply == body),
             Err(Error::Refused(why)) => ("asks refused", why == body.to_string()),
             Err(
                 Error::NoAnswer { .. } | Error::Unavailable(_) | Error::Schema(_) | Error::Stopped,
             ) => ("asks with no answer", true),
+            Err(Error::KeyReused { .. }) => ("asks not stored", false),
+            // An earlier one with the same key may have been stored.
+            Err(_) if self.state().sent[body].has_key => ("asks not stored", true),
             Err(_) => {
                 let sent = &mut self.state().sent[body];
                 sent.must_not_come = true;
@@ -302,5 +376,17 @@ impl Fleet<'_> {
             })
         };
         self.within(self.ttl + secs(5), all_empty).await;
+
+        // What no pass has taken is still there, as for a row that is suspended or retired.
+        for row in self.lives.ids().filter(|_| self.w.app.restores() == 0) {
+            let is_owed = |sent: &&Sent| {
+                sent.row == Some(row) && sent.is_stored && !sent.is_ended && sent.id.is_none()
+            };
+            let owed = mail.state().sent.iter().filter(is_owed).count();
+            assert!(
+                owed <= self.w.db.waiting_mail(row).len(),
+                "{row:?} has lost some of {owed} mails"
+            );
+        }
     }
 }

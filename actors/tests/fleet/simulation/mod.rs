@@ -5,11 +5,13 @@
 
 mod calm;
 mod chaos;
+mod life;
 mod mail;
 mod passes;
 mod placement;
 mod restores;
 mod sessions;
+mod timers;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -27,6 +29,18 @@ use crate::support::{chosen_seeds, seeded_world};
 
 /// How often each thing happened, by name.
 type Totals = BTreeMap<&'static str, u64>;
+
+/// What any fifty seeds must have had, as the checks on it would otherwise pass for nothing.
+const EXPECTED: [&str; 8] = [
+    "timers taken",
+    "timers replaced",
+    "timers cancelled",
+    "answers to ended timers refused",
+    "repeats after the answer",
+    "rows declared again",
+    "rows brought back by mail",
+    "exact declarations",
+];
 
 /// The one source of chance outside the actors.
 struct Dice(SmallRng);
@@ -127,6 +141,9 @@ fn run_all(seeds: std::ops::Range<u64>, variety: Variety) {
     trace.into_iter().flat_map(RefCell::into_inner).for_each(|line| println!("{line}"));
     println!("seeds {seeds:?}: {totals:#?}");
     assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
+    for name in EXPECTED.iter().filter(|_| seeds.end - seeds.start >= 50) {
+        assert!(totals.contains_key(name), "there were no {name}");
+    }
 }
 
 #[test]

@@ -9,6 +9,7 @@ use pgfleet_actors::sim::Backup;
 use tokio::time::Instant;
 
 use super::chaos::Fleet;
+use super::life::Lives;
 use super::passes::Ledger;
 use crate::support::{Call, FINE, Fate, millis, sleep};
 
@@ -70,6 +71,7 @@ impl Fleet<'_> {
         self.w.app.restore(&snapshot.tables);
         self.passes.restore(snapshot.ledger);
         self.wakes = snapshot.wakes;
+        self.lives = Lives::default();
         if self.dice.one_in(2) {
             self.catch_up().await;
         }
