@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use pgfleet_actors::Error;
-use pgfleet_actors::messages::{Ask, Tell};
+use pgfleet_actors::messages::{Ask, CancelTimer, Tell};
 use pgfleet_actors::model::{MANAGER_KIND, Row, RowId, StopReason};
 use pgfleet_actors::sim::Database;
 use pgfleet_actors::store::{Answer, Answered, MailId};
@@ -36,7 +36,7 @@ struct State {
     /// The mail that passes have taken, with the count of restores when each was last taken.
     taken: BTreeMap<MailId, usize>,
     /// The body of each row's last timer of each name.
-    timers: BTreeMap<(RowId, &'static str), usize>,
+    timers: BTreeMap<(RowId, String), usize>,
     totals: Totals,
 }
 
@@ -102,6 +102,10 @@ impl Mail {
         body
     }
 
+    pub fn note_stored(&self, body: usize) {
+        self.state().sent[body].is_stored = true;
+    }
+
     pub fn note_repeat(&self, body: usize) {
         if self.state().sent[body].has_taken_effect {
             self.count("repeats after the answer");
@@ -109,18 +113,18 @@ impl Mail {
     }
 
     /// Notes that this delayed mail has just been stored.
-    pub fn note_delayed(&self, body: usize, row: RowId, timer: Option<&'static str>, due: Instant) {
+    pub fn note_delayed(&self, body: usize, row: RowId, timer: Option<&str>, due: Instant) {
         if let Some(name) = timer {
             self.end_timer(row, name, "timers replaced");
-            self.state().timers.insert((row, name), body);
+            self.state().timers.insert((row, name.into()), body);
         }
         let (row, due, is_timer) = (Some(row), Some(due), timer.is_some());
         self.state().sent[body] = Sent { row, due, is_timer, is_stored: true, ..Sent::default() };
     }
 
     /// Notes the end of a row's timer. Returns whether the database must still have had it.
-    pub fn end_timer(&self, row: RowId, name: &'static str, how: &'static str) -> bool {
-        let Some(body) = self.state().timers.remove(&(row, name)) else { return false };
+    pub fn end_timer(&self, row: RowId, name: &str, how: &'static str) -> bool {
+        let Some(body) = self.state().timers.remove(&(row, name.into())) else { return false };
         self.state().sent[body].is_ended = true;
         let was_owed = self.state().sent[body].id.is_none() && self.app.restores() == 0;
         if was_owed {
@@ -188,9 +192,7 @@ impl Mail {
                     state.dice.up_to(secs(2)),
                 )
             };
-            // Timers are taken slowly, so that some end meanwhile.
-            let roll =
-                if mail.timer.is_some() && roll >= 8 && self.state().misbehave { 3 } else { roll };
+            mail.timer.iter().for_each(|name| self.cancel_meanwhile(context, name));
             let reply = Answer::Reply(body.to_string().into());
             match roll {
                 // A long-running pass that ends stays down until its next tick.
@@ -252,6 +254,20 @@ impl Mail {
         let waiting = self.db.waiting_mail(row);
         let overtakes = sent.after.iter().any(|id| waiting.contains(id) && !taken.contains(id));
         self.require(!overtakes, "overtook earlier mail", body);
+    }
+
+    /// Now and then, someone cancels a timer that a pass has taken.
+    fn cancel_meanwhile(&self, context: &WorkerContext, name: &str) {
+        let held = context.claim();
+        let row = self.db.rows().into_iter().find(|row| *row.key == *held.key);
+        let cancels = {
+            let state = &mut *self.state();
+            state.misbehave && state.dice.one_in(4)
+        };
+        if let Some(row) = row.filter(|_| cancels) {
+            self.db.apply(CancelTimer::new(&*row.kind, &*row.key, name)).unwrap();
+            self.end_timer(row.id, name, "timers cancelled");
+        }
     }
 
     async fn answer(&self, mail: &Taken, body: usize, answer: Answer) -> Outcome {
@@ -377,6 +393,13 @@ impl Fleet<'_> {
         };
         self.within(self.ttl + secs(5), all_empty).await;
 
+        for (body, sent) in mail.state().sent.iter().enumerate().filter(|(_, sent)| sent.has_key) {
+            mail.require(
+                !sent.is_stored || sent.id.is_some() || self.w.app.restores() > 0,
+                "was lost",
+                body,
+            );
+        }
         // What no pass has taken is still there, as for a row that is suspended or retired.
         for row in self.lives.ids().filter(|_| self.w.app.restores() == 0) {
             let is_owed = |sent: &&Sent| {

@@ -59,7 +59,13 @@ impl Fleet<'_> {
                 mail.await_reply(body, replica.ask(ask.idempotency_key(body.to_string()))),
             );
         } else {
-            replica.tell(Tell::new(CART, cart, body).idempotency_key(body.to_string()));
+            let stored =
+                replica.manager.send(Tell::new(CART, cart, body).idempotency_key(body.to_string()));
+            tokio::spawn(async move {
+                if let Ok(Ok(_)) = stored.await {
+                    mail.note_stored(body);
+                }
+            });
         }
     }
 }

@@ -61,7 +61,7 @@ impl Gate {
 pub struct Replica {
     pub link: Rc<Link>,
     pub health: HealthProbe,
-    manager: Addr<Manager>,
+    pub manager: Addr<Manager>,
     process: Arc<Process>,
     task: AbortHandle,
     ended: Rc<RefCell<Option<Result<(), Error>>>>,
