@@ -221,17 +221,17 @@ CREATE VIEW row_activity AS SELECT;
 
 -- Mail goes to the replicas' roles alone, whatever the default privileges say, as they can write to the
 -- mailboxes anyway. The other views go to whoever may read `worker_state`, with its options.
-REVOKE EXECUTE ON FUNCTION tell FROM PUBLIC;
+REVOKE EXECUTE ON FUNCTION tell(text, text, jsonb) FROM PUBLIC;
 DO $$
 DECLARE
     statement text;
 BEGIN
     FOR statement IN
         SELECT format(action, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-        FROM (SELECT 1 AS step, 'REVOKE EXECUTE ON FUNCTION tell FROM %s' AS action, acl.grantee
+        FROM (SELECT 1 AS step, 'REVOKE EXECUTE ON FUNCTION tell(text, text, jsonb) FROM %s' AS action, acl.grantee
               FROM pg_proc, aclexplode(proacl) AS acl WHERE oid = 'tell(text, text, jsonb)'::regprocedure
               UNION ALL
-              SELECT 2, 'GRANT EXECUTE ON FUNCTION tell TO %1$s; GRANT SELECT ON mail TO %1$s', acl.grantee
+              SELECT 2, 'GRANT EXECUTE ON FUNCTION tell(text, text, jsonb) TO %1$s; GRANT SELECT ON mail TO %1$s', acl.grantee
               FROM pg_class, aclexplode(relacl) AS acl WHERE oid = 'claim'::regclass AND acl.privilege_type = 'INSERT'
               UNION ALL
               SELECT 2, 'GRANT SELECT ON run, activity, row_activity TO %s', acl.grantee
