@@ -106,6 +106,7 @@ pub use crate::worker::{Claimed, Connection, FencedTransaction, Mail, Tick, Work
 #[doc = include_str!("../docs/schedules.md")]
 #[doc = include_str!("../docs/cursors.md")]
 #[doc = include_str!("../docs/mail.md")]
+#[doc = include_str!("../docs/timers.md")]
 #[doc = include_str!("../docs/rows.md")]
 #[doc = include_str!("../docs/drivers.md")]
 #[doc = include_str!("../docs/placement.md")]

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use pgfleet_actors::json;
 use pgfleet_actors::messages::to_json;
-use pgfleet_actors::worker::mail::Taken;
+use pgfleet_actors::store::command::Command;
+use pgfleet_actors::worker::mail::{ChangedTimer, Taken};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -92,11 +93,13 @@ impl Fence {
         mut wire: impl Wire,
         message: impl RowMessage,
     ) -> Result<u64, Error> {
+        let command: Command = message.into();
+        self.pending.lock().changed_timers.extend(ChangedTimer::by(&command, &self.claim.context));
         let query = |sql, params| async move {
             let count = self.select(&mut wire, Message { sql, params }).await;
             Ok(count.map_err(FencedError::into_answer)?.bigint)
         };
-        command::check_and_apply(self.schema(), message, query).await
+        command::check_and_apply(self.schema(), command, query).await
     }
 
     /// Drops the pending writes that a rollback to a savepoint has undone.

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pgfleet_actors::store::MailId;
-use pgfleet_actors::worker::mail::{Taken, UncommittedAnswer};
+use pgfleet_actors::worker::mail::{ChangedTimer, Taken, UncommittedAnswer};
 
 use super::wire::Message;
 use crate::Error;
@@ -40,6 +40,8 @@ pub(super) struct Pending {
     bytes: usize,
     /// A second answer to some mail, which fails the commit.
     repeat: Option<Answer>,
+    /// They are only kept until the transaction ends.
+    pub(super) changed_timers: Vec<ChangedTimer>,
 }
 
 struct Answer {
@@ -77,7 +79,7 @@ impl Pending {
 
     pub(super) fn answer(&mut self, mail: &Taken, reply: Arc<str>) -> Result<(), Error> {
         self.make_room(reply.len(), 0).map_err(Error::Invalid)?;
-        let answer = Answer { marker: self.markers, mail: mail.in_transaction(), reply };
+        let answer = Answer { marker: self.markers, mail: UncommittedAnswer::new(mail), reply };
         if self.has_answer(mail) || mail.is_answered() {
             self.repeat.get_or_insert(answer);
             return Err(Error::AlreadyAnswered);

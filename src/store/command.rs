@@ -9,14 +9,14 @@ use tokio_postgres::Row;
 
 use super::sending::{delay, due_time};
 use super::{Fields, micros};
+use crate::Error;
 use crate::pg::{Params, Value};
 use crate::schema::Schema;
-use crate::{Error, RowMessage};
 
 /// As [`apply`], for a message that goes straight to a connection of the app.
 pub(crate) async fn check_and_apply<F>(
     schema: &Schema,
-    message: impl RowMessage,
+    message: impl Into<Command>,
     query: impl FnOnce(String, Params) -> F,
 ) -> Result<u64, Error>
 where

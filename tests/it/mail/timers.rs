@@ -144,6 +144,22 @@ async fn a_timer_is_not_taken_while_the_mail_before_it_may_still_replace_it() {
 }
 
 #[tokio::test]
+async fn a_timer_that_was_read_ahead_is_not_taken_once_the_pass_has_replaced_it() {
+    let db = TestDb::new().await;
+    let (a, tick) = Holder::of_x(db.url()).await;
+    tell(&a.fleet, 0).await;
+    let first = next(&tick).await;
+    a.fleet.send(timer("silence", 1)).await.unwrap();
+    a.fleet.send(Reconcile).await.unwrap();
+    first.done().await.unwrap();
+    // As in a `select!` whose other branch wins while the read is under way.
+    assert!(futures_util::FutureExt::now_or_never(tick.receive::<i64>()).is_none());
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    tick.send(timer("silence", 2)).await.unwrap();
+    assert_eq!(*next(&tick).await.body(), 2);
+}
+
+#[tokio::test]
 async fn transactions_that_race_for_one_timer_leave_what_the_last_one_meant() {
     let db = TestDb::new().await;
     let (sql, first, second) = (db.client().await, db.client().await, db.client().await);

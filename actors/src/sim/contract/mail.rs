@@ -14,13 +14,13 @@ use crate::store::{
     Outgoing, Page, Read, SendProblem, SentMail,
 };
 
-const ASKER: AskerId = AskerId(-77);
+pub(super) const ASKER: AskerId = AskerId(-77);
 
-fn reply(json: &str) -> Answer {
+pub(super) fn reply(json: &str) -> Answer {
     Answer::Reply(json.into())
 }
 
-fn bodies(page: &Page) -> Vec<&str> {
+pub(super) fn bodies(page: &Page) -> Vec<&str> {
     page.mail.iter().map(|mail| str::from_utf8(&mail.body).unwrap()).collect()
 }
 
@@ -29,7 +29,7 @@ pub(super) fn outgoing(kind: &str, key: &str, body: &str) -> Outgoing {
 }
 
 impl Client {
-    async fn tell(&self, key: &str, body: u32) {
+    pub(super) async fn tell(&self, key: &str, body: u32) {
         assert_eq!(self.apply(Tell::new(KIND, key, body)).await, 1);
     }
 
@@ -38,20 +38,29 @@ impl Client {
         self.store.send_mail(ASKER, &[ask]).await.unwrap().remove(0)
     }
 
-    async fn read(&self, claim: &Claim, taken: &[MailId], most: usize) -> Option<Page> {
+    pub(super) async fn read(&self, claim: &Claim, taken: &[MailId], most: usize) -> Option<Page> {
         let read = Read { token: claim.token, ids: MailRange::ALL, taken: taken.into(), most };
         self.store.read_mail(&[read]).await.unwrap().remove(0)
     }
 
-    async fn waiting(&self, claim: &Claim) -> Vec<MailId> {
+    pub(super) async fn waiting(&self, claim: &Claim) -> Vec<MailId> {
         self.read(claim, &[], 100).await.unwrap().mail.iter().map(|mail| mail.id).collect()
     }
 
-    async fn answer_mail(&self, claim: &Claim, mail: MailId, answer: Answer) -> Answered {
+    pub(super) async fn answer_mail(
+        &self,
+        claim: &Claim,
+        mail: MailId,
+        answer: Answer,
+    ) -> Answered {
         self.store.answer_mail(&[Answering { token: claim.token, mail, answer }]).await.unwrap()[0]
     }
 
-    async fn collect(&self, asker: AskerId, received: &[MailId]) -> Vec<(MailId, Answer)> {
+    pub(super) async fn collect(
+        &self,
+        asker: AskerId,
+        received: &[MailId],
+    ) -> Vec<(MailId, Answer)> {
         self.store.collect_replies(asker, &[MailRange::ALL], received).await.unwrap().answers
     }
 }

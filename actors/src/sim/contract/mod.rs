@@ -15,6 +15,7 @@ pub mod offers;
 pub mod reports;
 pub mod retired;
 pub mod sessions;
+pub mod timers;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -151,6 +152,11 @@ macro_rules! store_contract {
             a_move_is_a_request_to_the_holder_of_the_lowest_slot
             a_move_without_a_name_leaves_the_choice_to_the_holder
             a_move_that_cannot_be_made_is_refused
+        );
+        $crate::store_contract!(#[$test] $backend, timers:
+            a_reconcile_delivers_the_mail_that_is_due
+            a_timer_begins_a_page_and_ends_with_its_name
+            the_repeats_of_an_ask_get_its_answer
         );
         $crate::store_contract!(#[$test] $backend, mail:
             mail_is_read_in_order_and_stays_until_it_is_answered

@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::MailClient;
+use super::stale_timers::StaleTimers;
 use crate::model::{MAILBOX_LIMIT, Token};
 use crate::store::{Incoming, MailId, MailRange, Page, Read};
 use crate::trace::{TraceId, TraceParent};
@@ -60,11 +61,7 @@ pub(super) struct State {
     has_wasted_page: bool,
     /// What the running pass has taken, and is not known to have answered.
     taken: BTreeMap<MailId, Unanswered>,
-    /// How many answers wait in open transactions.
-    pub(super) uncommitted: usize,
-    /// Whether the next mail is a timer that waits for those transactions. One of them may have replaced
-    /// or cancelled it, which a read cannot see yet.
-    timer_waits: bool,
+    pub(super) stale_timers: StaleTimers,
     /// Whether mail has arrived since the last pass began, and is not all taken.
     needs_tick: bool,
     /// Whether the running pass has answered any mail.
@@ -214,7 +211,11 @@ impl State {
     }
 
     fn may_have_untaken(&self) -> bool {
-        self.unread.is_some() || self.is_reading || !self.page.is_empty()
+        self.unread.is_some() || self.has_read_ahead()
+    }
+
+    pub(super) fn has_read_ahead(&self) -> bool {
+        self.is_reading || !self.page.is_empty()
     }
 
     /// `has_waited` is whether the caller has waited for a read. It then takes what that read gave,
@@ -227,11 +228,12 @@ impl State {
             self.has_wasted_page = !self.has_taken_of_page;
             self.forget_page();
         }
-        let is_timer = self.page.front().is_some_and(|mail| mail.timer.is_some());
-        self.timer_waits = self.uncommitted > 0 && (self.timer_waits || is_timer);
-        if self.timer_waits {
+        let timer = self.page.front().and_then(|mail| mail.timer.clone());
+        if self.stale_timers.must_wait(timer.as_deref()) {
             self.forget_page();
             return Next::Empty;
+        } else if self.stale_timers.must_read_again(timer.as_deref()) {
+            self.forget_page();
         }
         let mut batch = Vec::new();
         while batch.len() < most
@@ -276,6 +278,7 @@ impl State {
 
     fn begin_read(&mut self, token: Token, ids: MailRange, most: usize, now: Instant) -> Reading {
         (self.unread, self.is_reading) = (None, true);
+        self.stale_timers.begin_read();
         // A long-running pass may leave any number of asks to expire.
         self.taken.retain(|_, mail| mail.deadline.is_none_or(|at| now < at + DEADLINE_MARGIN));
         let taken = self.taken.range(ids.first..=ids.last).map(|(&id, _)| id).collect();

@@ -18,6 +18,7 @@ mod mailbox;
 mod receive;
 pub(crate) mod sender;
 mod sending;
+mod stale_timers;
 mod turns;
 
 use std::collections::BTreeMap;
@@ -31,8 +32,9 @@ use tokio::task::spawn_local;
 use self::backlog::Backlog;
 use self::delivery::{AnswerRequest, ReadRequest};
 pub use self::mailbox::{Mailbox, PassEnd};
-pub use self::receive::{Taken, UncommittedAnswer, receive, try_receive, try_receive_many};
+pub use self::receive::{Taken, receive, try_receive, try_receive_many};
 use self::sender::Sender;
+pub use self::stale_timers::{ChangedTimer, UncommittedAnswer};
 use crate::messages::to_json;
 use crate::observe::metrics::{AskMetrics, MailMetrics};
 use crate::observe::row_log::RowLog;

@@ -215,12 +215,6 @@ impl Taken {
         }
     }
 
-    /// Notes that a fenced transaction has its answer, until the result is dropped.
-    pub fn in_transaction(&self) -> UncommittedAnswer {
-        self.context.claim().mailbox.state().uncommitted += 1;
-        UncommittedAnswer(self.clone())
-    }
-
     /// Notes that a fenced transaction has committed its answer, so that it has left the mailbox for certain.
     pub fn note_fenced_answer(&self) {
         self.note_gone();
@@ -239,16 +233,5 @@ impl Taken {
 
     pub(super) fn metrics(&self) -> Option<&MailMetrics> {
         metrics(&self.context)
-    }
-}
-
-/// Mail whose answer waits in an open transaction. Meanwhile the pass is given no timer.
-pub struct UncommittedAnswer(pub Taken);
-
-impl Drop for UncommittedAnswer {
-    fn drop(&mut self) {
-        let mailbox = &self.0.context.claim().mailbox;
-        mailbox.state().uncommitted -= 1;
-        mailbox.changed().notify_waiters();
     }
 }

@@ -5,6 +5,7 @@ mod cost;
 mod delivery;
 mod load;
 mod on_demand;
+mod timers;
 
 use std::sync::{Arc, Mutex};
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use pgfleet::{
-    Ask, Declare, Drain, Error, Fire, Fleet, Move, Remove, Resume, Retire, SetPollRate, SetTarget,
-    Suspend, Target, Tell, Wake,
+    Ask, CancelTimer, Declare, Drain, Error, Fire, Fleet, Move, Remove, Resume, Retire,
+    SetPollRate, SetTarget, Suspend, Target, Tell, Wake,
 };
 
 use super::pool::pool;
@@ -111,4 +111,29 @@ async fn mail_is_told_and_answered_in_transactions_of_sqlx() {
     let mut tx = tick.sqlx_transaction(&pool).await.unwrap();
     assert_eq!(told.done_in(&mut tx).await, Err(Error::AlreadyAnswered));
     tx.commit().await.unwrap_err();
+}
+
+#[tokio::test]
+async fn timers_and_keys_work_in_transactions_of_sqlx() {
+    let db = TestDb::new().await;
+    let pool = pool(db.url(), 1);
+    let (a, tick) = Holder::of_x(db.url()).await;
+    let timer = |body: i64| Tell::new("job", "x", body).timer("t");
+    let mut tx = pool.begin().await.unwrap();
+    for _ in 0..2 {
+        let first = timer(1).after(Duration::from_millis(50)).idempotency_key("k");
+        assert_eq!(a.fleet.send_in_sqlx(&mut tx, first).await, Ok(1));
+    }
+    tx.commit().await.unwrap();
+
+    let mail = within("the timer", tick.receive::<i64>()).await.unwrap();
+    let mut tx = tick.sqlx_transaction(&pool).await.unwrap();
+    tx.send(timer(2).at(std::time::SystemTime::now() + LONG)).await.unwrap();
+    mail.done_in(&mut tx).await.unwrap();
+    tx.commit().await.unwrap();
+
+    let mut tx = pool.begin().await.unwrap();
+    assert_eq!(a.fleet.send_in_sqlx(&mut tx, CancelTimer::new("job", "x", "t")).await, Ok(1));
+    let reused = a.fleet.send_in_sqlx(&mut tx, timer(3).idempotency_key("k")).await;
+    assert!(matches!(reused, Err(Error::KeyReused { .. })), "{reused:?}");
 }
