@@ -129,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn since_is_an_age_WRITE_A_TIME_with_an_offset() {
+    fn since_is_an_age_or_a_time_with_an_offset() {
         let time = Since::Time("2027-01-02T03:04:05Z".parse().unwrap());
         for text in ["2027-01-02t03:04:05z", "2027-01-02 04:04:05+01", "2027-01-02 03:04:05 UTC"] {
             assert_eq!(parse_since(text), Ok(time), "{text}");
