@@ -74,17 +74,21 @@ impl<C: Borrowed> Open<C> {
         let saved = pending.checkpoint();
         let expected = fence.claim.context.checkpoint_memory().commit_begins(saved.is_some());
         let (values, arguments) = pending.arguments(expected.as_deref());
-        let stores_nothing = pending.is_empty() && expected.is_none() && receipt.is_none();
+        let timer = fence.claim.context.claim().mailbox.handled_timer();
+        let timer = timer.filter(|&timer| pending.answered().all(|mail| mail.id != timer));
+        let stores_nothing =
+            pending.is_empty() && expected.is_none() && receipt.is_none() && timer.is_none();
         let (schema, token) = (fence.schema(), fence.claim.token());
         let receipt = receipt.map_or("NULL".into(), escape_literal);
+        let timer = timer.map_or("NULL".into(), |id| id.0.to_string());
         let call = match connection.is_prepared() {
-            // These are the settings that the function `_commit` would have.
+            // These are the settings that `_commit` and `_check_fence` would have.
             true if stores_nothing => format!(
                 "RESET pgfleet.mark; SET LOCAL enable_seqscan = off; SET LOCAL lock_timeout = 500; \
                  EXECUTE pgfleet_bare_commit({token}); SET LOCAL lock_timeout = DEFAULT"
             ),
-            true => format!("EXECUTE pgfleet_commit({token}, {arguments}, {receipt})"),
-            false => format!("SELECT {schema}._commit({token}, {arguments}, {receipt})"),
+            true => format!("EXECUTE pgfleet_commit({token}, {arguments}, {receipt}, {timer})"),
+            false => format!("SELECT {schema}._commit({token}, {arguments}, {receipt}, {timer})"),
         };
         // The deferred triggers fire first, under the pass's own role.
         let ((before, after), to_first_role) = (C::AROUND_COMMIT, &fence.to_first_role);
@@ -127,7 +131,11 @@ impl<C: Borrowed> Open<C> {
                 return claim.refuse_if_escaped().err().unwrap_or(Aborted(error));
             }
             Some(CHECKPOINT_CHANGED) => claim.context.checkpoint_memory().forget(),
-            Some(NOT_PREPARED) => claim.connections.may_prepare.store(false, Ordering::Relaxed),
+            Some(NOT_PREPARED) if claim.connections.may_prepare.swap(false, Ordering::Relaxed) => {
+                tracing::warn!(
+                    "the app has dropped pgfleet's prepared statements, so commits go without them"
+                );
+            }
             // Above READ COMMITTED a lost claim shows so too. A new snapshot tells the two apart.
             Some(SERIALIZATION_FAILURE) => {
                 let (schema, token) = (self.fence.schema(), claim.token());
@@ -181,5 +189,6 @@ impl<C: Borrowed> Drop for Open<C> {
             claim.connections.abandon(rollback, claim.token(), name, self.is_committing);
         }
         claim.context.checkpoint_memory().ended();
+        claim.context.claim().mailbox.transaction_ended();
     }
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pgfleet_actors::store::MailId;
-use pgfleet_actors::worker::mail::{ChangedTimer, Taken, UncommittedAnswer};
+use pgfleet_actors::worker::mail::{ChangedTimer, Taken};
 
 use super::wire::Message;
 use crate::Error;
@@ -18,7 +18,7 @@ use crate::pg::Params;
 pub(super) const READ_MARKERS: &str = "SELECT pg_catalog.current_setting('pgfleet.markers', true)";
 
 /// An empty text stands for NULL.
-const SEND_AHEAD: &str = "SELECT WHERE pg_catalog.set_config('pgfleet.replies', $1, true) IS NULL \
+pub(super) const SEND_AHEAD: &str = "SELECT WHERE pg_catalog.set_config('pgfleet.replies', $1, true) IS NULL \
      OR pg_catalog.set_config('pgfleet.expected', $2, true) IS NULL \
      OR pg_catalog.set_config('pgfleet.checkpoint', $3, true) IS NULL";
 
@@ -46,7 +46,7 @@ pub(super) struct Pending {
 
 struct Answer {
     marker: u32,
-    mail: UncommittedAnswer,
+    mail: Taken,
     reply: Arc<str>,
 }
 
@@ -79,7 +79,7 @@ impl Pending {
 
     pub(super) fn answer(&mut self, mail: &Taken, reply: Arc<str>) -> Result<(), Error> {
         self.make_room(reply.len(), 0).map_err(Error::Invalid)?;
-        let answer = Answer { marker: self.markers, mail: UncommittedAnswer::new(mail), reply };
+        let answer = Answer { marker: self.markers, mail: mail.clone(), reply };
         if self.has_answer(mail) || mail.is_answered() {
             self.repeat.get_or_insert(answer);
             return Err(Error::AlreadyAnswered);
@@ -93,7 +93,7 @@ impl Pending {
     }
 
     pub(super) fn answered(&self) -> impl Iterator<Item = &Taken> {
-        self.all_answers().map(|answer| &answer.mail.0)
+        self.all_answers().map(|answer| &answer.mail)
     }
 
     /// The statement that sets a marker, if anything lacks one. It must be sent, and need not be awaited.

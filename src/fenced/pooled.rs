@@ -8,6 +8,7 @@ use postgres_protocol::escape::escape_literal;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::Connections;
+use super::pending::SEND_AHEAD;
 use super::wire::{Borrowed, Message, READ_ONLY, Selected, Wire};
 use crate::Cause;
 use crate::pg::{Lent, answered, handshake};
@@ -28,7 +29,9 @@ pub(super) async fn prepare(lent: &mut Lent, connections: &Connections) -> Resul
         let process_id = handshake::process_id(lent.client()).unwrap_or(0);
         let sql = format!("SELECT WHERE {}._prepare_session({process_id})", connections.schema);
         let rows = answered(lent.client().query_typed(&sql, &[]).await)?;
-        lent.session.is_prepared = Some(rows.is_ok_and(|rows| !rows.is_empty()));
+        let is_prepared = rows.is_ok_and(|rows| !rows.is_empty())
+            && answered(lent.client().prepare_cached(SEND_AHEAD).await)?.is_ok();
+        lent.session.is_prepared = Some(is_prepared);
     }
     Ok(lent.session.is_prepared == Some(true))
 }

@@ -22,6 +22,7 @@ pub(crate) fn translate_refusal(
     // The DETAIL of a violated constraint quotes the row, and a config may hold credentials.
     let message = if class == Some("23") { message.into() } else { Cause::worded(message, error) };
     match (sqlstate, class) {
+        ("PF003", _) => Error::AlreadyAnswered,
         ("23514", _) | (_, Some("22")) => Error::Invalid(message.to_string()),
         ("25006" | "53300", _) | (_, Some("08" | "57")) => Error::Unavailable(message),
         _ => Error::Database { message, sqlstate: sqlstate.to_owned() },

@@ -68,8 +68,8 @@ struct Follower {
 
 /// What a comparison found.
 struct Comparison {
-    /// Of what it compared. If it changed any row, the next digest differs.
-    digest: String,
+    /// Of what it compared, unless it changed any row: another may undo that before the next look.
+    digest: Option<String>,
     /// Whether it passed over a row for a reason that the digest does not cover, such as a lock.
     must_repeat: bool,
     /// Names the rows that it passed over.
@@ -119,8 +119,8 @@ impl Follower {
         let names: Vec<String> = select(tx, &query.describe()).await?.try_get(0)?;
         let columns = Columns::new(&names)?;
         let settled = self.last.as_ref().filter(|last| !last.must_repeat);
-        if let Some(last) = settled
-            && select(tx, &query.digest(&columns)).await?.try_get::<_, &str>(0)? == last.digest
+        if let Some(digest) = settled.and_then(|last| last.digest.as_deref())
+            && select(tx, &query.digest(&columns)).await?.try_get::<_, &str>(0)? == digest
         {
             return Ok((None, false));
         }
@@ -138,8 +138,13 @@ impl Follower {
             )
         });
         let has_written = select(tx, "SELECT pg_current_xact_id_if_assigned() IS NOT NULL").await?;
-        let comparison = Comparison { digest: found.try_get(0)?, must_repeat, complaint };
-        Ok((Some(comparison), has_written.try_get(0)?))
+        let has_written: bool = has_written.try_get(0)?;
+        let before: String = found.try_get(0)?;
+        // A row that it had to pass over counts as a write, though that was rolled back.
+        let is_unchanged = !has_written
+            || select(tx, &query.digest(&columns)).await?.try_get::<_, &str>(0)? == before;
+        let digest = is_unchanged.then_some(before);
+        Ok((Some(Comparison { digest, must_repeat, complaint }), has_written))
     }
 }
 

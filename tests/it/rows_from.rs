@@ -440,10 +440,21 @@ async fn the_query_of_one_scope_leaves_the_rows_of_another_alone() {
     app.run("UPDATE tenant SET name = 'eu-2' WHERE name = 'eu-1'").await;
     app.has(&["eu-2", "us-1"]).await;
 
-    // A scope with no query of its own is anyone's.
-    app.run("INSERT INTO pgfleet.worker (kind, key, scope) VALUES ('sync', 'stray', 'asia')").await;
+    // The replicas of that scope may be about to start.
+    let strays = "INSERT INTO pgfleet.worker (kind, key, scope) VALUES ('sync', 'asia-1', 'asia'), ('sync', 'stray', '')";
+    app.run(strays).await;
     two_passes(&eu).await;
-    app.has(&["eu-2", "us-1"]).await;
+    app.has(&["asia-1", "eu-2", "us-1"]).await;
+}
+
+#[tokio::test]
+async fn a_row_that_is_removed_just_after_the_query_declared_it_comes_back() {
+    let app = App::with(&["a"]).await;
+    let fleet = app.replica("a").rows_from("sync", KEYS).start().await.unwrap();
+    app.has(&["a"]).await;
+    fleet.send(Remove::new("sync", "a")).await.unwrap();
+    fleet.send(Wake::new(OWN_KIND, "sync")).await.unwrap();
+    app.has(&["a"]).await;
 }
 
 #[tokio::test]

@@ -55,6 +55,10 @@ impl CheckpointMemory {
         self.open_transactions -= 1;
     }
 
+    pub(crate) fn is_in_transaction(&self) -> bool {
+        self.open_transactions > 0
+    }
+
     /// Gives the value that a commit must find stored. `saves` says that it saves another.
     pub fn commit_begins(&mut self, saves: bool) -> Option<Arc<str>> {
         if saves {

@@ -7,6 +7,7 @@ use pgfleet::inspect::{Instance, Query};
 use pgfleet::{
     Declare, Fire, MANAGER_KIND, Remove, Resume, Retire, Suspend, Wake, WithdrawFirings,
 };
+use pgfleet_actors::model::ROWS_FROM_PREFIX;
 use tokio::time::{Instant, sleep};
 
 use crate::args::{self, Rows};
@@ -70,6 +71,9 @@ pub async fn declare(db: &Context, args: args::Declare) -> Result<(), Failure> {
 pub async fn retire(db: &Context, rows: Rows) -> Result<(), Failure> {
     if rows.kind == MANAGER_KIND {
         return Err(Failure::No("a manager row cannot be retired; suspend it instead".into()));
+    }
+    if rows.kind.starts_with(ROWS_FROM_PREFIX) {
+        return Err(Failure::No("a query's row cannot be retired; suspend it instead".into()));
     }
     let found = find(db, &rows).await?;
     let message = match &rows.key {
@@ -171,18 +175,21 @@ pub async fn fire(
     rows: Rows,
     idempotency_key: Option<String>,
 ) -> Result<(), Failure> {
-    let found = find(db, &rows).await?;
     let message = match &rows.key {
         Some(key) => Fire::new(&rows.kind, key).if_exists(),
         None => Fire::kind(&rows.kind),
     };
     let message = idempotency_key.into_iter().fold(message, Fire::idempotency_key);
-    let fired = db.actions().send(message).await;
-    report(
-        "asked to fire",
-        fired.map_err(if found > 0 { Failure::refusal } else { Failure::from })?,
-        found,
-    )?;
+    // A row that is retired still knows its keys.
+    let (fired, found) = match (find(db, &rows).await, db.actions().send(message).await) {
+        (Err(_), Ok(1)) => (1, 1),
+        (Ok(0), fired) => (fired?, 0),
+        (found, fired) => {
+            let found = found?;
+            (fired.map_err(Failure::refusal)?, found)
+        }
+    };
+    report("asked to fire", fired, found)?;
     not_running::explain(db, &rows.kind, rows.key.as_ref()).await;
     Ok(())
 }

@@ -5,8 +5,7 @@
 
 CREATE OR REPLACE FUNCTION _require_sender() RETURNS void LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
-    IF NOT has_function_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user),
-                                  'tell'::regproc, 'EXECUTE') THEN
+    IF NOT has_function_privilege(_caller(), 'tell'::regproc, 'EXECUTE') THEN
         RAISE 'pgfleet: permission denied; to send mail, a role needs EXECUTE on the function tell' USING ERRCODE = 'insufficient_privilege';
     END IF;
 END $$;

@@ -32,7 +32,7 @@ CREATE OR REPLACE TRIGGER note_cursor_change AFTER UPDATE ON worker FOR EACH ROW
 CREATE OR REPLACE FUNCTION _retired_cursors() RETURNS TABLE (id bigint, xmin xid, kind text, key text, config jsonb, suspended boolean)
 LANGUAGE plpgsql STABLE SECURITY DEFINER ROWS 10 SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
-    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+    caller name := _caller();
 BEGIN
     RETURN QUERY SELECT r.id, r.xmin, r.kind, r.key, r.config, r.suspended FROM retired_worker r WHERE r.config ? 'follow';
     IF FOUND AND NOT (has_table_privilege(caller, 'worker'::regclass, 'SELECT') AND has_table_privilege(caller, 'checkpoint'::regclass, 'SELECT')) THEN

@@ -70,8 +70,9 @@ END $$;
 -- If `expected` is given, the pass has read that checkpoint from memory, and it must be the stored one.
 -- The fence comes last, as a write may wait for a lock, and must not hold a takeover up meanwhile.
 CREATE OR REPLACE FUNCTION _commit(
-    of_token bigint, mail_ids bigint[], replies jsonb[], expected jsonb, new_value jsonb, is_sent_ahead boolean, receipt jsonb)
-RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+    of_token bigint, mail_ids bigint[], replies jsonb[], expected jsonb, new_value jsonb, is_sent_ahead boolean, receipt jsonb,
+    handled_timer bigint
+) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     -- The transaction's mark; see src/fenced/mod.rs. If this fails, the rollback puts it back.
     -- Calls are assigned to it, as PERFORM would start an executor for each.
@@ -83,8 +84,8 @@ BEGIN
         RAISE 'pgfleet: the pass ended its fenced transaction, or changed its application_name'
             USING ERRCODE = 'invalid_transaction_state';
     END IF;
-    IF current_setting('pgfleet.ended_timers', true) <> '' THEN
-        PERFORM _spare_own_timers(of_token);
+    IF handled_timer IS NOT NULL OR current_setting('pgfleet.ended_timers', true) <> '' THEN
+        PERFORM _spare_own_timers(of_token, mail_ids, handled_timer);
     END IF;
     -- The three values may hold secrets, which src/fenced/pending.rs keeps out of the statement's text.
     IF is_sent_ahead THEN
@@ -129,13 +130,13 @@ BEGIN
         RETURN false;
     END IF;
     EXECUTE format($prepare$
-        PREPARE pgfleet_commit AS SELECT WHERE %1$I._commit($1, $2, $3, $4, $5, $6, $7) IS NULL;
-        PREPARE pgfleet_bare_commit (bigint) AS SELECT %1$I._commit($1, NULL, NULL, NULL, NULL, false, NULL)
+        PREPARE pgfleet_commit AS SELECT WHERE %1$I._commit($1, $2, $3, $4, $5, $6, $7, $8) IS NULL;
+        PREPARE pgfleet_bare_commit (bigint) AS SELECT %1$I._commit($1, NULL, NULL, NULL, NULL, false, NULL, NULL)
         WHERE NOT EXISTS (
             SELECT FROM %1$I.worker
-            WHERE id = (SELECT worker_id FROM %1$I.slot WHERE token = $1 AND lease_id IS NOT NULL FOR KEY SHARE SKIP LOCKED)
+            WHERE id OPERATOR(pg_catalog.=) (
+                    SELECT worker_id FROM %1$I.slot WHERE token OPERATOR(pg_catalog.=) $1 AND lease_id IS NOT NULL FOR KEY SHARE SKIP LOCKED)
               AND pg_catalog.starts_with(pg_catalog.current_setting('application_name'), 'pgfleet:')
-              AND (pg_catalog.current_setting('pgfleet.ended_timers', true) <> '') IS NOT TRUE
             FOR KEY SHARE SKIP LOCKED)
         $prepare$, current_schema());
     RETURN true;

@@ -3,8 +3,8 @@
 --
 -- Most functions run with the caller's rights, and so give it no power. Those here that run as
 -- their owner change nothing for a role that lacks a replica's grants, apart from drawing a row id.
--- `fire`, `withdraw_firings`, `cancel_timer`, `_remove_retired` and the functions of asks.sql are the
--- exceptions, and say whom they serve.
+-- `fire`, `withdraw_firings`, `cancel_timer`, `_remove_retired`, `_has_had_firing_key` and the functions of
+-- asks.sql are the exceptions, and say whom they serve.
 --
 -- A team may have closed a public function on purpose, so those are opened only in a new schema, and
 -- `wake` and `tell`, which run as their owner, not even there.

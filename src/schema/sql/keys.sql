@@ -71,6 +71,14 @@ BEGIN
     RETURN (SELECT deliver_at FROM stored_mail WHERE worker_id = of_row AND idempotency_key = new_key);
 END $$;
 
+-- Whether that time is known, for a role that may fire and cannot read the mail.
+CREATE OR REPLACE FUNCTION _has_had_firing_key(of_kind text, of_key text, new_key text) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
+BEGIN
+    PERFORM _require_right_to_fire() WHERE new_key IS NOT NULL;
+    RETURN _firing_of_key(of_kind, of_key, new_key) IS NOT NULL;
+END $$;
+
 -- Returns false if another transaction has just committed the same key.
 CREATE OR REPLACE FUNCTION _store_firing_key(of_row bigint, new_key text, firing_time timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN

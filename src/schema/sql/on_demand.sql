@@ -49,16 +49,12 @@ END $$;
 -- Locks the rows of these names, and first declares those that are missing.
 CREATE OR REPLACE FUNCTION _lock_or_declare(kinds text[], keys text[]) RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
-    LOOP
+    -- A trigger of the app's may drop a row each time.
+    FOR attempt IN 1..10 LOOP
         SELECT array_agg(kind), array_agg(key) INTO kinds, keys FROM unnest(kinds, keys) AS named (kind, key)
         WHERE (SELECT true FROM worker w WHERE w.kind = named.kind COLLATE "C" AND w.key = named.key COLLATE "C" FOR KEY SHARE) IS NULL;
         EXIT WHEN kinds IS NULL;
         PERFORM _declare_as_they_were(kinds, keys);
-        -- A trigger of the app's may drop the rows, and would do so again.
-        EXIT WHEN NOT EXISTS (SELECT FROM unnest(kinds, keys) AS named (kind, key) WHERE (
-            SELECT true FROM worker w WHERE w.kind = named.kind COLLATE "C" AND w.key = named.key COLLATE "C"
-            UNION ALL
-            SELECT true FROM retired_worker r WHERE r.kind = named.kind COLLATE "C" AND r.key = named.key COLLATE "C" LIMIT 1));
     END LOOP;
 END $$;
 
@@ -82,27 +78,46 @@ BEGIN
     PERFORM _lock_or_declare(kinds, keys);
 END $$;
 
--- The same for rows that exist or are retired, at READ COMMITTED. It hardly waits, and returns the ids that it could not lock.
-CREATE OR REPLACE FUNCTION _summon_by_id(ids bigint[]) RETURNS bigint[]
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '10ms' AS $$
+-- Brings back those of these retired rows that nobody has locked. If a constraint or a trigger of the app's
+-- keeps one away, its mail is set aside, so that the others are not held up.
+CREATE OR REPLACE FUNCTION _bring_back(ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    on_demand text[] := ARRAY(SELECT kind FROM on_demand_kind);
     kinds text[];
     keys text[];
 BEGIN
+    SELECT array_agg(kind), array_agg(key), array_agg(id) INTO kinds, keys, ids
+    FROM (SELECT * FROM retired_worker WHERE id = ANY (ids) FOR UPDATE SKIP LOCKED) locked;
+    IF ids IS NOT NULL THEN
+        PERFORM _declare_as_they_were(kinds, keys);
+        IF EXISTS (SELECT FROM retired_worker WHERE id = ANY (ids)) THEN
+            RAISE 'a trigger on the table worker has dropped it';
+        END IF;
+    END IF;
+EXCEPTION WHEN lock_not_available OR transaction_rollback OR insufficient_resources THEN
+    NULL; -- Most likely another statement has inserted one of the names, and waits for the lock that this frees.
+WHEN OTHERS THEN
+    IF cardinality(ids) > 1 THEN
+        PERFORM _bring_back(ids[:cardinality(ids) / 2]), _bring_back(ids[cardinality(ids) / 2 + 1:]);
+    ELSE
+        UPDATE stored_mail SET state = 'set_aside', set_aside_at = now(), refusal = 'its row could not come back: ' || SQLERRM
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM stored_mail WHERE worker_id = ids[1] AND state = 'waiting' AND asker IS NULL FOR UPDATE SKIP LOCKED));
+    END IF;
+END $$;
+
+-- Makes sure that those of these rows that are of on-demand kinds will run for the mail that they have, at READ COMMITTED.
+-- It hardly waits, and leaves a row that it cannot lock in `summons`.
+CREATE OR REPLACE FUNCTION _summon_by_id(ids bigint[]) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '10ms' AS $$
+DECLARE
+    on_demand text[] := ARRAY(SELECT kind FROM on_demand_kind);
+BEGIN
     IF on_demand = '{}' THEN
-        RETURN '{}';
+        RETURN;
     END IF;
     ids := ARRAY(SELECT id FROM worker WHERE id = ANY (ids) AND array_position(on_demand, kind) IS NOT NULL
                  UNION SELECT id FROM retired_worker WHERE id = ANY (ids) AND array_position(on_demand, kind) IS NOT NULL);
-    BEGIN
-        SELECT array_agg(kind), array_agg(key) INTO kinds, keys
-        FROM (SELECT kind, key FROM retired_worker WHERE id = ANY (ids) FOR UPDATE SKIP LOCKED) locked;
-        PERFORM _declare_as_they_were(kinds, keys) WHERE kinds IS NOT NULL;
-    EXCEPTION WHEN lock_not_available THEN
-        NULL; -- Another statement has inserted one of the names, and waits for the lock that this frees.
-    END;
-    RETURN ARRAY(SELECT unnest(ids) EXCEPT SELECT id FROM (SELECT id FROM worker WHERE id = ANY (ids) FOR KEY SHARE SKIP LOCKED) locked);
+    PERFORM _bring_back(ids);
+    INSERT INTO summons SELECT unnest(ids) EXCEPT SELECT id FROM (SELECT id FROM worker WHERE id = ANY (ids) FOR KEY SHARE SKIP LOCKED) locked;
 END $$;
 
 -- Brings back one batch of the rows in `summons` that have mail. An entry stays while its row cannot be locked.
@@ -116,6 +131,6 @@ BEGIN
     )
     SELECT array_agg(DISTINCT worker_id) INTO ids FROM taken;
     IF ids IS NOT NULL THEN
-        INSERT INTO summons SELECT unnest(_summon_by_id(ARRAY(SELECT id FROM unnest(ids) AS id WHERE _has_waiting_mail(id))));
+        PERFORM _summon_by_id(ARRAY(SELECT id FROM unnest(ids) AS id WHERE _has_waiting_mail(id)));
     END IF;
 END $$;

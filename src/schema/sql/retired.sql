@@ -51,11 +51,28 @@ BEGIN
 END $$;
 CREATE OR REPLACE TRIGGER keep_retired AFTER DELETE ON worker REFERENCING OLD TABLE AS old_rows
     FOR EACH STATEMENT WHEN (current_setting('pgfleet.retiring', true) = 'on') EXECUTE FUNCTION _keep_retired();
+ALTER TABLE worker ENABLE ALWAYS TRIGGER keep_retired;
 
 -- Whether this transaction has retired the row. A pass that retires its own row still commits what it has done.
 CREATE OR REPLACE FUNCTION _retired_here(of_row bigint) RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM retired_worker WHERE id = of_row) AND _changed_here(of_row);
+END $$;
+
+-- Whether a policy on `worker` may be meant to keep the caller from a retired row.
+CREATE OR REPLACE FUNCTION _may_hide_retired_rows() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT relrowsecurity FROM pg_class WHERE oid = 'worker'::regclass) AND NOT has_table_privilege(_caller(), 'retired'::regclass, 'DELETE');
+END $$;
+
+-- For mail that is about to move to a row that has come back: drops it if it is a repeat, or else ends the timer that it replaces.
+CREATE OR REPLACE FUNCTION _merge_named_mail(of_row bigint, mail stored_mail) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF (SELECT _take_repeat(kind, key, id, mail.idempotency_key, mail.fingerprint, NULL, NULL, NULL) FROM worker WHERE id = of_row) IS NOT NULL THEN
+        DELETE FROM stored_mail WHERE worker_id = mail.worker_id AND state = mail.state AND id = mail.id;
+    ELSE
+        PERFORM _end_timer(replaced) FROM _lock_timer(of_row, mail.timer) replaced WHERE replaced.id IS NOT NULL;
+    END IF;
 END $$;
 
 -- Gives these new rows the ids of the retired rows of the same names, and so all that those left.
@@ -84,6 +101,8 @@ BEGIN
         SELECT ctid FROM worker_removal WHERE id = ANY (old_ids) AND NOT _keeps_snapshot() FOR UPDATE SKIP LOCKED));
     -- The statement may have stored a cursor's start under the new id, or through a trigger of the app's, mail.
     DELETE FROM saved_checkpoint WHERE worker_id = ANY (ARRAY(SELECT unnest(new_ids) EXCEPT SELECT unnest(old_ids)));
+    PERFORM _merge_named_mail(old_id, m) FROM unnest(new_ids, old_ids) AS pair (new_id, old_id), stored_mail m
+    WHERE worker_id BETWEEN new_id AND new_id AND new_id <> old_id AND num_nonnulls(timer, idempotency_key) > 0;
     WITH moved AS (
         UPDATE stored_mail SET worker_id = old_id FROM unnest(new_ids, old_ids) AS pair (new_id, old_id)
         WHERE worker_id BETWEEN new_id AND new_id AND new_id <> old_id RETURNING old_id
@@ -92,6 +111,9 @@ BEGIN
 
     IF current_setting('pgfleet.as_it_was', true) <> '' THEN
         PERFORM set_config('pgfleet.as_it_was', 'came back', true);
+    ELSIF old_ids IS NOT NULL AND _may_hide_retired_rows() THEN
+        RAISE 'pgfleet: permission denied; the table worker has row security, so overwriting a retired row needs DELETE on the view retired'
+            USING ERRCODE = 'insufficient_privilege';
     ELSE
         UPDATE worker w
         SET (scope, poll_rate, target, config, requires, weight) = (n.scope, n.poll_rate, n.target, n.config, n.requires, n.weight),
@@ -145,11 +167,9 @@ CREATE OR REPLACE TRIGGER note_delete AFTER DELETE ON retired_worker REFERENCING
 CREATE OR REPLACE FUNCTION _remove_retired(of_kind text, of_key text) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
-    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
-    may_remove boolean := has_table_privilege(caller, 'retired'::regclass, 'DELETE');
     removed bigint;
 BEGIN
-    IF NOT (may_remove OR has_table_privilege(caller, 'worker'::regclass, 'DELETE')) THEN
+    IF NOT (has_table_privilege(_caller(), 'retired'::regclass, 'DELETE') OR has_table_privilege(_caller(), 'worker'::regclass, 'DELETE')) THEN
         RAISE 'pgfleet: permission denied; to remove a row, a role needs DELETE on the table worker' USING ERRCODE = 'insufficient_privilege';
     ELSIF of_key IS NULL THEN
         DELETE FROM retired_worker WHERE kind = of_kind;
@@ -157,7 +177,7 @@ BEGIN
         DELETE FROM retired_worker WHERE kind = of_kind AND key = of_key;
     END IF;
     GET DIAGNOSTICS removed = ROW_COUNT;
-    IF removed > 0 AND NOT may_remove AND (SELECT relrowsecurity FROM pg_class WHERE oid = 'worker'::regclass) THEN
+    IF removed > 0 AND _may_hide_retired_rows() THEN
         RAISE 'pgfleet: permission denied; the table worker has row security, so removing a retired row needs DELETE on the view retired'
             USING ERRCODE = 'insufficient_privilege';
     END IF;

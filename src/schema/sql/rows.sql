@@ -10,6 +10,10 @@ END $$;
 CREATE OR REPLACE FUNCTION _keeps_snapshot() RETURNS boolean LANGUAGE sql STABLE
 RETURN current_setting('transaction_isolation') IN ('repeatable read', 'serializable');
 
+-- The role that has called a function which runs as its owner.
+CREATE OR REPLACE FUNCTION _caller() RETURNS name LANGUAGE sql STABLE
+RETURN coalesce(nullif(current_setting('role'), 'none'), session_user);
+
 -- Whether a row has this id, counting those that the running statement has inserted.
 CREATE OR REPLACE FUNCTION _id_is_taken(of_row bigint) RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
@@ -165,25 +169,27 @@ DECLARE
     new_kinds text[];
     new_keys text[];
     created bigint;
-    changed bigint := 0;
-    retired bigint := 0;
+    touched bigint := 0;
 BEGIN
-    PERFORM set_config('pgfleet.as_it_was', 'on', true);
-    WITH inserted AS (
-        INSERT INTO worker (kind, key, scope, poll_rate, target, config, requires, weight)
-        SELECT d.kind, d.key, coalesce(d.scope, ''), coalesce(_interval(d.poll_rate), '1 second'),
-               nullif(coalesce(d.target, 1), -1), coalesce(d.config, '{}')::jsonb,
-               coalesce(d.requires, '{}')::jsonb, coalesce(d.weight, 1)
-        FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, required, weights)
-                 AS d (kind, key, scope, poll_rate, target, config, requires, weight)
-        WHERE (SELECT true FROM worker w WHERE w.kind = d.kind AND w.key = d.key) IS NULL
-        ORDER BY d.kind COLLATE "C", d.key COLLATE "C"
-        ON CONFLICT (kind, key) DO NOTHING
-        RETURNING kind, key
-    )
-    SELECT count(*), array_agg(kind), array_agg(key) INTO created, new_kinds, new_keys FROM inserted;
+    -- It goes round again if a row is retired meanwhile. A trigger or a policy of the app's may keep one away for good.
+    FOR attempt IN 1..10 LOOP
+        PERFORM set_config('pgfleet.as_it_was', 'on', true);
+        WITH inserted AS (
+            INSERT INTO worker (kind, key, scope, poll_rate, target, config, requires, weight)
+            SELECT d.kind, d.key, coalesce(d.scope, ''), coalesce(_interval(d.poll_rate), '1 second'),
+                   nullif(coalesce(d.target, 1), -1), coalesce(d.config, '{}')::jsonb,
+                   coalesce(d.requires, '{}')::jsonb, coalesce(d.weight, 1)
+            FROM unnest(kinds, keys, scopes, poll_rates, targets, configs, required, weights)
+                     AS d (kind, key, scope, poll_rate, target, config, requires, weight)
+            WHERE (SELECT true FROM worker w WHERE w.kind = d.kind AND w.key = d.key) IS NULL
+            ORDER BY d.kind COLLATE "C", d.key COLLATE "C"
+            ON CONFLICT (kind, key) DO NOTHING
+            RETURNING kind, key
+        )
+        SELECT count(*), array_agg(kind), array_agg(key) INTO created, new_kinds, new_keys FROM inserted;
+        touched := touched + created;
+        EXIT WHEN created = cardinality(kinds) AND current_setting('pgfleet.as_it_was') <> 'came back';
 
-    IF created < cardinality(kinds) OR current_setting('pgfleet.as_it_was') = 'came back' THEN
         WITH updated AS (
             INSERT INTO worker (kind, key, scope, poll_rate, target, config, requires, weight)
             SELECT d.kind, d.key, w.scope, w.poll_rate, w.target, w.config, w.requires, w.weight
@@ -207,15 +213,17 @@ BEGIN
                 requires = excluded.requires, weight = excluded.weight
             RETURNING kind, key
         )
-        SELECT count(*) INTO changed FROM (TABLE updated EXCEPT SELECT * FROM unnest(new_kinds, new_keys)) existing;
-    END IF;
+        SELECT touched + count(*) INTO touched FROM (TABLE updated EXCEPT SELECT * FROM unnest(new_kinds, new_keys)) existing;
+        EXIT WHEN NOT EXISTS (SELECT FROM unnest(kinds, keys) AS d (kind, key)
+                              WHERE (SELECT true FROM worker w WHERE w.kind = d.kind AND w.key = d.key) IS NULL);
+    END LOOP;
     PERFORM set_config('pgfleet.as_it_was', '', true);
 
     IF exactly IS NOT NULL THEN
-        retired := _retire_rows(ARRAY(SELECT id FROM worker WHERE kind = exactly AND key = ANY (ARRAY(
+        touched := touched + _retire_rows(ARRAY(SELECT id FROM worker WHERE kind = exactly AND key = ANY (ARRAY(
             SELECT w.key FROM worker w WHERE w.kind = exactly EXCEPT SELECT unnest(keys)))));
     END IF;
-    RETURN created + changed + retired;
+    RETURN touched;
 END $$;
 
 -- Messages for many rows insert, update and delete in turn, so no order of rows keeps them from
@@ -230,24 +238,21 @@ CREATE OR REPLACE FUNCTION _act(action text, of_kind text, of_key text, reason t
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     ids bigint[];
+    seen tid;
     touched bigint;
     forgotten bigint := CASE WHEN action = 'remove' THEN _remove_retired(of_kind, of_key) ELSE 0 END;
 BEGIN
     IF of_key IS NULL THEN
         ids := ARRAY(SELECT id FROM worker WHERE kind = of_kind);
     ELSE
-        ids := ARRAY(SELECT id FROM worker WHERE kind = of_kind AND key = of_key);
-        IF ids = '{}' AND action <> 'remove' THEN
-            RETURN NULL;
+        SELECT ARRAY[id], ctid INTO ids, seen FROM worker WHERE kind = of_kind AND key = of_key;
+        IF NOT FOUND AND action <> 'remove' THEN
+            RETURN CASE WHEN action = 'fire' AND _has_had_firing_key(of_kind, of_key, reason) THEN 1 END;
         END IF;
     END IF;
     CASE action
     WHEN 'remove' THEN
         DELETE FROM worker WHERE id = ANY (ids);
-        GET DIAGNOSTICS touched = ROW_COUNT;
-        -- A row may have been retired since the first look.
-        touched := forgotten + touched + _remove_retired(of_kind, of_key);
-        RETURN CASE WHEN of_key IS NULL OR touched > 0 THEN touched END;
     WHEN 'retire' THEN
         RETURN _retire_rows(ids);
     WHEN 'suspend' THEN
@@ -269,5 +274,15 @@ BEGIN
         RETURN (SELECT coalesce(sum(withdraw_firings(kind, key)), 0) FROM worker WHERE id = ANY (ids));
     END CASE;
     GET DIAGNOSTICS touched = ROW_COUNT;
-    RETURN touched;
+    IF action = 'remove' THEN
+        -- A row may have been retired since the first look.
+        touched := forgotten + touched + _remove_retired(of_kind, of_key);
+    END IF;
+    IF touched > 0 OR of_key IS NULL THEN
+        RETURN touched;
+    ELSIF seen IS DISTINCT FROM (SELECT ctid FROM worker WHERE kind = of_kind AND key = of_key) THEN
+        -- The row may have been retired or have come back meanwhile.
+        RETURN _act(action, of_kind, of_key, reason, amount);
+    END IF;
+    RETURN CASE WHEN action <> 'remove' THEN 0 END;
 END $$;

@@ -47,13 +47,14 @@ BEGIN
         array_agg(CASE WHEN d ? 'weight' THEN coalesce(d ->> 'weight', '1')::numeric::integer END))
     FROM unnest(differences) d WHERE d -> 'copies' = '1' HAVING count(*) > 0;
 
-    -- A row that has changed since the comparison waits for the next. One outside this replica's scope is
-    -- left to the query of the scope that it lies in, if there is one.
+    -- A row that has changed since the comparison waits for the next. One outside this replica's scope is left to
+    -- the query of the scope that it lies in. That may be yet to start, if this query could not have declared the row.
     leaving := ARRAY(
         SELECT w.id FROM unnest(differences) d,
         LATERAL (SELECT id FROM worker
                  WHERE kind = of_kind AND key = d ->> 'key' AND xmin = (d ->> 'version')::xid
-                   AND (_lies_in(scope, own_scope) OR NOT EXISTS (SELECT FROM unnest(scopes) other WHERE _lies_in(scope, other)))
+                   AND (_lies_in(scope, own_scope) OR (d ? 'scope' OR _lies_in(own_scope, scope))
+                        AND NOT EXISTS (SELECT FROM unnest(scopes) other WHERE _lies_in(scope, other)))
                  FOR UPDATE) w
         WHERE d -> 'copies' = '0');
     IF leaving <> '{}' THEN

@@ -18,13 +18,14 @@ END $$;
 
 -- Refuses a year that is over, unless the row has that expression already, comes back with it, or is loaded from
 -- a backup: an app may declare the same row at every start. A year lasts until it has ended in every time zone.
-CREATE OR REPLACE FUNCTION _check_years() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+CREATE OR REPLACE FUNCTION _check_years() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
     schedule jsonb := _schedule_of(NEW.config);
     years text := (regexp_split_to_array(btrim(schedule ->> 0), '[[:space:]]+'))[7];
     this_year numeric := extract(year FROM NEW.configured_at AT TIME ZONE 'UTC' - interval '12 hours');
 BEGIN
-    IF (CASE TG_OP WHEN 'INSERT' THEN NEW.switched_at = now()
+    IF (CASE TG_OP WHEN 'INSERT' THEN NEW.switched_at = now() AND schedule IS DISTINCT FROM (
+                       SELECT _schedule_of(config) FROM retired_worker WHERE kind = NEW.kind AND key = NEW.key)
                    ELSE NEW.id = OLD.id AND schedule IS DISTINCT FROM _schedule_of(OLD.config) END)
         AND (SELECT bool_and((substring(entry FROM '^(?:[0-9]{4}-(?=.)|(?!.*/))([0-9]{4})(?:/[0-9]+)?$')::integer < this_year) IS TRUE)
              FROM string_to_table(years, ',') AS entry) THEN
@@ -77,7 +78,7 @@ END $$;
 -- that may wake any row and rewrite its expression can already make it fire or stop, and so gains no power here.
 CREATE OR REPLACE FUNCTION _require_right_to_fire() RETURNS void LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+    caller name := _caller();
 BEGIN
     IF NOT (has_function_privilege(caller, 'wake(text, text)'::regprocedure, 'EXECUTE')
             AND has_column_privilege(caller, 'worker'::regclass, 'config', 'UPDATE')) THEN

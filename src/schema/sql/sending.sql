@@ -146,7 +146,7 @@ BEGIN
         clock := _row_id_from(0);
         drawn := nextval('mail_id');
         SELECT _mail_id(clock, drawn, highest) INTO mail_id FROM _mailbox_end(of_row, box, clock, drawn)
-        WHERE CASE WHEN replaced.state = box THEN true ELSE _room_at_least(1, of_row, box, drawn, recount_at) > 0 END;
+        WHERE CASE WHEN replaced.id IS NOT NULL THEN true ELSE _room_at_least(1, of_row, box, drawn, recount_at) > 0 END;
         IF NOT FOUND THEN
             PERFORM _refuse_mail(CASE box WHEN 'waiting' THEN 'full' ELSE 'delayed_full' END, of_kind, of_key);
         END IF;

@@ -186,7 +186,7 @@ END $$;
 -- rights for this caller, the next two do the same. Otherwise they return NULL.
 CREATE OR REPLACE FUNCTION _may_survey_as_owner() RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
-    RETURN has_column_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), 'worker_state'::regclass, 'state', 'SELECT')
+    RETURN has_column_privilege(_caller(), 'worker_state'::regclass, 'state', 'SELECT')
        AND NOT EXISTS (SELECT FROM pg_class, pg_options_to_table(reloptions)
                        WHERE oid = 'worker_state'::regclass AND CASE WHEN option_name = 'security_invoker' THEN option_value::boolean END);
 END $$;

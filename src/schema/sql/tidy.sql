@@ -36,13 +36,16 @@ BEGIN
             SELECT ctid FROM change
             WHERE xid >= start AND xid < pg_snapshot_xmax(seen) AND pg_visible_in_snapshot(xid, seen) ORDER BY xid LIMIT most))
         RETURNING xid, CASE WHEN what IN ('mail', 'ask') THEN _mailed_rows(ids) END AS mailed_rows
-    ), orphaned AS (
-        -- Mail may commit after its removed row has been swept.
-        INSERT INTO worker_removal
+    ), without_row AS (
         SELECT mailed FROM (SELECT DISTINCT unnest(mailed_rows) AS mailed FROM gone OFFSET 0) mailbox
         WHERE (SELECT true FROM worker WHERE id = mailed) IS NULL AND (SELECT true FROM stored_mail WHERE worker_id = mailed LIMIT 1)
-          AND (SELECT true FROM worker_removal WHERE id = mailed) IS NULL
+    ), orphaned AS (
+        -- Mail may commit after its removed row has been swept.
+        INSERT INTO worker_removal SELECT mailed FROM without_row WHERE (SELECT true FROM worker_removal WHERE id = mailed) IS NULL
         ON CONFLICT DO NOTHING
+    ), stranded AS (
+        -- A sender that did not yet know that the kind is on demand has not locked the row.
+        INSERT INTO summons SELECT mailed FROM without_row WHERE _has_waiting_mail(mailed)
     )
     SELECT (SELECT count(*) FROM gone), (SELECT xid FROM gone ORDER BY xid DESC LIMIT 1) INTO dropped, reached;
     RETURN CASE WHEN dropped = most THEN reached END;

@@ -13,8 +13,9 @@ DECLARE
     locked stored_mail;
 BEGIN
     -- One that is replaced during the wait is gone, and only the next statement sees the new one.
-    WHILE locked.id IS NULL AND EXISTS (SELECT FROM stored_mail WHERE worker_id = of_row AND timer = name) LOOP
+    LOOP
         SELECT * INTO locked FROM stored_mail WHERE worker_id = of_row AND timer = name FOR UPDATE;
+        EXIT WHEN FOUND OR NOT EXISTS (SELECT FROM stored_mail WHERE worker_id = of_row AND timer = name);
     END LOOP;
     RETURN locked;
 END $$;
@@ -22,7 +23,7 @@ END $$;
 -- Ends a locked timer, so that it is not read again and cannot be answered.
 CREATE OR REPLACE FUNCTION _end_timer(ended stored_mail) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM _discard_mail(ARRAY(SELECT ctid FROM stored_mail WHERE worker_id = ended.worker_id AND timer = ended.timer));
+    PERFORM _discard_mail(ARRAY(SELECT ctid FROM stored_mail WHERE worker_id = ended.worker_id AND state = ended.state AND id = ended.id));
     IF ended.state = 'waiting' THEN
         -- Passes may have been failing on it, so the mail behind it gets a tick.
         INSERT INTO change (what, ids) VALUES ('mail', ARRAY[ended.worker_id, ended.id + 1]);
@@ -33,14 +34,23 @@ BEGIN
     END IF;
 END $$;
 
--- A pass that has replaced or cancelled a due timer of its own row may be handling that timer. So it lapses, and
--- can still be answered once.
-CREATE OR REPLACE FUNCTION _spare_own_timers(of_token bigint) RETURNS void LANGUAGE plpgsql AS $$
+-- A pass may replace or cancel the timer that it is handling. That timer then lapses, and can still be answered once.
+-- It is one that the transaction answers, or else `handled`, which is the first mail that the pass has yet to answer.
+--
+-- If another has replaced or cancelled `handled`, its handler must not bring it back.
+CREATE OR REPLACE FUNCTION _spare_own_timers(of_token bigint, answered bigint[], handled bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    own_row CONSTANT bigint := (_held_slot(of_token)).worker_id;
 BEGIN
     INSERT INTO stored_mail (worker_id, state, id, deadline, body)
-    SELECT s.worker_id, 'lapsed', split_part(ended, ' ', 2)::bigint, now() + interval '1 hour', 'null'
-    FROM _held_slot(of_token) s, string_to_table(current_setting('pgfleet.ended_timers'), ',') AS ended
-    WHERE s.slot = 0 AND split_part(ended, ' ', 1) = s.worker_id::text;
+    SELECT own_row, 'lapsed', split_part(ended, ' ', 2)::bigint, now() + interval '1 hour', 'null'
+    FROM string_to_table(current_setting('pgfleet.ended_timers', true), ',') AS ended
+    WHERE ended IN (SELECT own_row || ' ' || unnest(answered || handled));
+    IF handled IS NOT NULL AND (SELECT place FROM _find_mail(own_row, handled)) IS NULL THEN
+        IF EXISTS (SELECT FROM stored_mail WHERE worker_id = own_row AND timer IS NOT NULL AND sent_at = now()) THEN
+            RAISE 'pgfleet: the timer that this pass is handling had been replaced or cancelled already' USING ERRCODE = 'PF003';
+        END IF;
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION cancel_timer(kind text, key text, timer text) RETURNS boolean
@@ -85,8 +95,7 @@ BEGIN
                CASE WHEN worker_id IS DISTINCT FROM lag(worker_id) OVER in_order THEN (
                    SELECT m.id FROM stored_mail m WHERE m.worker_id = batch.worker_id AND m.state = 'waiting' AND m.id >= clock AND m.sent_as IS NOT NULL
                    ORDER BY m.id DESC LIMIT 1) END AS delivered_before
-        FROM batch WHERE worker_id NOT IN (SELECT unnest(_summon_by_id(ARRAY(SELECT DISTINCT worker_id FROM batch))))
-        WINDOW in_order AS (ORDER BY worker_id, deliver_at, id) ORDER BY worker_id, deliver_at, id
+        FROM batch WINDOW in_order AS (ORDER BY worker_id, deliver_at, id) ORDER BY worker_id, deliver_at, id
     LOOP
         followed := followed || CASE due.worker_id WHEN mailbox THEN highest END;
         highest := _mail_id(due.clock, nextval('mail_id'), CASE due.worker_id WHEN mailbox THEN highest ELSE due.delivered_before END);
@@ -101,6 +110,7 @@ BEGIN
     UPDATE stored_mail m SET state = 'waiting', sent_as = m.id, id = moved.id, follows = moved.follows
     FROM unnest(places, mail_ids, followed) AS moved (place, id, follows) WHERE m.ctid = moved.place;
     INSERT INTO change (what, ids) VALUES ('mail', row_ids || mail_ids);
+    PERFORM _summon_by_id(row_ids);
     RETURN cardinality(places);
 END $$;
 

@@ -92,6 +92,20 @@ async fn a_bare_commit_scans_no_table_however_small_that_seems() {
     assert!(plan.contains("token = $1") && !plan.contains("Seq Scan"), "{plan}");
 }
 
+#[tokio::test]
+async fn a_bare_commit_uses_no_operator_of_the_passes_search_path() {
+    let db = TestDb::new().await;
+    let sql = ledger(&db).await;
+    let always_equal = "CREATE SCHEMA odd; CREATE FUNCTION odd.yes(bigint, bigint) RETURNS boolean RETURN true;
+                        CREATE OPERATOR odd.= (LEFTARG = bigint, RIGHTARG = bigint, FUNCTION = odd.yes)";
+    sql.batch_execute(always_equal).await.unwrap();
+    let (_a, tick) = Holder::of_x(db.url()).await;
+    let tx = writing(&tick, 1).await;
+    tx.batch_execute("SET LOCAL search_path = odd, pg_catalog").await.unwrap();
+    sql.batch_execute("UPDATE pgfleet.slot SET token = token + 1000").await.unwrap();
+    assert!(matches!(tx.commit().await, Err(TransactionError::ClaimLost)));
+}
+
 fn line(message: &tokio_postgres::SimpleQueryMessage) -> Option<&str> {
     let tokio_postgres::SimpleQueryMessage::Row(row) = message else { return None };
     row.get(0)

@@ -1,6 +1,7 @@
 //! A row's life on real Postgres: retiring it, taking it back, and kinds on demand.
 
 mod on_demand;
+mod races;
 mod retired;
 mod rights;
 

@@ -86,7 +86,7 @@ async fn mail_that_races_with_a_retirement_is_answered_at_every_isolation_level(
     let (sender, retirer) = (db.client().await, db.client().await);
     let (tell, retire) = ((&sender, TELL_X), (&retirer, "SELECT pgfleet.retire('job', 'x')"));
     let mut total = 0;
-    for level in ["READ COMMITTED", "REPEATABLE READ"] {
+    for level in ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"] {
         // One side has this level and the older snapshot. It acts first, or once the other has committed.
         for ((old, own), (other, others)) in [(tell, retire), (retire, tell)] {
             for acts_first in [false, true] {
@@ -158,6 +158,65 @@ async fn a_sender_that_stays_open_holds_up_no_other_row() {
     assert_eq!(keys_in(&sql, "worker").await, ["x"]);
     run(&slow, "COMMIT").await;
     until_retired(&sql, 4).await;
+}
+
+#[tokio::test]
+async fn a_row_that_the_app_keeps_from_coming_back_has_its_mail_set_aside_and_harms_no_other() {
+    let db = TestDb::new().await;
+    let sql = with_every_replica_down(&db).await;
+    let rules = "
+        SELECT pgfleet.tell('job', key, '1', now() + '0.2 s'), pgfleet.retire('job', key) FROM unnest('{dropped,good,refused}'::text[]) AS key;
+        ALTER TABLE pgfleet.worker ADD CONSTRAINT no_refused_key CHECK (key <> 'refused');
+        CREATE FUNCTION drop_it() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+        CREATE TRIGGER drop_it BEFORE INSERT ON pgfleet.worker FOR EACH ROW WHEN (NEW.key = 'dropped') EXECUTE FUNCTION drop_it()";
+    run(&sql, rules).await;
+    let fleet = start(&db, LONG).await;
+    until(&sql, &format!("({TOTAL}) = 1")).await;
+    let reasons =
+        "SELECT ARRAY(SELECT reason FROM pgfleet.mail WHERE state = 'set_aside' ORDER BY key)";
+    let reasons: Vec<String> = value(&sql, reasons).await;
+    assert!(reasons[0].contains("trigger") && reasons[1].contains("no_refused_key"), "{reasons:?}");
+
+    let told =
+        join_all(["dropped", "refused", "new"].map(|key| fleet.send(Tell::new("job", key, 1))));
+    assert_eq!(Vec::from_iter(told.await.iter().map(Result::is_ok)), [false, false, true]);
+    let repair = "ALTER TABLE pgfleet.worker DROP CONSTRAINT no_refused_key; SELECT pgfleet.resend_mail('job', 'refused')";
+    run(&sql, repair).await;
+    until(&sql, &format!("({TOTAL}) = 3")).await;
+}
+
+#[tokio::test]
+async fn mail_that_was_sent_before_its_kind_was_on_demand_is_not_stranded() {
+    let db = TestDb::new().await;
+    ok(db.url(), "migrate").await;
+    ok(db.url(), "declare job x").await;
+    let (sql, slow) = (db.client().await, db.client().await);
+    run(&slow, &format!("BEGIN; {TELL_X}")).await;
+    let _fleet = start(&db, BRIEF).await;
+    until_retired(&sql, 0).await;
+    run(&slow, "COMMIT").await;
+    let round =
+        "UPDATE pgfleet.horizon SET marked_at = '2000-01-01'; SELECT pgfleet._tidy(3600000000)";
+    let total = async || {
+        run(&sql, round).await;
+        value::<i64>(&sql, TOTAL).await
+    };
+    crate::support::wait::eventually_eq("the mail", total, 1).await;
+}
+
+#[tokio::test]
+async fn a_role_that_may_only_tell_starts_a_row_and_so_does_the_command() {
+    let db = TestDb::private().await;
+    let (_fleet, sql) = (start(&db, BRIEF).await, db.client().await);
+    let role = "CREATE ROLE web; GRANT USAGE ON SCHEMA pgfleet TO web; GRANT EXECUTE ON FUNCTION pgfleet.tell TO web";
+    run(&sql, role).await;
+    for total in 1..=2 {
+        run(&sql, &format!("BEGIN; SET LOCAL ROLE web; {TELL_X}; COMMIT")).await;
+        until_retired(&sql, total).await;
+    }
+    assert_eq!(ok(db.url(), "ask job x 3").await, "5\n");
+    ok(db.url(), "tell job new 4").await;
+    until_retired(&sql, 9).await;
 }
 
 #[tokio::test]

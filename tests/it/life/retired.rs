@@ -262,6 +262,9 @@ async fn retired_rows_are_not_read_by_an_idle_fleet_a_new_replica_or_status() {
                 SELECT pgfleet._act('retire', 'job', NULL, NULL, NULL)";
     run(&sql, rows).await;
     sweep(&sql).await;
+    let mail = "INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'live');
+                SELECT pgfleet.tell('job', 'live', '1') FROM generate_series(1, 10)";
+    run(&sql, mail).await;
     run(&sql, "VACUUM ANALYZE").await;
     let work = "BEGIN; SET LOCAL search_path = pgfleet; UPDATE horizon SET marked_at = '2000-01-01';
                 SELECT _claim_manager(new_id), _listing(new_id, NULL, true, 0, true), _audit(new_id, 0, 1000, true),

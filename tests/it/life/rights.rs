@@ -31,6 +31,12 @@ async fn rights_on_the_table_worker_are_enough_and_its_row_security_holds() {
     fails(app, "retire job x", 1, "no row").await;
     fails(app, "declare job z", 3, "row-level security").await;
     fails(app, "remove job z", 3, "DELETE on the view retired").await;
+    let takeover =
+        "BEGIN; ALTER POLICY own ON pgfleet.worker USING (scope = 'own'); SET LOCAL ROLE app;
+                    INSERT INTO pgfleet.worker (kind, key, scope) VALUES ('job', 'z', 'own')";
+    let refusal = admin.batch_execute(takeover).await.unwrap_err();
+    assert_eq!(refusal.code(), Some(&SqlState::INSUFFICIENT_PRIVILEGE), "{refusal:?}");
+    run(&admin, "ROLLBACK").await;
     assert_eq!(keys_in(&admin, "worker").await, ["x"]);
     assert_eq!(keys_in(&admin, "retired").await, ["z"]);
 }

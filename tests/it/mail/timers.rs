@@ -9,6 +9,10 @@ use super::*;
 use crate::support::db::TestDb;
 use crate::support::fleet::{LONG, replica};
 use crate::support::holder::{Holder, entries, ledger, until, until_blocked, writing};
+use crate::support::wait::eventually;
+
+const MAIL_THEN_TIMER: &str =
+    "SELECT pgfleet.tell('job', 'x', '1'), pgfleet.tell('job', 'x', '2', timer => 'trial')";
 
 fn timer(name: &str, body: i64) -> Tell {
     Tell::new("job", "x", body).timer(name)
@@ -127,12 +131,10 @@ async fn answering_a_timer_leaves_the_one_that_its_handler_has_just_set() {
 #[tokio::test]
 async fn a_timer_is_not_taken_while_the_mail_before_it_may_still_replace_it() {
     let db = TestDb::new().await;
-    let (sql, (a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
-    let both =
-        "SELECT pgfleet.tell('job', 'x', '1'), pgfleet.tell('job', 'x', '2', timer => 'trial')";
-    sql.batch_execute(both).await.unwrap();
-    a.fleet.send(Reconcile).await.unwrap();
-    let batch = tick.try_receive_many::<i64>(10).await.unwrap();
+    let (sql, (_a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
+    sql.batch_execute(MAIL_THEN_TIMER).await.unwrap();
+    let take = async || tick.try_receive_many::<i64>(10).await.unwrap();
+    let batch = eventually("a batch", take, |batch| !batch.is_empty()).await;
     assert_eq!(Vec::from_iter(batch.iter().map(Mail::body)), [&1]);
 
     let tx = tick.transaction().await.unwrap();
@@ -141,6 +143,36 @@ async fn a_timer_is_not_taken_while_the_mail_before_it_may_still_replace_it() {
     assert!(tick.try_receive::<i64>().await.unwrap().is_none());
     tx.commit().await.unwrap();
     assert_eq!(*next(&tick).await.body(), 3);
+}
+
+#[tokio::test]
+async fn a_timer_cannot_be_answered_once_the_handling_of_earlier_mail_has_cancelled_it() {
+    let db = TestDb::new().await;
+    let (sql, (_a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
+    sql.batch_execute(MAIL_THEN_TIMER).await.unwrap();
+    let paid = next(&tick).await;
+    let tx = tick.transaction().await.unwrap();
+    assert!(tick.try_receive::<i64>().await.unwrap().is_none());
+    tx.rollback().await;
+
+    let (trial, tx) = (next(&tick).await, tick.transaction().await.unwrap());
+    tx.batch_execute("SELECT pgfleet.cancel_timer('job', 'x', 'trial')").await.unwrap();
+    paid.done_in(&tx).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(trial.done().await, Err(Error::AlreadyAnswered));
+}
+
+#[tokio::test]
+async fn the_handler_of_a_cancelled_timer_cannot_set_it_again() {
+    let db = TestDb::new().await;
+    let (sql, (a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
+    a.fleet.send(timer("poll", 1)).await.unwrap();
+    let mail = next(&tick).await;
+    a.fleet.send(cancel("poll")).await.unwrap();
+    assert_eq!(tick.send(timer("poll", 2).after(HOUR)).await, Err(Error::AlreadyAnswered));
+    assert_eq!(listed(&sql).await, "");
+    drop(mail);
+    assert_eq!(tick.send(timer("other", 3).after(HOUR)).await, Ok(1));
 }
 
 #[tokio::test]
@@ -247,7 +279,8 @@ async fn each_limit_is_refused_alike_through_the_fleet_and_in_a_transaction() {
         assert!(refused.unwrap_err().as_db_error().unwrap().message().contains(why));
     }
     assert_eq!(fleet.send(timer("7", 2).after(HOUR)).await, Ok(1));
-    tell(&fleet, 3).await;
+    assert_eq!(fleet.send(timer("due", 3)).await, Ok(1));
+    assert_eq!(fleet.send(timer("due", 4).after(HOUR)).await, Ok(1));
 }
 
 #[tokio::test]

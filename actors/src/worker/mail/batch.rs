@@ -12,7 +12,7 @@ pub(super) const BATCH_BYTES: usize = 4 << 20;
 /// request is sent alone, so that a bad one fails no other.
 pub(super) async fn outcome_of_each<T, O>(
     requests: &[T],
-    call: impl AsyncFn(&[T]) -> Result<Vec<O>, Error>,
+    mut call: impl AsyncFnMut(&[T]) -> Result<Vec<O>, Error>,
 ) -> Vec<Result<O, Error>> {
     let error = match call(requests).await {
         Ok(outcomes) if outcomes.len() == requests.len() => {

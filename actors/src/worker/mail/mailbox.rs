@@ -7,7 +7,8 @@
 //! and before it. The store points that out, and the read is then made again from the start.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -78,6 +79,9 @@ struct Unanswered {
     /// Only an ask has one.
     deadline: Option<Instant>,
     trace_id: Option<TraceId>,
+    is_timer: bool,
+    /// Lives for as long as the pass could still answer.
+    handle: Weak<AtomicBool>,
 }
 
 struct ReadFailure {
@@ -99,8 +103,8 @@ pub enum PassEnd {
 
 /// What a pass that wants mail must do next.
 pub(super) enum Next {
-    /// Take these, whose ages are as of now.
-    Mail(Vec<Incoming>),
+    /// Take these, whose ages are as of now. Each comes with the flag for its answer.
+    Mail(Vec<(Incoming, Arc<AtomicBool>)>),
     Empty,
     /// Queue this read, and wait for it.
     Read(Reading),
@@ -193,6 +197,17 @@ impl Mailbox {
         self.used.get()?.state.lock().taken.values().next()?.trace_id
     }
 
+    /// The first mail that the running pass has yet to answer, if that is a timer.
+    pub fn handled_timer(&self) -> Option<MailId> {
+        let state = self.used.get()?.state.lock();
+        first_in_hand(&state.taken).filter(|(_, mail)| mail.is_timer).map(|(&id, _)| id)
+    }
+
+    /// Wakes a pass that waits for a timer, which its transaction has kept back.
+    pub fn transaction_ended(&self) {
+        self.used.get().inspect(|used| used.changed.notify_waiters());
+    }
+
     /// Puts back what the pass left unanswered. Returns the wait for another tick, if one is needed.
     pub fn end_pass(&self, end: PassEnd) -> Option<Duration> {
         if self.is_unused() { None } else { self.state().end_pass(end) }
@@ -203,6 +218,10 @@ impl std::fmt::Debug for Mailbox {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Mailbox").finish_non_exhaustive()
     }
+}
+
+fn first_in_hand(taken: &BTreeMap<MailId, Unanswered>) -> Option<(&MailId, &Unanswered)> {
+    taken.iter().find(|(_, mail)| mail.handle.strong_count() > 0)
 }
 
 impl State {
@@ -221,7 +240,13 @@ impl State {
     /// `has_waited` is whether the caller has waited for a read. It then takes what that read gave,
     /// however long ago, or a slow runtime would never get any mail. Nor are two pages in a row
     /// wasted, for a `select!` that drops each wait to do something slow.
-    pub(super) fn next(&mut self, token: Token, most: usize, has_waited: bool) -> Next {
+    pub(super) fn next(
+        &mut self,
+        token: Token,
+        most: usize,
+        has_waited: bool,
+        is_in_transaction: bool,
+    ) -> Next {
         let now = Instant::now();
         let page_age = self.page_read_at.map_or(Duration::ZERO, |at| now - at);
         if !has_waited && !self.has_wasted_page && page_age > PAGE_LIFE && !self.page.is_empty() {
@@ -229,7 +254,8 @@ impl State {
             self.forget_page();
         }
         let timer = self.page.front().and_then(|mail| mail.timer.clone());
-        if self.stale_timers.must_wait(timer.as_deref()) {
+        let is_handling = || is_in_transaction && first_in_hand(&self.taken).is_some();
+        if self.stale_timers.must_wait(timer.as_deref(), is_handling) {
             self.forget_page();
             return Next::Empty;
         } else if self.stale_timers.must_read_again(timer.as_deref()) {
@@ -245,8 +271,10 @@ impl State {
                 let deadline = mail.time_left.map(|left| now + left);
                 let sender = mail.traceparent.as_deref().and_then(TraceParent::parse);
                 let trace_id = sender.map(|sender| sender.trace_id);
-                self.taken.insert(mail.id, Unanswered { deadline, trace_id });
-                batch.push(mail);
+                let answered = Arc::default();
+                let (is_timer, handle) = (mail.timer.is_some(), Arc::downgrade(&answered));
+                self.taken.insert(mail.id, Unanswered { deadline, trace_id, is_timer, handle });
+                batch.push((mail, answered));
             }
         }
         self.needs_tick &= self.may_have_untaken();
@@ -329,6 +357,11 @@ impl State {
     pub(super) fn put_back(&mut self, id: MailId, error: Error, retry: &RetryPolicy) {
         self.give_back(id);
         self.fail(error, retry);
+    }
+
+    /// Notes that an answer is on its way, so that the mail is no longer being handled.
+    pub(super) fn answering(&mut self, id: MailId) {
+        self.taken.entry(id).and_modify(|mail| mail.handle = Weak::new());
     }
 
     /// Notes that the pass has answered mail, which has left the mailbox for certain.

@@ -34,7 +34,7 @@ use self::delivery::{AnswerRequest, ReadRequest};
 pub use self::mailbox::{Mailbox, PassEnd};
 pub use self::receive::{Taken, receive, try_receive, try_receive_many};
 use self::sender::Sender;
-pub use self::stale_timers::{ChangedTimer, UncommittedAnswer};
+pub use self::stale_timers::ChangedTimer;
 use crate::messages::to_json;
 use crate::observe::metrics::{AskMetrics, MailMetrics};
 use crate::observe::row_log::RowLog;

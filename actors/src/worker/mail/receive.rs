@@ -62,7 +62,7 @@ pub async fn try_receive_many<T: DeserializeOwned>(
     }
     loop {
         let (mut readable, mut ages, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
-        for incoming in take(context, most).await? {
+        for (incoming, answered) in take(context, most).await? {
             let Incoming { id, sent_as, timer, traceparent, body, age, time_left } = incoming;
             let mail = Taken {
                 context: context.clone(),
@@ -72,7 +72,7 @@ pub async fn try_receive_many<T: DeserializeOwned>(
                 traceparent,
                 is_ask: time_left.is_some(),
                 bytes: body.len(),
-                answered: Arc::default(),
+                answered,
             };
             ages.push(age);
             match json::from_bytes(&body) {
@@ -96,12 +96,16 @@ pub async fn try_receive_many<T: DeserializeOwned>(
     }
 }
 
-async fn take(context: &WorkerContext, most: usize) -> Result<Vec<Incoming>, Error> {
+async fn take(
+    context: &WorkerContext,
+    most: usize,
+) -> Result<Vec<(Incoming, Arc<AtomicBool>)>, Error> {
     let (held, mut has_waited) = (context.claim(), false);
     let mailbox = &held.mailbox;
     while context.stop_reason().is_none() && !held.is_given_up() {
         let changed = mailbox.changed().notified();
-        let next = mailbox.state().next(held.token, most, has_waited);
+        let is_in_transaction = context.checkpoint_memory().is_in_transaction();
+        let next = mailbox.state().next(held.token, most, has_waited, is_in_transaction);
         match next {
             Next::Mail(batch) => return Ok(batch),
             Next::Empty => break,
@@ -204,6 +208,7 @@ impl Taken {
         answer: Answer,
         is_unreadable: bool,
     ) -> impl Future<Output = Result<Answered, Error>> + use<> {
+        self.context.claim().mailbox.state().answering(self.id);
         let (outcome, stored) = oneshot::channel();
         let request = AnswerRequest { mail: self.clone(), answer, is_unreadable, outcome };
         let queued = self.context.claim().mailbox.client.0.answers.send(request);

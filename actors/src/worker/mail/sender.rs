@@ -3,7 +3,7 @@
 //! It makes one call at a time. So mail to one row is stored in order, and no reply comes before its
 //! ask is known to be stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -163,8 +163,18 @@ impl Sender {
         if batch.is_empty() {
             return;
         }
+        // Mail that is sent alone must not pass earlier mail to its row either.
+        let mut busy_rows = BTreeSet::new();
         let send = async |some: &[Unsent]| {
-            self.store.send_mail(self.id, &Vec::from_iter(some.iter().map(Unsent::for_store))).await
+            if !busy_rows.is_empty() && busy_rows.contains(&some[0].row()) {
+                return Ok(vec![Err(SendProblem::Busy)]);
+            }
+            let mail = Vec::from_iter(some.iter().map(Unsent::for_store));
+            let outcomes = self.store.send_mail(self.id, &mail).await?;
+            if outcomes == [Err(SendProblem::Busy)] {
+                busy_rows.insert(some[0].row());
+            }
+            Ok(outcomes)
         };
         let outcomes = outcome_of_each(&batch, send).await;
         for (unsent, outcome) in batch.into_iter().zip(outcomes) {

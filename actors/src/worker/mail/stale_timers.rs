@@ -1,29 +1,25 @@
-//! Keeps a pass from taking a timer that it has itself replaced or cancelled.
-//!
-//! The store lets a pass answer such a timer, since that may be the one that it is handling. So it
-//! must not get one from a read that could not see the change.
+//! Keeps a pass from taking a timer that it has itself replaced or cancelled, from a read that could
+//! not see the change.
 
 use std::collections::BTreeSet;
 
-use super::Taken;
 use crate::store::command::Command;
 use crate::worker::WorkerContext;
 
 /// What a mailbox knows of the pass's transactions.
 #[derive(Default)]
 pub(super) struct StaleTimers {
-    /// How many answers wait in open transactions. The handling of that mail may have changed any timer.
-    open_answers: usize,
-    /// Whether the next mail is a timer that waits for those.
+    /// Whether the next mail is a timer that waits for a transaction to end.
     is_waiting: bool,
     /// The timers that were changed since the last read began.
     changed: BTreeSet<String>,
 }
 
 impl StaleTimers {
-    /// Whether the pass gets no mail for now, if the next is this timer.
-    pub(super) fn must_wait(&mut self, next: Option<&str>) -> bool {
-        self.is_waiting = self.open_answers > 0 && (self.is_waiting || next.is_some());
+    /// Whether the pass gets no mail for now, if the next is this timer. An open transaction that is
+    /// handling earlier mail may have changed any timer.
+    pub(super) fn must_wait(&mut self, next: Option<&str>, is_handling: impl Fn() -> bool) -> bool {
+        self.is_waiting = (self.is_waiting || next.is_some()) && is_handling();
         self.is_waiting
     }
 
@@ -33,25 +29,6 @@ impl StaleTimers {
 
     pub(super) fn begin_read(&mut self) {
         self.changed.clear();
-    }
-}
-
-/// Mail whose answer waits in a transaction. It is dropped when that ends.
-pub struct UncommittedAnswer(pub Taken);
-
-impl UncommittedAnswer {
-    /// From now on the pass is given no timer.
-    pub fn new(mail: &Taken) -> Self {
-        mail.context.claim().mailbox.state().stale_timers.open_answers += 1;
-        Self(mail.clone())
-    }
-}
-
-impl Drop for UncommittedAnswer {
-    fn drop(&mut self) {
-        let mailbox = &self.0.context.claim().mailbox;
-        mailbox.state().stale_timers.open_answers -= 1;
-        mailbox.changed().notify_waiters();
     }
 }
 

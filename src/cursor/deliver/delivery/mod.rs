@@ -13,9 +13,11 @@ mod idle;
 mod open;
 
 use std::ops::RangeInclusive;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -295,7 +297,9 @@ impl Delivery {
             let backlog = self.backlog.as_ref().filter(|backlog| !backlog.ends_at(last_id))?;
             may_read.await.ok().filter(|&may_read| may_read)?;
             let ids: Vec<_> = backlog.ids().skip_while(|&id| id <= last_id).take(most).collect();
-            let rows = self.source.fetch(reader, tick, (&position, &backlog.to), &ids).await;
+            let rows = self.source.fetch(reader, tick, (&position, &backlog.to), &ids);
+            // A panic in the app's `Deserialize` must not cut the recording short.
+            let rows = AssertUnwindSafe(rows).catch_unwind().await.ok()?;
             rows.ok()?.filter(|rows| !rows.is_empty()).map(ReadAhead)
         };
         let (recorded, read_ahead) =
