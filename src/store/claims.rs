@@ -121,13 +121,13 @@ impl ClaimStore for PgStore {
         Ok(Offered { accepted, members: members(first(&afterwards)?)?.unwrap_or_default() })
     }
 
-    /// It sends one statement for each reason.
     async fn retire_idle(&self, claims: &[Token]) -> Result<(), Error> {
         let tokens: Vec<_> = claims.iter().map(|token| token.0).collect();
         let params = [(&tokens as _, Type::INT8_ARRAY)];
         self.claims.query(&self.call("_retire_idle($1)"), &params).await.map(drop)
     }
 
+    /// It sends one statement for each reason.
     async fn release(&self, claims: &[(Token, StopReason)]) -> Result<Vec<Token>, Error> {
         let mut by_reason = HashMap::<StopReason, Vec<i64>>::new();
         for &(token, reason) in claims {

@@ -122,7 +122,8 @@ pub enum Error {
     UnreadableReply(Cause),
 
     /// The mail has been answered before, an operator has dropped it, or it is a timer that was replaced
-    /// or cancelled. If this answer was in a transaction, that cannot commit.
+    /// or cancelled. If this answer was in a transaction, that cannot commit. A pass also gets this if it
+    /// sets a timer on its row while it handles such a timer.
     AlreadyAnswered,
 
     /// The pass was told to stop while it waited for mail. Returning this error is no failure.
