@@ -59,7 +59,7 @@ row_message! {
 row_message! {
     /// Stops rows and takes them out of the table `worker`, but keeps their checkpoints, mail, timers
     /// and runs. A row goes on from those when it is declared again. Until then it counts as unknown
-    /// for every message but [`Remove`].
+    /// for most messages, though not for [`Remove`].
     ///
     /// A pass may retire its own row, and its transaction still commits. A row of a kind that is
     /// [on demand](crate::Kind::on_demand) stays, or comes back at once, if it has mail.
