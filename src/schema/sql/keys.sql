@@ -75,7 +75,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _has_had_firing_key(of_kind text, of_key text, new_key text) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 BEGIN
-    PERFORM _require_right_to_fire() WHERE new_key IS NOT NULL;
+    PERFORM _require_right_to_fire();
     RETURN _firing_of_key(of_kind, of_key, new_key) IS NOT NULL;
 END $$;
 

@@ -247,7 +247,7 @@ BEGIN
     ELSE
         SELECT ARRAY[id], ctid INTO ids, seen FROM worker WHERE kind = of_kind AND key = of_key;
         IF NOT FOUND AND action <> 'remove' THEN
-            RETURN CASE WHEN action = 'fire' AND _has_had_firing_key(of_kind, of_key, reason) THEN 1 END;
+            RETURN CASE WHEN action <> 'fire' OR reason IS NULL THEN NULL WHEN _has_had_firing_key(of_kind, of_key, reason) THEN 1 END;
         END IF;
     END IF;
     CASE action

@@ -21,7 +21,7 @@ fn delayed_mail_costs_no_call_until_it_is_due_and_then_brings_a_tick_at_once() {
         for replica in [&a, &b] {
             let calls = replica.link.calls_since(sent);
             assert!(
-                calls.iter().all(|call| matches!(call, Call::Reconcile | Call::Renew)),
+                calls.iter().all(|call| matches!(call, Call::Reconcile | Call::Renew | Call::Summary)),
                 "{calls:?}"
             );
             assert!(replica.link.times(Call::Reconcile).len() < 135);

@@ -36,11 +36,12 @@ pub const TABLES: &str = "
     WHERE timer.what = 'SetTimer' AND CASE later.count WHEN 0 THEN timer.at <= later.saw ELSE timer.at < later.at END;
     CREATE VIEW first_end AS SELECT DISTINCT ON (key, id) * FROM ended_timer WHERE count > 0 ORDER BY key, id, at";
 
-/// Later mail would bring such a row back, so each sender looks first.
+/// Later mail would bring such a row back, so each sender looks first. One in `summons` is being looked for.
 const NOTE_STRANDED: &str = "
     SET LOCAL idle_in_transaction_session_timeout = '2s';
     INSERT INTO cart_stranded SELECT key FROM pgfleet.retired_worker r
-    WHERE EXISTS (SELECT FROM pgfleet.stored_mail WHERE worker_id = r.id AND state = 'waiting' AND asker IS NULL)";
+    WHERE EXISTS (SELECT FROM pgfleet.stored_mail WHERE worker_id = r.id AND state = 'waiting' AND asker IS NULL)
+      AND id NOT IN (TABLE pgfleet.summons)";
 
 const RECORD_ANSWER: &str = "
     WITH entry AS (INSERT INTO ledger (key, n, token) VALUES ($1, $2, $3))
