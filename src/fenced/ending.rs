@@ -23,6 +23,9 @@ const ENDED_BY_PASS: &str = "25000";
 /// Its SQLSTATE if the stored checkpoint is not the one that the work began from.
 const CHECKPOINT_CHANGED: &str = "PF002";
 
+/// Its SQLSTATE if mail that it answers has left the mailbox.
+const MAIL_IS_GONE: &str = "PF003";
+
 const SERIALIZATION_FAILURE: &str = "40001";
 
 /// Follows ROLLBACK. It selects the mark, and clears it.
@@ -103,6 +106,9 @@ impl<C: Borrowed> Open<C> {
             Ok(_) => self.give_back(),
             Err(error) if error.is_refusal() || !self.is_committing => {
                 self.is_committing = false;
+                if error.sqlstate() == Some(MAIL_IS_GONE) && !pending.has_second_answer() {
+                    self.fence.claim.context.claim().mailbox.note_lost_mail();
+                }
                 return Err(self.explain(error).await);
             }
             Err(error) => return Err(OutcomeUnknown(error.into_cause())),
@@ -189,6 +195,6 @@ impl<C: Borrowed> Drop for Open<C> {
             claim.connections.abandon(rollback, claim.token(), name, self.is_committing);
         }
         claim.context.checkpoint_memory().ended();
-        claim.context.claim().mailbox.transaction_ended();
+        claim.context.claim().mailbox.recheck_held_back();
     }
 }

@@ -88,6 +88,10 @@ impl Pending {
         Ok(())
     }
 
+    pub(super) fn has_second_answer(&self) -> bool {
+        self.repeat.is_some() || self.answered().any(Taken::is_answered)
+    }
+
     fn all_answers(&self) -> impl Iterator<Item = &Answer> {
         self.answers.values().chain(&self.repeat)
     }

@@ -105,10 +105,12 @@ pub(crate) fn count(answer: &Row) -> Result<Option<i64>, Error> {
     answer.field(0)
 }
 
-/// The SQL functions `move`, `fire` and `tell` raise what the other commands return.
+/// The SQL functions `move`, `fire`, `tell` and `cancel_timer` raise what the other commands return.
 fn explain_refusal(command: &Command, error: Error) -> Error {
     let (kind, key) = match command {
-        Command::Move { kind, key, .. } => (kind, Some(key)),
+        Command::Move { kind, key, .. } | Command::CancelTimer { kind, key, .. } => {
+            (kind, Some(key))
+        }
         Command::Act(selection, Action::Fire(_)) => (&selection.kind, selection.key.as_ref()),
         Command::Tell(mail) => (&mail.kind, Some(&mail.key)),
         _ => return error,

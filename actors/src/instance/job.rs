@@ -37,8 +37,9 @@ impl Drop for IdleWorker {
 pub(super) enum Outcome {
     Succeeded,
     Failed(Failure),
-    /// The job was dropped before its end, or returned an error after it was told to stop. An error
-    /// that names a retry time is a failure even then, because the next holder must keep to it.
+    /// The job was dropped before its end, or returned an error after it was told to stop or its
+    /// mail was taken from it. An error that names a retry time is a failure even then, because
+    /// the next holder must keep to it.
     Interrupted,
 }
 
@@ -150,6 +151,7 @@ async fn run_to_outcome(
             let failure = Failure::from_error(&*error);
             match failure.retry_after {
                 None if context.stop_reason().is_some() => Outcome::Interrupted,
+                None if context.claim().mailbox.excuses_error() => Outcome::Interrupted,
                 _ => Outcome::Failed(failure),
             }
         }

@@ -116,7 +116,8 @@ impl From<Tell> for Command {
 /// Cancels a row's [timer](Tell::timer). Once this has committed, the timer cannot be answered, even
 /// by a pass that has taken it.
 ///
-/// The answer is 1, or 0 if there was no such timer, as when it has been answered already.
+/// The answer is 1, or 0 if there was no such timer, as when it has been answered already. A row that does
+/// not exist is [`Error::UnknownRow`], unless its kind is on demand.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CancelTimer(Command);

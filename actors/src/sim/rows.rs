@@ -74,9 +74,11 @@ impl Tables {
             Command::Tell(mail) => {
                 self.send_mail(mail, None).map(|_| 1).map_err(|problem| problem.into_error(mail))?
             }
-            Command::CancelTimer { kind, key, timer } => {
-                self.live_or_retired(kind, key).is_some_and(|id| self.end_timer(id, timer)).into()
-            }
+            Command::CancelTimer { kind, key, timer } => match self.live_or_retired(kind, key) {
+                Some(id) => self.end_timer(id, timer).into(),
+                None if self.on_demand.contains(&**kind) => 0,
+                None => return Err(Error::UnknownRow { kind: kind.clone(), key: key.clone() }),
+            },
         };
         Ok(changed as u64)
     }

@@ -56,10 +56,15 @@ END $$;
 CREATE OR REPLACE FUNCTION cancel_timer(kind text, key text, timer text) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
+    mailbox bigint;
     cancelled stored_mail;
 BEGIN
     PERFORM _require_sender(), _check_name('the timer''s name', coalesce(timer, ''));
-    cancelled := _lock_timer(_live_or_retired_id(kind, key), timer);
+    mailbox := _live_or_retired_id(kind, key);
+    IF mailbox IS NULL THEN
+        PERFORM _refuse_mail('no_row', kind, key) WHERE NOT EXISTS (SELECT FROM on_demand_kind k WHERE k.kind = $1);
+    END IF;
+    cancelled := _lock_timer(mailbox, timer);
     PERFORM _end_timer(cancelled) WHERE cancelled.id IS NOT NULL;
     RETURN cancelled.id IS NOT NULL;
 END $$;

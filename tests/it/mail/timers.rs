@@ -1,9 +1,11 @@
 //! Delayed mail, and timers.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures_util::FutureExt;
 use pgfleet::testing::TestInstance;
-use pgfleet::{Ask, CancelTimer, Error, Reconcile};
+use pgfleet::{Ask, CancelTimer, Error, Event, Reconcile, Subscribe};
 
 use super::*;
 use crate::support::db::TestDb;
@@ -146,20 +148,52 @@ async fn a_timer_is_not_taken_while_the_mail_before_it_may_still_replace_it() {
 }
 
 #[tokio::test]
-async fn a_timer_cannot_be_answered_once_the_handling_of_earlier_mail_has_cancelled_it() {
+async fn a_pass_that_collects_its_mail_first_does_not_get_a_timer_that_the_mail_before_cancels() {
     let db = TestDb::new().await;
-    let (sql, (_a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
+    let (sql, (a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
     sql.batch_execute(MAIL_THEN_TIMER).await.unwrap();
     let paid = next(&tick).await;
-    let tx = tick.transaction().await.unwrap();
     assert!(tick.try_receive::<i64>().await.unwrap().is_none());
-    tx.rollback().await;
 
-    let (trial, tx) = (next(&tick).await, tick.transaction().await.unwrap());
+    let tx = tick.transaction().await.unwrap();
     tx.batch_execute("SELECT pgfleet.cancel_timer('job', 'x', 'trial')").await.unwrap();
     paid.done_in(&tx).await.unwrap();
     tx.commit().await.unwrap();
-    assert_eq!(trial.done().await, Err(Error::AlreadyAnswered));
+    tell(&a.fleet, 3).await;
+    assert_eq!(*next(&tick).await.body(), 3);
+}
+
+#[tokio::test]
+async fn a_timer_that_is_moved_during_its_pass_is_no_failure_unless_that_happens_again() {
+    let db = TestDb::new().await;
+    let (sql, other) = (db.client().await, Arc::new(db.client().await));
+    let pass = move |tick: Tick| {
+        let other = other.clone();
+        async move {
+            let Some(mail) = tick.try_receive::<i64>().await? else { return Ok(()) };
+            let moved = "SELECT pgfleet.tell('job', 'x', to_jsonb($1::bigint - 1), timer => 't') WHERE $1 > 0";
+            other.execute(moved, &[mail.body()]).await?;
+            let tx = tick.transaction().await?;
+            mail.done_in(&tx).await?;
+            Ok(tx.commit().await?)
+        }
+    };
+    let fleet = replica(db.url(), "a", LONG).worker_fn("job", pass).start().await.unwrap();
+    let mut events = fleet.send(Subscribe).await.unwrap();
+    fleet.send(Declare::new("job", "x").poll_rate(HOUR)).await.unwrap();
+    for (moves, expected) in [(1, 0), (2, 1)] {
+        fleet.send(timer("t", moves)).await.unwrap();
+        until(&sql, "NOT EXISTS (SELECT FROM pgfleet.mail)").await;
+        let so_far = std::iter::from_fn(|| events.recv().now_or_never().flatten());
+        assert_eq!(so_far.filter(|event| matches!(event, Event::Failed { .. })).count(), expected);
+    }
+}
+
+#[tokio::test]
+async fn cancelling_a_timer_of_an_unknown_row_is_refused() {
+    let db = TestDb::new().await;
+    let answer = sender(&db).await.send(CancelTimer::new("job", "typo", "trial")).await;
+    assert!(matches!(answer, Err(Error::UnknownRow { .. })), "{answer:?}");
 }
 
 #[tokio::test]
@@ -185,7 +219,7 @@ async fn a_timer_that_was_read_ahead_is_not_taken_once_the_pass_has_replaced_it(
     a.fleet.send(Reconcile).await.unwrap();
     first.done().await.unwrap();
     // As in a `select!` whose other branch wins while the read is under way.
-    assert!(futures_util::FutureExt::now_or_never(tick.receive::<i64>()).is_none());
+    assert!(tick.receive::<i64>().now_or_never().is_none());
     tokio::time::sleep(Duration::from_millis(100)).await;
     tick.send(timer("silence", 2)).await.unwrap();
     assert_eq!(*next(&tick).await.body(), 2);

@@ -16,8 +16,10 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::MailClient;
+use super::hold_back::{Handling, HoldBack};
 use super::stale_timers::StaleTimers;
 use crate::model::{MAILBOX_LIMIT, Token};
+use crate::replica::alarm::earliest;
 use crate::store::{Incoming, MailId, MailRange, Page, Read};
 use crate::trace::{TraceId, TraceParent};
 use crate::{Error, RetryPolicy};
@@ -63,6 +65,11 @@ pub(super) struct State {
     /// What the running pass has taken, and is not known to have answered.
     taken: BTreeMap<MailId, Unanswered>,
     pub(super) stale_timers: StaleTimers,
+    pub(super) hold_back: HoldBack,
+    /// Whether the running pass could not answer mail that was cancelled, replaced or dropped meanwhile.
+    has_lost_mail: bool,
+    /// The same, for the last pass that took mail.
+    had_lost_mail: bool,
     /// Whether mail has arrived since the last pass began, and is not all taken.
     needs_tick: bool,
     /// Whether the running pass has answered any mail.
@@ -203,9 +210,22 @@ impl Mailbox {
         first_in_hand(&state.taken).filter(|(_, mail)| mail.is_timer).map(|(&id, _)| id)
     }
 
-    /// Wakes a pass that waits for a timer, which its transaction has kept back.
-    pub fn transaction_ended(&self) {
-        self.used.get().inspect(|used| used.changed.notify_waiters());
+    /// Wakes a pass that waits for mail which is held back, as an answer or a transaction's end may free it.
+    pub fn recheck_held_back(&self) {
+        if let Some(used) = self.used.get().filter(|used| used.state.lock().hold_back.is_on()) {
+            used.changed.notify_waiters();
+        }
+    }
+
+    /// Notes that mail could not be answered, because it had been cancelled, replaced or dropped.
+    pub fn note_lost_mail(&self) {
+        self.state().has_lost_mail = true;
+    }
+
+    /// Whether the running pass's error is put down to that. Twice in a row, the worker is the likelier cause.
+    pub(crate) fn excuses_error(&self) -> bool {
+        let state = self.used.get().map(|used| used.state.lock());
+        state.is_some_and(|state| state.has_lost_mail && !state.had_lost_mail)
     }
 
     /// Puts back what the pass left unanswered. Returns the wait for another tick, if one is needed.
@@ -254,8 +274,13 @@ impl State {
             self.forget_page();
         }
         let timer = self.page.front().and_then(|mail| mail.timer.clone());
-        let is_handling = || is_in_transaction && first_in_hand(&self.taken).is_some();
-        if self.stale_timers.must_wait(timer.as_deref(), is_handling) {
+        let handling = || match first_in_hand(&self.taken) {
+            None => Handling::Nothing,
+            Some(_) if is_in_transaction => Handling::MailInTransaction,
+            Some(_) => Handling::Mail,
+        };
+        // The handling of earlier mail may replace or cancel any timer.
+        if self.hold_back.applies(timer.is_some(), handling) {
             self.forget_page();
             return Next::Empty;
         } else if self.stale_timers.must_read_again(timer.as_deref()) {
@@ -367,12 +392,20 @@ impl State {
     /// Notes that the pass has answered mail, which has left the mailbox for certain.
     pub(super) fn answered(&mut self, id: MailId) {
         self.has_answered = true;
+        self.hold_back.restart();
         self.last_activity = Some(Instant::now());
         self.taken.remove(&id);
     }
 
     fn end_pass(&mut self, end: PassEnd) -> Option<Duration> {
         let has_answered = std::mem::take(&mut self.has_answered);
+        if has_answered || !self.taken.is_empty() {
+            self.had_lost_mail = self.has_lost_mail;
+        }
+        self.has_lost_mail = false;
+        if end != PassEnd::Succeeded {
+            self.hold_back.restart();
+        }
         let has_left_some = self.may_have_untaken() || !self.taken.is_empty();
         // A pass that answers nothing gets no further tick, or it would be run without end.
         let goes_on = match end {
@@ -384,6 +417,7 @@ impl State {
         let has_other_mail = self.may_have_untaken() || self.taken.len() > 1;
         let in_the_way =
             self.taken.values().filter_map(|mail| mail.deadline).min().filter(|_| has_other_mail);
+        let in_the_way = earliest([in_the_way, self.hold_back.end_pass()]);
         self.forget_page();
         std::mem::take(&mut self.taken).into_keys().for_each(|id| self.add_unread(id.into()));
         self.passes += 1;

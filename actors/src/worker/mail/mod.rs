@@ -14,6 +14,7 @@ pub(crate) mod backlog;
 mod batch;
 mod busy;
 mod delivery;
+mod hold_back;
 mod mailbox;
 mod receive;
 pub(crate) mod sender;

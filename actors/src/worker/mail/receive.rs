@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::delivery::{AnswerRequest, ReadRequest};
 use super::mailbox::Next;
@@ -29,10 +29,12 @@ pub async fn receive<T: DeserializeOwned>(context: &WorkerContext) -> Result<(Ta
         match try_receive(context).await {
             Ok(Some(mail)) => return Ok(mail),
             Ok(None) => {
+                let freed_at = mailbox.state().hold_back.ends_at();
                 tokio::select! {
                     biased;
                     reason = context.cancelled() => return Err(Error::Cancelled(reason)),
                     () = changed => {}
+                    Some(()) = OptionFuture::from(freed_at.map(sleep_until)) => {}
                 }
             }
             Err(error) if error.is_retryable() => {
@@ -173,11 +175,16 @@ impl Taken {
         let (gives_up_at, mut failures) = (Instant::now() + ANSWER_PATIENCE, 0_u32);
         // The error of an earlier try that may have taken effect.
         let mut doubt = None;
+        let is_repeat = self.is_answered();
         loop {
             let error = match self.send(answer.clone(), false).await {
                 Ok(Answered::Stored) => return Ok(()),
                 Ok(Answered::Gone) if doubt.is_some() => return Ok(()),
-                Ok(Answered::Gone) => Error::AlreadyAnswered,
+                Ok(Answered::Gone) if is_repeat => Error::AlreadyAnswered,
+                Ok(Answered::Gone) => {
+                    self.context.claim().mailbox.note_lost_mail();
+                    Error::AlreadyAnswered
+                }
                 Ok(Answered::ClaimLost) => notice_lost_claim(&self.context, Error::ClaimLost),
                 Ok(Answered::Locked) => {
                     Error::Unavailable("another transaction has the mail locked".into())
@@ -209,6 +216,7 @@ impl Taken {
         is_unreadable: bool,
     ) -> impl Future<Output = Result<Answered, Error>> + use<> {
         self.context.claim().mailbox.state().answering(self.id);
+        self.context.claim().mailbox.recheck_held_back();
         let (outcome, stored) = oneshot::channel();
         let request = AnswerRequest { mail: self.clone(), answer, is_unreadable, outcome };
         let queued = self.context.claim().mailbox.client.0.answers.send(request);

@@ -9,20 +9,11 @@ use crate::worker::WorkerContext;
 /// What a mailbox knows of the pass's transactions.
 #[derive(Default)]
 pub(super) struct StaleTimers {
-    /// Whether the next mail is a timer that waits for a transaction to end.
-    is_waiting: bool,
     /// The timers that were changed since the last read began.
     changed: BTreeSet<String>,
 }
 
 impl StaleTimers {
-    /// Whether the pass gets no mail for now, if the next is this timer. An open transaction that is
-    /// handling earlier mail may have changed any timer.
-    pub(super) fn must_wait(&mut self, next: Option<&str>, is_handling: impl Fn() -> bool) -> bool {
-        self.is_waiting = (self.is_waiting || next.is_some()) && is_handling();
-        self.is_waiting
-    }
-
     pub(super) fn must_read_again(&self, next: Option<&str>) -> bool {
         next.is_some_and(|name| self.changed.contains(name))
     }

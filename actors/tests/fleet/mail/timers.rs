@@ -21,7 +21,9 @@ fn delayed_mail_costs_no_call_until_it_is_due_and_then_brings_a_tick_at_once() {
         for replica in [&a, &b] {
             let calls = replica.link.calls_since(sent);
             assert!(
-                calls.iter().all(|call| matches!(call, Call::Reconcile | Call::Renew | Call::Summary)),
+                calls
+                    .iter()
+                    .all(|call| matches!(call, Call::Reconcile | Call::Renew | Call::Summary)),
                 "{calls:?}"
             );
             assert!(replica.link.times(Call::Reconcile).len() < 135);
@@ -63,5 +65,40 @@ fn a_cancelled_timer_that_every_pass_failed_on_frees_the_mailbox_and_stays_gone_
         a.send(Drain).await.unwrap();
         sleep(2 * HOUR).await;
         assert_eq!((w.holders("x"), seen.get()), (vec!["b".into()], vec![1, 2]));
+    });
+}
+
+#[test]
+fn a_pass_that_keeps_earlier_mail_unanswered_gets_a_timer_after_five_seconds() {
+    world(async |w| {
+        let seen = Seen::default();
+        let own = seen.clone();
+        w.app.on_tick(move |context, _| {
+            let seen = own.clone();
+            async move {
+                let mut kept = Vec::new();
+                // The first pass gives up when it gets nothing. Later ones wait.
+                while let Some((mail, body)) = match seen.get().contains(&2) {
+                    true => Some(receive(&context).await?),
+                    false => try_receive(&context).await?,
+                } {
+                    seen.add(body);
+                    kept.push(mail);
+                    if body == 2 {
+                        double(&kept.pop().unwrap(), body).await?;
+                    }
+                }
+                Ok(())
+            }
+        });
+        let _a = hourly(w, Options::default()).await;
+        tell(w, [1]);
+        w.apply(timer(2));
+        assert_within(until("a tick", secs(9), || seen.get().contains(&2)).await, 5.0..=5.2);
+        w.apply(timer(3));
+        assert_within(
+            until("a waiting pass", secs(9), || seen.get().contains(&3)).await,
+            5.0..=5.2,
+        );
     });
 }
