@@ -134,7 +134,7 @@ CREATE OR REPLACE FUNCTION _audit(
 ) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     own lease := (SELECT l FROM lease l WHERE l.id = holder);
-    -- It does not look through a longer backlog, and just says yes.
+    -- It does not look through a longer backlog of wakes, and just says yes.
     most CONSTANT integer := 10000;
     last_id bigint;
 BEGIN
@@ -145,6 +145,9 @@ BEGIN
     SELECT array_agg(worker_id), array_agg(token) INTO held, tokens FROM slot
     WHERE worker_id BETWEEN after + 1 AND last_id AND lease_id = holder;
     SELECT count(*) = most OR bool_or(worker_id IN (SELECT unnest(held))) IS TRUE INTO has_requests
-    FROM (SELECT * FROM (SELECT * FROM _woken_rows() UNION ALL SELECT worker_id FROM stored_mail WHERE state = 'waiting') waiting
-          WHERE worker_id BETWEEN after + 1 AND last_id LIMIT most) requests;
+    FROM (SELECT * FROM _woken_rows() WHERE worker_id BETWEEN after + 1 AND last_id LIMIT most) requests;
+    -- Delayed mail and keys are in the same index. If there are many, each mailbox is looked up instead.
+    SELECT CASE WHEN count(*) < most THEN bool_or(state = 'waiting' AND worker_id IN (SELECT unnest(held))) IS TRUE
+                ELSE EXISTS (SELECT FROM unnest(held) AS own WHERE _has_waiting_mail(own)) END OR has_requests INTO has_requests
+    FROM (SELECT worker_id, state FROM stored_mail WHERE worker_id BETWEEN after + 1 AND last_id LIMIT most) mail;
 END $$;
