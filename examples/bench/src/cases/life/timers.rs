@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::{ensure_handled, until_handled};
 use crate::mailbox::HANDLED;
-use crate::process::{Process, until_running};
+use crate::process::Process;
 use crate::replica::{KIND, Role};
 use crate::report::{Figure, Report, SECONDS, TIMES, Unit, count, ratios};
 use crate::server::{HOUR, Server, declare, key};
@@ -43,9 +43,8 @@ impl Stage {
     async fn start(size: &Size, rows: u64) -> Result<Self> {
         let server = Server::start(size).await?;
         server.client.batch_execute(TABLE).await?;
-        let mut replicas = Process::replicas(server.url(), 3, &Role::Timers).await?;
+        let replicas = Process::replicas(server.url(), 3, &Role::Timers).await?;
         server.declare(declare(rows, HOUR)).await?;
-        until_running(&mut replicas, rows).await?;
         server.until_runs_are_stored(rows, size.poll_rate / 4).await?;
         Ok(Self { replicas, server, sent: 0 })
     }
