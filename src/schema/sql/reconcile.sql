@@ -148,6 +148,6 @@ BEGIN
     FROM (SELECT * FROM _woken_rows() WHERE worker_id BETWEEN after + 1 AND last_id LIMIT most) requests;
     -- Delayed mail and keys are in the same index. If there are many, each mailbox is looked up instead.
     SELECT CASE WHEN count(*) < most THEN bool_or(state = 'waiting' AND worker_id IN (SELECT unnest(held))) IS TRUE
-                ELSE EXISTS (SELECT FROM unnest(held) AS own WHERE _has_waiting_mail(own)) END OR has_requests INTO has_requests
+                ELSE EXISTS (SELECT FROM unnest(held) AS mailbox WHERE _has_waiting_mail(mailbox)) END OR has_requests INTO has_requests
     FROM (SELECT worker_id, state FROM stored_mail WHERE worker_id BETWEEN after + 1 AND last_id LIMIT most) mail;
 END $$;
