@@ -34,7 +34,7 @@
 //! | --- | --- |
 //! | start a replica | [`Builder`], [`ManagerConfig`], [`Kind`] |
 //! | write a worker | [`Worker`], [`Tick`], [`Transaction`], [`RetryAfter`] |
-//! | change rows | [`Declare`], [`Retire`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`], [`Fire`], [`WithdrawFirings`] |
+//! | change rows | [`Declare`], [`Retire`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`], [`Fire`], [`WithdrawFirings`], [`Rewind`] |
 //! | reach a worker | [`Tell`], [`Ask`], [`CancelTimer`], [`Tick::receive`], [`Mail`] |
 //! | place rows | [`Builder::label`], [`Declare::requires`], [`Declare::weight`], [`Kind::max_weight`], [`Move`], [`Fleet::locate`] |
 //! | watch and stop a replica | [`GetStatus`], [`Subscribe`], [`Fleet::health`], [`Drain`], [`Fleet::shutdown`] |
@@ -77,7 +77,7 @@ mod worker;
 
 pub use pgfleet_actors::messages::{
     Ask, CancelTimer, Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove,
-    Resume, Retire, RowMessage, SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake,
+    Resume, Retire, Rewind, RowMessage, SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake,
     WithdrawFirings,
 };
 pub use pgfleet_actors::model::{MANAGER_KIND, StopReason, Target};
@@ -107,6 +107,7 @@ pub use crate::worker::{Claimed, Connection, FencedTransaction, Mail, Tick, Work
 #[doc = include_str!("../docs/cursors.md")]
 #[doc = include_str!("../docs/mail.md")]
 #[doc = include_str!("../docs/timers.md")]
+#[doc = include_str!("../docs/bad-messages.md")]
 #[doc = include_str!("../docs/rows.md")]
 #[doc = include_str!("../docs/drivers.md")]
 #[doc = include_str!("../docs/placement.md")]

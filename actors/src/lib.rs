@@ -30,8 +30,10 @@ pub mod worker;
 pub use config::kind::Kind;
 pub use config::retry::RetryPolicy;
 pub use config::{ManagerConfig, RunnerConfig};
-pub use error::failure::RetryAfter;
-pub use error::{BoxError, Cause, Error, describe_chain, is_retryable_sqlstate, secrets};
+pub use error::failure::{Fault, RetryAfter};
+pub use error::{
+    BoxError, Cause, Error, describe_chain, describe_panic, is_retryable_sqlstate, secrets,
+};
 pub use lease::{Lease, LeaseKeeper};
 pub use manager::{Manager, Running, shut_down};
 pub use observe::event::{Event, Events};

@@ -41,37 +41,38 @@
 //!
 //! To share one table among several replicas, split its cursor with [`Cursor::shards`].
 //!
+//! If the handler fails, the cursor finds the row that it fails on, and its error names that. Nothing overtakes
+//! the row, unless an operator or [`Kind::set_aside_after`](crate::Kind::set_aside_after) sets it aside.
+//! [`Rewind`](crate::Rewind) has a cursor deliver its rows again.
+//!
 //! A cursor that cannot be sure of this stops, and its row's error says why and how to go on.
 
+mod bad_rows;
 mod checkpoint;
 mod config;
 mod deliver;
 mod executor;
 mod progress;
 mod restore;
+mod runner;
 mod shards;
 mod table;
 
 use std::future::{Ready, ready};
-use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use tokio::time::Instant;
 
 pub use self::config::{Cursor, Start, Table};
-use self::deliver::delivery::{Delivery, Next, ReadAhead, SharedLook};
 pub use self::progress::lag::lag;
 #[cfg(feature = "inspect")]
 pub(crate) use self::progress::lag::lag_up_to;
 pub use self::progress::passed::{Passed, passed};
+#[doc(hidden)]
+pub use self::runner::CursorWorker;
 pub use self::shards::reshard::reshard;
-use crate::worker::step::{Reader, Step, StepError, check_first_slot, tick_again};
-use crate::{BoxError, Claimed, Tick, Transaction, TransactionError, Worker};
-
-/// After this long a pass begins no further batch, and leaves the rest to the next.
-const PASS: Duration = Duration::from_secs(5);
+use crate::worker::step::{Step, check_first_slot};
+use crate::{BoxError, Claimed, Tick, Transaction, TransactionError};
 
 /// Makes a kind's rows cursors that give `handler` their batches. Give the result to
 /// [`Builder::worker`](crate::Builder::worker).
@@ -89,13 +90,7 @@ where
     let handler = Arc::new(handler);
     move |row| {
         let checked = check_first_slot(&row, "cursor").and_then(|()| Ok(row.config.check()?));
-        ready(checked.map(|()| CursorWorker {
-            handler: handler.clone(),
-            cursor: row.config,
-            reader: Reader::default(),
-            delivery: None,
-            rows: PhantomData,
-        }))
+        ready(checked.map(|()| CursorWorker::new(handler.clone(), row.config)))
     }
 }
 
@@ -155,106 +150,5 @@ impl<T> Batch<T> {
 impl<T> std::fmt::Debug for Batch<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Batch").field("tick", self.tick()).field("rows", &self.rows.len()).finish()
-    }
-}
-
-/// The [`Worker`] behind one cursor's row, as [`worker`] builds it.
-#[doc(hidden)]
-pub struct CursorWorker<T, F> {
-    handler: Arc<F>,
-    cursor: Cursor,
-    reader: Reader,
-    /// Taken while it is used, and put back only when it is known to match the stored checkpoint.
-    delivery: Option<Delivery>,
-    rows: PhantomData<fn(T)>,
-}
-
-impl<T, F, Fut> CursorWorker<T, F>
-where
-    T: DeserializeOwned + Send,
-    F: Fn(Batch<T>) -> Fut + Send + Sync,
-    Fut: Future<Output = Result<(), BoxError>> + Send,
-{
-    /// Delivers at most one batch, and returns whether the cursor has caught up.
-    async fn advance(
-        &mut self,
-        tick: &Tick,
-        read_ahead: &mut Option<ReadAhead<T>>,
-    ) -> Result<bool, BoxError> {
-        let mut delivery = match self.delivery.take() {
-            Some(delivery) => delivery,
-            None => Delivery::open(&mut self.reader, tick, &self.cursor).await?,
-        };
-        let most = self.cursor.batch_size;
-        let (rows, progress) =
-            match delivery.next(&mut self.reader, tick, most, read_ahead.take()).await? {
-                Next::Deliver(rows, progress) => (rows, progress),
-                Next::Reopen => return Ok(false),
-                next @ (Next::Continue | Next::Rest) => {
-                    self.delivery = Some(delivery);
-                    return Ok(matches!(next, Next::Rest));
-                }
-            };
-        let (caught_up, handler) = (delivery.catches_up_at(&progress), &self.handler);
-        let handle = |step| async move {
-            // The rows may have been deleted after they were listed.
-            if rows.is_empty() { Ok(()) } else { handler(Batch { step, rows }).await }
-        };
-        match delivery.deliver(&mut self.reader, tick, most, progress, handle).await {
-            Ok(next_rows) => {
-                *read_ahead = next_rows;
-                // A backlog may keep the pass going for seconds, and the row has recovered already.
-                tick.healthy();
-                self.delivery = Some(delivery);
-                Ok(caught_up)
-            }
-            // The retry need not list the window again.
-            Err(StepError::NotRecorded(error)) => {
-                self.delivery = Some(delivery.put_off());
-                Err(error)
-            }
-            Err(StepError::Unsure(error)) => Err(error),
-        }
-    }
-}
-
-impl<T, F, Fut> Worker for CursorWorker<T, F>
-where
-    T: DeserializeOwned + Send + 'static,
-    F: Fn(Batch<T>) -> Fut + Send + Sync + 'static,
-    Fut: Future<Output = Result<(), BoxError>> + Send,
-{
-    async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
-        let began = Instant::now();
-        let (mut round, mut read_ahead) = (None, None);
-        if let Some(delivery) = &mut self.delivery {
-            match delivery.shared_look(&tick).await {
-                SharedLook::NoNews => return Ok(()),
-                SharedLook::MayHaveNews(current) => round = current,
-            }
-        }
-        while !self.advance(&tick, &mut read_ahead).await? {
-            // A cursor that opens its table anew may get another poll, with other rounds.
-            round.take_if(|_| self.delivery.is_none());
-            if let Some(reason) = tick.stop_reason() {
-                return Err(reason.into());
-            }
-            if began.elapsed() >= PASS {
-                tick_again(&mut self.reader, &tick).await?;
-                round = None;
-                break;
-            }
-        }
-        if let Some(delivery) = &mut self.delivery {
-            delivery.note_caught_up(round);
-        }
-        self.reader.reset();
-        Ok(())
-    }
-}
-
-impl<T, F> std::fmt::Debug for CursorWorker<T, F> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("CursorWorker").field("cursor", &self.cursor).finish_non_exhaustive()
     }
 }

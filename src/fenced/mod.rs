@@ -31,6 +31,7 @@ mod connections;
 mod database;
 mod ending;
 mod error;
+mod outage;
 mod pending;
 mod pooled;
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
@@ -45,4 +46,5 @@ pub(crate) use self::connections::Connections;
 #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
 pub use self::error::SqlxTransactionError;
 pub use self::error::{FencedError, TransactionError};
+pub(crate) use self::outage::is_outage;
 pub use self::transaction::Transaction;

@@ -149,7 +149,7 @@ impl Listed for Checkpoint {
 impl Listed for Mail {
     const VIEW: &str = "mail";
     const COLUMNS: &str = "kind, key, id::text, state, sent_at, \
-        date_part('epoch', age) AS age, deliver_at, timer, deadline, set_aside_at, reason";
+        date_part('epoch', age) AS age, deliver_at, timer, deadline, set_aside_at, reason, tries";
     const SECRET: Option<&str> = Some("body");
     const SORT_KEY: SortKey = &[KIND, KEY, ("mail.id", "bigint")];
 }

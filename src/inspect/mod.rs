@@ -52,7 +52,7 @@ use self::database::Views;
 #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 pub(crate) use self::handoffs::Handoff;
 pub use self::listing::{Page, PageToken};
-pub use self::overview::{Check, KindCounts, Overview, SuspendedManager};
+pub use self::overview::{Check, CrashLoop, KindCounts, Overview, SuspendedManager};
 pub use self::query::{Query, Record, RowRecord};
 pub use self::records::{Checkpoint, ClaimEvent, Instance, Mail, Run};
 pub use self::replica::Replica;

@@ -30,7 +30,7 @@ impl Default for Check {
 }
 
 impl Check {
-    /// All rows. Any that is stuck, failing, short or unserved is a problem.
+    /// All rows. Any that is stuck, failing, short or unserved is a problem, and so is set-aside mail.
     pub fn new() -> Self {
         Self { kind: None, scope: None, grace: Duration::ZERO, allow_retry_after: false }
     }
@@ -87,8 +87,35 @@ pub struct Overview {
     pub kinds: Vec<KindCounts>,
     /// The suspended manager rows, up to 100. Every replica of such a scope stands by.
     pub suspended_managers: Vec<SuspendedManager>,
-    /// How much mail has been set aside, up to 10,000.
+    /// How much mail, and how many rows of cursors, have been set aside, up to 10,000.
     pub set_aside_mail: u64,
+    /// Set while replicas keep dying.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub crash_loop: Option<CrashLoop>,
+}
+
+impl Overview {
+    /// Whether no row has a problem, nothing is set aside, and replicas do not keep dying.
+    pub fn is_healthy(&self) -> bool {
+        self.problem_rows == 0 && self.set_aside_mail == 0 && self.crash_loop.is_none()
+    }
+}
+
+/// Three or more replicas have died or lost their leases one after another, in the last ten minutes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CrashLoop {
+    /// How many.
+    pub deaths: u64,
+    /// When the first of them was found dead.
+    #[serde(with = "json")]
+    pub since: Timestamp,
+    /// The most of them that held one row, or 0 if that is less than three.
+    pub held_by: u64,
+    /// How many rows so many of them held.
+    pub held_rows: u64,
+    /// The kinds and keys of up to eight of those. Rows whose mail was under way at a crash come first.
+    pub held: Vec<(String, String)>,
 }
 
 /// How many rows of a kind are in each state.
@@ -166,7 +193,8 @@ impl Inspector {
              FROM (SELECT {survey} AS found OFFSET 0) survey,
              jsonb_to_record(survey.found) AS counts (
                  rows bigint, problem_rows bigint, stuck_rows bigint, rows_without_room bigint,
-                 rows_waiting_to_retry bigint, kinds jsonb, suspended_managers jsonb, set_aside_mail bigint)",
+                 rows_waiting_to_retry bigint, kinds jsonb, suspended_managers jsonb, set_aside_mail bigint,
+                 crash_loop jsonb)",
             survey = db.survey("_count_rows", &arguments),
             problems = rows_named("survey.found -> 'problems'", &db.select_from::<Row>("")),
             replicas = db.select_from::<Replica>(""),

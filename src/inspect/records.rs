@@ -166,6 +166,8 @@ pub struct Mail {
     pub set_aside_at: Option<Timestamp>,
     /// Why it was set aside. This may quote the body.
     pub reason: Option<String>,
+    /// How many tries at it have failed or killed their holders, since it was last sent.
+    pub tries: u32,
     /// Its body, if the query [asked for it](super::Query::with_body). It may hold secrets.
     #[serde(default, deserialize_with = "json::present", skip_serializing_if = "Option::is_none")]
     pub body: Option<Box<RawValue>>,

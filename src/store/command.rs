@@ -89,6 +89,11 @@ where
                 Params([kind, key, timer].map(|text| Value::Text(Some(text.clone()))).into());
             (format!("SELECT {schema}.cancel_timer($1, $2, $3)::integer::bigint"), params)
         }
+        Command::Rewind { kind, name, after_id, despite_pruning } => {
+            let [kind, name] = [kind, name].map(|text| Value::Text(Some(text.clone())));
+            let params = Params(vec![kind, name, Value::BigInt(*after_id)]);
+            (format!("SELECT {schema}.rewind($1, $2, $3, {despite_pruning})"), params)
+        }
     };
     let touched = query(sql, params).await.map_err(|error| explain_refusal(command, error))?;
     match (touched, command) {
@@ -105,13 +110,14 @@ pub(crate) fn count(answer: &Row) -> Result<Option<i64>, Error> {
     answer.field(0)
 }
 
-/// The SQL functions `move`, `fire`, `tell` and `cancel_timer` raise what the other commands return.
+/// The SQL functions `move`, `fire`, `tell`, `cancel_timer` and `rewind` raise what the other commands return.
 fn explain_refusal(command: &Command, error: Error) -> Error {
     let (kind, key) = match command {
         Command::Move { kind, key, .. } | Command::CancelTimer { kind, key, .. } => {
             (kind, Some(key))
         }
         Command::Act(selection, Action::Fire(_)) => (&selection.kind, selection.key.as_ref()),
+        Command::Rewind { kind, name, .. } => (kind, Some(name)),
         Command::Tell(mail) => (&mail.kind, Some(&mail.key)),
         _ => return error,
     };
@@ -133,6 +139,7 @@ pub(super) fn is_for_many_rows(command: &Command) -> bool {
     match command {
         Command::Declare { rows, exactly } => rows.len() > 1 || exactly.is_some(),
         Command::Act(selection, _) => selection.key.is_none(),
+        Command::Rewind { .. } => true,
         Command::Move { .. } | Command::Tell(_) | Command::CancelTimer { .. } => false,
     }
 }
@@ -144,7 +151,7 @@ pub(super) fn deadline(command: &Command) -> Duration {
         Command::Act(selection, _) if selection.key.is_some() => 1,
         Command::Move { .. } | Command::Tell(_) | Command::CancelTimer { .. } => 1,
         Command::Declare { rows, .. } => rows.len().max(100_000),
-        Command::Act(..) => 100_000,
+        Command::Act(..) | Command::Rewind { .. } => 100_000,
     };
     Duration::from_secs(10)
         + Duration::from_micros(500).saturating_mul(rows.try_into().unwrap_or(u32::MAX))

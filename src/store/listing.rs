@@ -80,6 +80,8 @@ fn mail(look: &Row, read_at: Instant) -> Result<(Mailed, ListedAsks), Error> {
                 body: body?,
                 age: duration(age?),
                 time_left: left.map(duration),
+                tries: Default::default(),
+                is_copy: false,
             };
             Some(((row, ask.id), ask))
         },

@@ -1,9 +1,11 @@
 //! The statements that read and answer mail.
 
 use async_trait::async_trait;
+use pgfleet_actors::model::Token;
 use pgfleet_actors::store::{
-    Answer, Answered, Answering, Incoming, MailId, MailRange, MailStore, Page, Read,
+    Answer, Answered, Answering, Incoming, MailId, MailRange, MailStore, Page, Read, Tries, TryNote,
 };
+use serde_json::json;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
@@ -51,6 +53,36 @@ impl MailStore for PgStore {
         };
         Ok(first(&stored)?.field::<Vec<&str>>(0)?.into_iter().map(outcome).collect())
     }
+
+    async fn note_tries(&self, notes: &[(Token, TryNote)]) -> Result<Vec<bool>, Error> {
+        match self.send_notes(notes, str::to_owned).await {
+            // The database's encoding lacks a character of a reason.
+            Err(Error::Invalid(_)) => {
+                self.send_notes(notes, |text| text.escape_default().to_string()).await
+            }
+            sent => sent,
+        }
+    }
+}
+
+impl PgStore {
+    async fn send_notes(
+        &self,
+        notes: &[(Token, TryNote)],
+        text: fn(&str) -> String,
+    ) -> Result<Vec<bool>, Error> {
+        let as_json = |(token, note): &(Token, TryNote)| match note {
+            TryNote::UnderWay(mail) => {
+                json!({"token": token.0, "under_way": column(mail, |id| id.0)})
+            }
+            TryNote::Failed { mail, failures, give_up } => json!({
+                "token": token.0, "mail": mail.0, "failures": failures, "reason": give_up.as_deref().map(text),
+            }),
+        };
+        let notes: serde_json::Value = notes.iter().map(as_json).collect();
+        let params = [(&notes as _, Type::JSONB)];
+        first(&self.messages.query(&self.call("_note_tries($1)"), &params).await?)?.field(0)
+    }
 }
 
 fn page(rows: &[Row]) -> Result<Option<Page>, Error> {
@@ -71,6 +103,12 @@ fn page(rows: &[Row]) -> Result<Option<Page>, Error> {
                 body,
                 age: duration(row.field("age")?),
                 time_left: row.field::<Option<i64>>("time_left")?.map(duration),
+                tries: Tries {
+                    failures: row.field::<i32>("failures")?.unsigned_abs(),
+                    crashes: row.field::<i32>("crashes")?.unsigned_abs(),
+                    follows_crash: row.field("follows_crash")?,
+                },
+                is_copy: row.field("is_copy")?,
             }),
             None => page.rest = Some(MailRange { first: id, last: MailId(row.field("last_id")?) }),
         }

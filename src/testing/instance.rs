@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use deadpool_postgres::Pool;
 use futures_util::future::BoxFuture;
-use pgfleet_actors::Lease;
 use pgfleet_actors::model::{LeaseId, Row, RowId};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{
     Attempt, Candidate, ClaimStore, Listing, ListingStore, MailRange, Mark, Pick, Request, Store,
 };
-use pgfleet_actors::worker::mail::PassEnd;
+use pgfleet_actors::worker::mail::{PassEnd, blame};
 use pgfleet_actors::worker::{Factory, HeldClaim, Runner, WorkerContext};
+use pgfleet_actors::{Fault, Lease, describe_chain};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
@@ -24,7 +24,7 @@ use tokio_postgres::types::Type;
 
 use super::store_thread::StoreThread;
 use super::timers::{self, Timer};
-use crate::fenced::Connections;
+use crate::fenced::{Connections, is_outage};
 use crate::store::PgStore;
 use crate::{Ask, BoxError, Builder, Declare, Error, StopReason, Tell, Tick};
 
@@ -38,6 +38,7 @@ const MAIL_POLL: Duration = Duration::from_millis(50);
 ///
 /// No fleet runs and nothing waits for `poll_rate`. Transactions, checkpoints and the SQL fence work
 /// as in production. The kind's time-out and retries do not apply, and a panic reaches the test.
+/// A tick that returns an error counts towards [`set_aside_after`](crate::Kind::set_aside_after).
 /// Dropping it gives the claim back, without the stop hook.
 ///
 /// ```
@@ -179,6 +180,15 @@ impl TestInstance {
                 }
             }
         };
+        let outcome =
+            context.claim().mailbox.blocking_error().map_or(outcome, |error| Err(error.into()));
+        let failure = outcome.as_ref().err().filter(|_| context.stop_reason().is_none());
+        let blamed = failure.and_then(|error| {
+            blame(&context, &describe_chain(&**error), Fault::of(&**error, is_outage))
+        });
+        if let Some(blamed) = blamed {
+            blamed.stored.await;
+        }
         context.claim().mailbox.end_pass(PassEnd::Succeeded);
         // If the test has stopped its server, the pass's own result is the one to give.
         if let Ok(Some(reason)) = self.stored_stop_reason(outcome.is_err()).await {

@@ -78,9 +78,27 @@ impl<T> Mail<T> {
 
     /// Answers with a reply of up to 1 MiB as JSON. It succeeds even if the asker has given up.
     ///
+    /// A reply that cannot be stored is [`Error::Invalid`], and the ask is refused with the cause.
+    ///
     /// It borrows no connection, and tries for 30 s while the database is unavailable.
     pub async fn reply(&self, reply: impl Serialize) -> Result<(), Error> {
-        self.taken.answer(Answer::Reply(reply_json(&reply)?)).await
+        let stored = match self.reply_json(&reply) {
+            Ok(reply) => self.taken.answer(Answer::Reply(reply)).await,
+            Err(error) => Err(error),
+        };
+        self.refuse_if_invalid(stored).await
+    }
+
+    fn reply_json(&self, reply: &impl Serialize) -> Result<Arc<str>, Error> {
+        if self.is_ask() { reply_json(reply) } else { Ok("null".into()) }
+    }
+
+    /// No further try would give a better reply, and the asker would wait for all its time.
+    async fn refuse_if_invalid<R>(&self, outcome: Result<R, Error>) -> Result<R, Error> {
+        if let (Err(Error::Invalid(why)), true) = (&outcome, self.is_ask()) {
+            self.refuse(format!("its reply cannot be stored: {why}")).await?;
+        }
+        outcome
     }
 
     /// Answers with no reply. An asker gets JSON's `null`, which reads as `()` or `None`.
@@ -95,7 +113,8 @@ impl<T> Mail<T> {
         tx: impl FencedTransaction,
         reply: impl Serialize,
     ) -> Result<(), Error> {
-        let (mut tx, reply) = (tx, reply_json(&reply)?);
+        let (mut tx, reply) = (tx, self.reply_json(&reply));
+        let reply = self.refuse_if_invalid(reply).await?;
         tx.answer_mail(&self.taken, reply).await
     }
 

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 pub use self::connection::Connection;
 pub use self::mail::{FencedTransaction, Mail};
 pub use self::tick::Tick;
-use crate::fenced::Connections;
+use crate::fenced::{Connections, is_outage};
 use crate::{BoxError, StopReason};
 
 /// The code and state behind one claimed row. It is built when the row is claimed, and dropped
@@ -163,6 +163,10 @@ where
 
     fn builds_schedules(&self) -> bool {
         W::IS_SCHEDULE
+    }
+
+    fn is_outage(&self, error: &(dyn std::error::Error + 'static)) -> bool {
+        is_outage(error)
     }
 }
 

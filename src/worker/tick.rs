@@ -156,8 +156,10 @@ impl Tick {
     /// Waits for the row's next mail. It is safe in `select!`: dropping the future loses no mail.
     ///
     /// It waits through an outage of the database. Once the pass is told to stop, it returns
-    /// [`Error::Cancelled`]. Mail whose body is not a `T` is refused and passed over, so use one
-    /// type, such as an enum, for all of a row's mail. Only slot 0 gets any.
+    /// [`Error::Cancelled`]. Only slot 0 gets any mail.
+    ///
+    /// Use one type, such as an enum, for all of a row's mail. An ask whose body is not a `T` is
+    /// refused. Other such mail is [`Error::BadMail`], and the mail behind it waits.
     pub async fn receive<T: DeserializeOwned>(&self) -> Result<Mail<T>, Error> {
         mail::receive(&self.claim.context).await.map(Mail::new)
     }

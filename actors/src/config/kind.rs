@@ -21,6 +21,7 @@ pub struct Kind {
     pub(crate) overlong_after: Option<Duration>,
     pub(crate) max_weight: Option<u64>,
     pub(crate) on_demand: Option<Duration>,
+    pub(crate) set_aside_after: Option<u32>,
     pub(crate) pinned: bool,
     pub(crate) long_running: bool,
 }
@@ -37,6 +38,7 @@ impl Kind {
             overlong_after: None,
             max_weight: None,
             on_demand: None,
+            set_aside_after: None,
             pinned: false,
             long_running: false,
         }
@@ -117,6 +119,17 @@ impl Kind {
         self
     }
 
+    /// Sets mail or a cursor's row aside once this many tries at it have failed, or it has killed its
+    /// holders, so that the rest goes on. An ask is refused instead. By default nothing overtakes it.
+    ///
+    /// A try counts if the pass returns an error, panics or times out, or the body cannot be read. An outage
+    /// of the database, a handoff and a [`RetryAfter`](crate::RetryAfter) do not count. Once a row has
+    /// 100 that were set aside in this way, the next one blocks it.
+    pub fn set_aside_after(mut self, tries: u32) -> Self {
+        self.set_aside_after = Some(tries);
+        self
+    }
+
     /// Whether the kind is [on demand](Self::on_demand).
     pub fn is_on_demand(&self) -> bool {
         self.on_demand.is_some()
@@ -134,6 +147,9 @@ impl Kind {
         self.tick_retry.map_or(Ok(()), |policy| policy.check("tick_retry"))?;
         if self.max_weight == Some(0) {
             return Err("max_weight is 0, so no row would ever be claimed".into());
+        }
+        if self.set_aside_after == Some(0) {
+            return Err("set_aside_after is 0; it must allow at least one try".into());
         }
         match self.concurrency {
             Some(0) => Err("concurrency is 0, so no pass would ever run".into()),

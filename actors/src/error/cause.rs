@@ -1,5 +1,6 @@
 //! What lies behind an error: its words, and the driver's own error if there was one.
 
+use std::any::Any;
 use std::error::Error;
 use std::fmt;
 use std::ops::Deref;
@@ -98,6 +99,13 @@ pub fn describe_chain(error: &(dyn Error + 'static)) -> String {
         }
     }
     text
+}
+
+/// The text of a panic, as an error.
+pub fn describe_panic(payload: &(dyn Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    format!("panicked: {text}")
 }
 
 /// A message of Postgres without its severity, DETAIL and HINT, as an error that quotes it has it.

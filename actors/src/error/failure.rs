@@ -49,17 +49,54 @@ impl Error for RetryAfter {
     }
 }
 
+/// What a pass has failed of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// An error or a panic, which what it was handling may have caused.
+    Own,
+    /// An outage, or an error that names its retry time.
+    Passing,
+    /// The kind's time-out.
+    TimeOut,
+}
+
+impl Fault {
+    /// `is_outage` judges each error in the chain that is not of this crate, such as a driver's.
+    pub fn of(
+        error: &(dyn Error + 'static),
+        is_outage: impl Fn(&(dyn Error + 'static)) -> bool,
+    ) -> Self {
+        use crate::Error::*;
+        let passes = |error: &(dyn Error + 'static)| match error.downcast_ref::<crate::Error>() {
+            Some(own) if own.is_retryable() => true,
+            Some(Stopped | ClaimLost | Cancelled(_) | AlreadyAnswered) => true,
+            // Another row is down or behind.
+            Some(NoAnswer { .. } | PoolExhausted { .. } | Unserved { .. }) => true,
+            Some(Suspended { .. } | MailboxFull { .. }) => true,
+            Some(_) => false,
+            None => error.is::<RetryAfter>() || is_outage(error),
+        };
+        if chain(error).any(passes) { Self::Passing } else { Self::Own }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) message: Arc<str>,
     pub(crate) retry_after: Option<Duration>,
+    pub(crate) fault: Fault,
     /// The trace of the job that failed.
     pub(crate) trace_id: Option<TraceId>,
 }
 
 impl Failure {
     pub(crate) fn new(message: &str) -> Self {
-        Self { message: clean(message).into(), retry_after: None, trace_id: None }
+        Self {
+            message: clean(message).into(),
+            retry_after: None,
+            fault: Fault::Own,
+            trace_id: None,
+        }
     }
 
     pub(crate) fn from_error(error: &(dyn Error + 'static)) -> Self {

@@ -6,7 +6,7 @@ pub mod secrets;
 
 use std::fmt;
 
-pub use self::cause::{Cause, describe_chain};
+pub use self::cause::{Cause, describe_chain, describe_panic};
 use crate::model::{MAILBOX_LIMIT, StopReason};
 
 /// Any error that a pass or a worker's constructor returns.
@@ -121,10 +121,14 @@ pub enum Error {
     /// The worker answered an ask, but its reply is not of the type that was asked for.
     UnreadableReply(Cause),
 
-    /// The mail has been answered before, an operator has dropped it, or it is a timer that was replaced
+    /// The mail has been answered before, an operator has dropped it or set it aside, or it is a timer that was replaced
     /// or cancelled. If this answer was in a transaction, that cannot commit. A pass also gets this if it
     /// sets a timer on its row while it handles such a timer.
     AlreadyAnswered,
+
+    /// The next mail cannot be given to the pass: its body is not of the type that was asked for, or
+    /// replicas have died of it. The pass fails, and nothing overtakes that mail unless it is set aside.
+    BadMail(String),
 
     /// The pass was told to stop while it waited for mail. Returning this error is no failure.
     Cancelled(StopReason),
@@ -134,7 +138,7 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let row = |kind: &str, key: &str| format!("row of kind {kind:?} with key {key:?}");
         match self {
-            Self::Invalid(why) | Self::Schema(why) => f.write_str(why),
+            Self::Invalid(why) | Self::Schema(why) | Self::BadMail(why) => f.write_str(why),
             Self::UnknownRow { kind, key } => write!(f, "there is no {}", row(kind, key)),
             Self::Unavailable(cause) => write!(f, "the database is unavailable: {cause}"),
             Self::Database { message, sqlstate } => {
@@ -234,6 +238,7 @@ impl Error {
             | Self::PoolExhausted { .. }
             | Self::UnreadableReply(_)
             | Self::AlreadyAnswered
+            | Self::BadMail(_)
             | Self::Cancelled(_) => false,
         }
     }

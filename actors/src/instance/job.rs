@@ -17,7 +17,7 @@ use crate::error::failure::Failure;
 use crate::model::StopReason;
 use crate::replica::Registered;
 use crate::worker::{Runner, WorkerContext};
-use crate::{BoxError, Lease};
+use crate::{BoxError, Fault, Lease, describe_panic};
 
 /// A worker between two jobs. A worker's `Drop` is the app's code too, so dropping this wrapper
 /// sends the worker to the app's runtime to be dropped there.
@@ -58,9 +58,7 @@ impl Finished {
 
     /// A failure with the message of a panic.
     pub(super) fn panicked(payload: Box<dyn Any + Send>) -> Self {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Self::without_worker(Outcome::Failed(Failure::new(&format!("panicked: {text}"))))
+        Self::without_worker(Outcome::Failed(Failure::new(&describe_panic(&*payload))))
     }
 }
 
@@ -145,10 +143,17 @@ async fn run_to_outcome(
         Some(limit) => Box::pin(within(limit, &context.claim().lease, body)).await.ok_or(limit),
         None => Ok(body.await),
     };
+    // A pass that has met mail which it cannot be given fails, even if it has ignored that.
+    if let Some(error) = context.claim().mailbox.blocking_error()
+        && matches!(context.stop_reason(), None | Some(StopReason::TimedOut))
+    {
+        return Outcome::Failed(Failure::from_error(&error));
+    }
     match ended {
         Ok(Some(Ok(()))) => Outcome::Succeeded,
         Ok(Some(Err(error))) => {
-            let failure = Failure::from_error(&*error);
+            let fault = Fault::of(&*error, |error| kind.factory.is_outage(error));
+            let failure = Failure { fault, ..Failure::from_error(&*error) };
             match failure.retry_after {
                 None if context.stop_reason().is_some() => Outcome::Interrupted,
                 None if context.claim().mailbox.excuses_error() => Outcome::Interrupted,
@@ -158,7 +163,8 @@ async fn run_to_outcome(
         Ok(None) => Outcome::Interrupted,
         Err(limit) => {
             context.cancel(StopReason::TimedOut);
-            Outcome::Failed(Failure::new(&format!("timed out after {limit:?}")))
+            let failure = Failure::new(&format!("timed out after {limit:?}"));
+            Outcome::Failed(Failure { fault: Fault::TimeOut, ..failure })
         }
     }
 }

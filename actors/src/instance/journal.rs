@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use crate::store::{Fired, Run, RunOutcome};
 use crate::trace::TraceId;
+use crate::worker::mail::without_tries;
 
 /// A word with at least this many digits is taken for an id or a time.
 const DIGITS_OF_AN_ID: usize = 6;
@@ -127,7 +128,8 @@ impl Journal {
 /// error would push every earlier error out of the row's entries.
 fn repeats(last: &RunOutcome, next: &RunOutcome) -> bool {
     fn words_but_ids(error: &str) -> impl Iterator<Item = &str> {
-        let words = error.split(|c: char| !c.is_alphanumeric() && !matches!(c, '-' | ':'));
+        let words =
+            without_tries(error).split(|c: char| !c.is_alphanumeric() && !matches!(c, '-' | ':'));
         words.filter(|word| word.bytes().filter(u8::is_ascii_digit).count() < DIGITS_OF_AN_ID)
     }
     match (last, next) {

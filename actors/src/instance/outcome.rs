@@ -18,7 +18,7 @@ use crate::replica::alarm::earliest;
 use crate::replica::{Registered, Replica};
 use crate::store::{Record, RunOutcome};
 use crate::worker::ScheduleNotes;
-use crate::worker::mail::PassEnd;
+use crate::worker::mail::{PassEnd, blame};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -179,16 +179,23 @@ impl InstanceActor {
 
     fn pass_failed(
         &mut self,
-        failure: Failure,
+        mut failure: Failure,
         wake: Option<Wake>,
         ran: Range<Instant>,
         now: Instant,
     ) {
         self.only_builds_failed = false;
+        let blamed = blame(&self.context, &failure.message, failure.fault);
+        if let Some(blamed) = &blamed {
+            failure.message = blamed.message.as_str().into();
+        }
         let backoff = self.count_failure(&failure, ran);
         self.cadence.failed(now, backoff, failure.retry_after);
         self.tick_schedule_at(now + backoff);
         self.put_mail_back(PassEnd::Failed, now);
+        // What it failed on is tried again after the backoff, however long the `poll_rate` is.
+        self.agenda.mail_tick_at =
+            earliest([self.agenda.mail_tick_at, blamed.map(|_| now + backoff)]);
         self.agenda.build_at = None;
         // The config changed meanwhile. The new one has not failed, so it skips the backoff.
         if self.agenda.rebuild.is_some() {

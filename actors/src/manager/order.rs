@@ -52,7 +52,9 @@ fn subjects(command: &Command) -> impl Iterator<Item = (&str, Option<&str>)> {
             (Some((&**kind, Some(&**key))), &[][..])
         }
         Command::Tell(mail) => (Some((&*mail.kind, Some(&*mail.key))), &[][..]),
-        Command::Declare { exactly: Some(kind), .. } => (Some((&**kind, None)), &[][..]),
+        Command::Declare { exactly: Some(kind), .. } | Command::Rewind { kind, .. } => {
+            (Some((&**kind, None)), &[][..])
+        }
         Command::Declare { rows, exactly: None } => (None, &rows[..]),
     };
     single.into_iter().chain(rows.iter().map(|row| (&*row.kind, Some(&*row.key))))

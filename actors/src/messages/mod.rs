@@ -2,6 +2,7 @@
 
 mod declare;
 mod mail;
+mod rewind;
 mod rows;
 
 use actix::Message;
@@ -9,6 +10,7 @@ use actix::Message;
 pub use declare::{Declare, DeclareMany};
 pub use mail::to_json;
 pub use mail::{Ask, CancelTimer, Tell};
+pub use rewind::Rewind;
 pub use rows::{
     Fire, Move, Remove, Resume, Retire, SetPollRate, SetTarget, Suspend, Wake, WithdrawFirings,
 };

@@ -11,7 +11,7 @@ use super::{Labels, MANAGER_KIND, ROWS_FROM_PREFIX, Target};
 pub(crate) const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// The most mail that may wait for one row. It may have as much delayed mail besides.
-pub(crate) const MAILBOX_LIMIT: usize = 10_000;
+pub const MAILBOX_LIMIT: usize = 10_000;
 
 pub(crate) fn check_text(name: &str, text: &str, most: usize) -> Result<(), String> {
     if text.len() > most {

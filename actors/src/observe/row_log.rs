@@ -39,7 +39,7 @@ impl Topic {
             }
             Self::HookDropped => "dropping a stop hook that did not end in time",
             Self::HookFailed => "the stop hook failed",
-            Self::MailSetAside => "mail was refused and set aside; see `pgfleet mail list`",
+            Self::MailSetAside => "mail was set aside; see `pgfleet mail list`",
         }
     }
 }

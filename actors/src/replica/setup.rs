@@ -69,7 +69,7 @@ impl Setup {
     pub fn mail(&self) -> MailSetup {
         MailSetup {
             name: self.name.clone(),
-            kinds: self.kinds.iter().map(|(kind, _)| kind.name.clone()).collect(),
+            kinds: self.kinds.iter().map(|(kind, _)| kind.clone()).collect(),
             retry: self.config.database_retry,
             asker: AskerId(self.seed.cast_signed()),
         }

@@ -213,6 +213,7 @@ impl Tables {
         let row = self.names.get(&name).copied().unwrap_or(holding.row);
         self.announce(Change::Freed(row, [holding.kind.clone()].into()));
         self.freed += 1;
+        self.end_tries(&holding, step);
         self.claims_on.entry(name).or_default().remove(&token);
         if let Some(lease) = self.leases.get_mut(&holding.lease)
             && lease.claims.remove(&token)

@@ -15,7 +15,7 @@ use crate::Error;
 use crate::model::{LeaseId, RowId, Token};
 use crate::store::{
     Answer, Answered, Answering, AskerId, Incoming, MailId, MailRange, MailStore, Outgoing, Page,
-    Read,
+    Read, Tries, TryNote,
 };
 
 #[derive(Clone, Default)]
@@ -25,6 +25,8 @@ pub(super) struct MailTables {
     /// By the time at which it is due.
     pub(super) delayed: BTreeMap<(Instant, MailId), (RowId, StoredMail)>,
     pub(super) keys: BTreeMap<(RowId, String), StoredKey>,
+    /// The mail that each claim has recorded a try at.
+    pub(super) under_way: BTreeMap<Token, Vec<MailId>>,
 }
 
 #[derive(Clone)]
@@ -36,6 +38,7 @@ pub(super) struct StoredMail {
     /// An ask's asker and deadline.
     pub(super) ask: Option<(AskerId, Instant)>,
     pub(super) state: State,
+    pub(super) tries: Tries,
 }
 
 impl StoredMail {
@@ -50,6 +53,8 @@ impl StoredMail {
             body: self.sent.body.as_deref().unwrap_or_default().into(),
             age: now - self.sent_at,
             time_left,
+            tries: self.tries,
+            is_copy: false,
         }
     }
 }
@@ -86,7 +91,11 @@ impl Database {
         let set_aside = self.set_aside_mail(row);
         let mut tables = self.tables();
         for (id, _) in set_aside {
-            tables.mail.mail.entry((row, id)).and_modify(|mail| mail.state = State::Waiting);
+            tables.mail.mail.entry((row, id)).and_modify(|mail| {
+                mail.state = State::Waiting;
+                mail.tries =
+                    Tries { failures: 0, crashes: mail.tries.crashes.min(1), ..mail.tries };
+            });
         }
         tables.announce(Change::Mail { row, id: None, is_ask: false });
     }
@@ -172,5 +181,10 @@ impl MailStore for MemoryStore {
     async fn answer_mail(&self, answers: &[Answering]) -> Result<Vec<Answered>, Error> {
         let mut tables = self.db.tables();
         Ok(answers.iter().map(|one| tables.answer_mail(one.token, one.mail, &one.answer)).collect())
+    }
+
+    async fn note_tries(&self, notes: &[(Token, TryNote)]) -> Result<Vec<bool>, Error> {
+        let mut tables = self.db.tables();
+        Ok(notes.iter().map(|(token, note)| tables.note_try(*token, note)).collect())
     }
 }

@@ -18,6 +18,7 @@ mod sessions;
 mod store;
 mod tables;
 mod timers;
+mod tries;
 
 use std::rc::Rc;
 use std::sync::Arc;

@@ -74,6 +74,9 @@ impl Tables {
             Command::Tell(mail) => {
                 self.send_mail(mail, None).map(|_| 1).map_err(|problem| problem.into_error(mail))?
             }
+            Command::Rewind { .. } => {
+                return Err(Error::Invalid("this store has no cursors".into()));
+            }
             Command::CancelTimer { kind, key, timer } => match self.live_or_retired(kind, key) {
                 Some(id) => self.end_timer(id, timer).into(),
                 None if self.on_demand.contains(&**kind) => 0,

@@ -91,7 +91,14 @@ impl Tables {
         }
         self.check_room(row, mail)?;
         let (sent, sent_at) = (mail.clone(), Instant::now());
-        let stored = StoredMail { sent, sent_as: None, sent_at, ask, state: State::Waiting };
+        let stored = StoredMail {
+            sent,
+            sent_as: None,
+            sent_at,
+            ask,
+            state: State::Waiting,
+            tries: Default::default(),
+        };
         Ok((SentMail { row, mail: MailId(self.next_id()) }, Some(stored)))
     }
 

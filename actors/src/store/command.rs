@@ -43,6 +43,17 @@ pub enum Command {
         /// The timer's name.
         timer: String,
     },
+    /// Takes a cursor and all its shards back.
+    Rewind {
+        /// The cursor's kind.
+        kind: String,
+        /// Its key, or what its shards' keys begin with.
+        name: String,
+        /// The rows above this id come again. With none, all do.
+        after_id: Option<i64>,
+        /// Goes on even if some of those rows were deleted.
+        despite_pruning: bool,
+    },
 }
 
 /// A row to create or update. A field that is `None` keeps its value, or takes its default.
@@ -116,7 +127,7 @@ impl Command {
             Self::Act(_, Action::Suspend(Some(reason)) | Action::Resume(Some(reason))) => {
                 reason.len()
             }
-            Self::Act(..) | Self::Move { .. } | Self::CancelTimer { .. } => 0,
+            Self::Act(..) | Self::Move { .. } | Self::CancelTimer { .. } | Self::Rewind { .. } => 0,
             Self::Tell(mail) => mail.bytes(),
         }
     }
@@ -149,6 +160,9 @@ impl Command {
                 .and_then(|()| check_text("the replica's name", to.as_deref().unwrap_or(""), 512))
                 .map_err(|why| refusal(kind, Some(key), &why)),
             Self::Tell(mail) => mail.check(),
+            Self::Rewind { kind, name, .. } => {
+                check_kind(kind).and(check_key(name)).map_err(|why| refusal(kind, Some(name), &why))
+            }
             Self::CancelTimer { kind, key, timer } => (check_kind(kind).and(check_key(key)))
                 .and(check_name("the timer's name", Some(timer)))
                 .map_err(|why| refusal(kind, Some(key), &why)),

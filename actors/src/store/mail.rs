@@ -22,6 +22,52 @@ pub trait MailStore: SenderStore {
     ///
     /// An ask that has expired or was withdrawn can still be answered, once.
     async fn answer_mail(&self, answers: &[Answering]) -> Result<Vec<Answered>, Error>;
+
+    /// Stores these in order, and says of each whether it set mail aside. A lost claim's note does nothing.
+    async fn note_tries(&self, notes: &[(Token, TryNote)]) -> Result<Vec<bool>, Error>;
+}
+
+/// What a holder stores of its tries at mail.
+#[derive(Clone, Debug)]
+pub enum TryNote {
+    /// It is handling this mail and no other. If its lease expires now, that counts as a crash for each.
+    UnderWay(Vec<MailId>),
+    /// A pass has failed on this mail.
+    Failed {
+        /// The mail.
+        mail: MailId,
+        /// How many tries have failed, with this one.
+        failures: u32,
+        /// If given, an ask is refused for this reason. Told mail is set aside for it, unless the row has
+        /// [`MOST_SET_ASIDE`] that were set aside after failing.
+        give_up: Option<Arc<str>>,
+    },
+}
+
+/// How much of a row's failing mail is set aside without an operator.
+pub const MOST_SET_ASIDE: u32 = 100;
+
+/// How the earlier tries at some mail, or at a cursor's rows, have ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tries {
+    /// How many failed through a fault of its own.
+    pub failures: u32,
+    /// How many holders died during a try that was [recorded](TryNote::UnderWay).
+    pub crashes: u32,
+    /// Whether it was waiting when the row last lost a holder.
+    pub follows_crash: bool,
+}
+
+impl Tries {
+    /// Whether each try is recorded before it begins.
+    pub fn are_recorded(self) -> bool {
+        self.follows_crash || self.crashes > 0
+    }
+
+    /// Whether it has killed a holder that was making no other recorded try. It then gets no further one.
+    pub fn kill_holders(self) -> bool {
+        self.crashes >= 2
+    }
 }
 
 /// Names mail. A mailbox is read in the order of these.
@@ -94,6 +140,10 @@ pub struct Incoming {
     pub age: Duration,
     /// For an ask, the time until its deadline.
     pub time_left: Option<Duration>,
+    /// Its earlier tries.
+    pub tries: Tries,
+    /// Whether it is a cursor's copy of a row of its table. No sender can make one.
+    pub is_copy: bool,
 }
 
 // A body may hold credentials.

@@ -24,6 +24,12 @@ pub trait Factory: Send + Sync {
     fn builds_schedules(&self) -> bool {
         false
     }
+
+    /// Whether this error of a driver's comes from an outage or from another transaction, and so says
+    /// nothing against the mail that the pass was handling.
+    fn is_outage(&self, _error: &(dyn std::error::Error + 'static)) -> bool {
+        false
+    }
 }
 
 /// A built worker. It is only called, and dropped, on the app's runtime.

@@ -10,7 +10,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 pub use self::typed::*;
-use crate::inspect::{Cursor, Overview, Replica, ReplicaState, Row, Run, SuspendedManager};
+use crate::inspect::{
+    CrashLoop, Cursor, Overview, Replica, ReplicaState, Row, Run, SuspendedManager,
+};
 
 /// Whether a terminal or a browser would act on this character, or hide it, instead of showing it.
 fn is_unsafe(c: char) -> bool {
@@ -198,6 +200,21 @@ pub fn causes(overview: &Overview) -> Vec<String> {
         (*rows_without_room > 0).then(|| format!("no room for {rows_without_room}")),
     ];
     causes.into_iter().flatten().collect()
+}
+
+/// What is known of replicas that keep dying. The names of the rows that they held go after it.
+pub fn crash_loop(crashes: &CrashLoop, now: Timestamp) -> String {
+    let CrashLoop { deaths, held_by, held_rows, held, .. } = crashes;
+    let died = format!(
+        "replicas keep dying: {deaths} have died or lost their leases in the last {}",
+        age(Some(crashes.since), now)
+    );
+    let holders = if held_by == deaths { "all".into() } else { held_by.to_string() };
+    match held_rows {
+        0 => died,
+        _ if held.len() as u64 == *held_rows => format!("{died}, and {holders} of them held:"),
+        _ => format!("{died}, and {holders} of them held {held_rows} rows, such as:"),
+    }
 }
 
 /// What a suspended manager row means. It goes after "the".

@@ -68,7 +68,17 @@ pub enum Command {
         #[arg(long)]
         bodies: bool,
     },
-    /// Put set-aside mail back in its mailbox
+    /// Set aside waiting mail, or the table row that a cursor fails on, so that the rest goes on
+    SetAside {
+        /// The row's kind
+        kind: String,
+        /// The row's key
+        key: String,
+        /// The id that the row's error names
+        #[arg(allow_negative_numbers = true)]
+        id: i64,
+    },
+    /// Put set-aside mail back in its mailbox, or try again what has killed replicas
     #[command(override_usage = "pgfleet mail resend [OPTIONS] <KIND> <KEY> <ID | --all>")]
     Resend(Chosen),
     /// Delete set-aside mail, or by its id, mail that is waiting or delayed
@@ -142,6 +152,10 @@ pub async fn run(db: &Context, command: Command) -> Result<(), Failure> {
         Command::List { listing, state, bodies } => {
             let query = list::narrowed(Query::<Mail>::new().states(state), &listing);
             list::print(db, if bodies { query.with_body() } else { query }, &listing).await
+        }
+        Command::SetAside { kind, key, id } => {
+            let chosen = Chosen { kind, key, id: Some(id), all: false };
+            change(db, &chosen, "set_aside_mail", "set aside").await
         }
         Command::Resend(chosen) => change(db, &chosen, "resend_mail", "sent again").await,
         Command::Drop(chosen) => change(db, &chosen, "drop_mail", "dropped").await,

@@ -5,13 +5,13 @@ mod args;
 mod change;
 mod checkpoint;
 mod context;
+mod cursor;
 mod failure;
 mod list;
 mod log;
 mod mail;
 mod not_running;
 mod records;
-mod reshard;
 mod retired;
 #[cfg(feature = "schedule")]
 mod schedule;
@@ -76,7 +76,8 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::Ask(message) => mail::ask(&db, message).await,
         Command::Mail(command) => mail::run(&db, command).await,
         Command::Move(args) => change::move_row(&db, args).await,
-        Command::Reshard(args) => reshard::reshard(&db, args).await,
+        Command::Reshard(args) => cursor::reshard(&db, args).await,
+        Command::Rewind(args) => cursor::rewind(&db, args).await,
         Command::Drain { replica, wait } => change::drain(&db, &replica, wait).await,
         Command::Checkpoint(command) => checkpoint::run(&db, command).await,
         Command::Migrate { .. } => {

@@ -262,12 +262,15 @@ impl Tabular for Mail {
                 if is_delayed { format!("in {}", between(now, since)).into() } else { "".into() },
                 mail.timer.as_deref().unwrap_or_default().into(),
                 deadline.unwrap_or_default().into(),
+                shown_if(mail.tries > 0, mail.tries),
                 mail.reason.as_deref().unwrap_or_default().into(),
                 mail.body.as_ref().map_or("", |body| body.get()).into(),
             ]
         };
-        let headings =
-            ["KIND", "KEY", "ID", "STATE", "AGE", "DUE", "TIMER", "DEADLINE", "REASON", "BODY"];
+        let headings = [
+            "KIND", "KEY", "ID", "STATE", "AGE", "DUE", "TIMER", "DEADLINE", "TRIES", "REASON",
+            "BODY",
+        ];
         Table::new(headings, mail.iter().map(cells))
     }
 }

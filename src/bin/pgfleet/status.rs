@@ -27,7 +27,7 @@ pub async fn check(db: &Context, args: args::Check) -> Result<(), Failure> {
         return Err(Failure::Unhealthy);
     }
     screen::print(&Screen::detect().render(verdict(&overview)))?;
-    if overview.problem_rows == 0 { Ok(()) } else { Err(Failure::Unhealthy) }
+    if overview.is_healthy() { Ok(()) } else { Err(Failure::Unhealthy) }
 }
 
 pub async fn status(db: &Context, args: Watch) -> Result<(), Failure> {
@@ -39,9 +39,14 @@ pub async fn status(db: &Context, args: Watch) -> Result<(), Failure> {
 fn verdict(overview: &Overview) -> Vec<Line> {
     let verdict = text::verdict(overview, |number| number.to_string());
     let (mut parts, style) = match overview.problem_rows {
-        0 => (vec![format!("OK: {verdict}")], GOOD),
+        0 if overview.is_healthy() => (vec![format!("OK: {verdict}")], GOOD),
+        0 => (vec![format!("PROBLEM: {verdict}")], BAD),
         _ => ([vec![format!("PROBLEM: {verdict}")], text::causes(overview)].concat(), BAD),
     };
+    parts.extend(overview.crash_loop.as_ref().map(|_| "replicas keep dying".into()));
+    if let set_aside @ 1.. = overview.set_aside_mail {
+        parts.push(count(set_aside, "message") + " set aside");
+    }
     if let waiting @ 1.. = overview.rows_waiting_to_retry {
         parts.push(format!("{waiting} waiting to retry"));
     }
@@ -53,6 +58,15 @@ fn verdict(overview: &Overview) -> Vec<Line> {
             WARN,
         )]);
         lines.push(hint(format!("to end that: pgfleet resume {MANAGER_KIND} '{}'", manager.scope)));
+    }
+    if let Some(crashes) = &overview.crash_loop {
+        lines.push(vec![Piece::new(text::crash_loop(crashes, overview.at), WARN)]);
+        let named =
+            |(kind, key): &(String, String)| vec![format!("  {kind} ").into(), records::key(key)];
+        lines.extend(crashes.held.iter().map(named));
+    }
+    if overview.set_aside_mail > 0 {
+        lines.push(hint("what is set aside: pgfleet mail list --state set_aside".into()));
     }
     if !overview.problems.is_empty() {
         lines.extend(records::problems(&overview.problems, overview.at).lines());
@@ -70,10 +84,6 @@ fn draw(overview: &Overview, schema: &str) -> Vec<Line> {
     let at = Piece::new(format!(" at {:.0}", overview.at), DIM);
     let mut lines = vec![vec![Piece::new(schema, BOLD), at]];
     lines.extend(verdict(overview));
-    if overview.set_aside_mail > 0 {
-        let mail = Piece::new(count(overview.set_aside_mail, "message") + " set aside", WARN);
-        lines.push(vec![mail, Piece::new(": pgfleet mail list --state set_aside", DIM)]);
-    }
     lines.push(Line::new());
     match overview.replicas.as_slice() {
         [] => lines.push(vec!["no replicas".into()]),

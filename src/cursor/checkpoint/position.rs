@@ -72,6 +72,12 @@ pub(crate) struct Position {
     /// All that is stored of a cursor that starts at the present, until it first runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) declared: Option<Declaration>,
+    /// The transaction that stores this sets aside the copies that were staged under this id. It is not read back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) staged: Option<i64>,
+    /// The same, for the copy that it has replayed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) replayed: Option<i64>,
 }
 
 /// The rows that `to` sees and `seen` does not are being delivered, and are done up to `last_id`.

@@ -3,5 +3,6 @@
 pub(super) mod audit;
 pub(super) mod backlog;
 pub(super) mod delivery;
+pub(super) mod fetched;
 pub(super) mod poll;
 pub(super) mod queries;

@@ -7,11 +7,11 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use pgfleet_actors::json;
 use serde::de::DeserializeOwned;
-use tokio_postgres::types::{FromSql, Type};
+use tokio_postgres::Row;
 
 use super::backlog::{Listing, MOST_RUNS, Path, runs_in};
+use super::fetched::Fetched;
 use crate::cursor::Cursor;
 use crate::cursor::checkpoint::position::Position;
 use crate::cursor::checkpoint::rule;
@@ -19,7 +19,6 @@ use crate::cursor::checkpoint::snapshot::Snapshot;
 use crate::cursor::executor::array;
 use crate::cursor::restore::copies;
 use crate::cursor::shards::inherited;
-use crate::cursor::shards::moved::Rewritten;
 use crate::cursor::shards::shard::Shard;
 use crate::cursor::table::catalog::{Catalog, Column};
 use crate::cursor::table::layout::Pieces;
@@ -39,7 +38,7 @@ pub(crate) struct TableQueries {
     shard: Option<Shard>,
     /// For a shard, SQL for the hash of each column that has one.
     hashes: BTreeMap<String, String>,
-    /// For a shard, SQL for [`Rewritten::may_have_moved`].
+    /// For a shard, SQL for whether its value may have changed.
     may_have_moved: Option<String>,
     /// Whether ids come from an ordinary sequence that this role may not look at.
     pub(crate) has_hidden_sequence: bool,
@@ -52,6 +51,8 @@ pub(crate) struct TableQueries {
     pieces: Pieces,
     /// The oid of the sequence that is trusted to stay above the position's `after_id`.
     pub(crate) sequence: Option<u32>,
+    /// Whether rows are read so that they can be copied.
+    pub(crate) keeps_json: bool,
 }
 
 /// How the table and the server stood when a cursor opened it.
@@ -60,51 +61,6 @@ pub(crate) struct Opening {
     pub(crate) present: Snapshot,
     /// The highest id among rows whose transaction has not happened here: restored ones.
     pub(crate) foreign_id: Option<i64>,
-}
-
-/// A row of the table.
-pub(crate) struct Fetched<T> {
-    pub(crate) id: i64,
-    /// Only a shard asks.
-    pub(crate) rewritten: Option<Rewritten>,
-    parsed: serde_json::Result<T>,
-}
-
-impl<T: DeserializeOwned> Fetched<T> {
-    /// From the columns that [`TableQueries::select`] gives.
-    fn read(row: tokio_postgres::Row) -> Result<Self, BoxError> {
-        let rewritten = match row.try_get::<_, Option<Vec<i64>>>(2)?.as_deref() {
-            Some(&[xid, by, moved]) => Some(Rewritten {
-                xid: xid.try_into()?,
-                by: by.try_into()?,
-                may_have_moved: moved == 1,
-            }),
-            _ => None,
-        };
-        let parsed = json::from_str(row.try_get::<_, JsonText>(1)?.0);
-        Ok(Self { id: row.try_get(0)?, rewritten, parsed })
-    }
-
-    pub(crate) fn into_row(self, table: &str) -> Result<T, BoxError> {
-        let id = self.id;
-        self.parsed.map_err(|error| {
-            format!("the row of {table} with id {id} does not fit the handler's type: {error}")
-                .into()
-        })
-    }
-}
-
-/// A value of the type `json`, which costs the server less than one that is cast to text.
-struct JsonText<'a>(&'a str);
-
-impl<'a> FromSql<'a> for JsonText<'a> {
-    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, BoxError> {
-        Ok(Self(str::from_utf8(raw)?))
-    }
-
-    fn accepts(of_type: &Type) -> bool {
-        *of_type == Type::JSON
-    }
 }
 
 /// The rows that `to` sees and the position has not seen, above one id and up to another.
@@ -142,6 +98,7 @@ impl TableQueries {
             layout: catalog.layout.clone(),
             pieces: catalog.pieces,
             sequence: None,
+            keeps_json: false,
         })
     }
 
@@ -333,6 +290,10 @@ impl TableQueries {
         )
     }
 
+    fn row_reader<T: DeserializeOwned>(&self) -> fn(Row) -> Result<Fetched<T>, BoxError> {
+        if self.keeps_json { Fetched::keep } else { Fetched::parse }
+    }
+
     /// Reads the first strays among these ids: rows that no listing will find, and that are undelivered.
     pub(crate) async fn fetch_strays<T: DeserializeOwned>(
         &self,
@@ -352,7 +313,7 @@ impl TableQueries {
             params.add(ids.start()),
             params.add(ids.end())
         );
-        reader.query_as(tick, &sql, &params, Fetched::read).await?.into_iter().collect()
+        reader.query_as(tick, &sql, &params, self.row_reader()).await?.into_iter().collect()
     }
 
     /// Reads the window's rows with these ids, which are in order. It gives `None` if the table has
@@ -382,7 +343,7 @@ impl TableQueries {
                 params.add(array(ids))
             )
         };
-        let rows = reader.query_as(tick, &sql, &params, Fetched::read).await?;
+        let rows = reader.query_as(tick, &sql, &params, self.row_reader()).await?;
         let rows = rows.into_iter().collect::<Result<Vec<_>, _>>()?;
         let mut found: Vec<_> = rows.iter().map(|row| row.id).collect();
         found.dedup();

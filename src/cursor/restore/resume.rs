@@ -135,6 +135,8 @@ pub(crate) async fn resume(
         new_since: new_since.filter(|_| passed_by_id.is_some()),
         copies: stored.copies.filter(|_| snapshots_hold || stored.is_finishing_old_rows()),
         copies_up_to: None,
+        staged: None,
+        replayed: None,
         shard: cursor.shard.clone(),
         ..stored.clone()
     };

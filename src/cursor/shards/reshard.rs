@@ -146,6 +146,7 @@ impl Reshard<'_> {
             format!("SELECT EXISTS (SELECT FROM {schema}.worker WHERE {these} AND NOT suspended)");
         if value(client, &sql, &params).await? {
             // What would be refused is refused before anything is stopped.
+            self.refuse_copies(client, &keys).await?;
             Handover::plan(client, &old.prefix, &old.rows, &self.shards).await?;
             let sql = format!(
                 "UPDATE {schema}.worker SET suspended = true, suspended_reason = '{REASON}' WHERE id IN (
@@ -172,6 +173,7 @@ impl Reshard<'_> {
         if locked != keys || old.keys() != keys {
             return Ok(Outcome::WaitFor("other changes to their rows to end"));
         }
+        self.refuse_copies(client, &keys).await?;
         let handover = Handover::plan(client, &old.prefix, &old.rows, &self.shards).await?;
         let sql = "SELECT pg_current_xact_id()::text::bigint";
         let xid = value::<i64>(client, sql, &Params::default()).await?.unsigned_abs();
@@ -180,6 +182,19 @@ impl Reshard<'_> {
         }
         self.replace(client, &old, &handover).await?;
         Ok(Outcome::Done { changed: true })
+    }
+
+    /// They would go with the old shards.
+    async fn refuse_copies(&self, client: &Client, keys: &[String]) -> Result<(), Error> {
+        let (schema, (these, params)) = (quote(self.schema), self.these(keys));
+        let sql = format!(
+            "SELECT min(key) FROM {schema}.worker WHERE {these} AND {schema}._lanes(id) <> '{{}}'"
+        );
+        value::<Option<String>>(client, &sql, &params).await?.map_or(Ok(()), |key| {
+            Err(Error::Invalid(format!(
+                "{key:?} has rows that were set aside; replay them with `pgfleet mail resend` or drop them, and then reshard"
+            )))
+        })
     }
 
     async fn read(&self, client: &Client) -> Result<Rows, Error> {

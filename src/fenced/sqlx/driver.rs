@@ -211,14 +211,21 @@ macro_rules! support {
                     matches!(self, Error::Io(_))
                 }
 
+                fn is_unreachable(&self) -> bool {
+                    matches!(
+                        self,
+                        Error::Io(_) | Error::Tls(_) | Error::PoolTimedOut | Error::PoolClosed
+                    )
+                }
+
                 fn describe(&self) -> String {
                     self.to_string()
-                }
-            }
+        }
+    }
 
-    support!(@connection PgConnection);
-    support!(@connection PoolConnection<Postgres>);
-    support!(@connection ::$sqlx::Transaction<'_, Postgres>);
+            support!(@connection PgConnection);
+            support!(@connection PoolConnection<Postgres>);
+            support!(@connection ::$sqlx::Transaction<'_, Postgres>);
         };
     };
     (@connection $type:ty) => {

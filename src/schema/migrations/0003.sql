@@ -125,7 +125,10 @@ CREATE TABLE slot (
     move_reason   text,
     only_builds   boolean NOT NULL DEFAULT false,
     failed_on     bigint[],
-    last_error    text
+    last_error    text,
+    lost_at       timestamptz,
+    losses        integer NOT NULL DEFAULT 0,
+    under_way     bigint[]
 ) WITH (fillfactor = 45);
 CREATE SEQUENCE IF NOT EXISTS last_token;
 SELECT setval('last_token', greatest(nextval('last_token'), nextval('claim_token_seq')));
@@ -133,7 +136,9 @@ SELECT setval('last_token', greatest(nextval('last_token'), nextval('claim_token
 ALTER TABLE stored_mail ADD COLUMN IF NOT EXISTS follows bigint, ADD COLUMN IF NOT EXISTS deliver_at timestamptz,
     ADD COLUMN IF NOT EXISTS sent_as bigint, ADD COLUMN IF NOT EXISTS timer text COLLATE "C",
     ADD COLUMN IF NOT EXISTS idempotency_key text COLLATE "C", ADD COLUMN IF NOT EXISTS fingerprint bytea,
-    ADD COLUMN IF NOT EXISTS repeat_askers bigint[], ADD COLUMN IF NOT EXISTS repeat_ids bigint[], ADD COLUMN IF NOT EXISTS traceparent text;
+    ADD COLUMN IF NOT EXISTS repeat_askers bigint[], ADD COLUMN IF NOT EXISTS repeat_ids bigint[], ADD COLUMN IF NOT EXISTS traceparent text,
+    ADD COLUMN IF NOT EXISTS failures integer NOT NULL DEFAULT 0, ADD COLUMN IF NOT EXISTS crashes integer NOT NULL DEFAULT 0,
+    ADD COLUMN IF NOT EXISTS lane text COLLATE "C";
 CREATE INDEX IF NOT EXISTS stored_mail_due_idx ON stored_mail (deliver_at, id) WHERE state = 'delayed';
 CREATE UNIQUE INDEX IF NOT EXISTS stored_mail_timer_idx ON stored_mail (worker_id, timer) WHERE timer IS NOT NULL;
 CREATE UNIQUE INDEX IF NOT EXISTS stored_mail_key_idx ON stored_mail (worker_id, idempotency_key) WHERE idempotency_key IS NOT NULL;

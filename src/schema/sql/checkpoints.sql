@@ -109,7 +109,7 @@ BEGIN
         END;
         PERFORM FROM slot s WHERE s.token = held.token AND s.lease_id IS NOT NULL FOR UPDATE;
         CONTINUE WHEN NOT FOUND;
-        UPDATE slot s SET lease_id = NULL, offer_ends = NULL, freed_at = clock_timestamp() WHERE s.token = held.token;
+        UPDATE slot s SET lease_id = NULL, offer_ends = NULL, under_way = NULL, freed_at = clock_timestamp() WHERE s.token = held.token;
         INSERT INTO claim_log (claimed_at, token, slot, kind, key, replica, event)
         VALUES (held.claimed_at, held.token, held.slot, found_row.kind, found_row.key, held.name, 'expired');
     END LOOP;

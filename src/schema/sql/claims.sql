@@ -226,6 +226,7 @@ CREATE OR REPLACE FUNCTION _free(tokens bigint[], reason text) RETURNS bigint[]
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     recipients bigint[] := ARRAY(SELECT _member_ids() WHERE reason IS NOT NULL);
+    died bigint[] := ARRAY(SELECT id FROM lease WHERE reason IS NULL AND ended AND end_reason IS DISTINCT FROM 'shutdown');
     places tid[];
     freed_tokens bigint[];
     freed_rows bigint[];
@@ -260,8 +261,11 @@ BEGIN
     INTO places, freed_tokens, on_no_slot, freed_rows, lost FROM freed;
 
     IF lost IS NOT NULL THEN
+        PERFORM _count_crashes(places, died) WHERE died <> '{}';
         UPDATE slot
-        SET lease_id = NULL, freed_at = clock_timestamp(),
+        SET lease_id = NULL, freed_at = clock_timestamp(), under_way = NULL,
+            lost_at = CASE WHEN lease_id = ANY (died) THEN clock_timestamp() ELSE lost_at END,
+            losses = CASE WHEN lease_id <> ALL (died) THEN losses WHEN lost_at > _deaths_count_from() THEN losses + 1 ELSE 1 END,
             offer_ends = CASE WHEN offer_ends IS NOT NULL AND offered_to = ANY (recipients)
                               THEN clock_timestamp() + interval '2 seconds' END,
             failed_on = CASE WHEN reason = 'failing' AND failures > 0 THEN failed_on || lease_id ELSE failed_on END

@@ -12,7 +12,7 @@
 -- `script.rs` fills in the internal functions, apart from the triggers'.
 GRANT EXECUTE ON FUNCTION {internal_functions} TO PUBLIC;
 GRANT EXECUTE ON FUNCTION
-    fire, withdraw_firings, cancel_timer, retire, record_progress, move(text, text, text),
+    fire, withdraw_firings, cancel_timer, retire, record_progress, rewind, set_aside_mail, move(text, text, text),
     resend_mail(text, text), resend_mail(text, text, bigint), drop_mail(text, text), drop_mail(text, text, bigint)
 TO PUBLIC;
 

@@ -146,6 +146,9 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+-- Replicas that died before this are no sign that they keep dying.
+CREATE OR REPLACE FUNCTION _deaths_count_from() RETURNS timestamptz LANGUAGE sql STABLE RETURN now() - interval '10 minutes';
+
 -- Ends the leases that have expired or were given an `end_reason`, and frees one batch of their claims. Returns
 -- whether more may be left. A lease stays, ended, until later calls have freed the rest and those that are locked.
 CREATE OR REPLACE FUNCTION _sweep() RETURNS boolean LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
@@ -158,6 +161,9 @@ BEGIN
     IF ending = '{}' THEN
         RETURN false;
     END IF;
+    INSERT INTO claim_log (claimed_at, token, slot, event, kind, key, replica)
+    SELECT expires_at - ttl, id, 0, 'expired', 'pgfleet.manager', scope, name FROM lease
+    WHERE id = ANY (ending) AND NOT ended AND NOT draining AND end_reason IS DISTINCT FROM 'shutdown';
     UPDATE lease SET ended = true WHERE id = ANY (ending) AND NOT ended;
     INSERT INTO change (what) SELECT 'members' WHERE FOUND;
     PERFORM _store_on_demand_kinds() WHERE FOUND AND EXISTS (SELECT FROM on_demand_kind);

@@ -1,4 +1,4 @@
--- Mailboxes: reading mail and answering it, and what an operator can do with it.
+-- Mailboxes: reading mail and answering it.
 --
 -- Mail is deleted when it is answered, and a holder reads the ids that the feed has named. So
 -- mail that commits late is never skipped, and senders need no lock.
@@ -20,7 +20,7 @@
 CREATE OR REPLACE FUNCTION _read_mail(tokens bigint[], firsts bigint[], lasts bigint[], counts integer[], taken bigint[])
 RETURNS TABLE (
     place bigint, is_lost boolean, id bigint, body bytea, age bigint, time_left bigint, follows bigint, last_id bigint,
-    sent_as bigint, timer bytea, traceparent text
+    sent_as bigint, timer bytea, traceparent text, failures integer, crashes integer, follows_crash boolean, is_copy boolean
 ) LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET lock_timeout = '3s' AS $$
 DECLARE
     is_utf8 CONSTANT boolean := getdatabaseencoding() = 'UTF8';
@@ -36,11 +36,12 @@ BEGIN
     FOR mail IN
         SELECT asked.n, asked.last, asked.most, claim.worker_id, m.*
         FROM unnest(tokens, firsts, lasts, counts) WITH ORDINALITY AS asked (token, first, last, most, n)
-        LEFT JOIN LATERAL (SELECT c.worker_id FROM slot c WHERE c.token = asked.token AND c.lease_id IS NOT NULL
+        LEFT JOIN LATERAL (SELECT c.worker_id, c.lost_at FROM slot c WHERE c.token = asked.token AND c.lease_id IS NOT NULL
                              AND c.slot + 0 = 0 AND (SELECT true FROM worker w WHERE w.id = c.worker_id) OFFSET 0) claim ON true
         LEFT JOIN LATERAL (
             SELECT m.id, m.body, m.sent_as, m.timer, m.traceparent, _micros(statement_timestamp() - coalesce(m.deliver_at, m.sent_at)) AS age,
-                   _micros(m.deadline - statement_timestamp()) AS time_left,
+                   _micros(m.deadline - statement_timestamp()) AS time_left, m.failures, m.crashes, m.lane IS NOT NULL AS is_copy,
+                   (coalesce(m.deliver_at, m.sent_at) <= claim.lost_at) IS TRUE AS follows_crash,
                    CASE WHEN m.follows < asked.first THEN (
                        SELECT e.id FROM stored_mail e WHERE e.worker_id = m.worker_id AND e.state = 'waiting' AND e.id = m.follows) END AS follows
             FROM stored_mail m
@@ -65,6 +66,10 @@ BEGIN
         sent_as := mail.sent_as;
         timer := CASE WHEN mail.timer IS NOT NULL THEN _utf8_bytes(mail.timer) END;
         traceparent := mail.traceparent;
+        failures := mail.failures;
+        crashes := mail.crashes;
+        follows_crash := mail.follows_crash;
+        is_copy := mail.is_copy;
         IF page_mails < mail.most AND page_bytes < most_page_bytes AND (timer IS NULL OR page_mails = 0) THEN
             body := CASE WHEN is_utf8 THEN convert_to(mail.body::text, 'SQL_ASCII') ELSE _utf8_bytes(mail.body::text) END;
             page_bytes := page_bytes + coalesce(octet_length(body), 0) + overhead;
@@ -169,82 +174,6 @@ BEGIN
     PERFORM _close_mails(row_ids, ids, answers::jsonb[], refusals);
     RETURN outcomes;
 END $$;
-
--- The id of a row that must exist, or be retired.
-CREATE OR REPLACE FUNCTION _mailbox_id(kind text, key text) RETURNS bigint LANGUAGE sql STABLE
-RETURN coalesce(_live_or_retired_id(kind, key), _row_id(kind, key));
-
--- An id often comes from a subquery, and one that found nothing must not stand for all mail.
-CREATE OR REPLACE FUNCTION _require_mail_id(id bigint) RETURNS bigint LANGUAGE plpgsql AS $$
-BEGIN
-    IF id IS NULL THEN
-        RAISE 'pgfleet: the mail''s id is NULL; leave that argument out to change all of the row''s set-aside mail'
-            USING ERRCODE = 'null_value_not_allowed';
-    END IF;
-    RETURN id;
-END $$;
-
-CREATE OR REPLACE FUNCTION _resend_mail(kind text, key text, first_id bigint, last_id bigint) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-DECLARE
-    mailbox bigint := _mailbox_id(kind, key);
-    room bigint := _room_for_mail(mailbox, 'waiting');
-    resent bigint;
-BEGIN
-    PERFORM _refuse_mail('full', kind, key) WHERE room <= 0;
-    UPDATE stored_mail SET state = 'waiting', set_aside_at = NULL, refusal = NULL WHERE ctid = ANY (ARRAY(
-        SELECT m.ctid FROM stored_mail m
-        WHERE m.worker_id = mailbox AND m.state = 'set_aside' AND coalesce(m.sent_as, m.id) BETWEEN first_id AND last_id
-        ORDER BY m.id LIMIT room FOR UPDATE));
-    GET DIAGNOSTICS resent = ROW_COUNT;
-    IF resent > 0 THEN
-        PERFORM _summon_rows(ARRAY[kind], ARRAY[key]);
-        -- The next sender must count what has come back.
-        DELETE FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'counted';
-        -- It names no mail, or a holder that has seen that id before would take it for old news.
-        INSERT INTO change (what, ids) VALUES ('mail', ARRAY[mailbox]);
-    END IF;
-    RETURN resent;
-END $$;
-
-CREATE OR REPLACE FUNCTION resend_mail(kind text, key text) RETURNS bigint LANGUAGE sql
-RETURN _resend_mail(kind, key, 0, 9223372036854775807);
-COMMENT ON FUNCTION resend_mail(text, text) IS 'Puts a row''s set-aside mail back in its mailbox. Returns how many.';
-
-CREATE OR REPLACE FUNCTION resend_mail(kind text, key text, id bigint) RETURNS bigint LANGUAGE sql
-RETURN _resend_mail(kind, key, _require_mail_id(id), id);
-COMMENT ON FUNCTION resend_mail(text, text, bigint) IS 'Puts one set-aside mail back in its mailbox. Returns 1, or 0 if there is none.';
-
-CREATE OR REPLACE FUNCTION drop_mail(kind text, key text) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-DECLARE
-    mailbox bigint := _mailbox_id(kind, key);
-    dropped tid[] := ARRAY(SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside'
-                           ORDER BY m.id LIMIT _mailbox_limit() FOR UPDATE);
-BEGIN
-    PERFORM _discard_mail(dropped);
-    RETURN cardinality(dropped);
-END $$;
-COMMENT ON FUNCTION drop_mail(text, text) IS 'Deletes a row''s set-aside mail. Returns how many.';
-
-CREATE OR REPLACE FUNCTION drop_mail(kind text, key text, id bigint) RETURNS bigint
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-DECLARE
-    mailbox bigint := _mailbox_id(kind, key);
-    mail_id bigint := _require_mail_id(id);
-    dropped record;
-BEGIN
-    SELECT m.ctid, m.state INTO dropped FROM stored_mail m
-    WHERE m.worker_id = mailbox AND m.state IN ('delayed', 'set_aside', 'waiting') AND coalesce(m.sent_as, m.id) = mail_id LIMIT 1 FOR UPDATE;
-    IF NOT FOUND THEN
-        RETURN 0;
-    END IF;
-    PERFORM _discard_mail(ARRAY[dropped.ctid]);
-    -- Passes may have been failing on it, so the mail behind it gets a tick.
-    INSERT INTO change (what, ids) SELECT 'mail', ARRAY[mailbox] WHERE dropped.state = 'waiting';
-    RETURN 1;
-END $$;
-COMMENT ON FUNCTION drop_mail(text, text, bigint) IS 'Deletes one mail: waiting, delayed or set aside. Returns 1, or 0 if there is none.';
 
 -- Mail that is loaded from a backup brings its `sent_at`, and its row is about to follow.
 CREATE OR REPLACE TRIGGER forget_removal AFTER INSERT ON stored_mail

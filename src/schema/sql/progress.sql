@@ -25,8 +25,10 @@ END $$;
 -- Replaces the checkpoint with the receipt's `to`, but only if it is still the receipt's `from`, which is
 -- left out if there was none. So of all the attempts at one firing or batch only one can commit, even if an
 -- abandoned attempt is still running on another thread.
+--
+-- A transaction that has rewound the cursor may be waiting for this one's writes. This one gives up before that is a deadlock.
 CREATE OR REPLACE FUNCTION _record_progress(of_token bigint, receipt jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off SET lock_timeout = '500ms' AS $$
 DECLARE
     held slot;
     followed jsonb := receipt -> 'table';
@@ -53,6 +55,8 @@ BEGIN
     END IF;
     IF receipt -> 'to' ? 'request' THEN
         PERFORM _take_request(held.worker_id, receipt #>> '{to,request}');
+    ELSIF receipt -> 'to' ?| '{staged,replayed}' THEN
+        PERFORM _record_copies(held.worker_id, (receipt #>> '{to,staged}')::bigint, (receipt #>> '{to,replayed}')::bigint);
     END IF;
 END $$;
 

@@ -69,6 +69,48 @@ BEGIN
                           WHERE w.target IS NULL AND m.worker_id = w.id AND m.state = 'waiting' AND m.deadline IS NULL)) IS TRUE;
 END $$;
 
+-- If three or more replicas have died one after another, how many, and up to `most` of the rows that most of them held. Those
+-- with mail or a table row under suspicion come first. Otherwise NULL.
+--
+-- Replicas that die together count as one. One died after another if it renewed its lease after that, or took over a row.
+CREATE OR REPLACE FUNCTION _crash_loop(of_kind text, within text, most integer) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+DECLARE
+    death record;
+    since timestamptz;
+    counted_at timestamptz := '-infinity';
+    deaths integer := 0;
+    in_turn integer := 0;
+    most_losses integer;
+    held bigint[];
+BEGIN
+    FOR death IN SELECT at, claimed_at AS renewed_at FROM claim_log
+                 WHERE kind = 'pgfleet.manager' AND at > _deaths_count_from() AND _in_chain(key, coalesce(within, '')) ORDER BY at LOOP
+        since := coalesce(since, death.at);
+        deaths := deaths + 1;
+        IF death.renewed_at > counted_at THEN
+            in_turn := in_turn + 1;
+            counted_at := death.at;
+        END IF;
+    END LOOP;
+    IF deaths < 3 THEN
+        RETURN NULL;
+    END IF;
+    SELECT losses, array_agg(DISTINCT worker_id) INTO most_losses, held FROM slot s
+    WHERE losses >= 3 AND lost_at > _deaths_count_from() AND (SELECT _is_chosen(kind, scope, of_kind, within) FROM worker WHERE id = s.worker_id)
+    GROUP BY losses ORDER BY losses DESC LIMIT 1;
+    IF held IS NULL AND (in_turn < 3 OR of_kind IS NOT NULL) THEN
+        RETURN NULL;
+    END IF;
+    RETURN jsonb_build_object(
+        'deaths', deaths, 'since', since, 'held_by', least(coalesce(most_losses, 0), deaths), 'held_rows', coalesce(cardinality(held), 0),
+        'held', ARRAY(
+            SELECT jsonb_build_array(kind, key) FROM worker w WHERE id = ANY (held)
+            ORDER BY (SELECT crashes FROM stored_mail WHERE worker_id = w.id AND state IN ('set_aside', 'suspect', 'waiting') AND crashes > 0 LIMIT 1)
+                DESC NULLS LAST, kind, key
+            LIMIT most));
+END $$;
+
 -- Counts the rows by kind and state, and picks up to `most` of those with a problem. The picks take turns
 -- among kinds and sorts of problem, so that a flood of one does not hide another.
 --
@@ -142,10 +184,12 @@ BEGIN
             'suspended_managers', ARRAY(
                 SELECT jsonb_build_object('scope', key, 'reason', suspended_reason, 'since', switched_at) FROM worker
                 WHERE kind = 'pgfleet.manager' AND suspended AND _in_chain(key, coalesce(within, '')) ORDER BY key LIMIT 100),
-            'set_aside_mail', (
-                SELECT count(*) FROM (SELECT worker_id FROM stored_mail WHERE state = 'set_aside' LIMIT 10000) m
-                WHERE coalesce((SELECT _is_chosen(kind, scope, of_kind, within) FROM worker WHERE id = m.worker_id),
-                               (SELECT _is_chosen(kind, scope, of_kind, within) FROM retired_worker WHERE id = m.worker_id))))
+            'crash_loop', _crash_loop(of_kind, within, most),
+            'set_aside_mail', (SELECT count(*) FROM (
+                SELECT FROM stored_mail m WHERE state = 'set_aside' AND (set_aside_at > recent_from) IS NOT TRUE
+                  AND coalesce((SELECT _is_chosen(kind, scope, of_kind, within) FROM worker WHERE id = m.worker_id),
+                               (SELECT _is_chosen(kind, scope, of_kind, within) FROM retired_worker WHERE id = m.worker_id))
+                LIMIT 10000) counted))
         FROM groups);
 END $$;
 

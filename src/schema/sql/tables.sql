@@ -174,6 +174,7 @@ CREATE TABLE stored_mail (
     recount_at   bigint NOT NULL DEFAULT 0,
     -- It is delayed, waiting, set_aside or lapsed. An ask lapses when it is withdrawn, or swept after its deadline.
     -- A row that is `counted` or `counted_delayed` is no mail but a count, and one that is `answered` or `requested` is a key.
+    -- One that is `suspect` or `staged` is a cursor's; see copies.sql.
     state        text COLLATE "C" NOT NULL DEFAULT 'waiting',
     refusal      text,
     body         jsonb NOT NULL,
@@ -189,6 +190,11 @@ CREATE TABLE stored_mail (
     repeat_askers   bigint[],
     repeat_ids      bigint[],
     traceparent     text,
+    -- How many tries at it have failed, and how many have killed their holders; see tries.sql.
+    failures        integer NOT NULL DEFAULT 0,
+    crashes         integer NOT NULL DEFAULT 0,
+    -- Only a cursor's copy of a row has this. Copies in one lane are replayed in order.
+    lane            text COLLATE "C",
     PRIMARY KEY (worker_id, state, id)
 );
 CREATE INDEX stored_mail_deadline_idx ON stored_mail (deadline) WHERE deadline IS NOT NULL;
@@ -297,6 +303,12 @@ CREATE TABLE slot (
     -- The leases that it has left because it failed there, since it last succeeded.
     failed_on     bigint[],
     last_error    text,
+
+    -- When its holder last died, and how many have with at most ten minutes between them.
+    lost_at       timestamptz,
+    losses        integer NOT NULL DEFAULT 0,
+    -- The ids in `stored_mail` at which the claim has recorded a try; see tries.sql.
+    under_way     bigint[],
     PRIMARY KEY (worker_id, slot)
 ) WITH (fillfactor = 45);
 CREATE INDEX slot_offer_idx ON slot (offer_ends) WHERE offer_ends IS NOT NULL;
@@ -309,6 +321,8 @@ CREATE SEQUENCE last_token;
 
 -- The history. A claim gets one entry when it ends, which also says when it began. A migrated entry
 -- may instead be for a claim's beginning or its end alone, and then has no `claimed_at`.
+--
+-- A replica's death is an entry for its manager row, with its last renewal as `claimed_at`.
 CREATE TABLE claim_log (
     at         timestamptz NOT NULL DEFAULT clock_timestamp(),
     token      bigint NOT NULL,

@@ -42,7 +42,7 @@ COMMENT ON VIEW checkpoint IS 'The checkpoint of each row and slot that has one,
 CREATE OR REPLACE VIEW mail AS
 SELECT w.kind, w.key, coalesce(m.sent_as, m.id) AS id, m.state, m.sent_at,
        greatest(statement_timestamp() - coalesce(m.deliver_at, m.sent_at), '0') AS age, m.deadline, m.set_aside_at, m.refusal AS reason, m.body,
-       m.deliver_at, m.timer, m.idempotency_key, m.traceparent
+       m.deliver_at, m.timer, m.idempotency_key, m.traceparent, m.failures + m.crashes AS tries
 FROM stored_mail m JOIN (SELECT id, kind, key FROM worker UNION ALL SELECT id, kind, key FROM retired_worker) w ON w.id = m.worker_id
 WHERE m.state IN ('waiting', 'delayed', 'set_aside') AND (m.deadline <= statement_timestamp()) IS NOT TRUE;
 COMMENT ON VIEW mail IS 'The mail that is waiting for an answer, is delayed, or was set aside.';
@@ -63,7 +63,7 @@ JOIN (
     UNION ALL SELECT id, '(0,0)', kind, key, true FROM worker_removal
 ) w USING (id, entry)
 LEFT JOIN lease l ON l.id = e.lease_id
-WHERE e.at IS NOT NULL AND (e.id = 0 OR e.lease_id IS NOT NULL)
+WHERE e.at IS NOT NULL AND w.kind <> 'pgfleet.manager' AND (e.id = 0 OR e.lease_id IS NOT NULL)
   AND (NOT w.removed OR (SELECT id FROM worker WHERE id = w.id) IS NULL);
 COMMENT ON VIEW history IS 'Each claim as it was claimed, and then released or expired.';
 

@@ -67,6 +67,11 @@ impl OverviewPage {
                         footer { a href=(Search::of("", "problems", "").href()) { "See all " (number(overview.problem_rows)) } }
                     }
                 }
+            } @else if !overview.is_healthy() {
+                section.card.verdict.bad { header {
+                    h1 { @if overview.crash_loop.is_some() { "Replicas keep dying" } @else { "Mail is set aside" } }
+                    span.dim { (verdict) " · " (active) }
+                } }
             } @else if overview.rows > 0 {
                 section.card.verdict.good { header {
                     h1 { "Nothing is wrong" }
@@ -91,6 +96,12 @@ impl OverviewPage {
                         (parts::button(&Action::Row(Verb::Resume, RowName::new(MANAGER_KIND, &manager.scope)), "Resume"))
                     }
                 }
+            }
+            @if let Some(crashes) = &overview.crash_loop {
+                div.notice.warn { span.chips {
+                    span { (sentence(&text::crash_loop(crashes, overview.at)).trim_end_matches('.')) }
+                    @for (kind, key) in &crashes.held { (row_link(kind, key)) }
+                } }
             }
             @if overview.set_aside_mail > 0 {
                 div.notice.warn { span.chips {

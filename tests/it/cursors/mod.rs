@@ -1,5 +1,6 @@
 //! Cursors on real Postgres.
 
+mod bad_rows;
 mod changes;
 mod checkpoints;
 mod cost;
@@ -14,6 +15,7 @@ mod passed;
 mod random;
 mod reshard;
 mod restore;
+mod rewind;
 mod row_security;
 mod shards;
 mod shared_look;

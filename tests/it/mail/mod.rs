@@ -3,6 +3,7 @@
 mod answers;
 mod asks;
 mod backlog;
+mod bad;
 mod keeping;
 mod keys;
 mod limits;

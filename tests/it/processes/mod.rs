@@ -3,6 +3,7 @@
 mod chaos;
 mod frozen;
 mod lifecycle;
+mod poison;
 #[path = "../../../examples/support/process.rs"]
 pub mod process;
 mod signals;
@@ -24,6 +25,7 @@ enum Role {
     Chaos(chaos::Replica),
     Frozen(frozen::Replica),
     Plain(lifecycle::Replica),
+    Poisoned(poison::Replica),
     Signalled(signals::Replica),
     Takeover(takeover::Replica),
     /// Waits for ever.
@@ -51,6 +53,7 @@ async fn play(role: Role) -> Result<(), BoxError> {
         Role::Chaos(replica) => replica.run().await,
         Role::Frozen(replica) => replica.run().await,
         Role::Plain(replica) => replica.run().await,
+        Role::Poisoned(replica) => replica.run().await,
         Role::Signalled(replica) => replica.run().await,
         Role::Takeover(replica) => replica.run().await,
         Role::Idle => {

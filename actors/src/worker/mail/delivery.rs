@@ -1,6 +1,7 @@
-//! The two tasks that read pages for the mailboxes, and store the passes' answers.
+//! The tasks that read pages for the mailboxes, and store the passes' answers and tries.
 //!
-//! Their queues need no limit: a claim has one read under way at a time, and a pass waits for each of its answers.
+//! Their queues need no limit: a claim has one read under way at a time, and a pass waits for each of its
+//! answers. Notes of tries are dropped when the database fails a call.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,12 +11,13 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::Taken;
-use super::batch::{outcome_of_each, short_answer};
+use super::batch::{BATCH, outcome_of_each, short_answer};
 use super::mailbox::Reading;
 use super::turns::Turns;
 use crate::Error;
+use crate::model::Token;
 use crate::observe::row_log::{RowLog, Topic, log_row};
-use crate::store::{Answer, Answered, Answering, MailStore};
+use crate::store::{Answer, Answered, Answering, MailId, MailStore, TryNote};
 use crate::worker::{HeldClaim, WorkerContext};
 
 /// When the database fails a call, the requests that have been queued for this long fail with it.
@@ -33,6 +35,14 @@ pub(super) struct AnswerRequest {
     /// The pass never saw the mail, and so will not try again if this fails.
     pub(super) is_unreadable: bool,
     pub(super) outcome: oneshot::Sender<Result<Answered, Error>>,
+}
+
+pub(super) struct NoteRequest {
+    pub(super) token: Token,
+    pub(super) note: TryNote,
+    /// For a note that may set mail aside: its row, and the id by which users know it.
+    pub(super) subject: Option<(WorkerContext, MailId)>,
+    pub(super) outcome: oneshot::Sender<Result<bool, Error>>,
 }
 
 struct RequestQueue<T> {
@@ -121,6 +131,32 @@ pub(super) async fn store_answers(
     }
 }
 
+pub(super) async fn store_notes(
+    store: Rc<dyn MailStore>,
+    mut requests: mpsc::UnboundedReceiver<NoteRequest>,
+    row_log: Rc<RowLog>,
+) {
+    let (recorder, mut batch) = (Recorder { row_log }, Vec::new());
+    while requests.recv_many(&mut batch, BATCH).await > 0 {
+        let notes: Vec<_> = batch.iter().map(|one| (one.token, one.note.clone())).collect();
+        let outcomes = outcome_of_each(&notes, async |some| store.note_tries(some).await).await;
+        let error = outcomes.last().and_then(|last| last.as_ref().err());
+        let outage = error.filter(|error| error.is_retryable()).cloned();
+        for (request, outcome) in batch.drain(..).zip(outcomes) {
+            if let (Ok(true), Some((context, id))) = (&outcome, &request.subject) {
+                recorder.record_refusal(context.claim(), Some(*id));
+            }
+            let _ = request.outcome.send(outcome);
+        }
+        // The passes that failed meanwhile have probably failed because of it.
+        while let Some(error) = &outage
+            && let Ok(request) = requests.try_recv()
+        {
+            let _ = request.outcome.send(Err(error.clone()));
+        }
+    }
+}
+
 /// Notes each answer's outcome, as the pass may no longer be waiting for it.
 struct Recorder {
     row_log: Rc<RowLog>,
@@ -140,10 +176,15 @@ impl Recorder {
         }
         let (Ok(Answered::Stored), Some(metrics)) = (outcome, mail.metrics()) else { return };
         let Answer::Refusal(_) = answer else { return metrics.answered.increment(1) };
-        metrics.refused.increment(1);
-        if !mail.is_ask {
+        self.record_refusal(held, (!mail.is_ask).then_some(mail.sent_as));
+    }
+
+    fn record_refusal(&self, held: &HeldClaim, set_aside: Option<MailId>) {
+        let kind = held.mailbox.client.0.kinds.get(&held.kind);
+        kind.inspect(|kind| kind.metrics.refused.increment(1));
+        if let Some(MailId(id)) = set_aside {
             // The reason may quote the body, so only the view `mail` has it.
-            let (kind, key, id) = (&*held.kind, &*held.key, mail.sent_as.0);
+            let (kind, key) = (&*held.kind, &*held.key);
             log_row!(warn, self, Topic::MailSetAside, kind, key, id);
         }
     }

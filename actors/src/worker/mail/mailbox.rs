@@ -18,14 +18,19 @@ use tokio::time::Instant;
 use super::MailClient;
 use super::hold_back::{Handling, HoldBack};
 use super::stale_timers::StaleTimers;
+use super::suspects::Suspects;
+use super::watch::Watch;
 use crate::model::{MAILBOX_LIMIT, Token};
 use crate::replica::alarm::earliest;
-use crate::store::{Incoming, MailId, MailRange, Page, Read};
+use crate::store::{Incoming, MailId, MailRange, Page, Read, Tries};
 use crate::trace::{TraceId, TraceParent};
 use crate::{Error, RetryPolicy};
 
 /// A read asks for at least this many, and for a multiple of what the pass takes at a time.
 const SMALLEST_PAGE: usize = 32;
+
+/// The most mail whose try is recorded at a time.
+const MOST_WATCHED: usize = 100;
 
 /// An older page is read again, as its mail may have been withdrawn or dropped since.
 const PAGE_LIFE: Duration = Duration::from_secs(1);
@@ -53,7 +58,7 @@ struct Used {
 pub(super) struct State {
     /// Where the store may have mail that is not in `page`, `taken` or the read under way.
     unread: Option<MailRange>,
-    /// Whether a read is queued or under way.
+    /// Whether a read, or the recording of a try, is queued or under way.
     is_reading: bool,
     /// Mail that was read and not yet taken.
     page: VecDeque<Incoming>,
@@ -66,6 +71,7 @@ pub(super) struct State {
     taken: BTreeMap<MailId, Unanswered>,
     pub(super) stale_timers: StaleTimers,
     pub(super) hold_back: HoldBack,
+    pub(super) suspects: Suspects,
     /// Whether the running pass could not answer mail that was cancelled, replaced or dropped meanwhile.
     has_lost_mail: bool,
     /// The same, for the last pass that took mail.
@@ -73,7 +79,7 @@ pub(super) struct State {
     /// Whether mail has arrived since the last pass began, and is not all taken.
     needs_tick: bool,
     /// Whether the running pass has answered any mail.
-    has_answered: bool,
+    pub(super) has_answered: bool,
     /// When mail was last read or answered.
     last_activity: Option<Instant>,
     /// Set if the last read failed. It is kept here, as the future that waited for it may be dropped.
@@ -83,6 +89,8 @@ pub(super) struct State {
 }
 
 struct Unanswered {
+    sent_as: MailId,
+    tries: Tries,
     /// Only an ask has one.
     deadline: Option<Instant>,
     trace_id: Option<TraceId>,
@@ -115,7 +123,9 @@ pub(super) enum Next {
     Empty,
     /// Queue this read, and wait for it.
     Read(Reading),
-    /// Wait for the read that is queued.
+    /// Record a try at this mail, and wait for that.
+    Watch(Watching),
+    /// Wait for the one of those two that is queued.
     Wait,
     Failed(Error),
 }
@@ -123,6 +133,13 @@ pub(super) enum Next {
 /// A read that is under way.
 pub(super) struct Reading {
     pub(super) read: Read,
+    passes: u64,
+}
+
+/// A try that is being recorded.
+pub(super) struct Watching {
+    pub(super) ids: Vec<MailId>,
+    pub(super) is_alone: bool,
     passes: u64,
 }
 
@@ -187,7 +204,7 @@ impl Mailbox {
     }
 
     /// Has the next pass, or one that waits, read the whole mailbox. It brings no tick.
-    pub(crate) fn look_again(&self) {
+    pub fn look_again(&self) {
         self.state().add_unread(MailRange::ALL);
         self.changed().notify_waiters();
     }
@@ -226,6 +243,11 @@ impl Mailbox {
     pub(crate) fn excuses_error(&self) -> bool {
         let state = self.used.get().map(|used| used.state.lock());
         state.is_some_and(|state| state.has_lost_mail && !state.had_lost_mail)
+    }
+
+    /// Why the running pass cannot be given its next mail, if it cannot. It then fails, whatever it returns.
+    pub fn blocking_error(&self) -> Option<Error> {
+        self.used.get()?.state.lock().suspects.blocking.as_ref().map(|(_, error)| error.clone())
     }
 
     /// Puts back what the pass left unanswered. Returns the wait for another tick, if one is needed.
@@ -274,13 +296,17 @@ impl State {
             self.forget_page();
         }
         let timer = self.page.front().and_then(|mail| mail.timer.clone());
+        let is_suspect = |id: &MailId| self.suspects.has(*id);
+        let comes_alone = self.page.front().is_some_and(|mail| {
+            is_suspect(&mail.id) || self.taken.keys().next_back().is_some_and(is_suspect)
+        });
         let handling = || match first_in_hand(&self.taken) {
             None => Handling::Nothing,
             Some(_) if is_in_transaction => Handling::MailInTransaction,
             Some(_) => Handling::Mail,
         };
         // The handling of earlier mail may replace or cancel any timer.
-        if self.hold_back.applies(timer.is_some(), handling) {
+        if self.hold_back.applies(timer.is_some() || comes_alone, handling) {
             self.forget_page();
             return Next::Empty;
         } else if self.stale_timers.must_read_again(timer.as_deref()) {
@@ -290,6 +316,11 @@ impl State {
         while batch.len() < most
             && let Some(mut mail) = self.page.pop_front()
         {
+            let is_suspect = self.suspects.has(mail.id);
+            if self.suspects.needs_watch(&mail) || is_suspect && !batch.is_empty() {
+                self.page.push_front(mail);
+                break;
+            }
             mail.age += page_age;
             mail.time_left = mail.time_left.map(|left| left.saturating_sub(page_age));
             if mail.time_left != Some(Duration::ZERO) {
@@ -298,8 +329,13 @@ impl State {
                 let trace_id = sender.map(|sender| sender.trace_id);
                 let answered = Arc::default();
                 let (is_timer, handle) = (mail.timer.is_some(), Arc::downgrade(&answered));
-                self.taken.insert(mail.id, Unanswered { deadline, trace_id, is_timer, handle });
+                let (sent_as, tries) = (mail.sent_as.unwrap_or(mail.id), mail.tries);
+                let taken = Unanswered { sent_as, tries, deadline, trace_id, is_timer, handle };
+                self.taken.insert(mail.id, taken);
                 batch.push((mail, answered));
+                if is_suspect {
+                    break;
+                }
             }
         }
         self.needs_tick &= self.may_have_untaken();
@@ -312,9 +348,56 @@ impl State {
             (Some(failure), _) if has_waited || now < failure.retry_at => {
                 Next::Failed(failure.error.clone())
             }
+            _ if !self.page.is_empty() => Next::Watch(self.begin_watch()),
             (_, Some(ids)) => Next::Read(self.begin_read(token, ids, most, now)),
             (_, None) => Next::Empty,
         }
+    }
+
+    /// For a page whose first mail needs a recorded try.
+    fn begin_watch(&mut self) -> Watching {
+        let Self { page, taken, suspects, .. } = self;
+        let others = page.iter().skip(1).take_while(|mail| !suspects.has(mail.id));
+        let most =
+            if page.front().is_some_and(|mail| suspects.has(mail.id)) { 1 } else { MOST_WATCHED };
+        let added = Vec::from_iter(page.front().into_iter().chain(others).take(most));
+        suspects.watched.retain(|id| taken.contains_key(id));
+        suspects.watched.extend(added.iter().map(|mail| mail.id));
+        // Its own turn would keep it from the next.
+        (suspects.watch, self.is_reading) = (None, true);
+        Watching {
+            ids: suspects.watched.iter().copied().collect(),
+            is_alone: added.iter().any(|mail| mail.tries.crashes > 0),
+            passes: self.passes,
+        }
+    }
+
+    pub(super) fn finish_watch(
+        &mut self,
+        watching: &Watching,
+        outcome: Result<Watch, Error>,
+        retry: &RetryPolicy,
+    ) {
+        self.is_reading = false;
+        match outcome {
+            _ if watching.passes != self.passes => {}
+            Ok(watch) => (self.suspects.watch, self.failure) = (Some(watch), None),
+            Err(Error::Cancelled(_)) => {}
+            Err(error) => self.fail(error, retry),
+        }
+        if self.page_read_at.is_some_and(|at| at.elapsed() > PAGE_LIFE) {
+            self.forget_page();
+        }
+    }
+
+    /// The mail that a failure may be due to, each with the id by which users know it.
+    pub(super) fn mail_to_blame(&self) -> Vec<(MailId, MailId, Tries)> {
+        let (blocking, now) = (self.suspects.blocking.as_ref().map(|(id, _)| id), Instant::now());
+        (self.taken.iter())
+            .filter(|(id, _)| blocking.is_none_or(|blocking| blocking == *id))
+            .filter(|(_, mail)| mail.deadline.is_none_or(|deadline| now < deadline))
+            .map(|(&id, mail)| (id, mail.sent_as, mail.tries))
+            .collect()
     }
 
     fn forget_page(&mut self) {
@@ -335,6 +418,7 @@ impl State {
         // A long-running pass may leave any number of asks to expire.
         self.taken.retain(|_, mail| mail.deadline.is_none_or(|at| now < at + DEADLINE_MARGIN));
         let taken = self.taken.range(ids.first..=ids.last).map(|(&id, _)| id).collect();
+        let most = if self.suspects.has_any_of(ids) { 1 } else { most };
         let most = SMALLEST_PAGE.next_multiple_of(most.clamp(1, MAILBOX_LIMIT));
         Reading { read: Read { token, ids, taken, most }, passes: self.passes }
     }
@@ -358,6 +442,7 @@ impl State {
             return self.add_unread(MailRange { last: reading.read.ids.last, ..MailRange::ALL });
         }
         page.rest.into_iter().for_each(|rest| self.add_unread(rest));
+        self.suspects.add_tried(&page.mail);
         self.set_page(page.mail, sent_at);
         self.last_activity = Some(Instant::now());
     }
@@ -378,7 +463,7 @@ impl State {
         self.failure.as_ref().map(|failure| failure.retry_at)
     }
 
-    /// Has mail read again after a wait, because it could not be set aside.
+    /// Has mail read again after a wait, because it could not be refused.
     pub(super) fn put_back(&mut self, id: MailId, error: Error, retry: &RetryPolicy) {
         self.give_back(id);
         self.fail(error, retry);
@@ -393,6 +478,7 @@ impl State {
     pub(super) fn answered(&mut self, id: MailId) {
         self.has_answered = true;
         self.hold_back.restart();
+        self.suspects.answered(id);
         self.last_activity = Some(Instant::now());
         self.taken.remove(&id);
     }
@@ -403,6 +489,7 @@ impl State {
             self.had_lost_mail = self.has_lost_mail;
         }
         self.has_lost_mail = false;
+        self.suspects.end_pass();
         if end != PassEnd::Succeeded {
             self.hold_back.restart();
         }

@@ -1,6 +1,7 @@
 //! Mail: when it brings a tick, the order in which a pass gets it, and what becomes of an ask.
 
 mod asks;
+mod bad;
 mod cost;
 mod delivery;
 mod load;

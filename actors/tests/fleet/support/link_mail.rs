@@ -2,9 +2,10 @@
 
 use async_trait::async_trait;
 use pgfleet_actors::Error;
+use pgfleet_actors::model::Token;
 use pgfleet_actors::store::{
     Answered, Answering, AskerId, MailId, MailRange, MailStore, NewMail, Page, Read, Replies,
-    SendProblem, SenderStore, SentMail,
+    SendProblem, SenderStore, SentMail, TryNote,
 };
 
 use super::link::{Call, Link};
@@ -19,6 +20,11 @@ impl MailStore for Link {
     async fn answer_mail(&self, answers: &[Answering]) -> Result<Vec<Answered>, Error> {
         let answers = answers.to_vec();
         self.send(Call::AnswerMail, async move |store| store.answer_mail(&answers).await).await
+    }
+
+    async fn note_tries(&self, notes: &[(Token, TryNote)]) -> Result<Vec<bool>, Error> {
+        let notes = notes.to_vec();
+        self.send(Call::NoteTries, async move |store| store.note_tries(&notes).await).await
     }
 }
 

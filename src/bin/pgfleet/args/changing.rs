@@ -70,6 +70,20 @@ pub struct Reshard {
     pub by: Option<String>,
 }
 
+#[derive(Args)]
+pub struct Rewind {
+    /// The cursor's kind
+    pub kind: String,
+    /// Its name, if its shards' keys are NAME/0, NAME/1 and so on, or the key of an unsharded one
+    pub name: String,
+    /// Only the rows above this id [default: all]
+    #[arg(long, value_name = "ID", allow_negative_numbers = true)]
+    pub after_id: Option<i64>,
+    /// Go on with the rows that are left, even if some were deleted
+    #[arg(long)]
+    pub despite_pruning: bool,
+}
+
 /// A forgotten key must never select the whole kind, so that takes `--all`.
 #[derive(Args)]
 pub struct Rows {

@@ -55,7 +55,7 @@ pub struct ConnectionArgs {
 pub enum Command {
     /// Show the fleet on one screen, with whatever is wrong first
     Status(Watch),
-    /// Exit with 1 if a row is stuck, failing, short of its target or unserved
+    /// Exit with 1 if a row is stuck, failing, short of its target or unserved, mail is set aside, or replicas keep dying
     Check(Check),
     /// Show the slowest and the costliest rows, and how busy each replica and kind is
     Top(Top),
@@ -142,13 +142,15 @@ pub enum Command {
     CancelTimer(mail::Timer),
     /// Send a row's worker mail, and print its reply as JSON. It waits for --timeout
     Ask(mail::Message),
-    /// List waiting, delayed and set-aside mail, send it again or drop it
+    /// List mail, set it aside, send it again or drop it
     #[command(subcommand)]
     Mail(mail::Command),
     /// Move one running row to another replica, with its checkpoint
     Move(Move),
     /// Change the number of a cursor's shards, with no row lost or delivered twice
     Reshard(Reshard),
+    /// Have a cursor and all its shards deliver their rows again
+    Rewind(Rewind),
     /// Make a replica hand its rows over, and claim no more until it restarts
     Drain {
         /// Its name, as in `pgfleet replicas`

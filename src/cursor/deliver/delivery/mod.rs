@@ -13,11 +13,9 @@ mod idle;
 mod open;
 
 use std::ops::RangeInclusive;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -25,8 +23,9 @@ use tokio::time::Instant;
 pub(crate) use self::idle::SharedLook;
 use super::audit::{self, Audit, Findings};
 use super::backlog::{Backlog, Path};
+use super::fetched::Fetched;
 use super::poll::PollShare;
-use super::queries::{Bounds, Fetched, TableQueries};
+use super::queries::{Bounds, TableQueries};
 use crate::cursor::checkpoint::delivered::Answer;
 use crate::cursor::checkpoint::position::{Position, Window};
 use crate::cursor::checkpoint::snapshot::Snapshot;
@@ -71,7 +70,11 @@ pub(crate) struct Delivery {
 /// Where a batch takes the cursor.
 pub(crate) struct Progress {
     position: Box<Position>,
-    last_id: i64,
+    pub(crate) last_id: i64,
+    /// How many ids it covers, with those whose rows were deleted or left out.
+    pub(crate) ids: usize,
+    /// The copies that it sets aside.
+    pub(crate) staged: Option<i64>,
 }
 
 /// The next batch's rows, read while a batch was recorded. They are good only in the same pass.
@@ -80,7 +83,7 @@ pub(crate) struct ReadAhead<T>(Vec<Fetched<T>>);
 /// What a cursor should do next.
 pub(crate) enum Next<T> {
     /// Deliver these rows, and commit this with them.
-    Deliver(Vec<T>, Progress),
+    Deliver(Vec<Fetched<T>>, Progress),
     /// Ask again.
     Continue,
     /// Nothing is waiting.
@@ -106,7 +109,10 @@ impl Delivery {
         if let Some(ids) = &self.strays {
             let rows = self.source.fetch_strays(reader, tick, &self.position, ids, most).await?;
             match rows.last().map(|row| row.id) {
-                Some(last) => return self.batch(reader, tick, rows, last).await,
+                Some(last) => {
+                    let ids = rows.chunk_by(|one, next| one.id == next.id).count();
+                    return self.batch(reader, tick, rows, (last, ids)).await;
+                }
                 None => self.strays = None,
             }
         } else if only_audits {
@@ -146,7 +152,7 @@ impl Delivery {
             None => self.source.fetch(reader, tick, (&self.position, &backlog.to), &ids).await?,
         };
         match rows {
-            Some(rows) => self.batch(reader, tick, rows, last).await,
+            Some(rows) => self.batch(reader, tick, rows, (last, ids.len())).await,
             None => Ok(Next::Reopen),
         }
     }
@@ -157,7 +163,7 @@ impl Delivery {
         reader: &mut Reader,
         tick: &Tick,
         rows: Vec<Fetched<T>>,
-        last_id: i64,
+        (last_id, count): (i64, usize),
     ) -> Result<Next<T>, BoxError> {
         let mut ids: Vec<_> = rows.iter().map(|row| row.id).collect();
         ids.dedup();
@@ -175,11 +181,10 @@ impl Delivery {
         let is_kept = |id| rows.binary_search_by_key(&id, |row| row.id).is_ok();
         ids.retain(|&id| position.delivered.has(id) != Answer::Yes || is_kept(id));
         position.delivered.add(ids);
-        let rows = rows
-            .into_iter()
-            .map(|row| row.into_row(&self.source.table))
-            .collect::<Result<_, _>>()?;
-        Ok(Next::Deliver(rows, Progress { position: Box::new(position), last_id }))
+        Ok(Next::Deliver(
+            rows,
+            Progress { position: Box::new(position), last_id, ids: count, staged: None },
+        ))
     }
 
     /// Audits one slice of the table. Returns whether the cursor can go on without opening it anew.
@@ -280,12 +285,13 @@ impl Delivery {
         reader: &mut Reader,
         tick: &Tick,
         most: usize,
-        Progress { position, last_id }: Progress,
+        Progress { mut position, last_id, staged, .. }: Progress,
         handler: impl FnOnce(Arc<Step>) -> Fut,
     ) -> Result<Option<ReadAhead<T>>, StepError>
     where
         Fut: Future<Output = Result<(), BoxError>>,
     {
+        position.staged = staged;
         let (allow_reading, may_read) = oneshot::channel();
         let handler = |step: Arc<Step>| async move {
             handler(step.clone()).await?;
@@ -297,15 +303,13 @@ impl Delivery {
             let backlog = self.backlog.as_ref().filter(|backlog| !backlog.ends_at(last_id))?;
             may_read.await.ok().filter(|&may_read| may_read)?;
             let ids: Vec<_> = backlog.ids().skip_while(|&id| id <= last_id).take(most).collect();
-            let rows = self.source.fetch(reader, tick, (&position, &backlog.to), &ids);
-            // A panic in the app's `Deserialize` must not cut the recording short.
-            let rows = AssertUnwindSafe(rows).catch_unwind().await.ok()?;
+            let rows = self.source.fetch(reader, tick, (&position, &backlog.to), &ids).await;
             rows.ok()?.filter(|rows| !rows.is_empty()).map(ReadAhead)
         };
         let (recorded, read_ahead) =
             tokio::join!(self.checkpoint.advance(tick, &position, handler), read_ahead);
         recorded?;
-        self.position = *position;
+        self.position = Position { staged: None, ..*position };
         self.audit.earn(BATCH_WORK);
         if let Some(ids) = &mut self.strays {
             *ids = last_id..=*ids.end();
@@ -317,6 +321,30 @@ impl Delivery {
             }
         }
         Ok(read_ahead)
+    }
+
+    /// Runs the handler on the copy with this id, and answers that with its writes.
+    pub(crate) async fn replay<Fut>(
+        &mut self,
+        tick: &Tick,
+        copy: i64,
+        handler: impl FnOnce(Arc<Step>) -> Fut,
+    ) -> Result<(), StepError>
+    where
+        Fut: Future<Output = Result<(), BoxError>>,
+    {
+        let position = Position { replayed: Some(copy), ..self.position.clone() };
+        self.checkpoint.advance(tick, &position, handler).await
+    }
+
+    /// The table's name, as SQL.
+    pub(crate) fn table(&self) -> &str {
+        &self.source.table
+    }
+
+    /// Sets whether the next rows are read so that they can be copied.
+    pub(crate) fn keep_json(&mut self, keeps_json: bool) {
+        self.source.keeps_json = keeps_json;
     }
 
     fn delivered_to(&self, last: i64) -> Position {

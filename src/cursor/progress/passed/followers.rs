@@ -14,6 +14,9 @@ use crate::cursor::table::catalog::Catalog;
 use crate::cursor::{Cursor, Table};
 use crate::pg::{Params, quote, translate};
 
+/// The SQL function `rewind` takes this lock, so it either waits for a statement that deletes rows, or keeps it from deleting any.
+const NO_REWIND: &str = "(SELECT pg_try_advisory_xact_lock_shared('pg_class'::regclass::oid::integer, hashtext('pgfleet rewind')))";
+
 /// The cursors that one fleet has on one table.
 pub(crate) struct Followers {
     pub(crate) table: Table,
@@ -58,7 +61,7 @@ pub(crate) async fn find(
     let mut fleets = other_fleets(client, own_schema, catalog, &oids).await?;
     fleets.push(FleetSchema::new(own_schema.to_owned(), true));
 
-    let (mut found, mut unchanged) = (Vec::new(), Vec::new());
+    let (mut found, mut unchanged) = (Vec::new(), vec![NO_REWIND.to_owned()]);
     for fleet in &fleets {
         let (schema, fingerprint) = (&fleet.name, fingerprint(fleet));
         let before: String = value(client, &fingerprint, &Params::default()).await?;

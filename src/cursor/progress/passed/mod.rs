@@ -54,7 +54,6 @@ pub async fn passed(
         table: catalog.name,
         id_column,
         condition: format!("({unchanged} AND {rows})"),
-        rows,
         unchanged,
         parameter,
     })
@@ -68,8 +67,7 @@ pub struct Passed {
     table: String,
     /// Quoted. There is none if no cursor has begun, and so no row is passed.
     id_column: Option<String>,
-    /// The condition on a row, which is right for as long as `unchanged` holds.
-    rows: String,
+    /// The part of `condition` that holds until a cursor is declared, changed or rewound.
     unchanged: String,
     condition: String,
     parameter: Value,
@@ -98,9 +96,10 @@ impl Passed {
             if !value::<bool>(client, &format!("SELECT {}", current.unchanged), &none).await? {
                 current = passed(client, schema, name.clone()).await?;
             }
-            let Self { rows, parameter, .. } = &current;
-            let sql =
-                format!("DELETE FROM {table} WHERE {id} BETWEEN {first} AND {last} AND {rows}");
+            let Self { condition, parameter, .. } = &current;
+            let sql = format!(
+                "DELETE FROM {table} WHERE {id} BETWEEN {first} AND {last} AND {condition}"
+            );
             let batch = client.execute_typed(&sql, &[(parameter, Type::JSONB)]).await;
             deleted += batch.map_err(translate)?;
             if last >= end {

@@ -116,7 +116,7 @@ impl MailAudit {
     pub async fn of(sql: &Client) -> Self {
         let count =
             async |rows: &str| value(sql, &format!("SELECT count(*) FROM ({rows}) found")).await;
-        let waiting = "SELECT (body -> 'sender')::bigint, (body -> 'n')::bigint FROM pgfleet.mail WHERE state = 'waiting' AND kind <> 'cart'";
+        let waiting = "SELECT (body -> 'sender')::bigint, (body -> 'n')::bigint FROM pgfleet.mail WHERE state = 'waiting' AND kind IN ('mail', 'sqlx-mail')";
         let delivered = format!("(SELECT sender, n FROM handled UNION ALL {waiting})");
         Self {
             handled: count("TABLE handled").await,

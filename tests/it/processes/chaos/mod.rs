@@ -3,6 +3,7 @@
 //! `PGFLEET_CHAOS_FAULTS` sets the length and `PGFLEET_CHAOS_SEED` the seed. A seed fixes each
 //! replica's faults and their lengths, but not what the replica is doing when they hit.
 
+mod bad;
 mod carts;
 mod faults;
 mod ledger;
@@ -55,7 +56,7 @@ fn rows() -> Vec<Declare> {
         passes.into_iter().chain(steps).chain(mailboxes).flat_map(|(kind, config, count)| {
             (0..count).map(move |n| Declare::new(kind, format!("{kind}-{n}")).config(&config))
         });
-    rows.map(|row| row.poll_rate(Duration::from_millis(100))).collect()
+    rows.chain(bad::rows()).map(|row| row.poll_rate(Duration::from_millis(100))).collect()
 }
 
 async fn prepare(sabotage: &str) -> TestDb {
@@ -70,6 +71,7 @@ async fn prepare(sabotage: &str) -> TestDb {
     sql.batch_execute(steps::EVENTS).await.unwrap();
     sql.batch_execute(mail::TABLES).await.unwrap();
     sql.batch_execute(carts::TABLES).await.unwrap();
+    sql.batch_execute(bad::TABLES).await.unwrap();
     sql.batch_execute(sabotage).await.unwrap();
     for role in ROLES {
         let create = format!(
@@ -97,6 +99,7 @@ async fn run(
     let mut seeds = SmallRng::seed_from_u64(seed.into());
     let db = prepare(sabotage).await;
     let writer = tokio::spawn(steps::write_events(db.url().to_owned()));
+    let operator = tokio::spawn(bad::operate(db.url().to_owned()));
     let starting = (0..REPLICAS).map(|n| Victim::start(&db, n, ROLES[n % ROLES.len()]));
     let mut victims = join_all(starting).await;
 
@@ -115,7 +118,7 @@ async fn run(
     let calm: String = value(&sql, "SELECT now()::text").await;
     let stuck = format!(
         "SELECT ARRAY(SELECT concat_ws(': ', key, last_error) FROM pgfleet.worker_state
-                      WHERE key NOT IN (SELECT key FROM ledger WHERE at > '{calm}'))"
+                      WHERE kind NOT LIKE 'bad-%' AND key NOT IN (SELECT key FROM ledger WHERE at > '{calm}'))"
     );
     let stuck = async || value::<Vec<String>>(&sql, &stuck).await;
     eventually_eq("the rows that do not run after the faults", stuck, [""; 0]).await;
@@ -127,9 +130,15 @@ async fn run(
         owed =
             eventually("the schedules and cursors to owe less", now_owed, |now| *now < owed).await;
     }
-    let old_mail = format!("SELECT count(*) FROM pgfleet.mail WHERE sent_at < '{calm}'");
+    if sabotage.is_empty() {
+        bad::audit(&sql).await;
+    }
+    let old_mail = format!(
+        "SELECT count(*) FROM pgfleet.mail WHERE sent_at < '{calm}' AND kind NOT LIKE 'bad-%'"
+    );
     eventually_eq("the mail that is left", async || value::<i64>(&sql, &old_mail).await, 0).await;
 
+    operator.abort();
     let told = join_all(victims.into_iter().map(Victim::finish)).await;
     let audit = Audit::of(&sql, &told.concat()).await;
     let (mail, guards) = (MailAudit::of(&sql).await, Guards::of(&db));

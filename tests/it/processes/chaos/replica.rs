@@ -9,7 +9,7 @@ use sqlx::postgres::PgPoolOptions;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, NoTls};
 
-use super::{TTL, carts, mail, steps};
+use super::{TTL, bad, carts, mail, steps};
 use crate::processes::{say, serve};
 use crate::support::fleet::quick;
 use crate::support::holder::token_of;
@@ -64,20 +64,23 @@ impl Replica {
         let config = self.crash_grace.into_iter().fold(config, ManagerConfig::crash_grace);
         let url = self.url.clone();
         let pool = PgPoolOptions::new().acquire_timeout(TTL).connect_lazy(&url).unwrap();
-        mail::register(steps::register(carts::register(Fleet::builder(&url)), &url, &pool), &pool)
-            .name(&self.name)
-            .config(config.rebalance_delay(Duration::from_millis(500)))
-            .worker_fn("inline", add)
-            .worker_fn("spawned", async |tick| tokio::spawn(add(tick)).await?)
-            .worker_fn("sqlx", move |tick| {
-                let adding = tokio::spawn(add_by_sqlx(tick, pool.clone()));
-                async { adding.await? }
-            })
-            .worker("sql", move |_: Claimed| {
-                std::future::ready(Ok(PlainConnection { url: url.clone(), client: None }))
-            })
-            .start()
-            .await
+        mail::register(
+            steps::register(carts::register(bad::register(Fleet::builder(&url))), &url, &pool),
+            &pool,
+        )
+        .name(&self.name)
+        .config(config.rebalance_delay(Duration::from_millis(500)))
+        .worker_fn("inline", add)
+        .worker_fn("spawned", async |tick| tokio::spawn(add(tick)).await?)
+        .worker_fn("sqlx", move |tick| {
+            let adding = tokio::spawn(add_by_sqlx(tick, pool.clone()));
+            async { adding.await? }
+        })
+        .worker("sql", move |_: Claimed| {
+            std::future::ready(Ok(PlainConnection { url: url.clone(), client: None }))
+        })
+        .start()
+        .await
     }
 }
 

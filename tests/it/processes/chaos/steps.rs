@@ -23,7 +23,7 @@ pub const OWED: &str = "
     SELECT sum(greatest(0, CASE WHEN config ? 'cron' THEN floor(extract(epoch FROM now() - configured_at)) - 5
                                 ELSE (SELECT max(n) FROM event) END
                            - (SELECT max(n) FROM ledger WHERE key = w.key)))::bigint
-    FROM pgfleet.worker w WHERE config <> '{}'";
+    FROM pgfleet.worker w WHERE config <> '{}' AND kind <> 'bad-cursor'";
 
 const ADD_EVENTS: &str = "INSERT INTO ledger (key, n, token) SELECT $1, unnest($2::bigint[]), $3";
 

@@ -50,6 +50,7 @@ pub enum Call {
     Apply,
     ReadMail,
     AnswerMail,
+    NoteTries,
     SendMail,
     WithdrawAsks,
     CollectReplies,

@@ -1,4 +1,4 @@
-//! Changes the number of a cursor's shards.
+//! The commands that act on all of a cursor's shards.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use pgfleet::deadpool_postgres::Object;
 use serde::Deserialize;
 use tokio::time::timeout;
 
-use crate::args::Reshard;
+use crate::args::{Reshard, Rewind};
 use crate::context::{Context, Filter, silence};
 use crate::failure::Failure;
 use crate::screen;
@@ -48,4 +48,20 @@ pub async fn reshard(db: &Context, args: Reshard) -> Result<(), Failure> {
     let done = if changed.map_err(Failure::refusal)? { "resharded" } else { "unchanged" };
     let shards = count(of.into(), "shard");
     screen::say(&format!("{done}: {name:?} of kind {kind:?} has {shards} by {by:?}"))
+}
+
+pub async fn rewind(db: &Context, args: Rewind) -> Result<(), Failure> {
+    let Rewind { kind, name, after_id, despite_pruning } = args;
+    let rewind =
+        after_id.into_iter().fold(pgfleet::Rewind::new(&kind, &name), pgfleet::Rewind::after_id);
+    let rewind = if despite_pruning { rewind.despite_pruning() } else { rewind };
+    let shards = db.actions().send(rewind).await.map_err(|error| match error {
+        pgfleet::Error::Invalid(why) => {
+            Failure::No(why.replace("set despite_pruning", "add --despite-pruning"))
+        }
+        other => other.into(),
+    })?;
+    let to = after_id.map_or("its first row".into(), |id| format!("the rows above id {id}"));
+    let shards = if shards > 1 { format!(", in all {shards} shards") } else { String::new() };
+    screen::say(&format!("rewound: {name:?} of kind {kind:?} goes on from {to}{shards}"))
 }
