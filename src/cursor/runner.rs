@@ -144,13 +144,15 @@ where
             }
             Err(StepError::Unsure(error)) => error,
         };
-        let is_own =
-            has_rows && tick.stop_reason().is_none() && Fault::of(&*error, is_outage) == Fault::Own;
+        let own_cause =
+            (Fault::of(&*error, is_outage) == Fault::Own).then(|| describe_chain(&*error));
         let goes_on = if self.delivery.is_none() && BadRows::was_rewound(tick).await {
             tick.claim.context.claim().mailbox.look_again();
             true
         } else {
-            is_own && self.bad_rows.failed(tick, batch, &describe_chain(&*error)).await
+            has_rows
+                && tick.stop_reason().is_none()
+                && self.bad_rows.failed(tick, batch, own_cause.as_deref()).await
         };
         if !goes_on {
             return Err(error);

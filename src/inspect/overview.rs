@@ -101,7 +101,7 @@ impl Overview {
     }
 }
 
-/// Three or more replicas have died or lost their leases one after another, in the last ten minutes.
+/// Three or more replicas have died, or been cut off until their rows were freed, one after another, in the last ten minutes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CrashLoop {

@@ -88,14 +88,23 @@ impl Database {
 
     /// Puts a row's set-aside mail back, as the SQL function `resend_mail` does.
     pub fn resend_mail(&self, row: RowId) {
-        let set_aside = self.set_aside_mail(row);
         let mut tables = self.tables();
-        for (id, _) in set_aside {
-            tables.mail.mail.entry((row, id)).and_modify(|mail| {
-                mail.state = State::Waiting;
-                mail.tries =
-                    Tries { failures: 0, crashes: mail.tries.crashes.min(1), ..mail.tries };
-            });
+        for (_, mail) in tables.mail.mail.iter_mut().filter(|((own, _), _)| *own == row) {
+            mail.tries.crashes = mail.tries.crashes.min(1);
+            if let State::SetAside(_) = mail.state {
+                (mail.state, mail.tries.failures) = (State::Waiting, 0);
+            }
+        }
+        tables.announce(Change::Mail { row, id: None, is_ask: false });
+    }
+
+    /// Sets aside a row's waiting mail that has this body, as an operator would.
+    pub fn set_aside(&self, row: RowId, body: &str) {
+        let mut tables = self.tables();
+        for (_, mail) in tables.mail.mail.iter_mut().filter(|((own, _), _)| *own == row) {
+            if mail.state == State::Waiting && mail.sent.body.as_deref() == Ok(body) {
+                mail.state = State::SetAside("an operator set it aside".into());
+            }
         }
         tables.announce(Change::Mail { row, id: None, is_ask: false });
     }

@@ -43,8 +43,8 @@ impl Tables {
         }
         let own = self.mail.mail.iter_mut().filter(|((row, _), _)| *row == claim.row);
         for ((_, id), StoredMail { tries, state, .. }) in own {
-            let crashes =
-                tries.crashes + u32::from(*state == State::Waiting && under_way.contains(id));
+            let counts = under_way.contains(id) && (tries.crashes == 0 || under_way.len() == 1);
+            let crashes = tries.crashes + u32::from(*state == State::Waiting && counts);
             *tries = Tries { crashes, follows_crash: true, ..*tries };
         }
     }

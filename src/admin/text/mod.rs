@@ -206,7 +206,7 @@ pub fn causes(overview: &Overview) -> Vec<String> {
 pub fn crash_loop(crashes: &CrashLoop, now: Timestamp) -> String {
     let CrashLoop { deaths, held_by, held_rows, held, .. } = crashes;
     let died = format!(
-        "replicas keep dying: {deaths} have died or lost their leases in the last {}",
+        "replicas keep dying: {deaths} have died in the last {}",
         age(Some(crashes.since), now)
     );
     let holders = if held_by == deaths { "all".into() } else { held_by.to_string() };

@@ -7,10 +7,13 @@
 mod stored;
 mod suspects;
 
+use std::time::Duration;
+
 use pgfleet_actors::model::MAILBOX_LIMIT;
 use pgfleet_actors::store::{MOST_SET_ASIDE, MailId};
 use pgfleet_actors::worker::mail::{KILLS_HOLDERS, RowsInHand, Watch, storable_reason};
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
 pub(super) use self::stored::read_copy;
 use self::stored::{NewCopy, Stored};
@@ -79,7 +82,7 @@ impl BadRows {
         }
         (self.stored, self.is_current) = (Some(stored), true);
         if let Some(rows) = tick.claim.context.claim().mailbox.take_timed_out_rows() {
-            self.count_failure(tick, rows.first_id, rows.count, "the pass timed out").await;
+            self.narrow(tick, rows.first_id, rows.count, Some("the pass timed out")).await;
         }
         Ok(())
     }
@@ -109,7 +112,7 @@ impl BadRows {
         let (last_id, ids, context) = (progress.last_id, progress.ids, &tick.claim.context);
         let first_id = rows.first().map_or(last_id, |row| row.id);
         let mut batch = Begun { first_id, last_id, ids, copies: 0, gives_up: false, _watch: None };
-        let suspects = self.suspects.as_ref().map(|suspects| suspects.from_row(first_id));
+        let suspects = self.suspects.as_ref().map(|suspects| suspects.starting_at(first_id));
         let suspects = suspects.unwrap_or(Suspects { first_id, count: ids, ..Suspects::default() });
         let kills = suspects.kill_holders();
         let reason = suspects.give_up.clone().or_else(|| {
@@ -128,18 +131,24 @@ impl BadRows {
         if is_watched {
             self.store(tick, Some(suspects.clone())).await?;
         }
-        if is_watched && !kills {
-            batch._watch =
-                Some(Watch::begin(context, vec![MailId(first_id)], suspects.crashes > 0).await?);
-        }
-        context.claim().mailbox.set_rows_in_hand(Some(RowsInHand {
+        let mut in_hand = RowsInHand {
             table: table.into(),
             first_id,
             count: ids,
             earlier_tries: suspects.failures + suspects.crashes,
-            are_first: !std::mem::replace(&mut self.has_had_batch_in_pass, true),
+            have_had_all_time: false,
             are_tried: !kills,
-        }));
+        };
+        let (mailbox, began) = (&context.claim().mailbox, Instant::now());
+        if is_watched && !kills {
+            // A pass that times out while it waits for its turn is then tried again soon.
+            mailbox.set_rows_in_hand(Some(in_hand.clone()));
+            batch._watch =
+                Some(Watch::begin(context, vec![MailId(first_id)], suspects.crashes > 0).await?);
+        }
+        let is_first = !std::mem::replace(&mut self.has_had_batch_in_pass, true);
+        in_hand.have_had_all_time = is_first && began.elapsed() < Duration::from_secs(1);
+        mailbox.set_rows_in_hand(Some(in_hand));
         if kills { Err(KILLS_HOLDERS.into()) } else { Ok(batch) }
     }
 
@@ -201,27 +210,37 @@ impl BadRows {
         if are_stored && self.suspects.is_none() { self.store(tick, None).await } else { Ok(()) }
     }
 
-    /// For a batch that has failed through a fault of its own. Returns whether the pass goes on, with a smaller
-    /// batch or to set the row aside. A batch's first failure ends it, as many do not come again.
-    pub(super) async fn failed(&mut self, tick: &Tick, batch: Begun, cause: &str) -> bool {
+    /// For a batch that has failed, with the cause if that may be its own fault. Returns whether the pass goes on,
+    /// with a smaller batch or to set the row aside. A batch's first failure ends it, as many do not come again.
+    pub(super) async fn failed(
+        &mut self,
+        tick: &Tick,
+        batch: Begun,
+        own_cause: Option<&str>,
+    ) -> bool {
         let (was_searching, Begun { first_id, ids, .. }) = (self.suspects.is_some(), batch);
-        let is_stored = self.count_failure(tick, first_id, ids, cause).await;
+        let is_stored = self.narrow(tick, first_id, ids, own_cause).await;
         let gives_up = self.suspects.as_ref().is_some_and(|suspects| suspects.give_up.is_some());
-        is_stored && (gives_up || was_searching && ids > 1)
+        is_stored && own_cause.is_some() && (gives_up || was_searching && ids > 1)
     }
 
+    /// Makes these rows the suspects. Even an error that counts as no try does so, since a row that
+    /// always meets a statement's time-out must be named too.
+    ///
     /// Returns whether it did. If the database takes no note of it, the failure is likely an outage's.
-    async fn count_failure(
+    async fn narrow(
         &mut self,
         tick: &Tick,
         first_id: i64,
         count: usize,
-        cause: &str,
+        own_cause: Option<&str>,
     ) -> bool {
-        let earlier = self.suspects.as_ref().map(|all| all.from_row(first_id)).unwrap_or_default();
-        let failures = if count == 1 { earlier.failures + 1 } else { 0 };
+        let earlier =
+            self.suspects.as_ref().map(|all| all.starting_at(first_id)).unwrap_or_default();
+        let cause = own_cause.filter(|_| count == 1);
+        let failures = earlier.failures + u32::from(cause.is_some());
         let gives_up = self.tries_allowed(tick).is_some_and(|allowed| failures >= allowed);
-        let give_up = gives_up.then(|| storable_reason(cause).to_string());
+        let give_up = cause.filter(|_| gives_up).map(|cause| storable_reason(cause).to_string());
         let suspects = Suspects { first_id, count, failures, give_up, ..earlier };
         let is_stored = self.store(tick, Some(suspects.clone())).await.is_ok();
         if is_stored {

@@ -22,7 +22,7 @@ impl Suspects {
     }
 
     /// What holds for a batch that begins with this row.
-    pub(super) fn from_row(&self, first_id: i64) -> Self {
+    pub(super) fn starting_at(&self, first_id: i64) -> Self {
         match self.first_id == first_id {
             true => self.clone(),
             false => Self {
@@ -40,12 +40,12 @@ impl Suspects {
 
     /// Those that are left after a batch of so many ids has gone through.
     pub(super) fn after(self, last_id: i64, ids: usize) -> Option<Self> {
-        // A row that committed late has come before them.
+        // The cursor was set back, or a row that committed late has come first.
         if last_id < self.first_id {
-            return Some(self);
+            return None;
         }
         let count = self.count.checked_sub(ids).filter(|&left| left > 0)?;
-        Some(Self { count, ..self.from_row(last_id.checked_add(1)?) })
+        Some(Self { count, ..self.starting_at(last_id.checked_add(1)?) })
     }
 }
 

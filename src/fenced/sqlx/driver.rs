@@ -212,20 +212,18 @@ macro_rules! support {
                 }
 
                 fn is_unreachable(&self) -> bool {
-                    matches!(
-                        self,
-                        Error::Io(_) | Error::Tls(_) | Error::PoolTimedOut | Error::PoolClosed
-                    )
+                    use Error::{Io, PoolClosed, PoolTimedOut, Tls};
+                    matches!(self, Io(_) | Tls(_) | PoolTimedOut | PoolClosed)
                 }
 
                 fn describe(&self) -> String {
                     self.to_string()
-        }
-    }
+                }
+            }
 
-            support!(@connection PgConnection);
-            support!(@connection PoolConnection<Postgres>);
-            support!(@connection ::$sqlx::Transaction<'_, Postgres>);
+    support!(@connection PgConnection);
+    support!(@connection PoolConnection<Postgres>);
+    support!(@connection ::$sqlx::Transaction<'_, Postgres>);
         };
     };
     (@connection $type:ty) => {

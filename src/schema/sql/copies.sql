@@ -15,8 +15,8 @@ RETURN ARRAY(SELECT DISTINCT lane FROM stored_mail WHERE worker_id = of_row AND 
 -- Puts the first copy of each lane in the mailbox, if it was only waiting for those before it.
 CREATE OR REPLACE FUNCTION _advance_lanes(of_row bigint, lanes text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    -- A batch that adds to a lane has this lock until it commits.
-    PERFORM FROM saved_checkpoint WHERE lanes <> '{}' AND worker_id = of_row AND slot = 0 FOR NO KEY UPDATE;
+    -- A batch that adds to a lane writes the checkpoint too. So one of the two waits for the other, or fails to serialize.
+    UPDATE saved_checkpoint SET value = value WHERE lanes <> '{}' AND worker_id = of_row AND slot = 0 AND NOT xmin = pg_current_xact_id()::xid;
     UPDATE stored_mail SET state = 'waiting', set_aside_at = NULL, refusal = NULL WHERE ctid = ANY (ARRAY(
         SELECT first.ctid FROM unnest(lanes) AS own,
         LATERAL (SELECT ctid, refusal FROM stored_mail WHERE worker_id = of_row AND state = 'set_aside' AND lane = own COLLATE "C" ORDER BY id LIMIT 1) first

@@ -46,6 +46,9 @@ BEGIN
         AND followed ->> 'incarnation' <> _table_incarnation((followed ->> 'name')::regclass, (followed ->> 'background_pid')::integer) THEN
         RAISE 'pgfleet: the server restarted or the table was rewritten during the batch' USING ERRCODE = 'PF002';
     END IF;
+    IF strpos(current_setting('pgfleet.rewound', true), ' ' || held.worker_id || ' ') > 0 THEN
+        RAISE 'pgfleet: a batch cannot rewind its own cursor; send that from another transaction' USING ERRCODE = '55000';
+    END IF;
     INSERT INTO saved_checkpoint AS s (worker_id, slot, value)
     VALUES (held.worker_id, _slot_of(held), receipt -> 'to')
     ON CONFLICT (worker_id, slot) DO UPDATE SET value = excluded.value, saved_at = now()

@@ -12,6 +12,13 @@ LANGUAGE sql STABLE AS $$
     SELECT id, key, config FROM named WHERE is_usual OR NOT EXISTS (SELECT FROM named WHERE is_usual) ORDER BY key COLLATE "C"
 $$;
 
+-- A checkpoint that was set by hand names no table. The replicas' search path is unknown, so the config's name must then be unique.
+CREATE OR REPLACE FUNCTION _followed_table(stored jsonb, config jsonb) RETURNS regclass LANGUAGE sql STABLE
+RETURN coalesce(to_regclass(stored ->> 'table'), (
+    SELECT min(t.oid) FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace
+    WHERE t.relname = (config ->> 'follow')::name AND n.nspname = coalesce((config ->> 'schema')::name, n.nspname) AND t.relkind IN ('r', 'p')
+    HAVING count(*) = 1)::regclass);
+
 -- The highest id that a checkpoint may have passed.
 CREATE OR REPLACE FUNCTION _passed_to(stored jsonb) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN greatest((stored ->> 'highest_id')::bigint, (stored ->> 'after_id')::bigint);
@@ -54,7 +61,7 @@ DECLARE
 BEGIN
     IF after_id IS NULL THEN
         RETURN '{}';
-    ELSIF (_passed_to(stored) > after_id) IS NOT TRUE THEN
+    ELSIF (_passed_to(stored) > after_id) IS NOT TRUE AND NOT stored ? 'declared' THEN
         RETURN stored;
     ELSIF stored ->> 'identity' IS NULL OR stored ?| '{inherited,new_since,in_doubt}' OR (stored ->> 'after_id')::bigint > after_id
         OR coalesce(stored #>> '{window,to}', stored ->> 'seen') IS NULL THEN
@@ -67,7 +74,7 @@ BEGIN
         'highest_id', after_id, 'delivered', jsonb_build_object('unknown_to', after_id, 'spans', '[]'::jsonb));
 END $$;
 
--- A batch may have committed between an earlier DELETE or UPDATE of the caller's and now, and its rows would then count
+-- A batch may have committed between an earlier write of the caller's, such as a DELETE, and now, and its rows would then count
 -- twice. That is ruled out for a table that is empty or is locked against writers.
 CREATE OR REPLACE FUNCTION _refuse_earlier_writes() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -78,7 +85,6 @@ BEGIN
         SELECT c.oid FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
         WHERE l.pid = pg_backend_pid() AND c.relkind = 'r' AND c.relpersistence <> 't'
           AND c.relnamespace NOT IN ('pg_catalog'::regnamespace, (SELECT relnamespace FROM pg_class WHERE oid = 'slot'::regclass))
-          AND (pg_stat_get_xact_tuples_inserted(c.oid) = 0 OR pg_stat_get_xact_tuples_updated(c.oid) + pg_stat_get_xact_tuples_deleted(c.oid) > 0)
         GROUP BY c.oid HAVING bool_or(l.mode = 'RowExclusiveLock')
            AND NOT bool_or(l.mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock'))
     LOOP
@@ -100,6 +106,9 @@ DECLARE
     ids bigint[];
     shard record;
 BEGIN
+    IF _keeps_snapshot() THEN
+        RAISE 'pgfleet: a cursor can be rewound only at READ COMMITTED, as an older snapshot may show rows that were pruned' USING ERRCODE = '55000';
+    END IF;
     -- This waits for the statements that are deleting passed rows. Later ones find the lock taken, or the rows changed.
     PERFORM pg_advisory_xact_lock('pg_class'::regclass::oid::integer, hashtext('pgfleet rewind'));
     LOOP
@@ -121,16 +130,16 @@ BEGIN
     -- From here until the commit, no batch of the cursor commits.
     INSERT INTO saved_checkpoint AS s (worker_id, slot, value) SELECT unnest(ids), 0, '{}' ON CONFLICT (worker_id, slot) DO UPDATE SET value = s.value;
     PERFORM _refuse_earlier_writes()
-    WHERE NOT _keeps_snapshot() AND EXISTS (SELECT FROM slot WHERE worker_id = ANY (ids) AND (lease_id IS NOT NULL OR freed_at >= now()));
+    WHERE EXISTS (SELECT FROM slot WHERE worker_id = ANY (ids) AND (lease_id IS NOT NULL OR freed_at >= now()));
 
     FOR shard IN
-        SELECT r.id, r.key, c.value, to_regclass(c.value ->> 'table') AS followed, coalesce(r.config ->> 'id_column', 'id') AS id_column
+        SELECT r.id, r.key, c.value, _followed_table(c.value, r.config) AS followed, coalesce(r.config ->> 'id_column', 'id') AS id_column
         FROM _rows_of_cursor(kind, name) r JOIN saved_checkpoint c ON c.worker_id = r.id AND c.slot = 0
     LOOP
-        IF despite_pruning IS NOT TRUE AND shard.value ->> 'table' IS NOT NULL AND _passed_to(shard.value) >= first_id THEN
+        IF despite_pruning IS NOT TRUE AND _passed_to(shard.value) >= first_id THEN
             IF _was_pruned(shard.value, shard.followed, shard.id_column, first_id) THEN
                 RAISE 'pgfleet: rows that the cursor has passed are no longer in %, so it would not get them again; to rewind it anyway, '
-                    'set despite_pruning', shard.value ->> 'table' USING ERRCODE = '55000';
+                    'set despite_pruning', coalesce(shard.followed::text, 'its table') USING ERRCODE = '55000';
             END IF;
         END IF;
         PERFORM _put_checkpoint(shard.id, 0, _rewound(shard.value, after_id));
@@ -143,6 +152,7 @@ BEGIN
         -- An idle cursor would never read its checkpoint again.
         PERFORM _store_mail(shard.id, '"rewound"', NULL, NULL, kind, shard.key);
     END LOOP;
+    PERFORM set_config('pgfleet.rewound', concat(current_setting('pgfleet.rewound', true), ' ', array_to_string(ids, ' '), ' '), true);
     RETURN cardinality(ids);
 END $$;
 COMMENT ON FUNCTION rewind IS 'Has a cursor and all its shards deliver their rows again, or those above after_id. Returns how many shards.';

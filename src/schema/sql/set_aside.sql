@@ -42,8 +42,14 @@ DECLARE
     mailbox bigint := _mailbox_id(kind, key);
     room bigint := _room_for_mail(mailbox, 'waiting');
     resent bigint;
-    retried bigint;
 BEGIN
+    -- What has killed its holders gets one more try, if it is named.
+    UPDATE stored_mail m SET crashes = 1
+    WHERE first_id = last_id AND m.worker_id = mailbox AND m.state IN ('suspect', 'waiting') AND m.crashes > 1 AND coalesce(m.sent_as, m.id) = first_id;
+    IF FOUND THEN
+        PERFORM _announce_mailbox(mailbox);
+        RETURN 1;
+    END IF;
     PERFORM _refuse_mail('full', kind, key) WHERE room <= 0;
     UPDATE stored_mail SET state = 'waiting', set_aside_at = NULL, refusal = NULL, failures = 0, crashes = least(crashes, 1)
     WHERE ctid = ANY (ARRAY(
@@ -52,11 +58,7 @@ BEGIN
           AND (m.lane IS NULL OR m.refusal <> _waits_in_lane())
         ORDER BY m.id LIMIT room FOR UPDATE));
     GET DIAGNOSTICS resent = ROW_COUNT;
-    -- What has killed its holders gets one more try.
-    UPDATE stored_mail m SET crashes = 1
-    WHERE m.worker_id = mailbox AND m.state IN ('suspect', 'waiting') AND m.crashes > 1 AND coalesce(m.sent_as, m.id) BETWEEN first_id AND last_id;
-    GET DIAGNOSTICS retried = ROW_COUNT;
-    resent := resent + retried;
+    PERFORM _advance_lanes(mailbox, _lanes(mailbox));
     IF resent > 0 THEN
         PERFORM _summon_rows(ARRAY[kind], ARRAY[key]);
         -- The next sender must count what has come back.
@@ -79,13 +81,14 @@ LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     mailbox bigint := _mailbox_id(kind, key);
     dropped tid[] := ARRAY(SELECT m.ctid FROM stored_mail m WHERE m.worker_id = mailbox AND m.state = 'set_aside'
+                             AND (m.lane IS NULL OR m.refusal <> _waits_in_lane())
                            ORDER BY m.id LIMIT _mailbox_limit() FOR UPDATE);
 BEGIN
     PERFORM _discard_mail(dropped);
     PERFORM _advance_lanes(mailbox, _lanes(mailbox));
     RETURN cardinality(dropped);
 END $$;
-COMMENT ON FUNCTION drop_mail(text, text) IS 'Deletes a row''s set-aside mail. Returns how many.';
+COMMENT ON FUNCTION drop_mail(text, text) IS 'Deletes a row''s set-aside mail, but no copy that only waits behind another. Returns how many.';
 
 CREATE OR REPLACE FUNCTION drop_mail(kind text, key text, id bigint) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$

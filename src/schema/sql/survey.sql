@@ -74,7 +74,7 @@ END $$;
 --
 -- Replicas that die together count as one. One died after another if it renewed its lease after that, or took over a row.
 CREATE OR REPLACE FUNCTION _crash_loop(of_kind text, within text, most integer) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off AS $$
 DECLARE
     death record;
     since timestamptz;

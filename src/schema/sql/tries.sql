@@ -55,10 +55,12 @@ BEGIN
 END $$;
 
 -- Counts a crash for each try that is under way in these slots, if its lease is one of those that died.
+-- A second crash counts only for mail that was alone.
 CREATE OR REPLACE FUNCTION _count_crashes(places tid[], died bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE stored_mail SET crashes = crashes + 1 WHERE ctid = ANY (ARRAY(
         SELECT m.ctid FROM slot s, unnest(s.under_way) AS tried, unnest('{waiting,suspect}'::text[]) AS box,
-        LATERAL (SELECT ctid FROM stored_mail WHERE worker_id = s.worker_id AND state = box AND id = tried FOR UPDATE SKIP LOCKED) m
+        LATERAL (SELECT ctid FROM stored_mail WHERE worker_id = s.worker_id AND state = box AND id = tried
+                   AND (crashes = 0 OR cardinality(s.under_way) = 1) FOR UPDATE SKIP LOCKED) m
         WHERE s.ctid = ANY (places) AND s.under_way IS NOT NULL AND s.lease_id = ANY (died)));
 END $$;

@@ -184,3 +184,45 @@ async fn a_sender_cannot_slip_a_row_into_a_cursor() {
     insert(&sql, 1).await;
     delivers(&sql, "x", [1]).await;
 }
+
+#[tokio::test]
+async fn dropping_all_spares_the_good_rows_that_wait_behind_a_bad_one() {
+    let (db, sql) = with_bad("1").await;
+    insert(&sql, 3).await;
+    let (fleet, _) = counting(db.url(), eager("follow").set_aside_after(1)).await;
+    declare(&fleet, "x/0", Cursor::new("event").shard("tenant", 0, 1)).await;
+    eventually_eq("the copies", async || set_aside(&sql).await, [1, 2, 3]).await;
+    assert_eq!(value::<i64>(&sql, "SELECT pgfleet.drop_mail('follow', 'x/0')").await, 1);
+    delivers(&sql, "x/0", [2, 3]).await;
+}
+
+#[tokio::test]
+async fn a_row_whose_error_counts_as_no_try_is_named_and_can_be_set_aside_by_hand() {
+    let (db, sql) = database().await;
+    let worker = cursor::worker(async |batch: Batch<Event>| {
+        if batch.rows().iter().any(|event| event.id == 3) {
+            return Err(pgfleet::RetryAfter::new(FAST, "429").into());
+        }
+        project(&batch).await
+    });
+    let builder = replica(db.url(), "a", LONG).worker(eager("follow").set_aside_after(1), worker);
+    let fleet = builder.start().await.unwrap();
+    insert(&sql, 5).await;
+    declare(&fleet, "x", Cursor::new("event")).await;
+    fails_with(&sql, "x", "that was at row 3 of").await;
+    ok(db.url(), "mail set-aside follow x 3").await;
+    delivers(&sql, "x", [1, 2, 4, 5]).await;
+}
+
+#[tokio::test]
+async fn a_failing_cursor_that_is_set_back_takes_full_batches_again() {
+    let (db, sql) = with_bad("1000").await;
+    insert(&sql, 1000).await;
+    let (fleet, calls) = counting(db.url(), eager("follow")).await;
+    declare(&fleet, "x", Cursor::new("event")).await;
+    fails_with(&sql, "x", "at row 1000").await;
+    set_checkpoint(&sql, "x", "NULL").await;
+    calls.store(0, Relaxed);
+    delivers(&sql, "x", (1..1000).chain(1..1000)).await;
+    assert!(calls.load(Relaxed) < 200, "{calls:?}");
+}

@@ -37,7 +37,8 @@ async fn a_batch_that_fails_or_panics_or_is_kept_is_rolled_back_and_comes_again(
     let fleet = replica(db.url(), "a", LONG).worker(eager("follow"), worker).start().await.unwrap();
     declare(&fleet, "x", Cursor::new("event").batch_size(2)).await;
     delivers(&sql, "x", 1..=4).await;
-    assert_eq!(attempts.load(Ordering::SeqCst), 6);
+    // After its first failure, the second batch comes in two halves.
+    assert_eq!(attempts.load(Ordering::SeqCst), 7);
     fleet.shutdown().await.unwrap();
 }
 

@@ -103,7 +103,7 @@ async fn it_refuses_after_a_delete_that_a_batch_may_have_missed() {
     let refused = sql.batch_execute(&format!("DELETE FROM projection WHERE id > 1; {call}")).await;
     assert!(refused.unwrap_err().as_db_error().unwrap().message().contains("rewind first"));
     for emptying in ["DELETE FROM projection", "TRUNCATE projection"] {
-        sql.batch_execute(&format!("INSERT INTO event (tenant) VALUES ('b'); {emptying}; {call}"))
+        sql.batch_execute(&format!("{emptying}; {call}; INSERT INTO event (tenant) VALUES ('b')"))
             .await
             .unwrap();
         delivers(
@@ -145,4 +145,33 @@ async fn a_row_that_was_set_aside_comes_again_from_the_table_and_not_also_from_i
     sql.batch_execute("COMMIT").await.unwrap();
     delivers(&sql, "x", 1..=3).await;
     assert_eq!(value::<i64>(&sql, "SELECT count(*) FROM pgfleet.mail").await, 0);
+}
+
+#[tokio::test]
+async fn it_is_refused_under_an_older_snapshot_and_in_the_cursors_own_batch() {
+    let (db, sql) = database().await;
+    let worker = cursor::worker(async |batch: Batch<Event>| {
+        Ok(batch.transaction().await?.send(rewind()).await.map(drop)?)
+    });
+    let fleet = replica(db.url(), "a", LONG).worker("follow", worker).start().await.unwrap();
+    declare(&fleet, "x", Cursor::new("event")).await;
+    insert(&sql, 1).await;
+    fails_with(&sql, "x", "cannot rewind its own cursor").await;
+    sql.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ").await.unwrap();
+    let answer = fleet.send_in(&sql, rewind()).await;
+    assert!(
+        matches!(&answer, Err(Error::Invalid(why)) if why.contains("READ COMMITTED")),
+        "{answer:?}"
+    );
+}
+
+#[tokio::test]
+async fn a_cursor_that_starts_at_the_present_can_go_back_before_it_has_run() {
+    let (db, sql) = database().await;
+    insert(&sql, 5).await;
+    let control = Fleet::builder(db.url()).start().await.unwrap();
+    declare(&control, "x", Cursor::new("event").start(Start::Present)).await;
+    control.send(rewind().after_id(3)).await.unwrap();
+    let _fleet = start(replica(db.url(), "a", LONG)).await;
+    delivers(&sql, "x", [4, 5]).await;
 }

@@ -276,8 +276,9 @@ async fn check_minds_neither_a_row_that_is_starting_nor_a_kind_with_none_but_cou
     let set_aside = "UPDATE pgfleet.stored_mail SET state = 'set_aside' WHERE state = 'waiting'";
     run(&sql, &format!("{long_ago}; {TELL_X}; {set_aside}; SELECT pgfleet.retire('job', 'x')"))
         .await;
-    ok(db.url(), "check --kind job").await;
     assert_eq!(json(db.url(), "status").await["set_aside_mail"], 1);
+    run(&sql, "SELECT pgfleet.drop_mail('job', 'x')").await;
+    ok(db.url(), "check --kind job").await;
 
     // This replica never claims anything.
     run(&sql, "SELECT pgfleet._join('a', '', '{job}', '{}', 300000000, NULL, '', '{}', 1, '{}', 3, '{job}')").await;

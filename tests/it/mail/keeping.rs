@@ -12,20 +12,26 @@ use crate::support::logs::Logs;
 use crate::support::wait::eventually_eq;
 
 #[tokio::test]
-async fn refused_and_unreadable_mail_is_set_aside_and_can_be_sent_again_or_dropped() {
+async fn refused_mail_is_set_aside_and_can_be_sent_again_or_dropped() {
     let logs = Logs::capture();
     let db = TestDb::new().await;
     let (sql, (a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
     a.fleet.send(Tell::new("job", "x", "hunter2")).await.unwrap();
     tell(&a.fleet, 1).await;
     tell(&a.fleet, 2).await;
+    within("mail", tick.receive::<String>())
+        .await
+        .unwrap()
+        .refuse("hunter2 is no number")
+        .await
+        .unwrap();
     let refused = next(&tick).await;
     refused.refuse("not\0now").await.unwrap();
     let waiting = next(&tick).await;
     assert_eq!(listed(&sql).await, r#"set_aside "hunter2", set_aside 1, waiting 2"#);
     let reasons = "SELECT ARRAY(SELECT reason FROM pgfleet.mail WHERE set_aside_at >= sent_at AND age > '0' ORDER BY id)";
     let reasons: Vec<String> = value(&sql, reasons).await;
-    assert!(reasons[0].contains("expected i64") && reasons[1] == r"not\u{0}now", "{reasons:?}");
+    assert!(reasons[0].contains("no number") && reasons[1] == r"not\u{0}now", "{reasons:?}");
     let warnings = logs.at_least(Level::WARN);
     assert_eq!(warnings.len(), 2, "{warnings:#?}");
     let debug = format!(

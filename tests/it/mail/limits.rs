@@ -28,18 +28,17 @@ async fn a_body_and_a_reply_have_at_most_1_mib() {
     assert_invalid(a.fleet.ask(Ask::<()>::new("job", "x", &grows)).await, "1 MiB");
     assert_invalid(a.fleet.send(Tell::new("job", "x", "nul\0")).await, "NUL");
 
-    let asks = (0..6).map(|_| a.fleet.ask(Ask::<String>::new("job", "x", &largest).timeout(HOUR)));
+    let asks = (0..8).map(|_| a.fleet.ask(Ask::<String>::new("job", "x", &largest).timeout(HOUR)));
     let (replies, ()) = tokio::join!(within("the replies", join_all(asks)), async {
-        for first in [true, false, false, false, false, false] {
-            let mail = within("mail", tick.receive::<String>()).await.unwrap();
-            if first {
-                assert_invalid(mail.reply(&too_long).await, "1 MiB");
-                assert_invalid(mail.reply(&grows).await, "1 MiB");
-            }
+        let next_ask = async || within("mail", tick.receive::<String>()).await.unwrap();
+        assert_invalid(next_ask().await.reply(&too_long).await, "1 MiB");
+        assert_invalid(next_ask().await.reply(&grows).await, "1 MiB");
+        for _ in 2..8 {
+            let mail = next_ask().await;
             mail.reply(mail.body()).await.unwrap();
         }
     });
-    assert!(replies.iter().all(|reply| reply.as_ref() == Ok(&largest)));
+    assert_eq!(replies.iter().filter(|reply| reply.as_ref() == Ok(&largest)).count(), 6);
 }
 
 #[tokio::test]
@@ -139,8 +138,10 @@ async fn mail_that_the_databases_encoding_lacks_fails_no_other_in_its_batch() {
     let url = format!("{}_latin", db.url());
     let echo = replica(&url, "a", LONG).worker_fn("job", async |tick: Tick| {
         while let Some(mail) = tick.try_receive::<String>().await? {
-            assert_invalid(mail.reply("雪").await, "LATIN1");
-            mail.reply(mail.body()).await?;
+            match &**mail.body() {
+                "snow" => assert_invalid(mail.reply("雪").await, "LATIN1"),
+                body => mail.reply(body).await?,
+            }
         }
         Ok(())
     });
@@ -159,5 +160,7 @@ async fn mail_that_the_databases_encoding_lacks_fails_no_other_in_its_batch() {
     sql.batch_execute("COMMIT").await.unwrap();
     assert_invalid(bad.await.unwrap(), "LATIN1");
     assert_eq!([first.await.unwrap().unwrap(), good.await.unwrap().unwrap()], ["first", "é"]);
+    let refused = ask("a", "snow").await.unwrap();
+    assert!(matches!(&refused, Err(Error::Refused(why)) if why.contains("LATIN1")), "{refused:?}");
     fleet.shutdown().await.unwrap();
 }

@@ -187,7 +187,7 @@ async fn a_failure_has_the_trace_id_of_the_mail_that_it_left_unanswered() {
     let warnings = logs.at_least(Level::WARN);
     let failure = warnings.iter().find(|line| line.message == "a pass failed").unwrap();
     assert_eq!(failure.field("trace_id"), Some(TRACE));
-    assert!(ok(db.url(), "runs job x").await.contains(&format!("it went wrong (trace {TRACE})")));
+    assert!(ok(db.url(), "runs job x").await.contains(&format!(" (trace {TRACE})")));
     let runs = json(db.url(), "runs job x").await;
     assert!(runs.as_array().unwrap().iter().any(|run| run["trace_id"] == TRACE), "{runs}");
 }

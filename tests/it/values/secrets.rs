@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pgfleet::cursor::{self, Batch, Cursor};
-use pgfleet::{Ask, BoxError, Claimed, Declare, Event, Events, Subscribe, Tell, Tick, Worker};
+use pgfleet::{Ask, BoxError, Claimed, Declare, Event, Events, Subscribe, Tick, Worker};
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 
@@ -88,7 +88,7 @@ async fn a_value_of_the_wrong_type_is_named_by_its_field_and_never_quoted() {
         assert_hides(&format!("{error} {error:?}"), says);
         drop(tx);
 
-        fleet.send(Tell::new("job", "x", &wrong)).await.unwrap();
+        let unreadable = fleet.addr().send(Ask::<()>::new("job", "x", &wrong));
         let answer = async {
             within("mail", tick.receive::<Account>()).await.unwrap().reply(&wrong).await.unwrap();
         };
@@ -96,9 +96,8 @@ async fn a_value_of_the_wrong_type_is_named_by_its_field_and_never_quoted() {
             tokio::join!(fleet.ask(Ask::<Account>::new("job", "x", json!({}))), answer);
         let error = reply.unwrap_err();
         assert_hides(&format!("{error} {error:?}"), says);
-        let reason =
-            "SELECT reason FROM pgfleet.mail WHERE state = 'set_aside' ORDER BY id DESC LIMIT 1";
-        assert_hides(&value::<String>(&db.client().await, reason).await, says);
+        let error = unreadable.await.unwrap().unwrap_err();
+        assert_hides(&format!("{error} {error:?}"), says);
     }
 }
 

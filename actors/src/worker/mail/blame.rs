@@ -1,6 +1,7 @@
 //! Puts a pass's failure down to the mail or the cursor's rows that it was handling.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -25,8 +26,8 @@ pub struct RowsInHand {
     pub count: usize,
     /// The earlier tries that failed, or that killed their holders.
     pub earlier_tries: u32,
-    /// Whether they are the pass's first, so that they have had all of its time.
-    pub are_first: bool,
+    /// Whether the pass has spent its time on nothing else.
+    pub have_had_all_time: bool,
     /// Whether they were given to the handler, which those that kill holders are not.
     pub are_tried: bool,
 }
@@ -49,28 +50,40 @@ pub fn blame(context: &WorkerContext, cause: &str, fault: Fault) -> Option<Blame
     let limit = held.mailbox.client.set_aside_after(&held.kind);
     let mut state = held.mailbox.state();
     if let Some(rows) = state.suspects.rows.take() {
-        let counts = fault == Fault::Own || fault == Fault::TimeOut && rows.are_first;
+        let counts = fault == Fault::Own || fault == Fault::TimeOut && rows.have_had_all_time;
         state.suspects.timed_out_rows = (counts && fault == Fault::TimeOut).then(|| rows.clone());
         let RowsInHand { table, first_id: id, earlier_tries, .. } = &rows;
         let tries = counts.then_some(earlier_tries.saturating_add(rows.are_tried.into()));
+        let limit = limit.filter(|_| rows.are_tried);
         return named(match rows.count {
             1 => describe(held, cause, (&format!("row {id} of {table}"), *id), tries, limit),
             _ => cause.to_owned(),
         });
     }
-    // A pass that was cut off after answering other mail may just have had too much of it.
-    let counts = fault == Fault::Own || fault == Fault::TimeOut && !state.has_answered;
+    // A pass that was cut off after other mail, or after a wait, has not given this mail all its time.
+    let counts = fault == Fault::Own
+        || fault == Fault::TimeOut && !state.has_answered && !state.suspects.has_waited_long;
     let in_hand = state.mail_to_blame();
     let (&(id, sent_as, tries), &(last, ..)) = in_hand.first().zip(in_hand.last())?;
-    if in_hand.len() > 1 {
-        if counts {
+    if state.suspects.has_had_several && state.suspects.blocking.is_none() {
+        // Mail that always meets a statement's time-out must be named too.
+        if counts || held.failures.load(Relaxed) > 0 {
             state.suspects.add(MailRange { first: id, last });
         }
-        return named(format!("{cause}; the pass had a batch that begins with mail {}", sent_as.0));
+        return named(format!(
+            "{cause}; the pass had a batch, which is unanswered from mail {} on",
+            sent_as.0
+        ));
     }
     let failures = tries.failures.saturating_add((!tries.kill_holders()).into());
     let total = counts.then_some(failures.saturating_add(tries.crashes));
-    let message = describe(held, cause, (&format!("mail {}", sent_as.0), sent_as.0), total, limit);
+    let message = describe(
+        held,
+        cause,
+        (&format!("mail {}", sent_as.0), sent_as.0),
+        total,
+        limit.filter(|_| tries.crashes == 0),
+    );
     if !counts {
         return named(message);
     }

@@ -16,12 +16,11 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::MailClient;
-use super::hold_back::{Handling, HoldBack};
+use super::hold_back::{Handling, HoldBack, SUSPECT_HOLD, TIMER_HOLD};
 use super::stale_timers::StaleTimers;
 use super::suspects::Suspects;
 use super::watch::Watch;
 use crate::model::{MAILBOX_LIMIT, Token};
-use crate::replica::alarm::earliest;
 use crate::store::{Incoming, MailId, MailRange, Page, Read, Tries};
 use crate::trace::{TraceId, TraceParent};
 use crate::{Error, RetryPolicy};
@@ -59,7 +58,7 @@ pub(super) struct State {
     /// Where the store may have mail that is not in `page`, `taken` or the read under way.
     unread: Option<MailRange>,
     /// Whether a read, or the recording of a try, is queued or under way.
-    is_reading: bool,
+    has_call_under_way: bool,
     /// Mail that was read and not yet taken.
     page: VecDeque<Incoming>,
     /// When the read of `page` was sent. The mail's age and time left count from then.
@@ -276,7 +275,7 @@ impl State {
     }
 
     pub(super) fn has_read_ahead(&self) -> bool {
-        self.is_reading || !self.page.is_empty()
+        self.has_call_under_way || !self.page.is_empty()
     }
 
     /// `has_waited` is whether the caller has waited for a read. It then takes what that read gave,
@@ -306,13 +305,15 @@ impl State {
             Some(_) => Handling::Mail,
         };
         // The handling of earlier mail may replace or cancel any timer.
-        if self.hold_back.applies(timer.is_some() || comes_alone, handling) {
+        let hold = comes_alone.then_some(SUSPECT_HOLD).or(timer.as_ref().map(|_| TIMER_HOLD));
+        if self.hold_back.applies(hold, handling) {
             self.forget_page();
             return Next::Empty;
         } else if self.stale_timers.must_read_again(timer.as_deref()) {
             self.forget_page();
         }
         let mut batch = Vec::new();
+        self.suspects.has_had_several &= !self.taken.is_empty();
         while batch.len() < most
             && let Some(mut mail) = self.page.pop_front()
         {
@@ -338,13 +339,14 @@ impl State {
                 }
             }
         }
+        self.suspects.has_had_several |= self.taken.len() > 1;
         self.needs_tick &= self.may_have_untaken();
         if !batch.is_empty() {
             (self.has_taken_of_page, self.has_wasted_page) = (true, false);
             return Next::Mail(batch);
         }
         match (&self.failure, self.unread) {
-            _ if self.is_reading => Next::Wait,
+            _ if self.has_call_under_way => Next::Wait,
             (Some(failure), _) if has_waited || now < failure.retry_at => {
                 Next::Failed(failure.error.clone())
             }
@@ -364,7 +366,7 @@ impl State {
         suspects.watched.retain(|id| taken.contains_key(id));
         suspects.watched.extend(added.iter().map(|mail| mail.id));
         // Its own turn would keep it from the next.
-        (suspects.watch, self.is_reading) = (None, true);
+        (suspects.watch, self.has_call_under_way) = (None, true);
         Watching {
             ids: suspects.watched.iter().copied().collect(),
             is_alone: added.iter().any(|mail| mail.tries.crashes > 0),
@@ -378,7 +380,7 @@ impl State {
         outcome: Result<Watch, Error>,
         retry: &RetryPolicy,
     ) {
-        self.is_reading = false;
+        self.has_call_under_way = false;
         match outcome {
             _ if watching.passes != self.passes => {}
             Ok(watch) => (self.suspects.watch, self.failure) = (Some(watch), None),
@@ -386,6 +388,7 @@ impl State {
             Err(error) => self.fail(error, retry),
         }
         if self.page_read_at.is_some_and(|at| at.elapsed() > PAGE_LIFE) {
+            self.suspects.has_waited_long = watching.passes == self.passes;
             self.forget_page();
         }
     }
@@ -413,7 +416,7 @@ impl State {
     }
 
     fn begin_read(&mut self, token: Token, ids: MailRange, most: usize, now: Instant) -> Reading {
-        (self.unread, self.is_reading) = (None, true);
+        (self.unread, self.has_call_under_way) = (None, true);
         self.stale_timers.begin_read();
         // A long-running pass may leave any number of asks to expire.
         self.taken.retain(|_, mail| mail.deadline.is_none_or(|at| now < at + DEADLINE_MARGIN));
@@ -430,7 +433,7 @@ impl State {
         outcome: Result<Page, Error>,
         retry: &RetryPolicy,
     ) {
-        self.is_reading = false;
+        self.has_call_under_way = false;
         match &outcome {
             Ok(_) => self.failure = None,
             Err(error) => self.fail(error.clone(), retry),
@@ -489,6 +492,7 @@ impl State {
             self.had_lost_mail = self.has_lost_mail;
         }
         self.has_lost_mail = false;
+        let awaits_turn = self.has_call_under_way && !self.suspects.watched.is_empty();
         self.suspects.end_pass();
         if end != PassEnd::Succeeded {
             self.hold_back.restart();
@@ -504,13 +508,13 @@ impl State {
         let has_other_mail = self.may_have_untaken() || self.taken.len() > 1;
         let in_the_way =
             self.taken.values().filter_map(|mail| mail.deadline).min().filter(|_| has_other_mail);
-        let in_the_way = earliest([in_the_way, self.hold_back.end_pass()]);
+        let in_the_way = in_the_way.into_iter().chain(self.hold_back.end_pass()).min();
         self.forget_page();
         std::mem::take(&mut self.taken).into_keys().for_each(|id| self.add_unread(id.into()));
         self.passes += 1;
         match self.failure.take() {
             None if goes_on || self.needs_tick => Some(Duration::ZERO),
-            None if !self.is_reading || end == PassEnd::Failed => {
+            None if !self.has_call_under_way || end == PassEnd::Failed && !awaits_turn => {
                 in_the_way.map(|deadline| deadline - Instant::now())
             }
             _ => Some(REREAD_WAIT),

@@ -76,6 +76,7 @@ struct Channels {
 struct KindMail {
     metrics: MailMetrics,
     set_aside_after: Option<u32>,
+    is_long_running: bool,
 }
 
 /// What the mail tasks need of a replica's settings.
@@ -99,9 +100,9 @@ impl MailSetup {
         spawn_local(delivery::store_answers(store.clone(), answer_requests, row_log.clone()));
         spawn_local(delivery::store_notes(store.clone(), note_requests, row_log));
         spawn_local(Sender::new(store, asker).run(to_send));
-        let of_kind = |Kind { name, set_aside_after, .. }| {
+        let of_kind = |Kind { name, set_aside_after, long_running, .. }| {
             let metrics = MailMetrics::register(&name);
-            (name, KindMail { metrics, set_aside_after })
+            (name, KindMail { metrics, set_aside_after, is_long_running: long_running })
         };
         MailClient(Arc::new(Channels {
             reads,

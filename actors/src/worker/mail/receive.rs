@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
 use serde::de::DeserializeOwned;
 use tokio::task::yield_now;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::delivery::ReadRequest;
 use super::mailbox::{Next, Watching};
-use super::taken::{Taken, metrics, notice_lost_claim, storable_reason};
+use super::taken::{Taken, kind_of, metrics, notice_lost_claim, storable_reason};
 use super::watch::{KILLS_HOLDERS, Watch};
 use crate::model::StopReason;
 use crate::store::{Answer, Incoming};
@@ -20,11 +21,6 @@ use crate::{Error, json};
 /// Waits for mail, through any outage. Dropping the future loses none.
 pub async fn receive<T: DeserializeOwned>(context: &WorkerContext) -> Result<(Taken, T), Error> {
     let mailbox = &context.claim().mailbox;
-    // A pass that waits on after that error would never end, and its row would never fail.
-    if mailbox.blocking_error().is_some() {
-        context.cancel(StopReason::TimedOut);
-        context.abort();
-    }
     loop {
         let changed = mailbox.changed().notified();
         match try_receive(context).await {
@@ -68,6 +64,7 @@ pub async fn try_receive_many<T: DeserializeOwned>(
         return Ok(Vec::new());
     }
     if let Some(error) = mailbox.blocking_error() {
+        drop_blocked_pass(context);
         yield_now().await;
         return Err(error);
     }
@@ -90,6 +87,9 @@ pub async fn try_receive_many<T: DeserializeOwned>(
                     let mut state = mailbox.state();
                     if state.suspects.has(mail.id) {
                         state.suspects.blocking = Some((mail.id, Error::BadMail(why.clone())));
+                        if kind_of(context).is_some_and(|kind| kind.is_long_running) {
+                            tokio::spawn(drop_blocked_pass_soon(context.clone()));
+                        }
                         return Err(Error::BadMail(why));
                     }
                     // The mail before it is handled first.
@@ -110,6 +110,19 @@ pub async fn try_receive_many<T: DeserializeOwned>(
         readable.into_iter().for_each(|(mail, _)| mailbox.state().give_back(mail.id));
         join_all(refusals).await;
     }
+}
+
+/// A pass that goes on after that error may never end. Its row would then neither fail nor get any more mail.
+fn drop_blocked_pass(context: &WorkerContext) {
+    if context.claim().mailbox.blocking_error().is_some() && context.stop_reason().is_none() {
+        context.cancel(StopReason::TimedOut);
+        context.abort();
+    }
+}
+
+async fn drop_blocked_pass_soon(context: WorkerContext) {
+    sleep(Duration::from_secs(5)).await;
+    drop_blocked_pass(&context);
 }
 
 fn read_body<T: DeserializeOwned>(mail: &Incoming) -> Result<T, String> {

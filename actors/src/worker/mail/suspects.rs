@@ -13,6 +13,10 @@ pub(super) struct Suspects {
     ids: Option<MailRange>,
     /// The mail that the running pass cannot be given, and so cannot get past.
     pub(super) blocking: Option<(MailId, Error)>,
+    /// Whether the mail in hand has been so together with other mail.
+    pub(super) has_had_several: bool,
+    /// Whether the running pass has spent much of its time waiting for a turn.
+    pub(super) has_waited_long: bool,
     /// The mail whose try is recorded, or is about to be.
     pub(super) watched: BTreeSet<MailId>,
     pub(super) watch: Option<Watch>,
@@ -55,6 +59,7 @@ impl Suspects {
 
     pub(super) fn end_pass(&mut self) {
         (self.blocking, self.watch, self.rows) = (None, None, None);
+        self.has_waited_long = false;
         self.watched.clear();
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
+use super::KindMail;
 use super::delivery::AnswerRequest;
 use crate::Error;
 use crate::error::failure::clean;
@@ -138,7 +139,11 @@ pub fn storable_reason(why: &str) -> Arc<str> {
 }
 
 pub(super) fn metrics(context: &WorkerContext) -> Option<&MailMetrics> {
-    Some(&context.claim().mailbox.client.0.kinds.get(&context.claim().kind)?.metrics)
+    kind_of(context).map(|kind| &kind.metrics)
+}
+
+pub(super) fn kind_of(context: &WorkerContext) -> Option<&KindMail> {
+    context.claim().mailbox.client.0.kinds.get(&context.claim().kind)
 }
 
 pub(super) fn notice_lost_claim(context: &WorkerContext, error: Error) -> Error {

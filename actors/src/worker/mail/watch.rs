@@ -23,8 +23,8 @@ pub(super) const ALL_PERMITS: u32 = 1 << 28;
 /// The error for what gets no further try.
 pub const KILLS_HOLDERS: &str = "replicas have died while they handled it, so it waits until `pgfleet mail resend` asks for another try";
 
-/// A try keeps other rows waiting for at most this long.
-const LONGEST_TURN: Duration = Duration::from_secs(60);
+/// After this long a try no longer keeps other rows waiting. It is then not recorded either, or their crashes would be its.
+const LONGEST_TURN: Duration = Duration::from_secs(300);
 
 /// A try that is recorded as under way, until this is dropped.
 pub struct Watch {
@@ -49,8 +49,11 @@ impl Watch {
             turn = turn => turn,
         };
         let (_ends_turn, ended) = oneshot::channel();
+        let own = client.clone();
         tokio::spawn(async move {
-            let _ = timeout(LONGEST_TURN, ended).await;
+            if timeout(LONGEST_TURN, ended).await.is_err() {
+                drop(own.note(token, TryNote::UnderWay(Vec::new()), None));
+            }
             drop(turn);
         });
         let watch = Self { client, token, _ends_turn };

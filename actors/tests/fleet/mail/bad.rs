@@ -164,3 +164,52 @@ fn mail_costs_no_note_until_a_holder_has_died_and_none_once_that_mail_is_answere
         assert_eq!((answered.get().len(), notes), (15, [0, 2]));
     });
 }
+
+#[test]
+fn the_last_mail_of_a_batch_is_not_blamed_for_the_failure_of_one_before_it() {
+    world(async |w| {
+        let seen = Seen::default();
+        let own = seen.clone();
+        w.app.on_tick(move |context, _| {
+            let seen = own.clone();
+            async move {
+                for (mail, body) in try_receive_many(&context, 10).await? {
+                    seen.add(body);
+                    double(&mail, body).await?;
+                    if body == 1 {
+                        return Err("after its answer".into());
+                    }
+                }
+                Ok(())
+            }
+        });
+        let _a = hourly(w, setting_aside(1)).await;
+        tell(w, [1, 2]);
+        sleep(secs(10)).await;
+        assert_eq!((seen.get(), set_aside(w)), (vec![1, 2], vec![]));
+    });
+}
+
+#[test]
+fn a_long_running_pass_that_gives_up_on_its_mail_and_goes_on_is_ended() {
+    world(async |w| {
+        let seen = Seen::default();
+        let own = seen.clone();
+        w.app.on_tick(move |context, _| {
+            let seen = own.clone();
+            async move {
+                while let Ok((mail, body)) = receive(&context).await {
+                    seen.add(body);
+                    double(&mail, body).await?;
+                }
+                context.cancelled().await;
+                Ok(())
+            }
+        });
+        let _a =
+            hourly(w, Options::kinds([Kind::new(KIND).long_running().set_aside_after(1)])).await;
+        w.apply(Tell::new(KIND, "x", "one"));
+        tell(w, [2]);
+        assert_within(until("the next", secs(60), || seen.get() == [2]).await, 5.0..=7.0);
+    });
+}

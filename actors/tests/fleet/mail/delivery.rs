@@ -1,7 +1,8 @@
 //! Told mail on its way to a pass.
 
 use futures_util::FutureExt;
-use pgfleet_actors::messages::{Resume, Suspend};
+use pgfleet_actors::Error;
+use pgfleet_actors::messages::{Ask, Resume, Suspend};
 use tokio::time::{Instant, timeout};
 
 use super::*;
@@ -95,16 +96,17 @@ fn mail_does_not_overtake_a_late_commit_whose_news_has_not_come() {
 }
 
 #[test]
-fn a_batch_is_full_and_in_order_though_some_mail_cannot_be_read() {
+fn a_batch_ends_before_mail_that_cannot_be_read() {
     world(async |w| {
         let batches = take_batches(w, 4);
-        let _a = hourly(w, Options::default()).await;
+        let _a = hourly(w, Options::kinds([Kind::new(KIND).set_aside_after(1)])).await;
         tell(w, [1]);
         w.apply(Tell::new(KIND, "x", "no number"));
         tell(w, 2..=6);
+        sleep(millis(900)).await;
+        assert_eq!(*batches.lock().unwrap(), [[1]]);
         sleep(secs(1)).await;
-        assert_eq!(*batches.lock().unwrap(), [vec![1, 2, 3, 4], vec![5, 6]]);
-        assert_eq!((ticks(w), w.db.set_aside_mail(w.claim("x").row).len()), (2, 1));
+        assert_eq!(*batches.lock().unwrap(), [vec![1], vec![2, 3, 4, 5], vec![6]]);
     });
 }
 
@@ -260,21 +262,19 @@ fn only_slot_0_ticks_for_mail() {
 }
 
 #[test]
-fn unreadable_mail_is_set_aside_and_gets_a_tick_when_it_is_sent_again() {
+fn mail_that_was_set_aside_gets_a_tick_and_all_its_tries_when_it_is_sent_again() {
     world(async |w| {
-        let seen = answer_all(w);
-        let _a = hourly(w, Options::default()).await;
+        answer_all(w);
+        let _a = hourly(w, Options::kinds([Kind::new(KIND).set_aside_after(2)])).await;
         w.apply(Tell::new(KIND, "x", "no number"));
-        tell(w, [1]);
-        sleep(secs(1)).await;
-        let x = w.claim("x").row;
+        sleep(secs(10)).await;
+        let (x, before) = (w.claim("x").row, ticks(w));
         let set_aside = w.db.set_aside_mail(x);
         assert!(set_aside[0].1.contains("expected u32"), "{set_aside:?}");
-        assert_eq!(seen.get(), [1]);
 
         w.db.resend_mail(x);
-        sleep(secs(1)).await;
-        assert_eq!((ticks(w), w.db.set_aside_mail(x)), (3, set_aside));
+        sleep(secs(10)).await;
+        assert_eq!((ticks(w) - before, w.db.set_aside_mail(x)), (3, set_aside));
     });
 }
 
@@ -390,13 +390,12 @@ fn reads_back_off_in_an_outage_though_each_receive_is_dropped() {
 }
 
 #[test]
-fn unreadable_mail_is_set_aside_within_the_same_pass_though_the_first_try_fails() {
+fn an_unreadable_ask_is_refused_within_the_same_pass_though_the_first_try_fails() {
     world(async |w| {
         serve(w, millis(1));
         let a = hourly(w, long_running()).await;
         a.link.once(Call::AnswerMail, Fate::Refused);
-        w.apply(Tell::new(KIND, "x", "no number"));
-        sleep(secs(1)).await;
-        assert_eq!((ticks(w), w.db.set_aside_mail(w.claim("x").row).len()), (1, 1));
+        let reply = a.ask(Ask::<u32>::new(KIND, "x", "no number")).await;
+        assert!(matches!(reply, Err(Error::Refused(_))) && ticks(w) == 1, "{reply:?}");
     });
 }

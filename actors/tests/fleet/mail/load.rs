@@ -54,7 +54,7 @@ fn a_pass_that_fails_after_it_has_answered_mail_is_followed_by_another() {
         });
         let _a = hourly(w, Options::default()).await;
         tell(w, 1..=5);
-        sleep(secs(100)).await;
+        sleep(millis(2500)).await;
         assert_eq!(seen.get(), [1, 2, 2, 3, 4, 4]);
     });
 }

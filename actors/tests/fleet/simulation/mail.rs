@@ -180,6 +180,7 @@ impl Mail {
                 };
                 batch = match next {
                     Err(Error::Cancelled(_)) => return Ok(()),
+                    Err(error @ Error::BadMail(_)) => return self.call_operator(context, error),
                     next => next?.into(),
                 };
                 batch.iter().for_each(|(mail, body)| self.check(context, mail, *body, &mut taken));
@@ -207,6 +208,16 @@ impl Mail {
                 _ => self.answer_fenced(context, &mail, body, &reply)?,
             }
         }
+    }
+
+    fn call_operator(&self, context: &WorkerContext, error: Error) -> Outcome {
+        let held = context.claim();
+        for row in self.db.rows().into_iter().filter(|row| *row.key == *held.key) {
+            self.count("blocked mailboxes freed");
+            self.db.resend_mail(row.id);
+            self.db.set_aside(row.id, "\"unreadable\"");
+        }
+        Err(error.into())
     }
 
     fn check(

@@ -14,6 +14,7 @@ use crate::support::wait::eventually;
 pub const TABLES: &str = "
     ALTER TABLE event ADD account bigint GENERATED ALWAYS AS (n % 5) STORED;
     CREATE TABLE mended (kind text, n bigint, reason text, PRIMARY KEY (kind, n));
+    CREATE TABLE retried (count bigint);
     CREATE TABLE taken (place bigint, kind text, n bigint);
     CREATE FUNCTION tell_event() RETURNS trigger LANGUAGE plpgsql AS
         $$ BEGIN PERFORM pgfleet.tell('bad-mail', 'bad', to_jsonb(NEW.n)); RETURN NULL; END $$;
@@ -28,7 +29,9 @@ const TAKE: &str = "
 const MEND: &str = "
     INSERT INTO mended SELECT kind, coalesce((body ->> 'row')::jsonb -> 'n', body)::bigint, reason FROM pgfleet.mail
     WHERE state = 'set_aside' AND tries > 0 ON CONFLICT DO NOTHING;
-    SELECT pgfleet.resend_mail(kind, key) FROM pgfleet.worker_state WHERE kind LIKE 'bad-%' OR last_error LIKE 'replicas have died%'";
+    SELECT pgfleet.resend_mail(kind, key) FROM pgfleet.worker_state WHERE kind LIKE 'bad-%';
+    INSERT INTO retried SELECT pgfleet.resend_mail(kind, key, m.id)
+    FROM pgfleet.stored_mail m JOIN pgfleet.worker w ON w.id = worker_id WHERE crashes > 1 AND state <> 'set_aside'";
 
 #[derive(serde::Deserialize)]
 struct Event {
@@ -104,6 +107,7 @@ pub async fn audit(sql: &Client) {
     println!(
         "{replayed:?} mails and rows were set aside and replayed, and of those were good: {good:?}"
     );
+    println!("{} others were taken to have killed their holders", count("TABLE retried").await);
     assert_eq!((doubled, count(out_of_order).await), (0, 0));
     assert!(good.iter().all(|why| why.contains("replicas have died")) && !replayed.contains(&0));
 }
