@@ -1,5 +1,6 @@
 //! What is stuck, slow or hot: in SQL, in the `inspect` module and in the command.
 
+mod deaths;
 mod incident;
 mod paging;
 mod runs;

@@ -16,6 +16,7 @@ pub mod reports;
 pub mod retired;
 pub mod sessions;
 pub mod timers;
+pub mod tries;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -157,6 +158,10 @@ macro_rules! store_contract {
             a_reconcile_delivers_the_mail_that_is_due
             a_timer_begins_a_page_and_ends_with_its_name
             the_repeats_of_an_ask_get_its_answer
+        );
+        $crate::store_contract!(#[$test] $backend, tries:
+            failures_stay_with_their_mail_until_it_is_given_up
+            an_expiry_is_a_crash_for_the_mail_that_was_under_way
         );
         $crate::store_contract!(#[$test] $backend, mail:
             mail_is_read_in_order_and_stays_until_it_is_answered

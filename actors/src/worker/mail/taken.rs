@@ -62,7 +62,8 @@ impl Taken {
         loop {
             let error = match self.send(answer.clone(), false).await {
                 Ok(Answered::Stored) => return Ok(()),
-                Ok(Answered::Gone) if doubt.is_some() => return Ok(()),
+                // A timer may as well have been cancelled, so for one the doubt stays.
+                Ok(Answered::Gone) if doubt.is_some() && self.timer.is_none() => return Ok(()),
                 Ok(Answered::Gone) if is_repeat => Error::AlreadyAnswered,
                 Ok(Answered::Gone) => {
                     self.context.claim().mailbox.note_lost_mail();
