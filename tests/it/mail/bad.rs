@@ -141,3 +141,35 @@ async fn a_test_instance_counts_tries_and_an_ask_that_has_had_them_all_is_refuse
     assert!(matches!(reply.await, Err(Error::Refused(why)) if why.contains("handled_body_check")));
     instance.tick().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_drivers_error_counts_as_a_try_unless_it_comes_from_an_outage_or_a_conflict() {
+    let db = TestDb::new().await;
+    let (sql, pool) = (db.client().await, sqlx::PgPool::connect(db.url()).await.unwrap());
+    let pass = move |tick: Tick| {
+        let pool = pool.clone();
+        async move {
+            let mail = tick.receive::<String>().await?;
+            let raise = format!("DO $$ BEGIN RAISE SQLSTATE '{}'; END $$", mail.body());
+            match tick.key() {
+                "sqlx" => _ = sqlx::raw_sql(sqlx::AssertSqlSafe(raise)).execute(&pool).await?,
+                _ => tick.connection().await?.batch_execute(&raise).await?,
+            }
+            Ok(())
+        }
+    };
+    for key in ["tokio-postgres", "sqlx"] {
+        for (sqlstate, state) in
+            [("40P01", "waiting"), ("57P01", "waiting"), ("22012", "set_aside")]
+        {
+            let kind = Kind::new("job").set_aside_after(1);
+            let builder = Fleet::builder(db.url()).worker_fn(kind, pass.clone());
+            let mut instance =
+                TestInstance::claim(builder, Declare::new("job", key)).await.unwrap();
+            instance.tell(sqlstate).await.unwrap();
+            instance.tick().await.unwrap_err();
+            assert_eq!(listed(&sql).await, format!("{state} \"{sqlstate}\""), "on {key}");
+            sql.batch_execute("DELETE FROM pgfleet.stored_mail").await.unwrap();
+        }
+    }
+}
