@@ -110,6 +110,9 @@ pub struct CrashLoop {
     /// When the first of them was found dead.
     #[serde(with = "json")]
     pub since: Timestamp,
+    /// When the last was.
+    #[serde(with = "json")]
+    pub last_at: Timestamp,
     /// The most of them that held one row, or 0 if that is less than three.
     pub held_by: u64,
     /// How many rows so many of them held.

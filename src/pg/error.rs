@@ -40,9 +40,6 @@ pub trait DriverError: std::error::Error + Send + Sync + Sized + 'static {
     /// Whether the connection broke.
     fn is_broken(&self) -> bool;
 
-    /// Whether it broke, or none was to be had.
-    fn is_unreachable(&self) -> bool;
-
     /// Its whole message.
     fn describe(&self) -> String;
 
@@ -85,11 +82,6 @@ impl DriverError for tokio_postgres::Error {
 
     fn is_broken(&self) -> bool {
         self.is_closed()
-    }
-
-    fn is_unreachable(&self) -> bool {
-        let source = std::error::Error::source(self);
-        self.is_closed() || source.is_some_and(|source| source.is::<std::io::Error>())
     }
 
     fn describe(&self) -> String {

@@ -20,32 +20,38 @@ const MOST_BYTES: usize = 2000;
 /// time, even if it is woken or changes hands. With a target above 1 this binds one slot, and
 /// with no limit, one claim.
 #[derive(Debug)]
-pub struct RetryAfter {
+pub struct RetryAfter(Delayed);
+
+/// The source of a [`RetryAfter`]. anyhow hides the type of the error that it wraps, but not its source.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+struct Delayed {
     delay: Duration,
+    #[source]
     cause: BoxError,
 }
 
 impl RetryAfter {
     /// Fails with `cause`, and asks for no tick within `delay`.
     pub fn new(delay: Duration, cause: impl Into<BoxError>) -> Self {
-        Self { delay, cause: cause.into() }
+        Self(Delayed { delay, cause: cause.into() })
     }
 
     /// How long the row waits at least.
     pub fn delay(&self) -> Duration {
-        self.delay
+        self.0.delay
     }
 }
 
 impl fmt::Display for RetryAfter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "retry after {:?}", self.delay)
+        write!(f, "retry after {:?}", self.delay())
     }
 }
 
 impl Error for RetryAfter {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(&*self.cause)
+        Some(&self.0)
     }
 }
 
@@ -74,7 +80,7 @@ impl Fault {
             Some(NoAnswer { .. } | PoolExhausted { .. } | Unserved { .. }) => true,
             Some(Suspended { .. } | MailboxFull { .. }) => true,
             Some(_) => false,
-            None => error.is::<RetryAfter>() || is_outage(error),
+            None => error.is::<Delayed>() || is_outage(error),
         };
         if chain(error).any(passes) { Self::Passing } else { Self::Own }
     }
@@ -100,7 +106,8 @@ impl Failure {
     }
 
     pub(crate) fn from_error(error: &(dyn Error + 'static)) -> Self {
-        let delay = chain(error).find_map(|error| error.downcast_ref().map(RetryAfter::delay));
+        let delay =
+            chain(error).find_map(|error| error.downcast_ref().map(|found: &Delayed| found.delay));
         let retry_after = delay.map(|delay| delay.min(LONGEST));
         Self { retry_after, ..Self::new(&describe_chain(error)) }
     }

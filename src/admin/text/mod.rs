@@ -206,8 +206,9 @@ pub fn causes(overview: &Overview) -> Vec<String> {
 pub fn crash_loop(crashes: &CrashLoop, now: Timestamp) -> String {
     let CrashLoop { deaths, held_by, held_rows, held, .. } = crashes;
     let died = format!(
-        "replicas keep dying: {deaths} have died in the last {}",
-        age(Some(crashes.since), now)
+        "replicas keep dying: {deaths} have died in the last {}, the latest {} ago",
+        age(Some(crashes.since), now),
+        age(Some(crashes.last_at), now)
     );
     let holders = if held_by == deaths { "all".into() } else { held_by.to_string() };
     match held_rows {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use pgfleet::cursor;
 use pgfleet::deadpool_postgres::Object;
+use pgfleet::tokio_postgres::Client;
+use pgfleet::tokio_postgres::types::Type;
 use serde::Deserialize;
 use tokio::time::timeout;
 
@@ -51,17 +53,37 @@ pub async fn reshard(db: &Context, args: Reshard) -> Result<(), Failure> {
 }
 
 pub async fn rewind(db: &Context, args: Rewind) -> Result<(), Failure> {
-    let Rewind { kind, name, after_id, despite_pruning } = args;
+    let Rewind { kind, name, after_id, truncate, despite_pruning } = args;
     let rewind =
         after_id.into_iter().fold(pgfleet::Rewind::new(&kind, &name), pgfleet::Rewind::after_id);
     let rewind = if despite_pruning { rewind.despite_pruning() } else { rewind };
-    let shards = db.actions().send(rewind).await.map_err(|error| match error {
-        pgfleet::Error::Invalid(why) => {
-            Failure::No(why.replace("set despite_pruning", "add --despite-pruning"))
+    let work = async |client: &Client| {
+        let shards =
+            db.fleet.send_in(client, rewind.clone()).await.map_err(|error| match error {
+                pgfleet::Error::Invalid(why) => {
+                    Failure::No(why.replace("set despite_pruning", "add --despite-pruning"))
+                }
+                other => other.into(),
+            })?;
+        let quoted = "SELECT string_agg(name::regclass::text, ', ') FROM unnest($1) AS name";
+        let tables = client.query_typed_one(quoted, &[(&truncate, Type::TEXT_ARRAY)]).await?;
+        let tables: Option<String> = tables.try_get(0)?;
+        if let Some(tables) = &tables {
+            client.batch_execute(&format!("TRUNCATE {tables}")).await?;
         }
-        other => other.into(),
-    })?;
+        Ok((shards, tables))
+    };
+    let (shards, emptied) = db.transaction(work).await?;
     let to = after_id.map_or("its first row".into(), |id| format!("the rows above id {id}"));
     let shards = if shards > 1 { format!(", in all {shards} shards") } else { String::new() };
-    screen::say(&format!("rewound: {name:?} of kind {kind:?} goes on from {to}{shards}"))
+    screen::say(&format!("rewound: {name:?} of kind {kind:?} goes on from {to}{shards}"))?;
+    match emptied {
+        Some(tables) => screen::say(&format!("emptied: {tables}")),
+        None => {
+            screen::note(
+                "what its handler has written stays. To rebuild a table, run this again with --truncate TABLE",
+            );
+            Ok(())
+        }
+    }
 }

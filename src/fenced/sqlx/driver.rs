@@ -211,11 +211,6 @@ macro_rules! support {
                     matches!(self, Error::Io(_))
                 }
 
-                fn is_unreachable(&self) -> bool {
-                    use Error::{Io, PoolClosed, PoolTimedOut, Tls};
-                    matches!(self, Io(_) | Tls(_) | PoolTimedOut | PoolClosed)
-                }
-
                 fn describe(&self) -> String {
                     self.to_string()
                 }

@@ -14,11 +14,18 @@ BEGIN
     RETURN id;
 END $$;
 
+-- A cursor's copy also goes by the id of its table row.
+CREATE OR REPLACE FUNCTION _mail_id_of(of_row bigint, given bigint) RETURNS bigint LANGUAGE sql STABLE
+RETURN coalesce((SELECT min(id) FROM stored_mail WHERE worker_id = of_row AND state IN ('set_aside', 'waiting')
+                   AND CASE WHEN lane IS NOT NULL THEN body ->> 'id' = given::text END), _require_mail_id(given));
+
 CREATE OR REPLACE FUNCTION set_aside_mail(kind text, key text, id bigint) RETURNS bigint
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    reason CONSTANT text := 'an operator set it aside';
     mailbox bigint := _mailbox_id(kind, key);
+    -- The row's error has the cause, if it is about this id; see actors/src/worker/mail/blame.rs.
+    reason CONSTANT text := concat_ws(': ', 'an operator set it aside', (
+        SELECT substring(last_error FROM '^(.*); that was ') FROM slot WHERE worker_id = mailbox AND slot = 0 AND last_error LIKE '% ' || $3));
     chosen record;
 BEGIN
     SELECT m.ctid, m.state, m.id INTO chosen FROM stored_mail m
@@ -72,8 +79,9 @@ CREATE OR REPLACE FUNCTION resend_mail(kind text, key text) RETURNS bigint LANGU
 RETURN _resend_mail(kind, key, 0, 9223372036854775807);
 COMMENT ON FUNCTION resend_mail(text, text) IS 'Puts a row''s set-aside mail back in its mailbox. Returns how many.';
 
-CREATE OR REPLACE FUNCTION resend_mail(kind text, key text, id bigint) RETURNS bigint LANGUAGE sql
-RETURN _resend_mail(kind, key, _require_mail_id(id), id);
+CREATE OR REPLACE FUNCTION resend_mail(kind text, key text, id bigint) RETURNS bigint
+LANGUAGE sql SET search_path FROM CURRENT
+RETURN (SELECT _resend_mail(kind, key, chosen, chosen) FROM _mail_id_of(_mailbox_id(kind, key), id) AS chosen);
 COMMENT ON FUNCTION resend_mail(text, text, bigint) IS 'Puts one set-aside mail back in its mailbox. Returns 1, or 0 if there is none.';
 
 CREATE OR REPLACE FUNCTION drop_mail(kind text, key text) RETURNS bigint
@@ -94,7 +102,7 @@ CREATE OR REPLACE FUNCTION drop_mail(kind text, key text, id bigint) RETURNS big
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     mailbox bigint := _mailbox_id(kind, key);
-    mail_id bigint := _require_mail_id(id);
+    mail_id bigint := _mail_id_of(mailbox, id);
     dropped record;
 BEGIN
     SELECT m.ctid, m.state, m.lane INTO dropped FROM stored_mail m

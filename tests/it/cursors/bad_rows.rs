@@ -154,9 +154,8 @@ async fn on_a_shard_later_rows_with_the_same_value_wait_behind_it_and_follow_in_
     eventually_eq("the copies", async || set_aside(&sql).await, [3, 4, 6, 7, 9, 10, 12]).await;
     fails(db.url(), "reshard follow x --of 2", 1, "set aside").await;
 
-    let copy_of = |id| format!("id) FROM pgfleet.mail WHERE body ->> 'id' = '{id}'");
     let act = async |function, id| {
-        value::<i64>(&sql, &format!("SELECT pgfleet.{function}(kind, key, {}", copy_of(id))).await
+        value::<i64>(&sql, &format!("SELECT pgfleet.{function}('follow', 'x/0', {id})")).await
     };
     assert_eq!((act("resend_mail", 6).await, act("drop_mail", 4).await), (0, 1));
     delivers(&sql, "x/0", [1, 2, 5, 8, 11, 7, 10]).await;

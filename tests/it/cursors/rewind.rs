@@ -24,6 +24,13 @@ async fn an_idle_cursor_goes_back_at_once_to_the_start_or_to_an_id_and_never_for
     fleet.send(pgfleet::SetPollRate::new("follow", "x", Duration::from_secs(3600))).await.unwrap();
     assert_eq!(fleet.send(rewind()).await, Ok(1));
     delivers(&sql, "x", (1..=10).chain(1..=10)).await;
+    fails(db.url(), "rewind follow x --truncate nothing", 3, "does not exist").await;
+    assert!(
+        ok(db.url(), "rewind follow x --truncate projection")
+            .await
+            .ends_with("emptied: projection\n")
+    );
+    delivers(&sql, "x", 1..=10).await;
     sql.batch_execute("TRUNCATE projection").await.unwrap();
     assert!(ok(db.url(), "rewind follow x --after-id 7").await.contains("above id 7"));
     delivers(&sql, "x", 8..=10).await;

@@ -1,5 +1,6 @@
 //! Mail that cannot be handled.
 
+use futures_util::FutureExt;
 use pgfleet::testing::TestInstance;
 use pgfleet::{Ask, Error, Kind};
 use serde::Deserialize;
@@ -85,6 +86,11 @@ async fn the_error_names_the_mail_its_tries_and_the_command_that_sets_it_aside()
     let ran = cli::finish(shell.env_clear().env("PGFLEET_DATABASE_URL", db.url())).await;
     assert_eq!(ran.out, "set aside: 1 message\n", "{ran:?}");
     eventually_eq("the handled", async || handled(&sql).await, "11 12 14 15").await;
+    let reason: String = value(&sql, "SELECT reason FROM pgfleet.mail").await;
+    assert!(
+        reason.starts_with("an operator set it aside: ") && reason.ends_with("_check\""),
+        "{reason}"
+    );
     assert_eq!(cli::finish(&mut shell).await.code, 1);
     fails(db.url(), "mail set-aside job nobody 1", 1, "no row").await;
 }
@@ -142,33 +148,47 @@ async fn a_test_instance_counts_tries_and_an_ask_that_has_had_them_all_is_refuse
     instance.tick().await.unwrap();
 }
 
+/// Fails as its mail says, on the driver that its key names.
+async fn fail_as_told(tick: Tick, pool: sqlx::PgPool) -> anyhow::Result<()> {
+    let mail = tick.receive::<String>().await?;
+    let sql = match &**mail.body() {
+        "429" => return Err(pgfleet::RetryAfter::new(HOUR, "429").into()),
+        "closed" => "SELECT pg_terminate_backend(pg_backend_pid())".into(),
+        sqlstate => format!("DO $$ BEGIN RAISE SQLSTATE '{sqlstate}'; END $$"),
+    };
+    // After `closed`, the second try meets the broken connection.
+    if tick.key() == "sqlx" {
+        let mut connection = pool.acquire().await?;
+        let _ = sqlx::raw_sql(sqlx::AssertSqlSafe(&*sql)).execute(&mut *connection).await;
+        sqlx::raw_sql(sqlx::AssertSqlSafe(&*sql)).execute(&mut *connection).await?;
+    } else {
+        let connection = tick.connection().await?;
+        let _ = connection.batch_execute(&sql).await;
+        connection.batch_execute(&sql).await?;
+    }
+    Ok(())
+}
+
 #[tokio::test]
-async fn a_drivers_error_counts_as_a_try_unless_it_comes_from_an_outage_or_a_conflict() {
+async fn an_error_counts_as_a_try_unless_it_comes_from_an_outage_or_a_conflict_even_through_anyhow()
+{
     let db = TestDb::new().await;
     let (sql, pool) = (db.client().await, sqlx::PgPool::connect(db.url()).await.unwrap());
-    let pass = move |tick: Tick| {
-        let pool = pool.clone();
-        async move {
-            let mail = tick.receive::<String>().await?;
-            let raise = format!("DO $$ BEGIN RAISE SQLSTATE '{}'; END $$", mail.body());
-            match tick.key() {
-                "sqlx" => _ = sqlx::raw_sql(sqlx::AssertSqlSafe(raise)).execute(&pool).await?,
-                _ => tick.connection().await?.batch_execute(&raise).await?,
-            }
-            Ok(())
-        }
-    };
+    let pass = move |tick| fail_as_told(tick, pool.clone()).map(|outcome| Ok(outcome?));
     for key in ["tokio-postgres", "sqlx"] {
-        for (sqlstate, state) in
-            [("40P01", "waiting"), ("57P01", "waiting"), ("22012", "set_aside")]
-        {
+        for (how, state) in [
+            ("40P01", "waiting"),
+            ("closed", "waiting"),
+            ("429", "waiting"),
+            ("22012", "set_aside"),
+        ] {
             let kind = Kind::new("job").set_aside_after(1);
             let builder = Fleet::builder(db.url()).worker_fn(kind, pass.clone());
             let mut instance =
                 TestInstance::claim(builder, Declare::new("job", key)).await.unwrap();
-            instance.tell(sqlstate).await.unwrap();
-            instance.tick().await.unwrap_err();
-            assert_eq!(listed(&sql).await, format!("{state} \"{sqlstate}\""), "on {key}");
+            instance.tell(how).await.unwrap();
+            let error = instance.tick().await.unwrap_err();
+            assert_eq!(listed(&sql).await, format!("{state} \"{how}\""), "{error} on {key}");
             sql.batch_execute("DELETE FROM pgfleet.stored_mail").await.unwrap();
         }
     }

@@ -21,7 +21,7 @@ use crate::worker::WorkerContext;
 pub(super) const ALL_PERMITS: u32 = 1 << 28;
 
 /// The error for what gets no further try.
-pub const KILLS_HOLDERS: &str = "replicas have died while they handled it, so it waits until `pgfleet mail resend` asks for another try";
+pub const KILLS_HOLDERS: &str = "replicas have died while they handled it, so it waits until `pgfleet mail resend` is given its id";
 
 /// After this long a try no longer keeps other rows waiting. It is then not recorded either, or their crashes would be its.
 const LONGEST_TURN: Duration = Duration::from_secs(300);

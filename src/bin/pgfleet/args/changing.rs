@@ -77,8 +77,12 @@ pub struct Rewind {
     /// Its name, if its shards' keys are NAME/0, NAME/1 and so on, or the key of an unsharded one
     pub name: String,
     /// Only the rows above this id [default: all]
-    #[arg(long, value_name = "ID", allow_negative_numbers = true)]
+    #[arg(long, value_name = "ID", allow_negative_numbers = true, conflicts_with = "truncate")]
     pub after_id: Option<i64>,
+    /// Empty this table in the same transaction, to rebuild a projection. Repeat it for several.
+    /// Emptying one separately, before or after, would double or lose rows
+    #[arg(long, value_name = "TABLE")]
+    pub truncate: Vec<String>,
     /// Go on with the rows that are left, even if some were deleted
     #[arg(long)]
     pub despite_pruning: bool,
