@@ -71,8 +71,8 @@ impl Stage {
 
     /// Sends each row so many mails in a transaction that it leaves open. With a time, they are timers.
     async fn fill(&self, each: i64, due: Option<SystemTime>) -> Result<()> {
-        let sql = "SELECT count(pgfleet.tell(kind, key, to_jsonb(n), deliver_at => $3,
-                                             timer => CASE WHEN $3 IS NOT NULL THEN 'timer-' || place END))
+        let sql = "SELECT count(pgfleet.tell(kind, key, to_jsonb(n), deliver_at => $3::timestamptz,
+                                             timer => CASE WHEN $3::timestamptz IS NOT NULL THEN 'timer-' || place END))
                    FROM (SELECT kind, key, place, row_number() OVER () - 1 AS n
                          FROM pgfleet.worker, generate_series(1, $2::bigint) AS place WHERE kind = $1) numbered";
         self.server.client.batch_execute("BEGIN").await?;
