@@ -7,7 +7,7 @@ RETURN statement_timestamp() + micros * interval '1 microsecond';
 -- Adds to one array of `recent_success`, and keeps the last 20. `stored` is NULL if its `how_many` runs lack that fact.
 CREATE OR REPLACE FUNCTION _last_successes(stored anyarray, how_many integer, added anyarray) RETURNS anyarray
 LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN added IS NOT NULL THEN (coalesce(stored, array_fill(stored[1], ARRAY[how_many])) || added)[how_many - 18:] END
+    SELECT CASE WHEN added IS NOT NULL THEN (coalesce(stored, array_fill(stored[1], ARRAY[how_many])) || added)[how_many + cardinality(added) - 19:] END
 $$;
 
 -- The first nine arrays have an entry for each report. One with no `failure_count` leaves the track record
@@ -56,24 +56,41 @@ BEGIN
     SELECT array_agg(worker_id), array_agg(slot), (SELECT name FROM lease WHERE id = max(lease_id))
     INTO row_ids, slots, replica_name FROM claims;
 
-    FOR this_turn IN 1..(SELECT coalesce(max(turn), 0) FROM unnest(turns) AS turn) LOOP
-        INSERT INTO recent_success AS s
-        SELECT row_ids[report], slots[report], tokens[report], number, ARRAY[_after_start(-age)], ARRAY[duration], ARRAY[replica_name],
-               CASE WHEN missed IS NOT NULL THEN ARRAY[timestamptz 'epoch' + firing_time * interval '1 microsecond'] END,
-               CASE WHEN missed IS NOT NULL THEN ARRAY[missed] END
-        FROM (SELECT unnest(of_reports), unnest(turns), unnest(numbers), unnest(ages), unnest(durations),
-                     unnest(fired_for), unnest(missed_counts))
-            AS r (report, turn, number, age, duration, firing_time, missed)
-        WHERE turn = this_turn AND row_ids[report] IS NOT NULL
-        ON CONFLICT (worker_id, slot) DO UPDATE
-        SET token = excluded.token, number = excluded.number,
-            began = _last_successes(s.began, cardinality(s.began), excluded.began),
-            micros = _last_successes(s.micros, cardinality(s.began), excluded.micros),
-            replicas = _last_successes(s.replicas, cardinality(s.began), excluded.replicas),
-            firing_times = _last_successes(s.firing_times, cardinality(s.began), excluded.firing_times),
-            missed = _last_successes(s.missed, cardinality(s.began), excluded.missed)
-        WHERE (excluded.token, excluded.number) > (s.token, s.number);
-    END LOOP;
+    INSERT INTO recent_success AS s
+    SELECT row_ids[report], slots[report], tokens[report], number, ARRAY[_after_start(-age)], ARRAY[duration], ARRAY[replica_name],
+           CASE WHEN missed IS NOT NULL THEN ARRAY[timestamptz 'epoch' + firing_time * interval '1 microsecond'] END,
+           CASE WHEN missed IS NOT NULL THEN ARRAY[missed] END
+    FROM (SELECT unnest(of_reports), unnest(turns), unnest(numbers), unnest(ages), unnest(durations),
+                 unnest(fired_for), unnest(missed_counts))
+        AS r (report, turn, number, age, duration, firing_time, missed)
+    WHERE turn = 1 AND row_ids[report] IS NOT NULL
+    ON CONFLICT (worker_id, slot) DO UPDATE
+    SET token = excluded.token, number = excluded.number,
+        began = _last_successes(s.began, cardinality(s.began), excluded.began),
+        micros = _last_successes(s.micros, cardinality(s.began), excluded.micros),
+        replicas = _last_successes(s.replicas, cardinality(s.began), excluded.replicas),
+        firing_times = _last_successes(s.firing_times, cardinality(s.began), excluded.firing_times),
+        missed = _last_successes(s.missed, cardinality(s.began), excluded.missed)
+    WHERE (excluded.token, excluded.number) > (s.token, s.number);
+    -- A row that mail keeps busy has many in one report. All but its first are one update.
+    IF 2 = ANY (turns) THEN
+        UPDATE recent_success s SET (token, number, began, micros, replicas, firing_times, missed) = (
+            SELECT later.token, later.last_number,
+                   _last_successes(s.began, cardinality(s.began), array_agg(_after_start(-ages[at]))),
+                   _last_successes(s.micros, cardinality(s.began), array_agg(durations[at])),
+                   _last_successes(s.replicas, cardinality(s.began), array_agg(replica_name)),
+                   _last_successes(s.firing_times, cardinality(s.began),
+                                   array_agg(timestamptz 'epoch' + r.firing_time * interval '1 microsecond') FILTER (WHERE r.missed IS NOT NULL)),
+                   _last_successes(s.missed, cardinality(s.began), array_agg(r.missed) FILTER (WHERE r.missed IS NOT NULL))
+            FROM (SELECT unnest(later.places) AS at, unnest(later.firing_times) AS firing_time, unnest(later.missed) AS missed) r
+            WHERE (later.token, numbers[at]) > (s.token, s.number))
+        FROM (SELECT row_ids[report] AS row_id, slots[report] AS slot, tokens[report] AS token, max(number) AS last_number,
+                     array_agg(place ORDER BY turn) AS places, array_agg(firing_time ORDER BY turn) AS firing_times, array_agg(missed ORDER BY turn) AS missed
+              FROM (SELECT unnest(of_reports), unnest(turns), unnest(numbers), generate_subscripts(turns, 1), unnest(fired_for), unnest(missed_counts))
+                  AS r (report, turn, number, place, firing_time, missed)
+              WHERE turn > 1 GROUP BY report) later
+        WHERE s.worker_id BETWEEN later.row_id AND later.row_id AND s.slot = later.slot AND (later.token, later.last_number) > (s.token, s.number);
+    END IF;
 
     -- Tidying merges what this leaves of a backlog into one wake.
     DELETE FROM wake_request WHERE ctid = ANY (ARRAY(

@@ -69,6 +69,10 @@ async fn a_report_that_is_repeated_or_late_adds_nothing() {
     let counts: Vec<i64> =
         value(&sql, "SELECT ARRAY(SELECT count FROM pgfleet.run ORDER BY at)").await;
     assert_eq!(counts, [1, 7]);
+    for numbers in [3..6, 3..8, 4..7] {
+        report(&sql, 4, numbers.map(|number| entry(number, "succeeded", 1))).await;
+    }
+    assert_eq!(kept(&sql, "succeeded").await, [1, 3, 4, 5, 6, 7]);
 }
 
 #[tokio::test]
