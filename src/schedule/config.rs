@@ -15,6 +15,8 @@ use crate::Error;
 
 const GRACE: SignedDuration = SignedDuration::from_mins(1);
 
+const LONGEST_SPREAD: SignedDuration = SignedDuration::from_hours(31 * 24);
+
 /// Files of the system's zone database that are copies of whichever zone the host was set up with.
 const HOSTS_OWN_ZONES: [&str; 2] = ["localtime", "posixrules"];
 
@@ -24,7 +26,7 @@ const HOSTS_OWN_ZONES: [&str; 2] = ["localtime", "posixrules"];
 ///
 /// ```json
 /// {"cron": "30 2 * * *", "time_zone": "America/New_York", "missed": "skip", "grace": "10m",
-///  "data": {"to": "ops@example.com"}}
+///  "spread": "15m", "data": {"to": "ops@example.com"}}
 /// ```
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "Written", into = "Written")]
@@ -38,6 +40,9 @@ pub struct Schedule {
     zone_is_from_expression: bool,
     pub(super) missed: Missed,
     pub(super) grace: SignedDuration,
+    spread: SignedDuration,
+    /// Its [`delay_of`](Self::delay_of) the row's key, once a worker has it.
+    pub(super) delay: SignedDuration,
     /// Kept as text, so that no number is rounded.
     pub(super) data: Option<Arc<RawValue>>,
 }
@@ -53,7 +58,8 @@ impl std::fmt::Debug for Schedule {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut fields = f.debug_struct("Schedule");
         fields.field("cron", &self.expression).field("time_zone", &self.zone_name);
-        fields.field("missed", &self.missed).field("grace", &self.grace).finish_non_exhaustive()
+        fields.field("missed", &self.missed).field("grace", &self.grace);
+        fields.field("spread", &self.spread).finish_non_exhaustive()
     }
 }
 
@@ -96,6 +102,8 @@ impl Schedule {
             zone_is_from_expression: zone_name.is_some(),
             missed: Missed::default(),
             grace: GRACE,
+            spread: SignedDuration::ZERO,
+            delay: SignedDuration::ZERO,
             data: None,
         };
         // A schedule whose years are over is still valid, so the search starts long ago.
@@ -150,6 +158,37 @@ impl Schedule {
     pub fn grace(mut self, grace: Duration) -> Self {
         self.grace = grace.try_into().unwrap_or(SignedDuration::MAX);
         self
+    }
+
+    /// Delays each row's regular firings by a part of this time, which is taken from the row's key and
+    /// never changes. [`Firing::time`](super::Firing::time) stays the scheduled time. It is an error if
+    /// this is over 31 days.
+    pub fn spread(self, spread: Duration) -> Result<Self, Error> {
+        self.with_spread(spread.try_into().unwrap_or(SignedDuration::MAX))
+    }
+
+    fn with_spread(self, spread: SignedDuration) -> Result<Self, Error> {
+        if spread.is_negative() || spread > LONGEST_SPREAD {
+            return Err(Error::Invalid(format!(
+                "spread is {spread:#}; it must be from 0 to 31 days"
+            )));
+        }
+        Ok(Self { spread, ..self })
+    }
+
+    /// How long after its scheduled times the row with this key fires. It is whole seconds, and less than
+    /// the [`spread`](Self::spread).
+    pub fn delay_of(&self, key: &str) -> Duration {
+        // The hash is written out, as stored rows must keep their times whatever a dependency does.
+        let mix = |hash: u64, byte| {
+            ((hash ^ u64::from(byte)).wrapping_mul(0x9E37_79B9_7F4A_7C15)).rotate_left(29)
+        };
+        let hash = key.bytes().chain([0, 0]).fold(1, mix);
+        Duration::from_secs(hash.checked_rem(self.spread.as_secs().unsigned_abs()).unwrap_or(0))
+    }
+
+    pub(super) fn for_key(self, key: &str) -> Self {
+        Self { delay: self.delay_of(key).try_into().unwrap_or_default(), ..self }
     }
 
     /// Sets the app's own settings, which the handler reads with
@@ -216,6 +255,8 @@ struct Written {
     missed: Missed,
     #[serde(default, deserialize_with = "read_grace", skip_serializing_if = "Option::is_none")]
     grace: Option<SignedDuration>,
+    #[serde(default, deserialize_with = "read_spread", skip_serializing_if = "Option::is_none")]
+    spread: Option<SignedDuration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     data: Option<Box<RawValue>>,
 }
@@ -234,6 +275,10 @@ fn read_missed<'de, D: Deserializer<'de>>(input: D) -> Result<Missed, D::Error> 
 
 fn read_grace<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SignedDuration>, D::Error> {
     read(input, r#"`grace` must be hours, minutes or seconds, such as "90s" or "2h 30m""#)
+}
+
+fn read_spread<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SignedDuration>, D::Error> {
+    read(input, r#"`spread` must be hours, minutes or seconds, such as "90s" or "2h 30m""#)
 }
 
 fn read<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
@@ -260,16 +305,18 @@ impl TryFrom<Written> for StoredSchedule {
             return Err(Error::Invalid(format!("grace is {grace:#}; it cannot be negative")));
         }
         let schedule = Schedule::read(&written.cron, written.time_zone.as_deref())?;
+        let schedule = schedule.with_spread(written.spread.unwrap_or_default())?;
         let data = written.data.map(Arc::from);
         Ok(Self(Schedule { grace, missed: written.missed, data, ..schedule }))
     }
 }
 
 impl From<Schedule> for Written {
-    fn from(Schedule { expression, zone_name, missed, grace, data, .. }: Schedule) -> Self {
+    fn from(Schedule { expression, zone_name, missed, grace, spread, data, .. }: Schedule) -> Self {
         let grace = Some(grace).filter(|&grace| grace != GRACE);
         let data = data.map(|data| (*data).to_owned());
-        Self { cron: expression, time_zone: Some(zone_name), missed, grace, data }
+        let spread = Some(spread).filter(|spread| !spread.is_zero());
+        Self { cron: expression, time_zone: Some(zone_name), missed, grace, spread, data }
     }
 }
 
@@ -334,6 +381,27 @@ mod tests {
 
         let not_json = std::collections::BTreeMap::from([((1, 2), 3)]);
         assert!(daily().data(not_json).unwrap_err().to_string().contains("does not serialize"));
+    }
+
+    #[test]
+    fn a_spread_is_even_and_each_key_keeps_its_delay() {
+        let schedule: Schedule =
+            serde_json::from_value(json!({"cron": "@daily", "spread": "100s"})).unwrap();
+        let mut counts = [0; 100];
+        (0..10_000).for_each(|n| {
+            counts[schedule.delay_of(&format!("tenant-{n}")).as_secs() as usize] += 1
+        });
+        assert!(counts.iter().all(|count| (60..140).contains(count)), "{counts:?}");
+        assert_eq!(
+            ["", "acme", "globex"].map(|key| schedule.delay_of(key).as_secs()),
+            [39, 68, 87]
+        );
+        assert_eq!(Schedule::new("@daily").unwrap().delay_of("acme"), Duration::ZERO);
+        for spread in [json!("-1s"), json!("745h"), json!(60)] {
+            let refusal =
+                serde_json::from_value::<Schedule>(json!({"cron": "@daily", "spread": spread}));
+            assert!(refusal.unwrap_err().to_string().contains("spread"));
+        }
     }
 
     #[test]

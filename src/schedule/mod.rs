@@ -70,6 +70,6 @@ where
         Arc::new(Shared { handler, starter: Arc::default(), spelling_warning: Once::new() });
     move |row| {
         let checked = check_first_slot(&row, "schedule");
-        ready(checked.map(|()| Producer::new(shared.clone(), row.config.0)))
+        ready(checked.map(|()| Producer::new(shared.clone(), row.config.0.for_key(&row.key))))
     }
 }

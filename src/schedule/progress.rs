@@ -40,7 +40,7 @@ pub(super) struct Progress {
     missed: Option<u32>,
     /// The expression that held at `after`. Without one, the row's own counts from `after`.
     schedule: Option<Expression>,
-    /// The first firing that has not committed, in seconds since 1970. The view `worker_state` reads
+    /// When the first firing that has not committed is due, after its delay, in seconds since 1970. The view `worker_state` reads
     /// it, and can check a number that was edited by hand where it could not check a text.
     #[serde(skip_serializing_if = "Option::is_none")]
     due_at: Option<i64>,
@@ -89,7 +89,8 @@ impl Progress {
     /// What [`choose`](Self::choose) makes of this while the next firing is on time, with the times
     /// at which it is: from when it is due, until it could be skipped or the one after it is due.
     pub(super) fn when_on_time(&self, timetable: &Timetable) -> Option<(Self, Range<Timestamp>)> {
-        let (due, schedule) = (self.due_at(), timetable.schedule);
+        let schedule = timetable.schedule;
+        let due = self.due_at().checked_sub(schedule.delay).ok()?;
         if self.has_pending() || self.after < timetable.set_at {
             return None;
         }
@@ -97,7 +98,8 @@ impl Progress {
         if schedule.missed == Missed::Skip {
             until = until.min(due.saturating_add(schedule.grace).ok()?);
         }
-        Some((Self { after: due, pending: Some(due), request: None, ..self.clone() }, due..until))
+        let on_time = self.due_at()..until.saturating_add(schedule.delay).ok()?;
+        Some((Self { after: due, pending: Some(due), request: None, ..self.clone() }, on_time))
     }
 
     /// Makes the firing that should run at `now` the pending one, unless there is one already.
@@ -107,7 +109,8 @@ impl Progress {
         now: Timestamp,
         poll_rate: SignedDuration,
     ) {
-        let Schedule { missed: policy, grace, .. } = *timetable.schedule;
+        let Schedule { missed: policy, grace, delay, .. } = *timetable.schedule;
+        let now = now.checked_sub(delay).unwrap_or(now);
         if !self.has_pending()
             && let Some(first) = timetable.next_after(self.after).filter(|&first| first <= now)
         {
@@ -139,7 +142,8 @@ impl Progress {
             self.after = self.after.max(timetable.set_at);
             self.schedule = Some(timetable.schedule.expression_and_zone());
         }
-        self.due_at = self.pending.or(next).map(Timestamp::as_second);
+        self.due_at =
+            self.pending.or(next).map(|time| time.as_second() + timetable.schedule.delay.as_secs());
     }
 }
 
@@ -230,6 +234,27 @@ mod tests {
                 assert_eq!(chosen, begun, "{missed:?} at {now}");
             }
             assert_eq!(begun.when_on_time(&hourly), None);
+        }
+    }
+
+    #[test]
+    fn a_delay_moves_each_firing_and_makes_none_late() {
+        for missed in [Missed::Latest, Missed::All, Missed::Skip] {
+            let mut hourly = Schedule::new("@hourly").unwrap().missed(missed);
+            hourly.delay = SignedDuration::from_mins(90);
+            let fired = firings(&hourly, "2026-01-01T00:00Z", 30, 2 * 269);
+            assert_eq!(fired, ["01 01:00 UTC", "01 02:00 UTC"], "{missed:?}");
+
+            let (mut idle, hourly) = Progress::resume(None, &hourly, at("2026-01-01T00:00Z"), &[]);
+            idle.choose(&hourly, at("2026-01-01T02:29:59Z"), SignedDuration::ZERO);
+            let (begun, on_time) = idle.when_on_time(&hourly).unwrap();
+            assert_eq!(on_time.start, at("2026-01-01T02:30Z"));
+            idle.choose(
+                &hourly,
+                on_time.end - SignedDuration::from_micros(1),
+                SignedDuration::ZERO,
+            );
+            assert_eq!((idle.pending, &idle), (Some(at("2026-01-01T01:00Z")), &begun));
         }
     }
 

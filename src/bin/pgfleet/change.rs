@@ -63,7 +63,7 @@ pub async fn declare(db: &Context, args: args::Declare) -> Result<(), Failure> {
     };
     say(&format!("{done}: kind {:?}, key {:?}", args.kind, args.key))?;
     #[cfg(feature = "schedule")]
-    crate::schedule::show_next_firings(db, &row).await?;
+    crate::schedule::show_next_firings(db, &row, &args.key).await?;
     not_running::explain(db, &args.kind, Some(&args.key)).await;
     Ok(())
 }

@@ -62,7 +62,7 @@ pub async fn check(
 }
 
 /// Prints the row's next firings, or why it will have none. It says nothing of a row with no `cron`.
-pub async fn show_next_firings(db: &Context, row: &Filter) -> Result<(), Failure> {
+pub async fn show_next_firings(db: &Context, row: &Filter, key: &str) -> Result<(), Failure> {
     let sql = format!(
         "SELECT config - 'data' AS config, {0}._schedule_of(config) ->> 1 AS zone
          FROM {0}.worker WHERE {row} AND config -> 'cron' IS NOT NULL",
@@ -73,7 +73,7 @@ pub async fn show_next_firings(db: &Context, row: &Filter) -> Result<(), Failure
     let Some(Stored { config, zone }) = answer.parse()?.pop() else { return Ok(()) };
     match json::from_str(config.get()) {
         Ok(StoredSchedule(schedule)) => {
-            print(&schedule, zone.as_deref().unwrap_or("UTC"), answer.now)
+            print(&schedule, key, zone.as_deref().unwrap_or("UTC"), answer.now)
         }
         Err(why) => {
             note(&format!("if this row is a schedule, it will fail: {why}"));
@@ -82,7 +82,7 @@ pub async fn show_next_firings(db: &Context, row: &Filter) -> Result<(), Failure
     }
 }
 
-fn print(schedule: &Schedule, zone_name: &str, now: Timestamp) -> Result<(), Failure> {
+fn print(schedule: &Schedule, key: &str, zone_name: &str, now: Timestamp) -> Result<(), Failure> {
     let zone = TimeZone::get(zone_name).or_else(|_| TimeZoneDatabase::bundled().get(zone_name));
     let zone = zone.unwrap_or(TimeZone::UTC);
     let Some(first) = schedule.next_after(now) else {
@@ -92,6 +92,7 @@ fn print(schedule: &Schedule, zone_name: &str, now: Timestamp) -> Result<(), Fai
     say("next firings:")?;
     std::iter::successors(Some(first), |&time| schedule.next_after(time)).take(SHOWN).try_for_each(
         |time| {
+            let time = time.checked_add(schedule.delay_of(key)).unwrap_or(time);
             let local = time.to_zoned_datetime(zone.clone());
             say(&format!(
                 "  {}, in {}",

@@ -9,7 +9,7 @@ DECLARE
 BEGIN
     IF jsonb_typeof(config -> 'cron') IS DISTINCT FROM 'string' THEN
         RETURN NULL;
-    ELSIF config - '{cron,time_zone,missed,grace,data}'::text[] <> '{}' THEN
+    ELSIF config - '{cron,time_zone,missed,grace,spread,data}'::text[] <> '{}' THEN
         RETURN NULL;
     END IF;
     zone_and_rest := regexp_match(config ->> 'cron', '^[[:space:]]*(?:CRON_)?TZ=([^[:space:]]*)[[:space:]]*(.*[^[:space:]])');
@@ -107,7 +107,7 @@ BEGIN
     fired := _row_id(kind, key);
     IF (SELECT _schedule_of(config) FROM worker WHERE id = fired) IS NULL THEN
         RAISE 'pgfleet: the row of kind % with key % is not a schedule: a schedule''s config has a cron, and no other field '
-              'but time_zone, missed, grace and data. To give any row an extra tick, wake it', to_json(kind), to_json(key)
+              'but time_zone, missed, grace, spread and data. To give any row an extra tick, wake it', to_json(kind), to_json(key)
             USING ERRCODE = 'object_not_in_prerequisite_state';
     ELSIF NOT _has_room_to_fire(fired) THEN
         RAISE 'pgfleet: the row of kind % with key % already has 100 requested firings waiting, which is the limit; '

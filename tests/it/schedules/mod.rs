@@ -105,6 +105,35 @@ async fn assert_each_second_once(sql: &Client) {
 }
 
 #[tokio::test]
+async fn a_spread_delays_each_row_by_its_own_time_and_keeps_the_scheduled_one() {
+    let (db, sql) = database().await;
+    let spread = |cron| {
+        Schedule::new(cron).unwrap().missed(Missed::All).spread(Duration::from_secs(100)).unwrap()
+    };
+    let delay = spread(NEVER).delay_of("acme").as_secs();
+    declare_earlier(
+        &db,
+        &format!("{delay} s"),
+        [Declare::new("job", "acme").config(spread(EVERY_SECOND))],
+    )
+    .await;
+    let fleet = start(replica(db.url(), "a", LONG)).await;
+    fires(&sql, 4).await;
+    assert_each_second_once(&sql).await;
+    assert!(
+        value::<bool>(&sql, &format!("SELECT bool_and(at >= due + '{delay} s') FROM fired")).await
+    );
+
+    fleet.send(Declare::new("job", "acme").config(spread(NEVER))).await.unwrap();
+    fleet.send(Declare::new("job", "globex").config(spread(NEVER))).await.unwrap();
+    let next = "SELECT extract(epoch FROM next_run_at - '2999-01-01Z')::bigint FROM pgfleet.worker_state WHERE key = 'globex'";
+    let expected = i64::try_from(spread(NEVER).delay_of("globex").as_secs()).ok();
+    eventually_eq("the next run", async || value::<Option<i64>>(&sql, next).await, expected).await;
+    fleet.send(pgfleet::Fire::new("job", "globex")).await.unwrap();
+    until(&sql, "SELECT EXISTS (SELECT FROM fired WHERE key = 'globex' AND requested)").await;
+}
+
+#[tokio::test]
 async fn a_firing_that_is_on_time_is_stored_as_pending_without_reading_the_checkpoint() {
     let (db, sql) = database().await;
     // Only passes go through the proxy.
