@@ -36,6 +36,7 @@
 //! | write a worker | [`Worker`], [`Tick`], [`Transaction`], [`RetryAfter`] |
 //! | change rows | [`Declare`], [`Retire`], [`Remove`], [`Suspend`], [`Resume`], [`SetPollRate`], [`SetTarget`], [`Wake`], [`Fire`], [`WithdrawFirings`], [`Rewind`] |
 //! | reach a worker | [`Tell`], [`Ask`], [`CancelTimer`], [`Tick::receive`], [`Mail`] |
+//! | share a limit | [`SetLimit`], [`Tick::acquire`], [`Permit`] |
 //! | place rows | [`Builder::label`], [`Declare::requires`], [`Declare::weight`], [`Kind::max_weight`], [`Move`], [`Fleet::locate`] |
 //! | watch and stop a replica | [`GetStatus`], [`Subscribe`], [`Fleet::health`], [`Drain`], [`Fleet::shutdown`] |
 //!
@@ -77,10 +78,11 @@ mod worker;
 
 pub use pgfleet_actors::messages::{
     Ask, CancelTimer, Declare, DeclareMany, Drain, Fire, GetStatus, Move, Reconcile, Remove,
-    Resume, Retire, Rewind, RowMessage, SetPollRate, SetTarget, Subscribe, Suspend, Tell, Wake,
-    WithdrawFirings,
+    RemoveLimit, Resume, Retire, Rewind, RowMessage, SetLimit, SetPollRate, SetTarget, Subscribe,
+    Suspend, Tell, Wake, WithdrawFirings,
 };
 pub use pgfleet_actors::model::{MANAGER_KIND, StopReason, Target};
+pub use pgfleet_actors::worker::limits::Permit;
 pub use pgfleet_actors::{
     BackoffStatus, BoxError, Cause, Error, Event, Events, Health, InstanceStatus, Kind, Manager,
     ManagerConfig, ReplicaState, RetryAfter, RetryPolicy, RunnerConfig, Status,
@@ -109,6 +111,7 @@ pub use crate::worker::{Claimed, Connection, FencedTransaction, Mail, Tick, Work
 #[doc = include_str!("../docs/timers.md")]
 #[doc = include_str!("../docs/bad-messages.md")]
 #[doc = include_str!("../docs/rows.md")]
+#[doc = include_str!("../docs/limits.md")]
 #[doc = include_str!("../docs/drivers.md")]
 #[doc = include_str!("../docs/placement.md")]
 #[doc = include_str!("../docs/testing.md")]

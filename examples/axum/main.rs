@@ -1,5 +1,5 @@
-//! An app on axum and sqlx: a poller for each tenant, sharded projectors, and a nightly report with
-//! "run it now".
+//! An app on axum and sqlx: a poller for each tenant under one rate limit, sharded projectors, and a
+//! nightly report with "run it now".
 //!
 //! The example tries its own routes and ends; with `--serve` it stays up for yours.
 
@@ -7,6 +7,7 @@ mod routes;
 #[path = "../support/mod.rs"]
 mod support;
 mod tour;
+mod vendor;
 mod workers;
 
 use pgfleet::cursor::Cursor;

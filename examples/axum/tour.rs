@@ -35,5 +35,8 @@ pub async fn run(address: SocketAddr, app: &App) -> Result<(), BoxError> {
     if pollers != ["globex"] || projectors < 2 || !is_scheduled {
         return Err("expected one poller, several projectors and a next report".into());
     }
-    Ok(())
+    match crate::vendor::REFUSED.load(std::sync::atomic::Ordering::Relaxed) {
+        0 => Ok(()),
+        refused => Err(format!("the vendor answered {refused} calls with 429").into()),
+    }
 }

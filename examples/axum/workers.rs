@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use pgfleet::cursor::{self, Batch, Cursor};
 use pgfleet::schedule::{self, Firing, Schedule};
-use pgfleet::{BoxError, Builder, Declare, Fleet, Tick};
+use pgfleet::{BoxError, Builder, Declare, Fleet, SetLimit, Tick};
 use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
+
+use crate::vendor::{self, Payment, Response};
 
 pub fn register(builder: Builder, pool: &PgPool) -> Builder {
     let (for_poll, for_project, for_report) = (pool.clone(), pool.clone(), pool.clone());
@@ -16,8 +18,12 @@ pub fn register(builder: Builder, pool: &PgPool) -> Builder {
         .worker("report", schedule::worker(move |firing| report(firing, for_report.clone())))
 }
 
-/// Declares the rows that do not depend on a tenant. Every replica may do so at its start.
+/// Sets up what does not depend on a tenant. Every replica may do so at its start.
 pub async fn declare(fleet: &Fleet, payments: Cursor) -> Result<(), BoxError> {
+    fleet
+        .send(SetLimit::new("vendor").rate(vendor::CALLS_A_SECOND, Duration::from_secs(1)))
+        .await?;
+
     let shards = payments.shards("project", "balances", "account", 4);
     fleet.send(Declare::many(shards.map(|row| row.poll_rate(Duration::from_millis(200))))).await?;
 
@@ -27,22 +33,14 @@ pub async fn declare(fleet: &Fleet, payments: Cursor) -> Result<(), BoxError> {
     Ok(())
 }
 
-#[derive(Deserialize)]
-struct Payment {
-    account: String,
-    cents: i64,
-}
-
-/// Stands in for a shop's API, which has three pages of payments for each tenant.
-async fn fetch_page(tenant: &str, page: i64) -> Vec<Payment> {
-    let payment = |n: i64| Payment { account: format!("{tenant}/{n}"), cents: 100 * n };
-    if page <= 3 { (1..=5).map(payment).collect() } else { Vec::new() }
-}
-
 /// One for each tenant. Its checkpoint is the last page that it has stored.
 async fn poll(tick: Tick, pool: PgPool) -> Result<(), BoxError> {
     let page = tick.checkpoint::<i64>().await?.unwrap_or(0) + 1;
-    let payments = fetch_page(tick.key(), page).await;
+    let permit = tick.acquire("vendor").await?;
+    let payments = match vendor::fetch_page(tick.key(), page).await {
+        Response::Page(payments) => payments,
+        Response::TooManyRequests { retry_after } => return Ok(permit.pause(retry_after).await?),
+    };
     if payments.is_empty() {
         return Ok(());
     }

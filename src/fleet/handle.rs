@@ -14,7 +14,7 @@ use super::signals::StopSignals;
 use crate::fenced::Connections;
 use crate::pg::{Params, translate};
 use crate::store::command;
-use crate::{Ask, Builder, Error, Health, Holder, Manager, RowMessage};
+use crate::{Ask, Builder, Error, Health, Holder, Manager, Permit, RowMessage};
 
 /// A cheap, cloneable handle on one running replica.
 ///
@@ -70,6 +70,30 @@ impl Fleet {
     /// ```
     pub async fn ask<R: DeserializeOwned + Send + 'static>(&self, ask: Ask<R>) -> Result<R, Error> {
         self.send(ask).await
+    }
+
+    /// Waits for a permit of a [shared limit](crate::SetLimit), outside a worker. It is safe to cancel.
+    ///
+    /// On a fleet with no kinds, a limit that has an `at_once` is [`Error::Invalid`]: such a fleet
+    /// takes no lease, so its permits could not come back after a crash.
+    pub async fn acquire(&self, limit: &str) -> Result<Permit, Error> {
+        self.acquire_for(limit, "").await
+    }
+
+    /// As [`acquire`](Self::acquire), from this key's own budget.
+    pub async fn acquire_for(&self, limit: &str, key: &str) -> Result<Permit, Error> {
+        self.0.started.limits.acquire(limit, key).await
+    }
+
+    /// As [`acquire`](Self::acquire), but gives `None` if there is no permit now, and an error if the
+    /// database is unavailable.
+    pub async fn try_acquire(&self, limit: &str) -> Result<Option<Permit>, Error> {
+        self.try_acquire_for(limit, "").await
+    }
+
+    /// As [`try_acquire`](Self::try_acquire), from this key's own budget.
+    pub async fn try_acquire_for(&self, limit: &str, key: &str) -> Result<Option<Permit>, Error> {
+        self.0.started.limits.try_acquire(limit, key).await
     }
 
     async fn why_gone(&self) -> Error {

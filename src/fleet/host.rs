@@ -7,6 +7,7 @@ use std::time::Duration;
 use actix::Addr;
 use deadpool_postgres::Pool;
 use parking_lot::Mutex;
+use pgfleet_actors::worker::limits::LimitClient;
 use pgfleet_actors::{HealthProbe, Running, Setup, shut_down};
 use tokio::sync::{oneshot, watch};
 use tokio::task::LocalSet;
@@ -38,6 +39,7 @@ pub(crate) struct Plan {
 pub(crate) struct Started {
     pub(crate) manager: Addr<Manager>,
     pub(crate) health: HealthProbe,
+    pub(crate) limits: LimitClient,
 }
 
 pub(crate) struct Host {
@@ -108,7 +110,7 @@ async fn serve(
         () = announce.closed() => return Ok(()),
     };
     let store = Rc::new(store);
-    let Running { manager, health, lease_keeper, ready, mut ended } =
+    let Running { manager, health, limits, lease_keeper, ready, mut ended } =
         plan.setup.start(store.clone());
     *lease_thread = lease_keeper.map(|keeper| LeaseThread::start(keeper, &store)).transpose()?;
     tokio::select! {
@@ -116,7 +118,7 @@ async fn serve(
         Ok(()) = ready => {}
     }
     // If the caller of `start` has given up, nobody else could ever stop this replica.
-    if let Err(Started { manager, .. }) = announce.send(Started { manager, health }) {
+    if let Err(Started { manager, .. }) = announce.send(Started { manager, health, limits }) {
         shut_down(&manager);
     }
     ended.await.unwrap_or(Err(Error::Stopped))

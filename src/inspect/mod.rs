@@ -33,6 +33,7 @@ pub(crate) mod filter;
 #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 mod handoffs;
 mod json;
+mod limits;
 mod listing;
 mod overview;
 mod query;
@@ -51,6 +52,7 @@ pub use self::cursors::Cursor;
 use self::database::Views;
 #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 pub(crate) use self::handoffs::Handoff;
+pub use self::limits::LimitUse;
 pub use self::listing::{Page, PageToken};
 pub use self::overview::{Check, CrashLoop, KindCounts, Overview, SuspendedManager};
 pub use self::query::{Query, Record, RowRecord};

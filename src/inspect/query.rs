@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use super::filter::Filter;
 use super::listing::{Listed, RUNS_BY_TIME, SortKey};
 use super::{
-    Checkpoint, ClaimChange, ClaimEvent, Cursor, Instance, Mail, MailState, Outcome, PageToken,
-    Replica, ReplicaState, RetiredRow, Row, Run, State, WaitReason,
+    Checkpoint, ClaimChange, ClaimEvent, Cursor, Instance, LimitUse, Mail, MailState, Outcome,
+    PageToken, Replica, ReplicaState, RetiredRow, Row, Run, State, WaitReason,
 };
 
 /// A type that [`Inspector::list`](super::Inspector::list) can list. Only this crate implements it.
@@ -22,6 +22,7 @@ pub trait Record: Listed + Serialize + DeserializeOwned + Send {}
 pub trait RowRecord: Record {}
 
 impl Record for Replica {}
+impl Record for LimitUse {}
 
 macro_rules! row_records {
     ($($record:ty),+) => { $(impl Record for $record {} impl RowRecord for $record {})+ };
@@ -37,6 +38,7 @@ const LARGEST_PAGE: u32 = 10_000;
 /// | Record | Order |
 /// | --- | --- |
 /// | [`Row`], [`RetiredRow`], [`Cursor`], [`Instance`], [`Checkpoint`] | kind and key, and then slot |
+/// | [`LimitUse`] | name and key |
 /// | [`Run`] | kind and key, and then oldest first; or [`latest_first`](Query::latest_first) |
 /// | [`Mail`] | kind and key, and then oldest first |
 /// | [`ClaimEvent`] | latest first |
@@ -240,6 +242,18 @@ impl Query<Replica> {
     /// Only replicas in this scope or below it.
     pub fn scope(self, scope: impl Into<String>) -> Self {
         self.within(scope.into())
+    }
+}
+
+impl Query<LimitUse> {
+    /// Only the limit with this name.
+    pub fn limit_name(self, name: impl Into<String>) -> Self {
+        self.only("name = ?", name)
+    }
+
+    /// Only this key. The empty one gives one record for each limit.
+    pub fn budget_key(self, key: impl Into<String>) -> Self {
+        self.only("key = ?", key)
     }
 }
 

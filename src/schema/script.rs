@@ -42,6 +42,7 @@ const DEFINITIONS: &[&str] = &[
     include_str!("sql/rewind.sql"),
     include_str!("sql/asks.sql"),
     include_str!("sql/rows_from.sql"),
+    include_str!("sql/limits.sql"),
     include_str!("sql/tidy.sql"),
     include_str!("sql/reconcile.sql"),
     include_str!("sql/views.sql"),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pgfleet_actors::model::Target;
+use pgfleet_actors::model::{Target, Terms};
 use pgfleet_actors::store::command::{Action, Command, Declaration};
 use serde_json::json;
 use tokio_postgres::Row;
@@ -94,6 +94,22 @@ where
             let params = Params(vec![kind, name, Value::BigInt(*after_id)]);
             (format!("SELECT {schema}.rewind($1, $2, $3, {despite_pruning})"), params)
         }
+        Command::Limit { name, terms: None } => (
+            format!(
+                "WITH gone AS (DELETE FROM {schema}.shared_limit WHERE name = $1 RETURNING 1) SELECT (SELECT count(*) FROM gone)"
+            ),
+            Params(vec![Value::Text(Some(name.clone()))]),
+        ),
+        Command::Limit { name, terms: Some(Terms { rate, burst, at_once }) } => {
+            let params = Params(vec![
+                Value::Text(Some(name.clone())),
+                Value::BigInt(rate.map(|(permits, _)| permits.into())),
+                Value::BigInt(rate.map(|(_, per)| micros(per))),
+                Value::BigInt(Some((*burst).into())),
+                Value::BigInt(at_once.map(i64::from)),
+            ]);
+            (format!("SELECT {schema}._set_limit($1, $2, $3, $4, $5)"), params)
+        }
     };
     let touched = query(sql, params).await.map_err(|error| explain_refusal(command, error))?;
     match (touched, command) {
@@ -140,7 +156,10 @@ pub(super) fn is_for_many_rows(command: &Command) -> bool {
         Command::Declare { rows, exactly } => rows.len() > 1 || exactly.is_some(),
         Command::Act(selection, _) => selection.key.is_none(),
         Command::Rewind { .. } => true,
-        Command::Move { .. } | Command::Tell(_) | Command::CancelTimer { .. } => false,
+        Command::Move { .. }
+        | Command::Tell(_)
+        | Command::CancelTimer { .. }
+        | Command::Limit { .. } => false,
     }
 }
 
@@ -149,7 +168,10 @@ pub(super) fn deadline(command: &Command) -> Duration {
     let rows = match command {
         Command::Declare { rows, exactly: None } => rows.len(),
         Command::Act(selection, _) if selection.key.is_some() => 1,
-        Command::Move { .. } | Command::Tell(_) | Command::CancelTimer { .. } => 1,
+        Command::Move { .. }
+        | Command::Tell(_)
+        | Command::CancelTimer { .. }
+        | Command::Limit { .. } => 1,
         Command::Declare { rows, .. } => rows.len().max(100_000),
         Command::Act(..) | Command::Rewind { .. } => 100_000,
     };

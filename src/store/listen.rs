@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
 use pgfleet_actors::model::LeaseId;
-use pgfleet_actors::store::Notification;
+use pgfleet_actors::store::{LimitNews, Notification};
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{AsyncMessage, Client};
 
@@ -66,6 +66,15 @@ fn parse(payload: &str) -> Option<Notification> {
         ("lease", id) => Some(Notification::ForLease(LeaseId(id.parse().ok()?))),
         ("ask", id) => Some(Notification::Ask(LeaseId(id.parse().ok()?))),
         ("reply", address) => Some(Notification::Reply(address.parse().ok()?)),
+        ("limits", _) => Some(Notification::Limit(LimitNews::Changed)),
+        ("paused", address) => Some(Notification::Limit(LimitNews::Paused(address.parse().ok()?))),
+        ("place", whose) => {
+            let (address, lease) = whose.split_once(' ')?;
+            Some(Notification::Limit(LimitNews::Place(
+                address.parse().ok()?,
+                LeaseId(lease.parse().ok()?),
+            )))
+        }
         _ => None,
     }
 }

@@ -7,6 +7,7 @@ pub(crate) mod command;
 mod contract;
 mod control;
 mod leases;
+mod limits;
 mod listen;
 mod listing;
 mod mail;
@@ -49,6 +50,7 @@ pub(crate) struct PgStore {
     claims: Lane,
     /// Control messages, mail and summaries.
     messages: Lane,
+    limits: Lane,
     controls: Controls,
     tidy_paused_until: Cell<Option<Instant>>,
     /// No delayed mail that the listings so far could see is due before this.
@@ -85,6 +87,7 @@ impl PgStore {
             // It shares no connection, as the crash watch must take each look on the same one.
             reconciles: Lane::new(&source, "pgfleet reconcile", 1),
             messages: claims.beside(control::PLACES + 1),
+            limits: claims.beside(1),
             claims,
             controls: Controls::new(),
             tidy_paused_until: Cell::new(None),

@@ -97,7 +97,7 @@ impl TestInstance {
         };
         let (factory, key) = (factory.clone(), key.clone());
         let on_demand = Vec::from_iter(options.is_on_demand().then(|| kind.clone()));
-        let mail = plan.setup.mail();
+        let (mail, limits) = (plan.setup.mail(), plan.setup.limits());
         let mut candidate = Candidate {
             name: plan.setup.name,
             scope: plan.setup.scope,
@@ -117,6 +117,7 @@ impl TestInstance {
                 migrate,
                 candidate,
                 mail.clone(),
+                limits,
             )
         };
         let (mut store, mut grant) = join(plan.migrate, candidate.clone()).await?;
@@ -137,7 +138,15 @@ impl TestInstance {
         let claim = claim.ok_or_else(|| refusal(&row.key, "its target is filled"))?;
         let details = claim.details.as_ref().ok_or_else(|| refusal(&row.key, "it was removed"))?;
         let lease = Arc::new(Lease::new(grant, TTL, Instant::now()));
-        let held = HeldClaim::new(row.kind, &row.key, &claim, lease, store.mail.clone());
+        store.limits.set_lease(lease.clone());
+        let held = HeldClaim::new(
+            row.kind,
+            &row.key,
+            &claim,
+            lease,
+            store.mail.clone(),
+            store.limits.clone(),
+        );
         let context = WorkerContext::new(Arc::new(held), details.config.clone());
         Ok(Self { worker: Mutex::default(), factory, context, row: row.id, connections, store })
     }
@@ -274,6 +283,24 @@ impl TestInstance {
         let count = timers::make_due(&self.connections, self.row, name).await?;
         while self.store.run(async |store| store.deliver_due(None).await).await? > 0 {}
         Ok(count)
+    }
+
+    /// Gives the passes every permit of this limit at once, for any key. The limit need not exist. Without
+    /// this or [`refuse_permits`](Self::refuse_permits), they borrow from the real one.
+    pub fn grant_permits(&self, limit: &str) {
+        self.store.limits.script(limit, true);
+    }
+
+    /// Gives the passes no permit of this limit. `try_acquire` gives `None`, and `acquire` returns
+    /// [`Error::Cancelled`], as when the replica shuts down during the wait.
+    pub fn refuse_permits(&self, limit: &str) {
+        self.store.limits.script(limit, false);
+    }
+
+    /// The pauses that the permits from [`grant_permits`](Self::grant_permits) have asked for, in order.
+    /// They hold nothing up.
+    pub fn pauses(&self, limit: &str) -> Vec<Duration> {
+        self.store.limits.scripted_pauses(limit)
     }
 
     /// The checkpoint that this slot has now, whoever saved it.

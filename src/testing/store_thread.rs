@@ -5,6 +5,7 @@ use std::thread::{self, JoinHandle};
 
 use futures_util::future::LocalBoxFuture;
 use pgfleet_actors::store::{Candidate, Grant, LeaseStore};
+use pgfleet_actors::worker::limits::{LimitClient, LimitSetup};
 use pgfleet_actors::worker::mail::{MailClient, MailSetup};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::LocalSet;
@@ -20,6 +21,7 @@ pub(super) struct StoreThread {
     // Fields drop in order: closing the queue ends the thread, which is then waited for.
     jobs: mpsc::UnboundedSender<Job>,
     pub(super) mail: MailClient,
+    pub(super) limits: LimitClient,
     _thread: Joined,
 }
 
@@ -31,6 +33,7 @@ impl StoreThread {
         migrate: bool,
         candidate: Candidate,
         mail: MailSetup,
+        limits: LimitSetup,
     ) -> Result<(Self, Grant), Error> {
         let (jobs, mut queue) = mpsc::unbounded_channel::<Job>();
         let (announce, joined) = oneshot::channel();
@@ -44,7 +47,8 @@ impl StoreThread {
                 Err(error) => return drop(announce.send(Err(error))),
             };
             let lease = grant.id;
-            let _ = announce.send(Ok((grant, mail.start(store.clone()))));
+            let _ =
+                announce.send(Ok((grant, mail.start(store.clone()), limits.start(store.clone()))));
             while let Some(job) = queue.recv().await {
                 job(&store).await;
             }
@@ -58,8 +62,8 @@ impl StoreThread {
             }
         });
         let thread = thread.map_err(|_| gone())?;
-        let (grant, mail) = joined.await.map_err(|_| gone())??;
-        Ok((Self { jobs, mail, _thread: Joined(Some(thread)) }, grant))
+        let (grant, mail, limits) = joined.await.map_err(|_| gone())??;
+        Ok((Self { jobs, mail, limits, _thread: Joined(Some(thread)) }, grant))
     }
 
     pub(super) async fn run<T: Send + 'static>(

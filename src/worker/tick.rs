@@ -14,8 +14,8 @@ use super::parse_config;
 use crate::fenced::{Connections, FencedClaim};
 use crate::pg::Lender;
 use crate::{
-    Ask, BoxError, Connection, Error, FencedError, Mail, RowMessage, StopReason, Transaction,
-    TransactionError,
+    Ask, BoxError, Connection, Error, FencedError, Mail, Permit, RowMessage, StopReason,
+    Transaction, TransactionError,
 };
 
 /// How often a pass that asks while it holds a connection looks whether others are waiting for one.
@@ -206,6 +206,32 @@ impl Tick {
             }
         }
         reply.await
+    }
+
+    /// Waits for a permit of a [shared limit](crate::SetLimit). It is safe to cancel.
+    ///
+    /// The wait borrows no connection, and does not count towards the pass's duration, its time-out
+    /// or being stuck. It lasts through an outage of the database. Once the pass is told to stop, it
+    /// returns [`Error::Cancelled`].
+    pub async fn acquire(&self, limit: &str) -> Result<Permit, Error> {
+        self.acquire_for(limit, "").await
+    }
+
+    /// As [`acquire`](Self::acquire), from this key's own budget. Each key has the whole limit.
+    pub async fn acquire_for(&self, limit: &str, key: &str) -> Result<Permit, Error> {
+        let pass = &self.claim.context;
+        pass.claim().limits.acquire_for(Some(pass), limit, key).await
+    }
+
+    /// As [`acquire`](Self::acquire), but gives `None` if there is no permit now, and an error if the
+    /// database is unavailable.
+    pub async fn try_acquire(&self, limit: &str) -> Result<Option<Permit>, Error> {
+        self.try_acquire_for(limit, "").await
+    }
+
+    /// As [`try_acquire`](Self::try_acquire), from this key's own budget.
+    pub async fn try_acquire_for(&self, limit: &str, key: &str) -> Result<Option<Permit>, Error> {
+        self.claim.context.claim().limits.try_acquire(limit, key).await
     }
 
     /// Reads the value that this slot last committed with [`Transaction::save_checkpoint`], on

@@ -15,6 +15,7 @@ mod fence;
 mod grants;
 mod harness;
 mod life;
+mod limits;
 mod mail;
 mod manual;
 mod observing;

@@ -99,6 +99,11 @@ async fn metrics_are_labelled_by_kind_and_never_by_key() {
     echo.ask::<()>(Ask::new("mailed", "secret-key", true)).await.unwrap();
     echo.ask::<()>(Ask::new("mailed", "secret-key", "unreadable")).await.unwrap_err();
 
+    echo.send(pgfleet::SetLimit::new("metered").at_once(1)).await.unwrap();
+    let permit = echo.acquire_for("metered", "secret-key").await.unwrap();
+    permit.pause(LONG).await.unwrap();
+    assert!(echo.try_acquire_for("metered", "secret-key").await.unwrap().is_none());
+
     // The two replicas share the gauges, and each sets them in turn.
     for series in [
         r#"pgfleet_instances{kind="metered"}"#,
@@ -116,6 +121,10 @@ async fn metrics_are_labelled_by_kind_and_never_by_key() {
         r#"pgfleet_asks_total{outcome="answered"}"#,
         r#"pgfleet_asks_total{outcome="refused"}"#,
         "pgfleet_ask_duration_seconds_count",
+        r#"pgfleet_permits_total{limit="metered",outcome="given"}"#,
+        r#"pgfleet_permits_total{limit="metered",outcome="refused"}"#,
+        r#"pgfleet_permit_wait_seconds_count{limit="metered"}"#,
+        r#"pgfleet_limit_pauses_total{limit="metered"}"#,
     ] {
         let level = async || {
             let text = prometheus.render();

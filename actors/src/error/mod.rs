@@ -30,6 +30,9 @@ pub enum Error {
         key: String,
     },
 
+    /// There is no shared limit with this name.
+    UnknownLimit(String),
+
     /// The database could not be reached, or did not answer in time. A change that was already
     /// sent may have taken effect; every control message is safe to send again, though a
     /// `Fire` may then fire twice, and a `Tell` or an `Ask` arrive twice, unless it has an idempotency key.
@@ -130,7 +133,7 @@ pub enum Error {
     /// replicas have died of it. The pass fails, and nothing overtakes that mail unless it is set aside.
     BadMail(String),
 
-    /// The pass was told to stop while it waited for mail. Returning this error is no failure.
+    /// The pass was told to stop while it waited for mail or a permit. Returning this error is no failure.
     Cancelled(StopReason),
 }
 
@@ -140,6 +143,12 @@ impl fmt::Display for Error {
         match self {
             Self::Invalid(why) | Self::Schema(why) | Self::BadMail(why) => f.write_str(why),
             Self::UnknownRow { kind, key } => write!(f, "there is no {}", row(kind, key)),
+            Self::UnknownLimit(name) => {
+                write!(
+                    f,
+                    "there is no limit {name:?}; create it with SetLimit, or `pgfleet limit set`"
+                )
+            }
             Self::Unavailable(cause) => write!(f, "the database is unavailable: {cause}"),
             Self::Database { message, sqlstate } => {
                 write!(f, "the database refused: {message} (SQLSTATE {sqlstate})")
@@ -223,6 +232,7 @@ impl Error {
             Self::Database { sqlstate, .. } => is_retryable_sqlstate(sqlstate),
             Self::Invalid(_)
             | Self::UnknownRow { .. }
+            | Self::UnknownLimit(_)
             | Self::Schema(_)
             | Self::Stopped
             | Self::Died(_)

@@ -133,7 +133,8 @@ pub(super) struct Building {
     pub(super) purpose: BuildPurpose,
     /// It is passed on to the tick that follows, which would otherwise have to queue again.
     pub(super) permit: Option<OwnedSemaphorePermit>,
-    pub(super) reported_overlong: bool,
+    /// When it is reported as overlong.
+    pub(super) long_at: Option<Instant>,
 }
 
 pub(super) enum BuildPurpose {

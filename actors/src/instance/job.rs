@@ -17,7 +17,7 @@ use crate::error::failure::Failure;
 use crate::model::StopReason;
 use crate::replica::Registered;
 use crate::worker::{Runner, WorkerContext};
-use crate::{BoxError, Fault, Lease, describe_panic};
+use crate::{BoxError, Fault, describe_panic};
 
 /// A worker between two jobs. A worker's `Drop` is the app's code too, so dropping this wrapper
 /// sends the worker to the app's runtime to be dropped there.
@@ -121,7 +121,8 @@ async fn tick(
     };
     let outcome = run_to_outcome(kind, context, pin!(body)).await;
     let ended = Instant::now();
-    let (duration, lateness) = (ended - began, began.saturating_duration_since(due));
+    let duration = (ended - began).saturating_sub(context.waited());
+    let lateness = began.saturating_duration_since(due);
     kind.metrics.tick_lateness.record(lateness);
     kind.metrics.tick_duration.record(duration);
     // A pass that is meant to go on for days is not a slow one.
@@ -140,7 +141,7 @@ async fn run_to_outcome(
     let aborted = pin!(context.aborted());
     let body = poll_while_allowed(context, aborted, body);
     let ended = match kind.options.timeout {
-        Some(limit) => Box::pin(within(limit, &context.claim().lease, body)).await.ok_or(limit),
+        Some(limit) => Box::pin(within(limit, context, body)).await.ok_or(limit),
         None => Ok(body.await),
     };
     // A pass that has met mail which it cannot be given fails, even if it has ignored that.
@@ -170,22 +171,22 @@ async fn run_to_outcome(
 }
 
 /// Gives `None` once `body` has run for `limit`. The time for which the lease's passes are paused
-/// does not count, or an outage that the lease survives would rebuild workers.
-async fn within<F: Future>(limit: Duration, lease: &Lease, body: F) -> Option<F::Output> {
+/// does not count, or an outage that the lease survives would rebuild workers. Nor does a wait for a permit.
+async fn within<F: Future>(limit: Duration, context: &WorkerContext, body: F) -> Option<F::Output> {
     /// How often a paused job that is nearly out of time checks whether it still is paused.
     const RECHECK: Duration = Duration::from_millis(100);
-    let (mut body, mut left) = (pin!(body), limit);
+    let (mut body, mut left, lease) = (pin!(body), limit, &context.claim().lease);
     let (began, paused_before) = (Instant::now(), lease.pause.total());
     loop {
         if let Ok(output) = timeout(left, &mut body).await {
             return Some(output);
         }
         let paused = lease.pause.total().saturating_sub(paused_before);
-        left = (limit + paused).saturating_sub(began.elapsed());
+        left = (limit + paused + context.waited()).saturating_sub(began.elapsed());
         if left.is_zero() {
             return None;
         }
-        if lease.pause.is_on() {
+        if lease.pause.is_on() || context.is_waiting() {
             left = left.max(RECHECK);
         }
     }

@@ -169,13 +169,7 @@ impl InstanceActor {
     fn next_alarm(&self, now: Instant) -> Option<Instant> {
         match &self.agenda.state {
             State::Idle => earliest([Some(self.next_tick()), self.agenda.build_at]),
-            State::Building(building) => {
-                let overlong_at = building.began + self.long_after();
-                earliest([
-                    (!building.reported_overlong).then_some(overlong_at),
-                    self.agenda.deadline,
-                ])
-            }
+            State::Building(building) => earliest([building.long_at, self.agenda.deadline]),
             // Most passes are quick. Setting the alarm for the next tick already saves setting
             // it a second time when the pass ends.
             State::Ticking(ticking) => {
@@ -232,8 +226,8 @@ impl InstanceActor {
             BuildPurpose::AheadOfTick
         };
         self.agenda.build_at = None;
-        self.agenda.state =
-            State::Building(Building { began: now, purpose, permit, reported_overlong: false });
+        let long_at = Some(now + self.long_after());
+        self.agenda.state = State::Building(Building { began: now, purpose, permit, long_at });
         self.dispatch(Task::Build);
     }
 
@@ -269,6 +263,7 @@ impl InstanceActor {
     fn dispatch(&mut self, task: Task) {
         let HeldClaim { kind, key, token, .. } = self.context.claim();
         let span = tracing::info_span!(parent: None, "pass", kind = &**kind, key = &**key, token = token.0);
+        self.context.forget_waits();
         let job = Job { kind: self.kind.clone(), context: self.context.clone(), task };
         self.agenda.job = Some(self.shared.dispatcher.run(job, span));
     }
@@ -283,21 +278,24 @@ impl InstanceActor {
             self.context.abort();
             self.warn_of_dropped_job();
         }
-        let long_after = self.long_after();
-        match &mut self.agenda.state {
-            State::Building(Building { began, reported_overlong, .. })
-                if !*reported_overlong && *began + long_after <= now =>
-            {
-                *reported_overlong = true;
-                let began = *began;
-                self.report_overlong(RunOutcome::StuckInConstructor, began, now);
-            }
-            State::Ticking(ticking) if ticking.long_at.is_some_and(|at| at <= now) => {
-                ticking.long_at = None;
-                let began = ticking.began;
-                self.pass_ran_long(began, now);
-            }
-            _ => {}
+        let (long_after, is_building) =
+            (self.long_after(), matches!(self.agenda.state, State::Building(_)));
+        let (State::Building(Building { began, long_at, .. })
+        | State::Ticking(Ticking { began, long_at, .. })) = &mut self.agenda.state
+        else {
+            return;
+        };
+        if long_at.take_if(|at| *at <= now).is_none() {
+            return;
+        }
+        let may_be_stuck = is_building || !self.kind.options.long_running;
+        let (began, waited) = (*began, self.context.waited());
+        if may_be_stuck && !waited.is_zero() && now < began + long_after + waited {
+            *long_at = Some((began + long_after + waited).max(now + Duration::from_secs(1)));
+        } else if is_building {
+            self.report_overlong(RunOutcome::StuckInConstructor, began, now);
+        } else {
+            self.pass_ran_long(began, now);
         }
     }
 }

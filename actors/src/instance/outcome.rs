@@ -130,8 +130,9 @@ impl InstanceActor {
         now: Instant,
     ) {
         let ran = ran.unwrap_or(began..now);
+        let took = (ran.end - ran.start).saturating_sub(self.context.waited());
         self.context.claim().busy.store(false, Relaxed);
-        let ScheduleNotes { firings, due_at } = self.context.take_schedule_notes();
+        let ScheduleNotes { firings, due_at, .. } = self.context.take_schedule_notes();
         for (began, took, fired) in firings {
             self.journal.fired(began, took, fired);
         }
@@ -143,12 +144,14 @@ impl InstanceActor {
             // A config that changed during the pass has asked for a tick already.
             self.agenda.due_tick_at = earliest([self.agenda.due_tick_at, due_at]);
             if self.is_slow() && !self.kind.factory.builds_schedules() {
-                self.journal.succeeded(ran.start, ran.end - ran.start);
+                self.journal.succeeded(ran.start, took);
             }
         }
         match outcome {
             Outcome::Succeeded => self.pass_succeeded(began, wake, now),
-            Outcome::Failed(failure) => self.pass_failed(failure, wake, ran, now),
+            Outcome::Failed(failure) => {
+                self.pass_failed(failure, wake, ran.end - took..ran.end, now)
+            }
             Outcome::Interrupted => {
                 self.restore_wake(wake);
                 self.put_mail_back(PassEnd::Interrupted, now);

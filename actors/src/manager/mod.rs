@@ -117,6 +117,7 @@ impl Manager {
         let kept = lease::keep(self.replica.clone(), self.keeper.clone(), lease.clone());
         self.lease_task =
             Some(ctx.spawn(kept.into_actor(self).map(|(), this, ctx| this.lose_lease(ctx))));
+        self.replica.limits.set_lease(lease.clone());
         self.lease = Some(lease);
         if let Some((reason, deadline)) = self.draining {
             self.pause(reason, deadline);

@@ -51,6 +51,8 @@ fn subjects(command: &Command) -> impl Iterator<Item = (&str, Option<&str>)> {
         Command::Move { kind, key, .. } | Command::CancelTimer { kind, key, .. } => {
             (Some((&**kind, Some(&**key))), &[][..])
         }
+        // No row has an empty kind.
+        Command::Limit { name, .. } => (Some(("", Some(&**name))), &[][..]),
         Command::Tell(mail) => (Some((&*mail.kind, Some(&*mail.key))), &[][..]),
         Command::Declare { exactly: Some(kind), .. } | Command::Rewind { kind, .. } => {
             (Some((&**kind, None)), &[][..])

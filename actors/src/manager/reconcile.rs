@@ -204,6 +204,7 @@ impl Manager {
         let missed = listing.as_ref().is_some_and(|listing| listing.missed);
         if missed && standing != Standing::Expired {
             self.make_up_for_lost_renewals(lease.clone(), now, ctx);
+            self.replica.limits.notify(crate::store::LimitNews::Changed);
         }
         match (standing, listing) {
             (Standing::Expired, _) => {
@@ -378,6 +379,7 @@ impl Handler<Notified> for Manager {
         let (own, pacer) = (self.lease.as_ref().map(|lease| lease.id), &mut self.reconciler.pacer);
         match notification {
             Notification::Reply(address) => return self.replica.mail.notify_of_reply(address),
+            Notification::Limit(news) => return self.replica.limits.notify(news),
             // It claims nothing more, and its own releases would have it list again and again.
             _ if self.draining.is_some() => return,
             Notification::ForLease(id) | Notification::Ask(id) if Some(id) != own => return,

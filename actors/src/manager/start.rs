@@ -9,6 +9,7 @@ use super::Manager;
 use crate::lease::KeeperHandle;
 use crate::replica::Replica;
 use crate::store::Store;
+use crate::worker::limits::LimitClient;
 use crate::{Error, HealthProbe, LeaseKeeper, Setup};
 
 /// A replica whose actors have started.
@@ -17,6 +18,8 @@ pub struct Running {
     pub manager: Addr<Manager>,
     /// Its health.
     pub health: HealthProbe,
+    /// The way to its permits.
+    pub limits: LimitClient,
     /// The owner must run this, where the actors cannot delay it. A replica with no kinds has none.
     pub lease_keeper: Option<LeaseKeeper>,
     /// Fires once it has a lease and has tried the manager row. If it cannot, it ends instead.
@@ -32,12 +35,12 @@ impl Setup {
         let (ready_sender, ready) = oneshot::channel();
         let (ended_sender, ended) = oneshot::channel();
         let replica = Rc::new(Replica::new(self, store, ended_sender));
-        let health = replica.health.clone();
+        let (health, limits) = (replica.health.clone(), replica.limits.clone());
         let dying = replica.clone();
         let (keeper, lease_keeper) =
             KeeperHandle::new(move || dying.die("the keeper of its lease ended unexpectedly"));
         let lease_keeper = (!replica.kinds.is_empty()).then_some(lease_keeper);
         let manager = Manager::launch(replica, keeper, ready_sender);
-        Running { manager, health, lease_keeper, ready, ended }
+        Running { manager, health, limits, lease_keeper, ready, ended }
     }
 }

@@ -1,6 +1,7 @@
 //! The control messages. The [`Manager`](crate::Manager) handles them all.
 
 mod declare;
+mod limit;
 mod mail;
 mod rewind;
 mod rows;
@@ -8,6 +9,7 @@ mod rows;
 use actix::Message;
 
 pub use declare::{Declare, DeclareMany};
+pub use limit::{RemoveLimit, SetLimit};
 pub use mail::to_json;
 pub use mail::{Ask, CancelTimer, Tell};
 pub use rewind::Rewind;
@@ -20,7 +22,7 @@ use crate::{Error, Events, Status};
 
 /// A control message that changes rows. It is durable, takes effect on whichever replica holds
 /// them, and answers with the number of rows that it created, changed, retired, removed, woke, fired or told,
-/// or of the timers that it cancelled.
+/// or of the timers that it cancelled, or of the limits that it changed.
 ///
 /// A replica applies the messages about one row in the order in which they reach its mailbox.
 ///

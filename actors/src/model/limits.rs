@@ -108,3 +108,46 @@ pub(crate) fn check_duration(name: &str, value: Duration, least: Duration) -> Re
 pub(crate) fn check_period(name: &str, value: Duration) -> Result<(), String> {
     check_duration(name, value, Duration::from_millis(1))
 }
+
+/// What a shared limit allows each of its budgets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    /// So many permits in any period of this length.
+    pub rate: Option<(u32, Duration)>,
+    /// How many more there may be after a quiet time.
+    pub burst: u32,
+    /// How many may be out at one time.
+    pub at_once: Option<u32>,
+}
+
+pub(crate) fn check_limit_name(name: &str) -> Result<(), String> {
+    match name {
+        "" => Err("the limit's name is empty".into()),
+        _ if name.trim() != name => Err("the limit's name begins or ends with a space".into()),
+        _ => check_text("the limit's name", name, 128),
+    }
+}
+
+pub(crate) fn check_terms(Terms { rate, burst, at_once }: Terms) -> Result<(), String> {
+    let periods = Duration::from_millis(10)..=Duration::from_secs(31 * 24 * 3600);
+    Err(match (rate, burst, at_once) {
+        (None, _, None) => "it needs a rate, an at_once, or both".into(),
+        (None, 1.., _) => "a burst needs a rate".into(),
+        (Some((n @ (0 | 1_000_000_001..), _)), ..) => {
+            format!("the rate is {n}; it must be from 1 to 1000000000")
+        }
+        (Some((_, per)), ..) if !periods.contains(&per) => {
+            format!("the rate's period is {per:?}; it must be from 10ms to 31 days")
+        }
+        (Some((n, per)), ..)
+            if f64::from(burst) * per.as_secs_f64() / f64::from(n) > 315_360_000.0 =>
+        {
+            format!("a burst of {burst} would take over 10 years to save up")
+        }
+        (_, 1_000_001.., _) => format!("burst is {burst}; it must be at most 1000000"),
+        (.., Some(n @ (0 | 1_000_001..))) => {
+            format!("at_once is {n}; it must be from 1 to 1000000")
+        }
+        _ => return Ok(()),
+    })
+}

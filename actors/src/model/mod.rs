@@ -7,6 +7,6 @@ mod stop_reason;
 
 pub use self::ids::*;
 pub(crate) use self::limits::*;
-pub use self::limits::{MAILBOX_LIMIT, MAX_TARGET, MAX_WEIGHT, check_kind};
+pub use self::limits::{MAILBOX_LIMIT, MAX_TARGET, MAX_WEIGHT, Terms, check_kind};
 pub use self::row::*;
 pub use self::stop_reason::StopReason;

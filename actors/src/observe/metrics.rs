@@ -127,6 +127,29 @@ impl MailMetrics {
     }
 }
 
+/// The permits of shared limits. Each is looked up when it is used, as limits come and go.
+pub(crate) struct LimitMetrics;
+
+impl LimitMetrics {
+    pub(crate) fn count(limit: &str, outcome: &str) {
+        register!(counter, describe_counter, "pgfleet_permits_total",
+            "Permits that were asked for here", "limit" => limit, "outcome" => outcome)
+        .increment(1);
+    }
+
+    pub(crate) fn record_wait(limit: &str, waited: Duration) {
+        register!(histogram, describe_histogram, "pgfleet_permit_wait_seconds",
+            "How long a caller waited for its permit", "limit" => limit)
+        .record(waited);
+    }
+
+    pub(crate) fn count_pause(limit: &str) {
+        register!(counter, describe_counter, "pgfleet_limit_pauses_total",
+            "Pauses that were asked for here", "limit" => limit)
+        .increment(1);
+    }
+}
+
 /// The asks that are sent from here. They have no label for the kind, as a caller may name any.
 pub(crate) struct AskMetrics {
     answered: Counter,

@@ -82,6 +82,7 @@ impl PoolActor {
             successes: successes.collect(),
             labels: replica.labels.clone(),
             mail: replica.mail.clone(),
+            limits: replica.limits.clone(),
         };
         Self::create(|ctx| Self {
             instances: Instances::new(replica.clone(), ctx.address().recipient()),

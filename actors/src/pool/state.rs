@@ -28,6 +28,7 @@ use crate::planner::Profile;
 use crate::replica::alarm::earliest;
 use crate::store::{Arrival, Claim, Mark};
 use crate::worker::HeldClaim;
+use crate::worker::limits::LimitClient;
 use crate::worker::mail::MailClient;
 use crate::{BackoffStatus, Error, InstanceStatus, Kind, Lease, ManagerConfig, Status};
 
@@ -60,6 +61,7 @@ pub(super) struct Rules {
     pub(super) successes: BTreeMap<Arc<str>, Arc<AtomicU64>>,
     pub(super) labels: Labels,
     pub(super) mail: MailClient,
+    pub(super) limits: LimitClient,
 }
 
 impl Rules {
@@ -298,8 +300,8 @@ impl Pool {
         };
 
         let kind = row.profile.kind.clone();
-        let mail = self.rules.mail.clone();
-        let mut held = HeldClaim::new(kind.clone(), row.key, &claim, lease.clone(), mail);
+        let (mail, limits) = (self.rules.mail.clone(), self.rules.limits.clone());
+        let mut held = HeldClaim::new(kind.clone(), row.key, &claim, lease.clone(), mail, limits);
         held.made_while_sick = self.health.claimed(&kind, &claim, now);
         let held = Arc::new(held);
         if claim.weight != row.weight {

@@ -26,6 +26,7 @@ use crate::observe::subscribers::Subscribers;
 use crate::replica::outage::{Lane, Outage};
 use crate::store::{Candidate, Store};
 use crate::worker::Factory;
+use crate::worker::limits::LimitClient;
 use crate::worker::mail::MailClient;
 use crate::{
     Error, Event, Events, Health, HealthProbe, Kind, ManagerConfig, RetryPolicy, RunnerConfig,
@@ -39,6 +40,7 @@ pub(crate) struct Replica {
     pub(crate) runtime: Handle,
     pub(crate) store: Rc<dyn Store>,
     pub(crate) mail: MailClient,
+    pub(crate) limits: LimitClient,
     pub(crate) health: HealthProbe,
     pub(crate) metrics: ReplicaMetrics,
     pub(crate) row_log: Rc<RowLog>,
@@ -69,6 +71,7 @@ impl Replica {
         ended: oneshot::Sender<Result<(), Error>>,
     ) -> Self {
         let mail = setup.mail().start(store.clone());
+        let limits = setup.limits().start(store.clone());
         let kinds = setup.kinds.into_iter().map(|(options, factory)| {
             let (permits, metrics) = (options.permits(), KindMetrics::register(options.name()));
             (
@@ -91,6 +94,7 @@ impl Replica {
             runtime: setup.runtime,
             store,
             mail,
+            limits,
             health: HealthProbe::healthy(),
             metrics: ReplicaMetrics::register(),
             labels: setup.labels,

@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 use crate::model::{Labels, check_labels, check_period, check_scope, check_size, check_text};
 use crate::store::AskerId;
 use crate::worker::Factory;
+use crate::worker::limits::LimitSetup;
 use crate::worker::mail::MailSetup;
 use crate::{Error, Kind, ManagerConfig, RunnerConfig};
 
@@ -63,6 +64,12 @@ impl Setup {
             }
         }
         Ok(())
+    }
+
+    /// The part that the tasks for shared limits need.
+    pub fn limits(&self) -> LimitSetup {
+        let (borrower, retry) = (self.seed.cast_signed(), self.config.database_retry);
+        LimitSetup { borrower, takes_lease: !self.kinds.is_empty(), retry }
     }
 
     /// The part that the mail tasks need.

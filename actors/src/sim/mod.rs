@@ -6,6 +6,7 @@ mod claims;
 pub mod contract;
 mod fence;
 mod keys;
+mod limits;
 mod listing;
 mod loads;
 mod mail;

@@ -74,6 +74,7 @@ impl Tables {
             Command::Tell(mail) => {
                 self.send_mail(mail, None).map(|_| 1).map_err(|problem| problem.into_error(mail))?
             }
+            Command::Limit { name, terms } => self.set_limit(name, *terms).into(),
             Command::Rewind { .. } => {
                 return Err(Error::Invalid("this store has no cursors".into()));
             }

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::fence::Lock;
+use super::limits::LimitTables;
 use super::listing::Change;
 use super::mail::MailTables;
 use super::offers::OpenedOffer;
@@ -52,6 +53,7 @@ pub(super) struct Tables {
     /// How many claims have been freed.
     pub(super) freed: u64,
     pub(super) mail: MailTables,
+    pub(super) limits: LimitTables,
     /// How many ids were issued. Like the clock that is their floor in SQL, it never goes back.
     pub(super) sequence: i64,
     /// Rises with each restore.

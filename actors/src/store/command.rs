@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::Outgoing;
 use crate::Error;
 use crate::model::{
-    Labels, MANAGER_KIND, Target, check_key, check_kind, check_labels, check_name, check_period,
-    check_scope, check_target, check_text, check_weight,
+    Labels, MANAGER_KIND, Target, Terms, check_key, check_kind, check_labels, check_limit_name,
+    check_name, check_period, check_scope, check_target, check_terms, check_text, check_weight,
 };
 
 /// One change to the table of rows, made in one transaction.
@@ -53,6 +53,13 @@ pub enum Command {
         after_id: Option<i64>,
         /// Goes on even if some of those rows were deleted.
         despite_pruning: bool,
+    },
+    /// Sets a shared limit.
+    Limit {
+        /// Its name.
+        name: String,
+        /// With none, it is removed.
+        terms: Option<Terms>,
     },
 }
 
@@ -127,7 +134,11 @@ impl Command {
             Self::Act(_, Action::Suspend(Some(reason)) | Action::Resume(Some(reason))) => {
                 reason.len()
             }
-            Self::Act(..) | Self::Move { .. } | Self::CancelTimer { .. } | Self::Rewind { .. } => 0,
+            Self::Act(..)
+            | Self::Move { .. }
+            | Self::CancelTimer { .. }
+            | Self::Rewind { .. }
+            | Self::Limit { .. } => 0,
             Self::Tell(mail) => mail.bytes(),
         }
     }
@@ -160,6 +171,12 @@ impl Command {
                 .and_then(|()| check_text("the replica's name", to.as_deref().unwrap_or(""), 512))
                 .map_err(|why| refusal(kind, Some(key), &why)),
             Self::Tell(mail) => mail.check(),
+            Self::Limit { name, terms } => {
+                check_limit_name(name).map_err(Error::Invalid)?;
+                terms
+                    .map_or(Ok(()), check_terms)
+                    .map_err(|why| Error::Invalid(format!("limit {name:?}: {why}")))
+            }
             Self::Rewind { kind, name, .. } => {
                 check_kind(kind).and(check_key(name)).map_err(|why| refusal(kind, Some(name), &why))
             }

@@ -46,6 +46,8 @@ pub enum Notification {
     AskUnheld,
     /// The asker with this [address](crate::store::AskerId::address) has a reply.
     Reply(u32),
+    /// Something has happened to a shared limit.
+    Limit(super::LimitNews),
 }
 
 /// A point in the order of commits. Only the store that made it can read it, and it means nothing

@@ -3,6 +3,7 @@
 mod claim;
 pub mod command;
 mod lease;
+mod limit;
 mod listing;
 mod mail;
 mod member;
@@ -17,6 +18,7 @@ use async_trait::async_trait;
 pub use self::claim::*;
 use self::command::Command;
 pub use self::lease::*;
+pub use self::limit::*;
 pub use self::listing::*;
 pub use self::mail::*;
 pub use self::member::*;
@@ -38,7 +40,7 @@ use crate::Error;
 /// [`missed`](Listing::missed) set.
 #[async_trait(?Send)]
 pub trait Store:
-    LeaseStore + SessionStore + ListingStore + ClaimStore + ReportStore + MailStore
+    LeaseStore + SessionStore + ListingStore + ClaimStore + ReportStore + MailStore + LimitStore
 {
     /// Changes rows, and returns how many.
     async fn apply(&self, command: &Command) -> Result<u64, Error>;

@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::waits::Waits;
 use super::{CheckpointMemory, HeldClaim};
 use crate::model::StopReason;
 use crate::store::{Fired, KEPT_SUCCESSES};
@@ -37,6 +38,7 @@ struct Rare {
     schedule: Mutex<ScheduleNotes>,
     checkpoint: Mutex<CheckpointMemory>,
     has_dropped_writes: AtomicBool,
+    waits: Mutex<Waits>,
 }
 
 /// What a schedule's running pass has to tell its instance.
@@ -45,6 +47,8 @@ pub(crate) struct ScheduleNotes {
     /// When each firing began, and how long it took.
     pub(crate) firings: Vec<(Instant, Duration, Fired)>,
     pub(crate) due_at: Option<Instant>,
+    /// How long the pass had waited for permits by the end of the last firing.
+    waited: Duration,
 }
 
 impl WorkerContext {
@@ -150,11 +154,32 @@ impl WorkerContext {
 
     /// Notes that a firing which began at this time has just succeeded.
     pub fn note_firing(&self, began: Instant, fired: Fired) {
-        let firings = &mut self.rare().schedule.lock().firings;
+        let (total, ScheduleNotes { firings, waited, .. }) =
+            (self.waited(), &mut *self.rare().schedule.lock());
         if firings.len() == KEPT_SUCCESSES {
             firings.remove(0);
         }
-        firings.push((began, began.elapsed(), fired));
+        let own_wait = total.saturating_sub(std::mem::replace(waited, total));
+        firings.push((began, began.elapsed().saturating_sub(own_wait), fired));
+    }
+
+    /// Notes that the job waits for a permit, until the [`Wait`] is dropped.
+    pub(crate) fn begin_wait(&self) -> Wait<'_> {
+        self.rare().waits.lock().begin();
+        Wait(self)
+    }
+
+    /// How long the running or the last job has waited for permits.
+    pub(crate) fn waited(&self) -> Duration {
+        self.0.rare.get().map_or(Duration::ZERO, |rare| rare.waits.lock().total())
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.0.rare.get().is_some_and(|rare| rare.waits.lock().is_under_way())
+    }
+
+    pub(crate) fn forget_waits(&self) {
+        self.0.rare.get().inspect(|rare| rare.waits.lock().reset());
     }
 
     /// What was noted since this was last called.
@@ -200,5 +225,13 @@ pub struct Loan(WorkerContext);
 impl Drop for Loan {
     fn drop(&mut self) {
         self.0.0.loans.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+pub(crate) struct Wait<'a>(&'a WorkerContext);
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        self.0.rare().waits.lock().end();
     }
 }

@@ -8,6 +8,7 @@ use compact_str::CompactString;
 use crate::Lease;
 use crate::model::Token;
 use crate::store::{Claim, Timings};
+use crate::worker::limits::LimitClient;
 use crate::worker::mail::{MailClient, Mailbox};
 
 /// A claim that this replica holds, shared by the pool, the instance and its passes.
@@ -25,6 +26,8 @@ pub struct HeldClaim {
     pub lease: Arc<Lease>,
     /// What is known of the row's mail. It stays empty on any slot but 0.
     pub mailbox: Mailbox,
+    /// The way to the replica's permits.
+    pub limits: LimitClient,
     // The instance writes the next three and the pool reads them, which saves a message per tick.
     pub(crate) ticks: AtomicU64,
     pub(crate) failures: AtomicU32,
@@ -47,6 +50,7 @@ impl HeldClaim {
         claim: &Claim,
         lease: Arc<Lease>,
         mail: MailClient,
+        limits: LimitClient,
     ) -> Self {
         Self {
             kind,
@@ -55,6 +59,7 @@ impl HeldClaim {
             token: claim.token,
             lease,
             mailbox: Mailbox::new(mail),
+            limits,
             ticks: AtomicU64::new(0),
             failures: AtomicU32::new(claim.past.failures),
             busy: AtomicBool::new(false),

@@ -3,7 +3,9 @@
 mod checkpoint_memory;
 mod context;
 mod held_claim;
+pub mod limits;
 pub mod mail;
+mod waits;
 
 use futures_util::future::BoxFuture;
 

@@ -11,6 +11,7 @@ mod floods;
 mod handoff;
 mod healthy;
 mod leases;
+mod limits;
 mod mail;
 mod managers;
 mod messages;

@@ -115,6 +115,9 @@ enum Case {
     /// What `rows_from` costs on 100,000 unchanged rows
     #[cfg(feature = "newest-calls")]
     RowsFrom,
+    /// Shared limits against a mock API, beside one hot row (6 minutes)
+    #[cfg(feature = "newest-calls")]
+    Limits,
     /// Mail in batches, against pg-boss (needs Node 22 or micromamba)
     #[cfg(feature = "newest-calls")]
     PgBoss,
@@ -146,7 +149,12 @@ impl Case {
     fn runs_only_here(self) -> bool {
         match self {
             #[cfg(feature = "newest-calls")]
-            Self::Timers | Self::Dormant | Self::OnDemand | Self::Keys | Self::RowsFrom => true,
+            Self::Timers
+            | Self::Dormant
+            | Self::OnDemand
+            | Self::Keys
+            | Self::RowsFrom
+            | Self::Limits => true,
             other => other == Self::Migration || other.is_against_a_peer(),
         }
     }
@@ -190,6 +198,8 @@ impl Case {
             Self::Keys => cases::life::keys::run(size, report).await,
             #[cfg(feature = "newest-calls")]
             Self::RowsFrom => cases::life::rows_from::run(size, report).await,
+            #[cfg(feature = "newest-calls")]
+            Self::Limits => cases::limits::run(size, report).await,
             #[cfg(feature = "newest-calls")]
             Self::PgBoss => peers::pg_boss::run(size, node, report).await,
             Self::GraphileWorker => peers::graphile_worker::run(size, node, report).await,

@@ -44,6 +44,9 @@ pub enum Role {
     /// No passes, and a query that declares the rows.
     #[cfg(feature = "newest-calls")]
     RowsFrom,
+    /// Passes that call a mock API under a limit.
+    #[cfg(feature = "newest-calls")]
+    Poller(crate::cases::limits::poller::Settings),
     /// Empty passes, on rows that balance does not move.
     Pinned,
     /// Cursors that count the rows that they are given.
@@ -172,6 +175,8 @@ async fn start(name: &str, role: Role, meter: &Meter) -> Result<Option<Fleet>> {
         }
         #[cfg(feature = "newest-calls")]
         Role::RowsFrom => builder.rows_from(KIND, crate::cases::life::rows_from::QUERY),
+        #[cfg(feature = "newest-calls")]
+        Role::Poller(settings) => settings.register(builder),
         Role::Pinned => builder.worker(Kind::new(KIND).pinned(), rows(Work::Nothing)),
         Role::Cursors => builder.worker(KIND, cursor::worker(count_rows)),
         Role::Schedules => builder.worker(KIND, schedule::worker(note_firing)),

@@ -81,6 +81,7 @@ impl From<pgfleet::Error> for Failure {
         match error {
             pgfleet::Error::Invalid(why) => Self::Usage(why),
             pgfleet::Error::UnknownRow { .. }
+            | pgfleet::Error::UnknownLimit(_)
             | pgfleet::Error::Suspended { .. }
             | pgfleet::Error::Unserved { .. }
             | pgfleet::Error::MailboxFull { .. }

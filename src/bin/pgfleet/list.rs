@@ -106,7 +106,7 @@ pub async fn print<R: Tabular>(
     Printer::new(listing.limit, listing.json).print(db, query).await
 }
 
-struct Printer {
+pub struct Printer {
     screen: Screen,
     json: bool,
     most: Option<u32>,
@@ -115,7 +115,7 @@ struct Printer {
 }
 
 impl Printer {
-    fn new(limit: Option<Limit>, json: bool) -> Self {
+    pub fn new(limit: Option<Limit>, json: bool) -> Self {
         let screen = Screen::detect();
         // A script must never get less than it asked for.
         let most = match limit {
@@ -126,7 +126,11 @@ impl Printer {
         Self { screen, json, most, shown: 0, layout: None }
     }
 
-    async fn print<R: Tabular>(mut self, db: &Context, mut query: Query<R>) -> Result<(), Failure> {
+    pub async fn print<R: Tabular>(
+        mut self,
+        db: &Context,
+        mut query: Query<R>,
+    ) -> Result<(), Failure> {
         let mut size = if self.json { SCREENFUL } else { LARGEST_PAGE };
         loop {
             let left = self.most.map_or(u32::MAX, |most| most - self.shown as u32);

@@ -7,6 +7,7 @@ mod checkpoint;
 mod context;
 mod cursor;
 mod failure;
+mod limits;
 mod list;
 mod log;
 mod mail;
@@ -63,6 +64,8 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::History(args) => list::history(&db, args).await,
         Command::Checkpoints(args) => list::checkpoints(&db, args).await,
         Command::Cursors(args) => list::cursors(&db, args).await,
+        Command::Limits(args) => limits::list(&db, args).await,
+        Command::Limit(command) => limits::run(&db, command).await,
         Command::Declare(args) => change::declare(&db, args).await,
         Command::Retire { rows } => change::retire(&db, rows).await,
         Command::Remove { rows, confirm } => change::remove(&db, rows, confirm).await,

@@ -229,6 +229,50 @@ ALTER TABLE summons REPLICA IDENTITY FULL;
 CREATE INDEX ON summons (worker_id);
 CREATE VIEW retired AS SELECT kind, key FROM retired_worker;
 
+-- Shared limits.
+DROP TABLE IF EXISTS shared_limit, limit_budget, limit_share CASCADE;
+CREATE TABLE shared_limit (
+    name         text COLLATE "C" PRIMARY KEY CONSTRAINT name_is_1_to_128_bytes CHECK (octet_length(name) BETWEEN 1 AND 128),
+    rate         numeric CONSTRAINT rate_is_a_whole_number_from_1_to_1_billion CHECK (rate BETWEEN 1 AND 1000000000 AND rate = trunc(rate)),
+    per          interval NOT NULL DEFAULT '1 second' CONSTRAINT per_is_10_ms_to_31_days CHECK (per BETWEEN '10 ms' AND '31 days'),
+    burst        integer NOT NULL DEFAULT 0 CONSTRAINT burst_is_0_to_1_million CHECK (burst BETWEEN 0 AND 1000000),
+    at_once      integer CONSTRAINT at_once_is_1_to_1_million CHECK (at_once BETWEEN 1 AND 1000000),
+    paused_until timestamptz CONSTRAINT pause_has_an_end CHECK (isfinite(paused_until)),
+    rate_set_at  timestamptz NOT NULL DEFAULT clock_timestamp() CONSTRAINT rate_set_at_is_a_time CHECK (isfinite(rate_set_at)),
+    CONSTRAINT limit_has_a_rate_or_an_at_once CHECK (rate IS NOT NULL OR at_once IS NOT NULL),
+    CONSTRAINT burst_is_at_most_10_years_of_the_rate CHECK (burst * date_part('epoch', per) <= 315360000 * greatest(rate, 1)),
+    CONSTRAINT burst_needs_a_rate CHECK (rate IS NOT NULL OR burst = 0)
+);
+COMMENT ON TABLE shared_limit IS 'The limits that the whole fleet shares: at most `rate` permits in any `per`, and `at_once` at one time.';
+CREATE TABLE limit_budget (
+    name         text COLLATE "C" NOT NULL,
+    key          text COLLATE "C" NOT NULL,
+    rate_set_at  timestamptz NOT NULL,
+    next_turn_at timestamptz,
+    paused_until timestamptz,
+    seen_at      timestamptz,
+    needed_until timestamptz NOT NULL DEFAULT now(),
+    period       bigint NOT NULL DEFAULT 0,
+    lent         bigint NOT NULL DEFAULT 0,
+    lent_before  bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (name, key)
+) WITH (fillfactor = 80);
+CREATE INDEX limit_budget_needed_until_idx ON limit_budget (needed_until);
+CREATE TABLE limit_share (
+    name          text COLLATE "C" NOT NULL,
+    key           text COLLATE "C" NOT NULL,
+    borrower      bigint NOT NULL,
+    last_call     bigint NOT NULL,
+    lease_id      bigint,
+    places        integer NOT NULL,
+    wanted        integer NOT NULL,
+    rank          bigint,
+    waiting       integer NOT NULL,
+    waiting_until timestamptz NOT NULL,
+    PRIMARY KEY (name, key, borrower)
+) WITH (fillfactor = 80);
+CREATE VIEW limit_use AS SELECT name FROM shared_limit;
+
 -- The new objects get the grants of those that they replace, so that replicas and backups carry on.
 DO $$
 DECLARE
@@ -239,6 +283,7 @@ BEGIN
                       CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END)
         FROM (VALUES ('slot', 'claim'), ('slot', 'track_record'), ('worker_removal', 'claim'),
                      ('retired_worker', 'claim'), ('on_demand_kind', 'claim'), ('summons', 'claim'), ('retired', 'worker_state'),
+                     ('shared_limit', 'worker'), ('limit_budget', 'claim'), ('limit_share', 'claim'), ('limit_use', 'worker_state'),
                      ('last_token', 'claim_token_seq')) AS pair (added, model)
         JOIN pg_class ON oid = pair.model::regclass, aclexplode(relacl) AS acl
         WHERE acl.grantee <> relowner

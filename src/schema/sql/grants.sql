@@ -12,7 +12,7 @@
 -- `script.rs` fills in the internal functions, apart from the triggers'.
 GRANT EXECUTE ON FUNCTION {internal_functions} TO PUBLIC;
 GRANT EXECUTE ON FUNCTION
-    fire, withdraw_firings, cancel_timer, retire, record_progress, rewind, set_aside_mail, move(text, text, text),
+    fire, withdraw_firings, cancel_timer, retire, record_progress, rewind, pause_limit, set_aside_mail, move(text, text, text),
     resend_mail(text, text), resend_mail(text, text, bigint), drop_mail(text, text), drop_mail(text, text, bigint)
 TO PUBLIC;
 
@@ -26,5 +26,5 @@ END $$;
 -- A trigger fires without this right, which would only let a role put it on a table of its own.
 REVOKE EXECUTE ON FUNCTION
     _stamp_insert, _stamp_update, _check_years, _check_target, _note_removals, _forget_removal, _note_cursor_start, _log_rows, _notify, _hold_at_commit,
-    _keep_retired, _find_retired, _note_forgotten
+    _keep_retired, _find_retired, _note_forgotten, _stamp_limit, _announce_limit
 FROM PUBLIC;

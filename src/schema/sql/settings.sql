@@ -14,7 +14,7 @@ BEGIN
         _read_mail, _answer_mails, _answer_batch, _note_tries, set_aside_mail, _read_bad_rows, _note_suspects, _stage_copies,
         _resend_mail, "drop_mail(text, text)", "drop_mail(text, text, bigint)",
         _send_mail, _withdraw_asks, _collect_replies,
-        retire, _retire_rows, _retire_idle, _in_demand, _find_retired, _note_forgotten, _remove_retired, _summon_rows, _summon_by_id
+        retire, _retire_rows, _retire_idle, _in_demand, _find_retired, _note_forgotten, _remove_retired, _summon_rows, _summon_by_id, _borrow
     }'::text[] LOOP
         EXECUTE 'ALTER FUNCTION ' || name || ' SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off'
                                           || ' SET plan_cache_mode = force_generic_plan';

@@ -1,4 +1,4 @@
--- Tidying: old history, runs and summaries, the feed's old entries, wakes that pile up, old asks, and what removed rows left behind.
+-- Tidying: old history, runs and summaries, the feed's old entries, wakes that pile up, old asks, idle budgets, and what removed rows left behind.
 --
 -- A round begins once a minute. Each call of `_tidy` does one batch of each job, and notes in
 -- `horizon` where the next call goes on, so no backlog makes a statement long. Rounds go by
@@ -228,7 +228,7 @@ BEGIN
     IF h.last_removal IS NOT NULL THEN
         h.last_removal := _sweep_removals(h.last_removal, batch);
     END IF;
-    IF h.asks_due_at IS NOT NULL AND NOT _sweep_asks(h.asks_due_at, batch) THEN
+    IF h.asks_due_at IS NOT NULL AND NOT _sweep_asks(h.asks_due_at, batch) AND NOT _sweep_budgets(batch) THEN
         h.asks_due_at := NULL;
     END IF;
     UPDATE horizon SET pruned = h.pruned, marked = h.marked, marked_at = h.marked_at, history_floor = h.history_floor,

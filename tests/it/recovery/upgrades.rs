@@ -97,7 +97,7 @@ async fn an_upgraded_schema_is_the_same_as_a_new_one() {
 
     // This puts the old tables back, and leaves what the dump does not know of. Of that, only the views
     // would be in the way.
-    let views = "DROP VIEW pgfleet.mail, pgfleet.run, pgfleet.activity, pgfleet.row_activity, pgfleet.retired";
+    let views = "DROP VIEW pgfleet.mail, pgfleet.run, pgfleet.activity, pgfleet.row_activity, pgfleet.retired, pgfleet.limit_use";
     sql.batch_execute(views).await.unwrap();
     let mut restore = tokio::process::Command::new(upgraded.server().bin_dir().join("pg_restore"));
     restore.args(["--clean", "--dbname", upgraded.url(), dump.path()]).output().await.unwrap();

@@ -7,6 +7,7 @@ mod backend;
 pub mod claims;
 pub mod commands;
 pub mod leases;
+pub mod limits;
 pub mod listing;
 pub mod loads;
 pub mod locks;
@@ -158,6 +159,11 @@ macro_rules! store_contract {
             a_reconcile_delivers_the_mail_that_is_due
             a_timer_begins_a_page_and_ends_with_its_name
             the_repeats_of_an_ask_get_its_answer
+        );
+        $crate::store_contract!(#[$test] $backend, limits:
+            turns_follow_each_other_across_replicas
+            a_pause_only_lengthens
+            places_go_to_those_that_hold_fewest
         );
         $crate::store_contract!(#[$test] $backend, tries:
             failures_stay_with_their_mail_until_it_is_given_up

@@ -11,6 +11,7 @@ use std::time::Duration;
 use actix::{Addr, Handler, Message};
 use futures_util::FutureExt;
 use pgfleet_actors::messages::{Ask, GetStatus, Subscribe};
+use pgfleet_actors::worker::limits::LimitClient;
 use pgfleet_actors::{Error, Event, HealthProbe, Manager, Setup, Status, shut_down};
 use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, LocalSet};
@@ -62,6 +63,7 @@ pub struct Replica {
     pub link: Rc<Link>,
     pub health: HealthProbe,
     pub manager: Addr<Manager>,
+    pub limits: LimitClient,
     process: Arc<Process>,
     task: AbortHandle,
     ended: Rc<RefCell<Option<Result<(), Error>>>>,
@@ -87,7 +89,7 @@ impl Replica {
         if let Some(keeper) = running.lease_keeper.take() {
             lease_thread.spawn_local(keeper.run(link.clone()));
         }
-        let ended = Rc::<RefCell<_>>::default();
+        let (ended, limits) = (Rc::<RefCell<_>>::default(), running.limits.clone());
         let (own, outcome) = (process.clone(), ended.clone());
         let task = world.spawn_local(poll_fn(move |cx| {
             if own.lease_keeper.poll_open(cx).is_ready() {
@@ -99,7 +101,7 @@ impl Replica {
             running.ended.poll_unpin(cx).map(|ended| *outcome.borrow_mut() = ended.ok())
         }));
         let (manager, health, ready) = (running.manager, running.health, Some(running.ready));
-        Self { link, health, manager, process, task: task.abort_handle(), ended, ready }
+        Self { link, health, manager, limits, process, task: task.abort_handle(), ended, ready }
     }
 
     pub fn name(&self) -> &str {

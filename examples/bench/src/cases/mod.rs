@@ -7,6 +7,8 @@ pub mod fence;
 pub mod idle;
 #[cfg(feature = "newest-calls")]
 pub mod life;
+#[cfg(feature = "newest-calls")]
+pub mod limits;
 pub mod mail;
 pub mod migration;
 pub mod million;

@@ -10,7 +10,7 @@ use clap::{Args, Parser, Subcommand};
 pub use self::changing::*;
 pub use self::reading::*;
 use crate::text::parse_period;
-use crate::{mail, ui};
+use crate::{limits, mail, ui};
 
 const EPILOGUE: &str = "\
 Examples:
@@ -77,6 +77,11 @@ pub enum Command {
     Checkpoints(Listing),
     /// List the cursors, and how many rows each has yet to deliver
     Cursors(Listing),
+    /// List the shared limits, with their use, waiters and pause
+    Limits(limits::Listing),
+    /// Set, pause or remove a shared limit
+    #[command(subcommand)]
+    Limit(limits::Command),
     /// Create a row, or set the given fields of one that exists
     Declare(Declare),
     /// Stop rows, and keep their checkpoints, mail and runs until they are declared again

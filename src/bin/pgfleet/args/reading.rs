@@ -193,7 +193,7 @@ fn within_an_hour(text: &str) -> Result<Duration, String> {
     }
 }
 
-fn limit(text: &str) -> Result<Limit, String> {
+pub fn limit(text: &str) -> Result<Limit, String> {
     match text.parse() {
         Ok(count @ 1..) => Ok(Limit::AtMost(count)),
         _ if text == "all" => Ok(Limit::All),

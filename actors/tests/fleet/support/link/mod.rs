@@ -54,6 +54,7 @@ pub enum Call {
     SendMail,
     WithdrawAsks,
     CollectReplies,
+    Borrow,
     /// Not a call, but the step from one of its statements to the next. `Answered` delays that,
     /// and any other fate fails the call.
     NextStatement,

@@ -10,9 +10,10 @@ use pgfleet_actors::Error;
 use pgfleet_actors::model::{LeaseId, RowId, StopReason, Token};
 use pgfleet_actors::store::command::Command;
 use pgfleet_actors::store::{
-    Attempt, AuditPage, Candidate, Claim, ClaimStore, Grant, HealthNote, LeaseStore, Listing,
-    ListingStore, Notification, ObserverConnection, Offered, Offers, Report, ReportStore, Request,
-    Run, Session, SessionStates, SessionStore, Slots, Standing, Store, Summary,
+    Attempt, AuditPage, Borrowing, Candidate, Claim, ClaimStore, Grant, HealthNote, LeaseStore,
+    Lent, LimitStore, Listing, ListingStore, Notification, ObserverConnection, Offered, Offers,
+    Report, ReportStore, Request, Run, Session, SessionStates, SessionStore, Slots, Standing,
+    Store, Summary,
 };
 use tokio::time::Instant;
 
@@ -193,6 +194,14 @@ impl ReportStore for Link {
         self.send(Call::Summary, async move |store| store.store_summary(&sent).await).await?;
         self.summaries.borrow_mut().push(summary.clone());
         Ok(())
+    }
+}
+
+#[async_trait(?Send)]
+impl LimitStore for Link {
+    async fn borrow(&self, call: &Borrowing) -> Result<Vec<Option<Lent>>, Error> {
+        let call = call.clone();
+        self.send(Call::Borrow, async move |store| LimitStore::borrow(&*store, &call).await).await
     }
 }
 
