@@ -20,9 +20,9 @@ pub fn register(builder: Builder, pool: &PgPool) -> Builder {
 
 /// Sets up what does not depend on a tenant. Every replica may do so at its start.
 pub async fn declare(fleet: &Fleet, payments: Cursor) -> Result<(), BoxError> {
-    fleet
-        .send(SetLimit::new("vendor").rate(vendor::CALLS_A_SECOND, Duration::from_secs(1)))
-        .await?;
+    // One call is left spare, in case a busy machine holds a call up after its permit.
+    let limit = SetLimit::new("vendor").rate(vendor::CALLS_A_SECOND - 1, Duration::from_secs(1));
+    fleet.send(limit).await?;
 
     let shards = payments.shards("project", "balances", "account", 4);
     fleet.send(Declare::many(shards.map(|row| row.poll_rate(Duration::from_millis(200))))).await?;
