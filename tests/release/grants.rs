@@ -8,16 +8,22 @@ use crate::database::{APP, Database, MONITOR};
 use crate::programs::Version;
 
 /// Functions that a release lacked, that run as their owner, and that every role may call, so that
-/// the grants which a team has made go on sufficing. Each checks its caller itself. The first four ask
-/// for a replica's grants, the next two for the rights that could already make a schedule fire, and
-/// the last three for the right to call `tell`.
-const OPEN_TO_ALL: [&str; 9] = [
+/// the grants which a team has made go on sufficing. Each checks its caller itself.
+const OPEN_TO_ALL: [&str; 13] = [
+    // These ask for a replica's grants.
+    "_deliver_due",
     "_draw_tokens",
     "_prepare_lease_id",
     "_note_refusal",
     "_restore_setting",
+    // These, for the rights that could already make a schedule fire.
+    "_has_had_firing_key",
     "fire",
     "withdraw_firings",
+    // This, for the right to remove a row.
+    "_remove_retired",
+    // These, for the right to call `tell`.
+    "cancel_timer",
     "_send_mail",
     "_withdraw_asks",
     "_collect_replies",

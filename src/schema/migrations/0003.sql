@@ -283,7 +283,7 @@ BEGIN
                       CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END)
         FROM (VALUES ('slot', 'claim'), ('slot', 'track_record'), ('worker_removal', 'claim'),
                      ('retired_worker', 'claim'), ('on_demand_kind', 'claim'), ('summons', 'claim'), ('retired', 'worker_state'),
-                     ('shared_limit', 'worker'), ('limit_budget', 'claim'), ('limit_share', 'claim'), ('limit_use', 'worker_state'),
+                     ('shared_limit', 'claim'), ('limit_budget', 'claim'), ('limit_share', 'claim'), ('limit_use', 'worker_state'),
                      ('last_token', 'claim_token_seq')) AS pair (added, model)
         JOIN pg_class ON oid = pair.model::regclass, aclexplode(relacl) AS acl
         WHERE acl.grantee <> relowner
