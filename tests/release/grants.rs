@@ -31,6 +31,7 @@ const OPEN_TO_ALL: [&str; 13] = [
 
 /// The ways in which the monitor and the app can change something in the schema: by a grant on a
 /// table or a sequence, or through a function that runs as its owner and is able to write.
+/// Functions go by name, as `tell` keeps its grants when it gains arguments.
 pub async fn powers(db: &Database) -> BTreeSet<String> {
     let open_to_all = OPEN_TO_ALL.join(",");
     let sql = format!(
@@ -39,7 +40,7 @@ pub async fn powers(db: &Database) -> BTreeSet<String> {
          FROM role, pg_class c, unnest('{{INSERT,UPDATE,DELETE,TRUNCATE,TRIGGER}}'::text[]) privilege
          WHERE relnamespace = 'pgfleet'::regnamespace AND has_table_privilege(name, c.oid, privilege)
          UNION ALL
-         SELECT format('%s may call %s', name, p.oid::regprocedure) FROM role, pg_proc p
+         SELECT format('%s may call %s', name, proname) FROM role, pg_proc p
          WHERE pronamespace = 'pgfleet'::regnamespace AND has_function_privilege(name, p.oid, 'EXECUTE')
            AND prosecdef AND provolatile = 'v' AND prorettype <> 'trigger'::regtype
            AND proname <> ALL ('{{{open_to_all}}}')"
