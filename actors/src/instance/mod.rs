@@ -37,9 +37,8 @@ use self::job::{IdleWorker, Job, Task};
 use self::journal::Journal;
 pub(crate) use self::order::Order;
 use self::waiting::Waiting;
-use crate::model::{Details, RowId, StopReason};
+use crate::model::{Details, RowId, StopReason, earliest};
 use crate::replica::Registered;
-use crate::replica::alarm::earliest;
 use crate::store::{Arrival, Claim, MailRange, RunOutcome};
 use crate::worker::{HeldClaim, WorkerContext};
 

@@ -6,8 +6,7 @@ use actix::{Context, Handler, Message};
 use tokio::time::Instant;
 
 use super::{InstanceActor, State, Wake};
-use crate::model::{Details, StopReason};
-use crate::replica::alarm::earliest;
+use crate::model::{Details, StopReason, earliest};
 use crate::store::{Incoming, MailId, MailRange, Mark};
 
 /// What the pool tells an instance.

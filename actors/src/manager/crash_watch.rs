@@ -15,8 +15,7 @@ use tokio::time::Instant;
 use super::Manager;
 use super::reconcile::Notified;
 use crate::ReplicaState;
-use crate::model::LeaseId;
-use crate::replica::alarm::earliest;
+use crate::model::{LeaseId, earliest};
 use crate::store::{Notification, ObserverConnection, SessionState, SessionStates};
 
 #[derive(Default)]

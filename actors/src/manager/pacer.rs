@@ -1,10 +1,9 @@
 //! When the next reconcile is due.
 
+use crate::model::earliest;
 use std::time::Duration;
 
 use tokio::time::Instant;
-
-use crate::replica::alarm::earliest;
 
 /// The least time between two reconciles in the long run, which bounds what a storm of notifications costs.
 const GAP: Duration = Duration::from_millis(20);

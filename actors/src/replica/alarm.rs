@@ -34,8 +34,3 @@ impl Alarm {
         self.0 = Some((at, timer));
     }
 }
-
-/// The earliest of some deadlines.
-pub(crate) fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
-    deadlines.into_iter().flatten().min()
-}

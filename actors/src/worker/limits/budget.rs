@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::loan::Loan;
+use super::loan::{Loan, seconds};
 use crate::Error;
-use crate::model::LeaseId;
+use crate::model::{LeaseId, earliest};
 use crate::store::{Demand, Lent};
 
 /// Permits are given on an answer for this long. It bounds how late a pause can be noticed.
@@ -87,6 +87,12 @@ pub(super) struct Sent {
 
 fn count(callers: usize) -> u32 {
     callers.try_into().unwrap_or(u32::MAX)
+}
+
+fn answer_all<T: Clone>(callers: impl IntoIterator<Item = oneshot::Sender<T>>, answer: &T) {
+    for caller in callers {
+        let _ = caller.send(answer.clone());
+    }
 }
 
 impl Budget {
@@ -226,7 +232,7 @@ impl Budget {
         if has_waiters {
             let wanted_at =
                 if self.has_news { now } else { self.call_for_waiters(heard, conditions) };
-            [Some(wanted_at), Some(heard.at + LOOK_AGAIN), give_back_at].into_iter().flatten().min()
+            earliest([Some(wanted_at), Some(heard.at + LOOK_AGAIN), give_back_at])
         } else if heard.lent.is_in_line || has_surplus && heard.lent.others_wait {
             Some(now)
         } else {
@@ -316,10 +322,10 @@ impl Budget {
         if lent.turns > 0 {
             self.loan = Some(Loan::new(lent.clone(), sent.at, now));
         }
-        let paused_until = now + Duration::try_from_secs_f64(lent.paused_for).unwrap_or_default();
+        let paused_until = now + seconds(lent.paused_for);
         self.heard =
             Some(Heard { at: now, lease: sent.lease, paused_until, is_outdated: false, lent });
-        sent.pausers.into_iter().flatten().for_each(|caller| drop(caller.send(Ok(()))));
+        answer_all(sent.pausers.unwrap_or_default(), &Ok(()));
         self.serve(conditions);
         // An answer that came too late for its turns is no refusal.
         let was_slow = self.missed_loans < 3
@@ -334,18 +340,16 @@ impl Budget {
         self.must_call |= self.heard.as_ref().is_none_or(|heard| heard.lent.at_once.is_some());
         self.has_news = true;
         if let Some(pausers) = sent.pausers {
-            pausers.into_iter().for_each(|caller| drop(caller.send(Err(error.clone()))));
+            answer_all(pausers, &Err(error.clone()));
             self.pausers.get_or_insert_default();
         }
     }
 
     /// Fails every caller. The limit is gone, or the database will not lend from it.
     pub(super) fn take_refusal(&mut self, sent: Sent, error: &Error) {
-        sent.pausers.into_iter().flatten().for_each(|caller| drop(caller.send(Err(error.clone()))));
+        answer_all(sent.pausers.unwrap_or_default(), &Err(error.clone()));
         self.answer_triers(u64::MAX, &Err(error.clone()));
-        std::mem::take(&mut self.waiters)
-            .into_values()
-            .for_each(|caller| drop(caller.send(Err(error.clone()))));
+        answer_all(std::mem::take(&mut self.waiters).into_values(), &Err(error.clone()));
         // Places that the database counts must still be given back, when their permits are dropped.
         let counts_places = self.places > 0 && !matches!(error, Error::UnknownLimit(_));
         self.heard.take_if(|_| !counts_places);

@@ -8,6 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::budget::{Budget, Conditions, Sent};
+use crate::model::earliest;
 use crate::store::{BudgetName, Demand, Lent, LimitNews};
 use crate::{Error, Lease};
 
@@ -115,8 +116,7 @@ impl Budgets {
             entry.budget.idle_from(now).filter(|_| !entry.is_calling && call_at.is_none());
         if idle_from.is_some_and(|at| at <= now) {
             self.forget(name);
-        } else if let Some(at) =
-            [call_at, entry.budget.next_serving(now), idle_from].into_iter().flatten().min()
+        } else if let Some(at) = earliest([call_at, entry.budget.next_serving(now), idle_from])
             && entry.alarm.is_none_or(|alarm| at < alarm)
         {
             entry.alarm.replace(at).map(|later| self.alarms.remove(&(later, name.clone())));

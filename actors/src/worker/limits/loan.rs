@@ -25,7 +25,8 @@ pub(super) struct Loan {
     last_used: Option<Instant>,
 }
 
-fn seconds(time: f64) -> Duration {
+/// A negative time counts as none.
+pub(super) fn seconds(time: f64) -> Duration {
     Duration::try_from_secs_f64(time).unwrap_or_default()
 }
 
