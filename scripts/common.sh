@@ -95,6 +95,23 @@ need_pgbouncer() {
     fi
 }
 
+need_nginx() {
+    if have nginx || [ -x /usr/sbin/nginx ]; then return; fi
+    say "Found no nginx, which the dashboard's tests need, so installing it. No service is left running."
+    if have apt-get; then
+        apt_update
+        apt_install nginx-light
+        { as_root /usr/sbin/service nginx stop && as_root /usr/sbin/update-rc.d nginx disable; } >&2 ||
+            say "Could not turn off the system's nginx service. The tests do not use it."
+    elif have dnf; then
+        as_root dnf install --assumeyes nginx >&2
+    elif have brew; then
+        brew install nginx >&2
+    else
+        fail "found no apt-get, dnf or brew. Install nginx and put it on PATH."
+    fi
+}
+
 # Looks where tests/it/processes/lifecycle.rs does. Only Linux runs the test that needs it.
 need_faketime() {
     local library

@@ -15,6 +15,18 @@ pub const FAILING: &str = "dune";
 const COSTLY: &str = "acme";
 
 #[derive(Serialize, Deserialize)]
+pub struct Charge {
+    pub customer: String,
+    pub cents: i64,
+    pub currency: String,
+}
+
+#[derive(Deserialize)]
+struct Hook {
+    url: String,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Replica {
     pub url: String,
     pub schema: String,
@@ -34,7 +46,8 @@ impl Replica {
             .config(config)
             .worker_fn(Kind::new("sync").overlong_after(Duration::from_secs(15)), sync)
             .worker("report", schedule::worker(|_: Firing| work(400..1500)))
-            .worker("relay", cursor::worker(|_: Batch<IgnoredAny>| work(5..40)))
+            .worker(Kind::new("relay").set_aside_after(2), cursor::worker(relay))
+            .worker_fn("billing", bill)
             .start()
             .await?;
         Ok(fleet.shutdown_on_signal().await?)
@@ -43,6 +56,32 @@ impl Replica {
 
 async fn work(millis: std::ops::Range<u64>) -> Result<(), BoxError> {
     sleep(Duration::from_millis(rand::random_range(millis))).await;
+    Ok(())
+}
+
+async fn relay(batch: Batch<Hook>) -> Result<(), BoxError> {
+    let is_bad = |hook: &Hook| batch.key() == "webhooks" && !hook.url.contains("://");
+    if batch.rows().iter().any(|row| is_bad(row)) {
+        return Err("the webhook's URL has no scheme".into());
+    }
+    work(5..40).await
+}
+
+/// It refuses a charge that can never work, which sets that aside. An error has it tried again.
+async fn bill(tick: Tick) -> Result<(), BoxError> {
+    while let Some(mail) = tick.try_receive::<Charge>().await? {
+        let Charge { cents, currency, .. } = mail.body();
+        if *cents <= 0 {
+            mail.refuse(format!("{cents} cents is not an amount that can be charged")).await?;
+        } else if !["EUR", "USD"].contains(&currency.as_str()) {
+            mail.refuse(format!("{currency} is not a currency that the payment provider takes"))
+                .await?;
+        } else {
+            cents.checked_mul(119).ok_or("the amount overflows when the tax is added")?;
+            work(20..80).await?;
+            mail.done().await?;
+        }
+    }
     Ok(())
 }
 
@@ -77,6 +116,10 @@ async fn sync(tick: Tick) -> Result<(), BoxError> {
         _ if rand::random_ratio(1, 1500) => {
             Err(RetryAfter::new(Duration::from_secs(20), "429 Too Many Requests").into())
         }
-        _ => work(10..200).await,
+        account => {
+            let _own = tick.acquire_for("crm-account", account).await?;
+            let _shared = tick.acquire("crm").await?;
+            work(10..200).await
+        }
     }
 }

@@ -1,26 +1,16 @@
 //! What an operator does to rows and replicas.
 
-use std::time::Duration;
-
 use tokio_postgres::Client;
 
 use super::Views;
 use crate::inspect::Inspector;
 use crate::pg::{Params, Value, translate};
 use crate::store::command;
-use crate::{Error, Move, RowMessage, Target};
+use crate::{Error, Move, RowMessage};
 
 /// Takes each action in a transaction under the inspector's time-out, so that the server drops a
 /// change that took too long.
 pub struct Actions<'a>(&'a Views);
-
-/// The settings to change. `None` leaves one as it is.
-#[derive(Default, PartialEq)]
-pub struct RowSettings {
-    pub poll_rate: Option<Duration>,
-    pub target: Option<Target>,
-    pub weight: Option<u32>,
-}
 
 impl<'a> Actions<'a> {
     pub fn new(inspector: &'a Inspector) -> Self {
@@ -66,30 +56,5 @@ impl<'a> Actions<'a> {
         let sql = format!("SELECT {}.drain($1)", self.0.schema);
         let told = self.count(sql, Params(vec![Value::Text(Some(replica.into()))])).await?;
         Ok(told.unwrap_or(0).unsigned_abs())
-    }
-
-    /// Unlike `Declare`, it does not bring back a row that has just been removed.
-    pub async fn change(&self, kind: &str, key: &str, new: RowSettings) -> Result<(), Error> {
-        let mut params = Params::default();
-        let (kind_is, key_is) = (params.add(kind), params.add(key));
-        let poll_rate = new.poll_rate.map_or("poll_rate".into(), |rate| {
-            params.add(format!("{} seconds", rate.as_secs_f64()))
-        });
-        let target = new.target.map_or("target".into(), |target| match target {
-            Target::Replicas(count) => params.add(count),
-            _ => "NULL".into(),
-        });
-        let weight = new.weight.map_or("weight".into(), |weight| params.add(weight));
-        let sql = format!(
-            "WITH changed AS (
-                UPDATE {}.worker SET poll_rate = {poll_rate}, target = {target}, weight = {weight}
-                WHERE kind = {kind_is} AND key = {key_is} RETURNING true)
-             SELECT count(*) FROM changed",
-            self.0.schema
-        );
-        match self.count(sql, params).await? {
-            Some(1..) => Ok(()),
-            _ => Err(Error::UnknownRow { kind: kind.into(), key: key.into() }),
-        }
     }
 }

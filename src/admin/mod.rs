@@ -3,7 +3,7 @@
 mod actions;
 pub mod text;
 
-pub use self::actions::{Actions, RowSettings};
+pub use self::actions::Actions;
 pub use crate::inspect::database::{Answer, Views};
 pub use crate::inspect::filter::Filter;
 

@@ -124,7 +124,12 @@ where
         };
         let (has_rows, ahead) = (!rows.is_empty(), if is_plain { most } else { 0 });
         let handle = |step| handle(&*self.handler, step, rows, &table);
-        let error = match delivery.deliver(&mut self.reader, tick, ahead, progress, handle).await {
+        if has_rows {
+            tick.claim.context.begin_item();
+        }
+        let delivered = delivery.deliver(&mut self.reader, tick, ahead, progress, handle).await;
+        tick.claim.context.end_item();
+        let error = match delivered {
             Ok(next_rows) => {
                 (*read_ahead, self.delivery) = (next_rows, Some(delivery));
                 // A backlog may keep the pass going for seconds, and the row has recovered already.
@@ -189,6 +194,7 @@ where
         let (mut round, mut read_ahead) = (None, None);
         let mut may_rest = self.delivery.is_some();
         self.bad_rows.begin_pass();
+        tick.claim.context.time_only_items();
         loop {
             if self.replay(&tick).await? {
                 (may_rest, read_ahead) = (false, None);

@@ -27,16 +27,11 @@ impl Views {
 
     /// Runs a statement with the filter's values as its parameters, and returns its rows as JSON objects.
     pub async fn select(&self, sql: &str, filter: &Filter) -> Result<Answer, Error> {
-        // As bytes, since one key that is not UTF-8 would fail the whole answer as text.
-        let sql = format!(
-            "WITH answer AS ({sql}) SELECT {}._utf8_bytes(row_to_json(answer)::text) FROM answer",
-            self.schema
-        );
         let transaction = self.pool.begin().await?;
         self.pool
             .in_time(async {
                 let client = transaction.client();
-                let answer = match read(client, &sql, &filter.params).await.map_err(translate) {
+                let answer = match self.select_on(client, sql, filter).await {
                     // A restore may have taken the schema back to a version that lacks these views.
                     Err(refusal @ Error::Database { .. }) => {
                         let _ = client.batch_execute("ROLLBACK").await;
@@ -45,9 +40,25 @@ impl Views {
                     answer => answer?,
                 };
                 transaction.commit().await?;
-                Ok(Answer { now: parse(&answer.0)?, objects: answer.1 })
+                Ok(answer)
             })
             .await
+    }
+
+    /// The same, in the caller's transaction.
+    pub(crate) async fn select_on(
+        &self,
+        client: &Client,
+        sql: &str,
+        filter: &Filter,
+    ) -> Result<Answer, Error> {
+        // As bytes, since one key that is not UTF-8 would fail the whole answer as text.
+        let sql = format!(
+            "WITH answer AS ({sql}) SELECT {}._utf8_bytes(row_to_json(answer)::text) FROM answer",
+            self.schema
+        );
+        let (now, objects) = read(client, &sql, &filter.params).await.map_err(translate)?;
+        Ok(Answer { now: parse(&now)?, objects })
     }
 
     /// How many rows of a table or view pass the filter.
@@ -88,7 +99,7 @@ impl Answer {
         self.objects.iter().map(|object| parse(object)).collect()
     }
 
-    pub(super) fn parse_one<T: DeserializeOwned>(&self) -> Result<T, Error> {
+    pub(crate) fn parse_one<T: DeserializeOwned>(&self) -> Result<T, Error> {
         parse(self.objects.last().ok_or_else(|| Error::Schema("the schema gave no answer".into()))?)
     }
 }

@@ -7,22 +7,22 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 /// A type with a form of its own. Its fields are marked `#[serde(with = "json")]`.
-pub(super) trait Form: Sized {
+pub(crate) trait Form: Sized {
     type Json: Serialize + for<'de> Deserialize<'de>;
     fn to_json(&self) -> Self::Json;
     fn from_json(json: Self::Json) -> Result<Self, &'static str>;
 }
 
-pub(super) fn serialize<S: Serializer>(value: &impl Form, output: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn serialize<S: Serializer>(value: &impl Form, output: S) -> Result<S::Ok, S::Error> {
     value.to_json().serialize(output)
 }
 
-pub(super) fn deserialize<'de, T: Form, D: Deserializer<'de>>(input: D) -> Result<T, D::Error> {
+pub(crate) fn deserialize<'de, T: Form, D: Deserializer<'de>>(input: D) -> Result<T, D::Error> {
     T::from_json(T::Json::deserialize(input)?).map_err(serde::de::Error::custom)
 }
 
 /// Reads a JSON value that may be left out. Unlike a plain `Option`, it keeps a `null`.
-pub(super) fn present<'de, D: Deserializer<'de>>(
+pub(crate) fn present<'de, D: Deserializer<'de>>(
     input: D,
 ) -> Result<Option<Box<RawValue>>, D::Error> {
     Deserialize::deserialize(input).map(Some)
@@ -60,7 +60,7 @@ impl Form for Timestamp {
 
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
-pub(super) enum Seconds {
+pub(crate) enum Seconds {
     Whole(u64),
     Fraction(f64),
 }

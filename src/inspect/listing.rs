@@ -97,6 +97,11 @@ const AT: (&str, &str) = ("at", "timestamptz");
 const OUTCOME: (&str, &str) = ("outcome", "text");
 const RUN_ON: (&str, &str) = ("coalesce(replica, '')", "text");
 pub(super) const RUNS_BY_TIME: SortKey = &[AT, KIND, KEY, SLOT, OUTCOME, RUN_ON];
+const MAIL_ID: (&str, &str) = ("mail.id", "bigint");
+/// The sum stops the planner from walking the index of every row's timers.
+pub(super) const MAIL_BY_DUE_TIME: SortKey =
+    &[("(deliver_at + interval '0')", "timestamptz"), MAIL_ID];
+pub(super) const MAIL_BY_TIME_SET_ASIDE: SortKey = &[("set_aside_at", "timestamptz"), MAIL_ID];
 
 impl Listed for Row {
     const VIEW: &str = "worker_state";
@@ -151,7 +156,7 @@ impl Listed for Mail {
     const COLUMNS: &str = "kind, key, id::text, state, sent_at, \
         date_part('epoch', age) AS age, deliver_at, timer, deadline, set_aside_at, reason, tries";
     const SECRET: Option<&str> = Some("body");
-    const SORT_KEY: SortKey = &[KIND, KEY, ("mail.id", "bigint")];
+    const SORT_KEY: SortKey = &[KIND, KEY, MAIL_ID];
 }
 
 impl Views {

@@ -10,7 +10,7 @@
 //! # async fn admin(fleet: pgfleet::Fleet) -> Result<(), pgfleet::Error> {
 //! let inspector = fleet.inspect();
 //! let overview = inspector.overview(&Check::new()).await?;
-//! println!("{} of {} rows have a problem", overview.problem_rows, overview.rows);
+//! println!("{}: {}", overview.verdict.level, overview.verdict.headline);
 //!
 //! let mut query = Query::<Row>::new().kind("sync").states([State::Failing]);
 //! loop {
@@ -32,16 +32,19 @@ pub(crate) mod database;
 pub(crate) mod filter;
 #[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
 mod handoffs;
-mod json;
+pub(crate) mod json;
 mod limits;
 mod listing;
 mod overview;
+pub(crate) mod phrases;
 mod query;
+mod reasons;
 mod records;
 mod replica;
 mod retired;
 mod row;
 mod timings;
+mod verdict;
 mod words;
 
 use std::time::Duration;
@@ -54,14 +57,17 @@ use self::database::Views;
 pub(crate) use self::handoffs::Handoff;
 pub use self::limits::LimitUse;
 pub use self::listing::{Page, PageToken};
-pub use self::overview::{Check, CrashLoop, KindCounts, Overview, SuspendedManager};
+pub use self::overview::{Check, KindCounts, Overview, SuspendedManager};
 pub use self::query::{Query, Record, RowRecord};
 pub use self::records::{Checkpoint, ClaimEvent, Instance, Mail, Run};
 pub use self::replica::Replica;
 pub use self::retired::RetiredRow;
 pub use self::row::{Row, Schedule};
 pub use self::timings::{KindTimings, Minute, ReplicaTimings, RowTimings, Timings, Top, TopQuery};
-pub use self::words::{ClaimChange, MailState, Outcome, ReplicaState, State, StuckIn, WaitReason};
+pub use self::verdict::{Example, Finding, Verdict};
+pub use self::words::{
+    ClaimChange, Level, MailState, Outcome, ReplicaState, State, StuckIn, Trouble, WaitReason,
+};
 use crate::Fleet;
 
 /// Reads the fleet's public views. Get one from [`Fleet::inspect`]. It

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::filter::Filter;
 use super::listing::rows_named;
-use super::{Inspector, Replica, Row, State, json};
+use super::verdict::Evidence;
+use super::{Inspector, Replica, Row, State, Verdict, json};
 use crate::Error;
 
 /// How many of the problem rows an overview reads in full.
@@ -17,9 +18,9 @@ const SAMPLE: u32 = 8;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Check {
-    kind: Option<String>,
-    scope: Option<String>,
-    grace: Duration,
+    pub(super) kind: Option<String>,
+    pub(super) scope: Option<String>,
+    pub(super) grace: Duration,
     allow_retry_after: bool,
 }
 
@@ -68,6 +69,9 @@ pub struct Overview {
     /// The database's time.
     #[serde(with = "json")]
     pub at: Timestamp,
+    /// Whether anything is wrong, why, and what to do.
+    #[serde(default)]
+    pub verdict: Verdict,
     /// How many rows there are.
     pub rows: u64,
     /// How many of them have a problem.
@@ -79,7 +83,7 @@ pub struct Overview {
     /// How many failing rows were [overlooked](Check::allow_retry_after) for their retry time.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub rows_waiting_to_retry: u64,
-    /// Up to eight of the problem rows. It takes turns among kinds and sorts of problem.
+    /// Up to eight of the problem rows. It takes turns among causes and kinds.
     pub problems: Vec<Row>,
     /// Every replica, by name.
     pub replicas: Vec<Replica>,
@@ -89,36 +93,6 @@ pub struct Overview {
     pub suspended_managers: Vec<SuspendedManager>,
     /// How much mail, and how many rows of cursors, have been set aside, up to 10,000.
     pub set_aside_mail: u64,
-    /// Set while replicas keep dying.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub crash_loop: Option<CrashLoop>,
-}
-
-impl Overview {
-    /// Whether no row has a problem, nothing is set aside, and replicas do not keep dying.
-    pub fn is_healthy(&self) -> bool {
-        self.problem_rows == 0 && self.set_aside_mail == 0 && self.crash_loop.is_none()
-    }
-}
-
-/// Three or more replicas have died, or been cut off until their rows were freed, one after another, in the last ten minutes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct CrashLoop {
-    /// How many.
-    pub deaths: u64,
-    /// When the first of them was found dead.
-    #[serde(with = "json")]
-    pub since: Timestamp,
-    /// When the last was.
-    #[serde(with = "json")]
-    pub last_at: Timestamp,
-    /// The most of them that held one row, or 0 if that is less than three.
-    pub held_by: u64,
-    /// How many rows so many of them held.
-    pub held_rows: u64,
-    /// The kinds and keys of up to eight of those. Rows whose mail was under way at a crash come first.
-    pub held: Vec<(String, String)>,
 }
 
 /// How many rows of a kind are in each state.
@@ -189,19 +163,21 @@ impl Inspector {
             grace.as_secs_f64()
         );
         let sql = format!(
-            "SELECT now() AS at, counts.*,
+            "SELECT now() AS at, counts.*, least(coalesce((set_aside ->> 'mail')::bigint, 0), 10000) AS set_aside_mail,
                     ARRAY(SELECT row_to_json(p) FROM ({problems}) p
                           ORDER BY stuck_since IS NULL, state, kind, coalesce(stuck_since, since), key) AS problems,
                     ARRAY(SELECT row_to_json(r) FROM ({replicas}) r ORDER BY name, id) AS replicas
              FROM (SELECT {survey} AS found OFFSET 0) survey,
              jsonb_to_record(survey.found) AS counts (
                  rows bigint, problem_rows bigint, stuck_rows bigint, rows_without_room bigint,
-                 rows_waiting_to_retry bigint, kinds jsonb, suspended_managers jsonb, set_aside_mail bigint,
-                 crash_loop jsonb)",
+                 rows_waiting_to_retry bigint, kinds jsonb, suspended_managers jsonb, symptoms jsonb,
+                 set_aside jsonb, crash_loop jsonb, paused_limits jsonb, last_held_at timestamptz)",
             survey = db.survey("_count_rows", &arguments),
             problems = rows_named("survey.found -> 'problems'", &db.select_from::<Row>("")),
             replicas = db.select_from::<Replica>(""),
         );
-        db.select(&sql, &filter).await?.parse_one()
+        let answer = db.select(&sql, &filter).await?;
+        let (overview, evidence): (Overview, Evidence) = (answer.parse_one()?, answer.parse_one()?);
+        Ok(Overview { verdict: evidence.judge(&overview, check), ..overview })
     }
 }

@@ -62,7 +62,8 @@ pub struct Top {
     /// The database's time.
     #[serde(with = "json")]
     pub at: Timestamp,
-    /// The time that the figures cover. It is zero until a replica has stored a summary.
+    /// The time that the figures cover. It ends with the replicas' latest summaries, or now if they have
+    /// stopped. It is zero if none was stored in the time that was asked for.
     #[serde(with = "json")]
     pub span: Duration,
     /// The rows with the longest passes, the longest first.
@@ -76,6 +77,9 @@ pub struct Top {
 }
 
 /// Figures over some passes. A pass counts when it ends, and `threads` as it goes.
+///
+/// The durations are those of the work: of each firing of a schedule, batch of a cursor, and mail, and of
+/// any other pass. Ticks that found no firing, batch or mail, and the passes of long-running kinds, are not timed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Timings {
@@ -87,15 +91,17 @@ pub struct Timings {
     pub claims: u64,
     /// How many threads they kept busy, on average. Time spent awaiting does not count.
     pub threads: f64,
-    /// How many were under way at once, on average. Long-running kinds do not count.
+    /// How many firings, batches, mails and other passes were timed.
+    pub timed: u64,
+    /// How many of those were under way at once, on average.
     pub concurrency: f64,
-    /// How long one took, on average. A pass of a long-running kind counts as taking no time.
+    /// How long one took, on average.
     #[serde(with = "json")]
     pub mean_duration: Duration,
     /// The most that one took.
     #[serde(with = "json")]
     pub max_duration: Duration,
-    /// How long after its time one began, on average.
+    /// How long after its time a pass began, on average.
     #[serde(with = "json")]
     pub mean_lateness: Duration,
     /// The most that one was late.
@@ -141,6 +147,8 @@ pub struct RowTimings {
     pub replica: String,
     /// How many passes were counted.
     pub passes: u64,
+    /// How many firings, batches, mails and other passes were [timed](Timings).
+    pub timed: u64,
     /// How long one took, on average.
     #[serde(with = "json")]
     pub mean_duration: Duration,
@@ -162,20 +170,30 @@ pub struct Minute {
     pub timings: Timings,
 }
 
+/// A replica stores a summary every ten seconds at most. One whose last is older than this has stopped.
+const REPORTS_SINCE: &str = "now() - interval '12 seconds'";
+
 /// SQL for the [`Timings`] of a group of the view `activity` that spans `seconds`. Each entry counts
-/// with its `share`.
-fn timings(seconds: &str, share: &str) -> String {
-    let total = |column| format!("sum(date_part('epoch', {column}) * {share})");
-    let [duration, thread_time, lateness] =
-        ["total_duration", "thread_time", "total_lateness"].map(total);
-    let (passes, seconds) =
-        (format!("sum(passes * {share})"), format!("greatest({seconds}, 0.001)"));
+/// with `rate_share` in the rates, and with `share` in the rest.
+fn timings(seconds: &str, rate_share: &str, share: &str) -> String {
+    let rate = |amount| format!("sum({amount} * {rate_share}) / greatest({seconds}, 0.001)");
+    let [passes, threads, concurrency] =
+        ["passes", "date_part('epoch', thread_time)", "date_part('epoch', total_duration)"]
+            .map(rate);
+    let [failures, claims, timed] = ["failures", "claims", "timed"]
+        .map(|count| format!("round(sum({count} * {share}))::bigint"));
+    let mean = |total, count| {
+        format!(
+            "coalesce(sum(date_part('epoch', {total}) * {share}) / nullif(sum({count} * {share}), 0), 0)"
+        )
+    };
+    let (duration, lateness) = (mean("total_duration", "timed"), mean("total_lateness", "passes"));
     format!(
         "json_build_object(
-             'passes_per_second', {passes} / {seconds}, 'threads', {thread_time} / {seconds}, 'concurrency', {duration} / {seconds},
-             'failures', round(sum(failures * {share}))::bigint, 'claims', round(sum(claims * {share}))::bigint,
-             'mean_duration', coalesce({duration} / nullif({passes}, 0), 0), 'max_duration', date_part('epoch', max(max_duration)),
-             'mean_lateness', coalesce({lateness} / nullif({passes}, 0), 0), 'max_lateness', date_part('epoch', max(max_lateness))
+             'passes_per_second', {passes}, 'threads', {threads}, 'concurrency', {concurrency},
+             'failures', {failures}, 'claims', {claims}, 'timed', {timed},
+             'mean_duration', {duration}, 'max_duration', date_part('epoch', max(max_duration)),
+             'mean_lateness', {lateness}, 'max_lateness', date_part('epoch', max(max_lateness))
          ) AS timings"
     )
 }
@@ -185,29 +203,46 @@ impl Inspector {
     pub async fn top(&self, query: &TopQuery) -> Result<Top, Error> {
         let TopQuery { filter, since, limit } = query;
         let schema = &self.db.schema;
-        let chosen =
-            format!("{filter} AND at > now() - interval '{} seconds'", since.as_secs_f64());
-        let covered = "date_part('epoch', max(at) - min(at - span))";
-        let (of_replica, of_kind) = (timings(covered, "1"), timings("(TABLE covered)", "1"));
+        let from = format!("now() - interval '{} seconds'", since.as_secs_f64());
+        let chosen = format!("{filter} AND at > {from}");
+        let own_end = format!("CASE WHEN max(at) > {REPORTS_SINCE} THEN max(at) ELSE now() END");
+        let of_replica =
+            timings(&format!("date_part('epoch', {own_end} - min(at - span))"), "1", "1");
+        let of_kind = timings("(TABLE covered)", "share", "1");
+        let [slowest, costliest] = ["max_duration", "threads"].map(|score| {
+            format!(
+                "ARRAY(SELECT row_to_json(r) FROM (
+                     SELECT *, (SELECT replica FROM summaries WHERE replica_id = last_holder LIMIT 1)
+                     FROM (SELECT * FROM ranked WHERE {score} > 0 ORDER BY {score} DESC, kind, key LIMIT {limit}) first) r)"
+            )
+        });
+        // A kind's rates cover the time that all replicas have reported on, as each reports at its own moments.
         let sql = format!(
-            "WITH recent AS MATERIALIZED (
+            "WITH summaries AS MATERIALIZED (
                  SELECT *, replica_id IN (SELECT id FROM {schema}.replica WHERE state <> 'expired') AS is_live,
                         at = max(at) OVER (PARTITION BY replica_id) AS is_last
                  FROM {schema}.activity WHERE {chosen}
+             ), bounds AS (
+                 SELECT least(greatest(min(at - span), {from}), min(at - span) FILTER (WHERE is_last AND at > {REPORTS_SINCE})) AS first,
+                        coalesce(min(at) FILTER (WHERE is_last AND at > {REPORTS_SINCE}), now()) AS last
+                 FROM summaries HAVING count(*) > 0
              ), covered AS (
-                 SELECT coalesce({covered}, 0) FROM recent
+                 SELECT coalesce((SELECT date_part('epoch', last - first) FROM bounds), 0)
+             ), recent AS MATERIALIZED (
+                 SELECT summaries.*, greatest(date_part('epoch', least(at, last) - greatest(at - span, first)), 0)
+                                     / greatest(date_part('epoch', span), 0.001) AS share
+                 FROM summaries, bounds
              ), ranked AS MATERIALIZED (
-                 SELECT kind, key, (array_agg(replica ORDER BY at DESC))[1] AS replica, sum(passes) AS passes,
-                        date_part('epoch', sum(total_duration)) / greatest(sum(passes), 1) AS mean_duration,
+                 SELECT kind, key, (max(ARRAY[date_part('epoch', at)::bigint, replica_id]))[2] AS last_holder,
+                        sum(passes) AS passes, sum(timed) AS timed,
+                        date_part('epoch', sum(total_duration)) / greatest(sum(timed), 1) AS mean_duration,
                         date_part('epoch', max(max_duration)) AS max_duration,
-                        date_part('epoch', sum(thread_time)) / greatest((TABLE covered), 0.001) AS threads
+                        date_part('epoch', sum(thread_time))
+                            / greatest((TABLE covered), date_part('epoch', max(at) - min(at - span)), 0.001) AS threads
                  FROM {schema}.row_activity WHERE {chosen} GROUP BY kind, key
              )
              SELECT now() AS at, (TABLE covered) AS span,
-                    ARRAY(SELECT row_to_json(r) FROM ranked r WHERE max_duration > 0
-                          ORDER BY max_duration DESC, kind, key LIMIT {limit}) AS slowest,
-                    ARRAY(SELECT row_to_json(r) FROM ranked r WHERE threads > 0
-                          ORDER BY threads DESC, kind, key LIMIT {limit}) AS costliest,
+                    {slowest} AS slowest, {costliest} AS costliest,
                     ARRAY(SELECT row_to_json(r)
                           FROM (SELECT replica_id AS id, replica AS name, sum(instances) FILTER (WHERE is_last) AS instances, {of_replica}
                                 FROM recent WHERE is_live GROUP BY 1, 2) r
@@ -224,19 +259,23 @@ impl Inspector {
     /// left out. Of the query, only the filters apply.
     pub async fn last_hour(&self, query: &TopQuery) -> Result<Vec<Minute>, Error> {
         let (schema, filter) = (&self.db.schema, &query.filter);
-        let timings =
-            timings("least(date_part('epoch', until - (SELECT first FROM bounds)), 60)", "share");
+        let timings = timings(
+            "least(date_part('epoch', until - (SELECT first FROM bounds)), 60)",
+            "share",
+            "share",
+        );
         // The minutes are counted back from the last moment that every replica has reported on, so the
         // latest is whole. A summary that spans two minutes is shared between them.
         let sql = format!(
             "WITH recent AS MATERIALIZED (
                  SELECT at, span, replica_id, sum(passes)::float8 AS passes, sum(failures)::float8 AS failures, sum(claims)::float8 AS claims,
+                        sum(timed)::float8 AS timed,
                         sum(total_duration) AS total_duration, sum(thread_time) AS thread_time, sum(total_lateness) AS total_lateness,
                         max(max_duration) AS max_duration, max(max_lateness) AS max_lateness
                  FROM {schema}.activity WHERE {filter} AND at > now() - interval '61 minutes' AND span > '0' GROUP BY 1, 2, 3
              ), bounds AS (
                  SELECT (SELECT min(at - span) FROM recent) AS first, coalesce(min(at), now()) AS last
-                 FROM (SELECT max(at) AS at FROM recent WHERE at > now() - interval '12 seconds' GROUP BY replica_id) latest
+                 FROM (SELECT max(at) AS at FROM recent WHERE at > {REPORTS_SINCE} GROUP BY replica_id) latest
              )
              SELECT until, {timings}
              FROM recent,

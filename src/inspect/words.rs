@@ -141,3 +141,51 @@ words! {
         SetAside = "set_aside",
     }
 }
+
+words! {
+    /// How bad a [`Finding`](super::Finding) or a whole [`Verdict`](super::Verdict) is.
+    Level {
+        /// Nothing is wrong.
+        Ok = "ok",
+        /// It is worth knowing, but is meant to be so, is within the grace, or should mend by itself.
+        Warning = "warning",
+        /// Work is not being done. `pgfleet check` fails.
+        Problem = "problem",
+    }
+}
+
+words! {
+    /// The cause that a [`Finding`](super::Finding) is about.
+    Trouble {
+        /// Replicas die one after another.
+        CrashLoop = "crash_loop",
+        /// No replica is live.
+        ReplicasStopped = "replicas_stopped",
+        /// Replicas have missed a renewal, and their leases have yet to expire.
+        ReplicasSilent = "replicas_silent",
+        /// Every live replica is draining.
+        ReplicasDraining = "replicas_draining",
+        /// A manager row is suspended, so the replicas of its scope stand by.
+        ManagerSuspended = "manager_suspended",
+        /// Passes or constructors are overlong.
+        Stuck = "stuck",
+        /// Rows are failing.
+        Failing = "failing",
+        /// Rows wait, as no other live replica runs their kind in their scope.
+        NoReplica = "no_replica",
+        /// Rows wait for a replica with their labels.
+        MissingLabels = "missing_labels",
+        /// Rows wait, as every replica that could run them stands by.
+        Standby = "standby",
+        /// Rows fit under no replica's ceiling.
+        NoRoom = "no_room",
+        /// Rows wait for a replica that can take them.
+        Pending = "pending",
+        /// Mail, or rows of a cursor's table, were set aside.
+        SetAside = "set_aside",
+        /// Rows fail on some replicas, and work elsewhere.
+        ReplicasSick = "replicas_sick",
+        /// A shared limit is paused.
+        LimitPaused = "limit_paused",
+    }
+}

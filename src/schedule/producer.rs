@@ -175,6 +175,7 @@ where
             (self.shared.handler)(Firing::new(step, &self.schedule, due, is_requested)?).await
         };
         let began = Instant::now();
+        tick.claim.context.begin_item();
         checkpoint.advance(tick, progress, run).await.map_err(StepError::into_cause)?;
         tick.claim.context.note_firing(began, fired);
         Ok(())
@@ -189,6 +190,7 @@ where
     const IS_SCHEDULE: bool = true;
 
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
+        tick.claim.context.time_only_items();
         // Every request comes with a wake.
         let may_have_requests = !tick.claim.context.claim().is_regular_tick();
         self.idle = match self.idle.take().filter(|_| !may_have_requests) {

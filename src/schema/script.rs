@@ -47,6 +47,7 @@ const DEFINITIONS: &[&str] = &[
     include_str!("sql/reconcile.sql"),
     include_str!("sql/views.sql"),
     include_str!("sql/survey.sql"),
+    include_str!("sql/dashboard.sql"),
     include_str!("sql/settings.sql"),
 ];
 

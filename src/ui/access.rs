@@ -28,7 +28,7 @@ impl Access {
         Self { may_read: false, may_act: false, sees_secrets: false, user: None }
     }
 
-    /// Whether it may suspend, resume, wake, fire, move and change rows, and drain replicas.
+    /// Whether it may take actions, such as suspending a row, dropping mail or draining a replica.
     pub fn allow_actions(mut self, allow: bool) -> Self {
         self.may_act = allow;
         self

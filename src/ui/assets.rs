@@ -8,7 +8,11 @@ use super::http::Response;
 /// Each one's name, type and content.
 const ASSETS: [(&str, &str, &str); 3] = [
     ("app.css", "text/css; charset=utf-8", include_str!("assets/app.css")),
-    ("app.js", "text/javascript; charset=utf-8", include_str!("assets/app.js")),
+    (
+        "app.js",
+        "text/javascript; charset=utf-8",
+        concat!(include_str!("assets/aim.js"), include_str!("assets/app.js")),
+    ),
     ("icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
 ];
 

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::{Instant, timeout};
 
-use super::pages::Page;
+use super::pages::Read;
 use super::place::Place;
 use super::refusal::Refusal;
 use crate::Error;
@@ -22,14 +22,14 @@ const REST: u32 = 5;
 
 const LONGEST_REST: Duration = Duration::from_secs(30);
 const MOST_ENTRIES: usize = 64;
-const MOST_READS_AT_ONCE: usize = 2;
+const MOST_CONNECTIONS: usize = 2;
 
 /// A page, and whether its secrets were read.
 type Key = (Place, bool);
 
 #[derive(Clone)]
 pub(super) struct Reading {
-    pub page: Result<Arc<dyn Page>, Refusal>,
+    pub page: Result<Arc<Read>, Refusal>,
     /// Browsers are told to come back then.
     pub expires_at: Instant,
 }
@@ -47,7 +47,7 @@ pub(super) struct Cache {
 
 impl Default for Cache {
     fn default() -> Self {
-        Self { entries: Mutex::default(), turns: Semaphore::new(MOST_READS_AT_ONCE) }
+        Self { entries: Mutex::default(), turns: Semaphore::new(MOST_CONNECTIONS) }
     }
 }
 
@@ -57,22 +57,25 @@ impl Cache {
         self: &Arc<Self>,
         key: Key,
         patience: Duration,
-        read: impl Future<Output = Result<Arc<dyn Page>, Refusal>> + Send + 'static,
+        read: impl Future<Output = Result<Arc<Read>, Refusal>> + Send + 'static,
     ) -> Reading {
+        // The overview reads its two halves at once.
+        let connections = if key.0 == Place::Overview { 2 } else { 1 };
         let (cache, entry) = (self.clone(), self.entry(key));
         // A task, so that it keeps its turn when the browser leaves: the statement would run on anyway.
         let task = tokio::spawn(async move {
-            entry.get_or_init(|| cache.read_in_turn(patience, read)).await.clone()
+            entry.get_or_init(|| cache.read_in_turn(connections, patience, read)).await.clone()
         });
         task.await.unwrap_or_else(|_| Reading::failed(Error::Stopped.into()))
     }
 
     async fn read_in_turn(
         &self,
+        connections: u32,
         patience: Duration,
-        read: impl Future<Output = Result<Arc<dyn Page>, Refusal>>,
+        read: impl Future<Output = Result<Arc<Read>, Refusal>>,
     ) -> Reading {
-        let Ok(_turn) = timeout(patience, self.turns.acquire()).await else {
+        let Ok(_turn) = timeout(patience, self.turns.acquire_many(connections)).await else {
             return Reading::failed(
                 Error::Unavailable("it has not yet answered for other pages".into()).into(),
             );
@@ -115,7 +118,8 @@ mod tests {
     use tokio::time::sleep;
 
     use super::*;
-    use crate::ui::Access;
+    use crate::ui::action::FormToken;
+    use crate::ui::pages::Page;
     use crate::ui::place::RowName;
 
     struct Blank;
@@ -125,7 +129,7 @@ mod tests {
             String::new()
         }
 
-        fn content(&self, _: &Access) -> Markup {
+        fn content(&self, _: Option<&FormToken>) -> Markup {
             Markup::default()
         }
     }
@@ -135,7 +139,7 @@ mod tests {
         let read = async move {
             reads.fetch_add(1, Relaxed);
             sleep(Duration::from_secs_f64(seconds)).await;
-            Ok(Arc::new(Blank) as _)
+            Ok(Arc::new(Read { page: Box::new(Blank), token: None }))
         };
         let place = Place::Row(RowName::new("sync", &key.to_string()));
         cache.get((place, false), Duration::from_secs(30), read).await

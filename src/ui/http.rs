@@ -7,8 +7,13 @@ use maud::Markup;
 /// The most bytes of a form.
 pub(super) const LARGEST_BODY: usize = 16 * 1024;
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-    connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+/// The pages' links are relative, so they lead out of the prefix if the browser's address is the bare prefix. Only
+/// the browser knows, as a proxy or the app may have added or removed a slash. The script's own link would be lost too.
+pub(super) const ENTER_PREFIX: &str = r#"location.pathname.endsWith("/")||location.replace(location.origin+location.pathname+"/overview")"#;
+
+/// The hash is that of [`ENTER_PREFIX`].
+const POLICY: &str = "default-src 'none'; script-src 'self' 'sha256-bh5x6D2GdjAcL7KD8/J6kvLCkEDW8PuBkvZ6syBYC9s='; \
+    style-src 'self'; img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 
 pub(super) struct Request<'a> {
     pub method: &'a str,
@@ -24,16 +29,28 @@ pub(super) struct Request<'a> {
     pub body: Option<&'a [u8]>,
 }
 
+/// Where the browser says that a request came from. No page can forge these headers.
+#[derive(PartialEq, Eq)]
+pub(super) enum Source {
+    OwnPage,
+    Elsewhere,
+    /// The origin is not the `Host`, which a proxy may have replaced.
+    Unknown,
+}
+
 impl Request<'_> {
-    /// Whether the browser says that one of our own pages sent it. No page can forge these headers.
-    /// Browsers send the first only over TLS or to loopback, and the second with every POST.
-    pub fn is_from_own_page(&self) -> bool {
-        match (self.sec_fetch_site, self.origin, self.host) {
-            (Some(site), ..) => site == b"same-origin",
-            (None, Some(origin), Some(host)) => (origin.strip_prefix(b"http://"))
-                .or_else(|| origin.strip_prefix(b"https://"))
-                .is_some_and(|authority| authority.eq_ignore_ascii_case(host)),
-            _ => false,
+    /// Browsers send `Sec-Fetch-Site` only over TLS or to loopback, and `Origin` with every POST.
+    pub fn source(&self) -> Source {
+        let authority = self.origin.and_then(|origin| {
+            origin.strip_prefix(b"http://").or_else(|| origin.strip_prefix(b"https://"))
+        });
+        match (self.sec_fetch_site, authority, self.host) {
+            (Some(b"same-origin"), ..) => Source::OwnPage,
+            (None, Some(origin), Some(host)) if origin.eq_ignore_ascii_case(host) => {
+                Source::OwnPage
+            }
+            (None, Some(_), _) => Source::Unknown,
+            _ => Source::Elsewhere,
         }
     }
 }

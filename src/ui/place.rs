@@ -5,14 +5,53 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::refusal::Refusal;
+use crate::inspect::MailState;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Place {
     Overview,
     Rows(Search),
     Row(RowName),
-    Replicas,
+    Retired(Search),
+    Mail(MailSearch),
+    Replicas(ReplicaOrder),
     Replica(ReplicaName),
+    Limits(LimitSearch),
+}
+
+/// One row's mail in one state, or all the fleet's that is set aside.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct MailSearch {
+    pub kind: Option<String>,
+    pub key: Option<String>,
+    /// It is `set_aside` unless it is given.
+    pub state: Option<MailState>,
+    /// A page token.
+    pub after: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct ReplicaOrder {
+    /// By name, unless it is given.
+    pub sort: Option<ReplicaFigure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum ReplicaFigure {
+    Load,
+    Passes,
+    Threads,
+    Failures,
+    Lateness,
+}
+
+/// All limits, or the keys of one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct LimitSearch {
+    pub name: Option<String>,
+    /// Part of a key.
+    pub q: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -72,7 +111,10 @@ impl Place {
             "" | "overview" => Self::Overview,
             "rows" => Self::Rows(decode(query.as_bytes())?),
             "row" => Self::Row(decode(query.as_bytes())?),
-            "replicas" => Self::Replicas,
+            "retired" => Self::Retired(decode(query.as_bytes())?),
+            "mail" => Self::Mail(decode(query.as_bytes())?),
+            "replicas" => Self::Replicas(decode(query.as_bytes())?),
+            "limits" => Self::Limits(decode(query.as_bytes())?),
             "replica" => Self::Replica(decode(query.as_bytes())?),
             _ => return Err(Refusal::not_found("the dashboard has no such page")),
         })
@@ -83,7 +125,10 @@ impl Place {
             Self::Overview => "overview".into(),
             Self::Rows(search) => search.href(),
             Self::Row(row) => href("row", row),
-            Self::Replicas => "replicas".into(),
+            Self::Retired(search) => href("retired", search),
+            Self::Mail(search) => href("mail", search),
+            Self::Replicas(order) => href("replicas", order),
+            Self::Limits(search) => href("limits", search),
             Self::Replica(replica) => href("replica", replica),
         }
     }

@@ -14,7 +14,7 @@ impl Refusal {
         Self { status: 400, title: "That is not valid", detail: detail.to_string() }
     }
 
-    pub fn forbidden(detail: &str) -> Self {
+    pub fn forbidden(detail: impl Into<String>) -> Self {
         Self { status: 403, title: "Not allowed", detail: detail.into() }
     }
 
@@ -22,10 +22,15 @@ impl Refusal {
         Self { status: 404, title: "Not found", detail: detail.into() }
     }
 
-    pub fn of_move(error: Error) -> Self {
+    pub fn conflict(detail: impl Into<String>) -> Self {
+        Self { status: 409, title: "That cannot be done now", detail: detail.into() }
+    }
+
+    /// For the answer to a row message, whose fields have been checked.
+    pub fn of_message(error: Error) -> Self {
         match error {
-            Error::Invalid(detail) => {
-                Self { status: 409, title: "That cannot be done now", detail }
+            Error::Invalid(why) => {
+                Self::conflict(why.replace("set despite_pruning", "tick the box below"))
             }
             other => other.into(),
         }

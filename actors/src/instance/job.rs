@@ -125,9 +125,8 @@ async fn tick(
     let lateness = began.saturating_duration_since(due);
     kind.metrics.tick_lateness.record(lateness);
     kind.metrics.tick_duration.record(duration);
-    // A pass that is meant to go on for days is not a slow one.
-    let duration = if kind.options.long_running { Duration::ZERO } else { duration };
-    context.claim().timings.add_pass(duration, lateness);
+    context.time_pass(duration, kind.options.long_running);
+    context.claim().timings.add_pass(lateness);
     worker.runner = runner;
     Finished { worker: Some(worker), outcome, ran: Some(began..ended) }
 }

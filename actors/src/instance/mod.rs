@@ -262,7 +262,7 @@ impl InstanceActor {
     fn dispatch(&mut self, task: Task) {
         let HeldClaim { kind, key, token, .. } = self.context.claim();
         let span = tracing::info_span!(parent: None, "pass", kind = &**kind, key = &**key, token = token.0);
-        self.context.forget_waits();
+        self.context.reset_clocks();
         let job = Job { kind: self.kind.clone(), context: self.context.clone(), task };
         self.agenda.job = Some(self.shared.dispatcher.run(job, span));
     }

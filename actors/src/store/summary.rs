@@ -41,7 +41,9 @@ pub struct Totals {
     pub passes: u64,
     /// How many passes and constructors failed.
     pub failures: u64,
-    /// The time from their starts to their ends. A long-running kind's passes count as none.
+    /// How many things were timed: mails, firings, batches, and passes that did other work.
+    pub timed: u64,
+    /// How long those took in all.
     pub duration: Duration,
     /// The most that one took.
     pub max_duration: Duration,
@@ -57,6 +59,7 @@ impl AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
         self.passes += other.passes;
         self.failures += other.failures;
+        self.timed += other.timed;
         self.duration += other.duration;
         self.max_duration = self.max_duration.max(other.max_duration);
         self.polling += other.polling;
@@ -71,6 +74,7 @@ impl AddAssign for Totals {
 pub(crate) struct Timings {
     passes: AtomicU32,
     failures: AtomicU32,
+    timed: AtomicU32,
     duration: AtomicU64,
     max_duration: AtomicU64,
     polling: AtomicU64,
@@ -83,9 +87,18 @@ fn nanos(duration: Duration) -> u64 {
 }
 
 impl Timings {
-    pub(crate) fn add_pass(&self, duration: Duration, lateness: Duration) {
-        self.duration.fetch_add(nanos(duration), Relaxed);
-        self.max_duration.fetch_max(nanos(duration), Relaxed);
+    pub(crate) fn add_timed(&self, took: Duration) {
+        self.add_duration(took);
+        self.timed.fetch_add(1, Relaxed);
+    }
+
+    /// Adds time to what has been timed already.
+    pub(crate) fn add_duration(&self, took: Duration) {
+        self.duration.fetch_add(nanos(took), Relaxed);
+        self.max_duration.fetch_max(nanos(took), Relaxed);
+    }
+
+    pub(crate) fn add_pass(&self, lateness: Duration) {
         self.lateness.fetch_add(nanos(lateness), Relaxed);
         self.max_lateness.fetch_max(nanos(lateness), Relaxed);
         self.passes.fetch_add(1, Relaxed);
@@ -101,11 +114,13 @@ impl Timings {
 
     /// Starts them again from zero. Returns `None`, and writes nothing, if nothing has happened.
     pub(crate) fn take(&self) -> Option<Totals> {
-        let counts = self.passes.load(Relaxed) | self.failures.load(Relaxed);
+        let counts =
+            self.passes.load(Relaxed) | self.failures.load(Relaxed) | self.timed.load(Relaxed);
         let take = |nanos: &AtomicU64| Duration::from_nanos(nanos.swap(0, Relaxed));
         (counts > 0 || self.polling.load(Relaxed) > 0).then(|| Totals {
             passes: self.passes.swap(0, Relaxed).into(),
             failures: self.failures.swap(0, Relaxed).into(),
+            timed: self.timed.swap(0, Relaxed).into(),
             duration: take(&self.duration),
             max_duration: take(&self.max_duration),
             polling: take(&self.polling),

@@ -8,10 +8,14 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::stopwatch::Stopwatch;
 use super::waits::Waits;
 use super::{CheckpointMemory, HeldClaim};
 use crate::model::StopReason;
 use crate::store::{Fired, KEPT_SUCCESSES};
+
+/// A pass that finds no mail and ends within this time has done nothing else.
+const IDLE_PASS: Duration = Duration::from_millis(1);
 
 /// What a worker's constructor and all its passes are given: the claim, the config, and whether to
 /// stop. A rebuilt worker gets a new one.
@@ -25,6 +29,8 @@ struct ContextState {
     /// Whether the instance is waiting for the running pass to say that it is healthy.
     awaits_health: AtomicBool,
     aborted: AtomicBool,
+    looks_for_mail: AtomicBool,
+    times_only_items: AtomicBool,
     /// How many connections are on loan to the worker.
     loans: AtomicU32,
     /// It is made when it is first needed, as most workers run for long without it.
@@ -39,6 +45,7 @@ struct Rare {
     checkpoint: Mutex<CheckpointMemory>,
     has_dropped_writes: AtomicBool,
     waits: Mutex<Waits>,
+    stopwatch: Mutex<Stopwatch>,
 }
 
 /// What a schedule's running pass has to tell its instance.
@@ -47,8 +54,6 @@ pub(crate) struct ScheduleNotes {
     /// When each firing began, and how long it took.
     pub(crate) firings: Vec<(Instant, Duration, Fired)>,
     pub(crate) due_at: Option<Instant>,
-    /// How long the pass had waited for permits by the end of the last firing.
-    waited: Duration,
 }
 
 impl WorkerContext {
@@ -60,6 +65,8 @@ impl WorkerContext {
             reason: OnceLock::new(),
             awaits_health: AtomicBool::new(false),
             aborted: AtomicBool::new(false),
+            looks_for_mail: AtomicBool::new(false),
+            times_only_items: AtomicBool::new(false),
             loans: AtomicU32::new(0),
             rare: OnceLock::new(),
         }))
@@ -152,15 +159,50 @@ impl WorkerContext {
         self.rare().schedule.lock().due_at = Instant::now().checked_add(wait);
     }
 
-    /// Notes that a firing which began at this time has just succeeded.
+    /// Notes that a firing which began at this time has just succeeded, and ends it as an item.
     pub fn note_firing(&self, began: Instant, fired: Fired) {
-        let (total, ScheduleNotes { firings, waited, .. }) =
-            (self.waited(), &mut *self.rare().schedule.lock());
+        let took = self.end_item();
+        let firings = &mut self.rare().schedule.lock().firings;
         if firings.len() == KEPT_SUCCESSES {
             firings.remove(0);
         }
-        let own_wait = total.saturating_sub(std::mem::replace(waited, total));
-        firings.push((began, began.elapsed().saturating_sub(own_wait), fired));
+        firings.push((began, took, fired));
+    }
+
+    /// Begins to time a mail, a firing or a batch, unless one is under way.
+    pub fn begin_item(&self) {
+        let waited = self.waited();
+        self.rare().stopwatch.lock().start(waited);
+    }
+
+    /// Adds the item that is under way to the timings, and returns its time.
+    pub fn end_item(&self) -> Duration {
+        let waited = self.waited();
+        let took = self.0.rare.get().and_then(|rare| rare.stopwatch.lock().stop(waited));
+        took.inspect(|&took| self.claim().timings.add_timed(took)).unwrap_or_default()
+    }
+
+    /// Says that the worker does all its work in items, so that its passes are not timed.
+    pub fn time_only_items(&self) {
+        self.0.times_only_items.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn note_look_for_mail(&self) {
+        self.0.looks_for_mail.store(true, Ordering::Relaxed);
+    }
+
+    /// Adds a pass that has ended to the timings. Idle ticks must not water the mean down, and a pass
+    /// that is meant to go on for days is not a slow one.
+    pub(crate) fn time_pass(&self, took: Duration, is_long_running: bool) {
+        self.end_item();
+        let in_items = self.0.rare.get().and_then(|rare| rare.stopwatch.lock().take_total());
+        match in_items {
+            _ if is_long_running || self.0.times_only_items.load(Ordering::Relaxed) => {}
+            // Whatever else it did counts towards its mail.
+            Some(in_items) => self.claim().timings.add_duration(took.saturating_sub(in_items)),
+            None if took < IDLE_PASS && self.0.looks_for_mail.load(Ordering::Relaxed) => {}
+            None => self.claim().timings.add_timed(took),
+        }
     }
 
     /// Notes that the job waits for a permit, until the [`Wait`] is dropped.
@@ -178,8 +220,11 @@ impl WorkerContext {
         self.0.rare.get().is_some_and(|rare| rare.waits.lock().is_under_way())
     }
 
-    pub(crate) fn forget_waits(&self) {
-        self.0.rare.get().inspect(|rare| rare.waits.lock().reset());
+    pub(crate) fn reset_clocks(&self) {
+        if let Some(rare) = self.0.rare.get() {
+            rare.waits.lock().reset();
+            *rare.stopwatch.lock() = Stopwatch::default();
+        }
     }
 
     /// What was noted since this was last called.

@@ -5,6 +5,7 @@ mod context;
 mod held_claim;
 pub mod limits;
 pub mod mail;
+mod stopwatch;
 mod waits;
 
 use futures_util::future::BoxFuture;

@@ -1,18 +1,16 @@
 //! Values as people read them, in the command and on the dashboard.
 
-mod reasons;
 mod typed;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 pub use self::typed::*;
-use crate::inspect::{
-    CrashLoop, Cursor, Overview, Replica, ReplicaState, Row, Run, SuspendedManager,
-};
+pub use crate::inspect::phrases::*;
+use crate::inspect::{Cursor, Replica, Row, Run};
 
 /// Whether a terminal or a browser would act on this character, or hide it, instead of showing it.
 fn is_unsafe(c: char) -> bool {
@@ -47,41 +45,9 @@ pub fn escape_json(json: &str) -> String {
     line
 }
 
-/// A duration with nothing left out, in a form that the flags accept.
-pub fn exact(duration: Duration) -> String {
-    const SECOND: u128 = 1_000_000;
-    let units = [("d", 86_400 * SECOND), ("h", 3600 * SECOND), ("m", 60 * SECOND), ("s", SECOND)];
-    let mut left = duration.as_micros();
-    let mut text = String::new();
-    for (unit, micros) in units.into_iter().chain([("ms", 1000), ("us", 1)]) {
-        if left >= micros {
-            let _ = write!(text, "{}{unit}", left / micros);
-            left %= micros;
-        }
-    }
-    if text.is_empty() { "0s".into() } else { text }
-}
-
-/// The time from one moment to a later one, to two units at most.
-pub fn between(from: Timestamp, to: Timestamp) -> String {
-    let seconds = u64::try_from(to.duration_since(from).as_secs()).unwrap_or(0);
-    let step = match seconds {
-        ..3600 => 1,
-        3600..86_400 => 60,
-        _ => 3600,
-    };
-    exact(Duration::from_secs(seconds - seconds % step))
-}
-
-/// How long a state has lasted. A row's times can be anything that Postgres knows, such as `infinity`.
-pub fn age(since: Option<Timestamp>, now: Timestamp) -> String {
-    let since = since.filter(|since| ![Timestamp::MIN, Timestamp::MAX].contains(since));
-    since.map_or("-".into(), |since| between(since, now))
-}
-
-/// As in "5m ago".
-pub fn ago(at: Timestamp, now: Timestamp) -> String {
-    between(at, now) + " ago"
+/// As in "2026-03-02 03:04:05 UTC".
+pub fn utc(at: Timestamp) -> String {
+    at.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }
 
 /// A measured duration, to about three digits.
@@ -93,6 +59,11 @@ pub fn measured(duration: Duration) -> String {
         seconds @ ..60.0 => format!("{}s", rounded(seconds)),
         _ => exact(Duration::from_secs(duration.as_secs())),
     }
+}
+
+/// A mean or longest duration, or a dash if nothing was timed.
+pub fn timed(duration: Duration) -> String {
+    if duration.is_zero() { "-".into() } else { measured(duration) }
 }
 
 /// A rate or a load, to about three digits.
@@ -108,14 +79,25 @@ pub fn rounded(number: f64) -> String {
     if decimals == 0 { text } else { text.trim_end_matches('0').trim_end_matches('.').into() }
 }
 
-/// Labels in the form that `--requires` takes, with commas between them.
-pub fn pairs(labels: &BTreeMap<String, String>) -> String {
-    labels.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
+/// A key as it is, or in quotes and with escapes if it could otherwise be taken for another.
+pub fn visible_key(key: &str) -> String {
+    let is_hidden = |c: char| is_unsafe(c) || c.is_whitespace() && c != ' ';
+    let has_odd_gap = key.split(' ').any(str::is_empty);
+    if !(has_odd_gap || key.starts_with('"') || key.contains(is_hidden)) {
+        return key.into();
+    }
+    let mut quoted = String::from('"');
+    for c in key.chars() {
+        let needs_escape = is_hidden(c) || matches!(c, '"' | '\\');
+        if needs_escape { quoted.extend(c.escape_default()) } else { quoted.push(c) }
+    }
+    quoted + "\""
 }
 
-/// Quotes a key that could not otherwise be told from the gap around it.
-pub fn visible_key(key: &str) -> String {
-    if key.is_empty() || key.trim() != key { format!("\"{key}\"") } else { key.into() }
+/// A shared limit's rate, as in "20 per 1s, burst 5".
+pub fn rate(permits: u32, per: Duration, burst: u32) -> String {
+    let burst = if burst > 0 { format!(", burst {burst}") } else { String::new() };
+    format!("{permits} per {}{burst}", exact(per))
 }
 
 /// A schedule's expression, or any other row's `poll_rate`.
@@ -176,59 +158,6 @@ pub fn run_detail(run: &Run) -> String {
     }
 }
 
-/// As in "2 of 9 rows not running well", or "9 of 9 rows running". `number` writes the figures.
-pub fn verdict(overview: &Overview, number: fn(u64) -> String) -> String {
-    let (part, state) = match overview.problem_rows {
-        0 => (overview.kinds.iter().map(|kind| kind.running).sum(), "running"),
-        problems => (problems, "not running well"),
-    };
-    let rows = if overview.rows == 1 { "row" } else { "rows" };
-    format!("{} of {} {rows} {state}", number(part), number(overview.rows))
-}
-
-/// What the problems of an overview have in common.
-pub fn causes(overview: &Overview) -> Vec<String> {
-    let any = |state| overview.replicas.iter().any(|replica| replica.state == state);
-    let nobody = match any(ReplicaState::Standby) {
-        true => "every replica stands by",
-        false => "no replica is active",
-    };
-    let Overview { stuck_rows, rows_without_room, .. } = overview;
-    let causes = [
-        (*stuck_rows > 0).then(|| format!("{stuck_rows} stuck")),
-        (!any(ReplicaState::Active)).then(|| nobody.into()),
-        (*rows_without_room > 0).then(|| format!("no room for {rows_without_room}")),
-    ];
-    causes.into_iter().flatten().collect()
-}
-
-/// What is known of replicas that keep dying. The names of the rows that they held go after it.
-pub fn crash_loop(crashes: &CrashLoop, now: Timestamp) -> String {
-    let CrashLoop { deaths, held_by, held_rows, held, .. } = crashes;
-    let died = format!(
-        "replicas keep dying: {deaths} have died in the last {}, the latest {} ago",
-        age(Some(crashes.since), now),
-        age(Some(crashes.last_at), now)
-    );
-    let holders = if held_by == deaths { "all".into() } else { held_by.to_string() };
-    match held_rows {
-        0 => died,
-        _ if held.len() as u64 == *held_rows => format!("{died}, and {holders} of them held:"),
-        _ => format!("{died}, and {holders} of them held {held_rows} rows, such as:"),
-    }
-}
-
-/// What a suspended manager row means. It goes after "the".
-pub fn suspension(manager: &SuspendedManager, now: Timestamp) -> String {
-    let scope = match &*manager.scope {
-        "" => "the root scope".into(),
-        scope => format!("scope {scope}"),
-    };
-    let reason = manager.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
-    let age = age(Some(manager.since), now);
-    format!("manager row of {scope} has been suspended for {age}{reason}, so its replicas stand by")
-}
-
 /// Whether [`loads`] tells anything that the number of the replica's rows does not.
 pub fn load_says_more_than_rows(replica: &Replica) -> bool {
     replica.relative_size != 1
@@ -252,11 +181,6 @@ pub fn loads(replica: &Replica) -> Vec<String> {
     kinds.into_iter().map(describe).collect()
 }
 
-/// "1 row", or "2 rows".
-pub fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -271,9 +195,19 @@ mod tests {
     }
 
     #[test]
-    fn an_age_has_two_units_at_most_and_is_never_negative() {
-        let at = |second| Timestamp::from_second(second).unwrap();
-        let ages = [-5, 59, 61, 3725, 90_061].map(|seconds| between(at(0), at(seconds)));
-        assert_eq!(ages, ["0s", "59s", "1m1s", "1h2m", "1d1h"]);
+    fn no_two_keys_look_alike() {
+        let keys = ["a b", "a  b", "a\u{a0}b", " a", "", "\"\"", "a\n", "a\\n", "a\\\n"];
+        let shown = [
+            "a b",
+            r#""a  b""#,
+            r#""a\u{a0}b""#,
+            r#"" a""#,
+            r#""""#,
+            r#""\"\"""#,
+            r#""a\n""#,
+            r"a\n",
+            r#""a\\\n""#,
+        ];
+        assert_eq!(keys.map(visible_key), shown);
     }
 }

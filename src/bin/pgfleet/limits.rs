@@ -17,7 +17,7 @@ use crate::list::{Printer, given};
 use crate::records::Tabular;
 use crate::screen::say;
 use crate::table::Table;
-use crate::text::{between, exact, parse_period};
+use crate::text::{self, between, exact, parse_period};
 
 #[derive(Args)]
 pub struct Listing {
@@ -159,23 +159,18 @@ async fn set(db: &Context, client: &Client, name: &str, new: &Terms) -> Result<S
     });
     let changed = db.fleet.send_in(client, given(message, at_once, SetLimit::at_once)).await?;
     let terms = [
-        rate.map(|rate| rate_text(rate, burst)),
+        rate.map(|(permits, per)| text::rate(permits, per, burst)),
         at_once.map(|permits| format!("{permits} at once")),
     ];
     let terms = Vec::from_iter(terms.into_iter().flatten()).join(", and ");
     Ok(format!("{}: limit {name:?} allows {terms}", if changed > 0 { "set" } else { "unchanged" }))
 }
 
-fn rate_text((permits, per): (u32, Duration), burst: u32) -> String {
-    let burst = if burst > 0 { format!(", burst {burst}") } else { String::new() };
-    format!("{permits} per {}{burst}", exact(per))
-}
-
 impl Tabular for LimitUse {
     fn table(rows: &[Self], now: Timestamp) -> Table {
         let has_keys = rows.iter().any(|row| !row.key.is_empty());
         let cells = |row: &Self| {
-            let rate = row.rate.map(|permits| rate_text((permits, row.per), row.burst));
+            let rate = row.rate.map(|permits| text::rate(permits, row.per, row.burst));
             let of = |used: Option<u64>, allowed: Option<String>| {
                 Some(format!("{} of {}", used?, allowed?))
             };

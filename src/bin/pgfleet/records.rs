@@ -34,23 +34,8 @@ fn state(row: &Row) -> Piece {
     Piece::new(condition(row), if row.stuck_since.is_some() { BAD } else { style(row.state) })
 }
 
-/// The narrower table of rows that `status` and `check` show.
-pub fn problems(rows: &[Row], now: Timestamp) -> Table {
-    let cells = |row: &Row| {
-        [
-            state(row),
-            (&row.kind).into(),
-            key(&row.key),
-            age(row.stuck_since.or(row.since), now).into(),
-            holders(row),
-            row.explain(now).into(),
-        ]
-    };
-    Table::new(["STATE", "KIND", "KEY", "FOR", "ON", "DETAIL"], rows.iter().map(cells))
-}
-
-fn holders(row: &Row) -> Piece {
-    match row.holders.as_slice() {
+pub fn holders(names: &[String]) -> Piece {
+    match names {
         [first, rest @ ..] if rest.len() > 2 => format!("{first} +{}", rest.len()).into(),
         few => few.join(",").into(),
     }
@@ -71,7 +56,7 @@ impl Tabular for Row {
                 text::target(row).into(),
                 shown_if(any_weighted, row.weight),
                 pairs(&row.requires).into(),
-                holders(row),
+                holders(&row.holders),
                 row.explain(now).into(),
             ]
         };

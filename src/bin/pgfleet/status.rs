@@ -1,7 +1,10 @@
 //! The commands that sum the fleet up: `status` for people, and `check` for monitors.
 
-use pgfleet::MANAGER_KIND;
-use pgfleet::inspect::{Check, KindCounts, Overview, Replica, State};
+use clap::builder::styling::Style;
+use jiff::Timestamp;
+use pgfleet::inspect::{
+    Check, Example, Finding, KindCounts, Level, Overview, Replica, State, Trouble, Verdict,
+};
 
 use crate::args::{self, Watch};
 use crate::context::Context;
@@ -10,7 +13,7 @@ use crate::list::given;
 use crate::records::{self, Tabular, style};
 use crate::screen::{self, BAD, BOLD, DIM, GOOD, Line, PLAIN, Piece, Screen, WARN};
 use crate::table::Table;
-use crate::text::{self, count};
+use crate::text::age;
 use crate::watch;
 
 pub async fn check(db: &Context, args: args::Check) -> Result<(), Failure> {
@@ -27,7 +30,7 @@ pub async fn check(db: &Context, args: args::Check) -> Result<(), Failure> {
         return Err(Failure::Unhealthy);
     }
     screen::print(&Screen::detect().render(verdict(&overview)))?;
-    if overview.is_healthy() { Ok(()) } else { Err(Failure::Unhealthy) }
+    if overview.verdict.level == Level::Problem { Err(Failure::Unhealthy) } else { Ok(()) }
 }
 
 pub async fn status(db: &Context, args: Watch) -> Result<(), Failure> {
@@ -35,49 +38,64 @@ pub async fn status(db: &Context, args: Watch) -> Result<(), Failure> {
     watch::show(&args, read, |overview| draw(overview, db.fleet.schema())).await
 }
 
-/// The verdict, and the rows behind it.
-fn verdict(overview: &Overview) -> Vec<Line> {
-    let verdict = text::verdict(overview, |number| number.to_string());
-    let (mut parts, style) = match overview.problem_rows {
-        0 if overview.is_healthy() => (vec![format!("OK: {verdict}")], GOOD),
-        0 => (vec![format!("PROBLEM: {verdict}")], BAD),
-        _ => ([vec![format!("PROBLEM: {verdict}")], text::causes(overview)].concat(), BAD),
+fn verdict(Overview { verdict, at, .. }: &Overview) -> Vec<Line> {
+    let Verdict { level, headline, tally, findings, .. } = verdict;
+    let first = match level {
+        Level::Ok => format!("OK: {tally}"),
+        _ => format!("{}: {headline}; {tally}", level.as_str().to_uppercase()),
     };
-    parts.extend(overview.crash_loop.as_ref().map(|_| "replicas keep dying".into()));
-    if let set_aside @ 1.. = overview.set_aside_mail {
-        parts.push(count(set_aside, "message") + " set aside");
-    }
-    if let waiting @ 1.. = overview.rows_waiting_to_retry {
-        parts.push(format!("{waiting} waiting to retry"));
-    }
-    let mut lines = vec![vec![Piece::new(parts.join("; "), style)]];
-    let hint = |hint: String| vec![Piece::new(hint, DIM)];
-    for manager in &overview.suspended_managers {
-        lines.push(vec![Piece::new(
-            format!("the {}", text::suspension(manager, overview.at)),
-            WARN,
-        )]);
-        lines.push(hint(format!("to end that: pgfleet resume {MANAGER_KIND} '{}'", manager.scope)));
-    }
-    if let Some(crashes) = &overview.crash_loop {
-        lines.push(vec![Piece::new(text::crash_loop(crashes, overview.at), WARN)]);
-        let named =
-            |(kind, key): &(String, String)| vec![format!("  {kind} ").into(), records::key(key)];
-        lines.extend(crashes.held.iter().map(named));
-    }
-    if overview.set_aside_mail > 0 {
-        lines.push(hint("what is set aside: pgfleet mail list --state set_aside".into()));
-    }
-    if !overview.problems.is_empty() {
-        lines.extend(records::problems(&overview.problems, overview.at).lines());
-    }
-    if let more @ 1.. = overview.problem_rows.saturating_sub(overview.problems.len() as u64) {
-        lines.push(hint(format!("and {more} more: pgfleet workers --problems")));
-        if overview.rows_without_room > 0 {
-            lines.push(hint("all that fit nowhere: pgfleet workers --wait-reason no_room".into()));
+    let mut lines = vec![vec![Piece::new(first, colour(*level))]];
+    for finding in findings {
+        if finding.summary != *headline {
+            lines.extend([Line::new(), vec![Piece::new(&finding.summary, colour(finding.level))]]);
+        }
+        lines.extend(finding.error.iter().map(|error| vec![format!("error: {error}").into()]));
+        if !finding.examples.is_empty() {
+            lines.extend(examples(&finding.examples, *at).lines());
+        }
+        if let Some(command) = lists_rows_of(finding) {
+            lines.push(vec![Piece::new(format!("the others: pgfleet {command}"), DIM)]);
+        }
+        // A sentence to a line, as a terminal's lines are cut to its width.
+        for (place, sentence) in finding.next_step.split_inclusive(". ").enumerate() {
+            let label = if place == 0 { "next: " } else { "      " };
+            lines.push(vec![Piece::new(label, DIM), sentence.trim_end().into()]);
         }
     }
     lines
+}
+
+fn colour(level: Level) -> Style {
+    match level {
+        Level::Ok => GOOD,
+        Level::Warning => WARN,
+        _ => BAD,
+    }
+}
+
+/// The command that lists a finding's rows, if it has more than its examples.
+fn lists_rows_of(finding: &Finding) -> Option<String> {
+    if finding.kinds.is_empty() || finding.rows <= finding.examples.len() as u64 {
+        return None;
+    }
+    Some(match finding.trouble {
+        Trouble::Stuck => "workers --stuck".into(),
+        Trouble::Failing => "workers --state failing".into(),
+        reason => format!("workers --wait-reason {reason}"),
+    })
+}
+
+fn examples(examples: &[Example], now: Timestamp) -> Table {
+    let cells = |row: &Example| {
+        [
+            (&row.kind).into(),
+            records::key(&row.key),
+            row.since.map(|_| age(row.since, now)).unwrap_or_default().into(),
+            records::holders(&row.holders),
+            (&row.detail).into(),
+        ]
+    };
+    Table::new(["KIND", "KEY", "FOR", "ON", "DETAIL"], examples.iter().map(cells))
 }
 
 fn draw(overview: &Overview, schema: &str) -> Vec<Line> {

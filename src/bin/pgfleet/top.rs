@@ -10,7 +10,7 @@ use crate::list::given;
 use crate::records::key;
 use crate::screen::{BAD, BOLD, DIM, Line, Piece};
 use crate::table::Table;
-use crate::text::{exact, measured, rounded};
+use crate::text::{exact, measured, rounded, timed};
 use crate::{args, watch};
 
 pub async fn top(db: &Context, args: args::Top) -> Result<(), Failure> {
@@ -56,13 +56,13 @@ fn rows(title: &str, rows: &[RowTimings]) -> Table {
             (&row.kind).into(),
             key(&row.key),
             (&row.replica).into(),
-            row.passes.to_string().into(),
-            measured(row.mean_duration).into(),
-            measured(row.max_duration).into(),
+            row.timed.to_string().into(),
+            timed(row.mean_duration).into(),
+            timed(row.max_duration).into(),
             rounded(row.threads).into(),
         ]
     };
-    Table::new([title, "KEY", "ON", "PASSES", "MEAN", "LONGEST", "THREADS"], rows.iter().map(cells))
+    Table::new([title, "KEY", "ON", "TIMED", "MEAN", "LONGEST", "THREADS"], rows.iter().map(cells))
 }
 
 fn totals<'a>(title: &str, totals: impl Iterator<Item = (&'a String, u64, &'a Timings)>) -> Table {
@@ -76,8 +76,8 @@ fn totals<'a>(title: &str, totals: impl Iterator<Item = (&'a String, u64, &'a Ti
                 0 => Piece::new("-", DIM),
                 failures => Piece::new(failures.to_string(), BAD),
             },
-            measured(timings.mean_duration).into(),
-            measured(timings.max_duration).into(),
+            timed(timings.mean_duration).into(),
+            timed(timings.max_duration).into(),
             measured(timings.mean_lateness).into(),
             measured(timings.max_lateness).into(),
         ]

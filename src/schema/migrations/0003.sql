@@ -95,10 +95,13 @@ BEGIN
     END LOOP;
 END $mask$;
 
-ALTER TABLE kind_summary ADD COLUMN IF NOT EXISTS idle_kinds jsonb;
+ALTER TABLE kind_summary ADD COLUMN IF NOT EXISTS idle_kinds jsonb, ADD COLUMN IF NOT EXISTS timed bigint,
+    ADD COLUMN IF NOT EXISTS row_timed bigint[];
 
 ALTER TABLE horizon ADD COLUMN IF NOT EXISTS longest_retention bigint NOT NULL DEFAULT 0,
-    ADD COLUMN IF NOT EXISTS retention_asked_at timestamptz NOT NULL DEFAULT '-infinity';
+    ADD COLUMN IF NOT EXISTS retention_asked_at timestamptz NOT NULL DEFAULT '-infinity',
+    ADD COLUMN IF NOT EXISTS form_secret uuid NOT NULL DEFAULT gen_random_uuid();
+COMMENT ON COLUMN worker.switched_at IS 'Internal. When the row was suspended or disabled, or else when its scope, required labels, target or suspension last changed.';
 
 -- One table, `slot`, takes the place of the claims, the offers and the track records. Restoring an older dump
 -- with --clean leaves it behind, with the functions that use it.
@@ -139,6 +142,8 @@ ALTER TABLE stored_mail ADD COLUMN IF NOT EXISTS follows bigint, ADD COLUMN IF N
     ADD COLUMN IF NOT EXISTS repeat_askers bigint[], ADD COLUMN IF NOT EXISTS repeat_ids bigint[], ADD COLUMN IF NOT EXISTS traceparent text,
     ADD COLUMN IF NOT EXISTS failures integer NOT NULL DEFAULT 0, ADD COLUMN IF NOT EXISTS crashes integer NOT NULL DEFAULT 0,
     ADD COLUMN IF NOT EXISTS lane text COLLATE "C";
+DROP INDEX stored_mail_set_aside_idx;
+CREATE INDEX stored_mail_set_aside_idx ON stored_mail (worker_id, set_aside_at) WHERE state = 'set_aside';
 CREATE INDEX IF NOT EXISTS stored_mail_due_idx ON stored_mail (deliver_at, id) WHERE state = 'delayed';
 CREATE UNIQUE INDEX IF NOT EXISTS stored_mail_timer_idx ON stored_mail (worker_id, timer) WHERE timer IS NOT NULL;
 CREATE UNIQUE INDEX IF NOT EXISTS stored_mail_key_idx ON stored_mail (worker_id, idempotency_key) WHERE idempotency_key IS NOT NULL;

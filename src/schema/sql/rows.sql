@@ -59,8 +59,9 @@ BEGIN
         NEW.id := _next_row_id();
         INSERT INTO worker_removal VALUES (OLD.id, OLD.kind, OLD.key) ON CONFLICT (id) DO UPDATE SET kind = excluded.kind, key = excluded.key;
     END IF;
-    IF (NEW.id, NEW.scope, NEW.requires, NEW.target, NEW.suspended)
-        IS DISTINCT FROM (OLD.id, OLD.scope, OLD.requires, OLD.target, OLD.suspended) THEN
+    IF (NEW.id, NEW.suspended) <> (OLD.id, OLD.suspended)
+        OR NOT NEW.suspended AND (NEW.target, OLD.target) IS DISTINCT FROM (0, 0)
+           AND (NEW.scope, NEW.requires, NEW.target) IS DISTINCT FROM (OLD.scope, OLD.requires, OLD.target) THEN
         NEW.switched_at := now();
     END IF;
     -- As text, since jsonb takes 5.0 and 5 for equal, and a worker may not.

@@ -111,8 +111,47 @@ BEGIN
             LIMIT most));
 END $$;
 
--- Counts the rows by kind and state, and picks up to `most` of those with a problem. The picks take turns
--- among kinds and sorts of problem, so that a flood of one does not hide another.
+-- What has been set aside before `until`: how much, on how many rows, and the first `most` of those. Otherwise NULL.
+-- It hops from row to row, so that a flood on one does not hide the others.
+CREATE OR REPLACE FUNCTION _count_set_aside(of_kind text, within text, until timestamptz, most integer) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    mailbox bigint := -9223372036854775808;
+    of_row record;
+    since timestamptz;
+    mail bigint := 0;
+    rows bigint := 0;
+    is_capped boolean := false;
+    named jsonb[];
+BEGIN
+    LOOP
+        mailbox := (SELECT worker_id FROM stored_mail WHERE state = 'set_aside' AND worker_id > mailbox ORDER BY worker_id, set_aside_at LIMIT 1);
+        EXIT WHEN mailbox IS NULL;
+        IF rows = 1000 OR mail >= 100000 THEN
+            is_capped := true;
+            EXIT;
+        END IF;
+        SELECT w.kind, w.key, counted.* INTO of_row
+        FROM (SELECT id, kind, key, scope FROM worker UNION ALL SELECT id, kind, key, scope FROM retired_worker) w,
+        LATERAL (SELECT count(*) AS mail, min(set_aside_at) AS since FROM (
+            SELECT set_aside_at FROM stored_mail WHERE state = 'set_aside' AND worker_id = w.id AND set_aside_at <= until
+            ORDER BY set_aside_at LIMIT 10000) first) counted
+        WHERE w.id = mailbox AND _is_chosen(w.kind, w.scope, of_kind, within) AND counted.mail > 0;
+        CONTINUE WHEN NOT FOUND;
+        SELECT mail + of_row.mail, rows + 1, least(since, of_row.since), is_capped OR of_row.mail = 10000 INTO mail, rows, since, is_capped;
+        IF rows <= most THEN
+            named := named || (to_jsonb(of_row) || jsonb_build_object('is_capped', of_row.mail = 10000));
+        END IF;
+    END LOOP;
+    RETURN CASE WHEN rows > 0 THEN jsonb_build_object('mail', mail, 'rows', rows, 'since', since, 'is_capped', is_capped, 'named', named) END;
+END $$;
+
+-- An error without its last part, which names the mail and the try; see actors/src/worker/mail/blame.rs.
+CREATE OR REPLACE FUNCTION _cause_in(error text) RETURNS text LANGUAGE sql IMMUTABLE RETURN split_part(error, '; that was ', 1);
+
+-- Counts the rows by kind and state, and those with a problem by its cause. The three errors that most rows share are
+-- causes of their own. Up to `most` rows are picked, in turns among causes and kinds, so that a flood of one does not hide another.
+-- If too many are amiss to look up, their counts are still exact, but the picks stand for their times, errors and reasons.
 --
 -- It is planned for the values at hand, so a column that is not needed is not worked out. Rows and slots lie roughly
 -- in the order of their ids, so merging them is twice as fast as hashing. The groups are few, and need no sort.
@@ -130,11 +169,13 @@ BEGIN
     SELECT * INTO kinds, keys FROM _doubtful_rows(of_kind, within);
     RETURN (
         WITH groups AS MATERIALIZED (
-            SELECT kind, state, is_stuck, lacks_room, is_overlooked, is_problem, count(*) AS rows,
+            SELECT kind, state, is_stuck, wait_reason, is_overlooked, is_problem, error, needs_labels, count(*) AS rows, min(coalesce(stuck_since, since)) AS since,
                    (array_agg(key) FILTER (WHERE is_problem))[:most] AS picks
             FROM (
-                SELECT kind, key, state, CASE WHEN has_stuck_jobs THEN stuck_since END AS stuck_since,
-                       has_ceilings AND wait_reason IS NOT DISTINCT FROM 'no_room' AS lacks_room,
+                SELECT kind, key, state, CASE WHEN has_stuck_jobs THEN stuck_since END AS stuck_since, requires <> '{}' AS needs_labels,
+                       CASE WHEN keys IS NOT NULL OR has_ceilings THEN wait_reason END AS wait_reason,
+                       CASE WHEN keys IS NOT NULL THEN since END AS since,
+                       CASE WHEN keys IS NOT NULL AND state = 'failing' THEN _cause_in(last_error) END AS error,
                        overlook_retries AND state = 'failing' AND wait_reason IS NULL
                            AND _waits_to_retry(kind, key) AS is_overlooked,
                        -- A row may have been inserted with a time in the future, which would hide it for ever.
@@ -152,7 +193,30 @@ BEGIN
             LATERAL (SELECT state IN ('failing', 'short', 'unserved') AND NOT is_recent AND NOT is_overlooked
                             OR is_stuck AND (stuck_since >= recent_from) IS NOT TRUE AS is_problem) judged
             WHERE state <> 'running' OR is_stuck
-            GROUP BY 1, 2, 3, 4, 5, 6
+            GROUP BY 1, 2, 3, 4, 5, 6, 7, 8
+        ), detailed AS MATERIALIZED (
+            SELECT CASE WHEN is_stuck THEN 'stuck' WHEN state = 'failing' THEN state
+                        ELSE coalesce(g.wait_reason, sample.wait_reason, 'pending') END AS cause,
+                   coalesce(g.error, sample.error) AS error, kind, rows, coalesce(g.since, sample.since) AS since, picks
+            FROM groups g, LATERAL (
+                SELECT min(s.wait_reason) AS wait_reason, min(s.since) AS since,
+                       CASE WHEN count(DISTINCT _cause_in(last_error)) = 1 THEN min(_cause_in(last_error)) END AS error
+                FROM worker_state s WHERE keys IS NULL AND s.kind = g.kind AND s.key = ANY (g.picks)) sample
+            WHERE is_problem
+        ), problems AS (
+            SELECT cause, kind, rows, since, picks,
+                   CASE WHEN cause = 'failing' AND error = ANY (ARRAY(
+                       SELECT error FROM detailed WHERE cause = 'failing' AND error IS NOT NULL
+                       GROUP BY error HAVING sum(rows) > 1 ORDER BY sum(rows) DESC, error LIMIT 3)) THEN error END AS error
+            FROM detailed
+        ), by_kind AS MATERIALIZED (
+            SELECT cause, error, kind, sum(rows) AS rows, min(since) AS since,
+                   CASE WHEN count(*) = 1 THEN min(picks) ELSE (array_agg(picks[1]))[:most] END AS picks
+            FROM problems GROUP BY 1, 2, 3
+        ), picked AS MATERIALIZED (
+            SELECT cause, error, jsonb_build_array(kind, pick.key) AS name,
+                   row_number() OVER (PARTITION BY cause, error ORDER BY pick.turn, kind) AS turn
+            FROM by_kind, unnest(picks) WITH ORDINALITY AS pick (key, turn) ORDER BY turn, cause DESC, error LIMIT most
         ), totals AS MATERIALIZED (
             SELECT * FROM _count_by_kind(of_kind, within)
             WHERE NOT starts_with(kind, 'pgfleet.') OR kind IN (SELECT unnest(l.kinds) FROM lease l WHERE _is_live(l))
@@ -165,7 +229,7 @@ BEGIN
             'rows', (SELECT coalesce(sum(total), 0) FROM totals),
             'problem_rows', coalesce(sum(rows) FILTER (WHERE is_problem), 0),
             'stuck_rows', coalesce(sum(rows) FILTER (WHERE is_problem AND is_stuck), 0),
-            'rows_without_room', coalesce(sum(rows) FILTER (WHERE is_problem AND lacks_room), 0),
+            'rows_without_room', coalesce(sum(rows) FILTER (WHERE is_problem AND wait_reason = 'no_room'), 0),
             'rows_waiting_to_retry', coalesce(sum(rows) FILTER (WHERE is_overlooked AND NOT is_problem), 0),
             'kinds', ARRAY(
                 SELECT to_jsonb(k) FROM (
@@ -178,18 +242,22 @@ BEGIN
                            coalesce(sum(rows) FILTER (WHERE is_stuck), 0) AS stuck
                     FROM totals LEFT JOIN groups USING (kind) GROUP BY kind, total) k
                 ORDER BY kind COLLATE "C"),
-            'problems', ARRAY(
-                SELECT jsonb_build_array(kind, pick.key) FROM groups, unnest(picks) WITH ORDINALITY AS pick (key, turn)
-                ORDER BY turn, NOT is_stuck, state, kind LIMIT most),
+            'problems', ARRAY(SELECT name FROM picked),
+            'symptoms', ARRAY(
+                SELECT jsonb_build_object(
+                    'cause', cause, 'error', error, 'rows', sum(rows), 'since', min(since), 'is_sampled', keys IS NULL AND cause <> 'stuck',
+                    'kinds', array_agg(kind ORDER BY rows DESC, kind),
+                    'examples', ARRAY(SELECT name FROM picked p WHERE p.cause = k.cause AND p.error IS NOT DISTINCT FROM k.error ORDER BY turn))
+                FROM by_kind k GROUP BY cause, error ORDER BY error IS NULL, sum(rows) DESC, error),
             'suspended_managers', ARRAY(
                 SELECT jsonb_build_object('scope', key, 'reason', suspended_reason, 'since', switched_at) FROM worker
                 WHERE kind = 'pgfleet.manager' AND suspended AND _in_chain(key, coalesce(within, '')) ORDER BY key LIMIT 100),
             'crash_loop', _crash_loop(of_kind, within, most),
-            'set_aside_mail', (SELECT count(*) FROM (
-                SELECT FROM stored_mail m WHERE state = 'set_aside' AND (set_aside_at > recent_from) IS NOT TRUE
-                  AND coalesce((SELECT _is_chosen(kind, scope, of_kind, within) FROM worker WHERE id = m.worker_id),
-                               (SELECT _is_chosen(kind, scope, of_kind, within) FROM retired_worker WHERE id = m.worker_id))
-                LIMIT 10000) counted))
+            'set_aside', _count_set_aside(of_kind, within, coalesce(recent_from, 'infinity'), most),
+            'paused_limits', ARRAY(
+                SELECT jsonb_build_object('name', name, 'until', paused_until) FROM limit_use
+                WHERE key = '' AND paused_until IS NOT NULL AND of_kind IS NULL AND within IS NULL ORDER BY name LIMIT most),
+            'last_held_at', (SELECT max(at) FROM claim_log))
         FROM groups);
 END $$;
 

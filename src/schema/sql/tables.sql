@@ -60,7 +60,7 @@ COMMENT ON COLUMN worker.weight IS 'Its cost against other rows of its kind.';
 COMMENT ON COLUMN worker.expression_set_at IS 'Internal. When a schedule''s expression or zone was set, if that was before configured_at.';
 COMMENT ON COLUMN worker.earlier_expressions IS 'Internal. A schedule''s last 16 expressions before this one, which may still be owed firings.';
 COMMENT ON COLUMN worker.id IS 'Internal. Tells a row from an earlier one of the same kind and key.';
-COMMENT ON COLUMN worker.switched_at IS 'Internal. When the scope, required labels, target or suspension last changed.';
+COMMENT ON COLUMN worker.switched_at IS 'Internal. When the row was suspended or disabled, or else when its scope, required labels, target or suspension last changed.';
 
 -- Retired rows; see retired.sql. No name or id is both here and in `worker`.
 CREATE TABLE retired_worker (
@@ -129,7 +129,9 @@ CREATE TABLE horizon (
     asks_due_at   timestamptz,
     -- The longest `history_retention` among the replicas, in microseconds, and when one last asked for it.
     longest_retention  bigint NOT NULL DEFAULT 0,
-    retention_asked_at timestamptz NOT NULL DEFAULT '-infinity'
+    retention_asked_at timestamptz NOT NULL DEFAULT '-infinity',
+    -- The dashboard's forms carry a token that is made from this.
+    form_secret        uuid NOT NULL DEFAULT gen_random_uuid()
 );
 INSERT INTO horizon DEFAULT VALUES;
 
@@ -198,7 +200,7 @@ CREATE TABLE stored_mail (
     PRIMARY KEY (worker_id, state, id)
 );
 CREATE INDEX stored_mail_deadline_idx ON stored_mail (deadline) WHERE deadline IS NOT NULL;
-CREATE INDEX stored_mail_set_aside_idx ON stored_mail (set_aside_at) WHERE state = 'set_aside';
+CREATE INDEX stored_mail_set_aside_idx ON stored_mail (worker_id, set_aside_at) WHERE state = 'set_aside';
 CREATE INDEX stored_mail_due_idx ON stored_mail (deliver_at, id) WHERE state = 'delayed';
 CREATE UNIQUE INDEX stored_mail_timer_idx ON stored_mail (worker_id, timer) WHERE timer IS NOT NULL;
 CREATE UNIQUE INDEX stored_mail_key_idx ON stored_mail (worker_id, idempotency_key) WHERE idempotency_key IS NOT NULL;
@@ -403,7 +405,10 @@ CREATE TABLE kind_summary (
     row_max_duration bigint[] NOT NULL,
     row_polling      bigint[] NOT NULL,
     -- If set, the entry stands for all these kinds, in which nothing happened. The values are their `instances`.
-    idle_kinds       jsonb
+    idle_kinds       jsonb,
+    -- How many mails, firings, batches and other passes `duration` is the time of. Where it is NULL, those are the passes.
+    timed            bigint,
+    row_timed        bigint[]
 );
 ALTER TABLE kind_summary REPLICA IDENTITY FULL;
 CREATE INDEX kind_summary_at_idx ON kind_summary (at);

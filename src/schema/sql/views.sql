@@ -93,16 +93,18 @@ SELECT at, span * interval '1 microsecond' AS span, replica, lease_id AS replica
        coalesce(idle.key COLLATE "C", kind) AS kind, coalesce(idle.value::bigint, instances) AS instances, claims, passes, failures,
        duration * interval '1 microsecond' AS total_duration, max_duration * interval '1 microsecond' AS max_duration,
        polling * interval '1 microsecond' AS thread_time,
-       lateness * interval '1 microsecond' AS total_lateness, max_lateness * interval '1 microsecond' AS max_lateness
+       lateness * interval '1 microsecond' AS total_lateness, max_lateness * interval '1 microsecond' AS max_lateness,
+       coalesce(timed, passes) AS timed
 FROM kind_summary LEFT JOIN LATERAL jsonb_each(idle_kinds) idle ON true;
 COMMENT ON VIEW activity IS 'What each kind''s passes did on each replica, in short spans of the last hour.';
 
 CREATE OR REPLACE VIEW row_activity AS
 SELECT s.at, s.span * interval '1 microsecond' AS span, s.replica, s.lease_id AS replica_id, s.kind, w.key, r.passes,
        r.duration * interval '1 microsecond' AS total_duration, r.max_duration * interval '1 microsecond' AS max_duration,
-       r.polling * interval '1 microsecond' AS thread_time
+       r.polling * interval '1 microsecond' AS thread_time, coalesce(r.timed, r.passes) AS timed
 FROM kind_summary s,
-     unnest(s.row_ids, s.row_passes, s.row_duration, s.row_max_duration, s.row_polling) AS r (id, passes, duration, max_duration, polling),
+     unnest(s.row_ids, s.row_passes, s.row_duration, s.row_max_duration, s.row_polling, s.row_timed)
+         AS r (id, passes, duration, max_duration, polling, timed),
      LATERAL (SELECT key FROM worker WHERE id = r.id OFFSET 0) w;
 COMMENT ON VIEW row_activity IS 'The slowest and the costliest rows of each entry of the view activity.';
 
@@ -118,9 +120,9 @@ SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_r
        CASE judged.state
            WHEN 'suspended' THEN w.switched_at
            WHEN 'disabled' THEN w.switched_at
-           WHEN 'failing' THEN greatest(w.switched_at, (
+           WHEN 'failing' THEN coalesce((
                SELECT min(s.failing_since) FROM slot s
-               WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live) AND _is_wanted(s.slot, w.target)))
+               WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live) AND _is_wanted(s.slot, w.target)), w.switched_at)
            WHEN 'running' THEN (
                SELECT max(greatest(s.claimed_at, CASE WHEN _is_wanted(s.slot, w.target) THEN s.last_error_at END)) FROM slot s
                WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live))

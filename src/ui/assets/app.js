@@ -1,15 +1,18 @@
+
 // Keeps the page current, and says so when it cannot. Everything else works without it.
-"use strict";
 
 const RETRY_MS = 3000;
 const OVERDUE_MS = 8000;
 const GIVE_UP_MS = 60000;
+const LONGEST_AIM_MS = 5000;
 
 const main = document.querySelector("main");
 const stale = document.getElementById("stale");
 const live = document.getElementById("live");
 
 let updatedAt = new Date();
+// Why the last update failed. Only an update that works clears it.
+let trouble;
 let isPaused = false;
 let isFetching = false;
 let timer;
@@ -19,6 +22,7 @@ function patch(old, next) {
   if (old.isEqualNode(next)) return;
   if (old.nodeName !== next.nodeName) return old.replaceWith(next);
   if (old.nodeType !== Node.ELEMENT_NODE) return void (old.nodeValue = next.nodeValue);
+  if (old.matches(".filters") && next.matches(".filters")) return;
   for (const name of old.getAttributeNames()) {
     if (!next.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -30,22 +34,27 @@ function patch(old, next) {
   olds.slice(nexts.length).forEach((child) => child.remove());
 }
 
-function show(page) {
-  // Rows come and go, so a link that has the focus may now be elsewhere.
-  const link = document.activeElement.closest("main a")?.getAttribute("href");
-  patch(main, page.querySelector("main"));
-  if (link && document.activeElement.getAttribute("href") !== link) {
-    main.querySelector(`a[href="${CSS.escape(link)}"]`)?.focus({ preventScroll: true });
-  }
+async function show(page) {
+  const arrivedAt = new Date();
+  while (isAiming() && new Date() - arrivedAt < LONGEST_AIM_MS) await new Promise((done) => setTimeout(done, 100));
+  if (isPaused) return;
+  keepingAim(() => patch(main, page.querySelector("main")));
   document.title = page.title;
-  updatedAt = new Date();
+  updatedAt = arrivedAt;
 }
 
-function setTrouble(why) {
-  const text = why ? `This page is not current: it is from ${updatedAt.toISOString().slice(11, 19)} UTC. ${why} Trying again.` : "";
-  if (stale.textContent !== text) stale.textContent = text;
+// The notice floats over the page, so that it moves nothing.
+function showState() {
+  const seconds = Math.round((new Date() - updatedAt) / 1000);
+  const age = seconds < 120 ? `${seconds}s` : `${Math.floor(seconds / 60)}m`;
+  const why = [trouble, isPaused ? "Updates are paused." : trouble && "Trying again."].filter(Boolean).join(" ");
+  // Only a new reason is read out, and not each second of the age.
+  const reason = why && `This page is not current. ${why} `;
+  if (stale.firstChild.textContent !== reason) stale.firstChild.textContent = reason;
+  stale.lastChild.textContent = why && `It is from ${age} ago, ${updatedAt.toISOString().slice(11, 19)} UTC.`;
+  stale.className = `notice ${trouble ? "bad" : "warn"}`;
   stale.hidden = !why;
-  const state = isPaused ? "Paused" : why ? "Not current" : main.querySelector("#refusal") ? "Trying again" : "Live";
+  const state = trouble ? "Not current" : isPaused ? "Paused" : main.querySelector("#refusal") ? "Trying again" : "Live";
   live.textContent = document.body.dataset.state = state;
 }
 
@@ -64,29 +73,31 @@ async function update() {
   if (response.status >= 500 && !main.querySelector("#refusal")) {
     return `${page.querySelector("h1").textContent}. ${page.getElementById("refusal").textContent}`;
   }
-  if (!isPaused) show(page);
+  await show(page);
 }
 
 async function refresh() {
   clearTimeout(timer);
   if (isPaused || isFetching || document.hidden) return;
   isFetching = true;
-  const overdue = setTimeout(setTrouble, OVERDUE_MS, "The answer is taking long.");
-  const trouble = await update();
+  const overdue = setTimeout(() => (trouble ??= "The answer is taking long."), OVERDUE_MS);
+  trouble = await update();
   clearTimeout(overdue);
   isFetching = false;
-  setTrouble(trouble);
+  showState();
   timer = setTimeout(refresh, trouble ? RETRY_MS : Number(main.dataset.refreshIn));
 }
 
 if (main.dataset.refreshIn) {
   live.hidden = false;
-  setTrouble();
+  showState();
+  setInterval(showState, 1000);
   timer = setTimeout(refresh, Number(main.dataset.refreshIn));
   document.addEventListener("visibilitychange", refresh);
   live.addEventListener("click", () => {
-    isPaused = !isPaused;
-    setTrouble();
+    // While updates fail, a click tries again.
+    isPaused = !isPaused && !trouble;
+    showState();
     refresh();
   });
 }
@@ -96,7 +107,7 @@ const address = new URL(location.href);
 if (address.searchParams.has("done")) {
   address.searchParams.delete("done");
   history.replaceState(null, "", address);
-  setTimeout(() => document.getElementById("done")?.remove(), 15000);
+  setTimeout(() => keepingAim(() => document.getElementById("done")?.remove()), 15000);
 }
 
 document.addEventListener("keydown", (event) => {

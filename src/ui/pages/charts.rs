@@ -5,8 +5,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use maud::{Markup, html};
 
-use super::parts::{card, empty, number};
-use crate::admin::text::{measured, rounded};
+use super::parts::{card, empty};
+use crate::admin::text::{number, rounded, timed};
 use crate::inspect::{Minute, Timings};
 
 struct Chart {
@@ -17,7 +17,7 @@ struct Chart {
 }
 
 fn seconds(value: f64) -> String {
-    measured(Duration::try_from_secs_f64(value).unwrap_or_default())
+    timed(Duration::try_from_secs_f64(value).unwrap_or_default())
 }
 
 const CHARTS: [Chart; 4] = [
@@ -28,13 +28,13 @@ const CHARTS: [Chart; 4] = [
         show: rounded,
     },
     Chart {
-        title: "Failures a minute",
+        title: "Failures",
         tone: "bad",
         value: |timings| timings.failures as f64,
         show: |value| number(value as u64),
     },
     Chart {
-        title: "Longest pass",
+        title: "Longest work",
         tone: "accent",
         value: |timings| timings.max_duration.as_secs_f64(),
         show: seconds,
@@ -49,8 +49,7 @@ const CHARTS: [Chart; 4] = [
 
 pub fn last_hour(minutes: &[Minute], now: Timestamp) -> Markup {
     if minutes.is_empty() {
-        let why =
-            "No timings yet. Each replica that runs rows stores them about every ten seconds.";
+        let why = "No timings. Each replica that runs rows stores them about every ten seconds.";
         return card("The last hour", html! {}, empty(why));
     }
     html! { section.charts aria-label="The last hour" { @for chart in &CHARTS { (chart.draw(minutes, now)) } } }
@@ -59,19 +58,19 @@ pub fn last_hour(minutes: &[Minute], now: Timestamp) -> Markup {
 impl Chart {
     /// The drawing is 600 wide and 100 high, and is stretched to fit.
     fn draw(&self, minutes: &[Minute], now: Timestamp) -> Markup {
-        let age = |minute: &Minute| now.duration_since(minute.until).as_mins();
+        // The minutes end up to a few seconds before or after `now`.
+        let age = |minute: &Minute| (now.duration_since(minute.until).as_secs() + 30) / 60;
         let peak = minutes.iter().map(|minute| (self.value)(&minute.timings)).fold(0.0, f64::max);
         let latest = minutes.last().filter(|minute| age(minute) == 0);
-        let latest =
-            latest.map_or("–".into(), |minute| (self.show)((self.value)(&minute.timings)));
+        let latest = (self.show)(latest.map_or(0.0, |minute| (self.value)(&minute.timings)));
         let summary = format!(
-            "{}: {latest} now, and at most {} in the last hour",
+            "{}: {latest} in the last minute, and at most {} in the last hour",
             self.title,
             (self.show)(peak)
         );
         html! {
             figure.card.chart.(self.tone) {
-                figcaption { span { (self.title) } strong { (latest) } }
+                figcaption { span { (self.title) } strong { (latest) } " " span.dim { "in the last minute" } }
                 svg viewBox="0 0 600 100" preserveAspectRatio="none" role="img" aria-label=(summary) {
                     @for minute in minutes {
                         @let value = (self.value)(&minute.timings);

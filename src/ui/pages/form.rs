@@ -1,119 +1,125 @@
-//! An action's form, which says what will happen and asks first.
-
-use std::collections::BTreeSet;
+//! An action's form, which says what will happen and on which facts, and asks first.
 
 use maud::{Markup, html};
-use pgfleet_actors::model::in_chain;
 
 use super::Page;
-use super::parts::{row_name, sentence};
-use super::row::of_row;
-use crate::admin::text::{self as text, escape};
-use crate::inspect::{Inspector, Query, Replica, ReplicaState, Row};
-use crate::ui::Access;
-use crate::ui::action::{Action, Fields, Verb};
-use crate::ui::place::RowName;
+use super::parts::{hidden_fields, row_link, row_name, sentence};
+use crate::admin::text::{counted, escape};
+use crate::ui::action::{Action, Change, Fields, FormToken, Stopping, Subject, Verb};
 use crate::ui::refusal::Refusal;
 
 pub struct Form {
     action: Action,
     fields: Fields,
-    /// The replicas that a move suggests.
-    receivers: Vec<String>,
-    /// The kinds that a drain may leave with no replica.
-    orphans: BTreeSet<String>,
+    /// It is not read again after a refusal, as the database may be what failed.
+    subject: Option<Subject>,
+    /// What has changed since its user last saw the facts.
+    changes: Vec<Change>,
     /// Why the last try failed.
     refusal: Option<Refusal>,
 }
 
 impl Form {
-    pub async fn read(inspector: &Inspector, action: Action) -> Result<Self, Refusal> {
-        let row = async |name: &RowName| {
-            inspector.list(&of_row::<Row>(name, 1)).await?.items.pop().ok_or_else(|| name.unknown())
-        };
-        let replicas = Query::<Replica>::new().states([ReplicaState::Active]).limit(u32::MAX);
-        let mut form = Self::again(action.clone(), Fields::default(), None);
-        match &action {
-            Action::Row(Verb::Change, name) => form.fields = settings_of(&row(name).await?),
-            Action::Row(Verb::Move, name) => {
-                form.receivers =
-                    receivers(&row(name).await?, inspector.list(&replicas).await?.items);
-            }
-            Action::Drain(replica) => {
-                form.orphans = orphans(&replica.name, &inspector.list(&replicas).await?.items)
-            }
-            Action::Row(..) => {}
+    /// With the facts as they are now, and what was typed into `earlier`.
+    pub fn new(action: Action, earlier: Fields, subject: Subject, token: &FormToken) -> Self {
+        let seen = subject.seen();
+        let changes = seen.changes_since(&earlier.seen());
+        Self {
+            action,
+            fields: earlier.renewed(&seen, token),
+            subject: Some(subject),
+            changes,
+            refusal: None,
         }
-        Ok(form)
     }
 
-    /// With what was typed. It reads nothing, as the database may be what failed.
+    /// The form as it was sent, so it still takes effect only once.
     pub fn again(action: Action, fields: Fields, refusal: Option<Refusal>) -> Self {
-        let receivers = Vec::from_iter(Some(fields.to.clone()).filter(|to| !to.is_empty()));
-        Self { action, fields, receivers, orphans: BTreeSet::new(), refusal }
+        Self { action, fields, subject: None, changes: Vec::new(), refusal }
     }
 
-    /// The verb, and what it does.
-    fn words(&self) -> (&'static str, &'static str) {
-        match self.action {
-            Action::Row(Verb::Suspend, _) => (
+    /// The button, what comes between that and the name in the question, and what the action does.
+    fn words(&self) -> (&'static str, &'static str, &'static str) {
+        let Action::Row(verb, _, id) = self.action else {
+            return (
+                "Drain",
+                "",
+                "Each replica of this name hands its rows over, and claims no more until it is restarted.",
+            );
+        };
+        let which = if id.is_some() { "this mail of" } else { "all that is set aside for" };
+        match verb {
+            Verb::Suspend => (
                 "Suspend",
+                "",
                 "It stops on every replica, and does no work until someone resumes it. Its checkpoint and its mail are kept.",
             ),
-            Action::Row(Verb::Resume, _) => ("Resume", "A replica claims it, and it runs again."),
-            Action::Row(Verb::Wake, _) => {
-                ("Wake", "It ticks once, without waiting for its poll rate.")
-            }
-            Action::Row(Verb::Fire, _) => (
+            Verb::Resume => ("Resume", "", "It runs again."),
+            Verb::Wake => ("Wake", "", "It ticks once, without waiting for its poll rate."),
+            Verb::Fire => (
                 "Fire",
+                "",
                 "The schedule runs once now, beside its usual times. What that run does cannot be undone from here.",
             ),
-            Action::Row(Verb::Move, _) => (
+            Verb::Move => (
                 "Move",
+                "",
                 "Its holder stops it, and another replica starts it anew. It loses what it keeps in memory.",
             ),
-            Action::Row(Verb::Change, _) => (
+            Verb::Change => (
                 "Change",
+                "",
                 "It takes effect at once. An app that declares the row again may undo it.",
             ),
-            Action::Drain(_) => (
-                "Drain",
-                "Each replica of this name hands its rows over, and claims no more until it is restarted. Rows that no other replica can run stop.",
+            Verb::Rewind => (
+                "Rewind",
+                "the cursor of",
+                "The cursor and all its shards deliver those rows again, so their handler runs on them a second time. \
+                 What it wrote the first time stays. To empty a table as well, use pgfleet rewind with --truncate.",
+            ),
+            Verb::BringBack => (
+                "Bring back",
+                "",
+                "It is declared as it was, and goes on from its checkpoint, mail and timers.",
+            ),
+            Verb::SetAside => (
+                "Set aside",
+                "what blocks",
+                "The row goes on without it, so what is behind it is handled first. It is kept until you resend or drop it. An ask is refused instead.",
+            ),
+            Verb::Resend => {
+                ("Resend", which, "It goes back into the mailbox, and the worker tries it again.")
+            }
+            Verb::Drop => (
+                "Drop",
+                which,
+                "It is deleted, and the worker never gets it. This cannot be undone.",
             ),
         }
     }
 
     fn inputs(&self) -> Markup {
-        let Fields {
-            reason,
-            to,
-            poll_rate,
-            target,
-            weight,
-            old_poll_rate,
-            old_target,
-            old_weight,
-            ..
-        } = &self.fields;
-        let setting = |label: &str, name: &str, value: &str, old: &str, hint: &str| {
-            html! {
-                label { (label) input name=(name) value=(value) required autocomplete="off"; small { (hint) } }
-                input type="hidden" name={ "old_" (name) } value=(old);
-            }
+        let Fields { reason, to, poll_rate, target, weight, after_id, .. } = &self.fields;
+        let setting = |label: &str, name: &str, value: &str, hint: &str| {
+            html! { label { (label) input name=(name) value=(value) required autocomplete="off"; small { (hint) } } }
+        };
+        let receivers = match &self.subject {
+            Some(Subject::Row { row, .. }) => Vec::from_iter(&row.receivers),
+            _ => Vec::from_iter(Some(to).filter(|to| !to.is_empty())),
         };
         html! { @match self.action {
-            Action::Row(Verb::Suspend, _) => label {
-                "Reason" input name="reason" value=(reason) maxlength="1000" autofocus;
-                small { "Optional. It shows wherever the row does." }
+            Action::Row(Verb::Suspend, ..) => label {
+                "Reason" input name="reason" value=(reason) maxlength="1000" autofocus[self.changes.is_empty()];
+                small { "Optional. It shows wherever the row does, and replaces any earlier reason." }
             },
-            Action::Row(Verb::Move, _) => label { "To" select name="to" autofocus {
+            Action::Row(Verb::Move, ..) => label { "To" select name="to" {
                 option value="" { "the least loaded replica" }
-                @for name in &self.receivers { option value=(name) selected[name == to] { (escape(name)) } }
+                @for name in receivers { option value=(name) selected[name == to] { (escape(name)) } }
             } },
-            Action::Row(Verb::Change, _) => {
-                (setting("Poll rate", "poll_rate", poll_rate, old_poll_rate, "The time between two ticks, as in 500ms, 30s or 1h."))
-                (setting("Target", "target", target, old_target, "How many replicas run it at once. no-limit is one on each."))
-                (setting("Weight", "weight", weight, old_weight, "Its cost against other rows of its kind."))
+            Action::Row(Verb::Change, ..) => {
+                (setting("Poll rate", "poll_rate", poll_rate, "The time between two ticks, as in 500ms, 30s or 1h."))
+                (setting("Target", "target", target, "How many replicas run it at once. no-limit is one on each."))
+                (setting("Weight", "weight", weight, "Its cost against other rows of its kind."))
                 @if self.fields.lowers_target() {
                     input type="hidden" name="confirmed_target" value=(target);
                     p.notice.warn role="alert" {
@@ -122,52 +128,48 @@ impl Form {
                     }
                 }
             },
-            Action::Drain(_) if !self.orphans.is_empty() => p.notice.warn {
-                "No other active replica in its scope runs " (escape(&Vec::from_iter(self.orphans.iter().map(String::as_str)).join(", ")))
-                ". Such rows stop until one does."
+            Action::Row(Verb::Rewind, ..) => {
+                label {
+                    "Deliver again the rows above id" input name="after_id" value=(after_id) inputmode="numeric" autocomplete="off";
+                    small { "Leave it empty for all the rows of its table." }
+                }
+                label.check {
+                    input type="checkbox" name="despite_pruning" checked[!self.fields.despite_pruning.is_empty()];
+                    "Go on even if some of those rows have been deleted"
+                }
             },
             _ => {},
         } }
     }
-}
 
-fn settings_of(row: &Row) -> Fields {
-    let (poll_rate, target, weight) =
-        (text::exact(row.poll_rate), text::target(row), row.weight.to_string());
-    Fields {
-        old_poll_rate: poll_rate.clone(),
-        old_target: target.clone(),
-        old_weight: weight.clone(),
-        poll_rate,
-        target,
-        weight,
-        ..Fields::default()
+    /// The facts, apart from those that the fields show.
+    fn facts(&self) -> Markup {
+        let seen = self.fields.seen();
+        let shown =
+            if matches!(self.action, Action::Row(Verb::Change, ..)) { 1 } else { usize::MAX };
+        html! { dl.seen { @for (name, value) in seen.facts().iter().take(shown) { dt { (name) } dd { (value) } } } }
+    }
+
+    fn stopping(&self) -> &[Stopping] {
+        match &self.subject {
+            Some(Subject::Replica { replica, .. }) => &replica.stopping,
+            _ => &[],
+        }
     }
 }
 
-/// The names of those that are eligible for the row, and do not hold it.
-fn receivers(row: &Row, mut replicas: Vec<Replica>) -> Vec<String> {
-    replicas.retain(|replica| {
-        replica.kinds.contains(&row.kind)
-            && in_chain(&replica.scope, &row.scope)
-            && row.requires.iter().all(|(name, value)| replica.labels.get(name) == Some(value))
-            && !row.holders.contains(&replica.name)
-    });
-    replicas.dedup_by(|a, b| a.name == b.name);
-    replicas.into_iter().map(|replica| replica.name).collect()
-}
-
-/// The kinds that replicas of this name hold, and that no other runs in their chain of scopes.
-fn orphans(name: &str, replicas: &[Replica]) -> BTreeSet<String> {
-    let (leaving, staying): (Vec<_>, Vec<_>) =
-        replicas.iter().partition(|replica| replica.name == name);
-    let held =
-        leaving.iter().flat_map(|replica| replica.weight.keys().map(|kind| (kind, &replica.scope)));
-    held.filter(|(kind, scope)| {
-        !staying.iter().any(|other| other.kinds.contains(kind) && in_chain(&other.scope, scope))
-    })
-    .map(|(kind, _)| kind.clone())
-    .collect()
+fn warning(Stopping { kind, lacks_room, rows, keys }: &Stopping) -> Markup {
+    html! { div.notice.warn {
+        p {
+            (counted(*rows, "row")) " of " (escape(kind))
+            @if *lacks_room { " may stop, as the other replicas have too little room for all that this one holds." }
+            @else { " would stop, as no other replica has the kind, scope and labels for that." }
+        }
+        span.chips {
+            @for key in keys { (row_link(kind, key)) }
+            @if *rows > keys.len() as u64 { "and " (rows - keys.len() as u64) " more" }
+        }
+    } }
 }
 
 impl Page for Form {
@@ -175,31 +177,49 @@ impl Page for Form {
         self.words().0.into()
     }
 
-    fn content(&self, _: &Access) -> Markup {
-        let (verb, effect) = self.words();
-        let stops_work = matches!(self.action, Action::Row(Verb::Suspend, _) | Action::Drain(_))
-            || self.fields.lowers_target();
+    fn content(&self, _: Option<&FormToken>) -> Markup {
+        let (verb, link, effect) = self.words();
+        let obstacle = self.subject.as_ref().and_then(Subject::obstacle);
+        let is_grave = matches!(
+            self.action,
+            Action::Row(Verb::Suspend | Verb::Drop | Verb::Rewind, ..) | Action::Drain(_)
+        ) || self.fields.lowers_target();
+        let back = self.action.place().href();
         html! {
             form.card.ask method="post" action=(self.action.href()) {
                 h1 {
-                    (verb) " "
+                    (verb) " " @if !link.is_empty() { (link) " " }
                     @match &self.action {
-                        Action::Row(_, row) => (row_name(&row.kind, &row.key)),
+                        Action::Row(_, row, _) => (row_name(&row.kind, &row.key)),
                         Action::Drain(replica) => span.key { (escape(&replica.name)) },
                     }
                     "?"
                 }
-                p { (effect) }
-                @if let Some(refusal) = &self.refusal {
-                    p #refusal.notice.bad role="alert" {
-                        (refusal.title) ". " (sentence(&refusal.detail))
-                        @if refusal.status == 503 { " It may or may not have taken effect." }
+                @if !self.changes.is_empty() {
+                    div #changed.notice.warn role="alert" {
+                        p { b { "Nothing was done, as this has changed since you saw it." } }
+                        @for Change { name, was, is } in &self.changes { p { (name) ": it was “" (was) "”, and is now “" (is) "”." } }
                     }
                 }
-                (self.inputs())
-                div.actions {
-                    button.primary.danger[stops_work] { (verb) }
-                    a.button href=(self.action.place().href()) { "Cancel" }
+                @if let Some(obstacle) = obstacle {
+                    p #refusal.notice { "That cannot be done now: " (obstacle) "." }
+                    div.actions { a.button href=(back) { "Go back" } }
+                } @else {
+                    p { (effect) }
+                    @if let Some(refusal) = &self.refusal {
+                        p #refusal.notice.bad role="alert" {
+                            (refusal.title) ". " (sentence(&refusal.detail))
+                            @if refusal.status == 503 { " It may have taken effect. Sending it again will not do it twice." }
+                        }
+                    }
+                    (self.facts())
+                    @for rows in self.stopping() { (warning(rows)) }
+                    (self.inputs())
+                    (hidden_fields(&self.fields))
+                    div.actions {
+                        button.primary.danger[is_grave] { (verb) }
+                        a.button href=(back) { "Cancel" }
+                    }
                 }
             }
         }

@@ -3,14 +3,13 @@
 use jiff::Timestamp;
 use maud::{Markup, html};
 
-use super::parts::{self, ago, card, empty, fact, number};
+use super::parts::{self, DURATIONS_OVER, ago, card, empty, fact};
 use super::{Page, charts, replicas};
-use crate::admin::text::{between, escape, exact};
+use crate::admin::text::{between, escape, exact, number};
 use crate::inspect::{
     self, ClaimEvent, Inspector, Minute, Query, Replica, ReplicaState, Row, Top, TopQuery,
 };
-use crate::ui::Access;
-use crate::ui::action::Action;
+use crate::ui::action::{Action, FormToken};
 use crate::ui::place::{ReplicaName, Search};
 use crate::ui::refusal::Refusal;
 
@@ -31,7 +30,7 @@ impl ReplicaPage {
         if leases.items.is_empty() && inspector.list(&history).await?.items.is_empty() {
             return Err(Refusal::not_found(format!("no replica is named {name:?}")));
         }
-        let timings = TopQuery::new().replica(name).limit(5);
+        let timings = TopQuery::new().replica(name).since(DURATIONS_OVER).limit(5);
         Ok(Self {
             name: replica.clone(),
             leases,
@@ -47,7 +46,7 @@ impl Page for ReplicaPage {
         self.name.name.clone()
     }
 
-    fn content(&self, access: &Access) -> Markup {
+    fn content(&self, token: Option<&FormToken>) -> Markup {
         let inspect::Page { at, items: leases, .. } = &self.leases;
         let can_drain =
             |lease: &Replica| matches!(lease.state, ReplicaState::Active | ReplicaState::Standby);
@@ -64,14 +63,14 @@ impl Page for ReplicaPage {
         html! {
             header.title {
                 h1 { span.kind { "Replica" } " " span.key { (escape(&self.name.name)) } }
-                @if access.may_act && leases.iter().any(can_drain) {
+                @if token.is_some() && leases.iter().any(can_drain) {
                     div.actions { (parts::button_that_asks(&Action::Drain(self.name.clone()), "Drain")) }
                 }
             }
             @if leases.is_empty() { p.notice { "This replica has gone. Below is what it did in the last hour." } }
             @for lease in leases { section.card { (facts(lease, *at)) } }
             (charts::last_hour(&self.minutes, *at))
-            (parts::rankings(&self.top.slowest, &self.top.costliest))
+            (parts::rankings(&self.top))
             (card("Its rows", search, rows))
         }
     }

@@ -4,12 +4,10 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 use serde_json::value::RawValue;
 
-use super::parts::{
-    ago, badge, empty, labels, lines, moment, number, replica_link, sentence, table,
-};
+use super::parts::{ago, badge, empty, labels, lines, moment, replica_link, sentence, table};
 use crate::Error;
-use crate::admin::text::{self as text, escape};
-use crate::inspect::{Checkpoint, ClaimEvent, Inspector, Instance, Mail, Query, Record, Run};
+use crate::admin::text::{self as text, escape, number};
+use crate::inspect::{Checkpoint, ClaimEvent, Inspector, Instance, Query, Record, Run};
 
 /// The most characters of a config, a checkpoint or a body that a page shows.
 const LONGEST_VALUE: usize = 10_000;
@@ -74,14 +72,14 @@ pub fn holders(holders: &Listed<Instance>, now: Timestamp) -> Markup {
 
 pub fn runs(runs: &Listed<Run>, now: Timestamp) -> Markup {
     let if_none = "Nothing to tell. Failures, recoveries and stuck passes show here, and so does each run of a schedule or of a row with a poll rate of a minute or more.";
-    runs.draw(if_none, "runs", &["Outcome", "Detail", "On?", "#Took?", "#When"], |run| html! {
+    runs.draw(if_none, "runs", &["Outcome", "Detail", "On!", "#Took?", "#When"], |run| html! {
         td.narrow { (badge(run.outcome.as_str())) }
         td.grow {
             span.text { (lines(&text::run_detail(run))) }
             @if run.count > 1 { small { (number(run.count)) " times in " (text::between(run.first_at, run.at)) } }
             @if let Some(took) = run.duration { small.phone { "took " (text::measured(took)) } }
         }
-        td.minor.tight { (on(run.replica.as_deref(), run.slot)) }
+        td.extra.tight { (on(run.replica.as_deref(), run.slot)) }
         td.number.minor { @if let Some(took) = run.duration { (text::measured(took)) } }
         td.number { (moment(run.at, now)) }
     })
@@ -113,25 +111,10 @@ pub fn checkpoints(checkpoints: &Listed<Checkpoint>, now: Timestamp) -> Markup {
     )
 }
 
-pub fn mail(mail: &Listed<Mail>, now: Timestamp) -> Markup {
-    mail.draw("Its mailbox is empty.", "mail list", &["State", "Body", "#Sent"], |mail| html! {
-        td.narrow { (badge(mail.state.as_str())) }
-        td.grow {
-            (secret(mail.body.as_deref()))
-            // The reason may quote the body.
-            @if let (Some(reason), Some(_)) = (&mail.reason, &mail.body) { small.why { (escape(reason)) } }
-            small { @if mail.deadline.is_some() { "ask " } @else { "id " } (mail.id) }
-            @if let Some(timer) = &mail.timer { small { "timer " (escape(timer)) } }
-            @if let Some(due) = mail.deliver_at.filter(|&due| due > now) { small { "due in " (text::between(now, due)) } }
-        }
-        td.number { (ago(mail.sent_at, now)) }
-    })
-}
-
 /// A value that is read only for those who may see it.
 pub fn secret(value: Option<&RawValue>) -> Markup {
     let Some(json) = value.map(RawValue::get) else {
-        return html! { span.dim title="Start pgfleet ui with --show-secrets, or have the app's callback allow it" { "Hidden, as it may hold secrets." } };
+        return html! { p.dim title="Start pgfleet ui with --show-secrets, or have the app's callback allow it" { "Hidden, as it may hold secrets." } };
     };
     let end = json.char_indices().nth(LONGEST_VALUE).map_or(json.len(), |(end, _)| end);
     html! {

@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use maud::{Markup, html};
 
 use super::Page;
-use super::parts::{counted, rows_table};
+use super::parts::{lists_of_rows, paging, rows_table};
 use crate::Error;
-use crate::inspect::{self, Inspector, Query, Replica, Row, State};
-use crate::ui::Access;
-use crate::ui::place::Search;
+use crate::admin::text::counted;
+use crate::inspect::{self, Inspector, Query, Replica, Row, RowRecord, State};
+use crate::ui::action::FormToken;
+use crate::ui::place::{Place, Search};
 
 const PAGE_SIZE: u32 = 50;
 
@@ -67,19 +68,24 @@ fn query(search: &Search) -> Result<Query<Row>, Error> {
         "stuck" => Query::new().stuck(),
         state => Query::<Row>::new().states([state.parse()?]),
     };
+    if !search.replica.is_empty() {
+        query = query.replica(&search.replica);
+    }
+    narrowed(query.scope(&search.scope), search)
+}
+
+/// One page of those with the search's kind and text.
+pub fn narrowed<R: RowRecord>(mut query: Query<R>, search: &Search) -> Result<Query<R>, Error> {
     if !search.text.trim().is_empty() {
         query = query.search(search.text.trim());
     }
     if !search.kind.is_empty() {
         query = query.kind(&search.kind);
     }
-    if !search.replica.is_empty() {
-        query = query.replica(&search.replica);
-    }
     if !search.after.is_empty() {
         query = query.after(search.after.parse()?);
     }
-    Ok(query.scope(&search.scope).limit(PAGE_SIZE))
+    Ok(query.limit(PAGE_SIZE))
 }
 
 impl Page for RowsPage {
@@ -87,26 +93,27 @@ impl Page for RowsPage {
         "Rows".into()
     }
 
-    fn content(&self, _: &Access) -> Markup {
+    fn content(&self, _: Option<&FormToken>) -> Markup {
         let inspect::Page { at, items, next } = &self.rows;
-        let after = |after: String| Search { after, ..self.search.clone() }.href();
+        let after = |after: Option<String>| {
+            Search { after: after.unwrap_or_default(), ..self.search.clone() }.href()
+        };
         let is_first = self.search.after.is_empty();
         html! {
-            header.title { h1 { "Rows" } }
+            (lists_of_rows("rows"))
             (self.filters())
             section.card {
                 @if !items.is_empty() { (rows_table(items, *at)) }
                 @else if self.search == Search::default() {
                     p.empty { "No rows yet. Declare one in your app, or with " code { "pgfleet declare KIND KEY" } "." }
                 } @else {
-                    p.empty { "No " @if !is_first { "further " } "row matches. " a href="rows" { "See all rows" } "." }
+                    p.empty { "No " @if !is_first { "further " } "row matches. " a href="rows" { "See all rows" } ", or "
+                        @let retired = Search { text: self.search.text.clone(), ..Search::of(&self.search.kind, "", "") };
+                        a href=(Place::Retired(retired).href()) { "look among the retired ones" } "."
+                    }
                 }
                 @if !items.is_empty() || !is_first {
-                    footer {
-                        span.dim { (counted(items.len() as u64, "row")) @if !is_first || next.is_some() { " on this page" } }
-                        @if !is_first { a.button href=(after(String::new())) { "First page" } }
-                        @if let Some(next) = next { a.button rel="next" href=(after(next.to_string())) { "Next page" } }
-                    }
+                    (paging(counted(items.len() as u64, "row"), is_first, next.as_ref(), after))
                 }
             }
         }

@@ -51,6 +51,10 @@ async fn control_characters_and_changes_of_direction_are_shown_escaped() {
     ok(url, &format!("declare {ODD} {ODD}")).await;
     ok(url, &format!("declare sync {ODD}")).await;
     ok(url, &format!("suspend sync {ODD} --reason {ODD}")).await;
+    // With no replica at all, `check` would name no row.
+    let join =
+        "SELECT pgfleet._join('a', '', '{other}', '{}', 300000000, NULL, '', '{}', 1, '{}', 3)";
+    sql.batch_execute(join).await.unwrap();
     let refuse = "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
                       AS $$ BEGIN RAISE 'keep %', OLD.key; END $$;
                   CREATE TRIGGER refuse BEFORE DELETE ON pgfleet.worker

@@ -114,9 +114,13 @@ async fn check_names_the_rows_that_fit_nowhere_among_many_other_problems() {
     assert_eq!(ran.code, 1);
     assert_shows(
         &ran.out,
-        &["no room for 1\n", "whale", "no replica has room for its weight of 11"],
+        &[
+            "1 row of sync has been waiting for a replica with room",
+            "whale",
+            "no replica has room for its weight of 11",
+        ],
     );
-    assert_shows(&ran.out, &["held by 1 of 2; no other live replica", "--wait-reason no_room"]);
+    assert_shows(&ran.out, &["held by 1 of 2; no other live replica", "--wait-reason no_replica"]);
     assert_eq!(json(url, "status").await["rows_without_room"], 1);
     let listed = json(url, "workers --wait-reason no_room,missing_labels").await;
     assert_eq!((listed.as_array().unwrap().len(), &listed[0]["key"]), (1, &json!("whale")));

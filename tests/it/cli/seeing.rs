@@ -56,7 +56,7 @@ async fn status_puts_what_is_wrong_first_and_the_listings_filter() {
 
     let status = ok(url, "status").await;
     let at = |text| status.find(text).unwrap_or_else(|| panic!("no {text:?} in:\n{status}"));
-    assert!(at("PROBLEM: 2 of 3 rows") < at("the API said no"));
+    assert!(at("PROBLEM: 2 things are wrong; 2 of 3 rows") < at("the API said no"));
     assert!(at("no live replica runs its kind") < at("████████████████ 100%"));
     let summary = json(url, "status").await;
     assert_eq!((&summary["rows"], &summary["problem_rows"]), (&json!(3), &json!(2)));

@@ -2,11 +2,12 @@
 
 use actix_web::HttpRequest;
 use axum::Router;
-use pgfleet::Tell;
 use pgfleet::ui::{Access, Dashboard};
+use pgfleet::{Declare, Fleet, Tell};
 
 use super::{ROW, SUSPEND, everything, in_actix_web, in_axum, is_suspended, one_row, serve};
-use crate::support::http::{get, post, request};
+use crate::support::db::TestDb;
+use crate::support::http::{get, hidden_fields, post, request};
 
 fn access_of(role: Option<&[u8]>) -> Access {
     match role {
@@ -50,8 +51,7 @@ async fn anyone_gets_what_the_app_allows_unless_its_callback_decides() {
     };
 
     for app in [in_axum(app).await, in_actix_web(mount).await] {
-        let entry = get(app, "/tools/a/open").await;
-        assert_eq!((entry.status, entry.header("location")), (303, "/tools/a/open/overview"));
+        get(app, "/tools/a/open").await.assert(200, "url=./open/overview");
         get(app, "/tools/a/open/overview").await.assert(200, "1 of 1 row");
         let row = get(app, &format!("/tools/a/open{ROW}")).await;
         assert!(row.status == 200 && !row.body.contains("Suspend"), "{row:?}");
@@ -68,7 +68,10 @@ async fn anyone_gets_what_the_app_allows_unless_its_callback_decides() {
             403
         );
         assert!(!is_suspended(&db).await);
-        assert_eq!(request(app, &suspend, &[own_page, "Role: admin"], "").await.status, 303);
+        let form =
+            request(app, &format!("GET /tools/a/guarded{SUSPEND}"), &["Role: admin"], "").await;
+        let sent = request(app, &suspend, &[own_page, "Role: admin"], &hidden_fields(&form)).await;
+        sent.assert_done("suspended");
         assert!(is_suspended(&db).await);
         fleet.send(pgfleet::Resume::new("sync", "x")).await.unwrap();
     }
@@ -92,7 +95,8 @@ async fn secrets_are_hidden_even_just_after_someone_else_has_seen_them() {
         shown.assert(200, &format!("secret-{secret}"));
     }
     get(app, ROW).await.assert(200, "Hidden, as it may hold secrets");
-    for page in [ROW, "/", "/rows"] {
+    get(app, "/all/mail").await.assert(200, "secret-body");
+    for page in [ROW, "/", "/rows", "/mail"] {
         let hidden = get(app, page).await;
         assert!(hidden.status == 200 && !hidden.body.contains("secret-"), "{hidden:?}");
     }
@@ -103,7 +107,8 @@ async fn only_a_post_from_its_own_page_changes_anything() {
     let (db, fleet) = one_row().await;
     let app = serve(&fleet, everything()).await;
     let (suspend, own_origin) = (format!("POST {SUSPEND}"), format!("Origin: http://{app}"));
-    get(app, SUSPEND).await.assert(200, "does no work until");
+    let form = hidden_fields(&get(app, SUSPEND).await);
+    let (without_token, _) = form.split_once("&token=").unwrap();
     assert_eq!(request(app, &format!("PUT {SUSPEND}"), &[&own_origin], "").await.status, 405);
     for headers in [
         &[][..],
@@ -113,10 +118,36 @@ async fn only_a_post_from_its_own_page_changes_anything() {
         &["Origin: http://127.0.0.1:1"],
         &["Sec-Fetch-Site: same-site", &own_origin],
     ] {
-        request(app, &suspend, headers, "").await.assert(403, "own page");
+        request(app, &suspend, headers, without_token).await.assert(403, "own page");
     }
+    request(app, &suspend, &["Sec-Fetch-Site: cross-site"], &form).await.assert(403, "own page");
+    let guessed = format!("{without_token}&token={}", "0".repeat(64));
+    request(app, &suspend, &["Origin: http://other.example"], &guessed)
+        .await
+        .assert(403, "proxy_set_header Host");
     post(app, SUSPEND, &format!("reason={}", "x".repeat(17_000))).await.assert(400, "too long");
     assert!(!is_suspended(&db).await);
-    assert_eq!(request(app, &suspend, &[&own_origin], "").await.status, 303);
+    assert_eq!(request(app, &suspend, &[&own_origin], without_token).await.status, 303);
     assert!(is_suspended(&db).await);
+}
+
+#[tokio::test]
+async fn a_monitors_role_and_a_read_only_session_are_offered_no_action() {
+    let db = TestDb::private().await;
+    let fleet = Fleet::builder(db.url()).start().await.unwrap();
+    fleet.send(Declare::new("sync", "x")).await.unwrap();
+    let roles = "CREATE ROLE monitor LOGIN PASSWORD 'pw'; GRANT USAGE ON SCHEMA pgfleet TO monitor;
+                 GRANT SELECT ON pgfleet.migration, pgfleet.worker_state, pgfleet.replica, pgfleet.activity, pgfleet.row_activity TO monitor;
+                 CREATE ROLE reader SUPERUSER LOGIN PASSWORD 'pw'; ALTER ROLE reader SET default_transaction_read_only = on";
+    db.client().await.batch_execute(roles).await.unwrap();
+    get(serve(&fleet, everything()).await, ROW).await.assert(200, "Suspend");
+    for role in ["monitor", "reader"] {
+        let url = db.url_as(role, "pw") + "?target_session_attrs=any";
+        let app =
+            serve(&Fleet::builder(url).migrate(false).start().await.unwrap(), everything()).await;
+        let row = get(app, ROW).await;
+        row.assert(200, "read-only");
+        assert!(!row.body.contains("Suspend"), "{row:?}");
+        get(app, SUSPEND).await.assert(403, "a replica's grants");
+    }
 }

@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::{ROW, SUSPEND, is_suspended, launch, one_row};
 use crate::support::cli::{command, finish};
-use crate::support::http::{Reply, get, post, request};
+use crate::support::http::{Reply, get, hidden_fields, post, request};
 use crate::support::wait::within;
 
 const PASSWORD: &str = "open:sesame seed";
@@ -57,7 +57,8 @@ async fn with_no_password_only_the_printed_link_logs_in() {
     request(app, &suspend, &[&cookie, "Sec-Fetch-Site: same-site"], "")
         .await
         .assert(403, "own page");
-    request(app, &suspend, &[&cookie, "Sec-Fetch-Site: same-origin"], "").await.assert(303, "");
+    let form = hidden_fields(&request(app, &format!("GET {SUSPEND}"), &[&cookie], "").await);
+    request(app, &suspend, &[&cookie, "Sec-Fetch-Site: same-origin"], &form).await.assert(303, "");
     assert!(is_suspended(&db).await);
 }
 

@@ -4,22 +4,27 @@ mod actions;
 mod browser;
 mod guards;
 mod login;
+mod mail;
+mod once;
 mod pages;
 
 use std::net::SocketAddr;
 use std::process::Stdio;
 
 use pgfleet::ui::{Access, Dashboard};
-use pgfleet::{Declare, Fleet};
+use pgfleet::{Builder, Declare, Fleet, schedule};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::process::{Child, Command};
 
 use crate::support::db::TestDb;
 use crate::support::fleet::value;
+use crate::support::http::{Reply, get};
+use crate::support::incident::Upstream;
 use crate::support::wait::within;
 
 const SUSPEND: &str = "/suspend?kind=sync&key=x";
+const CHANGE: &str = "/change?kind=sync&key=x";
 const ROW: &str = "/row?kind=sync&key=x";
 
 async fn one_row() -> (TestDb, Fleet) {
@@ -30,6 +35,11 @@ async fn one_row() -> (TestDb, Fleet) {
         .await
         .unwrap();
     (db, fleet)
+}
+
+/// A replica that also runs schedules of the kind `report`.
+fn reporting(upstream: &Upstream, db: &TestDb, name: &str) -> Builder {
+    upstream.replica(db.url(), name).worker("report", schedule::worker(|_| async { Ok(()) }))
 }
 
 async fn is_suspended(db: &TestDb) -> bool {
@@ -44,6 +54,11 @@ fn everything() -> Access {
 async fn serve(fleet: &Fleet, access: Access) -> SocketAddr {
     let dashboard = Dashboard::new(fleet).allow_anyone(access);
     in_axum(axum::Router::new().fallback_service(dashboard.axum_0_8())).await
+}
+
+/// A page of a dashboard that has read nothing yet.
+async fn fresh(fleet: &Fleet, path: &str) -> Reply {
+    get(serve(fleet, everything()).await, path).await
 }
 
 async fn in_axum(app: axum::Router) -> SocketAddr {

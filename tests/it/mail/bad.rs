@@ -105,7 +105,7 @@ async fn mail_whose_statement_aborts_the_batch_is_set_aside_and_check_fails_unti
     let why: String = value(&sql, why).await;
     assert!(why.starts_with("2 ") && why.contains("handled_body_check"), "{why}");
     let checked = cli::run(db.url(), "check").await;
-    assert!(checked.code == 1 && checked.out.contains("1 message set aside"), "{checked:?}");
+    assert!(checked.code == 1 && checked.out.contains("1 message was set aside"), "{checked:?}");
     ok(db.url(), "check --grace 1h").await;
 
     sql.batch_execute("ALTER TABLE handled DROP CONSTRAINT handled_body_check").await.unwrap();

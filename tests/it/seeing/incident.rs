@@ -26,7 +26,7 @@ async fn a_hung_row_fails_check_until_its_pass_ends() {
 
     let check = run(url, "check").await;
     assert!(
-        check.code == 1 && check.out.contains("1 of 2 rows not running well; 1 stuck"),
+        check.code == 1 && check.out.starts_with("PROBLEM: 1 row of sync has been stuck for"),
         "{check:?}"
     );
     assert!(ok(url, "status").await.contains("its pass has run for"));

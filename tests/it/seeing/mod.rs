@@ -5,6 +5,8 @@ mod incident;
 mod paging;
 mod runs;
 mod survey;
+mod timings;
+mod verdict;
 
 use pgfleet::Fleet;
 

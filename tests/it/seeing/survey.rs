@@ -81,6 +81,9 @@ async fn the_survey_agrees_with_the_view_on_random_fleets() {
         }
         let problem = format!("({IS_AMISS} OR stuck_since IS NOT NULL)");
         assert_eq!(overview.problem_rows, count(&problem).await, "seed {seed}");
+        let findings = overview.verdict.findings.iter();
+        let explained: u64 = findings.map(|finding| finding.rows).sum();
+        assert_eq!(explained, overview.problem_rows, "seed {seed}: {:#?}", overview.verdict);
         assert_eq!(overview.stuck_rows, count("stuck_since IS NOT NULL").await, "seed {seed}");
         assert_eq!(
             overview.rows_without_room,

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::time::Duration;
 
+use fantoccini::actions::{InputSource, MOUSE_BUTTON_LEFT, MouseActions, PointerAction};
 use fantoccini::{Client, ClientBuilder, Locator};
 use hyper_util::client::legacy::connect::HttpConnector;
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};
@@ -12,6 +14,9 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
 use super::wait::{eventually, within};
+
+/// A name for 127.0.0.1. Browsers trust loopback, and send it headers that a server on plain HTTP does not get.
+pub const UNTRUSTED_HOST: &str = "fleet.test";
 
 /// Dropping it ends the driver and the browser.
 pub struct Browser {
@@ -37,9 +42,20 @@ fn chromium() -> Option<PathBuf> {
     ["chromium", "chromium-browser"].into_iter().find_map(on_path)
 }
 
+fn control(text: &str) -> String {
+    format!("(//a | //button)[starts-with(normalize-space(), '{text}')]")
+}
+
 impl Browser {
     pub async fn desktop() -> Self {
         Self::start(json!({})).await
+    }
+
+    pub async fn without_scripts() -> Self {
+        Self::start(
+            json!({ "prefs": { "profile.managed_default_content_settings.javascript": 2 } }),
+        )
+        .await
     }
 
     pub async fn phone() -> Self {
@@ -67,6 +83,8 @@ impl Browser {
                      --disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1280,900";
         let mut flags: Vec<String> = flags.split(' ').map(Into::into).collect();
         flags.push(format!("--user-data-dir={}", profile.path().join("profile").display()));
+        flags.push(format!("--host-resolver-rules=MAP {UNTRUSTED_HOST} 127.0.0.1"));
+        flags.push("--no-proxy-server".into());
         // Chromium does not start as root with its sandbox on.
         flags.extend(geteuid().is_root().then(|| "--no-sandbox".into()));
         options["args"] = flags.into();
@@ -110,9 +128,42 @@ impl Browser {
 
     /// Clicks the first link or button whose text begins so, once there is one.
     pub async fn click(&self, text: &str) {
-        let path = format!("(//a | //button)[starts-with(normalize-space(), '{text}')]");
-        let click = async || self.client.find(Locator::XPath(&path)).await?.click().await;
+        let click = async || self.client.find(Locator::XPath(&control(text))).await?.click().await;
         eventually(&format!("a click on {text:?}"), click, Result::is_ok).await.unwrap();
+    }
+
+    /// Moves the pointer to such a link or button, and leaves it there.
+    pub async fn point_at(&self, text: &str) {
+        let element = self.client.wait().for_element(Locator::XPath(&control(text))).await.unwrap();
+        self.mouse([PointerAction::MoveToElement { element, duration: None, x: 0.0, y: 0.0 }])
+            .await;
+    }
+
+    pub async fn point_at_corner(&self) {
+        self.mouse([PointerAction::MoveTo { duration: None, x: 1.0, y: 1.0 }]).await;
+    }
+
+    /// Clicks so many times wherever the pointer is, as fast as a hand does.
+    pub async fn click_here(&self, times: usize) {
+        let (button, duration) = (MOUSE_BUTTON_LEFT, Duration::from_millis(80));
+        let click = |_| {
+            [
+                PointerAction::Down { button },
+                PointerAction::Up { button },
+                PointerAction::Pause { duration },
+            ]
+        };
+        self.mouse((0..times).flat_map(click)).await;
+    }
+
+    async fn mouse(&self, steps: impl IntoIterator<Item = PointerAction>) {
+        let steps = steps.into_iter().fold(MouseActions::new("mouse".into()), MouseActions::then);
+        self.client.perform_actions(steps).await.unwrap();
+    }
+
+    /// Gives the page this size.
+    pub async fn resize(&self, width: u32, height: u32) {
+        self.client.set_window_size(width, height).await.unwrap();
     }
 
     /// Replaces what a field has.

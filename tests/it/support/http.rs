@@ -20,6 +20,15 @@ impl Reply {
         headers.find(|(found, _)| found.eq_ignore_ascii_case(name)).map_or("", |(_, value)| value)
     }
 
+    /// That it is the redirect after an action, with this notice.
+    #[track_caller]
+    pub fn assert_done(&self, notice: &str) {
+        assert!(
+            self.header("location").ends_with(&format!("done={notice}")),
+            "not {notice}: {self:?}"
+        );
+    }
+
     #[track_caller]
     pub fn assert(&self, status: u16, text: &str) {
         assert!(
@@ -53,4 +62,23 @@ pub async fn get(server: SocketAddr, path: &str) -> Reply {
 /// As a form on the server's own page does.
 pub async fn post(server: SocketAddr, path: &str, form: &str) -> Reply {
     request(server, &format!("POST {path}"), &["Sec-Fetch-Site: same-origin"], form).await
+}
+
+/// The hidden fields of the first form on a page that is posted, encoded as a browser sends them.
+pub fn hidden_fields(page: &Reply) -> String {
+    let form =
+        page.body.split(r#"method="post""#).nth(1).unwrap_or_else(|| panic!("no form: {page:?}"));
+    let inputs =
+        form.split("</form>").next().unwrap().split(r#"<input type="hidden" name=""#).skip(1);
+    let field = |input: &str| {
+        let (name, rest) = input.split_once(r#"" value=""#).unwrap();
+        let value = rest.split('"').next().unwrap().replace("&quot;", "\"").replace("&lt;", "<");
+        (name.to_owned(), value.replace("&gt;", ">").replace("&amp;", "&"))
+    };
+    serde_urlencoded::to_string(Vec::from_iter(inputs.map(field))).unwrap()
+}
+
+/// Opens an action's form, and sends it with what is `typed`.
+pub async fn submit(server: SocketAddr, path: &str, typed: &str) -> Reply {
+    post(server, path, &format!("{}&{typed}", hidden_fields(&get(server, path).await))).await
 }

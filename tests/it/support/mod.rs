@@ -9,6 +9,7 @@ pub mod holder;
 pub mod http;
 pub mod incident;
 pub mod logs;
+pub mod nginx;
 pub mod passes;
 pub mod pgbouncer;
 pub mod proxy;

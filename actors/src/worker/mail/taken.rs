@@ -120,7 +120,11 @@ impl Taken {
 
     pub(super) fn note_gone(&self) {
         self.answered.store(true, Relaxed);
-        self.context.claim().mailbox.state().answered(self.id);
+        let has_more_in_hand = self.context.claim().mailbox.state().answered(self.id);
+        self.context.end_item();
+        if has_more_in_hand {
+            self.context.begin_item();
+        }
     }
 
     /// Whether this holder knows that it has left the mailbox.

@@ -399,3 +399,37 @@ fn an_unreadable_ask_is_refused_within_the_same_pass_though_the_first_try_fails(
         assert!(matches!(reply, Err(Error::Refused(_))) && ticks(w) == 1, "{reply:?}");
     });
 }
+
+#[test]
+fn each_mail_is_timed_and_no_idle_tick_or_wait_for_mail() {
+    for is_long_running in [false, true] {
+        world(async |w| {
+            if is_long_running {
+                serve(w, millis(1500));
+            } else {
+                w.app.on_tick(|context, _| async move {
+                    while let Some((mail, body)) = try_receive(&context).await? {
+                        sleep(millis(1500)).await;
+                        double(&mail, body).await?;
+                    }
+                    Ok(())
+                });
+            }
+            w.apply(row("x").poll_rate(millis(100)));
+            let options = if is_long_running { long_running() } else { Options::default() };
+            let a = w.start_with("a", options).await;
+            for bodies in [1..=3, 4..=4] {
+                sleep(secs(20)).await;
+                tell(w, bodies);
+            }
+            sleep(secs(20)).await;
+            let mut totals = pgfleet_actors::store::Totals::default();
+            let summaries = a.link.summaries.borrow();
+            summaries.iter().for_each(|summary| totals += summary.kinds[0].totals);
+            assert_eq!(totals.timed, 4, "{totals:?}");
+            for took in [totals.duration / 4, totals.max_duration] {
+                assert!((millis(1500)..millis(1600)).contains(&took), "{totals:?}");
+            }
+        });
+    }
+}

@@ -11,6 +11,7 @@ use tokio::net::TcpStream;
 use tokio::process::Child;
 use tokio::time::sleep;
 
+use super::life::dormant::{COPY_RETIRED_ROW, COPY_TIMER, ONE_RETIRED_ROW, ONE_TIMER};
 use crate::os;
 use crate::process::{Process, until_held};
 use crate::replica::{KIND, Role};
@@ -19,7 +20,7 @@ use crate::server::{Server, key};
 use crate::size::Size;
 
 const COMMANDS: [&str; 4] = ["status", "check", "check --grace 1h", "top"];
-const PAGES: [&str; 10] = [
+const PAGES: [&str; 18] = [
     "overview",
     "rows",
     "rows?state=problems",
@@ -30,6 +31,14 @@ const PAGES: [&str; 10] = [
     "row?kind=bench&key=row-7",
     "replicas",
     "replica?name=replica-1",
+    "drain?name=replica-1",
+    "retired",
+    "retired?q=no-such-key",
+    "row?kind=bench&key=retired-7",
+    "mail",
+    "mail?kind=bench&key=row-7&state=delayed",
+    "limits",
+    "limits?name=vendor",
 ];
 
 /// Copies one summary until it fills an hour, for so many replicas with so many kinds.
@@ -49,6 +58,27 @@ async fn fill_an_hour(server: &Server, replicas: u32, kinds: u32) -> Result<()> 
     server.client.batch_execute(&copy).await?;
     // What autovacuum would have done on a fleet of that age.
     Ok(server.client.batch_execute("VACUUM ANALYZE").await?)
+}
+
+/// Ten timers and ten retired rows for each of the `rows`, and for every tenth, a set-aside mail and a key of a limit.
+async fn add_dormant(server: &Server, rows: u64) -> Result<()> {
+    for (make_one, copy) in [(ONE_TIMER, COPY_TIMER), (ONE_RETIRED_ROW, COPY_RETIRED_ROW)] {
+        server.client.batch_execute(make_one).await?;
+        server.client.execute(copy, &[&i64::try_from(rows * 10)?]).await?;
+    }
+    let others = format!(
+        "INSERT INTO stored_mail (worker_id, state, id, body, set_aside_at, refusal)
+         SELECT id, 'set_aside', n, '0', now(), 'refused' FROM worker, generate_series(1, {rows} / 50) n
+         WHERE kind = '{KIND}' AND key BETWEEN 'row-5' AND 'row-9' AND length(key) = 5;
+         INSERT INTO shared_limit (name, rate) VALUES ('vendor', 10);
+         INSERT INTO limit_budget (name, key, rate_set_at, needed_until)
+         SELECT 'vendor', n, now(), now() + interval '1 day' FROM generate_series(1, {rows} / 10) n;
+         VACUUM ANALYZE"
+    );
+    for statement in others.split(';') {
+        server.client.batch_execute(statement).await?;
+    }
+    Ok(())
 }
 
 pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
@@ -73,6 +103,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let mut waits = Waits { size, server: &server, report };
 
     grow_to(some).await?;
+    add_dormant(&server, some).await?;
     waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(some)), Some((0.5, None))).await?;
     if size.has_slow_figures {
         measure_browsers(size, &server, waits.report).await?;
@@ -80,7 +111,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let many = size.many_replicas as u32;
     fill_an_hour(&server, many, many.div_ceil(6)).await?;
     let wide = format!("with the timings of {many} replicas and {} kinds", many.div_ceil(6));
-    waits.measure(&["top"], &["overview"], &wide, None).await?;
+    waits.measure(&["top"], &["overview"], &wide, Some((0.5, None))).await?;
 
     grow_to(most).await?;
     let setting = format!("{} rows", count(most));

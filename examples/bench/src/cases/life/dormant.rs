@@ -11,13 +11,18 @@ use crate::server::{Server, Usage, declare};
 use crate::size::Size;
 
 // One by one, these would take many minutes. So one of each is made in the usual way, and then copied.
-const COPY_TIMER: &str = "
+pub const ONE_TIMER: &str =
+    "SELECT tell('bench', 'row-0', '0', deliver_at => now() + interval '1 day', timer => 'timer-')";
+
+pub const COPY_TIMER: &str = "
     INSERT INTO stored_mail (worker_id, state, id, body, deliver_at, timer)
     SELECT rows.ids[1 + n % cardinality(rows.ids)], state, id + n, body, deliver_at + n * interval '1 second', timer || n
     FROM stored_mail, (SELECT array_agg(id) AS ids FROM worker WHERE kind = 'bench') rows, generate_series(1, $1::bigint - 1) AS n
     WHERE state = 'delayed'";
 
-const COPY_RETIRED_ROW: &str = "
+pub const ONE_RETIRED_ROW: &str = "INSERT INTO worker (kind, key) VALUES ('bench', 'retired-'); SELECT retire('bench', 'retired-')";
+
+pub const COPY_RETIRED_ROW: &str = "
     INSERT INTO retired_worker (kind, key, id, scope, poll_rate, target, suspended, config, switched_at, configured_at, requires, weight)
     SELECT kind, key || n, n, scope, poll_rate, target, suspended, config, switched_at, configured_at, requires, weight
     FROM retired_worker, generate_series(1, $1::bigint - 1) AS n";
@@ -71,14 +76,14 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         Extra {
             name: "waiting timers",
             count: size.most_rows() * 10,
-            make_one: "SELECT tell('bench', 'row-0', '0', deliver_at => now() + interval '1 day', timer => 'timer-')",
+            make_one: ONE_TIMER,
             copy: COPY_TIMER,
             view: "mail",
         },
         Extra {
             name: "retired rows",
             count: size.most_rows() * 20,
-            make_one: "INSERT INTO worker (kind, key) VALUES ('bench', 'retired-'); SELECT retire('bench', 'retired-')",
+            make_one: ONE_RETIRED_ROW,
             copy: COPY_RETIRED_ROW,
             view: "retired",
         },

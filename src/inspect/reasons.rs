@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 
-use super::{between, count, pairs};
-use crate::inspect::{Row, State, WaitReason};
+use super::phrases::{between, count, pairs};
+use super::{Row, State, WaitReason};
 
 impl Row {
     /// Why the row is not simply running, in a few words for people. It is empty if nothing is amiss.
@@ -33,10 +33,14 @@ impl Row {
     }
 
     fn failure(&self, now: Timestamp) -> String {
+        format!("{}: {}", self.streak(now), self.last_error.as_deref().unwrap_or_default())
+    }
+
+    /// As in "4 failures, retry in 8s".
+    pub(super) fn streak(&self, now: Timestamp) -> String {
         let retry = self.next_run_at.or(self.retry_at).filter(|&at| at > now);
         let retry = retry.map(|at| format!(", retry in {}", between(now, at)));
-        let error = self.last_error.as_deref().unwrap_or_default();
-        format!("{}{}: {error}", count(self.failures, "failure"), retry.unwrap_or_default())
+        count(self.failures, "failure") + &retry.unwrap_or_default()
     }
 
     /// What keeps the row from getting another holder, in words for people, unless one is on its way.
