@@ -1,8 +1,11 @@
 //! The holder's side of `crash_grace`: the sessions on which it renews its lease.
 //!
-//! Another replica may end the lease once its recorded session has been gone for the grace. The holder
-//! cannot know how long a session had been gone by the time that it finds out. So it keeps one
-//! rule: no pass is polled while a session that may be the recorded one is known to be closed.
+//! Another replica may end the lease once it has seen the recorded session open, then gone, and still gone a
+//! whole grace later, all on one connection of its own. Ending the lease and renewing it both take its row lock,
+//! so only one of them can win.
+//!
+//! The holder cannot know how long a session had been gone by the time that it finds out. So it keeps
+//! one rule: no pass is polled while a session that may be the recorded one is known to be closed.
 //!
 //! | Event | What happens |
 //! | --- | --- |

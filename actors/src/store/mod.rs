@@ -37,7 +37,13 @@ use crate::Error;
 ///
 /// The database may go back in time, by a restore or a failover. Leases and claims are then lost or
 /// revived, but no lease id, token or row id is issued twice, and the next listing has
-/// [`missed`](Listing::missed) set.
+/// [`missed`](Listing::missed) set. On Postgres, new ids and tokens are never lower than the server's clock, and
+/// every reconcile checks whether the server's start time or the files of pgfleet's tables have changed.
+///
+/// An idle replica makes at most five calls a second. One renewal keeps all its claims, and a reconcile reads only
+/// what has changed. Attempts at rows that are held elsewhere slow down to one every 30 s. They need no call while the
+/// active replicas stay the same and `reconcile_interval` is at most 5 s. The audit, every five minutes, takes one
+/// statement for each 50,000 rows, and the timings of all rows go in one summary, about as often as a renewal.
 #[async_trait(?Send)]
 pub trait Store:
     LeaseStore + SessionStore + ListingStore + ClaimStore + ReportStore + MailStore + LimitStore

@@ -21,7 +21,8 @@ pub struct Run {
     pub number: u64,
     /// What happened.
     pub outcome: RunOutcome,
-    /// How many times in a row it happened.
+    /// How many times in a row it happened. Failures and overlong jobs are counted separately. Errors are the same
+    /// if they differ only in words with six digits or more, or in the number of a try.
     pub count: u32,
     /// When the first of those happened.
     pub first_at: Instant,
