@@ -21,6 +21,36 @@ use crate::{Ask, Builder, Error, Health, Holder, Manager, Permit, RowMessage};
 /// The replica runs until [`shutdown`](Self::shutdown), whether or not a handle is kept. If the
 /// process ends without one, its rows wait for the lease to expire. A fleet with no kinds
 /// registered takes no lease, and only sends control messages.
+///
+/// # Connections
+///
+/// | `application_name` | Connections | For |
+/// | --- | --- | --- |
+/// | `pgfleet lease` | 1; with a `crash_grace`, a second while the first is being replaced | Renewals |
+/// | `pgfleet reconcile` | 1 | Reading changes, and clearing away expired leases |
+/// | `pgfleet store` | 1, and up to 7 on demand | Control messages, mail and permits. 2 are reserved for claims, releases and the results of passes. |
+/// | `pgfleet listen` | 1, or 0 with `listen(false)` | LISTEN. A fleet with no kinds opens it at its first ask. |
+/// | `pgfleet pass` | Up to `pool_size`, on demand; 0 if the app gives its own pool | Passes, and [`locate`](Self::locate) |
+/// | `pgfleet check` | 1 for a moment, beyond the usual 20 | Checking that an app's pool leads to the fleet's database, at its first use and after a restart of the server |
+///
+/// # Logs
+///
+/// | Level | What |
+/// | --- | --- |
+/// | ERROR | The fleet died. |
+/// | WARN, of the replica | An outage began. The lease was lost. The library's thread was blocked. `crash_grace` is set behind a pooler. The app dropped pgfleet's prepared statements. |
+/// | WARN, of a row | It failed for the 1st, 2nd, 4th, 8th… time in a row. A pass ran far too long. A pass or a stop hook was dropped at its deadline, or a stop hook panicked. Mail was set aside. A pass returned `Ok` after dropping a transaction that had its checkpoint or its answers. |
+/// | INFO | The schema was migrated. The replica's state changed. An outage ended. A failing row recovered. With a `crash_grace`: the lease's session closed, or the replica ended a lease whose session had. |
+/// | DEBUG | Each claim, declined claim and stop. The other failures, and the lines about rows beyond 20 of a sort in 10 s. |
+///
+/// pgfleet calls your `tracing` subscriber on the thread that starts ticks, so no tick begins while the subscriber
+/// blocks. The lease is still renewed, from another thread. After about a minute, or two TTLs if that is longer,
+/// renewals stop so that other replicas take the rows, and the health becomes [`Health::Stalled`]. Once the
+/// subscriber unblocks, the replica logs a warning and joins again.
+///
+/// A logger of the `log` crate that does not feed `tracing`, such as `env_logger`, can still be called on the thread
+/// that renews the lease, and block it. Keep such a logger at INFO or above for `tokio_postgres`, which logs each
+/// statement at DEBUG.
 #[derive(Clone)]
 pub struct Fleet(Arc<Inner>);
 
@@ -34,6 +64,9 @@ struct Inner {
 impl Fleet {
     /// Begins to set up a fleet on this database. The connection string is read as libpq reads it,
     /// as a URL or as keywords, with the `PG*` variables for what it leaves out.
+    /// `docs/connecting.md` covers time-outs, several hosts, TLS, poolers and the differences from libpq.
+    ///
+    #[doc = include_str!("../pg/conninfo/parameters.md")]
     pub fn builder(connection_string: impl Into<String>) -> Builder {
         Builder::new(connection_string.into())
     }
@@ -188,7 +221,7 @@ impl Fleet {
         self.0.connections.schema.name()
     }
 
-    /// The answer for a probe. It asks neither the database nor an actor.
+    /// The answer for a probe. It asks neither the database nor an actor, and works on any thread.
     pub fn health(&self) -> Health {
         self.0.started.health.get()
     }
@@ -197,6 +230,24 @@ impl Fleet {
     /// ends its threads and connections. That takes at most `drain_timeout` and two seconds.
     ///
     /// Once begun it goes on even if this future is dropped. Every caller gets the same outcome.
+    ///
+    /// The lease is renewed throughout these steps:
+    ///
+    /// 1. The replica stops claiming, and releases its idle instances.
+    /// 2. Running passes are told through [`Tick::cancelled`](crate::Tick::cancelled), and can still commit. Each
+    ///    row is released as its pass ends.
+    /// 3. A pass that is still running after `drain_timeout` is dropped, and its open transaction rolls back.
+    /// 4. The lease is given back, control messages under way are finished, and waiting asks are withdrawn.
+    ///
+    /// A replica with several hundred thousand rows may not release them all in time. It then ends its lease, and the
+    /// other replicas free the rest at once. The history shows those claims as `expired`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unreleased`] means that the database was out of reach, or that a pass blocks its thread. Those rows
+    /// move when the lease expires. With a `crash_grace` they move once that time has passed, even if the blocked pass
+    /// is still running, so let the process end. If messages that were under way may be lost, the error is
+    /// [`Error::Unconfirmed`] instead.
     pub async fn shutdown(&self) -> Result<(), Error> {
         shut_down(&self.0.started.manager);
         self.stopped().await
@@ -204,10 +255,16 @@ impl Fleet {
 
     /// Waits for SIGTERM or Ctrl-C, and then shuts down. Returns early if the fleet ends otherwise.
     ///
-    /// On Unix, a Ctrl-C after that first signal ends the process at once with status 130, even
-    /// when this has returned. In PID 1, as in many containers, a signal that came since
-    /// [`start`](Builder::start) began counts too. So does one that came since an earlier call was
-    /// dropped, as happens in a `select!` loop.
+    /// It listens from when it is first polled, so await it soon after [`start`](Builder::start). Its handlers stay
+    /// installed for the life of the process, so let the process end when this returns, even with an error.
+    ///
+    /// On Unix:
+    ///
+    /// - A signal that comes before it listens ends the process as usual. In PID 1, as in many containers, one that
+    ///   came since `start` began is remembered instead, and the kernel drops any earlier one.
+    /// - A signal that came since an earlier call was dropped counts too, as happens in a `select!` loop.
+    /// - After the first signal, Ctrl-C ends the process at once with status 130, even when this has returned. Rows
+    ///   that it still holds then wait for the lease to expire. A second SIGTERM does nothing.
     pub async fn shutdown_on_signal(&self) -> Result<(), Error> {
         self.wait_for_signal().await?;
         self.shutdown().await

@@ -77,6 +77,16 @@ pub fn migration_sql(schema: &str) -> Result<String, Error> {
 ///
 /// An upgrade fails, and names them, while replicas of an older version are running. It does nothing
 /// to a schema that has had it.
+///
+/// The rest holds for every upgrade, whether this SQL, a replica or `pgfleet migrate` makes it:
+///
+/// - It waits for open transactions that use pgfleet's tables, and holds no lock meanwhile. Every 10 s a warning
+///   names them, with their age if its role may see that in `pg_stat_activity`.
+/// - It asks for its locks for at most 0.7 s at a time. So it cannot finish while such transactions keep overlapping
+///   that each last longer than that.
+/// - It ends a frozen replica's transaction if it logs in as the same role, or is a member of `pg_signal_backend`.
+/// - The claims of an old replica that crashed end with the reason `upgrade` in the history.
+/// - A message that an old process sends either takes full effect or fails.
 pub fn migration_sql_from(schema: &str, version: u32) -> Result<String, Error> {
     let schema = Schema::new(schema)?;
     match version {

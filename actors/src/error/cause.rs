@@ -13,6 +13,24 @@ use super::secrets::mask;
 ///
 /// If a driver reported it, the driver's error is the [`source`](Error::source), both of this and
 /// of the error that holds this. Two causes are equal if their words are.
+///
+/// # Secrets
+///
+/// These are masked here, in a pass's error or panic, and in the reason for refusing mail:
+///
+/// | What | Example |
+/// | --- | --- |
+/// | A URL's login, the values in its query, and the parts of its path that look like generated keys | `https://***@api.example/hooks/***?page=***` |
+/// | A value whose name ends in `password`, `secret`, `token`, `api_key`, `authorization`, `cookie` or the like | `password=***`, `"clientSecret": "***"` |
+/// | Bearer tokens, JWTs, PEM keys, and the keys of some widely used services, such as `sk_live_…` and `ghp_…` | `Bearer ***` |
+/// | Input that Postgres quotes. Its DETAIL, which can quote a whole row, is left out; the server's own log has it. | `invalid input syntax for type uuid: "***"` |
+///
+/// When a config, a checkpoint, mail, a reply or a cursor's row does not fit its type, the error names the field and
+/// the types, and never the value:
+///
+/// ```text
+/// the row's config is not valid: field `hooks[0].port`: invalid type: string, expected u16
+/// ```
 #[derive(Clone)]
 pub struct Cause {
     words: Arc<str>,

@@ -10,12 +10,16 @@ pub use self::cause::{Cause, describe_chain, describe_panic};
 use crate::model::{MAILBOX_LIMIT, StopReason};
 
 /// Any error that a pass or a worker's constructor returns.
+///
+/// It is logged and stored with its whole chain of sources, leaving out any that its text already includes. That text
+/// is cut to about 2,000 bytes, control characters in it are escaped, and secrets are masked as [`Cause`] describes.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why starting, steering or stopping a fleet failed, or sending or answering mail.
 ///
-/// Its text includes its cause. If that is a driver's error, it is also the
-/// [`source`](std::error::Error::source).
+/// Its text includes its cause, so `{error}` is enough for a log line. If the cause is an error of a driver or of
+/// serde_json, it is also the [`source`](std::error::Error::source). A violated constraint has no source, because the
+/// driver's error quotes the row.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Error {
@@ -219,8 +223,10 @@ impl std::error::Error for Error {
 }
 
 impl Error {
-    /// Whether the same call may succeed later, with nothing mended meanwhile: the database was
-    /// unavailable or behind, or refused for a passing reason such as a deadlock or a lock time-out.
+    /// Whether the same call may succeed later without anything being fixed. That is so for
+    /// [`Unavailable`](Self::Unavailable) and [`QueueFull`](Self::QueueFull). It is also so for
+    /// [`Database`](Self::Database) after a serialization failure, a deadlock, a time-out or a failed connection,
+    /// and when the server is restarting, read-only, or short of disk, memory or connections.
     ///
     /// If the call ran inside a transaction of the app's, try that whole transaction again.
     ///

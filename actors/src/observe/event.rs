@@ -17,8 +17,9 @@ use crate::{Health, ReplicaState};
 ///
 /// It serializes as one flat object, whose field `event` names the variant, such as
 /// `{"event": "claimed", "kind": "sync", "key": "acme", "token": 7}`. The values of the last three
-/// variants are in `state`, `health` and `missed`. Durations are numbers of seconds. Later versions
-/// may add events, fields and words.
+/// variants are in `state`, `health` and `missed`. Durations are numbers of seconds. A `reason` is in
+/// the words of the view `history`, such as `drain` or `lease lost`. Later versions may add events,
+/// fields and words, but will not change the existing ones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 #[non_exhaustive]
@@ -33,7 +34,8 @@ pub enum Event {
         /// The claim's token.
         token: i64,
     },
-    /// A claim was declined.
+    /// The replica did not get a row, because the row already had all its holders or did not fit under
+    /// the replica's ceiling. This is not an error.
     #[non_exhaustive]
     Declined {
         /// The row's kind.
@@ -92,11 +94,18 @@ pub enum Event {
     Lagged(u64),
 }
 
-/// A stream of a replica's events, which ends when the fleet does.
+/// A stream of a replica's events, in the order in which they happened. It ends when the fleet does.
 ///
-/// A slow reader never holds the fleet up: it gets [`Event::Lagged`] in place of what it missed.
-/// One that keeps reading is given room for bursts of every event but [`Event::Declined`], of which
-/// the newest 4,096 are kept. Events of one sort never push out those of another.
+/// The fleet never waits for a reader. One that falls too far behind loses the oldest events, and gets
+/// [`Event::Lagged`] in their place. Each line of this table has its own buffer, so a flood of one sort of event
+/// does not push out the others.
+///
+/// | Events | Kept for a reader that keeps reading | Kept once it has read nothing for 10 s |
+/// | --- | --- | --- |
+/// | `Declined` | 4,096 | 4,096 |
+/// | `Claimed`, `Stopped` | 128 MiB | 4,096 |
+/// | `Failed`, `Overlong` | 128 MiB, or about 60,000 of the longest errors | 4,096 |
+/// | `State`, `Health` | 128 MiB | 4,096 |
 pub struct Events(BoxStream<'static, Event>);
 
 impl Events {

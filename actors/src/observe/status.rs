@@ -11,7 +11,15 @@ use crate::observe::forms;
 /// A snapshot of one replica. The views in the schema cover the whole fleet.
 ///
 /// It serializes with the names of its fields. States are words in snake case, and durations are
-/// numbers of seconds. Later versions may add fields and words.
+/// numbers of seconds. Later versions may add fields and words, but will not change the existing ones.
+///
+/// ```json
+/// {"name": "web-1", "state": "active", "health": "healthy", "rows_listed": 2,
+///  "instances": [{"kind": "sync", "key": "acme", "slot": 0, "token": 7, "ticks": 40, "failures": 2,
+///                 "busy": true, "stopping": false}],
+///  "backing_off": [{"kind": "sync", "key": "apex", "streak": 3, "retry_in": 1.5}],
+///  "reconciles": 41, "claims_won": 1, "claims_declined": 3}
+/// ```
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Status {
@@ -97,14 +105,15 @@ pub enum Health {
     /// It runs, and its last statements went through.
     Healthy,
     /// It cannot reach the database and keeps trying, or the server has refused it a connection in the
-    /// last 10 s because it has too many. A restart would not help.
+    /// last 10 s because the server or the role has too many. A restart would not help.
     Reconnecting,
     /// The library's thread has been blocked for a minute or more, most likely by a log that takes
     /// no more lines. Its rows go to other replicas. A restart helps.
     Stalled,
     /// It was shut down.
     Stopped,
-    /// A part of it ended unexpectedly, and it runs nothing any more. Restart the process.
+    /// One of its actors, or the runtime that passes run on, ended unexpectedly. It runs nothing any
+    /// more. Restart the process.
     Dead,
 }
 

@@ -1,4 +1,4 @@
-//! Makes connections, as libpq would. `docs/connecting.md` is the contract.
+//! Makes connections, as libpq would. `docs/connecting.md` and `conninfo/parameters.md` are the contract.
 //!
 //! [`Connector`] tries one address at a time, each under its own deadline, because tokio-postgres's
 //! loop over hosts waits for ever on a silent one.
