@@ -1,4 +1,7 @@
 //! The statements that send mail and fetch replies.
+//!
+//! A batch of tells and asks is one statement, with one entry in the feed. The listing that announces a small ask
+//! also brings its body, so an ask takes four statements: send, list, answer and collect.
 
 use std::time::{Duration, UNIX_EPOCH};
 

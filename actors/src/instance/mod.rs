@@ -7,6 +7,13 @@
 //! `Queued` is skipped if the kind has no concurrency limit, `Building` if there is a worker, and
 //! `Ticking` if no tick is due or the build failed. The stop hook also runs when the worker is
 //! replaced, and the instance then goes on.
+//!
+//! It ticks at fixed times, whether or not the last pass found work. A pass has no way to report that it was
+//! idle, because slowing it down would save the database nothing: if a row's `poll_rate` is under a minute, a
+//! successful tick sends no statement. Its timings only go to counters in memory, which the pool's summarizer
+//! collects.
+//!
+//! An instance that only waits for its next tick is kept small. Whatever else it may need belongs in its agenda.
 
 mod agenda;
 mod alarms;

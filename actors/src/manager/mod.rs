@@ -1,4 +1,9 @@
 //! The [`Manager`]: keeps the lease, reconciles, and handles the control messages.
+//!
+//! It sends itself `Reconcile` every `reconcile_interval`. A reconcile sweeps expired leases and old history,
+//! lists what changed in the replica's chain of scopes, and hands that to the pool. The Manager also claims a
+//! place under its scope's `pgfleet.manager` row, which is stored on the lease, and stands by when that is
+//! declined.
 
 mod control;
 mod crash_watch;

@@ -1,4 +1,8 @@
 //! When the next reconcile is due.
+//!
+//! A `NOTIFY` carries no data, and only makes a replica reconcile sooner: at most 50 times a second, unless an
+//! ask is waiting. One for a wake or mail is addressed to the row's holder, and the other replicas ignore it. A
+//! draining replica ignores all but those of replies.
 
 use crate::model::earliest;
 use std::time::Duration;

@@ -4,6 +4,9 @@
 //! It compares the rows' versions and the claims' tokens with the store's, a page at a time. It
 //! changes nothing itself. Rows that differ are listed again, and claims that differ are read
 //! again. A change that is only on its way through the feed differs too, which does no harm.
+//!
+//! It runs every five minutes, and after a failed reconcile. On Postgres a row's version is its `xmin`. The
+//! claims are also read again if a wake or mail is waiting.
 
 use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Included};

@@ -1,4 +1,9 @@
 //! When each row that this replica could run, and does not, is tried next.
+//!
+//! A declined row gets a streak and a time for its next attempt: by default about 1, 2, 4, 8 and 16 s later, and
+//! then every 27 to 30 s. If other rows are already due within the range that the jitter allows, the row is given
+//! their time, so one `RetryClaim` serves thousands of rows. When a listing says that a row's slot was freed, the
+//! row is tried at once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;

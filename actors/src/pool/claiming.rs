@@ -1,4 +1,8 @@
 //! An attempt on the rows that are due: a look at their slots, and a claim of this replica's part.
+//!
+//! The look also returns the members' loads in those rows' kinds, from which the planner works out that part. The
+//! rest is left to the others, but any row that is still free 2 s later is claimed too. The store enforces
+//! labels, ceilings and offers, so a replica with outdated news obeys them as well.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

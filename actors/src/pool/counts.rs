@@ -4,6 +4,14 @@
 //! The listings name both, and such a row is then looked up at once. Every few seconds a listing
 //! also brings the store's own count of freed claims. While that count has risen by exactly the
 //! claims that the listings named, every other filled row must still be filled.
+//!
+//! A row is looked up at its next retry in these cases:
+//!
+//! - The two numbers disagree. They also do so once whenever a replica joins or leaves.
+//! - No count has come for ten seconds.
+//! - The row was removed and declared again, and the claim from before its removal still stands.
+//!
+//! A claim that is deleted by hand changes neither number. Its holder's audit finds that.
 
 use std::time::Duration;
 

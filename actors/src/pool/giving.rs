@@ -3,6 +3,10 @@
 //! Each goes the same way. The pool records an offer to a named member, which counts in that
 //! member's load from then on. Once the store has accepted it the instance is stopped, and the
 //! release opens the offer.
+//!
+//! The store refuses a batch of offers if one of the members has had a claim, a release or an offer since the
+//! giver read it, so that several givers cannot overload one recipient. A drain makes no offers: its replica is
+//! no longer a member, so its rows are dealt out like any free ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,4 +1,7 @@
 //! What the pool still has to write: instances' reports, and releases.
+//!
+//! Incidents, the runs of slow rows and answered wakes are stored in one statement a second, or more often while
+//! there is a backlog, and before the claim is released.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -1,4 +1,9 @@
 //! The figures of another commit, from this same benchmark built on that commit's library.
+//!
+//! `--against` builds it in `target/against`, and runs each case first there and then here, apart from those
+//! that `Case::runs_only_here` names. The table gains that commit's figure and the ratio of the two, and marks a
+//! figure that is 15% worse. Only a missed must fails the run. The musts that are gains over the last release are
+//! measured and judged only in a run against that release.
 
 use std::fs;
 use std::path::Path;

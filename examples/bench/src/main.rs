@@ -1,4 +1,26 @@
-//! pgfleet's benchmark. docs/benchmarks.md describes the method, and `scripts/bench` runs it.
+//! pgfleet's benchmark. `scripts/bench` runs it, and docs/benchmarks.md has the main figures.
+//!
+//! Each case's module has its own method. In all of them, each fleet gets a throwaway Postgres on the same
+//! machine, over TCP, with the default settings (`fsync`, `synchronous_commit` and autovacuum on) and
+//! `pg_stat_statements` loaded. Unless a case says otherwise, there are three replicas with the default config,
+//! each a process, and every row has an empty pass and a `poll_rate` of 1 s. Each figure is the median of three
+//! samples, and a ratio divides the samples pair by pair.
+//!
+//! - Postgres CPU is the `schedstat` of the postmaster and all its children, to the nanosecond, plus the time of
+//!   children that have exited, to 10 ms. The benchmark's own session is left out.
+//! - Statements are the top-level calls in `pg_stat_statements`. Most of pgfleet's are functions that run a few
+//!   queries, which the CPU figure includes. The empty ping on the LISTEN connection, one every 10 s, is not
+//!   counted.
+//! - Ticks are counted in the pass, and compared with those that were due.
+//! - Tries to claim and lateness come from the library's own metrics. The `metrics` feature is on in every case.
+//!
+//! A figure's *must* is its limit, and its *aim* is a goal that nothing enforces. After each case, `target/bench`
+//! has `results.md` (the table), `results.json` (every sample, and the cost of each statement) and
+//! `idle-cpu.svg`.
+//!
+//! `--short` cuts the idle windows to 30 s, so they miss the audit that a replica makes every five minutes. It
+//! leaves out the idle fleets of 100,000 and 1,000,000 rows, the ten browsers, and `pgfleet workers --json`. In
+//! `schedules`, it fires every 15 s.
 
 mod cases;
 mod chart;

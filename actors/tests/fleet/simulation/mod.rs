@@ -1,6 +1,16 @@
 //! The deterministic simulation: a seed makes a fleet, puts it through faults, ends them, and
 //! expects it to recover. The promises are checked throughout.
 //!
+//! A seed chooses 2 to 7 replicas and their faults. In half of the seeds most replicas have a `crash_grace`, and
+//! sessions close, on both sides or on one. Tells and asks are sent throughout, some of them again with their
+//! idempotency keys. Timers are set, replaced and cancelled, and rows retire and come back. The promises are
+//! checked after every step, and the rules of mail whenever a pass takes some. Once the faults end, every row
+//! must run, no mail may be lost, and every on-demand row must be retired. The suite runs 200 seeds, and prints
+//! one that fails.
+//!
+//! The test of placement adds random labels, weights, sizes, ceilings, broken replicas and moves. The suite runs
+//! 60 of its seeds. In 56 of the first 3,000, the settled fleet is watched for an hour.
+//!
 //! `PGFLEET_SEED=7` replays one seed and prints its trace; `PGFLEET_SEED=0..10000` runs a range.
 
 mod calm;

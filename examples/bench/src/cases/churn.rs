@@ -1,4 +1,11 @@
 //! Whether memory and the library's tables level off while rows and replicas come and go.
+//!
+//! For 20 minutes, 2,000 rows tick while up to 40 control messages a second declare, remove, wake, change,
+//! suspend and resume them. One pass in 200 saves a checkpoint, and one in 400 fails. Two replicas stay up. A
+//! third is replaced every minute, in turn after a shutdown and after `kill -9`. The history is kept for one
+//! minute, and a `REPEATABLE READ` snapshot stays open for the first half.
+//!
+//! The tables grow while the snapshot keeps their dead rows, and shrink once it ends.
 
 use std::time::{Duration, Instant};
 

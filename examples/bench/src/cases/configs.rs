@@ -1,4 +1,7 @@
 //! The memory of a replica that holds nothing, beside rows with large configs.
+//!
+//! One replica holds 2,000 pinned rows, each with 100 KB of random letters as its config. A second one starts,
+//! and its peak memory is read when it has been declined every row.
 
 use std::slice;
 

@@ -1,4 +1,8 @@
 //! What many cursors on one table cost while nothing is written to it.
+//!
+//! Each of 1,000 cursors filters one table by its own tenant. The table has an index on `xid`. Each cursor
+//! delivers a row, three windows of 30 s pass with no insert, and each must then deliver another. The statements
+//! and the CPU include the fleet's own.
 
 use anyhow::Result;
 use pgfleet::Declare;

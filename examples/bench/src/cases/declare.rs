@@ -1,4 +1,7 @@
 //! What declaring one row costs a fleet of many replicas.
+//!
+//! Ten rows are declared to 60 replicas, one every 3 s. The figure is the statements from the first declaration
+//! until 30 s after the last, less those of an idle fleet in the same time, divided by ten.
 
 use std::time::Instant;
 

@@ -1,4 +1,7 @@
 //! Whether a cursor drains one huge transaction in linear time.
+//!
+//! A cursor with batches of 500 follows a table that one transaction filled. Each row has a text of 32 bytes. The
+//! handler only checks the order and the texts' length.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};

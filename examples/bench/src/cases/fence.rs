@@ -1,4 +1,26 @@
 //! What the fence and a checkpoint cost a transaction that inserts one row.
+//!
+//! Eight writers each repeat a transaction with one prepared `INSERT`. This is the fence's worst case: its cost
+//! is fixed, and the transaction does almost nothing else. These shapes take turns of a third of a second, and a
+//! sample is the mean of five turns:
+//!
+//! - **Unfenced.** `BEGIN`, the `INSERT` and `COMMIT`, on a tokio-postgres connection of its own.
+//! - **Fenced.** `tick.transaction()`, the `INSERT` and `commit`.
+//! - **A pass.** `tick.checkpoint()`, then `tick.transaction()` or `tick.sqlx_transaction(&pool)`, the `INSERT`,
+//!   `save_checkpoint` and `commit`.
+//! - **A progress row by hand.** `BEGIN`, the `INSERT`, a prepared `UPDATE` of its own row, and `COMMIT`, on the
+//!   same driver. It keeps its position in memory.
+//!
+//! The writers loop within one tick, so the cost of ticking is not included. sqlx is 0.8, with its default pool,
+//! which pings a connection when it lends it and when it gets it back. After each turn the table must have a row
+//! for every commit, and at the end each checkpoint and progress row must equal its number of commits.
+//!
+//! For the figures 5 ms away, every connection goes through a proxy on loopback that holds each reply back for
+//! 5 ms, rounded up to its timer's next millisecond. The proxy also counts the round trips: all that a connection
+//! sends within one such delay is one.
+//!
+//! In the profile, the statement that takes the fence's two row locks runs for 7 µs. A prepared statement in
+//! place of the function that saves the checkpoint runs for 31 µs against 51, but gives no more passes a second.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

@@ -1,4 +1,16 @@
 //! What a fleet costs Postgres when nothing changes.
+//!
+//! A fleet is started once, and measured from when every row ticks, the rows are spread evenly and every backoff
+//! is at its cap. The three samples are consecutive windows of 100 s. Together they hold the audit that a replica
+//! makes every five minutes. A median would drop the window with that audit, so the table also gives the mean.
+//! Both must keep the limit, and the chart draws the mean.
+//!
+//! The light fleets run side by side, each on its own server: pgfleet at 990 rows (with the shipped backoff and
+//! with a flat one) and at 9,630 rows (with 3 replicas and with 30), and pg_lease at 990 rows. Then pgfleet at
+//! 100,000 rows runs alone. So does pg_lease at 9,630 rows, for windows of 30 s, its longest cycle.
+//!
+//! The ratio to pg_lease at 9,630 rows swings widely, as its two sides are measured one after the other.
+//! peers/mod.rs has pg_lease's settings.
 
 use std::path::Path;
 use std::time::{Duration, Instant};

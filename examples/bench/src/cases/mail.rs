@@ -1,5 +1,19 @@
 //! How fast mail is, and what it costs the replicas that it is not for. The holders are processes of
 //! their own, and the benchmark's process sends.
+//!
+//! The rows are hourly, and each pass takes what is there with `try_receive`.
+//!
+//! - **Asks.** One holder of 1,000 rows replies to each. For the median, one caller asks a random row at random
+//!   moments about 50 ms apart. For the rate, 64 callers each ask again as soon as they have their reply.
+//! - **Answers.** Eight rows each get 1,000 tells in one transaction, and the clock runs from its commit. Each
+//!   tell is one prepared `INSERT` and `done_in` in a fenced transaction. The same rows then make as many of
+//!   those transactions with no mail.
+//! - **Statements.** One row gets 20 messages a second. What the fleet sends in an idle window is subtracted, and
+//!   renewals and declined claims are left out. A control message counts with the statements of its transaction.
+//! - **Backlog.** 1,000 suspended rows are filled, and a new process is started. The clock runs from resuming
+//!   them until all the mail has had its `reply`.
+//! - **Empty mailboxes.** One process runs 100,000 rows at 1 s. Its passes call `try_receive` in one window, and
+//!   do nothing in the next.
 
 use std::time::{Duration, Instant};
 

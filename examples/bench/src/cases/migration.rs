@@ -1,4 +1,9 @@
 //! Migrating a million hourly rows from format 2.
+//!
+//! A schema of format 2 is filled by SQL, as a fleet leaves it that has run 1,000,000 hourly rows for 20 hours
+//! and has then shut down. Each row has a track record, 20 recent runs, and a claim and a release in the history.
+//! The time is that of the whole `pgfleet migrate` process, measured once. Afterwards the views must show as much
+//! history as before, and the same past for one row.
 
 use std::time::Instant;
 

@@ -1,4 +1,15 @@
 //! A million hourly rows: starting them, their cost between ticks, and handing a third of them over.
+//!
+//! One `INSERT` declares 1,000,000 hourly rows to three running replicas, and the clock runs from its commit
+//! until all are claimed. When every first tick is stored, the tables are vacuumed, and three idle windows follow
+//! as in `idle`. Peak memory is the highest resident size up to then. Then one replica shuts down, and the clock
+//! runs until the other two hold every row. Each of the two times is measured once.
+//!
+//! A replica's memory is about 1.2 KB for each instance, of which 740 bytes are the actor with its actix context
+//! and mailbox. Each row takes another 64 bytes on every replica. In the profile of the start, listing the rows
+//! on each replica and reading the claims back take about 9% each of the statements' time, and no function of the
+//! replicas takes over a twelfth of theirs. In the handoff, reading the claims back takes 9% too.
+//! While idle, each replica's audit adds about 1 s of CPU every five minutes.
 
 use std::time::Instant;
 

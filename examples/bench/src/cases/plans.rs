@@ -2,6 +2,16 @@
 //!
 //! Two replicas cache their plans on nearly empty tables, which then grow. A statement about one
 //! row that scans a table or a whole index reads hundreds of pages, however fast the machine is.
+//!
+//! Autovacuum is off. The tables grow to 100,000 rows, and one more row is declared, claimed, declined, woken,
+//! checkpointed, changed, moved, suspended, resumed and removed, before and after `ANALYZE`. The figure is the
+//! worst of three starts: never analyzed, analyzed when empty, and analyzed with 4 rows. The sweep that runs once
+//! a minute may scan, and is left out.
+//!
+//! Each row takes up to 15 pages to declare it, 12 to store its first tick, and 7 to claim it. Claiming one row,
+//! or offering it to another replica, takes 50 to 60. The costliest statement, at 133, is a renewal that is
+//! planned afresh after the first `ANALYZE`, and reads the catalogs for that. Otherwise a renewal takes 7,
+//! however many rows there are.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

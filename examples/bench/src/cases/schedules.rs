@@ -1,4 +1,8 @@
 //! Many schedules that are all due in the same second.
+//!
+//! Each of 10,000 schedules fires every minute, and inserts one row in its firing's transaction. That `INSERT` is
+//! not counted. The delay runs from the scheduled time to the last of those inserts, by the database's clock.
+//! Each schedule must have inserted exactly one.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

@@ -1,4 +1,15 @@
 //! How long whoever is on call waits for the command and the dashboard, on a large fleet.
+//!
+//! Three replicas hold 100,000 rows and then 1,000,000, with a `poll_rate` of 50 s, and 100 more rows are
+//! unserved. Beside them are a million timers, a million retired rows, 10,000 set-aside mails and a limit with
+//! 10,000 keys. The summaries are copied to fill an hour, and the tables are vacuumed. A command's time is that
+//! of its whole process. A page's time is that of the first request for it to a new `pgfleet ui`. The browsers
+//! are clients that fetch the overview whenever it tells them to, as its script does, for 30 s.
+//!
+//! At 1,000,000 rows, `status` is four scans of about equal cost, which can use several cores. Three set aside
+//! the rows that plainly run: one of the slots, one of the rows, and a join of their indexes. The fourth counts
+//! the rows by kind. If the three find 10,000 rows or slots that are left, as in an outage, every row goes
+//! through `worker_state`, which takes about twice as long.
 
 use std::process::Stdio;
 use std::time::{Duration, Instant};

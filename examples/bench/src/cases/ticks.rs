@@ -1,4 +1,11 @@
 //! What empty ticks cost the process that runs them.
+//!
+//! One process runs 100,000 rows, and its CPU time over 10 s is divided by its ticks. The floor is a process with
+//! one tokio task and one `interval` for each row. Lateness runs from a tick's deadline to the start of its pass.
+//! Peak memory is the process's highest resident size, start-up included.
+//!
+//! Each tick crosses from the library's thread to the app's runtime and back. Most of the time goes to cache
+//! misses on the actor, its mailbox and its claim, and then to the job's tokio task.
 
 use std::slice;
 use std::time::Instant;

@@ -1,4 +1,11 @@
 //! How soon a wake brings its tick, and what waking from a trigger costs the writers.
+//!
+//! A statement trigger calls `wake` on each insert. For the latency, one writer inserts at random moments about
+//! 50 ms apart, and the clock runs from before the insert is sent to the start of the pass. For the cost, 32
+//! writers each commit one prepared insert at a time, with the trigger on and off in turns of 1 s.
+//!
+//! A wake costs two more inserts, a deferred trigger, and up to 50 reconciles a second on the same cores. A
+//! transaction pays that once for each row that it wakes, however much else it writes.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,15 @@
 //! Many schedules that are due together, as pgfleet's and as graphile-worker's cron items.
+//!
+//! graphile-worker 0.18.0 is a job queue with cron. One process has 10,000 cron items that fire on the minute,
+//! and three replicas have as many schedules that fire half a minute later. Each side idles during the other's
+//! turn. The handlers run the same prepared `INSERT`, and the delay is measured as in the case `schedules`. The
+//! first minute is not counted. The peer's `INSERT` commits apart from its job, so it happens at least once, and
+//! pgfleet's exactly once.
+//!
+//! The settings are those of its own performance page: 24 concurrent jobs, 25 connections, a local queue of 500,
+//! and batched completion with no delay. Other sizes were no faster, because most of its time goes to the one
+//! statement that adds the jobs. Its sessions have `plan_cache_mode = force_generic_plan`, which shortens that
+//! statement by about a third.
 
 use std::path::Path;
 use std::time::Duration;

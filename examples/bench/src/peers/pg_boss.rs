@@ -1,4 +1,22 @@
 //! Ordered messages that each take effect exactly once, as mail and as pg-boss's jobs.
+//!
+//! pg-boss 12.40.0 is a job queue. Both sides drain a backlog of numbered messages, in one process. The handler
+//! runs one prepared `INSERT` for each message, in the transaction that answers its batch. Both drivers send a
+//! batch's `INSERT`s without waiting for each. Afterwards every message must be in the table once and in its
+//! key's order, and none may be left waiting. A first round warms both sides up.
+//!
+//! - pgfleet has an hourly row for each key, and the default settings. A batch is up to 250 mails of one key from
+//!   `try_receive_many`, with `done_in` for each in one fenced transaction, pipelined with `try_join_all`. Its
+//!   clock starts when the transaction that tells them has committed.
+//! - pg-boss has a queue with the policy `key_strict_fifo`, in a table of its own. A batch is the first job of
+//!   each of many keys, handled as `transactional`, and pipelined with `Promise.all` and node-postgres's
+//!   `pipeline`. It has `burstWhenBatchFull`, and `drain` so that no worker sleeps, and no scheduling or
+//!   maintenance. Its clock starts at `work`, after the jobs are stored, vacuumed and analyzed.
+//!
+//! pg-boss runs with 1, 2 and 4 workers on 1,000 keys, and with 1 and 2 on 8 keys. The batch size is the keys
+//! divided by the workers, and the comparison is with the fastest. Its batches span keys and pgfleet's do not, so
+//! one message on each of many keys is its best case, and a deep backlog on few keys is pgfleet's. It also keeps
+//! completed jobs, where answered mail is deleted.
 
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;

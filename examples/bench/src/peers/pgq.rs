@@ -1,4 +1,14 @@
 //! A backlog of events, drained by a cursor and by a consumer of PgQ.
+//!
+//! PgQ 3.5 is a queue of events that, like a cursor, reads the difference of two snapshots. Each side gets
+//! 200,000 events with a text of 32 bytes, written in transactions of 500, and is vacuumed and analyzed. One
+//! consumer on tokio-postgres then reads them in batches of 500, checks their order, and commits its position
+//! after each. The handler either only reads, as a relay does, or also inserts one row in the batch's
+//! transaction.
+//!
+//! PgQ's ticks are made beforehand, one for each batch, so its ticker costs it nothing. Its statements are
+//! prepared, and pipelined so that a batch takes two round trips, or three with the write. The cursor's time
+//! includes declaring it, claiming it and checking its table.
 
 use std::time::Instant;
 

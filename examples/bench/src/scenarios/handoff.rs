@@ -1,4 +1,9 @@
 //! The scenarios in which all rows and all replicas are alike.
+//!
+//! Three replicas with the default settings hold 1,000 rows. Before each signal, every replica's wait between
+//! attempts to claim a row has reached its cap. The clock is the database's, and runs from just before the signal
+//! to the claim's entry in `history`. In the rolling restart, a replica starts or stops every 5 s, the new one
+//! first.
 
 use std::time::{Duration, SystemTime};
 

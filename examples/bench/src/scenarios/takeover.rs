@@ -1,4 +1,7 @@
 //! The scenarios of `crash_grace`, with a TTL of 30 s and, unless they say otherwise, a grace of 1 s.
+//!
+//! The fleets are those of `handoff`. Besides crashes, the scenarios have the events that must move no row, and
+//! those after which the rows must wait for the TTL.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

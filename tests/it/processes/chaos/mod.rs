@@ -1,5 +1,17 @@
 //! The chaos run: six replica processes add to a ledger while faults hit them and the server.
 //!
+//! The replicas have a TTL of 2 s, three of them have a `crash_grace` of 250 ms, and the server is durable. They
+//! write from plain passes on tokio-postgres, sqlx and the SQL fence, from schedules and cursors on sqlx, and
+//! from cursors with receipts. They are killed, stopped, terminated, cut off and silenced at random. Their
+//! commits arrive late or lose their answers, and the server is crashed.
+//!
+//! Every process also sends mail, and rolls some of it back. On-demand rows retire and come back meanwhile, and
+//! get timers that are replaced and cancelled, and tells and asks with repeated keys. None of that mail may be
+//! lost, doubled, early, or answered after its cancellation.
+//!
+//! A second test removes the fence's check, to show that the audit catches late commits. The suite runs a short
+//! version of each.
+//!
 //! `PGFLEET_CHAOS_FAULTS` sets the length and `PGFLEET_CHAOS_SEED` the seed. A seed fixes each
 //! replica's faults and their lengths, but not what the replica is doing when they hit.
 

@@ -1,4 +1,9 @@
 //! What waiting timers and retired rows cost an idle fleet. Three fleets are measured at the same time.
+//!
+//! Each has 990 rows and a server of its own, and is measured in the windows of the case `idle`. One has nothing
+//! else, one has 1,000,000 timers on those rows, and one has 2,000,000 retired rows. The timers and the retired
+//! rows are copies of a real one, and the tables are vacuumed before the replicas start. Memory is each replica's
+//! resident size at the end.
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;

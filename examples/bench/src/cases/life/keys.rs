@@ -1,4 +1,8 @@
 //! What an idempotency key costs a tell, from its sending to its answer.
+//!
+//! One holder of 1,000 hourly rows gets 5,000 tells without a key, and then 5,000 with random keys of 32 bytes.
+//! The clock runs from the first sending to the last answer. In SQL, each `tell` is a transaction of its own. The
+//! case fails if a repeat is stored.
 
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;

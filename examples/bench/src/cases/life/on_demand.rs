@@ -1,4 +1,8 @@
 //! How soon and how fast mail starts the rows of an on-demand kind, both new ones and retired ones.
+//!
+//! The kind is on demand, and its passes `reply` to what is there. Each set of keys is used twice: while the rows
+//! are new, and after they have been retired by hand. For the median, one caller asks 40 rows, about 50 ms apart.
+//! For the rate, 64 callers tell 5,000 rows, and the clock runs from the first sending to the last answer.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};

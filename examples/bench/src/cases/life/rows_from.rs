@@ -1,4 +1,9 @@
 //! What `rows_from` costs while its query's result stays the same.
+//!
+//! A query on a table of 100,000 tenants gives `key` and `config`. The replicas have the query and do not run the
+//! kind, so that no tick is counted. The cores are all of Postgres and of the three replicas, in windows of 12 s.
+//! A write is a row of `worker` with a new version, or a WAL record from a statement that runs the query. At the
+//! end, one tenant leaves the result.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,13 @@
 //! How late a timer is on a quiet fleet, and how long a great many take that are due at once.
+//!
+//! The rows are hourly. Each pass takes one mail at a time, and answers it in a fenced transaction with one
+//! `INSERT`. The case fails if a mail is lost, answered twice, or taken before its time.
+//!
+//! - **Lateness.** About every 50 ms, one of 1,000 rows is given a named timer that is due 50 ms to 2 s later. A
+//!   sample has about 150 of them. Lateness runs until the pass has the mail.
+//! - **Due at once.** One transaction sets 10,000 named timers for the same moment, and commits before it. The
+//!   clock runs from that moment to the last `INSERT`. For the tells, one transaction sends as many to the same
+//!   rows, and the clock runs from its commit.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};

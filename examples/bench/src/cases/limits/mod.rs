@@ -1,4 +1,17 @@
 //! Shared limits, against a mock API on loopback that enforces them.
+//!
+//! Each replica has eight pollers, which acquire a permit and call a mock API on loopback, again and again. The
+//! API answers at once, and counts a call as refused if as many as the rate have arrived in the second before it.
+//! Each figure has 10 s to settle, and then three windows of 5 s.
+//!
+//! - **A 429.** The API tells one caller to pause. The clock runs from that answer to the last call that arrives.
+//!   That caller's replica has the turn just then, so a pause from SQL is the harder case.
+//! - **One hot row.** The baseline. Each call is one prepared `UPDATE` that reserves the next free moment, with
+//!   the same 5% kept back, and a sleep until then.
+//! - **Well within the budget.** Four pollers make calls of 10 ms under a limit of 2,000 a second.
+//! - **New keys.** A fleet with no kinds acquires one permit for each of 1,000,000 keys.
+//! - **Kills and handoffs.** Under 200 a second and 5 at once, seven replicas are replaced, in turn after
+//!   `kill -9` and a shutdown. The case fails if more than five calls were open.
 
 mod api;
 pub mod poller;
