@@ -18,6 +18,9 @@ use crate::{Declare, Error};
 ///  "filter": {"tenant": "acme"}, "shard": {"by": "account", "index": 0, "of": 4},
 ///  "start": "present", "batch_size": 500}
 /// ```
+///
+/// With an unknown field or a bad value, that cursor shows as `failing`, and no other is affected. The row's
+/// target must be 1, which is the default. To share the work, use [`shards`](Self::shards).
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -70,7 +73,8 @@ pub enum Start {
     /// With the oldest row in the table.
     #[default]
     Beginning,
-    /// With the rows that commit after its row was declared, or along with that.
+    /// With the rows that commit after its row was declared, or along with that. If the table gets its
+    /// `xid` column later, the cursor starts then.
     Present,
 }
 
@@ -106,6 +110,11 @@ impl std::fmt::Display for Table {
 
 impl Cursor {
     /// A cursor on every row of this table, from the beginning.
+    ///
+    /// With row security, the cursor's role must be able to see every row, or the cursor stops before it skips any.
+    /// Three sorts of role can: the owner, unless the table has `FORCE ROW LEVEL SECURITY`; a role with `BYPASSRLS`; and
+    /// a role with a `USING (true)` policy and no restrictive policy. The cursor also calls `pg_control_system()`, which
+    /// every role may unless that was revoked.
     pub fn new(table: impl Into<Table>) -> Self {
         let Table { schema, name } = table.into();
         Self {
@@ -121,6 +130,11 @@ impl Cursor {
     }
 
     /// Names the integer column that a sequence fills. `id` by default.
+    ///
+    /// Ids are said to *rise* if they come from a sequence with `INCREMENT 1`, `CACHE 1` and no `CYCLE`, on which the
+    /// cursor's role has `USAGE` or `SELECT`. Only then is the order of delivery promised. Other ids work too, such as
+    /// those that an app gives out in blocks. The difference also shows after a restore, and when you set a checkpoint
+    /// by hand, as the [module's docs](crate::cursor) describe.
     pub fn id_column(mut self, column: impl Into<String>) -> Self {
         self.id_column = column.into();
         self
@@ -134,6 +148,9 @@ impl Cursor {
 
     /// Delivers only the rows whose `column` equals `value`, which is read as the column's type.
     /// Filters on several columns must all match.
+    ///
+    /// An index such as `(tenant, xid)` keeps each cursor from reading the other tenants' rows. You can change a filter,
+    /// but the cursor stops if it has gone past rows that only the changed filter matches.
     pub fn filter(mut self, column: impl Into<String>, value: impl ToString) -> Self {
         self.filter.insert(column.into(), value.to_string().into());
         self
@@ -144,6 +161,20 @@ impl Cursor {
     ///
     /// There can be 1 to 1,024 shards. [`shards`](Self::shards) declares them all. Once they have
     /// run, only [`reshard`](super::reshard) can change them.
+    ///
+    /// The column needs no index. It may be a `smallint`, `integer`, `bigint`, `numeric`, `text`, `varchar`, `char`,
+    /// `uuid`, `boolean` or `bytea`, or a domain over one. Every other type is refused, such as floats, times, enums,
+    /// `jsonb` and `citext`, and so is text with a collation that is not deterministic.
+    ///
+    /// A row's shard is the first four bytes of the SHA-256 of the value's text in UTF-8, as a big-endian number, modulo
+    /// `of`. That is the same on every Postgres version and architecture, under any setting. A `numeric` is hashed
+    /// without trailing zeros after the point, a `char` without its padding, and a `bytea` as its bytes. In a
+    /// `SQL_ASCII` database, text is hashed as it is stored.
+    ///
+    /// Each checkpoint records which shard it belongs to. So a shard whose config is edited stops with an error, as does
+    /// any shard that the same edit added. That also happens if an older version of your app declares the old number of
+    /// shards. Nothing is lost: put the config back, or reshard. If you rename the column, suspend the shards, and set
+    /// its name in each config and in each checkpoint's `shard`.
     pub fn shard(mut self, by: impl Into<String>, index: u32, of: u32) -> Self {
         self.shard = Some(Shard { by: by.into(), index, of });
         self
@@ -151,6 +182,9 @@ impl Cursor {
 
     /// Makes a row of `kind` for each [`shard`](Self::shard), with the keys `name/0`, `name/1` and
     /// so on. If `of` is not allowed, it makes only the first, which fails with the reason.
+    ///
+    /// Do not put the number of shards in `name`, as a shard with another key starts afresh, from where
+    /// [`start`](Self::start) says.
     ///
     /// ```no_run
     /// # use pgfleet::{Declare, cursor::Cursor};

@@ -32,6 +32,13 @@ use crate::{Error, RowMessage};
 /// then cost one round trip in all, which asks whether any was rolled back.
 ///
 /// Dropping it rolls it back, at any point, and the pool never gets a dirty connection.
+///
+/// The checkpoints and replies in one transaction may add up to 256 MiB. After a statement has failed, roll back before
+/// you answer mail or save a checkpoint, as either would be undone.
+///
+/// On the fleet's own pool, when no pooler is in between, a connection's first transaction takes two more round trips
+/// to prepare the commit. If the app drops those statements, as `DISCARD ALL` does, one commit is
+/// [`Aborted`](super::FencedError::Aborted) and may be tried again. The fleet then prepares no more.
 #[must_use = "a transaction rolls back unless it is committed"]
 pub struct Transaction {
     open: Open<Pooled>,

@@ -28,6 +28,23 @@ const HOSTS_OWN_ZONES: [&str; 2] = ["localtime", "posixrules"];
 /// {"cron": "30 2 * * *", "time_zone": "America/New_York", "missed": "skip", "grace": "10m",
 ///  "spread": "15m", "data": {"to": "ops@example.com"}}
 /// ```
+///
+/// `pgfleet declare` refuses what [`new`](Self::new) and [`time_zone`](Self::time_zone) refuse. If such a value or an
+/// unknown field is stored as plain JSON, only that row is affected: it fires nothing, and shows as `failing` in
+/// `pgfleet.worker_state` with the reason in `last_error`.
+///
+/// The database treats a row as a schedule if its config has `cron`, and no field but those above. It does not let such
+/// a row have a target above 1, or one with no limit. So a plain worker that has a `cron` of its own needs some other
+/// field beside it.
+///
+/// # When the row changes
+///
+/// - A row that is declared owes the scheduled times from that moment on, even if no replica runs until later.
+/// - A changed expression or zone applies from the moment of the change. A time that was already due still fires if the
+///   changed schedule names it too, or if its firing has begun. That holds through 16 changes without a tick.
+/// - A change to only `missed`, `grace` or `data` applies to all firings that have not yet run. None is lost or repeated.
+/// - The times that pass while the row is suspended or retired count as [missed](Missed) once it is back.
+/// - A row that is removed and declared again starts afresh.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "Written", into = "Written")]
 #[must_use]
@@ -72,7 +89,8 @@ pub enum Missed {
     /// Run the latest of them, however late.
     #[default]
     Latest,
-    /// Run all of them, in order.
+    /// Run all of them in order, each in a transaction of its own. A pass runs up to 100, and the next
+    /// pass follows at once.
     All,
     /// Run the latest only if it is at most the row's `poll_rate` plus the
     /// [`grace`](Schedule::grace) late, and otherwise none.
@@ -86,6 +104,8 @@ impl Schedule {
     ///
     /// It refuses an expression that is malformed, never comes true (`0 0 31 2 *`), does not mean what
     /// it seems to (`*/90 * * * *`), or that cron programs read differently. The error says what to write.
+    ///
+    #[doc = include_str!("expressions.md")]
     pub fn new(cron: &str) -> Result<Self, Error> {
         Self::read(cron, None)?.checked()
     }
@@ -131,6 +151,9 @@ impl Schedule {
 
     /// Reads the expression in this IANA time zone, such as `Europe/Oslo`. It is an error if the
     /// expression names another.
+    ///
+    /// The zone's rules come from the system's time zone database. If it is not there, as in a slim container or for an
+    /// old name such as `US/Central`, they come from a copy that is compiled in. `cargo update` refreshes that copy.
     pub fn time_zone(self, name: &str) -> Result<Self, Error> {
         self.in_zone(name)?.checked()
     }
@@ -154,7 +177,8 @@ impl Schedule {
     }
 
     /// Sets how late a firing may be under [`Missed::Skip`], on top of the row's `poll_rate`. The
-    /// default of a minute outlasts the takeover from a crashed replica.
+    /// takeover from a crashed replica counts against it. The default of a minute outlasts that with the
+    /// default `instance_ttl`.
     pub fn grace(mut self, grace: Duration) -> Self {
         self.grace = grace.try_into().unwrap_or(SignedDuration::MAX);
         self
@@ -163,6 +187,12 @@ impl Schedule {
     /// Delays each row's regular firings by a part of this time, which is taken from the row's key and
     /// never changes. [`Firing::time`](super::Firing::time) stays the scheduled time. It is an error if
     /// this is over 31 days.
+    ///
+    /// With `0 2 * * *` and a spread of 15 minutes, 10,000 tenants fire between 02:00 and 02:15. The delay makes no
+    /// firing late or missed, and `next_run_at` includes it. A spread may be longer than the time between two firings.
+    ///
+    /// Changing the spread gives each row another delay, and a firing whose delayed time has then passed counts as
+    /// [missed](Missed).
     pub fn spread(self, spread: Duration) -> Result<Self, Error> {
         self.with_spread(spread.try_into().unwrap_or(SignedDuration::MAX))
     }
@@ -193,6 +223,9 @@ impl Schedule {
 
     /// Sets the app's own settings, which the handler reads with
     /// [`Firing::data`](super::Firing::data). It is an error if they do not serialize to JSON.
+    ///
+    /// `Debug` and the CLI's tables never show the data. A retry reads the row's current data, so if bad data makes a
+    /// firing fail, correct the data and the retry can succeed.
     pub fn data(mut self, data: impl Serialize) -> Result<Self, Error> {
         let json = json::to_string(&data).and_then(RawValue::from_string).map_err(|error| {
             Error::Invalid(format!("the schedule's data does not serialize to JSON: {error}"))

@@ -64,6 +64,24 @@ impl Firing {
     }
 
     /// Whether this is an extra firing that [`Fire`](crate::Fire) asked for.
+    ///
+    /// A requested firing is unlike a regular one in these ways:
+    ///
+    /// - It runs at once, whatever the `poll_rate` and the `spread`. It waits only for a firing that is running, and for
+    ///   regular ones that are due or failing. If the config changed in the same transaction as the request, it never
+    ///   sees the older config.
+    /// - Its [`time`](Self::time) is when it was asked for, by the database's clock, to the microsecond. That is never a
+    ///   whole second, so it cannot equal a regular firing's time, and still works in an idempotency key.
+    /// - No `missed` policy drops it, and neither does setting the checkpoint. Its transaction deletes the request, so
+    ///   the writes in that transaction happen exactly once.
+    /// - A regular firing that falls due meanwhile runs after it. That wait does not count against `grace`, unless
+    ///   the row changes holder. If several fall due, they follow the [`Missed`](super::Missed) policy.
+    /// - If it fails, it is retried, and later requests wait. Each retry first runs the regular firings that are due, so
+    ///   the backoff can delay them but not block them.
+    /// - If it is withdrawn while it runs, it cannot commit, and counts as one failure. Removing the row withdraws its
+    ///   requests too.
+    ///
+    /// Requests that are made at the same moment may pass the limit of 100 for each row a little.
     pub fn is_requested(&self) -> bool {
         self.is_requested
     }
@@ -92,6 +110,8 @@ impl Firing {
     /// The fenced transaction that records this firing. It opens at the first call, and commits
     /// when the handler returns `Ok`. The row's checkpoint is the schedule's own, so it saves no other.
     /// A statement that fails aborts it, so put one that may fail in a savepoint.
+    ///
+    /// Until the first call the handler holds no connection, and may take as long as it needs.
     pub async fn transaction(&self) -> Result<&Transaction, TransactionError> {
         self.step.transaction().await
     }
@@ -100,7 +120,7 @@ impl Firing {
     /// feature `sqlx-0_9` or `sqlx-0_8`.
     ///
     /// Dropping the result does not end the transaction. Once it is dropped, the next call gives the
-    /// same transaction again.
+    /// same transaction again, whichever pool it is given.
     #[cfg(any(feature = "sqlx-0_8", feature = "sqlx-0_9"))]
     pub async fn sqlx_transaction<P: crate::SqlxPool>(
         &self,
@@ -112,7 +132,8 @@ impl Firing {
     /// For any other driver: the text to pass to the SQL function `record_progress`, as the first
     /// statement of the handler's own transaction. What that writes then happens exactly once.
     ///
-    /// A handler that takes the receipt must commit such a transaction before it returns `Ok`.
+    /// A handler that takes the receipt must commit such a transaction before it returns `Ok`. So one with
+    /// nothing to write should not take it. docs/drivers.md has an example, and what each outcome leads to.
     pub fn receipt(&self) -> Result<String, TransactionError> {
         self.step.receipt()
     }

@@ -26,6 +26,14 @@
 //! expression counts from when it was written. A firing that fails is retried for the same time
 //! before any later one runs, and [`Missed`] says what becomes of those that fell due meanwhile.
 //! [`Fire`](crate::Fire) asks for an extra one.
+//!
+//! The retries come after the waits that the kind's `tick_retry` sets. They continue after a crash, a handoff or a
+//! config change, under every [`Missed`] policy.
+//!
+//! Nothing fires early, whatever a replica's clock says. Between firings a replica estimates the database's time from
+//! its last reading, and a tick with nothing due sends no statement. All rows of a kind share that reading, and a tick
+//! renews it once it is ten minutes old. That limits how late a firing can be if the clocks drift apart or the
+//! database's clock jumps.
 
 mod clock;
 mod config;

@@ -31,7 +31,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// shards, it does nothing, so every replica can call it before it declares them.
 ///
 /// If the old shards have not stopped within a minute, they are resumed and it fails. If the future
-/// is dropped or the connection breaks, they may stay suspended until it is called again.
+/// is dropped or the connection breaks, they may stay suspended, with the reason `resharding`, until it is
+/// called again.
 ///
 /// ```no_run
 /// # use pgfleet::{BoxError, Declare, cursor::{self, Cursor}};
@@ -42,6 +43,23 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// fleet.send(Declare::many(shards)).await?;
 /// # Ok(()) }
 /// ```
+///
+/// A replica that calls this at its start sets the number of shards to the one in its own code. So an old replica that
+/// restarts during a deploy changes them back. That is safe, but pauses the cursor each time. To avoid it, reshard from
+/// the deploy instead.
+///
+/// - It works while shards are failing, and replaces them all in one transaction.
+/// - A new shard copies the settings of the old shard with the same key, or of the first old shard if there is none. If
+///   an old shard was suspended, the new ones all are.
+/// - If you change the column `by`, each row is still delivered once, but the order can break during the change. A row
+///   that was waiting in one old shard may come after a later row with the same value in the new column, which another
+///   old shard had already delivered.
+/// - It refuses if one of the old shards has been removed. If `Declare::exactly` has retired some, declare the old
+///   shards again first. After a restore, or a checkpoint that was set by hand, it may ask you to let them catch up.
+/// - For keys of another form, such as `ledger-0`, give what comes before the index as the name: `ledger-`.
+/// - Splitting a cursor is one-way: an `of` of 1 leaves one shard. If an older version of your app declares the
+///   unsharded row again, that row fails and delivers nothing. Remove it, because until then it holds up this function
+///   and [`passed`](crate::cursor::passed).
 pub async fn reshard(
     client: &mut Client,
     schema: &str,

@@ -42,16 +42,35 @@ use crate::{Error, RowMessage};
 /// }
 /// ```
 ///
-/// `tx.begin()` makes a savepoint, and `SET TRANSACTION ISOLATION LEVEL` works as the first statement.
-/// `SET LOCAL ROLE` is fine too. Dropping it rolls it back.
+/// Give `&mut tx` to a function that takes `&mut PgConnection`. With `sqlx::Connection` in scope, `tx.begin()` makes a
+/// savepoint, which suits a function that takes sqlx's `Transaction`. `SET TRANSACTION ISOLATION LEVEL` works as the
+/// first statement. `SET LOCAL ROLE` is fine too, and that role needs no rights on pgfleet's schema.
 ///
-/// Its checkpoint and its answers to mail are sent with the commit. Give them after your own statements:
-/// one that follows them costs an extra round trip, as it could be a rollback to a savepoint.
+/// After a statement has failed, roll back before you answer mail or save a checkpoint. Either would be undone, and
+/// your next statement would fail in its place.
+///
+/// Dropping it rolls it back. If the server does not confirm that within a second, pgfleet closes the connection and
+/// ends its backend.
+///
+/// A kind never has more passes queued at your pool than the pool has connections. So a backlog of firings delays the
+/// app's own requests only until each connection has been used about once.
+///
+/// # Round trips
+///
+/// Its checkpoint and its answers to mail are sent with the commit. Give them after your own statements, as a statement
+/// that follows them could be a rollback to a savepoint. That costs one more round trip each time, and one at the commit.
+///
+/// A checkpoint or reply that has a string in it, or is over 20 bytes, is sent as a parameter, because the text of a
+/// statement that fails is logged. That costs one more round trip in all, or two if your statements are not prepared.
 ///
 /// # Panics
 ///
 /// If a nested `begin()` fails or is dropped before it returns, sqlx rolls the whole transaction back.
 /// `&mut *tx` panics from then on, and a function that already has the connection finds it read-only.
+///
+/// pgfleet cannot make the session read-only behind a pooler, whose sessions other clients share, or if you have turned
+/// off sqlx's `extra_float_digits`, by which it knows a direct connection. There, such a function's later statements
+/// commit unfenced, so return the error of `begin()`.
 #[must_use = "a transaction rolls back unless it is committed"]
 pub struct SqlxTransaction<P: SqlxPool>(Open<Begun<P>>);
 
@@ -99,7 +118,8 @@ impl<P: SqlxPool> SqlxTransaction<P> {
         fence.answer(wire, mail, reply).await
     }
 
-    /// Commits, if the claim still stands. `Ok` means that it did.
+    /// Commits, if the claim still stands. `Ok` means that it did. Unlike sqlx's own commit, it returns
+    /// an error if an earlier statement in the transaction failed.
     pub async fn commit(self) -> Result<(), SqlxTransactionError<P::Error>> {
         self.0.commit(None).await
     }

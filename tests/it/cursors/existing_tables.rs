@@ -148,7 +148,7 @@ async fn the_manuals_recipe_works_as_it_stands() {
     let (db, sql) = with_tables(TestDb::private().await).await;
     sql.batch_execute(&format!("CREATE TABLE orders {COLUMNS}; {FILL}")).await.unwrap();
     let (_, section) =
-        include_str!("../../../docs/cursors.md").split_once("### An existing table").unwrap();
+        include_str!("../../../src/cursor/existing_table.md").split_once("# An existing").unwrap();
     let block = |language| section.split_once(language).unwrap().1.split_once("```").unwrap().0;
     let config: serde_json::Value = serde_json::from_str(block("```json\n")).unwrap();
     let fleet = projecting(&db, "cursor_id").await;

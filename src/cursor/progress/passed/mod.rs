@@ -22,10 +22,22 @@ const BATCH: u32 = 10_000;
 /// A row is passed if one of this fleet's cursors on `table` matches it, and no cursor still needs
 /// it. That counts cursors that are suspended, retired or have never run, those on the table's partitions,
 /// children and parents, and those of other fleets in the database. A filtered cursor or a shard
-/// holds back only the rows that it matches, and a shard whose row is missing holds back all of its own.
+/// holds back only the rows that it matches, and a shard whose row is missing holds back all of its own, as
+/// long as another shard of that cursor exists. Two sharded cursors with the same kind, table and filter are told
+/// apart by their names, so give their shards keys of the form `NAME/INDEX`.
 ///
 /// It is an error if one of those cursors has a config that is not valid or rows in doubt, if any
 /// cursor names a table that cannot be found, or if row security may hide rows from `client`.
+///
+/// A config that names no table, such as `"follow": "public.outbox"`, may be meant for any. So the error names that
+/// row, until you correct or remove it.
+///
+/// It goes by the stored checkpoints, so it works from any process whose role may read `worker` and `checkpoint`. If
+/// another fleet can read the table, but that role cannot check its cursors, it fails with the grants to run. It cannot
+/// see a fleet in another database, or tell that a fleet which it cannot read logs in as a superuser.
+///
+/// Each call checks the rows among the ids that cursors have only [counted](crate::cursor#rows-with-an-old-xid). It
+/// reads them once, however many cursors there are.
 ///
 /// ```no_run
 /// # async fn prune(tick: pgfleet::Tick) -> Result<(), pgfleet::BoxError> {
@@ -111,6 +123,7 @@ impl Passed {
 
     /// A condition on the table's columns that is true of them, for a statement of your own that
     /// archives them, or deletes only the old ones. It takes [`parameter`](Self::parameter) as `$1`.
+    /// Run it on the table itself, as it reads system columns.
     ///
     /// Once a cursor has been declared, changed or rewound, it is true of no row: ask again.
     pub fn condition(&self) -> &str {
