@@ -61,7 +61,8 @@ impl Builder {
         }
     }
 
-    /// The replica's name in the views and the history. By default, the host name and process id.
+    /// The replica's name in the views and the history. By default, the host name and process id. It need not be
+    /// unique.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
         self
@@ -82,11 +83,11 @@ impl Builder {
         self
     }
 
-    /// Gives the replica a label, such as its region or its address. Rows can
-    /// [require](crate::Declare::requires) labels, and [`Fleet::locate`] returns a holder's.
+    /// Gives the replica a label, such as its region or its address. Rows can [require](crate::Declare::requires)
+    /// labels, and [`Fleet::locate`] returns a holder's. They are fixed once the replica has started.
     ///
-    /// A replica has at most 32, with names of 1 to 128 bytes and values of up to 512. A name that
-    /// is given again takes the later value. Labels show in the views, so keep secrets out of them.
+    /// A replica has at most 32, with names of 1 to 128 bytes and values of up to 512. A name that is given again
+    /// takes the later value. Labels show in the views, so keep secrets out of them.
     pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.labels.insert(name.into(), value.into());
         self
@@ -113,6 +114,11 @@ impl Builder {
 
     /// Lets passes borrow from the app's own pool, which must lead to the same database.
     /// Coordination never uses it, so exhausting it costs no claim.
+    ///
+    /// Kinds take turns at the pool, whether it is the app's or pgfleet's own. So even if one kind has thousands of
+    /// passes waiting for a connection, a pass of another kind waits only about as long as one pass keeps a
+    /// connection. A pass that already has a connection and asks for another does not wait behind the rest of its
+    /// kind.
     pub fn pool(mut self, pool: Pool) -> Self {
         self.pool = Some(pool);
         self
@@ -151,6 +157,8 @@ impl Builder {
 
     /// Whether to LISTEN for changes, as by default. Without it they are found one reconcile
     /// later at most. Switch it off behind a pooler in transaction mode.
+    ///
+    /// Mail is such a change. An asker then finds its reply within half a second more.
     pub fn listen(mut self, listen: bool) -> Self {
         self.listen = listen;
         self
@@ -184,17 +192,58 @@ impl Builder {
 
     /// Keeps the rows of `kind` in step with a query on the app's own tables, within 5 s of any change.
     ///
-    /// The query gives `key`, and any of `config`, `poll_rate`, `weight`, `requires` and `scope`. A row
-    /// that leaves its result is retired, and goes on from its checkpoint if it comes back.
-    ///
-    /// One of the replicas that have the query runs it, whether or not it runs the kind. If it fails,
-    /// no row changes. That shows as a failure of the row `pgfleet.rows_from.KIND`, as does a result
-    /// row that is not valid.
-    ///
     /// ```
     /// let builder = pgfleet::Fleet::builder("postgres://localhost/app")
     ///     .rows_from("sync", "SELECT id AS key, settings AS config FROM tenant WHERE active");
     /// ```
+    ///
+    /// | Column | May be | NULL means |
+    /// | --- | --- | --- |
+    /// | `key`, which is required | Any type, such as an integer or a uuid. It is taken as text. | The result row is not valid. |
+    /// | `config`, `requires` | `jsonb`, `json`, or JSON as text | `{}` |
+    /// | `poll_rate` | An interval, text such as `'5 min'`, or a number of seconds | 1 s |
+    /// | `weight` | A number | 1 |
+    /// | `scope` | Text | The root |
+    ///
+    /// The query decides the columns that it has, and undoes a change to them by hand. It leaves other columns and
+    /// suspensions alone. A row of the kind that is not in the result is [retired](crate::Retire), and goes on from
+    /// its checkpoint if it comes back. A config that differs each time, as one with `now()` does, rebuilds every
+    /// worker at every run of the query.
+    ///
+    /// The replicas' role needs `SELECT` on what the query reads. The kind cannot be [on demand](Kind::on_demand),
+    /// and its name and the replica's scope may have 109 bytes together. `examples/shop.rs` is a whole program.
+    ///
+    /// # Who runs the query
+    ///
+    /// The query is the pass of a row of its own, here of the kind `pgfleet.rows_from.sync` with the key `sync`. One
+    /// of the replicas that have the query holds that row, whether or not it runs `sync`. You can suspend the row,
+    /// wake it, or change its `poll_rate` of 4 s. If you remove it, it comes back within a minute.
+    ///
+    /// Each pass borrows a connection from the passes' pool, runs the query and scans the kind's rows, inside
+    /// Postgres. If neither has changed, it writes nothing. Otherwise all its changes commit together.
+    ///
+    /// - When a deploy changes the query, the holder's version applies until the old replicas have stopped.
+    /// - If the holder crashes, changes wait until another replica has taken the row over.
+    /// - If no live replica has the query, the kind's rows stay as they are. The query's row stays in `worker`, but
+    ///   leaves `worker_state`, `pgfleet status` and `pgfleet check`.
+    ///
+    /// # Several scopes
+    ///
+    /// Each scope whose replicas have a query runs its own, in a row such as `pgfleet.rows_from.sync@eu`. It retires
+    /// no row outside its scope that lies in another query's, even while that one's replicas are down. Without a
+    /// column `scope`, its new rows are in its own scope, and it leaves the scopes beside that alone. If one query's
+    /// scope lies above another's, both must give the same rows for the lower one.
+    ///
+    /// # When it fails
+    ///
+    /// Each of these makes the query's row `failing`. It is tried again every 4 s.
+    ///
+    /// - If the query fails, lacks `key` or has an unknown column, no row changes.
+    /// - The same goes if row security applies to `worker` or to a table that the query reads, as hidden rows would
+    ///   be retired. Give the role `BYPASSRLS`, or select from a view of the table's owner.
+    /// - If a result row has a NULL or repeated key, or a value that is not valid or is past a limit, its row stays
+    ///   as it is, and all others follow the query. The error names up to five keys, and quotes no config.
+    /// - The same goes for a row that must change, if another transaction keeps it locked for two passes.
     pub fn rows_from(mut self, kind: impl Into<String>, query: impl Into<String>) -> Self {
         self.queries.push((kind.into(), query.into()));
         self

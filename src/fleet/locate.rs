@@ -15,6 +15,10 @@ use crate::{Error, MANAGER_KIND};
 const DEADLINE: Duration = Duration::from_secs(5);
 
 /// A live replica's claim on a row, as [`Fleet::locate`](crate::Fleet::locate) finds it.
+///
+/// It can be out of date by the time that a request arrives. So have a replica reject requests for a row that it does
+/// not run, and have the sender then call `locate` again. That is one indexed statement, which works behind PgBouncer
+/// and with an app's grants. From another language, read the view `instance`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Holder {

@@ -36,10 +36,12 @@ const MAIL_POLL: Duration = Duration::from_millis(50);
 
 /// A real claim on one row, with a worker that ticks only when the test says so.
 ///
-/// No fleet runs and nothing waits for `poll_rate`. Transactions, checkpoints and the SQL fence work
-/// as in production. The kind's time-out and retries do not apply, and a panic reaches the test.
-/// A tick that returns an error counts towards [`set_aside_after`](crate::Kind::set_aside_after).
+/// No fleet runs and nothing waits for `poll_rate`. Transactions, checkpoints and the SQL fence work as in
+/// production, and a tick that returns an error counts towards [`set_aside_after`](crate::Kind::set_aside_after).
 /// Dropping it gives the claim back, without the stop hook.
+///
+/// To test a handoff, end the instance or [lose its claim](Self::lose_claim), and claim the same row again. The next
+/// worker starts from the checkpoint.
 ///
 /// ```
 /// use pgfleet::testing::{TempPostgres, TestInstance};
@@ -65,6 +67,16 @@ const MAIL_POLL: Duration = Duration::from_millis(50);
 /// assert_eq!(instance.checkpoint().await?, Some(1));
 /// # Ok(()) }
 /// ```
+///
+/// It differs from a real fleet in these ways:
+///
+/// - The kind's time-out and retries do not apply.
+/// - A failure is not stored with the row, and [`Tick::healthy`] does nothing.
+/// - A changed config or target is not seen.
+/// - A panic reaches the test.
+///
+/// To test those, start a [`Fleet`](crate::Fleet) on the same server, and wait for its events with
+/// [`Subscribe`](crate::Subscribe).
 pub struct TestInstance {
     // Before the store, so that the worker is dropped before its claim is released. Never locked:
     // the mutex only makes this `Sync`, which a worker need not be.
@@ -151,11 +163,11 @@ impl TestInstance {
         Ok(Self { worker: Mutex::default(), factory, context, row: row.id, connections, store })
     }
 
-    /// Runs one pass, and returns its own result or that of the worker's constructor. The worker
-    /// is kept for the next call.
+    /// Runs one pass, and returns its own result or that of the worker's constructor. The worker is kept for the next
+    /// call.
     ///
-    /// Once a pass has been told to stop, has suspended or removed its row, or has found its claim
-    /// lost, no other runs: the error is then that [`StopReason`].
+    /// Once a pass has been told to stop, has suspended or removed its row, or has found its claim lost, no other
+    /// runs: the error is then that [`StopReason`]. This holds whether the pass used pgfleet's transaction or SQL.
     pub async fn tick(&mut self) -> Result<(), BoxError> {
         self.tick_until(std::future::pending()).await
     }
@@ -320,6 +332,15 @@ impl TestInstance {
 
     /// Saves a checkpoint, as an earlier holder might have left it. A worker may keep what it
     /// has read, so one that is already built is stopped as for a move, and the next tick builds another.
+    ///
+    /// A schedule fires at its next tick if its checkpoint lies before a scheduled time:
+    ///
+    /// ```
+    /// async fn fire(instance: &mut pgfleet::testing::TestInstance) -> Result<(), pgfleet::BoxError> {
+    ///     instance.set_checkpoint(&serde_json::json!({"after": "2000-01-01T00:00:00Z"})).await?;
+    ///     instance.tick().await
+    /// }
+    /// ```
     pub async fn set_checkpoint<T: Serialize + ?Sized>(&self, value: &T) -> Result<(), BoxError> {
         if let Some(mut worker) = self.worker.lock().await.take() {
             worker.stop(StopReason::Moved).await;

@@ -33,6 +33,9 @@ const PORT_ATTEMPTS: usize = 20;
 /// # Ok(())
 /// # }
 /// ```
+///
+/// To start one server for a whole test binary, keep it in a `static LazyLock`, and give each test its own fleet with
+/// [`Builder::schema`](crate::Builder::schema).
 pub struct TempPostgres {
     keeper: Keeper,
     bin_dir: PathBuf,

@@ -23,6 +23,26 @@ use crate::{Error, Transaction};
 /// Each of them serves told mail and asks alike. A second answer is [`Error::AlreadyAnswered`], and
 /// one from a holder that has lost its claim is [`Error::ClaimLost`]. An answer in a transaction is
 /// sent with the commit, so `reply_in` and `done_in` may return `Ok` then, and the commit fails.
+///
+/// # When mail makes the row tick
+///
+/// - New mail brings a tick as a [`Wake`](crate::Wake) does, and so does mail that is waiting when the row is
+///   claimed. It cuts a failing row's backoff to a second, but does not shorten a [`RetryAfter`](crate::RetryAfter).
+/// - If a pass has answered some mail and leaves more in the mailbox, the next pass starts at once, or a second after
+///   a failure or a time-out. So a backlog drains even if it outlasts the kind's time-out.
+/// - A pass gets each message only once. What it took and did not answer comes again after the backoff if the pass
+///   failed, whatever the `poll_rate`. Otherwise it waits for the row's next tick or for new mail. If it is an ask
+///   and other mail waits behind it, the row ticks when that ask's deadline passes.
+///
+/// # What mail costs
+///
+/// Only the row's holder is notified of mail or a wake, so neither costs more in a larger fleet. A replica batches
+/// what it sends, reads and answers, on up to three of its own connections. Kinds take turns there, so one kind's
+/// backlog does not hold up another. To watch for a backlog, alert on the oldest `age` in the view `mail`.
+///
+/// Answered mail leaves dead rows until it is vacuumed, which an open snapshot prevents. A holder reads past them
+/// only when it claims the row or reads its claims again, after `pgfleet mail resend` or `drop`, and behind older
+/// mail that it has left unanswered.
 #[must_use = "mail that is not answered comes again in the next pass"]
 pub struct Mail<T> {
     taken: Taken,
@@ -53,6 +73,30 @@ impl<T> Mail<T> {
     }
 
     /// Its name, if it was sent as a [timer](crate::Tell::timer).
+    ///
+    /// The mail before a timer may replace or cancel it. So a timer is always the first of its batch, and a pass gets
+    /// it only once it has answered the mail before it, or has kept that unanswered for 5 s with no transaction open.
+    ///
+    /// To repeat a timer, set it again in the transaction that answers it. If someone has cancelled or replaced it
+    /// meanwhile, the commit fails, so the pass cannot bring it back.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// use pgfleet::{BoxError, Tell, Tick};
+    ///
+    /// async fn remind(tick: Tick) -> Result<(), BoxError> {
+    ///     let Some(mail) = tick.try_receive::<()>().await? else { return Ok(()) };
+    ///     let tx = tick.transaction().await?;
+    ///     tx.execute("INSERT INTO reminder (tenant) VALUES ($1)", &[&tick.key()]).await?;
+    ///     tx.send(Tell::new("tenant", tick.key(), ()).after(Duration::from_secs(24 * 3600)).timer("remind")).await?;
+    ///     mail.done_in(&tx).await?;
+    ///     Ok(tx.commit().await?)
+    /// }
+    /// ```
+    ///
+    /// Without a transaction, call [`Tick::send`](crate::Tick::send) and then [`done`](Self::done). A timer that is
+    /// set after the answer is a new one, which an earlier cancellation does not affect.
     pub fn timer(&self) -> Option<&str> {
         self.taken.timer.as_deref()
     }
@@ -80,7 +124,9 @@ impl<T> Mail<T> {
     ///
     /// A reply that cannot be stored is [`Error::Invalid`], and the ask is refused with the cause.
     ///
-    /// It borrows no connection, and tries for 30 s while the database is unavailable.
+    /// It borrows no connection, and tries for about 30 s while the database is unavailable. After an error that [is
+    /// retryable](Error::is_retryable), the answer may have been stored. After any other, it was not. The same goes
+    /// for [`done`](Self::done) and [`refuse`](Self::refuse).
     pub async fn reply(&self, reply: impl Serialize) -> Result<(), Error> {
         let stored = match self.reply_json(&reply) {
             Ok(reply) => self.taken.answer(Answer::Reply(reply)).await,
@@ -106,8 +152,8 @@ impl<T> Mail<T> {
         self.reply(()).await
     }
 
-    /// As [`reply`](Self::reply), but only if the transaction commits. Pass `&tx`, or `&mut tx` for
-    /// one on sqlx. If it rolls back, the mail can be answered again.
+    /// As [`reply`](Self::reply), but only if the transaction commits. Pass `&tx`, or `&mut tx` for one on sqlx. If
+    /// it rolls back, or rolls back to a savepoint from before this call, the mail can be answered again.
     pub async fn reply_in(
         &self,
         tx: impl FencedTransaction,
@@ -123,8 +169,11 @@ impl<T> Mail<T> {
         self.reply_in(tx, ()).await
     }
 
-    /// Refuses it. An asker gets [`Error::Refused`] with the reason, cut to 2,000 bytes. Told mail is
-    /// set aside with the reason, until an operator sends it again or drops it.
+    /// Refuses it. An asker gets [`Error::Refused`] with the reason. Told mail is set aside with the reason, until an
+    /// operator sends it again or drops it. It then keeps its [`id`](Self::id), and comes before newer mail.
+    ///
+    /// A refusal is stored at once, and stands even if the batch's transaction rolls back. The reason is cut to about
+    /// 2,000 bytes, with control characters escaped and secrets masked.
     pub async fn refuse(&self, reason: impl std::fmt::Display) -> Result<(), Error> {
         self.taken.answer(Answer::Refusal(reason.to_string().into())).await
     }

@@ -153,13 +153,14 @@ impl Tick {
         Ok(touched)
     }
 
-    /// Waits for the row's next mail. It is safe in `select!`: dropping the future loses no mail.
+    /// Waits for the row's next mail. It is safe in `select!`: dropping the future loses no mail. `examples/devices`
+    /// waits for a socket and for mail in this way.
     ///
-    /// It waits through an outage of the database. Once the pass is told to stop, it returns
-    /// [`Error::Cancelled`]. Only slot 0 gets any mail.
+    /// It waits through an outage of the database. Once the pass is told to stop, it returns [`Error::Cancelled`].
+    /// Only slot 0 gets any mail. [`Mail`] says how to answer, and when mail makes the row tick.
     ///
-    /// Use one type, such as an enum, for all of a row's mail. An ask whose body is not a `T` is
-    /// refused. Other such mail is [`Error::BadMail`], and the mail behind it waits.
+    /// Use one type, such as an enum, for all of a row's mail. An ask whose body is not a `T` is refused. Other such
+    /// mail is [`Error::BadMail`], and the mail behind it waits.
     pub async fn receive<T: DeserializeOwned>(&self) -> Result<Mail<T>, Error> {
         mail::receive(&self.claim.context).await.map(Mail::new)
     }
@@ -173,10 +174,12 @@ impl Tick {
         Ok(mail::try_receive(&self.claim.context).await?.map(Mail::new))
     }
 
-    /// As [`try_receive`](Self::try_receive), but takes up to `max` mails, in order. Answer them all
-    /// in one transaction, which costs about as much as answering one.
+    /// As [`try_receive`](Self::try_receive), but takes up to `max` mails, in order. Answer them all in one
+    /// transaction: the answers travel with the commit, so a hundred take no more round trips than one.
     ///
-    /// A batch ends after about 256 KiB, so only an empty one means that there is no more.
+    /// A batch ends after about 256 KiB, and before a [timer](Mail::timer), so a short one does not mean that there
+    /// is no more. If more waits, the next pass starts at once. So one batch for each pass drains a backlog without
+    /// running into the kind's time-out.
     pub async fn try_receive_many<T: DeserializeOwned>(
         &self,
         max: usize,
@@ -208,16 +211,25 @@ impl Tick {
         reply.await
     }
 
-    /// Waits for a permit of a [shared limit](crate::SetLimit). It is safe to cancel.
+    /// Waits for a permit of a [shared limit](crate::SetLimit). Take one for each call. It is safe to cancel. A limit
+    /// that does not exist is [`Error::UnknownLimit`].
     ///
-    /// The wait borrows no connection, and does not count towards the pass's duration, its time-out
-    /// or being stuck. It lasts through an outage of the database. Once the pass is told to stop, it
-    /// returns [`Error::Cancelled`].
+    /// A replica's callers are served in order, and busy replicas get about equal shares.
+    ///
+    /// The wait borrows no connection, though an open transaction keeps its own. It does not count towards the pass's
+    /// duration, its time-out or being stuck, but the pass still counts towards its kind's
+    /// [`concurrency`](crate::Kind::concurrency). It lasts through an outage of the database. Once the pass is told
+    /// to stop, it returns [`Error::Cancelled`].
     pub async fn acquire(&self, limit: &str) -> Result<Permit, Error> {
         self.acquire_for(limit, "").await
     }
 
-    /// As [`acquire`](Self::acquire), from this key's own budget. Each key has the whole limit.
+    /// As [`acquire`](Self::acquire), from the budget of this key of up to 512 bytes, such as a tenant's. Each key
+    /// has the whole limit, and its own pause.
+    ///
+    /// `acquire` uses the empty key, so it counts against no other. For a limit on each tenant and another on all of
+    /// them, make two limits, and acquire the tenant's first. A key that is no longer used is forgotten after a few
+    /// minutes, or after the rate's period if that is longer.
     pub async fn acquire_for(&self, limit: &str, key: &str) -> Result<Permit, Error> {
         let pass = &self.claim.context;
         pass.claim().limits.acquire_for(Some(pass), limit, key).await
@@ -225,6 +237,9 @@ impl Tick {
 
     /// As [`acquire`](Self::acquire), but gives `None` if there is no permit now, and an error if the
     /// database is unavailable.
+    ///
+    /// Callers that wait always come first. To share a budget that they keep busy, call `acquire` under a time-out
+    /// instead.
     pub async fn try_acquire(&self, limit: &str) -> Result<Option<Permit>, Error> {
         self.try_acquire_for(limit, "").await
     }
@@ -245,6 +260,23 @@ impl Tick {
     /// JSON is over 4 KiB, or the worker has called [`token`](Self::token) or had two transactions open at once.
     ///
     /// It borrows a connection, so while a transaction is open use [`Transaction::checkpoint`].
+    ///
+    /// # How values come back
+    ///
+    /// Checkpoints, configs, mail and replies are all stored as `jsonb`, and come back as they were sent.
+    ///
+    /// | Value | How it comes back |
+    /// | --- | --- |
+    /// | An integer of up to 128 bits, or a float | Unchanged. Postgres has no negative zero, so `-0.0` comes back as `0.0`. |
+    /// | NaN or an infinity | Unchanged. It is stored as the string `"NaN"`, `"Infinity"` or `"-Infinity"`, as Postgres writes it. |
+    /// | A decimal, such as `99999999999999.99` | With all its digits in a decimal type or a `String`, and as the nearest float in an `f64`. A `serde_json::Value` has it as a string if a float would change it, and stores that string if you save it again. |
+    /// | An object | With its keys in Postgres's order. |
+    ///
+    /// A value with a NUL character, or nested more than 128 levels deep, is refused when it is written.
+    ///
+    /// serde reads the fields of an untagged enum before it knows their types, so an `f64` there fails on a NaN or on
+    /// a number with more digits than a float has. In a `flatten` field or an internally tagged enum, that happens
+    /// only past 100 such numbers, and a `String` there takes only the numbers that a float would change.
     pub async fn checkpoint<T: DeserializeOwned>(&self) -> Result<Option<T>, TransactionError> {
         self.claim.checkpoint().await
     }

@@ -8,7 +8,19 @@ use std::time::Duration;
 use crate::RetryPolicy;
 use crate::model::{check_duration, check_period};
 
-/// The timings of a replica. Each method says what its default is.
+/// The timings of a replica, for `Builder::config`. Each method says what its default is. No duration may exceed 366
+/// days.
+///
+/// These deadlines are fixed. [`RowMessage`](crate::messages::RowMessage) has those of control messages.
+///
+/// | What | Deadline |
+/// | --- | --- |
+/// | One of the library's statements | 10 s |
+/// | A lease renewal | A sixth of the TTL, and at most 10 s |
+/// | `commit`, and each other call of a fenced transaction that sends a statement | 30 s each |
+/// | Borrowing a connection for a pass | 30 s in which no pass got one, or the time-out of the app's own pool |
+/// | `Fleet::locate` | 5 s for a connection and 5 s for the answer. A connection that is broken or silent is replaced once. |
+/// | A pass's own statements | None, unless its kind has a [`timeout`](crate::Kind::timeout) |
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[must_use]
@@ -70,7 +82,7 @@ impl ManagerConfig {
         self
     }
 
-    /// The wait after a declined claim. From 1 s to 30 s by default.
+    /// The wait before trying again to claim a row that other replicas hold. From 1 s to 30 s by default.
     pub fn claim_retry(mut self, policy: RetryPolicy) -> Self {
         self.claim_retry = policy;
         self
@@ -97,15 +109,29 @@ impl ManagerConfig {
         self
     }
 
-    /// How long the set of replicas must stay the same before rows move to even the spread.
-    /// 10 s by default.
+    /// How long no replica may have joined or left before running rows move to even the load. 10 s by default.
+    ///
+    /// Every replica must also have renewed its lease after that wait, and at least twice since it joined. With the
+    /// defaults, rows move 20 to 25 s after a replica joins. So a replica that keeps crashing takes no running rows
+    /// from the healthy ones, though no rows move for balance while it keeps restarting. It can claim rows that have
+    /// no holder, and each crash leaves those waiting until its lease expires.
+    ///
+    /// A row moves, also between replicas of different scopes, if that lowers the higher of the two replicas' loads
+    /// in its kind. Its pass ends first, and a long-running one is cancelled. Each move must help by itself, so two
+    /// rows are never swapped, and with a few heavy rows the result may not be the most even one. If a kind cannot be
+    /// spread more evenly, its rows are placed so as to even out the replicas' total numbers of rows.
+    ///
+    /// A row with no holder does not wait for this delay. It goes to the eligible replica that would then have the
+    /// lowest load, and if that one has not claimed it within 2 s, any with room may. Heavy rows are assigned first.
+    /// Rows that were declared together, such as a cursor's shards, go to the replicas in turn, unless more than
+    /// 1,000 rows of the kind are being shared out at once.
     pub fn rebalance_delay(mut self, delay: Duration) -> Self {
         self.rebalance_delay = delay;
         self
     }
 
-    /// How long a pass may go on after it is told to stop, before it is dropped. 25 s by default,
-    /// which is inside Kubernetes' grace period.
+    /// How long a pass may go on after it is told to stop, or a constructor after its config has changed, before it
+    /// is dropped. 25 s by default, which is inside Kubernetes' grace period.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.drain_timeout = timeout;
         self

@@ -54,6 +54,14 @@ impl Declare {
     }
 
     /// Sets the time between two ticks, from 1 ms to 366 days. A new row has 1 s by default.
+    ///
+    /// The row ticks whether or not the last pass found work. Passes never overlap, and ticks that a long pass missed
+    /// are skipped. After a change, the next tick comes one new period after the last, or at once if that time has
+    /// passed.
+    ///
+    /// The first tick is due within a second of the claim, or of a [`Resume`](super::Resume). A row with a
+    /// `poll_rate` of a minute or more stores when it last ran, so after a handoff or a suspension its next tick
+    /// comes at the usual time instead. That does not apply to a row with [no limit](Target::NoLimit).
     pub fn poll_rate(mut self, poll_rate: Duration) -> Self {
         self.0.poll_rate = Some(poll_rate);
         self
@@ -65,10 +73,12 @@ impl Declare {
         self
     }
 
-    /// Sets the labels that a replica must have to hold the row, in place of any that it required
-    /// before. A new row requires none by default.
+    /// Sets the labels that a replica must have to hold the row, each with exactly this value, in place of any that
+    /// it required before. A new row requires none by default. It may require 32, with names of 1 to 128 bytes and
+    /// values of up to 512. They show in the views, so keep secrets out of them.
     ///
-    /// If its holder lacks one of them, the row stops there and moves, with its checkpoint.
+    /// If its holder lacks one of them, the row stops there and moves with its checkpoint, even if its kind is
+    /// pinned. A pass that is under way has `drain_timeout` to end, and can still commit.
     ///
     /// ```
     /// # use pgfleet_actors::messages::Declare;
@@ -92,12 +102,23 @@ impl Declare {
 
     /// Sets the row's cost against other rows of its kind, from 1 to 1,000,000. A new row has 1 by
     /// default. Changing it does not restart the worker.
+    ///
+    /// pgfleet does not measure weights, takes no account of `poll_rate`, and never compares weights between kinds.
+    /// If a row has several holders, its full weight counts on each.
+    ///
+    /// Small changes move nothing. If only weights have changed, a replica gives rows away only when its load is 10%
+    /// above the mean of its own load and the receiver's. So with loads of 105 and 95 nothing moves, and with 120 and
+    /// 80 rows do.
     pub fn weight(mut self, weight: u32) -> Self {
         self.0.weight = Some(weight);
         self
     }
 
-    /// Sets the config, up to 1 MiB as JSON. A new row has `{}` by default.
+    /// Sets the config, up to 1 MiB as JSON. A new row has `{}` by default. `Tick::checkpoint` says how values come
+    /// back from JSON.
+    ///
+    /// A changed config rebuilds the worker between two ticks. It brings an extra tick only if the row is failing or
+    /// its kind is [long-running](crate::Kind::long_running). Otherwise send [`Wake`](super::Wake) for one.
     pub fn config(mut self, config: impl Serialize) -> Self {
         self.0.config =
             crate::json::to_string(&config).map(Some).map_err(|error| error.to_string());

@@ -44,26 +44,67 @@ fn set_trace(mail: &mut Outgoing, parent: Option<TraceParent>) {
 }
 
 /// Sends mail to a row's worker, wherever it runs, and waits only until the mail is stored.
-/// Through a fleet, it fails after 10 s in which no message has gone through.
 ///
-/// The mail stays until the worker has answered or refused it, through handoffs, crashes and
-/// suspensions. One that is sent again after [`Error::Unavailable`] may be stored twice, unless it has an
-/// [idempotency key](Self::idempotency_key).
+/// The mail stays until the worker has answered or refused it, through handoffs, crashes and suspensions. It is
+/// stored even if its row is suspended or no replica can run it. One that is sent again after [`Error::Unavailable`]
+/// may be stored twice, unless it has an [idempotency key](Self::idempotency_key).
 ///
-/// The answer is 1, or [`Error::UnknownRow`], [`Error::MailboxFull`], [`Error::KeyReused`], or
-/// [`Error::Invalid`] for a row with no limit, a body over 1 MiB or more than 10,000 delayed messages.
+/// The answer is 1, or [`Error::UnknownRow`], [`Error::MailboxFull`], [`Error::KeyReused`], or [`Error::Invalid`] for
+/// a row with no limit or a value past its limit. The sender's role needs EXECUTE on the SQL function `tell`, for
+/// asks too.
+///
+/// Removing a row discards its mail. That is never delivered, even if the row is declared again, and is deleted
+/// within a few minutes. A pass may still take mail that its replica had already fetched, but cannot answer it.
+///
+/// # Order
+///
+/// - A fleet stores each row's mail in the order in which it was given it, so many messages can be under way to one
+///   row.
+/// - Mail from one transaction arrives in the order in which it was sent.
+/// - Mail that committed before other mail was sent comes first. Mail whose transaction commits late is delivered
+///   then, and is never skipped.
+///
+/// # In a transaction
+///
+/// The mail is delivered only if the transaction commits. If the database refuses the mail, the transaction is
+/// aborted. A sender reads the end of the mailbox, so two `SERIALIZABLE` transactions that send at once may fail to
+/// serialize.
+///
+/// A transaction that sets or cancels a timer, or uses an idempotency key, has that timer or key locked until it
+/// ends. Another transaction that wants the same one waits. A fleet keeps such mail in its queue, with all later mail
+/// to that row, and sends other rows' mail meanwhile.
+///
+/// # Limits
+///
+/// - A mailbox holds 10,000 waiting messages, not counting set-aside mail and expired asks. Senders take no lock, so
+///   concurrent transactions can exceed that by as much as they send. A full mailbox may go on refusing for 2 s,
+///   unless its first mail has left.
+/// - Through a fleet, a tell fails with [`Error::Unavailable`] after 10 s in which no message has gone through, or
+///   after 10 minutes in all. The error's text says so if the mail was never sent. [`RowMessage`] has the bound on
+///   that queue.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Tell(Outgoing);
 
 impl Tell {
-    /// To the row of this kind and key. The worker gets `body` by way of JSON.
+    /// To the row of this kind and key.
+    ///
+    /// The body may have 1 MiB as Postgres writes JSON, with a space after each comma and colon, and no NUL
+    /// character. `Tick::checkpoint` says how values come back from JSON.
     pub fn new(kind: impl Into<String>, key: impl Into<String>, body: impl Serialize) -> Self {
         Self(outgoing(kind.into(), key.into(), &body))
     }
 
     /// Keeps the mail out of the mailbox until this time on the database's clock, at most 100 years
     /// from now. If that has passed, it is delivered at once. The times of jiff, chrono and time convert.
+    ///
+    /// Delayed mail is never early, and blocks nothing while it waits. It waits through outages, suspensions and the
+    /// row's retirement. When it is due it joins the mailbox, even a full one, behind what was sent before that time.
+    /// A row may have 10,000 delayed messages besides those in its mailbox, and replacing a timer is always allowed.
+    ///
+    /// It costs nothing until it is due, as a replica keeps only the earliest time. The oldest active replica
+    /// delivers for the whole fleet. If that one hangs, any other does so at its next reconcile once the mail is a
+    /// second overdue. Without LISTEN, mail can be up to two reconciles late.
     pub fn at(mut self, time: impl TryInto<SystemTime>) -> Self {
         self.0.due = Some(time.try_into().map_or(Due::After(Duration::MAX), Due::At));
         self
@@ -75,19 +116,27 @@ impl Tell {
         self
     }
 
-    /// Gives the mail a name of 1 to 512 bytes. It replaces the row's timer of that name, which then
-    /// cannot be answered, even if a pass has taken it. [`CancelTimer`] does the same and sets no other.
+    /// Gives the mail a name of 1 to 512 bytes, and replaces the row's timer of that name, even one that was set
+    /// aside. [`CancelTimer`] takes a timer away and sets no other.
     ///
-    /// The pass that handles a timer may set it again, through its `Tick` or its transaction.
+    /// Once either has committed, the old timer cannot be answered, even by a pass that has taken it or is retrying
+    /// it. That pass's commit fails, or its `done` gives [`Error::AlreadyAnswered`], and the row ticks again. This
+    /// does not count as a failure of the row, unless it happens twice running. `Mail::timer` shows how a pass
+    /// repeats a timer.
+    ///
+    /// While an old snapshot is open, Postgres keeps each replaced timer, and every further replacement of that timer
+    /// has to read past them all.
     pub fn timer(mut self, name: impl Into<String>) -> Self {
         self.0.timer = Some(name.into());
         self
     }
 
-    /// Makes it safe to send again. If the row knows this key of 1 to 512 bytes, nothing is stored and
-    /// the answer is still 1. The row remembers it until 24 hours after the mail was answered.
+    /// Makes it safe to send again. If the row knows this key of 1 to 512 bytes, nothing is stored and the answer is
+    /// still 1. SQL and the CLI give the first mail's id.
     ///
-    /// The same key with another body or timer's name is [`Error::KeyReused`].
+    /// The row remembers the key until 24 hours after the mail was answered, cancelled or dropped, even if it is
+    /// retired. The same key with another body, another timer's name or another sort of message is
+    /// [`Error::KeyReused`]. The due time may differ, and the first one stands.
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
         self.0.idempotency_key = Some(key.into());
         self
@@ -152,6 +201,11 @@ impl From<CancelTimer> for Command {
 /// | [`Refused`](Error::Refused) | The worker refused it, or could not read it. |
 /// | [`UnreadableReply`](Error::UnreadableReply) | Yes, but the reply is not an `R`. |
 /// | [`NoAnswer`](Error::NoAnswer), [`PoolExhausted`](Error::PoolExhausted), [`Unavailable`](Error::Unavailable), [`Died`](Error::Died) | It may have. |
+///
+/// The asker is not told that a pass has failed: that error is stored with the row, and the ask waits for the next
+/// try. It does get `Refused` if the reply cannot be stored, or the ask is set aside. Asks that are waiting when
+/// their fleet shuts down fail, so let your requests finish first. [`Tell`] has the order of mail and the mailbox's
+/// limits.
 #[must_use]
 pub struct Ask<R = serde_json::Value> {
     pub(crate) mail: Outgoing,
@@ -160,22 +214,29 @@ pub struct Ask<R = serde_json::Value> {
 }
 
 impl<R> Ask<R> {
-    /// To the row of this kind and key. The worker gets `body` by way of JSON.
+    /// To the row of this kind and key. The body is as for [`Tell::new`].
     pub fn new(kind: impl Into<String>, key: impl Into<String>, body: impl Serialize) -> Self {
         let mail = outgoing(kind.into(), key.into(), &body);
         Self { mail, timeout: Duration::from_secs(30), reply: PhantomData }
     }
 
     /// How long to wait for the reply, from 1 ms to 366 days. It is 30 s by default.
+    ///
+    /// The deadline is measured on the database's clock, and no pass gets the ask after it. Dropping the future, as a
+    /// web server does when its client hangs up, withdraws the ask sooner. That does not stop an ask that a pass has
+    /// taken, and may not stop one that the holder has just fetched. The worker then answers as usual, and the reply
+    /// is discarded.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
     }
 
-    /// Makes it safe to send again. If the row knows this key of 1 to 512 bytes, this gets the first
-    /// ask's answer, or waits for it. The row remembers it until 24 hours after that answer.
+    /// Makes it safe to send again. If the row knows this key of 1 to 512 bytes, this gets the first ask's reply or
+    /// refusal. If there is none yet, it waits for that, and the first ask stays in the mailbox or goes back there.
+    /// Of the repeats that wait for one ask, the latest 1,000 get the reply.
     ///
-    /// The same key with another body is [`Error::KeyReused`].
+    /// The row remembers the key until 24 hours after the answer. An ask that no pass has answered is forgotten an
+    /// hour after its last asker gave up. The same key with another body or sort of message is [`Error::KeyReused`].
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
         self.mail.idempotency_key = Some(key.into());
         self

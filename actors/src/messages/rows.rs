@@ -51,18 +51,42 @@ macro_rules! row_message {
 }
 
 row_message! {
-    /// Deletes rows, with their checkpoints, mail and runs. None of their fenced transactions commits
-    /// afterwards. It also deletes rows that are [retired](Retire).
+    /// Deletes rows, with their checkpoints, mail and runs. None of their fenced transactions commits afterwards.
+    ///
+    /// It also deletes rows that are [retired](Retire). So does `TRUNCATE pgfleet.worker`, but a `DELETE` on that
+    /// table does not.
     Remove() => Action::Remove
 }
 
 row_message! {
-    /// Stops rows and takes them out of the table `worker`, but keeps their checkpoints, mail, timers
-    /// and runs. A row goes on from those when it is declared again. Until then it counts as unknown
-    /// for most messages, though not for [`Remove`].
+    /// Stops rows and takes them out of the table `worker` and the replicas' memory, but keeps their fields,
+    /// checkpoints, mail, timers and runs. A row's count of failures and the time of its last tick are dropped within
+    /// a minute or two. The view `retired` and `inspect::RetiredRow` list such rows.
     ///
-    /// A pass may retire its own row, and its transaction still commits. A row of a kind that is
-    /// [on demand](crate::Kind::on_demand) stays, or comes back at once, if it has mail.
+    /// The worker is told to stop with [`StopReason::Removed`](crate::model::StopReason::Removed), and its fenced
+    /// transactions cannot commit while the row is retired. But a pass may retire its own row in a transaction, and
+    /// that one still commits, with its checkpoint and answers. A row of a kind that is [on
+    /// demand](crate::Kind::on_demand) stays, or comes back at once, if it has mail.
+    ///
+    /// [`Declare`](super::Declare), [`Remove`], [`CancelTimer`](super::CancelTimer) and the repeat of an idempotency
+    /// key still find a retired row. To every other message it is unknown, unless that is mail and the kind is on
+    /// demand.
+    ///
+    /// # Coming back
+    ///
+    /// `Declare` brings the row back, and so does any `INSERT` of its name into `worker`, or renaming another row to
+    /// that name.
+    ///
+    /// - `Declare` sets only the fields that it names, and none with `if_absent`. An `INSERT` sets them all, to their
+    ///   defaults if it leaves them out.
+    /// - A suspension stands.
+    /// - Its mail is delivered, with the timers that fell due meanwhile.
+    /// - A schedule counts the firings in between as missed.
+    /// - A cursor goes on from its position. Until then it holds `cursor::passed` back, so remove one that will not
+    ///   return.
+    ///
+    /// Above `READ COMMITTED`, declaring a row that was retired after the transaction's snapshot is a serialization
+    /// failure.
     Retire() => Action::Retire
 }
 
@@ -124,8 +148,9 @@ row_message! {
 }
 
 impl Fire {
-    /// Makes it safe to send again. A row that knows this key of 1 to 512 bytes gets no other firing, and
-    /// counts as fired. It remembers the key until 24 hours after the firing.
+    /// Makes it safe to send again. A row that knows this key of 1 to 512 bytes gets no other firing, and counts as
+    /// fired. In SQL, `fire` gives the first firing's time. The row remembers the key until 24 hours after the
+    /// firing.
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
         self.1 = Action::Fire(Some(key.into()));
         self
@@ -140,12 +165,13 @@ row_message! {
 
 /// Moves one running row to another replica, with its checkpoint, even if its kind is pinned.
 ///
-/// It answers 1 once the holder has been asked, and 0 if the row already runs on the replica that
-/// is named. A pass that is still running after `drain_timeout` is dropped. Balance then makes up
-/// for the move with other rows, and leaves this one until a replica joins or goes.
+/// It answers 1 once the holder has been asked, and 0 if the row already runs on the replica that is named. A pass
+/// that is still running after `drain_timeout` is dropped. Balance then makes up for the move with other rows, and
+/// leaves this one until a replica joins or goes. To keep a row somewhere for good, have it [require a
+/// label](super::Declare::requires). A row may be moved to a sick replica, but leaves again if it fails there.
 ///
-/// The answer is [`Error::UnknownRow`] if there is no such row, and [`Error::Invalid`] with the
-/// reason if the row is not running, has nowhere to go, or is on its way to another replica.
+/// The answer is [`Error::UnknownRow`] if there is no such row, and [`Error::Invalid`] with the reason if the row is
+/// not running, has no limit, has nowhere to go, or is on its way to another replica.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Move {

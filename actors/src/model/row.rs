@@ -7,6 +7,9 @@ use std::time::Duration;
 use super::{LeaseId, RowId, RowVersion};
 
 /// The kind of the row that a scope's managers run under. Its key is the scope.
+///
+/// `Declare::new(MANAGER_KIND, "").target(1)` leaves one replica of the root scope active, and the others stand by.
+/// If the row is deleted, it comes back with no limit.
 pub const MANAGER_KIND: &str = "pgfleet.manager";
 
 /// Begins the kind of each row that keeps another kind's rows in step with a query.
@@ -16,9 +19,16 @@ pub const ROWS_FROM_PREFIX: &str = "pgfleet.rows_from.";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Target {
-    /// This many, from 0 to 10,000.
+    /// This many, from 0 to 10,000. Each runs in a slot, numbered from 0, with a checkpoint of its own.
+    ///
+    /// Slot 0 gets the row's mail. So if no other replica takes that slot within about 5 s, the holder of the highest
+    /// slot stops its worker and claims slot 0. It goes on from slot 0's checkpoint, and the checkpoint that it left
+    /// waits for that slot's next holder.
     Replicas(u32),
     /// One instance on every replica that runs the kind.
+    ///
+    /// Such a row has no slots and no checkpoint, and refuses mail. If mail from before is still waiting, the row
+    /// reads `failing` until it has a target again.
     NoLimit,
 }
 

@@ -38,6 +38,45 @@ pub enum StopReason {
     /// The row moves to another replica, because a `Move` asked for that.
     Moved,
     /// The row keeps failing here, and is tried on another replica.
+    ///
+    /// # When a row leaves
+    ///
+    /// It takes more failures if the kind also fails on the other replicas, so that bad luck alone moves next to
+    /// nothing.
+    ///
+    /// | Passes that fail on the other replicas | Consecutive failures before a row leaves |
+    /// | --- | --- |
+    /// | Under 1% | 3 |
+    /// | About 5% | 5 |
+    /// | About 10% | 7 |
+    /// | A quarter or more | 10 |
+    ///
+    /// Three are enough on a replica where the kind has never worked, or where its rows together have failed as often
+    /// as the table says with no success between. A failure with [`RetryAfter`](crate::RetryAfter) moves no row and
+    /// makes no replica sick, since the row would be told to wait anywhere. A long-running pass counts as a success
+    /// once it calls `Tick::healthy`, or has run for a minute. Rows of a pinned kind, and rows with no limit, stay
+    /// where they fail.
+    ///
+    /// The row runs on the next replica at once, without waiting out its backoff. Until it next succeeds, it is tried
+    /// on at most two other replicas, and does not move for balance.
+    ///
+    /// # Sick replicas
+    ///
+    /// A replica is sick in a kind once a row has failed there and then worked elsewhere, and one of these holds:
+    ///
+    /// - Every pass of the kind has failed there, twice as many times as it takes a row to leave.
+    /// - Two rows have lately failed there from their first pass until they had to leave.
+    /// - About a fifth or more of its passes fail, and four times as many as on the best other replica.
+    ///
+    /// It then gives up each row of the kind at the row's first failure, if a healthy replica can take it, even one
+    /// that the row has left before. It still takes rows that no other replica can.
+    ///
+    /// After a minute it is given one row as a trial: one that balance would give it, or a failing row that has no
+    /// healthy replica left to try. The wait doubles for each further trial, up to an hour. It is healthy again when
+    /// a trial succeeds, when a row that was failing there recovers, or when it restarts.
+    ///
+    /// A fault that all replicas share, and that ends just as rows move, can make a healthy replica look sick until
+    /// its first trial.
     Failing,
     /// The row has come to require a label that this replica lacks.
     Ineligible,

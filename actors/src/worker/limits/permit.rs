@@ -21,11 +21,22 @@ pub struct Permit {
 }
 
 impl Permit {
-    /// Has every replica wait this long before its next permit, as after a 429. With a key, that
-    /// goes for this key alone. A pause under way is never shortened, and none lasts over an hour.
+    /// Has every replica wait this long before its next permit, as after a 429. With a key, that goes for this key
+    /// alone. Afterwards the callers go on at the rate, with no burst.
     ///
-    /// This replica stops as soon as the future is polled. If the database cannot be told, that is the
-    /// error, and the replica keeps trying.
+    /// A pause under way is never shortened, and a longer time than an hour is cut to that. For a longer wait, also
+    /// return [`RetryAfter`](crate::RetryAfter) from the pass.
+    ///
+    /// This replica stops as soon as the future is polled. If the database cannot be told, that is the error, and the
+    /// replica keeps trying.
+    ///
+    /// An operator can pause all of a limit's keys with `pgfleet limit pause` or in SQL, and can take that pause
+    /// back:
+    ///
+    /// ```sql
+    /// SELECT pgfleet.pause_limit('vendor', '5 minutes');
+    /// UPDATE pgfleet.shared_limit SET paused_until = NULL WHERE name = 'vendor';
+    /// ```
     pub async fn pause(&self, duration: Duration) -> Result<(), Error> {
         LimitMetrics::count_pause(&self.name.limit);
         let stored = {
