@@ -124,11 +124,11 @@ where
         };
         let (has_rows, ahead) = (!rows.is_empty(), if is_plain { most } else { 0 });
         let handle = |step| handle(&*self.handler, step, rows, &table);
-        if has_rows {
-            tick.claim.context.begin_item();
-        }
+        let item = tick.claim.context.begin_item();
         let delivered = delivery.deliver(&mut self.reader, tick, ahead, progress, handle).await;
-        tick.claim.context.end_item();
+        if has_rows {
+            tick.claim.context.end_item(item);
+        }
         let error = match delivered {
             Ok(next_rows) => {
                 (*read_ahead, self.delivery) = (next_rows, Some(delivery));

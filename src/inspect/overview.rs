@@ -36,7 +36,7 @@ impl Check {
         Self { kind: None, scope: None, grace: Duration::ZERO, allow_retry_after: false }
     }
 
-    /// Only rows of this kind.
+    /// Only rows of this kind. It is a problem if there are none.
     pub fn kind(mut self, kind: impl Into<String>) -> Self {
         self.kind = Some(kind.into());
         self
@@ -171,7 +171,7 @@ impl Inspector {
              jsonb_to_record(survey.found) AS counts (
                  rows bigint, problem_rows bigint, stuck_rows bigint, rows_without_room bigint,
                  rows_waiting_to_retry bigint, kinds jsonb, suspended_managers jsonb, symptoms jsonb,
-                 set_aside jsonb, crash_loop jsonb, paused_limits jsonb, last_held_at timestamptz)",
+                 set_aside jsonb, crash_loop jsonb, paused_limits jsonb, silence_strands_rows boolean, last_held_at timestamptz)",
             survey = db.survey("_count_rows", &arguments),
             problems = rows_named("survey.found -> 'problems'", &db.select_from::<Row>("")),
             replicas = db.select_from::<Replica>(""),

@@ -157,6 +157,8 @@ words! {
 words! {
     /// The cause that a [`Finding`](super::Finding) is about.
     Trouble {
+        /// No row is of the kind, or in the scope, that was to be checked.
+        NoRowMatches = "no_row_matches",
         /// Replicas die one after another.
         CrashLoop = "crash_loop",
         /// No replica is live.

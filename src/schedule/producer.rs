@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use pgfleet_actors::store::Fired;
-use tokio::time::Instant;
 
 use super::clock::Local;
 use super::on_time::{OnTime, Starter};
@@ -174,10 +173,9 @@ where
         let run = |step| async move {
             (self.shared.handler)(Firing::new(step, &self.schedule, due, is_requested)?).await
         };
-        let began = Instant::now();
-        tick.claim.context.begin_item();
+        let (context, item) = (&tick.claim.context, tick.claim.context.begin_item());
         checkpoint.advance(tick, progress, run).await.map_err(StepError::into_cause)?;
-        tick.claim.context.note_firing(began, fired);
+        context.note_firing(item, fired);
         Ok(())
     }
 }

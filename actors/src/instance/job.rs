@@ -125,7 +125,7 @@ async fn tick(
     let lateness = began.saturating_duration_since(due);
     kind.metrics.tick_lateness.record(lateness);
     kind.metrics.tick_duration.record(duration);
-    context.time_pass(duration, kind.options.long_running);
+    context.time_pass(duration, matches!(outcome, Outcome::Succeeded), kind.options.long_running);
     context.claim().timings.add_pass(lateness);
     worker.runner = runner;
     Finished { worker: Some(worker), outcome, ran: Some(began..ended) }

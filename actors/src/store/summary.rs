@@ -88,12 +88,7 @@ fn nanos(duration: Duration) -> u64 {
 
 impl Timings {
     pub(crate) fn add_timed(&self, took: Duration) {
-        self.add_duration(took);
         self.timed.fetch_add(1, Relaxed);
-    }
-
-    /// Adds time to what has been timed already.
-    pub(crate) fn add_duration(&self, took: Duration) {
         self.duration.fetch_add(nanos(took), Relaxed);
         self.max_duration.fetch_max(nanos(took), Relaxed);
     }

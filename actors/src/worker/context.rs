@@ -8,7 +8,6 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::stopwatch::Stopwatch;
 use super::waits::Waits;
 use super::{CheckpointMemory, HeldClaim};
 use crate::model::StopReason;
@@ -45,7 +44,8 @@ struct Rare {
     checkpoint: Mutex<CheckpointMemory>,
     has_dropped_writes: AtomicBool,
     waits: Mutex<Waits>,
-    stopwatch: Mutex<Stopwatch>,
+    /// The time of the running pass's items, if it has had any.
+    item_time: Mutex<Option<Duration>>,
 }
 
 /// What a schedule's running pass has to tell its instance.
@@ -159,30 +159,31 @@ impl WorkerContext {
         self.rare().schedule.lock().due_at = Instant::now().checked_add(wait);
     }
 
-    /// Notes that a firing which began at this time has just succeeded, and ends it as an item.
-    pub fn note_firing(&self, began: Instant, fired: Fired) {
-        let took = self.end_item();
+    /// Notes that a firing has just succeeded, and ends it as an item.
+    pub fn note_firing(&self, item: Item, fired: Fired) {
+        let took = self.end_item(item);
         let firings = &mut self.rare().schedule.lock().firings;
         if firings.len() == KEPT_SUCCESSES {
             firings.remove(0);
         }
-        firings.push((began, took, fired));
+        firings.push((item.began, took, fired));
     }
 
-    /// Begins to time a mail, a firing or a batch, unless one is under way.
-    pub fn begin_item(&self) {
-        let waited = self.waited();
-        self.rare().stopwatch.lock().start(waited);
+    /// Begins to time a mail, a firing or a batch.
+    pub fn begin_item(&self) -> Item {
+        Item { began: Instant::now(), waited_before: self.waited() }
     }
 
-    /// Adds the item that is under way to the timings, and returns its time.
-    pub fn end_item(&self) -> Duration {
-        let waited = self.waited();
-        let took = self.0.rare.get().and_then(|rare| rare.stopwatch.lock().stop(waited));
-        took.inspect(|&took| self.claim().timings.add_timed(took)).unwrap_or_default()
+    /// Adds an item to the timings, and returns its time, less the pass's waits for permits.
+    pub fn end_item(&self, item: Item) -> Duration {
+        let took =
+            item.began.elapsed().saturating_sub(self.waited().saturating_sub(item.waited_before));
+        *self.rare().item_time.lock().get_or_insert_default() += took;
+        self.claim().timings.add_timed(took);
+        took
     }
 
-    /// Says that the worker does all its work in items, so that its passes are not timed.
+    /// Says that the worker does all its work in items, so that a pass which succeeds is not timed.
     pub fn time_only_items(&self) {
         self.0.times_only_items.store(true, Ordering::Relaxed);
     }
@@ -193,15 +194,17 @@ impl WorkerContext {
 
     /// Adds a pass that has ended to the timings. Idle ticks must not water the mean down, and a pass
     /// that is meant to go on for days is not a slow one.
-    pub(crate) fn time_pass(&self, took: Duration, is_long_running: bool) {
-        self.end_item();
-        let in_items = self.0.rare.get().and_then(|rare| rare.stopwatch.lock().take_total());
-        match in_items {
-            _ if is_long_running || self.0.times_only_items.load(Ordering::Relaxed) => {}
-            // Whatever else it did counts towards its mail.
-            Some(in_items) => self.claim().timings.add_duration(took.saturating_sub(in_items)),
-            None if took < IDLE_PASS && self.0.looks_for_mail.load(Ordering::Relaxed) => {}
-            None => self.claim().timings.add_timed(took),
+    pub(crate) fn time_pass(&self, took: Duration, has_succeeded: bool, is_long_running: bool) {
+        let in_items = self.0.rare.get().and_then(|rare| rare.item_time.lock().take());
+        let rest = took.saturating_sub(in_items.unwrap_or_default());
+        let did_other_work = match in_items {
+            _ if is_long_running => false,
+            _ if has_succeeded && self.0.times_only_items.load(Ordering::Relaxed) => false,
+            Some(in_items) => rest >= in_items.max(IDLE_PASS),
+            None => took >= IDLE_PASS || !self.0.looks_for_mail.load(Ordering::Relaxed),
+        };
+        if did_other_work {
+            self.claim().timings.add_timed(rest);
         }
     }
 
@@ -223,7 +226,7 @@ impl WorkerContext {
     pub(crate) fn reset_clocks(&self) {
         if let Some(rare) = self.0.rare.get() {
             rare.waits.lock().reset();
-            *rare.stopwatch.lock() = Stopwatch::default();
+            *rare.item_time.lock() = None;
         }
     }
 
@@ -262,6 +265,13 @@ impl WorkerContext {
     pub(crate) fn clear_abort(&self) {
         self.0.aborted.store(false, Ordering::SeqCst);
     }
+}
+
+/// A mail, a firing or a batch that is being timed.
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    began: Instant,
+    waited_before: Duration,
 }
 
 /// Stands for a connection that a worker has borrowed.

@@ -5,14 +5,13 @@ mod context;
 mod held_claim;
 pub mod limits;
 pub mod mail;
-mod stopwatch;
 mod waits;
 
 use futures_util::future::BoxFuture;
 
 pub use self::checkpoint_memory::CheckpointMemory;
 pub(crate) use self::context::ScheduleNotes;
-pub use self::context::{Loan, WorkerContext};
+pub use self::context::{Item, Loan, WorkerContext};
 pub use self::held_claim::HeldClaim;
 use crate::BoxError;
 use crate::model::StopReason;

@@ -17,18 +17,12 @@ use crate::text::age;
 use crate::watch;
 
 pub async fn check(db: &Context, args: args::Check) -> Result<(), Failure> {
-    let is_narrowed = args.kind.is_some() || args.scope.is_some();
     let mut check = given(Check::new().grace(args.grace), args.kind, Check::kind);
     check = given(check, args.scope, Check::scope);
     if args.allow_retry_after {
         check = check.allow_retry_after();
     }
     let overview = db.inspector.overview(&check).await?;
-    // A mistyped kind must not look healthy for ever.
-    if overview.kinds.is_empty() && is_narrowed {
-        screen::say("PROBLEM: no row matches")?;
-        return Err(Failure::Unhealthy);
-    }
     screen::print(&Screen::detect().render(verdict(&overview)))?;
     if overview.verdict.level == Level::Problem { Err(Failure::Unhealthy) } else { Ok(()) }
 }

@@ -109,6 +109,8 @@ pub(super) struct Evidence {
     set_aside: Option<rows::SetAside>,
     paused_limits: Vec<rows::PausedLimit>,
     crash_loop: Option<replicas::CrashLoop>,
+    /// Whether a silent replica holds a row that no other could take over.
+    silence_strands_rows: bool,
     /// When a claim last ended.
     #[serde(with = "json")]
     last_held_at: Option<Timestamp>,
@@ -117,6 +119,19 @@ pub(super) struct Evidence {
 impl Evidence {
     pub(super) fn judge(mut self, overview: &Overview, check: &Check) -> Verdict {
         let mut findings = replicas::findings(&mut self, overview, check);
+        // A mistyped kind must not look healthy for ever.
+        if overview.kinds.is_empty() && (check.kind.is_some() || check.scope.is_some()) {
+            let next_step = "Check the kind and the scope that were asked for. `pgfleet status` lists the kinds.";
+            findings.insert(
+                0,
+                Finding::new(
+                    Level::Problem,
+                    Trouble::NoRowMatches,
+                    "no row matches".into(),
+                    next_step,
+                ),
+            );
+        }
         let has_root_cause = findings.iter().any(|finding| finding.level == Level::Problem);
         self.symptoms
             .sort_by_key(|symptom| Trouble::ALL.iter().position(|one| *one == symptom.cause));

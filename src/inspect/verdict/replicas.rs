@@ -27,7 +27,8 @@ pub(super) struct CrashLoop {
 }
 
 /// What becomes of rows while there is no replica to run them.
-const WITHOUT_REPLICAS: [Trouble; 5] = [
+const WITHOUT_REPLICAS: [Trouble; 6] = [
+    Trouble::ManagerSuspended,
     Trouble::NoReplica,
     Trouble::MissingLabels,
     Trouble::Standby,
@@ -50,12 +51,11 @@ pub(super) fn findings(
     let is_live = |replica: &&Replica| replica.state != ReplicaState::Expired;
     let (silent, heard): (Vec<&Replica>, Vec<_>) =
         replicas.iter().copied().filter(is_live).partition(|replica| replica.is_late(now));
-    let serving =
-        Vec::from_iter(heard.iter().filter(|replica| replica.state != ReplicaState::Draining));
+    let all_drain = heard.iter().all(|replica| replica.state == ReplicaState::Draining);
 
     let mut findings = Vec::new();
     let crash_loop = evidence.crash_loop.as_ref().map(|crashes| crashes.finding(now));
-    let last_held_at = evidence.last_held_at;
+    let Evidence { last_held_at, silence_strands_rows: strands_rows, .. } = *evidence;
     let mut add = |mut finding: Finding, explains: &[Trouble]| {
         for symptom in evidence.symptoms.extract_if(.., |symptom| explains.contains(&symptom.cause))
         {
@@ -68,22 +68,14 @@ pub(super) fn findings(
         add(finding, &[Trouble::Pending]);
     }
     if !silent.is_empty() {
-        let has_no_heir = |kind| {
-            check.kind.as_ref().is_none_or(|checked| checked == kind)
-                && !serving.iter().any(|heir| heir.kinds.contains(kind))
-        };
-        let stops_work = silent.iter().flat_map(|replica| replica.weight.keys()).any(has_no_heir);
-        let mut finding =
-            silence(if heard.is_empty() { &replicas } else { &silent }, heard.is_empty(), now);
-        if stops_work
-            && finding
-                .since
-                .is_some_and(|since| now.duration_since(since).unsigned_abs() >= check.grace)
-        {
+        let who = if heard.is_empty() { &replicas } else { &silent };
+        let mut finding = silence(who, heard.is_empty(), strands_rows, now);
+        // A grace runs from when the rows lose their holder. If it also ran from here, a check would fail, pass and fail again.
+        if strands_rows && check.grace.is_zero() {
             finding.level = Level::Problem;
         }
         add(finding, if heard.is_empty() { &WITHOUT_REPLICAS } else { &[] });
-    } else if !heard.is_empty() && serving.is_empty() {
+    } else if !heard.is_empty() && all_drain {
         let next_step = "Start a new replica, or restart one of these. A replica that was drained claims nothing until then.";
         let summary = "every replica is draining".into();
         add(
@@ -96,7 +88,7 @@ pub(super) fn findings(
         add(stop(&replicas, last_held_at, now), &WITHOUT_REPLICAS);
     }
     for manager in &overview.suspended_managers {
-        add(suspension(manager, now), &[Trouble::Standby]);
+        add(suspension(manager, now), &[Trouble::ManagerSuspended]);
     }
     findings.extend(sickness(&heard));
     findings
@@ -117,7 +109,7 @@ fn all_of(replicas: &[&Replica]) -> String {
     }
 }
 
-fn silence(silent: &[&Replica], is_all: bool, now: Timestamp) -> Finding {
+fn silence(silent: &[&Replica], is_all: bool, strands_rows: bool, now: Timestamp) -> Finding {
     let since = silent.iter().map(|replica| replica.renewed_at).max();
     let (who, is_one) = match is_all {
         true => (all_of(silent), silent.len() == 1),
@@ -129,9 +121,14 @@ fn silence(silent: &[&Replica], is_all: bool, now: Timestamp) -> Finding {
         age(since, now)
     );
     let left = between(now, silent.iter().map(|replica| replica.expires_at).max().unwrap_or(now));
+    let then = if strands_rows {
+        "Some have no other replica to go to"
+    } else {
+        "Other replicas then take them over"
+    };
     let next_step = format!(
         "Check that the app is running there, and can reach the database. A silent replica's rows \
-         count as running until its lease expires, in {left}, and can then be taken over."
+         count as running until its lease expires, in {left}. {then}."
     );
     Finding { since, ..Finding::new(Level::Warning, Trouble::ReplicasSilent, summary, next_step) }
 }

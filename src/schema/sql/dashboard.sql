@@ -68,7 +68,7 @@ BEGIN
                                AND (offer_ends > now() OR EXISTS (SELECT FROM move_request q WHERE q.token = s.token))),
         'receivers', ARRAY(
             SELECT DISTINCT l.name FROM lease l LEFT JOIN lease_load d ON d.lease_id = l.id AND d.kind = of_kind COLLATE "C"
-            WHERE l.id IN (SELECT _member_ids() EXCEPT SELECT _leases_with(row_id)) AND l.expires_at - l.ttl / 2 > now()
+            WHERE l.id IN (SELECT _member_ids() EXCEPT SELECT _leases_with(row_id)) AND NOT _is_silent(l)
               AND _is_eligible(l.kinds, l.scope, l.labels, of_kind, w.scope, w.requires)
               AND (coalesce(d.weight, 0) + w.weight > (l.ceilings -> of_kind)::numeric) IS NOT TRUE ORDER BY 1),
         'schedule', CASE WHEN jsonb_typeof(saved) = 'object' AND saved ? 'after' THEN _schedule_of(w.config) END,
@@ -92,9 +92,9 @@ END $$;
 CREATE OR REPLACE FUNCTION _replica_to_drain(replica text) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path FROM CURRENT SET jit = off AS $$
     WITH live AS MATERIALIZED (
-        SELECT * FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
+        SELECT *, _is_silent(l) AS is_silent FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
     ), heirs AS MATERIALIZED (
-        SELECT * FROM live WHERE name <> replica AND expires_at - ttl / 2 > now()
+        SELECT * FROM live WHERE name <> replica AND NOT is_silent
           AND (active_since IS NOT NULL OR scope IN (SELECT scope FROM live WHERE name = replica AND active_since IS NOT NULL))
     ), held AS (
         SELECT w.kind, w.scope, w.requires, count(*) AS rows,

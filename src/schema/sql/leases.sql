@@ -9,6 +9,9 @@ RETURN NOT ended AND expires_at > moment;
 CREATE OR REPLACE FUNCTION _is_live(lease) RETURNS boolean LANGUAGE sql STABLE
 RETURN _is_live_at($1.ended, $1.expires_at, statement_timestamp());
 
+-- Whether half of a lease has passed. A healthy replica renews it after a third.
+CREATE OR REPLACE FUNCTION _is_silent(lease) RETURNS boolean LANGUAGE sql STABLE RETURN $1.expires_at - $1.ttl / 2 < now();
+
 -- It runs as its owner, so that reading the views takes no grant on the table.
 CREATE OR REPLACE FUNCTION _is_draining(lease) RETURNS boolean LANGUAGE sql STABLE SECURITY DEFINER
 RETURN $1.draining OR EXISTS (SELECT FROM drain_request WHERE lease_id = $1.id);

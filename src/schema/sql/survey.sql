@@ -111,6 +111,19 @@ BEGIN
             LIMIT most));
 END $$;
 
+-- Whether a silent replica holds a row that no other could take over.
+CREATE OR REPLACE FUNCTION _silence_strands_rows(of_kind text, within text) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
+DECLARE
+    silent CONSTANT bigint[] := ARRAY(SELECT id FROM lease l WHERE _is_live(l) AND _is_silent(l));
+    heirs CONSTANT lease[] := ARRAY(SELECT l FROM lease l WHERE NOT _is_silent(l) AND _is_live(l) AND NOT _is_draining(l));
+BEGIN
+    RETURN silent <> '{}' AND EXISTS (
+        SELECT FROM (SELECT DISTINCT w.kind, w.scope, w.requires FROM slot s JOIN worker w ON w.id = s.worker_id
+                     WHERE s.lease_id = ANY (silent) AND _is_chosen(w.kind, w.scope, of_kind, within)) held
+        WHERE NOT EXISTS (SELECT FROM unnest(heirs) h WHERE _is_eligible(h.kinds, h.scope, h.labels, held.kind, held.scope, held.requires)));
+END $$;
+
 -- What has been set aside before `until`: how much, on how many rows, and the first `most` of those. Otherwise NULL.
 -- It hops from row to row, so that a flood on one does not hide the others.
 CREATE OR REPLACE FUNCTION _count_set_aside(of_kind text, within text, until timestamptz, most integer) RETURNS jsonb
@@ -118,6 +131,7 @@ LANGUAGE plpgsql STABLE SET search_path FROM CURRENT SET enable_seqscan = off SE
 DECLARE
     mailbox bigint := -9223372036854775808;
     of_row record;
+    pile record;
     since timestamptz;
     mail bigint := 0;
     rows bigint := 0;
@@ -125,22 +139,23 @@ DECLARE
     named jsonb[];
 BEGIN
     LOOP
-        mailbox := (SELECT worker_id FROM stored_mail WHERE state = 'set_aside' AND worker_id > mailbox ORDER BY worker_id, set_aside_at LIMIT 1);
-        EXIT WHEN mailbox IS NULL;
+        SELECT w.id, w.kind, w.key INTO of_row FROM stored_mail m,
+        LATERAL (SELECT id, kind, key, scope FROM worker WHERE id = m.worker_id
+                 UNION ALL SELECT id, kind, key, scope FROM retired_worker WHERE id = m.worker_id LIMIT 1) w
+        WHERE m.state = 'set_aside' AND m.worker_id > mailbox AND m.set_aside_at <= until AND _is_chosen(w.kind, w.scope, of_kind, within)
+        ORDER BY m.worker_id LIMIT 1;
+        EXIT WHEN NOT FOUND;
         IF rows = 1000 OR mail >= 100000 THEN
             is_capped := true;
             EXIT;
         END IF;
-        SELECT w.kind, w.key, counted.* INTO of_row
-        FROM (SELECT id, kind, key, scope FROM worker UNION ALL SELECT id, kind, key, scope FROM retired_worker) w,
-        LATERAL (SELECT count(*) AS mail, min(set_aside_at) AS since FROM (
-            SELECT set_aside_at FROM stored_mail WHERE state = 'set_aside' AND worker_id = w.id AND set_aside_at <= until
-            ORDER BY set_aside_at LIMIT 10000) first) counted
-        WHERE w.id = mailbox AND _is_chosen(w.kind, w.scope, of_kind, within) AND counted.mail > 0;
-        CONTINUE WHEN NOT FOUND;
-        SELECT mail + of_row.mail, rows + 1, least(since, of_row.since), is_capped OR of_row.mail = 10000 INTO mail, rows, since, is_capped;
+        mailbox := of_row.id;
+        SELECT of_row.kind AS kind, of_row.key AS key, count(*) AS mail, min(set_aside_at) AS since, count(*) = 10000 AS is_capped INTO pile
+        FROM (SELECT set_aside_at FROM stored_mail WHERE state = 'set_aside' AND worker_id = mailbox AND set_aside_at <= until
+              ORDER BY set_aside_at LIMIT 10000) first;
+        SELECT mail + pile.mail, rows + 1, least(since, pile.since), is_capped OR pile.is_capped INTO mail, rows, since, is_capped;
         IF rows <= most THEN
-            named := named || (to_jsonb(of_row) || jsonb_build_object('is_capped', of_row.mail = 10000));
+            named := named || to_jsonb(pile);
         END IF;
     END LOOP;
     RETURN CASE WHEN rows > 0 THEN jsonb_build_object('mail', mail, 'rows', rows, 'since', since, 'is_capped', is_capped, 'named', named) END;
@@ -151,7 +166,7 @@ CREATE OR REPLACE FUNCTION _cause_in(error text) RETURNS text LANGUAGE sql IMMUT
 
 -- Counts the rows by kind and state, and those with a problem by its cause. The three errors that most rows share are
 -- causes of their own. Up to `most` rows are picked, in turns among causes and kinds, so that a flood of one does not hide another.
--- If too many are amiss to look up, their counts are still exact, but the picks stand for their times, errors and reasons.
+-- If too many are amiss to look up, the counts by state are still exact, but the picks stand for their times, errors and reasons.
 --
 -- It is planned for the values at hand, so a column that is not needed is not worked out. Rows and slots lie roughly
 -- in the order of their ids, so merging them is twice as fast as hashing. The groups are few, and need no sort.
@@ -162,6 +177,7 @@ DECLARE
     recent_from CONSTANT timestamptz := now() - nullif(grace, '0');
     has_stuck_jobs CONSTANT boolean := EXISTS (SELECT FROM incident WHERE duration IS NULL);
     on_demand CONSTANT text[] := ARRAY(SELECT kind FROM on_demand_kind);
+    stopped_scopes CONSTANT text[] := ARRAY(SELECT key FROM worker WHERE kind = 'pgfleet.manager' AND suspended);
     has_ceilings CONSTANT boolean := EXISTS (SELECT FROM lease WHERE ceilings <> '{}');
     kinds text[];
     keys text[];
@@ -169,10 +185,12 @@ BEGIN
     SELECT * INTO kinds, keys FROM _doubtful_rows(of_kind, within);
     RETURN (
         WITH groups AS MATERIALIZED (
-            SELECT kind, state, is_stuck, wait_reason, is_overlooked, is_problem, error, needs_labels, count(*) AS rows, min(coalesce(stuck_since, since)) AS since,
+            SELECT kind, state, is_stuck, wait_reason, is_overlooked, is_problem, error, needs_labels, is_in_stopped_scope,
+                   count(*) AS rows, min(coalesce(stuck_since, since)) AS since,
                    (array_agg(key) FILTER (WHERE is_problem))[:most] AS picks
             FROM (
                 SELECT kind, key, state, CASE WHEN has_stuck_jobs THEN stuck_since END AS stuck_since, requires <> '{}' AS needs_labels,
+                       stopped_scopes <> '{}' AND EXISTS (SELECT FROM unnest(stopped_scopes) s WHERE _in_chain(s, scope)) AS is_in_stopped_scope,
                        CASE WHEN keys IS NOT NULL OR has_ceilings THEN wait_reason END AS wait_reason,
                        CASE WHEN keys IS NOT NULL THEN since END AS since,
                        CASE WHEN keys IS NOT NULL AND state = 'failing' THEN _cause_in(last_error) END AS error,
@@ -193,9 +211,10 @@ BEGIN
             LATERAL (SELECT state IN ('failing', 'short', 'unserved') AND NOT is_recent AND NOT is_overlooked
                             OR is_stuck AND (stuck_since >= recent_from) IS NOT TRUE AS is_problem) judged
             WHERE state <> 'running' OR is_stuck
-            GROUP BY 1, 2, 3, 4, 5, 6, 7, 8
+            GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9
         ), detailed AS MATERIALIZED (
             SELECT CASE WHEN is_stuck THEN 'stuck' WHEN state = 'failing' THEN state
+                        WHEN is_in_stopped_scope AND coalesce(g.wait_reason, sample.wait_reason) = 'standby' THEN 'manager_suspended'
                         ELSE coalesce(g.wait_reason, sample.wait_reason, 'pending') END AS cause,
                    coalesce(g.error, sample.error) AS error, kind, rows, coalesce(g.since, sample.since) AS since, picks
             FROM groups g, LATERAL (
@@ -245,7 +264,8 @@ BEGIN
             'problems', ARRAY(SELECT name FROM picked),
             'symptoms', ARRAY(
                 SELECT jsonb_build_object(
-                    'cause', cause, 'error', error, 'rows', sum(rows), 'since', min(since), 'is_sampled', keys IS NULL AND cause <> 'stuck',
+                    'cause', cause, 'error', error, 'rows', sum(rows), 'since', min(since),
+                    'is_sampled', keys IS NULL AND cause <> 'stuck' AND sum(rows) > most,
                     'kinds', array_agg(kind ORDER BY rows DESC, kind),
                     'examples', ARRAY(SELECT name FROM picked p WHERE p.cause = k.cause AND p.error IS NOT DISTINCT FROM k.error ORDER BY turn))
                 FROM by_kind k GROUP BY cause, error ORDER BY error IS NULL, sum(rows) DESC, error),
@@ -257,6 +277,7 @@ BEGIN
             'paused_limits', ARRAY(
                 SELECT jsonb_build_object('name', name, 'until', paused_until) FROM limit_use
                 WHERE key = '' AND paused_until IS NOT NULL AND of_kind IS NULL AND within IS NULL ORDER BY name LIMIT most),
+            'silence_strands_rows', _silence_strands_rows(of_kind, within),
             'last_held_at', (SELECT max(at) FROM claim_log))
         FROM groups);
 END $$;
@@ -299,6 +320,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _may_survey_as_owner() RETURNS boolean LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 BEGIN
     RETURN has_column_privilege(_caller(), 'worker_state'::regclass, 'state', 'SELECT')
+       AND has_column_privilege(_caller(), 'worker_state'::regclass, 'last_error', 'SELECT')
        AND NOT EXISTS (SELECT FROM pg_class, pg_options_to_table(reloptions)
                        WHERE oid = 'worker_state'::regclass AND CASE WHEN option_name = 'security_invoker' THEN option_value::boolean END);
 END $$;

@@ -122,7 +122,8 @@ SELECT w.kind, w.key, w.scope, w.poll_rate, w.target, w.suspended, w.suspended_r
            WHEN 'disabled' THEN w.switched_at
            WHEN 'failing' THEN coalesce((
                SELECT min(s.failing_since) FROM slot s
-               WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live) AND _is_wanted(s.slot, w.target)), w.switched_at)
+               WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live) AND _is_wanted(s.slot, w.target)),
+               greatest(w.switched_at, (SELECT min(coalesce(m.deliver_at, m.sent_at)) FROM stored_mail m WHERE m.worker_id = w.id AND m.state = 'waiting')))
            WHEN 'running' THEN (
                SELECT max(greatest(s.claimed_at, CASE WHEN _is_wanted(s.slot, w.target) THEN s.last_error_at END)) FROM slot s
                WHERE s.worker_id = w.id AND s.lease_id = ANY (leases.live))

@@ -60,7 +60,9 @@ impl Done {
             Self::Rewound => "Rewound. The cursor delivers those rows again.",
             Self::BroughtBack => "Brought back. It goes on from where it was.",
             Self::SetAside => "Set aside. The row goes on without it at its next tick.",
-            Self::Resent => "Sent again. What is refused again comes back here.",
+            Self::Resent => {
+                "Sent again. What is refused again, or found no room in the mailbox, shows below."
+            }
             Self::Dropped => "Dropped.",
             Self::Repeated => "That form had been sent already, so nothing more was done.",
         }

@@ -336,11 +336,18 @@ impl ReplicaSubject {
             self.started_at.map_or(ended.into(), |at| format!("up since {}", utc(at))),
         );
         // The rows themselves may come and go all the time.
-        let kinds = Vec::from_iter(self.stopping.iter().map(|rows| &rows.kind));
-        seen.add(
-            "What would stop",
-            if kinds.is_empty() { "nothing".into() } else { format!("rows of {}", listed(&kinds)) },
-        );
+        for (name, lacks_room) in [("What would stop", false), ("What may find no room", true)] {
+            let stopping = self.stopping.iter().filter(|rows| rows.lacks_room == lacks_room);
+            let kinds = Vec::from_iter(stopping.map(|rows| &rows.kind));
+            seen.add(
+                name,
+                if kinds.is_empty() {
+                    "nothing".into()
+                } else {
+                    format!("rows of {}", listed(&kinds))
+                },
+            );
+        }
         seen
     }
 }

@@ -11,6 +11,7 @@ const REACTION_MS = 700;
 let pointer;
 let pointerMovedAt = -Infinity;
 let isPressed = false;
+let isTouch = false;
 const movedAt = new WeakMap();
 
 // What a control does. A button's facts are part of that, and its form's random number is not.
@@ -75,8 +76,9 @@ function follow(event) {
 document.addEventListener("pointerover", follow);
 document.addEventListener("pointermove", follow);
 document.documentElement.addEventListener("pointerleave", () => ((pointer = undefined), unpin()));
-document.addEventListener("pointerdown", () => (isPressed = true));
-for (const name of ["pointerup", "pointercancel"]) document.addEventListener(name, () => (isPressed = false));
+document.addEventListener("pointerdown", (event) => ([isPressed, isTouch] = [true, event.pointerType === "touch"]));
+document.addEventListener("wheel", () => (pointerMovedAt = performance.now()), { passive: true });
+for (const name of ["pointerup", "pointercancel", "contextmenu"]) document.addEventListener(name, () => (isPressed = false));
 document.addEventListener("focusin", unpin);
 
 document.addEventListener("click", (event) => {
@@ -84,7 +86,7 @@ document.addEventListener("click", (event) => {
   // A key makes a click with no count.
   if (!control || event.detail === 0) return;
   const moved = movedAt.get(control) ?? -Infinity;
-  const hasArrived = event.pointerType === "touch" ? performance.now() - Math.max(moved, 0) < REACTION_MS : moved > pointerMovedAt;
+  const hasArrived = isTouch ? performance.now() - Math.max(moved, 0) < REACTION_MS : moved > pointerMovedAt;
   // The second half of a double click may land on the next page, as may that of a double tap.
   if ((hasArrived || event.detail > 1) && control.closest("main, .pinned")) event.preventDefault();
   movedAt.delete(control);

@@ -87,13 +87,15 @@ impl Form {
                 "what blocks",
                 "The row goes on without it, so what is behind it is handled first. It is kept until you resend or drop it. An ask is refused instead.",
             ),
-            Verb::Resend => {
-                ("Resend", which, "It goes back into the mailbox, and the worker tries it again.")
-            }
+            Verb::Resend => (
+                "Resend",
+                which,
+                "It goes back into the mailbox, as far as that has room, and the worker tries it again.",
+            ),
             Verb::Drop => (
                 "Drop",
                 which,
-                "It is deleted, and the worker never gets it. This cannot be undone.",
+                "It is deleted, and no pass gets it from now on. A pass that has it already may still act on it. This cannot be undone.",
             ),
         }
     }

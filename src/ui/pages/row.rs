@@ -162,10 +162,12 @@ impl RowPage {
         let retry =
             retry.map(|at| format!("it waits {} more, as its error asked", text::between(now, at)));
         let overruns = self.timings.as_ref().filter(|timings| {
+            let in_a_pass =
+                timings.mean_duration.as_secs_f64() * timings.timed as f64 / timings.passes as f64;
             row.state == State::Running
                 && row.schedule.is_none()
-                && timings.timed <= timings.passes
-                && timings.mean_duration > row.poll_rate
+                && in_a_pass.is_finite()
+                && in_a_pass > row.poll_rate.as_secs_f64()
         });
         let overruns = overruns.map(|_| "its passes take longer than its poll rate".into());
         let phrases = [stuck, state, retry, row.why_waiting(), overruns].into_iter().flatten();

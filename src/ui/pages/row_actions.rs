@@ -18,6 +18,7 @@ impl Offer<'_> {
         let can = |verb| self.subject.obstacle(verb, None).is_none();
         let action = |verb| Action::Row(verb, self.name.clone(), None);
         let asking = [
+            (Resume, "Resume"),
             (Fire, "Fire"),
             (Move, "Move"),
             (Rewind, "Rewind"),
@@ -25,10 +26,11 @@ impl Offer<'_> {
             (BringBack, "Bring back"),
         ];
         html! { div.actions {
-            @for (verb, label) in [(Resume, "Resume"), (Wake, "Wake")].into_iter().filter(|(verb, _)| can(*verb)) {
-                form method="post" action=(action(verb).href()) {
-                    (hidden_fields(&Fields::default().renewed(&self.subject.seen(verb, None), self.token)))
-                    button { (label) }
+            // Only this one does not ask first, as it can do no harm.
+            @if can(Wake) {
+                form method="post" action=(action(Wake).href()) {
+                    (hidden_fields(&Fields::default().renewed(&self.subject.seen(Wake, None), self.token)))
+                    button { "Wake" }
                 }
             }
             @for (verb, label) in asking { @if can(verb) { (button_that_asks(&action(verb), label)) } }

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use pgfleet::{Declare, Resume, SetPollRate, Suspend};
 use serde_json::json;
 
-use super::{CHANGE, ROW, SUSPEND, everything, is_suspended, one_row, reporting, serve};
+use super::{CHANGE, SUSPEND, everything, is_suspended, one_row, reporting, serve};
 use crate::support::db::TestDb;
 use crate::support::fleet::{holds, value};
 use crate::support::holder::until;
@@ -81,7 +81,8 @@ async fn a_colleagues_suspension_is_neither_overwritten_nor_undone_unseen() {
     asked.assert(409, r#"value="mine""#);
     assert_eq!(reason().await.as_deref(), Some("theirs"));
 
-    let (resume, button) = ("/resume?kind=sync&key=x", hidden_fields(&get(app, ROW).await));
+    let resume = "/resume?kind=sync&key=x";
+    let button = hidden_fields(&get(app, resume).await);
     fleet.send(Suspend::new("sync", "x").reason("x".repeat(20_000))).await.unwrap();
     post(app, resume, &button).await.assert(409, "Nothing was done");
     post(app, resume, "").await.assert(409, "Resume");

@@ -47,10 +47,14 @@ async fn silence_is_a_warning_while_another_replica_can_take_over_and_a_problem_
     assert_eq!(causes(&verdict), [(Level::Warning, Trouble::ReplicasSilent, 0)]);
     assert!(ok(db.url(), "check").await.starts_with("WARNING: web-1 has been silent for 40m"));
 
+    let needs_its_label = r#"UPDATE lease SET labels = '{"gpu": "1"}' WHERE name = 'web-1'; UPDATE worker SET requires = '{"gpu": "1"}' WHERE key = '3'"#;
+    assert_eq!(after(&fleet, &sql, needs_its_label).await.level, Level::Problem);
+    sql.batch_execute("UPDATE worker SET requires = '{}'").await.unwrap();
+
     let verdict = after(&fleet, &sql, &silence("web-3")).await;
     assert_eq!(causes(&verdict), [(Level::Problem, Trouble::ReplicasSilent, 0)]);
     for (line, code) in
-        [("check", 1), ("check --kind mail", 1), ("check --kind sync", 0), ("check --grace 1h", 0)]
+        [("check", 1), ("check --kind mail", 1), ("check --kind sync", 0), ("check --grace 1s", 0)]
     {
         assert_eq!(run(db.url(), line).await.code, code, "{line}");
     }
@@ -159,4 +163,16 @@ async fn a_paused_limit_and_a_sick_replica_are_warnings() {
             && check.contains("the limit vendor is paused for 9m"),
         "{check}"
     );
+}
+
+#[tokio::test]
+async fn a_suspended_manager_row_explains_only_the_rows_of_its_scope() {
+    let (_db, fleet, sql) = fleet_of(3).await;
+    let change = "UPDATE worker SET scope = 'b' WHERE kind <> 'pgfleet.manager'; UPDATE lease SET active_since = NULL; UPDATE slot SET lease_id = NULL;
+                  INSERT INTO worker (kind, key, scope, suspended) VALUES ('pgfleet.manager', 'a', 'a', true)";
+    let expected =
+        [(Level::Problem, Trouble::Standby, 4), (Level::Warning, Trouble::ManagerSuspended, 0)];
+    assert_eq!(causes(&after(&fleet, &sql, change).await), expected);
+    let mistyped = fleet.inspect().overview(&Check::new().kind("snyc")).await.unwrap().verdict;
+    assert_eq!((mistyped.level, &*mistyped.headline), (Level::Problem, "no row matches"));
 }

@@ -477,15 +477,13 @@ impl State {
         self.taken.entry(id).and_modify(|mail| mail.handle = Weak::new());
     }
 
-    /// Notes that the pass has answered mail, which has left the mailbox for certain. Returns whether
-    /// it has more to answer.
-    pub(super) fn answered(&mut self, id: MailId) -> bool {
+    /// Notes that the pass has answered mail, which has left the mailbox for certain.
+    pub(super) fn answered(&mut self, id: MailId) {
         self.has_answered = true;
         self.hold_back.restart();
         self.suspects.answered(id);
         self.last_activity = Some(Instant::now());
         self.taken.remove(&id);
-        self.taken.values().any(|mail| mail.deadline.is_none() || mail.handle.strong_count() > 0)
     }
 
     fn end_pass(&mut self, end: PassEnd) -> Option<Duration> {

@@ -104,9 +104,6 @@ pub async fn try_receive_many<T: DeserializeOwned>(
         batch.for_each(|(mail, _)| mailbox.state().give_back(mail.id));
         if refusals.is_empty() && !(has_given_back && readable.is_empty()) {
             metrics(context).inspect(|all| ages.into_iter().for_each(|age| all.wait.record(age)));
-            if !readable.is_empty() {
-                context.begin_item();
-            }
             return Ok(readable);
         }
         // This future may be dropped while it waits. So it keeps no mail, and the task that stores

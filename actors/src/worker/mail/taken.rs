@@ -14,7 +14,7 @@ use crate::error::failure::clean;
 use crate::model::StopReason;
 use crate::observe::metrics::MailMetrics;
 use crate::store::{Answer, Answered, Incoming, MailId};
-use crate::worker::WorkerContext;
+use crate::worker::{Item, WorkerContext};
 
 /// How long an answer is tried again while the database is unavailable or the mail is locked.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
@@ -23,6 +23,7 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Taken {
     pub(super) context: WorkerContext,
+    item: Item,
     /// Its place in the mailbox.
     pub id: MailId,
     /// The id that its sender got, by which users know it.
@@ -44,8 +45,8 @@ impl Taken {
     pub(super) fn new(context: &WorkerContext, mail: Incoming, answered: Arc<AtomicBool>) -> Self {
         let Incoming { id, sent_as, timer, traceparent, body, time_left, is_copy, .. } = mail;
         let (context, sent_as) = (context.clone(), sent_as.unwrap_or(id));
-        let (is_ask, bytes) = (time_left.is_some(), body.len());
-        Self { context, id, sent_as, timer, traceparent, is_ask, is_copy, bytes, answered }
+        let (is_ask, bytes, item) = (time_left.is_some(), body.len(), context.begin_item());
+        Self { context, item, id, sent_as, timer, traceparent, is_ask, is_copy, bytes, answered }
     }
 
     /// Stores an answer in a transaction of the library's own. After an error that is
@@ -120,11 +121,8 @@ impl Taken {
 
     pub(super) fn note_gone(&self) {
         self.answered.store(true, Relaxed);
-        let has_more_in_hand = self.context.claim().mailbox.state().answered(self.id);
-        self.context.end_item();
-        if has_more_in_hand {
-            self.context.begin_item();
-        }
+        self.context.claim().mailbox.state().answered(self.id);
+        self.context.end_item(self.item);
     }
 
     /// Whether this holder knows that it has left the mailbox.

@@ -405,7 +405,17 @@ fn each_mail_is_timed_and_no_idle_tick_or_wait_for_mail() {
     for is_long_running in [false, true] {
         world(async |w| {
             if is_long_running {
-                serve(w, millis(1500));
+                // It takes three at a time, and handles them side by side.
+                w.app.on_tick(|context, _| async move {
+                    loop {
+                        let first = receive(&context).await?;
+                        let others = try_receive_many(&context, 2).await?;
+                        sleep(millis(1500)).await;
+                        for (mail, body) in [first].into_iter().chain(others) {
+                            double(&mail, body).await?;
+                        }
+                    }
+                });
             } else {
                 w.app.on_tick(|context, _| async move {
                     while let Some((mail, body)) = try_receive(&context).await? {

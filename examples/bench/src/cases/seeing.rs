@@ -20,7 +20,7 @@ use crate::server::{Server, key};
 use crate::size::Size;
 
 const COMMANDS: [&str; 4] = ["status", "check", "check --grace 1h", "top"];
-const PAGES: [&str; 18] = [
+const PAGES: [&str; 11] = [
     "overview",
     "rows",
     "rows?state=problems",
@@ -32,6 +32,9 @@ const PAGES: [&str; 18] = [
     "replicas",
     "replica?name=replica-1",
     "drain?name=replica-1",
+];
+/// The pages about timers, retired rows, set-aside mail and limits.
+const DORMANT_PAGES: [&str; 7] = [
     "retired",
     "retired?q=no-such-key",
     "row?kind=bench&key=retired-7",
@@ -103,7 +106,12 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let mut waits = Waits { size, server: &server, report };
 
     grow_to(some).await?;
-    add_dormant(&server, some).await?;
+    if cfg!(feature = "newest-calls") {
+        add_dormant(&server, some).await?;
+        waits
+            .measure(&[], &DORMANT_PAGES, &format!("{} rows", count(some)), Some((0.5, None)))
+            .await?;
+    }
     waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(some)), Some((0.5, None))).await?;
     if size.has_slow_figures {
         measure_browsers(size, &server, waits.report).await?;

@@ -41,6 +41,8 @@ async fn it_has_its_styles_and_takes_actions_however_nginx_changes_the_host_and_
         browser.shows("#done", "Suspended").await;
         assert!(is_suspended(&db).await, "{entry}");
         browser.click("Resume").await;
+        browser.shows("h1", "Resume sync x?").await;
+        browser.click("Resume").await;
         browser.shows("#done", "Resumed").await;
         assert_eq!(fleet.send(Resume::new("sync", "x")).await.unwrap(), 0);
     };
