@@ -273,7 +273,7 @@ async fn check_minds_neither_a_row_that_is_starting_nor_a_kind_with_none_but_cou
     let db = TestDb::new().await;
     let sql = with_every_replica_down(&db).await;
     let long_ago = "UPDATE pgfleet.worker SET switched_at = '2020-01-01' WHERE kind = 'job'";
-    let set_aside = "UPDATE pgfleet.stored_mail SET state = 'set_aside' WHERE state = 'waiting'";
+    let set_aside = "UPDATE pgfleet.stored_mail SET state = 'set_aside', set_aside_at = now() WHERE state = 'waiting'";
     run(&sql, &format!("{long_ago}; {TELL_X}; {set_aside}; SELECT pgfleet.retire('job', 'x')"))
         .await;
     assert_eq!(json(db.url(), "status").await["set_aside_mail"], 1);
