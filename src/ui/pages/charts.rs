@@ -61,8 +61,13 @@ impl Chart {
         // The minutes end up to a few seconds before or after `now`.
         let age = |minute: &Minute| (now.duration_since(minute.until).as_secs() + 30) / 60;
         let peak = minutes.iter().map(|minute| (self.value)(&minute.timings)).fold(0.0, f64::max);
-        let latest = minutes.last().filter(|minute| age(minute) == 0);
-        let latest = (self.show)(latest.map_or(0.0, |minute| (self.value)(&minute.timings)));
+        let value_at = |minutes_ago| {
+            minutes
+                .iter()
+                .find(|minute| age(minute) == minutes_ago)
+                .map_or(0.0, |minute| (self.value)(&minute.timings))
+        };
+        let latest = (self.show)(value_at(0));
         let summary = format!(
             "{}: {latest} in the last minute, and at most {} in the last hour",
             self.title,
@@ -72,12 +77,13 @@ impl Chart {
             figure.card.chart.(self.tone) {
                 figcaption { span { (self.title) } strong { (latest) } " " span.dim { "in the last minute" } }
                 svg viewBox="0 0 600 100" preserveAspectRatio="none" role="img" aria-label=(summary) {
-                    @for minute in minutes {
-                        @let value = (self.value)(&minute.timings);
+                    // A minute in which nothing ran has a flat bar, so that a fall shows.
+                    @for minutes_ago in 0..=minutes.first().map_or(0, age) {
+                        @let value = value_at(minutes_ago);
                         @let height = (value / peak * 100.0).max(2.0);
-                        rect.zero[value == 0.0] x=(591 - age(minute) * 10) width="8"
+                        rect.zero[value == 0.0] x=(591 - minutes_ago * 10) width="8"
                             y=(format!("{:.1}", 100.0 - height)) height=(format!("{height:.1}")) {
-                            title { (minute.until.strftime("%H:%M UTC")) ": " ((self.show)(value)) }
+                            title { (minutes_ago) "m ago: " ((self.show)(value)) }
                         }
                     }
                 }
