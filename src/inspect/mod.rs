@@ -24,6 +24,11 @@
 //! # Ok(()) }
 //! ```
 //!
+//! Nothing here is cached, and an overview reads every row. A query leaves configs, checkpoints' values and mail
+//! bodies out unless it asks for them. Each page starts after the last record of the one before, so rows that come or
+//! go meanwhile make no other repeat or go missing.
+//!
+//! Only the version of pgfleet that wrote this JSON, or a [`PageToken`], can read it back.
 //! Times serialize as RFC 3339, and durations as numbers of seconds. A time that Postgres can hold
 //! and [`Timestamp`] cannot, such as `infinity`, reads as `Timestamp::MAX` or `Timestamp::MIN`.
 

@@ -15,6 +15,21 @@
 //!
 //! It shows nothing until the app has said who may see it. [`Dashboard::allow_anyone`] is for a route
 //! behind the app's own login. Otherwise mount it with a callback that returns each request's [`Access`].
+//!
+//! # What keeps it safe
+//!
+//! - Only a POST changes anything, and only if the browser says that it came from the same origin, by
+//!   `Sec-Fetch-Site` or else `Origin`. Where a proxy on plain HTTP hides that, the form must carry a token
+//!   that only the dashboard's own pages have. A script should use the CLI.
+//! - All text from the database is escaped. The content security policy allows only the dashboard's own
+//!   scripts and styles, and no framing.
+//! - Each action is logged at INFO under the target `pgfleet::ui`, with its [user](Access::user), and a failure at WARN.
+//!
+//! # Linking to it
+//!
+//! Later versions keep these addresses under the prefix: `overview`, `retired`, `mail`, `limits`, `replicas`,
+//! `replica?name=`, `row?kind=&key=`, and `rows` with any of `q`, `kind`, `state`, `replica` and `scope`.
+//! The markup, the forms and the links to a next page may change.
 
 mod access;
 mod action;
@@ -45,7 +60,9 @@ use crate::inspect::Inspector;
 
 /// The dashboard of one fleet. Clones share what they have read, so create it once.
 ///
-/// Its pages borrow at most two connections from the fleet's [pool](Fleet::pool) at a time.
+/// Browsers that show the same page share one read, so a page may be a few seconds out of date. The pages borrow at
+/// most two connections from the fleet's [pool](Fleet::pool) at a time, and each form or action under way one. To keep
+/// it from competing with passes for those, or to give it another role, start a second `Fleet` with no kinds for it.
 #[derive(Clone)]
 pub struct Dashboard {
     fleet: Fleet,

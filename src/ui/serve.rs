@@ -18,7 +18,11 @@ impl Dashboard {
     /// for an app that has no web server. Whoever logs in gets `access`.
     ///
     /// A password needs 12 characters or more. Browsers ask for it, and any user name goes with it.
-    /// With `None` it makes a random one, and prints a link that logs in on standard output.
+    /// With `None` it makes a random one, and prints a link that logs in on standard output. Behind
+    /// a proxy, put the proxy's address before that link's `/login`.
+    ///
+    /// Each wrong password is logged at WARN with its address, which can try ten a second. Nobody is locked out: a
+    /// first login from a guesser's address waits its turn, and the link and a browser that has logged in never wait.
     pub async fn serve(
         &self,
         listener: TcpListener,

@@ -1,4 +1,4 @@
-//! Every Rust snippet in the README and the manual is a doctest.
+//! Every Rust snippet in the README and the manual is a doctest, and every link works.
 
 use std::fs;
 use std::path::Path;
@@ -73,4 +73,31 @@ fn the_web_examples_stop_their_server_before_the_fleet() {
         let source = std::fs::read_to_string(&path).unwrap();
         assert!(source.find(stop).unwrap() < source.find("fleet.shutdown").unwrap(), "{path}");
     }
+}
+
+/// A heading's anchor, as GitHub makes it.
+fn anchor(heading: &str) -> String {
+    let kept = heading.chars().filter(|&c| c.is_alphanumeric() || " -_".contains(c));
+    kept.collect::<String>().trim().to_lowercase().replace(' ', "-")
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let pages = fs::read_dir(root.join("docs")).unwrap().map(|file| file.unwrap().path());
+    let pages = pages.chain(["README.md", "CHANGELOG.md"].map(|name| root.join(name)));
+    let mut broken = Vec::new();
+    for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.starts_with("https://")) {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name("").join(file) };
+            let has_heading = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == heading);
+            if !(target.exists() && (heading.is_empty() || fs::read_to_string(&target).is_ok_and(has_heading))) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
 }

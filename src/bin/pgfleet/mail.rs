@@ -95,7 +95,7 @@ pub struct Chosen {
     /// The mail's id, as in `pgfleet mail list`
     #[arg(required_unless_present = "all")]
     id: Option<i64>,
-    /// All of the row's set-aside mail, in place of an id
+    /// All of the row's set-aside mail, in place of an id. It takes 10,000 at a time, and says if any are left
     #[arg(long, conflicts_with = "id")]
     all: bool,
 }

@@ -51,7 +51,7 @@ pub struct Move {
     /// The replica's name [default: the eligible one that would have the lowest load]
     #[arg(long, value_name = "REPLICA")]
     pub to: Option<String>,
-    /// Return only when the other replica holds it
+    /// Return only when the other replica holds it. It fails if the row comes back, or goes elsewhere
     #[arg(long)]
     pub wait: bool,
 }

@@ -19,6 +19,15 @@ Examples:
   pgfleet runs sync acme
   pgfleet suspend sync acme --reason 'bad credentials'
 
+Values:
+  A duration is written as 500ms, 1.5s, '5 min', 1h30m or 1d. JSON is the text itself, or - for
+  standard input, in UTF-8 or in UTF-16 with a byte order mark. Put -- before a key that begins with a dash.
+
+Output:
+  On a terminal, a table stops at 100 entries and its lines are cut to fit, unless it has only one.
+  A pipe, a file and --json get everything. NO_COLOR turns colour off. Control characters are shown
+  as escapes. A long listing is read page by page, and is not one snapshot.
+
 Exit codes:
   0  done
   1  no: check found a problem, the row or replica is missing or not ready, or a worker refused
@@ -39,6 +48,9 @@ pub struct Cli {
 #[command(next_help_heading = "Connection")]
 pub struct ConnectionArgs {
     /// A connection string, as for psql [env: PGFLEET_DATABASE_URL, or else DATABASE_URL]
+    ///
+    /// `postgres://` leaves everything to the PG* variables. To read from a standby or as a read-only
+    /// session, add target_session_attrs=any. PgBouncer in transaction mode works.
     #[arg(long, global = true, value_name = "URL")]
     pub database_url: Option<String>,
     /// The schema that the fleet lives in
@@ -54,16 +66,45 @@ pub struct ConnectionArgs {
 #[derive(Subcommand)]
 pub enum Command {
     /// Show the fleet on one screen, with whatever is wrong first
+    ///
+    /// It prints the verdict of `check`, the replicas, and the rows of each kind by state. A stuck row counts
+    /// under STUCK and under its state. RENEWED turns red when half of a replica's lease has passed.
+    ///
+    /// Some columns show only if the fleet uses them. LOAD is, for each kind, the weight that a replica holds
+    /// divided by its SIZE, and "40 of 100" under a ceiling. SICK IN has the kinds that fail there clearly more
+    /// than on other replicas. Once it has connected, --watch keeps trying through an outage.
     Status(Watch),
-    /// Exit with 1 if a row is stuck, failing, short of its target or unserved, mail is set aside, or replicas keep dying
+    /// Say what is wrong and what to do, and exit with 1 if work is not being done
     Check(Check),
     /// Show the slowest and the costliest rows, and how busy each replica and kind is
+    ///
+    /// MEAN and LONGEST are the time of the work: of each firing of a schedule, each batch of a cursor, each mail
+    /// from its receipt to its answer, and any other pass. TIMED is how many those were. Ticks that found none of
+    /// the first three do not count, nor do a long-running kind's passes. Work counts once it has ended, so use
+    /// `status` to find a pass that hangs.
+    ///
+    /// THREADS is how many of the app's threads the passes kept busy, on average. A blocking call counts.
+    /// Awaiting does not, nor does work in tasks that a pass spawns. LATE is how late a pass began, which grows
+    /// when the app's runtime is busy or the kind is at its concurrency.
+    ///
+    /// Each replica stores a summary about every 10s, which names only its ten slowest and ten costliest rows of
+    /// each kind. Rates cover the time up to the latest of those, or up to now if the replicas have stopped. What
+    /// happened while a replica could not reach the database is missing here, but its failures are in `runs`.
     Top(Top),
     /// List recent failures and recoveries, and the runs of schedules and of rows that tick seldom
+    ///
+    /// With a limit, as on a terminal, it keeps the latest entries and sorts them by time. Otherwise it groups them by row.
     Runs(Runs),
     /// Serve the dashboard until Ctrl-C
+    ///
+    /// It always needs a login. With no PGFLEET_UI_PASSWORD it prints a link that logs you in until it stops.
+    /// A password needs 12 characters or more, and goes with any user name, which is logged with each action.
     Ui(ui::Options),
     /// List the rows and their state
+    ///
+    /// EVERY is a schedule's expression, or any other row's poll rate. NEXT RUN is shown for schedules, failing
+    /// rows and those that tick once a minute or less often. A single row is shown with its last error, even if
+    /// it has recovered.
     Workers(Workers),
     /// List the rows that are retired
     Retired(Listing),
@@ -76,6 +117,11 @@ pub enum Command {
     /// List the checkpoints
     Checkpoints(Listing),
     /// List the cursors, and how many rows each has yet to deliver
+    ///
+    /// Counting needs SELECT on each followed table and USAGE on its schema, and a table whose schema the config
+    /// does not name must be on this role's search path. A count stops at 100,000 rows or after 2s, and after three
+    /// time-outs on one table its other cursors are not counted. Such a cursor shows ? and the reason; add --key
+    /// to see that in full.
     Cursors(Listing),
     /// List the shared limits, with their use, waiters and pause
     Limits(limits::Listing),
@@ -83,6 +129,9 @@ pub enum Command {
     #[command(subcommand)]
     Limit(limits::Command),
     /// Create a row, or set the given fields of one that exists
+    ///
+    /// For a schedule, it refuses a config that would fail or never fire, and prints the next three firings.
+    /// Like `wake`, `fire` and `tell`, it succeeds for a row that cannot run now, and says why on standard error.
     Declare(Declare),
     /// Stop rows, and keep their checkpoints, mail and runs until they are declared again
     #[command(override_usage = "pgfleet retire [OPTIONS] <KIND> <KEY | --all>")]
@@ -121,12 +170,16 @@ pub enum Command {
         reason: Option<String>,
     },
     /// Give rows one extra tick now
+    ///
+    /// A wake is kept until the row runs.
     #[command(override_usage = "pgfleet wake [OPTIONS] <KIND> <KEY | --all>")]
     Wake {
         #[command(flatten)]
         rows: Rows,
     },
     /// Give schedules one extra firing now
+    ///
+    /// It is refused for a row that is not a schedule, or has 100 requests waiting.
     #[command(override_usage = "pgfleet fire [OPTIONS] <KIND> <KEY | --all>")]
     Fire {
         #[command(flatten)]
@@ -146,6 +199,9 @@ pub enum Command {
     /// Cancel a row's timer
     CancelTimer(mail::Timer),
     /// Send a row's worker mail, and print its reply as JSON. It waits for --timeout
+    ///
+    /// Ctrl-C withdraws it. The exit code is 1 if the worker refuses, or the row is missing, suspended, unserved
+    /// or has a full mailbox.
     Ask(mail::Message),
     /// List mail, set it aside, send it again or drop it
     #[command(subcommand)]
@@ -153,6 +209,8 @@ pub enum Command {
     /// Move one running row to another replica, with its checkpoint
     Move(Move),
     /// Change the number of a cursor's shards, with no row lost or delivered twice
+    ///
+    /// It waits up to a minute beyond --timeout for the old shards to stop.
     Reshard(Reshard),
     /// Have a cursor and all its shards deliver their rows again
     Rewind(Rewind),
@@ -165,9 +223,13 @@ pub enum Command {
         wait: bool,
     },
     /// Read, set or clear one checkpoint
+    ///
+    /// `set` and `clear` print the value that they replace. Run `suspend --wait` before them, and `resume` after.
     #[command(subcommand)]
     Checkpoint(Checkpoint),
     /// Create or update the schema. No other command does
+    ///
+    /// An upgrade waits for the old version's replicas, and for transactions that block it, and names them.
     Migrate {
         /// Print the SQL, to run in one transaction, and connect to nothing
         #[arg(long)]

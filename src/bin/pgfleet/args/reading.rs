@@ -26,9 +26,14 @@ pub struct Watch {
 #[derive(Args)]
 pub struct Check {
     /// Overlook a problem until it has lasted this long, so that a handoff pages nobody
+    ///
+    /// A silent replica is then only a warning. It does not excuse replicas that keep dying.
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
     pub grace: Duration,
     /// Overlook a failing row while it waits for the retry time that its error named
+    ///
+    /// That lasts until its next try, and at most 5 minutes beyond that time. A row that fails with RetryAfter
+    /// every time is overlooked for as long as that goes on.
     #[arg(long)]
     pub allow_retry_after: bool,
     /// Only rows of this kind. It is a problem if there are none
