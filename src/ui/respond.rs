@@ -92,7 +92,7 @@ impl Dashboard {
     ) -> Result<Response, Refusal> {
         let (token, action) = (self.form_token(frame.access).await?, action?);
         let subject = Subject::read(&self.inspector, &action).await?;
-        let form = Form::new(action, Fields::default(), subject, &token);
+        let form = Form::new(action, Fields::default(), subject, &token, frame.access.sees_secrets);
         Ok(Response::html(200, frame.around(&form)))
     }
 
@@ -128,7 +128,7 @@ impl Dashboard {
                 return Ok(Response::see_other(done.href(&action.place())));
             }
             Ok(Some((Outcome::AskAgain(subject), token))) => {
-                (409, Form::new(action, fields, subject, &token))
+                (409, Form::new(action, fields, subject, &token, frame.access.sees_secrets))
             }
             Ok(None) => (200, Form::again(action, fields, None)),
             Err(refusal) if refusal.status == 403 => return Err(refusal),

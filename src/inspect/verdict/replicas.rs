@@ -17,8 +17,6 @@ pub(super) struct CrashLoop {
     deaths: u64,
     #[serde(with = "json")]
     since: Timestamp,
-    #[serde(with = "json")]
-    last_at: Timestamp,
     /// The most of them that held one row, or 0 if that is less than three.
     held_by: u64,
     /// How many rows so many of them held, and the names of some.
@@ -54,7 +52,7 @@ pub(super) fn findings(
     let all_drain = heard.iter().all(|replica| replica.state == ReplicaState::Draining);
 
     let mut findings = Vec::new();
-    let crash_loop = evidence.crash_loop.as_ref().map(|crashes| crashes.finding(now));
+    let mut crash_loop = evidence.crash_loop.as_ref().map(|crashes| crashes.finding(now));
     let Evidence { last_held_at, silence_strands_rows: strands_rows, .. } = *evidence;
     let mut add = |mut finding: Finding, explains: &[Trouble]| {
         for symptom in evidence.symptoms.extract_if(.., |symptom| explains.contains(&symptom.cause))
@@ -64,7 +62,8 @@ pub(super) fn findings(
         }
         findings.push(finding);
     };
-    if let Some(finding) = crash_loop {
+    // That no replica is left matters more than that some have died.
+    if let Some(finding) = crash_loop.take_if(|_| !heard.is_empty()) {
         add(finding, &[Trouble::Pending]);
     }
     if !silent.is_empty() {
@@ -86,6 +85,9 @@ pub(super) fn findings(
         && (!replicas.is_empty() || overview.replicas.is_empty() && overview.rows > 0)
     {
         add(stop(&replicas, last_held_at, now), &WITHOUT_REPLICAS);
+    }
+    if let Some(finding) = crash_loop {
+        add(finding, &[Trouble::Pending]);
     }
     for manager in &overview.suspended_managers {
         add(suspension(manager, now), &[Trouble::ManagerSuspended]);
@@ -193,12 +195,9 @@ fn sickness(replicas: &[&Replica]) -> Option<Finding> {
 
 impl CrashLoop {
     fn finding(&self, now: Timestamp) -> Finding {
-        let Self { deaths, since, last_at, held_by, held_rows, held } = self;
-        let summary = format!(
-            "replicas keep dying: {deaths} have died in the last {}, the latest {}",
-            between(*since, now),
-            ago(*last_at, now)
-        );
+        let Self { deaths, since, held_by, held_rows, held } = self;
+        let summary =
+            format!("replicas keep dying: {deaths} have died in the last {}", between(*since, now));
         let mut next_step =
             String::from("Look in their logs, and at their memory limit, for why they die.");
         if *held_rows > 0 {

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{Example, Finding};
 use crate::inspect::phrases::{ago, at_least, between, counted, listed};
-use crate::inspect::{Level, Overview, Row, Trouble, json};
+use crate::inspect::{Level, Overview, ReplicaState, Row, Trouble, json};
 
 /// The most examples of rows that all have the same to say.
 const MOST_ALIKE: usize = 3;
@@ -29,6 +29,7 @@ impl Symptom {
     pub(super) fn finding(&self, overview: &Overview) -> Finding {
         let (now, is_one) = (overview.at, self.rows == 1);
         let (state, next_step) = self.words();
+        let next_step = self.drains(overview).unwrap_or_default() + next_step;
         let rows = format!("{} of {}", counted(self.rows, "row"), listed(&self.kinds));
         // Whoever inserts a row can give it any time.
         let since = self.since.filter(|since| (Timestamp::UNIX_EPOCH..=now).contains(since));
@@ -58,6 +59,20 @@ impl Symptom {
             examples,
             ..Finding::new(Level::Problem, self.cause, summary, next_step)
         }
+    }
+
+    /// A sentence about the draining replicas that might otherwise have taken the rows.
+    fn drains(&self, overview: &Overview) -> Option<String> {
+        let draining = overview.replicas.iter().filter(|replica| {
+            replica.state == ReplicaState::Draining
+                && replica.kinds.iter().any(|kind| self.kinds.contains(kind))
+        });
+        let names = Vec::from_iter(draining.map(|replica| &replica.name));
+        let lacks_replica =
+            matches!(self.cause, Trouble::NoReplica | Trouble::MissingLabels | Trouble::NoRoom);
+        (lacks_replica && !names.is_empty()).then(|| {
+            format!("A drained replica claims nothing until it is restarted: {}. ", listed(&names))
+        })
     }
 
     /// What the rows are doing, and the next step.

@@ -79,6 +79,7 @@ BEGIN
                     WHERE blamed IS NOT NULL AND worker_id = row_id AND state IN ('suspect', 'waiting') AND refusal IS NULL
                       AND coalesce(sent_as, id)::text = blamed LIMIT 1),
         'mail', (SELECT jsonb_build_object('state', state, 'set_aside_at', set_aside_at, 'deliver_at', deliver_at, 'timer', timer,
+                                           'reason', refusal, 'body', body::text,
                                            'waits_in_lane', lane IS NOT NULL AND refusal IS NOT DISTINCT FROM _waits_in_lane())
                  FROM stored_mail WHERE of_mail IS NOT NULL AND worker_id = row_id AND state IN ('delayed', 'set_aside', 'waiting')
                    AND coalesce(sent_as, id) = of_mail LIMIT 1),
@@ -87,8 +88,9 @@ BEGIN
             ORDER BY id LIMIT _mailbox_limit()) first));
 END $$;
 
--- The leases of this name that are yet to drain, and by kind, the rows that would then have no replica. A standby of
--- the same scope takes a drained replica's place. If the others have too little room, any of a kind's rows may stop.
+-- The leases of this name that are yet to drain, and by kind, the rows that would then have no replica. Those are rows that
+-- it holds, or could take from a replica that is draining. A standby of the same scope takes a drained replica's place.
+-- If the others have too little room, any of a kind's rows may stop.
 CREATE OR REPLACE FUNCTION _replica_to_drain(replica text) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path FROM CURRENT SET jit = off AS $$
     WITH live AS MATERIALIZED (
@@ -99,7 +101,7 @@ LANGUAGE sql STABLE SET search_path FROM CURRENT SET jit = off AS $$
     ), held AS (
         SELECT w.kind, w.scope, w.requires, count(*) AS rows,
                sum(sum(w.weight)) OVER (PARTITION BY w.kind, w.requires) AS weight, (array_agg(w.key ORDER BY w.key))[:5] AS keys
-        FROM worker w WHERE id IN (SELECT worker_id FROM slot WHERE lease_id IN (SELECT id FROM live WHERE name = replica))
+        FROM worker w WHERE id IN (SELECT worker_id FROM slot WHERE lease_id IN (SELECT id FROM lease l WHERE _is_live(l) AND (name = replica OR _is_draining(l))))
           AND NOT suspended AND target IS DISTINCT FROM 0 AND NOT starts_with(kind, 'pgfleet.')
           AND (target = 1 OR NOT EXISTS (SELECT FROM slot WHERE worker_id = w.id AND lease_id IN (SELECT id FROM heirs)))
         GROUP BY 1, 2, 3
@@ -108,7 +110,8 @@ LANGUAGE sql STABLE SET search_path FROM CURRENT SET jit = off AS $$
         LATERAL (SELECT count(*) AS takers, sum(greatest(coalesce((h.ceilings -> held.kind)::numeric, 1e18) - coalesce(d.weight, 0), 0)) AS room
                  FROM heirs h LEFT JOIN lease_load d ON d.lease_id = h.id AND d.kind = held.kind
                  WHERE _is_eligible(h.kinds, h.scope, h.labels, held.kind, held.scope, held.requires)) others
-        WHERE takers = 0 OR room < weight
+        WHERE (takers = 0 OR room < weight)
+          AND EXISTS (SELECT FROM live WHERE name = replica AND _is_eligible(kinds, scope, labels, held.kind, held.scope, held.requires))
     )
     SELECT jsonb_build_object(
         'is_live', EXISTS (SELECT FROM lease l WHERE name = replica AND _is_live(l)),

@@ -103,7 +103,7 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN jsonb_build_object(
-        'deaths', deaths, 'since', since, 'last_at', death.at, 'held_by', least(coalesce(most_losses, 0), deaths), 'held_rows', coalesce(cardinality(held), 0),
+        'deaths', deaths, 'since', since, 'held_by', least(coalesce(most_losses, 0), deaths), 'held_rows', coalesce(cardinality(held), 0),
         'held', ARRAY(
             SELECT jsonb_build_array(kind, key) FROM worker w WHERE id = ANY (held)
             ORDER BY (SELECT crashes FROM stored_mail WHERE worker_id = w.id AND state IN ('set_aside', 'suspect', 'waiting') AND crashes > 0 LIMIT 1)

@@ -57,7 +57,9 @@ impl Done {
             Self::Moving => "Asked to move. Its holder hands it over after the current pass.",
             Self::Draining => "Told to drain. It hands its rows over, and claims no more.",
             Self::Changed => "Saved.",
-            Self::Rewound => "Rewound. The cursor delivers those rows again.",
+            Self::Rewound => {
+                "Rewound. Any of those rows that the cursor had passed are delivered again."
+            }
             Self::BroughtBack => "Brought back. It goes on from where it was.",
             Self::SetAside => "Set aside. The row goes on without it at its next tick.",
             Self::Resent => {

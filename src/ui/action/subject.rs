@@ -73,6 +73,9 @@ pub struct MailSubject {
     deliver_at: Option<Timestamp>,
     timer: Option<String>,
     waits_in_lane: bool,
+    pub reason: Option<String>,
+    /// As JSON.
+    pub body: Option<String>,
 }
 
 /// As much as one call resends or drops.

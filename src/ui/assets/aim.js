@@ -7,6 +7,7 @@
 const CONTROLS = "a[href], button";
 // How long it takes to notice that something has moved.
 const REACTION_MS = 700;
+const DOUBLE_TAP_MS = 350;
 
 let pointer;
 let pointerMovedAt = -Infinity;
@@ -20,25 +21,29 @@ function effect(control) {
   return control && (control.getAttribute("href") ?? (form ? `${form.getAttribute("action")} ${form.elements.seen?.value}` : control.id));
 }
 
-const underPointer = () => pointer && document.elementFromPoint(pointer.x, pointer.y)?.closest(CONTROLS);
+const pointedAt = () => pointer && document.elementFromPoint(pointer.x, pointer.y);
+const underPointer = () => pointedAt()?.closest(CONTROLS);
 
 function note(control) {
   if (!control?.closest("main")) return undefined;
-  return { effect: effect(control), box: control.getBoundingClientRect(), copy: (control.form ?? control).cloneNode(true) };
+  // A mail's buttons say nothing of which mail they are for, so all of it stays with them.
+  const mail = control.closest(".mails li");
+  return { does: effect(control), box: (mail ?? control).getBoundingClientRect(), copy: (mail ?? control.form ?? control).cloneNode(true) };
 }
 
-function pin({ box, copy }) {
+function pin({ does, box, copy }) {
   const holder = document.body.appendChild(document.createElement("div"));
-  holder.className = "pinned";
+  holder.className = copy.matches("li") ? "pinned mails" : "pinned";
   holder.title = "The page has changed. This stays until you move away from it.";
   Object.assign(holder.style, { left: `${box.left + scrollX}px`, top: `${box.top + scrollY}px`, minWidth: `${box.width}px`, minHeight: `${box.height}px` });
+  if (copy.matches("li")) holder.style.width = `${box.width}px`;
   holder.append(copy);
-  return holder.querySelector(CONTROLS);
+  return [...holder.querySelectorAll(CONTROLS)].find((control) => effect(control) === does);
 }
 
 function unpin() {
   for (const holder of document.querySelectorAll(".pinned")) {
-    if (!holder.contains(underPointer()) && !holder.contains(document.activeElement)) holder.remove();
+    if (!holder.contains(pointedAt()) && !holder.contains(document.activeElement)) holder.remove();
   }
 }
 
@@ -57,10 +62,10 @@ function keepingAim(change) {
   const before = new Set(places().map(([, place]) => place));
   change();
   for (const [control, place] of places()) if (!before.has(place)) movedAt.set(control, performance.now());
-  const pinned = pointed && effect(underPointer()) !== pointed.effect ? pin(pointed) : undefined;
+  const pinned = pointed && effect(underPointer()) !== pointed.does ? pin(pointed) : undefined;
   if (pointed) movedAt.delete(underPointer());
-  if (focused && effect(document.activeElement.closest(CONTROLS)) !== focused.effect) {
-    const same = [...document.querySelectorAll(`main :is(${CONTROLS})`), pinned].find((control) => effect(control) === focused.effect);
+  if (focused && effect(document.activeElement.closest(CONTROLS)) !== focused.does) {
+    const same = [...document.querySelectorAll(`main :is(${CONTROLS})`), pinned].find((control) => effect(control) === focused.does);
     (same ?? pin(focused)).focus({ preventScroll: true });
   }
 }
@@ -86,8 +91,9 @@ document.addEventListener("click", (event) => {
   // A key makes a click with no count.
   if (!control || event.detail === 0) return;
   const moved = movedAt.get(control) ?? -Infinity;
-  const hasArrived = isTouch ? performance.now() - Math.max(moved, 0) < REACTION_MS : moved > pointerMovedAt;
-  // The second half of a double click may land on the next page, as may that of a double tap.
-  if ((hasArrived || event.detail > 1) && control.closest("main, .pinned")) event.preventDefault();
+  const hasArrived = isTouch ? performance.now() - moved < REACTION_MS : moved > pointerMovedAt;
+  // The second half of a double click or tap may land on the next page, whose clock starts at the first half.
+  const isSecondHalf = event.detail > 1 || (isTouch && performance.now() < DOUBLE_TAP_MS);
+  if ((hasArrived || isSecondHalf) && control.closest("main, .pinned")) event.preventDefault();
   movedAt.delete(control);
 });

@@ -1,8 +1,10 @@
 //! An action's form, which says what will happen and on which facts, and asks first.
 
 use maud::{Markup, html};
+use serde_json::value::RawValue;
 
 use super::Page;
+use super::mail::contents;
 use super::parts::{hidden_fields, row_link, row_name, sentence};
 use crate::admin::text::{counted, escape};
 use crate::ui::action::{Action, Change, Fields, FormToken, Stopping, Subject, Verb};
@@ -17,11 +19,18 @@ pub struct Form {
     changes: Vec<Change>,
     /// Why the last try failed.
     refusal: Option<Refusal>,
+    sees_secrets: bool,
 }
 
 impl Form {
     /// With the facts as they are now, and what was typed into `earlier`.
-    pub fn new(action: Action, earlier: Fields, subject: Subject, token: &FormToken) -> Self {
+    pub fn new(
+        action: Action,
+        earlier: Fields,
+        subject: Subject,
+        token: &FormToken,
+        sees_secrets: bool,
+    ) -> Self {
         let seen = subject.seen();
         let changes = seen.changes_since(&earlier.seen());
         Self {
@@ -30,12 +39,13 @@ impl Form {
             subject: Some(subject),
             changes,
             refusal: None,
+            sees_secrets,
         }
     }
 
     /// The form as it was sent, so it still takes effect only once.
     pub fn again(action: Action, fields: Fields, refusal: Option<Refusal>) -> Self {
-        Self { action, fields, subject: None, changes: Vec::new(), refusal }
+        Self { action, fields, subject: None, changes: Vec::new(), refusal, sees_secrets: false }
     }
 
     /// The button, what comes between that and the name in the question, and what the action does.
@@ -152,6 +162,14 @@ impl Form {
         html! { dl.seen { @for (name, value) in seen.facts().iter().take(shown) { dt { (name) } dd { (value) } } } }
     }
 
+    /// What the one mail that it is about says.
+    fn mail(&self) -> Option<Markup> {
+        let Some(Subject::Row { row, .. }) = &self.subject else { return None };
+        let mail = row.mail.as_ref().filter(|_| self.sees_secrets)?;
+        let body = RawValue::from_string(mail.body.clone()?).ok()?;
+        Some(html! { div.mails { (contents(mail.reason.as_deref(), Some(&body))) } })
+    }
+
     fn stopping(&self) -> &[Stopping] {
         match &self.subject {
             Some(Subject::Replica { replica, .. }) => &replica.stopping,
@@ -204,7 +222,7 @@ impl Page for Form {
                     }
                 }
                 @if let Some(obstacle) = obstacle {
-                    p #refusal.notice { "That cannot be done now: " (obstacle) "." }
+                    p #refusal.notice { "That cannot be done now: " (obstacle) ". Nothing was done." }
                     div.actions { a.button href=(back) { "Go back" } }
                 } @else {
                     p { (effect) }
@@ -215,6 +233,7 @@ impl Page for Form {
                         }
                     }
                     (self.facts())
+                    (self.mail().unwrap_or_default())
                     @for rows in self.stopping() { (warning(rows)) }
                     (self.inputs())
                     (hidden_fields(&self.fields))

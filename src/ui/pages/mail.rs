@@ -122,17 +122,21 @@ fn actions_on_all(row: &RowName, state: MailState) -> Markup {
     } } }
 }
 
-/// A cursor keeps its copy of a table's row as text within the body.
-fn copied_row(mail: &Mail) -> Option<Box<RawValue>> {
+/// The reason and the body. Both are secrets, as the reason may quote the body.
+pub fn contents(reason: Option<&str>, body: Option<&RawValue>) -> Markup {
+    /// A cursor keeps its copy of a table's row as text within the body.
     #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
     struct Copy {
         id: i64,
         row: String,
     }
-    let (Copy { id, row }, reason) =
-        (serde_json::from_str(mail.body.as_ref()?.get()).ok()?, mail.reason.as_ref()?);
-    let is_copy = reason == WAITS_IN_LANE || reason.starts_with(&format!("row {id} of "));
-    RawValue::from_string(row).ok().filter(|_| is_copy)
+    let copy = body.and_then(|body| serde_json::from_str::<Copy>(body.get()).ok());
+    let copy = copy.and_then(|Copy { id, row }| Some((id, RawValue::from_string(row).ok()?)));
+    html! {
+        @if let (Some(reason), Some(_)) = (reason, body) { p.text.reason { (lines(reason)) } }
+        @if let Some((id, row)) = &copy { p.dim { "Table row " (id) } (secret(Some(row))) } @else { (secret(body)) }
+    }
 }
 
 fn list(mails: &[Mail], now: Timestamp, names_rows: bool, may_act: bool) -> Markup {
@@ -140,9 +144,7 @@ fn list(mails: &[Mail], now: Timestamp, names_rows: bool, may_act: bool) -> Mark
         div {
             @if names_rows { p { (row_link(&mail.kind, &mail.key)) } }
             @if let Some(timer) = &mail.timer { p { "Timer " span.key { (escape(timer)) } } }
-            // The reason may quote the body.
-            @if let (Some(reason), Some(_)) = (&mail.reason, &mail.body) { p.text.reason { (lines(reason)) } }
-            (secret(copied_row(mail).as_deref().or(mail.body.as_deref())))
+            (contents(mail.reason.as_deref(), mail.body.as_deref()))
             small {
                 @match (mail.set_aside_at, mail.deliver_at.filter(|_| mail.state == MailState::Delayed)) {
                     (Some(at), _) => { "set aside " (ago(at, now)) }

@@ -112,8 +112,9 @@ pub fn hottest(replicas: &[Replica], top: &Top, now: Timestamp) -> Markup {
 
 pub fn state(replica: &Replica, now: Timestamp) -> Markup {
     html! { span.chips {
-        (badge(replica.state.as_str()))
-        @if replica.state != ReplicaState::Expired && replica.is_late(now) {
+        @let is_silent = replica.state != ReplicaState::Expired && replica.is_late(now);
+        @if !is_silent || replica.state != ReplicaState::Active { (badge(replica.state.as_str())) }
+        @if is_silent {
             span title="It has missed a renewal of its lease, and may have crashed" {
                 span.badge.warn { "silent " (between(replica.renewed_at, now)) }
             }

@@ -167,3 +167,28 @@ async fn a_drain_names_the_rows_that_would_stop_and_no_others() {
         .unwrap();
     assert_eq!(named().await, ["anywhere", "too little room"]);
 }
+
+#[tokio::test]
+async fn a_drain_counts_the_rows_that_a_draining_replica_has_yet_to_hand_over() {
+    let db = TestDb::new().await;
+    let (sql, (entered, mut has_entered)) = (db.client().await, tokio::sync::watch::channel(false));
+    let slow = replica(db.url(), "slow", LONG).worker_fn("sync", move |_| {
+        entered.send_replace(true);
+        std::future::pending()
+    });
+    let slow = slow.start().await.unwrap();
+    slow.send(Declare::new("sync", "lingering")).await.unwrap();
+    has_entered.wait_for(|has| *has).await.unwrap();
+    let idle = async |name, kind| {
+        replica(db.url(), name, LONG).worker_fn(kind, |_| async { Ok(()) }).start().await.unwrap()
+    };
+    let (last, _other) = (idle("last", "sync").await, idle("other", "report").await);
+    sql.batch_execute("SELECT pgfleet.drain('slow')").await.unwrap();
+    fresh(&last, "/drain?name=last").await.assert(200, "lingering");
+    assert!(!fresh(&last, "/drain?name=other").await.body.contains("lingering"));
+
+    sql.batch_execute("SELECT pgfleet.drain('last'); INSERT INTO pgfleet.worker (kind, key) VALUES ('sync', 'new')")
+        .await
+        .unwrap();
+    fresh(&last, "/").await.assert(200, "A drained replica claims nothing until it is restarted: ");
+}

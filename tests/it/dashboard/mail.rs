@@ -79,7 +79,11 @@ async fn only_the_mail_that_was_seen_is_dropped() {
     let id: i64 = value(&sql, "SELECT id FROM pgfleet.mail WHERE body = '1'").await;
     let [resend, drop] = ["resend", "drop"].map(|verb| format!("/{verb}?kind=sync&key=x&id={id}"));
 
-    let form = hidden_fields(&get(app, &drop).await);
+    let form = get(app, &drop).await;
+    form.assert(200, "long end</p><pre>1</pre>");
+    let without_secrets = serve(&fleet, everything().show_secrets(false)).await;
+    assert!(!get(without_secrets, &drop).await.body.contains("long end"));
+    let form = hidden_fields(&form);
     submit(app, &resend, "").await.assert_done("resent");
     post(app, &drop, &form).await.assert(409, "is now “waiting in the mailbox”");
     assert_eq!(bodies(&sql, "waiting").await, "1 4");

@@ -22,6 +22,9 @@ async fn replicas_that_die_together_pass_the_check_and_three_in_turn_do_not() {
     die(1).await;
     let checked = run(db.url(), "check --grace 1h").await;
     assert!(checked.code == 1 && checked.out.contains("7 have died in the last"), "{checked:?}");
-    assert_eq!(json(db.url(), "status").await["verdict"]["findings"][0]["trouble"], "crash_loop");
+    let first = async || json(db.url(), "status").await["verdict"]["findings"][0]["trouble"].take();
+    assert_eq!(first().await, "crash_loop");
+    sql.batch_execute("INSERT INTO pgfleet.worker (kind, key) VALUES ('job', 'x')").await.unwrap();
+    assert_eq!(first().await, "replicas_stopped");
     assert_eq!(json(db.url(), "history").await, serde_json::json!([]));
 }

@@ -9,7 +9,7 @@ use pgfleet::ui::{Access, Dashboard};
 use pgfleet::{Declare, Fleet, Resume, Suspend};
 use serde_json::json;
 
-use crate::dashboard::{everything, in_actix_web, in_axum, is_suspended, reporting};
+use crate::dashboard::{everything, in_actix_web, in_axum, is_suspended, one_row, reporting};
 use crate::support::browser::Browser;
 use crate::support::db::TestDb;
 use crate::support::fleet::{holds, value};
@@ -125,4 +125,25 @@ async fn a_refresh_changes_nothing_under_the_pointer_or_the_focus() {
         value::<i32>(&db.client().await, "SELECT weight FROM pgfleet.worker WHERE key = 'x'").await,
         5
     );
+}
+
+#[tokio::test]
+async fn a_mail_stays_with_its_button_when_another_takes_its_place() {
+    let (db, fleet) = one_row().await;
+    let (sql, browser) = (db.client().await, Browser::desktop().await);
+    let set_aside = async |body: &str| {
+        let steps = format!(
+            "SELECT pgfleet.tell('sync', 'x', '\"{body}\"');
+             UPDATE pgfleet.stored_mail SET state = 'set_aside', set_aside_at = now(), refusal = 'no' WHERE state = 'waiting'"
+        );
+        sql.batch_execute(&steps).await.unwrap();
+    };
+    set_aside("aimed at").await;
+    log_in(&browser, &format!("http://{}/tools/fleet/mail", mounted_in_axum(&fleet).await)).await;
+    browser.point_at("Drop").await;
+    set_aside("newcomer").await;
+    browser.shows("main footer", "2 messages").await;
+    browser.shows(".pinned", "aimed at").await;
+    browser.click_here(1).await;
+    browser.shows("form.ask", "aimed at").await;
 }
