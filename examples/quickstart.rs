@@ -1,4 +1,4 @@
-//! The README's example: a worker that counts its ticks, and never loses or repeats one.
+//! A worker that counts its ticks, and never loses or repeats one.
 
 use std::time::Duration;
 

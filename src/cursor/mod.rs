@@ -127,7 +127,7 @@ use crate::{BoxError, Claimed, Tick, Transaction, TransactionError};
 /// - A [`serde_json::Value`] gets a number if it can hold it exactly, and otherwise a string of the digits, such as
 ///   `"99999999999999.99"`. NaN and the infinities are strings.
 ///
-/// Inside untagged enums and `flatten` fields, numbers have the same limits as in a checkpoint. A row that cannot be
+/// Inside untagged enums and `flatten` fields, numbers have the same limits as in a [checkpoint](crate::Tick::checkpoint). A row that cannot be
 /// read as a `T` counts as one that the handler fails on. It is retried after the waits that the kind's
 /// `tick_retry` sets.
 ///

@@ -124,7 +124,7 @@ impl Transaction {
     /// Saves this slot's checkpoint, up to 1 MiB as JSON, if the transaction commits.
     /// [`Tick::checkpoint`](crate::Tick::checkpoint) reads it, here or on the next holder. A row with no limit has none.
     ///
-    /// It is sent with the commit.
+    /// It is sent with the commit, which reports any error in storing it. A rollback to an earlier savepoint undoes it.
     pub async fn save_checkpoint<T: Serialize + ?Sized>(
         &self,
         value: &T,

@@ -136,10 +136,12 @@ impl Builder {
         self
     }
 
-    /// Supplies the password at each connect, for tokens that expire. It runs on the app's runtime.
+    /// Supplies the password at each connect, for tokens that expire. It replaces any other password, and runs on the
+    /// app's runtime, under `connect_timeout`.
     ///
     /// While it fails, or takes longer than a quarter of a second, the last password that it gave
-    /// is tried. So a blocked runtime costs no lease as long as that password is good.
+    /// is tried. So a blocked runtime costs no lease as long as that password is good. Only if the server
+    /// refuses it does the connect wait for the callback, or report its error.
     pub fn password<F, Fut>(mut self, password: F) -> Self
     where
         F: Fn() -> Fut + Send + Sync + 'static,

@@ -105,7 +105,8 @@ impl Fleet {
         self.send(ask).await
     }
 
-    /// Waits for a permit of a [shared limit](crate::SetLimit), outside a worker. It is safe to cancel.
+    /// Waits for a permit of a [shared limit](crate::SetLimit), outside a worker, as
+    /// [`Tick::acquire`](crate::Tick::acquire) does. It is safe to cancel.
     ///
     /// On a fleet with no kinds, a limit that has an `at_once` is [`Error::Invalid`]: such a fleet
     /// takes no lease, so its permits could not come back after a crash.

@@ -1,4 +1,4 @@
-//! The times that a row owes, given the expressions that it has had.
+//! The times that a row owes, given the expressions that it has had. A trigger keeps the earlier ones.
 //!
 //! A time before the last change is owed if the expression of that time named it and today's does too.
 //! So a change neither loses a firing that was due, nor adds one in the past.

@@ -108,8 +108,11 @@ impl<T> Mail<T> {
 
     /// Its span, which ends when the mail is dropped. Needs the feature `opentelemetry`.
     ///
-    /// While a pass holds this mail and no other, all that it does is in this span already. Enter it
-    /// by hand for one mail of several, or in a task that the pass has spawned.
+    /// It is named `mail`, at level INFO, with the fields `kind`, `key` and `id`. Its parent is the sender's span,
+    /// or the span `pass` if the mail has no trace context.
+    ///
+    /// While a pass holds this mail and no other, all that it does is in this span already, including the mail that it
+    /// sends. For one mail of several, or in a spawned task, use `.instrument(mail.span().clone())`.
     #[cfg(feature = "opentelemetry")]
     pub fn span(&self) -> &tracing::Span {
         &self.span.span

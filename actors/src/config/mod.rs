@@ -63,14 +63,35 @@ impl ManagerConfig {
         self
     }
 
-    /// Lets other replicas end this one's lease once its session with Postgres has been gone for
-    /// `grace`, so that after a crash its rows do not wait for the TTL. Off by default. It must be
-    /// at least 100 ms, and shorter than `instance_ttl`.
+    /// Lets other replicas end this one's lease once its session has been closed for `grace`, so that after a crash
+    /// its rows do not wait for the TTL. The *session* is the connection on which it renews its lease. It is off by
+    /// default, and must be at least 100 ms and shorter than `instance_ttl`.
     ///
-    /// Only replicas that set it end leases in this way. While this replica has no session, its
-    /// passes are paused. If it does not learn within the grace that its session has closed, they
-    /// may run beside the next holder's, although their fenced writes cannot commit. Behind a
-    /// pooler it has no effect, apart from one warning.
+    /// Set it on every replica. One without it keeps its lease for the whole TTL, and ends no other's early. The
+    /// grace that applies is that of the replica whose session closed.
+    ///
+    /// | Event | Result |
+    /// | --- | --- |
+    /// | The process dies | Its rows move within the grace, plus one `reconcile_interval` and 0.5 s. The history has them as `expired`, with the reason `session closed`. |
+    /// | It reconnects within the grace | Its passes pause until then. No row moves, and no worker is rebuilt. |
+    /// | It does not | Its passes stay paused, and its rows move. Once it reaches the database, it drops its workers and joins again. |
+    /// | Postgres restarts, or a proxy that all share does | All passes pause, and no lease ends early. But if the proxy's machine dies and its sessions linger, a replica that is slow to come back can lose its lease when they end. |
+    /// | It is frozen, or its network goes silent | Its rows wait for the TTL. Its passes pause once two renewals in a row get no answer, or TCP gives up after about 20 s. |
+    /// | It connects through a pooler | It logs one warning, and the setting has no effect. |
+    ///
+    /// A paused pass is not polled, and gets no signal. It keeps its connections and its open transaction. The time
+    /// does not count towards its kind's `timeout`, but its own timers keep running.
+    ///
+    /// A replica ends another's lease only if it saw that session open, and has kept its own ever since. If none
+    /// has, as when a process dies within one `reconcile_interval` of its start, the rows wait for the TTL. A standby
+    /// ends leases too, but takes over only at its next attempt, so lower [`RunnerConfig::retry_delay`] as well.
+    ///
+    /// For a takeover in under a second, set this and `reconcile_interval` to 250 ms, which costs about 4 statements
+    /// a second. Where a session can be closed on the server's side only, make the grace three times that interval:
+    /// the holder notices at its next reconcile, and until then its passes may run beside the next holder's. Their
+    /// fenced writes still cannot commit.
+    ///
+    /// It costs each replica one advisory lock, and a standby one statement each `reconcile_interval`.
     pub fn crash_grace(mut self, grace: Duration) -> Self {
         self.crash_grace = Some(grace);
         self
@@ -131,7 +152,8 @@ impl ManagerConfig {
     }
 
     /// How long a pass may go on after it is told to stop, or a constructor after its config has changed, before it
-    /// is dropped. 25 s by default, which is inside Kubernetes' grace period.
+    /// is dropped. 25 s by default, which is inside Kubernetes' grace period. A worker with the new config is then
+    /// built, and gets the tick that was due.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.drain_timeout = timeout;
         self

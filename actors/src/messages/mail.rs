@@ -143,7 +143,7 @@ impl Tell {
     }
 
     /// Sets the mail's trace context, as the value of a W3C `traceparent` header. One that is not
-    /// valid is ignored. With the feature `opentelemetry`, it is that of the current span by default.
+    /// valid is ignored. With the feature `opentelemetry`, the default is that of the span in which `new` was called.
     pub fn traceparent(mut self, header: impl AsRef<str>) -> Self {
         set_trace(&mut self.0, TraceParent::parse(header.as_ref()));
         self

@@ -1,6 +1,7 @@
 //! Random changes to a table under a plain cursor, a filtered one and shards. Each row is delivered
 //! once or its cursor stops with a cause, and pruning deletes no row that a cursor still owes.
 //!
+//! The suite runs six seeds with every step, and six with only the steps that stop no cursor.
 //! `PGFLEET_SEED=0..500` runs a range of seeds. `PGFLEET_SEED=7` runs one, and if it fails, leaves
 //! out the steps that the failure does not need. A seed fixes the steps, but not the cursors' timing.
 

@@ -31,7 +31,7 @@ mod os;
 mod peers;
 mod process;
 #[allow(dead_code)]
-#[path = "../../../tests/it/support/proxy.rs"]
+#[path = "../../tests/it/support/proxy.rs"]
 mod proxy;
 mod replica;
 mod report;
@@ -77,7 +77,7 @@ struct Arguments {
     /// The pg_lease replica to compare with, which scripts/bench builds
     #[arg(long, hide = true)]
     peer: Option<PathBuf>,
-    /// The folder in which scripts/bench has installed examples/bench/node
+    /// The folder in which scripts/bench has installed bench/node
     #[arg(long, hide = true)]
     node: Option<PathBuf>,
     #[command(subcommand)]

@@ -15,7 +15,7 @@ use crate::report::{Figure, Report, SECONDS, count};
 use crate::server::Server;
 use crate::size::Size;
 
-const FORMAT_2: &str = include_str!("../../../../tests/fixtures/format-2.sql");
+const FORMAT_2: &str = include_str!("../../../tests/fixtures/format-2.sql");
 
 /// What a fleet leaves that has run each row for 20 hours under one claim, and has then shut down.
 const PAST: &str = "

@@ -5,14 +5,14 @@
 
 pub mod handoff;
 #[allow(dead_code)]
-#[path = "../../../../tests/it/support/pgbouncer.rs"]
+#[path = "../../../tests/it/support/pgbouncer.rs"]
 mod pgbouncer;
 pub mod placement;
 pub mod replica;
 mod stage;
 pub mod takeover;
 #[allow(dead_code)]
-#[path = "../../../../tests/it/support/wait.rs"]
+#[path = "../../../tests/it/support/wait.rs"]
 mod wait;
 
 use std::time::Duration;

@@ -2,11 +2,11 @@
 //!
 //! `scripts/bench` installs a peer when a case needs it, and `--quick` leaves the peers out. The results of both
 //! sides are checked. pg-boss and graphile-worker come from npm, at the versions in
-//! examples/bench/node/package-lock.json. They need Node 22.18 or later. If that is missing, the script installs
+//! bench/node/package-lock.json. They need Node 22.18 or later. If that is missing, the script installs
 //! it from conda-forge with `micromamba`, in `target/peer`. PgQ is Debian's package, so it needs Debian's
 //! Postgres.
 //!
-//! pg_lease 0.1.3 has no module here: it is part of the case `idle`, and its replica is examples/bench/peer. That
+//! pg_lease 0.1.3 has no module here: it is part of the case `idle`, and its replica is bench/peer. That
 //! starts one of its loopers for each row on each replica. Its settings are the cheapest that still keep a 30 s
 //! TTL with a margin: claims every 30 s, two heartbeats in a TTL, no jitter, and a pool of 10 connections without
 //! sqlx's test before each use. The two libraries differ in these ways:
@@ -34,7 +34,7 @@ use crate::process::Process;
 use crate::replica::Request;
 use crate::server::Server;
 
-/// Runs one of the programs in examples/bench/node, and returns once it has started.
+/// Runs one of the programs in bench/node, and returns once it has started.
 async fn node(
     folder: Option<&Path>,
     program: &str,
