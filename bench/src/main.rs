@@ -14,7 +14,7 @@
 //! - Ticks are counted in the pass, and compared with those that were due.
 //! - Tries to claim and lateness come from the library's own metrics. The `metrics` feature is on in every case.
 //!
-//! A figure's *must* is its limit, and its *aim* is a goal that nothing enforces. After each case, `target/bench`
+//! A figure's *must* is the limit beyond which the run fails. After each case, `target/bench`
 //! has `results.md` (the table), `results.json` (every sample, and the cost of each statement) and
 //! `idle-cpu.svg`.
 //!

@@ -36,8 +36,7 @@ enum Bound {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    MeetsAim,
-    MeetsMust,
+    Meets,
     Misses,
 }
 
@@ -50,14 +49,13 @@ pub struct Figure {
     median: f64,
     mean: Option<f64>,
     must: Option<Bound>,
-    aim: Option<Bound>,
     verdict: Option<Verdict>,
     more_is_better: bool,
     /// The other commit's mean, or else its median.
     pub other: Option<f64>,
-    /// The must and the aim for how many times better than the release's it is.
+    /// The must for how many times better than the release's it is.
     #[serde(skip)]
-    gain: Option<(f64, Option<f64>)>,
+    gain: Option<f64>,
 }
 
 pub fn mean(samples: &[f64]) -> f64 {
@@ -82,7 +80,6 @@ impl Figure {
             median,
             mean: None,
             must: None,
-            aim: None,
             verdict: None,
             more_is_better: false,
             other: None,
@@ -96,12 +93,12 @@ impl Figure {
         Self { mean: Some(mean), ..self }
     }
 
-    pub fn at_most(self, must: f64, aim: Option<f64>) -> Self {
-        self.judge(Bound::AtMost(must), aim.map(Bound::AtMost))
+    pub fn at_most(self, must: f64) -> Self {
+        self.judge(Bound::AtMost(must))
     }
 
-    pub fn at_least(self, must: f64, aim: Option<f64>) -> Self {
-        self.more_is_better().judge(Bound::AtLeast(must), aim.map(Bound::AtLeast))
+    pub fn at_least(self, must: f64) -> Self {
+        self.more_is_better().judge(Bound::AtLeast(must))
     }
 
     pub fn more_is_better(self) -> Self {
@@ -109,15 +106,15 @@ impl Figure {
     }
 
     /// Judged only in a run against the release.
-    pub fn beats_release(self, must: f64, aim: Option<f64>) -> Self {
-        Self { gain: Some((must, aim)), ..self }
+    pub fn beats_release(self, must: f64) -> Self {
+        Self { gain: Some(must), ..self }
     }
 
     fn gain(&self) -> Option<Self> {
-        let ((must, aim), other) = self.gain.zip(self.other)?;
+        let (must, other) = self.gain.zip(self.other)?;
         let gain = |ours: &f64| if self.more_is_better { ours / other } else { other / ours };
         let gains: Vec<_> = self.samples.iter().map(gain).collect();
-        Some(Self::new("The same, times better than the release", TIMES, gains).at_least(must, aim))
+        Some(Self::new("The same, times better than the release", TIMES, gains).at_least(must))
     }
 
     fn keeps(&self, bound: Bound) -> bool {
@@ -127,13 +124,9 @@ impl Figure {
         })
     }
 
-    fn judge(self, must: Bound, aim: Option<Bound>) -> Self {
-        let verdict = match (self.keeps(must), aim.is_some_and(|aim| self.keeps(aim))) {
-            (false, _) => Verdict::Misses,
-            (true, false) => Verdict::MeetsMust,
-            (true, true) => Verdict::MeetsAim,
-        };
-        Self { must: Some(must), aim, verdict: Some(verdict), ..self }
+    fn judge(self, must: Bound) -> Self {
+        let verdict = if self.keeps(must) { Verdict::Meets } else { Verdict::Misses };
+        Self { must: Some(must), verdict: Some(verdict), ..self }
     }
 
     fn show(&self, value: f64) -> String {
@@ -166,17 +159,16 @@ impl Figure {
             1 => String::new(),
             _ => format!("{} to {}", end(f64::min as fn(f64, f64) -> f64), end(f64::max)),
         };
-        let [must, aim] = [self.must, self.aim].map(|bound| match bound {
+        let must = match self.must {
             Some(Bound::AtMost(limit)) => format!("≤ {}", self.show(limit)),
             Some(Bound::AtLeast(limit)) => format!("≥ {}", self.show(limit)),
             None => String::new(),
-        });
+        };
         let verdict = self.verdict.map_or("", |verdict| match verdict {
-            Verdict::MeetsAim => "meets aim",
-            Verdict::MeetsMust => "meets must",
+            Verdict::Meets => "meets",
             Verdict::Misses => "**misses**",
         });
-        format!("| {} | {median} | {range} | {must} | {aim} | {verdict} |", self.name)
+        format!("| {} | {median} | {range} | {must} | {verdict} |", self.name)
     }
 }
 
@@ -241,8 +233,8 @@ impl Report {
     }
 
     pub fn table(&self) -> String {
-        let mut head = "| Figure | Median | Range | Must | Aim | Verdict |".to_owned();
-        let mut rule = "|".to_owned() + &" --- |".repeat(6);
+        let mut head = "| Figure | Median | Range | Must | Verdict |".to_owned();
+        let mut rule = "|".to_owned() + &" --- |".repeat(5);
         if let Some(commit) = &self.against {
             head += &format!(" On {commit} | Ratio |");
             rule += " --- | --- |";
@@ -271,8 +263,8 @@ mod tests {
     #[test]
     fn a_costly_window_that_the_median_hides_still_misses() {
         let figure = || Figure::new("", Unit::Plain, [1.0, 19.0, 1.0]);
-        assert_eq!(figure().at_most(5.0, Some(2.0)).verdict, Some(Verdict::MeetsAim));
-        assert_eq!(figure().with_mean(7.0).at_most(5.0, Some(2.0)).verdict, Some(Verdict::Misses));
+        assert_eq!(figure().at_most(5.0).verdict, Some(Verdict::Meets));
+        assert_eq!(figure().with_mean(7.0).at_most(5.0).verdict, Some(Verdict::Misses));
     }
 
     #[test]
@@ -290,14 +282,11 @@ mod tests {
             let figure = || Figure { other: Some(100.0), ..Figure::new("", Unit::Plain, [50.0]) };
             let mut report = Report::new(String::new(), Some(commit.into()));
             let (time, rate) = (figure(), figure().more_is_better());
-            report.figures.extend([time, rate].map(|figure| figure.beats_release(1.5, None)));
+            report.figures.extend([time, rate].map(|figure| figure.beats_release(1.5)));
             report.add_gains(0);
             report.figures.iter().map(|figure| figure.verdict).collect::<Vec<_>>()
         };
-        assert_eq!(
-            verdicts(RELEASE),
-            [None, Some(Verdict::MeetsMust), None, Some(Verdict::Misses)]
-        );
+        assert_eq!(verdicts(RELEASE), [None, Some(Verdict::Meets), None, Some(Verdict::Misses)]);
         assert_eq!(verdicts("1234567"), [None, None]);
     }
 

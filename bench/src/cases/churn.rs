@@ -140,13 +140,13 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let kept: i64 = server.client.query_one(kept, &[&leases]).await?.get(0);
     let leases_lost = leases.len() as i64 - kept;
     let name = "Churn: leases that healthy replicas lost";
-    report.add(Figure::new(name, Unit::Plain, [leases_lost as f64]).at_most(0.0, None))?;
+    report.add(Figure::new(name, Unit::Plain, [leases_lost as f64]).at_most(0.0))?;
     for (what, growth) in [
         ("replica memory", growth(&series, |sample| sample.memory_mb)),
         ("size of the tables", growth(&series, |sample| sample.tables_mb)),
     ] {
         let name = format!("Churn: {what}, last eighth of the run against the one before");
-        report.add(Figure::new(name, Unit::Suffix("×"), [growth]).at_most(1.05, None))?;
+        report.add(Figure::new(name, Unit::Suffix("×"), [growth]).at_most(1.05))?;
     }
     Ok(())
 }

@@ -42,5 +42,5 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         "Peak memory of a replica that holds nothing, beside {} configs of 100 KB",
         count(rows)
     );
-    report.add(Figure::new(name, Unit::Suffix(" MB"), peaks).at_most(40.0, Some(20.0)))
+    report.add(Figure::new(name, Unit::Suffix(" MB"), peaks).at_most(40.0))
 }

@@ -47,7 +47,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
 
     report.detail("cursors", windows.statements)?;
     let name = format!("{} idle cursors on one table: statements a second", count(cursors));
-    report.add(Figure::new(name, Unit::Plain, windows.calls).at_most(50.0, Some(10.0)))?;
+    report.add(Figure::new(name, Unit::Plain, windows.calls).at_most(50.0))?;
     let cores = Figure::new("The same: Postgres cores", Unit::Plain, windows.cores);
-    report.add(cores.at_most(0.03, Some(0.01)))
+    report.add(cores.at_most(0.03))
 }

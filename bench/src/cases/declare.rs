@@ -44,5 +44,5 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     }
     control.shutdown().await?;
     let name = format!("Statements that one `Declare` costs, {members} replicas");
-    report.add(Figure::new(name, Unit::Plain, costs).at_most(150.0, Some(70.0)))
+    report.add(Figure::new(name, Unit::Plain, costs).at_most(150.0))
 }

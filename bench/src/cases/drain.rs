@@ -95,5 +95,5 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         report.add(Figure::new(name, SECONDS, seconds))?;
     }
     let name = "The larger drain, against the smaller";
-    report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(12.0, None))
+    report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(12.0))
 }

@@ -286,7 +286,7 @@ fn add_figures(report: &mut Report, rates: &HashMap<Shape, Vec<f64>>, is_near: b
     };
     report.add(rate("Fenced one-row transactions a second", Shape::Fenced))?;
     let share = against("unfenced", Shape::Fenced, Shape::Plain);
-    report.add(if is_near { share.at_least(0.72, Some(0.88)) } else { share })?;
+    report.add(if is_near { share.at_least(0.72) } else { share })?;
     for (driver, ours, by_hand, must) in [
         ("tokio-postgres", Shape::Checkpoint as fn(Form) -> Shape, Shape::ProgressRow, 2.0),
         ("sqlx", Shape::SqlxCheckpoint, Shape::SqlxProgressRow, 1.7),
@@ -296,7 +296,7 @@ fn add_figures(report: &mut Report, rates: &HashMap<Shape, Vec<f64>>, is_near: b
                 &format!("Passes a second on {driver}, with a {name} as checkpoint"),
                 ours(form),
             );
-            report.add(if is_near { passes.beats_release(must, Some(3.0)) } else { passes })?;
+            report.add(if is_near { passes.beats_release(must) } else { passes })?;
             report.add(against("a progress row by hand", ours(form), by_hand))?;
         }
     }
@@ -318,7 +318,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     add_figures(report, &stage.rates(size).await?, false)?;
     let trips = stage.round_trips(Shape::Checkpoint(Form::Number), &proxy, size).await?;
     let name = "Round trips of a pass with a checkpoint, on tokio-postgres";
-    report.add(Figure::new(name, Unit::Plain, [trips]).at_most(4.0, Some(2.0)))?;
+    report.add(Figure::new(name, Unit::Plain, [trips]).at_most(4.0))?;
     let trips = stage.round_trips(Shape::SqlxCheckpoint(Form::Number), &proxy, size).await?;
     report.add(Figure::new("The same on sqlx, with its pool's pings", Unit::Plain, [trips]))?;
     proxy.heal();

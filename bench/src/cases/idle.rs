@@ -202,9 +202,7 @@ pub async fn run(size: &Size, peer: Option<&Path>, report: &mut Report) -> Resul
     report.detail("idle", &all)?;
     for fleet in &ours {
         let name = format!("Idle statements a second per replica, {} rows", count(fleet.rows));
-        report.add(
-            figure(name, Unit::Plain, &fleet.statements_per_replica).at_most(5.0, Some(2.0)),
-        )?;
+        report.add(figure(name, Unit::Plain, &fleet.statements_per_replica).at_most(5.0))?;
     }
     for fleet in ours.iter().copied().chain([&wide]).chain(&theirs) {
         report.add(figure(
@@ -213,31 +211,30 @@ pub async fn run(size: &Size, peer: Option<&Path>, report: &mut Report) -> Resul
             &fleet.cores,
         ))?;
     }
-    for ((ours, theirs), (must, aim)) in ours.iter().zip(&theirs).zip([(8.0, 20.0), (65.0, 100.0)])
-    {
+    for ((ours, theirs), must) in ours.iter().zip(&theirs).zip([8.0, 65.0]) {
         let name = format!("Idle Postgres CPU against pg_lease, {} rows", count(ours.rows));
         let share = ratio(name, Unit::Fraction, &ours.cores, &theirs.cores);
-        report.add(share.at_most(1.0 / must, Some(1.0 / aim)))?;
+        report.add(share.at_most(1.0 / must))?;
     }
     if let Some(large) = &large {
         let name = format!("Idle Postgres CPU, {} rows against {}", count(most), count(few));
         let growth = ratio(name, Unit::Suffix("×"), &large.cores, &small.cores);
-        report.add(growth.at_most(3.0, Some(1.5)))?;
+        report.add(growth.at_most(3.0))?;
     }
     let name = format!("Idle Postgres CPU per replica, {} replicas against 3", size.many_replicas);
     let per_three: Vec<_> =
         wide.cores.iter().map(|cores| cores * 3.0 / size.many_replicas as f64).collect();
-    report.add(ratio(name, Unit::Suffix("×"), &per_three, &medium.cores).at_most(1.5, None))?;
+    report.add(ratio(name, Unit::Suffix("×"), &per_three, &medium.cores).at_most(1.5))?;
 
     let name = "Declined reads per row and standby, against a flat 1 s".into();
     let (shipped, flat) = (&small.declines_per_row_and_standby, &flat.declines_per_row_and_standby);
-    report.add(ratio(name, Unit::Fraction, shipped, flat).at_most(1.0 / 25.0, None))?;
+    report.add(ratio(name, Unit::Fraction, shipped, flat).at_most(1.0 / 25.0))?;
 
     let least =
         |window: usize| all.iter().map(|fleet| fleet.delivered[window]).fold(f64::MAX, f64::min);
     let least: Vec<_> = (0..size.repetitions).map(least).collect();
     let name = "Ticks delivered by the worst idle fleet".into();
-    report.add(figure(name, Unit::Suffix("%"), &least).at_least(99.0, None))?;
+    report.add(figure(name, Unit::Suffix("%"), &least).at_least(99.0))?;
 
     let point = |fleet: &Windows| (fleet.rows, mean(&fleet.cores));
     let series = [

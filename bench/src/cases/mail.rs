@@ -128,11 +128,11 @@ pub async fn asks(size: &Size, report: &mut Report) -> Result<()> {
     }
     report.detail("asks", stage.server.take_statements().await?)?;
     let name = "An ask on a quiet fleet, median";
-    let median = Figure::new(name, Unit::Suffix(" ms"), medians).at_most(10.0, Some(2.0));
-    report.add(median.beats_release(1.5, None))?;
+    let median = Figure::new(name, Unit::Suffix(" ms"), medians).at_most(10.0);
+    report.add(median.beats_release(1.5))?;
     let name = format!("Asks a second, {CALLERS} callers on {} rows", count(rows));
-    let rate = Figure::new(name, Unit::Plain, rates).at_least(1000.0, Some(8000.0));
-    report.add(rate.beats_release(1.5, None))?;
+    let rate = Figure::new(name, Unit::Plain, rates).at_least(1000.0);
+    report.add(rate.beats_release(1.5))?;
     stage.end().await
 }
 
@@ -162,11 +162,9 @@ pub async fn fenced_answers(size: &Size, report: &mut Report) -> Result<()> {
     report.detail("fenced answers", stage.server.take_statements().await?)?;
     let share = ratios(&with_mail, &alone);
     let name = format!("Tells taken a second, each with its own fenced `done_in`, {WRITERS} rows");
-    report.add(
-        Figure::new(name, Unit::Plain, with_mail).more_is_better().beats_release(1.5, Some(2.0)),
-    )?;
+    report.add(Figure::new(name, Unit::Plain, with_mail).more_is_better().beats_release(1.5))?;
     let name = "The same, against fenced transactions alone";
-    report.add(Figure::new(name, Unit::Suffix("×"), share).at_least(0.4, Some(0.7)))?;
+    report.add(Figure::new(name, Unit::Suffix("×"), share).at_least(0.4))?;
     stage.end().await
 }
 
@@ -206,7 +204,7 @@ async fn disturbance(size: &Size, report: &mut Report) -> Result<()> {
         let growth = ratios(&many, &few);
         report.add(Figure::new(format!("Statements for {what}, 3 replicas"), Unit::Plain, few))?;
         let name = format!("The same, {} replicas against 3", size.many_replicas);
-        report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(1.5, Some(1.0)))?;
+        report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(1.5))?;
     }
     Ok(())
 }
@@ -231,9 +229,9 @@ async fn backlog(size: &Size, report: &mut Report) -> Result<()> {
     let name = format!("Draining {} mailboxes of {} tells each", count(size.mailboxes), depths[1]);
     report.add(Figure::new(name, SECONDS, long))?;
     let name = format!("The same, against {} each", depths[0]);
-    report.add(Figure::new(name, Unit::Suffix("×"), time).at_most(12.0, None))?;
+    report.add(Figure::new(name, Unit::Suffix("×"), time).at_most(12.0))?;
     let name = "The holder's peak memory in the longer drain, against the shorter";
-    report.add(Figure::new(name, Unit::Suffix("×"), memory).at_most(1.5, None))?;
+    report.add(Figure::new(name, Unit::Suffix("×"), memory).at_most(1.5))?;
     stage.end().await
 }
 
@@ -259,7 +257,7 @@ async fn empty_mailboxes(size: &Size, report: &mut Report) -> Result<()> {
         "Statements for {} empty mailboxes, each read at every tick",
         count(size.most_rows())
     );
-    report.add(Figure::new(name, Unit::Plain, for_mail).at_most(0.0, None))?;
+    report.add(Figure::new(name, Unit::Plain, for_mail).at_most(0.0))?;
     let name = "The CPU of such a tick, against one that does not look";
     report.add(Figure::new(name, Unit::Suffix("×"), ratios(&cpu[1], &cpu[0])))?;
     stage.end().await

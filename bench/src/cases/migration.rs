@@ -64,5 +64,5 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     ensure!(after == before, "the views showed {before}, and after the migration {after}");
 
     let name = format!("Migrating {} hourly rows from format 2", count(rows));
-    report.add(Figure::new(name, SECONDS, [seconds]).at_most(60.0, Some(20.0)))
+    report.add(Figure::new(name, SECONDS, [seconds]).at_most(60.0))
 }

@@ -38,7 +38,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let peaks = replicas.iter().map(|replica| os::peak_mb(replica.pid));
     let peaks = peaks.collect::<Result<Vec<_>>>()?;
     let memory = Figure::new("Peak memory of a replica", Unit::Suffix(" MB"), peaks);
-    report.add(memory.at_most(500.0, Some(350.0)))?;
+    report.add(memory.at_most(500.0))?;
     hand_over(&server, replicas, rows, report).await
 }
 
@@ -61,7 +61,7 @@ async fn start(
     report.detail("million, start", server.take_statements().await?)?;
     let name = format!("{} hourly rows, from declared to all claimed", count(rows));
     let start = Figure::new(name, SECONDS, [held.as_secs_f64()]);
-    report.add(start.at_most(30.0, Some(15.0)))?;
+    report.add(start.at_most(30.0))?;
     until_running(replicas, rows).await
 }
 
@@ -78,9 +78,9 @@ async fn idle(
     let each: Vec<_> = windows.calls.iter().map(|calls| calls / replicas.len() as f64).collect();
     let name = "Between their ticks: statements a second per replica";
     let statements = Figure::new(name, Unit::Plain, &*each).with_mean(mean(&each));
-    report.add(statements.at_most(2.0, Some(2.0)))?;
+    report.add(statements.at_most(2.0))?;
     let cores = Figure::new("Between their ticks: Postgres cores", Unit::Plain, &*windows.cores);
-    report.add(cores.with_mean(mean(&windows.cores)).at_most(0.05, Some(0.01)))
+    report.add(cores.with_mean(mean(&windows.cores)).at_most(0.05))
 }
 
 async fn hand_over(
@@ -97,5 +97,5 @@ async fn hand_over(
     report.detail("million, handoff", server.take_statements().await?)?;
     let name = "From one replica's shutdown until all are claimed again";
     let handoff = Figure::new(name, SECONDS, [held.as_secs_f64()]);
-    report.add(handoff.at_most(12.0, Some(6.0)))
+    report.add(handoff.at_most(12.0))
 }

@@ -184,25 +184,19 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     }
     // Each sample comes from other statistics, so the worst one counts.
     let rows = count(rows);
-    for (name, samples, must, aim) in [
-        (
-            format!("Pages read per row to declare, claim and record {rows} rows"),
-            loading,
-            35.0,
-            Some(25.0),
-        ),
+    for (name, samples, must) in [
+        (format!("Pages read per row to declare, claim and record {rows} rows"), loading, 35.0),
         (
             format!(
                 "Pages read by the costliest one-row statement at {rows} rows, before `ANALYZE`"
             ),
             before,
             150.0,
-            None,
         ),
-        ("The same, after `ANALYZE`".into(), after, 150.0, None),
+        ("The same, after `ANALYZE`".into(), after, 150.0),
     ] {
         let worst = samples.into_iter().fold(0.0, f64::max);
-        report.add(Figure::new(name, Unit::Plain, [worst]).at_most(must, aim))?;
+        report.add(Figure::new(name, Unit::Plain, [worst]).at_most(must))?;
     }
     Ok(())
 }

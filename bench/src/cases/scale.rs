@@ -77,11 +77,11 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     }
     let (rows, tenth, growth) = (count(rows), count(tenth), ratios(&large, &small));
     let name = format!("Declare, claim and first tick of {rows} rows");
-    report.add(Figure::new(name, SECONDS, large).at_most(15.0, Some(5.0)))?;
+    report.add(Figure::new(name, SECONDS, large).at_most(15.0))?;
     let name = format!("The same, against {tenth} rows");
-    report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(12.0, None))?;
+    report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(12.0))?;
     let name = format!("Clean handoff of a third of {rows} rows, until all are claimed");
-    report.add(Figure::new(name, SECONDS, held).at_most(1.5, Some(0.75)))?;
+    report.add(Figure::new(name, SECONDS, held).at_most(1.5))?;
     let ticked = Figure::new("The same, until all have ticked", SECONDS, ticked);
-    report.add(ticked.at_most(5.0, None))
+    report.add(ticked.at_most(5.0))
 }

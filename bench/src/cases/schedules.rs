@@ -73,9 +73,9 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         }
     }
     let name = format!("{} schedules due in one second: statements a firing", count(schedules));
-    report.add(Figure::new(name, Unit::Plain, statements).at_most(7.0, Some(5.0)))?;
+    report.add(Figure::new(name, Unit::Plain, statements).at_most(7.0))?;
     let delay = Figure::new("The same: the last one's delay", SECONDS, delays);
-    report.add(delay.at_most(10.0, Some(4.0)))
+    report.add(delay.at_most(10.0))
 }
 
 /// The next time that is a whole number of periods after 1970.

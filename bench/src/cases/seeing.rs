@@ -119,35 +119,30 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     grow_to(some).await?;
     if cfg!(feature = "newest-calls") {
         add_dormant(&server, some).await?;
-        waits
-            .measure(&[], &DORMANT_PAGES, &format!("{} rows", count(some)), Some((0.5, None)))
-            .await?;
+        waits.measure(&[], &DORMANT_PAGES, &format!("{} rows", count(some)), Some(0.5)).await?;
     }
-    waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(some)), Some((0.5, None))).await?;
+    waits.measure(&COMMANDS, &PAGES, &format!("{} rows", count(some)), Some(0.5)).await?;
     if size.has_slow_figures {
         measure_browsers(size, &server, waits.report).await?;
     }
     let many = size.many_replicas as u32;
     fill_an_hour(&server, many, many.div_ceil(6)).await?;
     let wide = format!("with the timings of {many} replicas and {} kinds", many.div_ceil(6));
-    waits.measure(&["top"], &["overview"], &wide, Some((0.5, None))).await?;
+    waits.measure(&["top"], &["overview"], &wide, Some(0.5)).await?;
 
     grow_to(most).await?;
     let setting = format!("{} rows", count(most));
-    waits.measure(&COMMANDS[..1], &[], &setting, Some((1.05, Some(0.53)))).await?;
-    waits.measure(&COMMANDS[1..], &PAGES, &setting, Some((3.0, None))).await?;
+    waits.measure(&COMMANDS[..1], &[], &setting, Some(1.05)).await?;
+    waits.measure(&COMMANDS[1..], &PAGES, &setting, Some(3.0)).await?;
     drop(replicas);
     server.client.batch_execute("UPDATE pgfleet.lease SET expires_at = now()").await?;
     let down = format!("{} rows and every replica dead", count(most));
-    waits.measure(&["status"], &["overview"], &down, Some((3.0, None))).await?;
+    waits.measure(&["status"], &["overview"], &down, Some(3.0)).await?;
     if size.has_slow_figures {
         measure_listing(&server, most, report).await?;
     }
     Ok(())
 }
-
-/// The must and the aim, in seconds.
-type Limits = Option<(f64, Option<f64>)>;
 
 struct Waits<'a> {
     size: &'a Size,
@@ -161,7 +156,7 @@ impl Waits<'_> {
         commands: &[&str],
         pages: &[&str],
         setting: &str,
-        limits: Limits,
+        must: Option<f64>,
     ) -> Result<()> {
         for line in commands {
             let mut samples = Vec::new();
@@ -172,7 +167,7 @@ impl Waits<'_> {
                 let has_answered = matches!(output.status.code(), Some(0 | 1));
                 ensure!(has_answered && !output.stdout.is_empty(), "{line}: {output:?}");
             }
-            self.add(format!("`pgfleet {line}`, {setting}"), samples, limits)?;
+            self.add(format!("`pgfleet {line}`, {setting}"), samples, must)?;
         }
         let mut samples = vec![Vec::new(); pages.len()];
         for _ in 0..self.size.repetitions {
@@ -186,14 +181,14 @@ impl Waits<'_> {
         }
         let mut timed = pages.iter().zip(samples);
         timed.try_for_each(|(page, samples)| {
-            self.add(format!("The page `{page}`, {setting}"), samples, limits)
+            self.add(format!("The page `{page}`, {setting}"), samples, must)
         })
     }
 
-    fn add(&mut self, name: String, samples: Vec<f64>, limits: Limits) -> Result<()> {
+    fn add(&mut self, name: String, samples: Vec<f64>, must: Option<f64>) -> Result<()> {
         let figure = Figure::new(name, SECONDS, samples);
-        self.report.add(match limits {
-            Some((must, aim)) => figure.at_most(must, aim),
+        self.report.add(match must {
+            Some(must) => figure.at_most(must),
             None => figure,
         })
     }
@@ -224,7 +219,7 @@ async fn measure_browsers(size: &Size, server: &Server, report: &mut Report) -> 
         ratios.push(statements(10).await? / one.max(1.0));
     }
     let name = "Reads for ten browsers on the overview, against one";
-    report.add(Figure::new(name, Unit::Suffix("×"), ratios).at_most(1.25, None))
+    report.add(Figure::new(name, Unit::Suffix("×"), ratios).at_most(1.25))
 }
 
 async fn measure_listing(server: &Server, rows: u64, report: &mut Report) -> Result<()> {
@@ -240,7 +235,7 @@ async fn measure_listing(server: &Server, rows: u64, report: &mut Report) -> Res
     ensure!(child.wait().await?.success() && bytes > rows * 100, "the listing is not whole");
     let name = format!("`pgfleet workers --json`, {} rows", count(rows));
     report.add(Figure::new(name, SECONDS, [began.elapsed().as_secs_f64()]))?;
-    report.add(Figure::new("Its peak memory", Unit::Suffix(" MB"), [peak]).at_most(100.0, None))
+    report.add(Figure::new("Its peak memory", Unit::Suffix(" MB"), [peak]).at_most(100.0))
 }
 
 struct Dashboard {

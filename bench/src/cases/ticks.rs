@@ -73,13 +73,13 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         ),
         Figure::new("CPU per tick of bare tokio tasks", micros, bare.micros),
         Figure::new("CPU per empty tick, against bare tasks", Unit::Suffix("×"), times)
-            .at_most(3.0, Some(2.0)),
+            .at_most(3.0),
         Figure::new("Peak memory of that process", Unit::Suffix(" MB"), ours.peak_mb)
-            .at_most(400.0, Some(150.0)),
-        Figure::new("Its lateness, p99", millis, ours.lateness_ms).at_most(50.0, Some(5.0)),
+            .at_most(400.0),
+        Figure::new("Its lateness, p99", millis, ours.lateness_ms).at_most(50.0),
         Figure::new("Lateness of bare tasks, p99", millis, bare.lateness_ms),
         Figure::new("Ticks delivered by that process", Unit::Suffix("%"), ours.delivered)
-            .at_least(99.0, None),
+            .at_least(99.0),
     ];
     figures.into_iter().try_for_each(|figure| report.add(figure))
 }

@@ -91,7 +91,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     fleet.shutdown().await?;
 
     let name = "From an insert whose trigger wakes a row to its tick, median";
-    report.add(Figure::new(name, Unit::Suffix(" ms"), latencies).at_most(20.0, None))?;
+    report.add(Figure::new(name, Unit::Suffix(" ms"), latencies).at_most(20.0))?;
     let share = ratios(&waking, &plain);
     let name = format!("Inserts a second with that trigger, {WRITERS} writers");
     report.add(Figure::new(name, Unit::Plain, waking).more_is_better())?;

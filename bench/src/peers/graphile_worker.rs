@@ -43,5 +43,5 @@ pub async fn run(size: &Size, folder: Option<&Path>, report: &mut Report) -> Res
     }
     let lead =
         Figure::new("The same, times sooner than graphile-worker", TIMES, ratios(theirs, ours));
-    report.add(lead.at_least(2.0, Some(4.0)))
+    report.add(lead.at_least(2.0))
 }

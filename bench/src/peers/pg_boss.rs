@@ -140,10 +140,9 @@ impl Stage {
 }
 
 pub async fn run(size: &Size, folder: Option<&Path>, report: &mut Report) -> Result<()> {
-    for (keys, each, workers, must, aim) in [
-        (size.mailboxes, 16, &[1, 2, 4][..], 2.0, 3.0),
-        (8, size.mailboxes / 2, &[1, 2], 10.0, 20.0),
-    ] {
+    for (keys, each, workers, must) in
+        [(size.mailboxes, 16, &[1, 2, 4][..], 2.0), (8, size.mailboxes / 2, &[1, 2], 10.0)]
+    {
         let server = Server::start(size).await?;
         server.client.batch_execute(TABLE).await?;
         server.declare(declare(keys, HOUR)).await?;
@@ -182,7 +181,7 @@ pub async fn run(size: &Size, folder: Option<&Path>, report: &mut Report) -> Res
         report.add(rate("mails a second, in batches", pipelined))?;
         let lead =
             Figure::new("The same, against pg-boss's fastest", TIMES, ratios(pipelined, jobs));
-        report.add(lead.at_least(must, Some(aim)))?;
+        report.add(lead.at_least(must))?;
         let name = "The same, if the pass waits for each `INSERT` before it sends the next";
         report.add(Figure::new(name, TIMES, ratios(one_by_one, jobs)).more_is_better())?;
     }

@@ -111,7 +111,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
             let name = format!("Events a second from {what}, to a handler {handler}");
             report.add(Figure::new(name, Unit::Plain, rates).more_is_better())?;
         }
-        report.add(if writes { lead.more_is_better() } else { lead.at_least(1.0, Some(2.0)) })?;
+        report.add(if writes { lead.more_is_better() } else { lead.at_least(1.0) })?;
     }
     Ok(())
 }

@@ -38,7 +38,7 @@ type Figures = Result<Vec<Figure>>;
 type Scenario<'a> = (&'static str, LocalBoxFuture<'a, Figures>);
 
 fn figure(what: &str, measured: f64, must: f64) -> Figure {
-    Figure::new(what, Unit::Plain, [measured]).at_most(must, None)
+    Figure::new(what, Unit::Plain, [measured]).at_most(must)
 }
 
 async fn side_by_side(scenarios: Vec<Scenario<'_>>, report: &mut Report) -> Result<()> {

@@ -106,12 +106,10 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
         report.detail(&name, &usage.statements)?;
         let cores = ratios(&usage.cores, &plain.cores);
         let cores = Figure::new(format!("{name}: idle Postgres CPU, against none"), TIMES, cores);
-        report.add(
-            cores.with_mean(mean(&usage.cores) / mean(&plain.cores)).at_most(1.2, Some(1.0)),
-        )?;
+        report.add(cores.with_mean(mean(&usage.cores) / mean(&plain.cores)).at_most(1.2))?;
         let memory =
             Figure::new("The same: a replica's memory", TIMES, ratios(megabytes, plain_megabytes));
-        report.add(memory.at_most(1.2, Some(1.0)))?;
+        report.add(memory.at_most(1.2))?;
     }
     Ok(())
 }

@@ -81,7 +81,5 @@ async fn compare(
     let share = ratios(&with, &without);
     let name = format!("Tells with an idempotency key a second, {name}");
     report.add(Figure::new(name, Unit::Plain, with).more_is_better())?;
-    report.add(
-        Figure::new("The same, against tells without one", TIMES, share).at_least(0.6, Some(0.9)),
-    )
+    report.add(Figure::new("The same, against tells without one", TIMES, share).at_least(0.6))
 }

@@ -76,11 +76,11 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
 
     for (sort, medians) in SORTS.into_iter().zip(medians) {
         let name = format!("An ask to a {sort} row of an on-demand kind, median");
-        report.add(Figure::new(name, Unit::Suffix(" ms"), medians).at_most(25.0, Some(10.0)))?;
+        report.add(Figure::new(name, Unit::Suffix(" ms"), medians).at_most(25.0))?;
     }
     for (sort, rates) in SORTS.into_iter().zip(rates) {
         let name = format!("{} {sort} rows, each sent a tell: rows woken a second", count(told));
-        report.add(Figure::new(name, Unit::Plain, rates).at_least(1000.0, Some(5000.0)))?;
+        report.add(Figure::new(name, Unit::Plain, rates).at_least(1000.0))?;
     }
     Ok(control.shutdown().await?)
 }

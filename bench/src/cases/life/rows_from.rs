@@ -59,10 +59,8 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
 
     let name = format!("`rows_from` on {} unchanged rows: writes", count(rows));
     let writes = [rewritten as f64 + wal_records as f64];
-    report.add(Figure::new(name, Unit::Plain, writes).at_most(0.0, None))?;
+    report.add(Figure::new(name, Unit::Plain, writes).at_most(0.0))?;
     let cores = Figure::new("The same: cores, in Postgres and the replicas", Unit::Plain, cores);
-    report.add(cores.at_most(0.05, Some(0.01)))?;
-    report.add(
-        Figure::new("The same: until a change is applied", SECONDS, [delay]).at_most(5.0, None),
-    )
+    report.add(cores.at_most(0.05))?;
+    report.add(Figure::new("The same: until a change is applied", SECONDS, [delay]).at_most(5.0))
 }

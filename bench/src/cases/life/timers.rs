@@ -127,7 +127,7 @@ async fn lateness(size: &Size, report: &mut Report) -> Result<()> {
         percentiles.push(taken[taken.len() * 99 / 100] * 1000.0);
     }
     let name = "A timer's lateness on a quiet fleet, p99";
-    report.add(Figure::new(name, Unit::Suffix(" ms"), percentiles).at_most(100.0, Some(20.0)))?;
+    report.add(Figure::new(name, Unit::Suffix(" ms"), percentiles).at_most(100.0))?;
     Ok(control.shutdown().await?)
 }
 
@@ -158,5 +158,5 @@ async fn burst(size: &Size, rows: u64, each: i64, report: &mut Report) -> Result
     let share = ratios(&timers, &tells);
     let name = format!("{} timers due at once, {name}: until all are answered", count(mails));
     report.add(Figure::new(name, SECONDS, timers))?;
-    report.add(Figure::new("The same, against as many tells", TIMES, share).at_most(1.5, Some(1.0)))
+    report.add(Figure::new("The same, against as many tells", TIMES, share).at_most(1.5))
 }

@@ -138,20 +138,20 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
             let used = each(&windows, |window| window.per_second * 100.0 / f64::from(rate));
             report.add(
                 Figure::new(format!("{case}: share of the budget used"), PERCENT, used)
-                    .at_least(90.0, Some(98.0)),
+                    .at_least(90.0),
             )?;
             if rate == 2000 {
                 let statements = each(&windows, |window| window.statements);
                 report.add(
                     Figure::new("The same: statements for each permit", Unit::Plain, statements)
-                        .at_most(0.05, Some(0.01)),
+                        .at_most(0.05),
                 )?;
             }
             if replicas == 3 {
                 let share = each(&windows, least_share);
                 report.add(
                     Figure::new("The same: the least that one replica gets", PERCENT, share)
-                        .at_least(25.0, Some(31.0)),
+                        .at_least(25.0),
                 )?;
                 costs = each(&windows, |window| window.cores);
             }
@@ -163,7 +163,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     }
     report.add(
         Figure::new("Calls that the API refused in all of those", Unit::Plain, [refused as f64])
-            .at_most(0.0, None),
+            .at_most(0.0),
     )?;
     hot_row(size, &costs, report).await?;
     within_the_budget(size, report).await?;
@@ -193,7 +193,7 @@ async fn pauses(size: &Size, stage: &Stage, report: &mut Report) -> Result<()> {
             samples.push(last.saturating_duration_since(asked).as_secs_f64() * 1000.0);
         }
         let name = format!("From {start} to the last call on any of three replicas");
-        report.add(Figure::new(name, MILLIS, samples).at_most(100.0, Some(20.0)))?;
+        report.add(Figure::new(name, MILLIS, samples).at_most(100.0))?;
     }
     Ok(())
 }
@@ -233,7 +233,7 @@ async fn within_the_budget(size: &Size, report: &mut Report) -> Result<()> {
         let waits = each(&stage.windows(size).await?, median_wait);
         report.add(
             Figure::new(format!("`acquire` well within {terms}, median"), MILLIS, waits)
-                .at_most(0.1, None),
+                .at_most(0.1),
         )?;
     }
     stage
@@ -252,8 +252,7 @@ async fn within_the_budget(size: &Size, report: &mut Report) -> Result<()> {
         statements.filter(|one| one.query.contains("._borrow(")).map(|one| one.calls).sum::<i64>()
             as f64;
     report.add(
-        Figure::new("Statements for a limit that nobody uses", Unit::Plain, [idle])
-            .at_most(0.0, None),
+        Figure::new("Statements for a limit that nobody uses", Unit::Plain, [idle]).at_most(0.0),
     )?;
 
     let (fleet, keys) = (stage.server.control().await?, size.rows[2] * 10);
@@ -300,6 +299,6 @@ async fn kills(size: &Size, report: &mut Report) -> Result<()> {
     let refused = [stage.api.refused() as f64];
     report.add(
         Figure::new("Calls over the rate, through kills and handoffs", Unit::Plain, refused)
-            .at_most(0.0, None),
+            .at_most(0.0),
     )
 }
