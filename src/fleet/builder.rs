@@ -181,14 +181,14 @@ impl Builder {
     }
 
     /// Registers a kind whose pass is a function, with no state between ticks.
-    pub fn worker_fn<F, Fut>(self, kind: impl Into<Kind>, context: F) -> Self
+    pub fn worker_fn<F, Fut>(self, kind: impl Into<Kind>, pass: F) -> Self
     where
         F: Fn(Tick) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<(), BoxError>> + Send + 'static,
     {
-        let context = Arc::new(context);
+        let pass = Arc::new(pass);
         self.worker(kind, move |_: Claimed<IgnoredAny>| {
-            std::future::ready(Ok(FnWorker(context.clone())))
+            std::future::ready(Ok(FnWorker(pass.clone())))
         })
     }
 

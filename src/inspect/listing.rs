@@ -97,11 +97,7 @@ const AT: (&str, &str) = ("at", "timestamptz");
 const OUTCOME: (&str, &str) = ("outcome", "text");
 const RUN_ON: (&str, &str) = ("coalesce(replica, '')", "text");
 pub(super) const RUNS_BY_TIME: SortKey = &[AT, KIND, KEY, SLOT, OUTCOME, RUN_ON];
-const MAIL_ID: (&str, &str) = ("mail.id", "bigint");
-/// The sum stops the planner from walking the index of every row's timers.
-pub(super) const MAIL_BY_DUE_TIME: SortKey =
-    &[("(deliver_at + interval '0')", "timestamptz"), MAIL_ID];
-pub(super) const MAIL_BY_TIME_SET_ASIDE: SortKey = &[("set_aside_at", "timestamptz"), MAIL_ID];
+pub(super) const MAIL_ID: (&str, &str) = ("mail.id", "bigint");
 
 impl Listed for Row {
     const VIEW: &str = "worker_state";

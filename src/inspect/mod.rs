@@ -69,7 +69,7 @@ pub use self::replica::Replica;
 pub use self::retired::RetiredRow;
 pub use self::row::{Row, Schedule};
 pub use self::timings::{KindTimings, Minute, ReplicaTimings, RowTimings, Timings, Top, TopQuery};
-pub use self::verdict::{Example, Finding, Verdict};
+pub use self::verdict::{ExampleRow, Finding, Verdict};
 pub use self::words::{
     ClaimChange, Level, MailState, Outcome, ReplicaState, State, StuckIn, Trouble, WaitReason,
 };

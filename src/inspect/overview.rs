@@ -70,7 +70,7 @@ pub struct Overview {
     #[serde(with = "json")]
     pub at: Timestamp,
     /// Whether anything is wrong, why, and what to do.
-    #[serde(default)]
+    #[serde(default = "Verdict::missing")]
     pub verdict: Verdict,
     /// How many rows there are.
     pub rows: u64,

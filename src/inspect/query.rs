@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::filter::Filter;
-use super::listing::{Listed, MAIL_BY_DUE_TIME, MAIL_BY_TIME_SET_ASIDE, RUNS_BY_TIME, SortKey};
+use super::listing::{Listed, RUNS_BY_TIME, SortKey};
 use super::{
     Checkpoint, ClaimChange, ClaimEvent, Cursor, Instance, LimitUse, Mail, MailState, Outcome,
     PageToken, Replica, ReplicaState, RetiredRow, Row, Run, State, WaitReason,
@@ -40,7 +40,7 @@ const LARGEST_PAGE: u32 = 10_000;
 /// | [`Row`], [`RetiredRow`], [`Cursor`], [`Instance`], [`Checkpoint`] | kind and key, and then slot |
 /// | [`LimitUse`] | name and key |
 /// | [`Run`] | kind and key, and then oldest first; or [`latest_first`](Query::latest_first) |
-/// | [`Mail`] | kind and key, and then oldest first; or by the time when it [is due](Query::delayed_by_due_time) or [was set aside](Query::set_aside_latest_first) |
+/// | [`Mail`] | kind and key, and then oldest first |
 /// | [`ClaimEvent`] | latest first |
 /// | [`Replica`] | name |
 #[derive(Clone, Debug)]
@@ -247,6 +247,7 @@ impl Query<Replica> {
 
 impl Query<LimitUse> {
     /// Only the limit with this name.
+    // A second `name` would make `Query::new().name(..)` ambiguous.
     pub fn limit_name(self, name: impl Into<String>) -> Self {
         self.only("name = ?", name)
     }
@@ -337,16 +338,21 @@ impl Query<Mail> {
     pub fn states(self, states: impl IntoIterator<Item = MailState>) -> Self {
         self.among("state", states)
     }
+}
 
+#[cfg(any(feature = "ui-axum-0_8", feature = "ui-actix-web"))]
+impl Query<Mail> {
     /// Only mail that is not due yet, the soonest first. Each page then reads all that the filters match.
-    pub fn delayed_by_due_time(mut self) -> Self {
-        self.sort_key = MAIL_BY_DUE_TIME;
+    pub(crate) fn delayed_by_due_time(mut self) -> Self {
+        // The sum stops the planner from walking the index of every row's timers.
+        self.sort_key = &[("(deliver_at + interval '0')", "timestamptz"), super::listing::MAIL_ID];
         self.states([MailState::Delayed])
     }
 
     /// Only mail that is set aside, the latest first. Each page then reads all that the filters match.
-    pub fn set_aside_latest_first(mut self) -> Self {
-        (self.sort_key, self.is_descending) = (MAIL_BY_TIME_SET_ASIDE, true);
+    pub(crate) fn set_aside_latest_first(mut self) -> Self {
+        self.sort_key = &[("set_aside_at", "timestamptz"), super::listing::MAIL_ID];
+        self.is_descending = true;
         self.states([MailState::SetAside])
     }
 

@@ -12,6 +12,7 @@ use super::progress::{Due, Progress};
 use super::reading::Reading;
 use super::timetable::Timetable;
 use super::{Firing, Missed, Schedule};
+use crate::worker::Sort;
 use crate::worker::step::{Checkpoint, Reader, StepError};
 use crate::{BoxError, Tick, Worker};
 
@@ -185,7 +186,7 @@ where
     F: Fn(Firing) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
-    const IS_SCHEDULE: bool = true;
+    const SORT: Sort = Sort::Schedule;
 
     async fn tick(&mut self, tick: Tick) -> Result<(), BoxError> {
         tick.claim.context.time_only_items();

@@ -143,9 +143,10 @@ fn explain_refusal(command: &Command, error: Error) -> Error {
         ("PF004", Some(_), Some(key)) => {
             Error::MailboxFull { kind: kind.clone(), key: key.clone() }
         }
-        ("PF005", Some(_), key) => {
-            Error::KeyReused { kind: kind.clone(), key: key.cloned().unwrap_or_default() }
-        }
+        ("PF005", Some(_), key) => Error::IdempotencyKeyReused {
+            kind: kind.clone(),
+            key: key.cloned().unwrap_or_default(),
+        },
         ("55000" | "54000", Some(why), _) => Error::Invalid(why.to_owned()),
         _ => error,
     }

@@ -40,13 +40,9 @@ use crate::{BoxError, StopReason};
 /// }
 /// ```
 pub trait Worker: Send + 'static {
-    /// Only pgfleet's own schedules set this.
+    /// No app can name this type, so only pgfleet's own workers set it.
     #[doc(hidden)]
-    const IS_SCHEDULE: bool = false;
-
-    /// Whether the app's code is given the [`Claimed`], with its token.
-    #[doc(hidden)]
-    const KNOWS_TOKEN: bool = true;
+    const SORT: Sort = Sort::Constructed;
 
     /// Runs one pass. Passes of one instance never overlap.
     ///
@@ -162,7 +158,7 @@ where
     }
 
     fn builds_schedules(&self) -> bool {
-        W::IS_SCHEDULE
+        W::SORT == Sort::Schedule
     }
 
     fn is_outage(&self, error: &(dyn std::error::Error + 'static)) -> bool {
@@ -177,7 +173,8 @@ struct Built<W> {
 
 impl<W: Worker> Runner for Built<W> {
     fn tick(&mut self, context: WorkerContext) -> BoxFuture<'_, Result<(), BoxError>> {
-        let pass = self.worker.tick(Tick::new(context, self.connections.clone(), W::KNOWS_TOKEN));
+        let knows_token = W::SORT != Sort::Function;
+        let pass = self.worker.tick(Tick::new(context, self.connections.clone(), knows_token));
         #[cfg(feature = "opentelemetry")]
         let pass = mail_span::follow_mail(Box::pin(pass));
         Box::pin(pass)
@@ -196,9 +193,20 @@ where
     F: Fn(Tick) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = Result<(), BoxError>> + Send,
 {
-    const KNOWS_TOKEN: bool = false;
+    const SORT: Sort = Sort::Function;
 
     fn tick(&mut self, tick: Tick) -> impl Future<Output = Result<(), BoxError>> + Send {
         (self.0)(tick)
     }
+}
+
+/// Where a [`Worker`] comes from.
+#[derive(PartialEq)]
+pub enum Sort {
+    /// A constructor, which is given the [`Claimed`] with its token.
+    Constructed,
+    /// `worker_fn`, whose function never sees the token.
+    Function,
+    /// `schedule::worker`.
+    Schedule,
 }

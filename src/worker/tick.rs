@@ -193,7 +193,7 @@ impl Tick {
     ///
     /// This row's own mail waits meanwhile, so two rows that ask each other both time out. Ask before
     /// you begin a transaction: passes that hold every connection while they ask get
-    /// [`Error::PoolExhausted`] if the asked rows need one.
+    /// [`Error::NoAnswerPoolHeld`] if the asked rows need one.
     pub async fn ask<R: DeserializeOwned>(&self, ask: Ask<R>) -> Result<R, Error> {
         let FencedClaim { context, connections, .. } = &self.claim;
         let mut reply = pin!(context.claim().mailbox.client().ask(ask).await?);
@@ -202,7 +202,7 @@ impl Tick {
         while context.has_connection() {
             match timeout(POOL_WATCH, &mut reply).await {
                 Ok(Err(Error::NoAnswer { kind, key })) if blocks_others => {
-                    return Err(Error::PoolExhausted { kind, key });
+                    return Err(Error::NoAnswerPoolHeld { kind, key });
                 }
                 Ok(outcome) => return outcome,
                 Err(_) => blocks_others = connections.has_waiting_passes(),

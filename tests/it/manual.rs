@@ -92,9 +92,14 @@ fn every_link_leads_to_a_file_and_a_heading() {
         let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
         for link in links.filter(|link| !link.starts_with("https://")) {
             let (file, heading) = link.split_once('#').unwrap_or((link, ""));
-            let target = if file.is_empty() { page.clone() } else { page.with_file_name("").join(file) };
-            let has_heading = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == heading);
-            if !(target.exists() && (heading.is_empty() || fs::read_to_string(&target).is_ok_and(has_heading))) {
+            let target =
+                if file.is_empty() { page.clone() } else { page.with_file_name("").join(file) };
+            let has_heading = |text: String| {
+                text.lines().any(|line| line.starts_with('#') && anchor(line) == heading)
+            };
+            if !(target.exists()
+                && (heading.is_empty() || fs::read_to_string(&target).is_ok_and(has_heading)))
+            {
                 broken.push(format!("{}: {link}", page.display()));
             }
         }

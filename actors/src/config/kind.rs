@@ -223,6 +223,7 @@ impl Kind {
     }
 
     /// Whether the kind is [on demand](Self::on_demand).
+    #[doc(hidden)]
     pub fn is_on_demand(&self) -> bool {
         self.on_demand.is_some()
     }

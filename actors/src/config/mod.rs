@@ -111,6 +111,7 @@ impl ManagerConfig {
 
     /// The wait after a failed pass, unless the row's `poll_rate` is longer or its kind has a
     /// policy of its own. From 1 s to 5 min by default.
+    /// A constructor that fails while no tick is due is tried again after this wait, however long the `poll_rate` is.
     pub fn tick_retry(mut self, policy: RetryPolicy) -> Self {
         self.tick_retry = policy;
         self

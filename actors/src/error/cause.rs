@@ -4,6 +4,7 @@ use std::any::Any;
 use std::error::Error;
 use std::fmt;
 use std::ops::Deref;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use super::secrets::mask;
@@ -39,11 +40,13 @@ pub struct Cause {
 
 impl Cause {
     /// One that is worded as `source` and its own sources are.
+    #[doc(hidden)]
     pub fn new(source: impl Error + Send + Sync + 'static) -> Self {
         Self::worded(describe_chain(&source), source)
     }
 
     /// One whose `words` say all that `source` and its own sources do.
+    #[doc(hidden)]
     pub fn worded(words: String, source: impl Error + Send + Sync + 'static) -> Self {
         Self { source: Some(Arc::new(source)), ..words.into() }
     }
@@ -74,6 +77,12 @@ impl PartialEq for Cause {
         self.words == other.words
     }
 }
+
+impl Eq for Cause {}
+
+// Its source is only ever read.
+impl UnwindSafe for Cause {}
+impl RefUnwindSafe for Cause {}
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

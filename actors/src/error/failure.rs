@@ -77,7 +77,7 @@ impl Fault {
             Some(own) if own.is_retryable() => true,
             Some(Stopped | ClaimLost | Cancelled(_) | AlreadyAnswered) => true,
             // Another row is down or behind.
-            Some(NoAnswer { .. } | PoolExhausted { .. } | Unserved { .. }) => true,
+            Some(NoAnswer { .. } | NoAnswerPoolHeld { .. } | Unserved { .. }) => true,
             Some(Suspended { .. } | MailboxFull { .. }) => true,
             Some(_) => false,
             None => error.is::<Delayed>() || is_outage(error),

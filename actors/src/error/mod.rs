@@ -20,7 +20,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// Its text includes its cause, so `{error}` is enough for a log line. If the cause is an error of a driver or of
 /// serde_json, it is also the [`source`](std::error::Error::source). A violated constraint has no source, because the
 /// driver's error quotes the row.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
     /// A setting is impossible, or a value is past its limit. Nothing was changed.
@@ -82,7 +82,7 @@ pub enum Error {
     },
 
     /// A message had no effect, because its row has had the same idempotency key with another message.
-    KeyReused {
+    IdempotencyKeyReused {
         /// The row's kind.
         kind: String,
         /// The row's key.
@@ -118,7 +118,7 @@ pub enum Error {
 
     /// As [`NoAnswer`](Self::NoAnswer), for a pass that held a connection meanwhile, which other
     /// passes were waiting for. The asked row may be one of them.
-    PoolExhausted {
+    NoAnswerPoolHeld {
         /// The asked row's kind.
         kind: String,
         /// The asked row's key.
@@ -175,7 +175,7 @@ impl fmt::Display for Error {
                 "the mailbox of kind {kind:?} with key {key:?} is full, at {MAILBOX_LIMIT} messages; \
                  see whether the row is suspended, unserved or failing"
             ),
-            Self::KeyReused { kind, key } => {
+            Self::IdempotencyKeyReused { kind, key } => {
                 write!(
                     f,
                     "the {} has had this idempotency key with another message",
@@ -194,7 +194,7 @@ impl fmt::Display for Error {
                 "the {} did not answer in time; the ask may have taken effect",
                 row(kind, key)
             ),
-            Self::PoolExhausted { kind, key } => write!(
+            Self::NoAnswerPoolHeld { kind, key } => write!(
                 f,
                 "the {} did not answer in time, while this pass held a connection and the pool had none \
                  for other passes; ask before you begin a transaction. The ask may have taken effect",
@@ -246,12 +246,12 @@ impl Error {
             | Self::Unconfirmed(_)
             | Self::ClaimLost
             | Self::MailboxFull { .. }
-            | Self::KeyReused { .. }
+            | Self::IdempotencyKeyReused { .. }
             | Self::Suspended { .. }
             | Self::Unserved { .. }
             | Self::Refused(_)
             | Self::NoAnswer { .. }
-            | Self::PoolExhausted { .. }
+            | Self::NoAnswerPoolHeld { .. }
             | Self::UnreadableReply(_)
             | Self::AlreadyAnswered
             | Self::BadMail(_)

@@ -15,7 +15,7 @@ use crate::store::command::Command;
 /// A limit holds however many replicas and rows there are, as in "20 calls a second to this API" or "five exports at
 /// once". A worker gets a [`Permit`](crate::worker::limits::Permit) from `Tick::acquire` before each call.
 ///
-/// An operator sees the limits with `pgfleet limits` or the view `limit_use`, and changes one with
+/// An operator sees the limits with `pgfleet limits` or the view `limit_use`, and changes single terms with
 /// `pgfleet limit set`. An app that sends this message at its start puts its own terms back then. In SQL, write the
 /// table `shared_limit`, whose columns are `name`, `rate`, `per`, `burst` and `at_once`:
 ///

@@ -49,7 +49,7 @@ fn set_trace(mail: &mut Outgoing, parent: Option<TraceParent>) {
 /// stored even if its row is suspended or no replica can run it. One that is sent again after [`Error::Unavailable`]
 /// may be stored twice, unless it has an [idempotency key](Self::idempotency_key).
 ///
-/// The answer is 1, or [`Error::UnknownRow`], [`Error::MailboxFull`], [`Error::KeyReused`], or [`Error::Invalid`] for
+/// The answer is 1, or [`Error::UnknownRow`], [`Error::MailboxFull`], [`Error::IdempotencyKeyReused`], or [`Error::Invalid`] for
 /// a row with no limit or a value past its limit. The sender's role needs EXECUTE on the SQL function `tell`, for
 /// asks too.
 ///
@@ -136,7 +136,7 @@ impl Tell {
     ///
     /// The row remembers the key until 24 hours after the mail was answered, cancelled or dropped, even if it is
     /// retired. The same key with another body, another timer's name or another sort of message is
-    /// [`Error::KeyReused`]. The due time may differ, and the first one stands.
+    /// [`Error::IdempotencyKeyReused`]. The due time may differ, and the first one stands.
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
         self.0.idempotency_key = Some(key.into());
         self
@@ -197,10 +197,10 @@ impl From<CancelTimer> for Command {
 ///
 /// | Error | Did it take effect? |
 /// | --- | --- |
-/// | [`UnknownRow`](Error::UnknownRow), [`Suspended`](Error::Suspended), [`Unserved`](Error::Unserved), [`MailboxFull`](Error::MailboxFull), [`KeyReused`](Error::KeyReused), [`Invalid`](Error::Invalid), [`QueueFull`](Error::QueueFull), [`Stopped`](Error::Stopped) | No. It was not stored. |
+/// | [`UnknownRow`](Error::UnknownRow), [`Suspended`](Error::Suspended), [`Unserved`](Error::Unserved), [`MailboxFull`](Error::MailboxFull), [`IdempotencyKeyReused`](Error::IdempotencyKeyReused), [`Invalid`](Error::Invalid), [`QueueFull`](Error::QueueFull), [`Stopped`](Error::Stopped) | No. It was not stored. |
 /// | [`Refused`](Error::Refused) | The worker refused it, or could not read it. |
 /// | [`UnreadableReply`](Error::UnreadableReply) | Yes, but the reply is not an `R`. |
-/// | [`NoAnswer`](Error::NoAnswer), [`PoolExhausted`](Error::PoolExhausted), [`Unavailable`](Error::Unavailable), [`Died`](Error::Died) | It may have. |
+/// | [`NoAnswer`](Error::NoAnswer), [`NoAnswerPoolHeld`](Error::NoAnswerPoolHeld), [`Unavailable`](Error::Unavailable), [`Died`](Error::Died) | It may have. |
 ///
 /// The asker is not told that a pass has failed: that error is stored with the row, and the ask waits for the next
 /// try. It does get `Refused` if the reply cannot be stored, or the ask is set aside. Asks that are waiting when
@@ -236,7 +236,7 @@ impl<R> Ask<R> {
     /// Of the repeats that wait for one ask, the latest 1,000 get the reply.
     ///
     /// The row remembers the key until 24 hours after the answer. An ask that no pass has answered is forgotten an
-    /// hour after its last asker gave up. The same key with another body or sort of message is [`Error::KeyReused`].
+    /// hour after its last asker gave up. The same key with another body or sort of message is [`Error::IdempotencyKeyReused`].
     pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
         self.mail.idempotency_key = Some(key.into());
         self

@@ -85,7 +85,7 @@ impl From<pgfleet::Error> for Failure {
             | pgfleet::Error::Suspended { .. }
             | pgfleet::Error::Unserved { .. }
             | pgfleet::Error::MailboxFull { .. }
-            | pgfleet::Error::KeyReused { .. }
+            | pgfleet::Error::IdempotencyKeyReused { .. }
             | pgfleet::Error::Refused(_) => Self::No(error.to_string()),
             pgfleet::Error::Unavailable(ref why) if why.contains("statement timeout") => {
                 Self::CouldNot(format!("{why}; --timeout allows it longer"))

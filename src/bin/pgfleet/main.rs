@@ -73,7 +73,7 @@ async fn run(Cli { connection, command }: Cli) -> Result<(), Failure> {
         Command::Resume { rows, reason } => change::resume(&db, rows, reason).await,
         Command::Wake { rows } => change::wake(&db, rows).await,
         Command::Fire { rows, idempotency_key } => change::fire(&db, rows, idempotency_key).await,
-        Command::Withdraw { rows } => change::withdraw(&db, rows).await,
+        Command::WithdrawFirings { rows } => change::withdraw(&db, rows).await,
         Command::Tell(message) => mail::tell(&db, message).await,
         Command::CancelTimer(timer) => mail::cancel_timer(&db, timer).await,
         Command::Ask(message) => mail::ask(&db, message).await,

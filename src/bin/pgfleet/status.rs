@@ -3,7 +3,7 @@
 use clap::builder::styling::Style;
 use jiff::Timestamp;
 use pgfleet::inspect::{
-    Check, Example, Finding, KindCounts, Level, Overview, Replica, State, Trouble, Verdict,
+    Check, ExampleRow, Finding, KindCounts, Level, Overview, Replica, State, Trouble, Verdict,
 };
 
 use crate::args::{self, Watch};
@@ -79,8 +79,8 @@ fn lists_rows_of(finding: &Finding) -> Option<String> {
     })
 }
 
-fn examples(examples: &[Example], now: Timestamp) -> Table {
-    let cells = |row: &Example| {
+fn examples(examples: &[ExampleRow], now: Timestamp) -> Table {
+    let cells = |row: &ExampleRow| {
         [
             (&row.kind).into(),
             records::key(&row.key),

@@ -26,14 +26,11 @@ pub struct Verdict {
     pub findings: Vec<Finding>,
 }
 
-impl Default for Verdict {
-    fn default() -> Self {
-        Self {
-            level: Level::Ok,
-            headline: String::new(),
-            tally: String::new(),
-            findings: Vec::new(),
-        }
+impl Verdict {
+    /// For an overview that has come without one.
+    pub(super) fn missing() -> Self {
+        let headline = "there is no verdict".into();
+        Self { level: Level::Problem, headline, tally: String::new(), findings: Vec::new() }
     }
 }
 
@@ -59,13 +56,13 @@ pub struct Finding {
     /// Their kinds, if it is a finding about rows.
     pub kinds: Vec<String>,
     /// A few of them, where that helps.
-    pub examples: Vec<Example>,
+    pub examples: Vec<ExampleRow>,
 }
 
 /// One row of a [`Finding`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Example {
+pub struct ExampleRow {
     /// Its kind.
     pub kind: String,
     /// Its key.
@@ -95,7 +92,7 @@ impl Finding {
     }
 }
 
-impl Example {
+impl ExampleRow {
     fn named(kind: &str, key: &str) -> Self {
         let (kind, key) = (kind.into(), key.into());
         Self { kind, key, holders: Vec::new(), since: None, detail: String::new() }

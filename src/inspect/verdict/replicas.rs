@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use pgfleet_actors::model::in_chain;
 use serde::Deserialize;
 
-use super::{Evidence, Example, Finding};
+use super::{Evidence, ExampleRow, Finding};
 use crate::MANAGER_KIND;
 use crate::inspect::phrases::{age, ago, between, counted, listed};
 use crate::inspect::{
@@ -173,7 +173,7 @@ fn suspension(manager: &SuspendedManager, now: Timestamp) -> Finding {
         format!("To let them work again, resume it: `pgfleet resume {MANAGER_KIND} {key}`.");
     Finding {
         since,
-        examples: vec![Example { since, ..Example::named(MANAGER_KIND, &manager.scope) }],
+        examples: vec![ExampleRow { since, ..ExampleRow::named(MANAGER_KIND, &manager.scope) }],
         ..Finding::new(Level::Warning, Trouble::ManagerSuspended, summary, next_step)
     }
 }
@@ -210,7 +210,7 @@ impl CrashLoop {
         Finding {
             since: Some(*since),
             rows: *held_rows,
-            examples: held.iter().map(|(kind, key)| Example::named(kind, key)).collect(),
+            examples: held.iter().map(|(kind, key)| ExampleRow::named(kind, key)).collect(),
             ..Finding::new(Level::Problem, Trouble::CrashLoop, summary, next_step)
         }
     }

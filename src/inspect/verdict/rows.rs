@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Example, Finding};
+use super::{ExampleRow, Finding};
 use crate::inspect::phrases::{ago, at_least, between, counted, listed};
 use crate::inspect::{Level, Overview, ReplicaState, Row, Trouble, json};
 
@@ -117,12 +117,12 @@ impl Symptom {
         }
     }
 
-    fn example(&self, row: &Row, now: Timestamp) -> Example {
-        Example {
+    fn example(&self, row: &Row, now: Timestamp) -> ExampleRow {
+        ExampleRow {
             holders: row.holders.clone(),
             since: row.stuck_since.or(row.since),
             detail: if self.error.is_some() { row.streak(now) } else { row.explain(now) },
-            ..Example::named(&row.kind, &row.key)
+            ..ExampleRow::named(&row.kind, &row.key)
         }
     }
 }
@@ -165,10 +165,10 @@ impl SetAside {
             _ => format!("{size} were set aside, the first {first}"),
         };
         let next_step = "Read why, as with `pgfleet mail list --state set_aside`. Then mend the cause and resend it, or drop it.";
-        let example = |NamedPile { kind, key, pile }: &NamedPile| Example {
+        let example = |NamedPile { kind, key, pile }: &NamedPile| ExampleRow {
             since: Some(pile.since),
             detail: pile.size(),
-            ..Example::named(kind, key)
+            ..ExampleRow::named(kind, key)
         };
         Finding {
             since: Some(self.total.since),

@@ -5,7 +5,7 @@ use maud::{Markup, html};
 
 use super::parts::{button_that_asks, capitalized, lines, replica_link, row_link};
 use crate::admin::text::{age, counted, escape, number};
-use crate::inspect::{Example, Finding, Level, Overview, ReplicaState, Trouble};
+use crate::inspect::{ExampleRow, Finding, Level, Overview, ReplicaState, Trouble};
 use crate::ui::action::{Action, Verb};
 use crate::ui::place::{RowName, Search};
 
@@ -67,7 +67,7 @@ fn details(finding: &Finding, now: Timestamp, may_act: bool) -> Markup {
     }
 }
 
-fn example(row: &Example, now: Timestamp) -> Markup {
+fn example(row: &ExampleRow, now: Timestamp) -> Markup {
     html! { li {
         div { (row_link(&row.kind, &row.key)) }
         div.why { (escape(&row.detail)) }

@@ -99,5 +99,5 @@ async fn mail_is_delayed_named_cancelled_and_sent_once() {
     for _ in 0..2 {
         ok(url, "fire report x --idempotency-key k").await;
     }
-    assert_eq!(ok(url, "withdraw report x").await, "withdrew 1 requested firing\n");
+    assert_eq!(ok(url, "withdraw-firings report x").await, "withdrew 1 requested firing\n");
 }

@@ -104,9 +104,9 @@ async fn requests_can_be_withdrawn_and_runs_say_what_they_were_for() {
         ok(url, line).await;
     }
     ok(url, r#"checkpoint set report x {"after":"2000-06-01T00:00:00Z"}"#).await;
-    assert_eq!(ok(url, "withdraw report x").await, "withdrew 2 requested firings\n");
-    assert_eq!(ok(url, "withdraw report --all").await, "withdrew 0 requested firings\n");
-    fails(url, "withdraw report typo", 1, "there is no row").await;
+    assert_eq!(ok(url, "withdraw-firings report x").await, "withdrew 2 requested firings\n");
+    assert_eq!(ok(url, "withdraw-firings report --all").await, "withdrew 0 requested firings\n");
+    fails(url, "withdraw-firings report typo", 1, "there is no row").await;
 
     ok(url, "resume report x").await;
     let worker = schedule::worker(async |_| Ok(()));

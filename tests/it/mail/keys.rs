@@ -54,7 +54,7 @@ async fn a_key_belongs_to_its_row_and_to_one_message() {
     a.run("y").await;
     let other_row = Tell::new("job", "y", 4).idempotency_key("k");
     let batch = [keyed(1, "k"), keyed(1, "k"), keyed(2, "k"), keyed(3, "l"), other_row];
-    let reused = Err(Error::KeyReused { kind: "job".into(), key: "x".into() });
+    let reused = Err(Error::IdempotencyKeyReused { kind: "job".into(), key: "x".into() });
     let answers = join_all(batch.map(|tell| a.fleet.send(tell))).await;
     assert_eq!(answers, [Ok(1), Ok(1), reused.clone(), Ok(1), Ok(1)]);
     assert_eq!(a.fleet.send_in(&sql, keyed(1, "k").timer("t")).await, reused);

@@ -180,6 +180,6 @@ async fn passes_that_ask_while_they_hold_the_whole_pool_are_told_so() {
     fleet.send(Declare::many(askers)).await.unwrap();
     for _ in 0..2 {
         let error = within("an ask", reports.recv()).await.unwrap().unwrap_err();
-        assert!(matches!(error, Error::PoolExhausted { .. }), "{error}");
+        assert!(matches!(error, Error::NoAnswerPoolHeld { .. }), "{error}");
     }
 }

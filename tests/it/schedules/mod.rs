@@ -350,3 +350,15 @@ async fn a_run_says_which_time_it_was_for_and_how_many_were_passed_over() {
         "SELECT array_agg(missed ORDER BY n) FROM pgfleet.run JOIN fired ON due = firing_time";
     assert_eq!(value::<Vec<i32>>(&sql, missed).await, [2, 0]);
 }
+
+#[tokio::test]
+async fn a_late_firing_says_how_many_were_passed_over() {
+    let (db, (sender, mut missed)) = (TestDb::new().await, tokio::sync::mpsc::unbounded_channel());
+    declare_earlier(&db, "3 hours", [row("x", "* * * * *", Missed::Latest)]).await;
+    let worker = schedule::worker(move |firing: Firing| {
+        std::future::ready(sender.send(firing.missed()).map_err(Into::into))
+    });
+    let _fleet = replica(db.url(), "a", LONG).worker(eager("job"), worker).start().await.unwrap();
+    // Another minute may have begun since.
+    assert!(matches!(missed.recv().await, Some(179 | 180)));
+}

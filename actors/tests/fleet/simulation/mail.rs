@@ -325,7 +325,7 @@ impl Mail {
             Err(
                 Error::NoAnswer { .. } | Error::Unavailable(_) | Error::Schema(_) | Error::Stopped,
             ) => ("asks with no answer", true),
-            Err(Error::KeyReused { .. }) => ("asks not stored", false),
+            Err(Error::IdempotencyKeyReused { .. }) => ("asks not stored", false),
             // An earlier one with the same key may have been stored.
             Err(_) if self.state().sent[body].has_key => ("asks not stored", true),
             Err(_) => {

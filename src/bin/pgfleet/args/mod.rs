@@ -27,6 +27,7 @@ Output:
   On a terminal, a table stops at 100 entries and its lines are cut to fit, unless it has only one.
   A pipe, a file and --json get everything. NO_COLOR turns colour off. Control characters are shown
   as escapes. A long listing is read page by page, and is not one snapshot.
+If a later page fails, the output stops short and the exit code is 3.
 
 Exit codes:
   0  done
@@ -132,6 +133,7 @@ pub enum Command {
     ///
     /// For a schedule, it refuses a config that would fail or never fire, and prints the next three firings.
     /// Like `wake`, `fire` and `tell`, it succeeds for a row that cannot run now, and says why on standard error.
+    /// To say that no replica can take it, it needs SELECT on worker_state.
     Declare(Declare),
     /// Stop rows, and keep their checkpoints, mail and runs until they are declared again
     #[command(override_usage = "pgfleet retire [OPTIONS] <KIND> <KEY | --all>")]
@@ -189,8 +191,8 @@ pub enum Command {
         idempotency_key: Option<String>,
     },
     /// Withdraw the extra firings that were asked for and have not committed
-    #[command(override_usage = "pgfleet withdraw [OPTIONS] <KIND> <KEY | --all>")]
-    Withdraw {
+    #[command(override_usage = "pgfleet withdraw-firings [OPTIONS] <KIND> <KEY | --all>")]
+    WithdrawFirings {
         #[command(flatten)]
         rows: Rows,
     },

@@ -27,6 +27,7 @@ pub struct Watch {
 pub struct Check {
     /// Overlook a problem until it has lasted this long, so that a handoff pages nobody
     ///
+    /// It counts from a row's `since`, the start of a stuck pass, or when mail was set aside.
     /// A silent replica is then only a warning. It does not excuse replicas that keep dying.
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
     pub grace: Duration,

@@ -135,5 +135,5 @@ async fn timers_and_keys_work_in_transactions_of_sqlx() {
     let mut tx = pool.begin().await.unwrap();
     assert_eq!(a.fleet.send_in_sqlx(&mut tx, CancelTimer::new("job", "x", "t")).await, Ok(1));
     let reused = a.fleet.send_in_sqlx(&mut tx, timer(3).idempotency_key("k")).await;
-    assert!(matches!(reused, Err(Error::KeyReused { .. })), "{reused:?}");
+    assert!(matches!(reused, Err(Error::IdempotencyKeyReused { .. })), "{reused:?}");
 }
