@@ -31,8 +31,9 @@ CREATE OR REPLACE FUNCTION _record_action(form text, what jsonb) RETURNS bigint 
     VALUES (0, 'answered', _row_id_from(nextval('mail_id')), clock_timestamp(), _key_ends(), what, _key_of_form(form)) RETURNING id
 $$;
 
-CREATE OR REPLACE FUNCTION _last_action(what jsonb) RETURNS timestamptz LANGUAGE sql STABLE
-RETURN (SELECT max(sent_at) FROM stored_mail WHERE worker_id = 0 AND state = 'answered' AND body = what);
+CREATE OR REPLACE FUNCTION _last_action(what jsonb) RETURNS timestamptz LANGUAGE sql STABLE SET search_path FROM CURRENT AS $$
+    SELECT max(sent_at) FROM stored_mail WHERE worker_id = 0 AND state = 'answered' AND body = what
+$$;
 
 -- A row, retired or not, and its mail `of_mail` if that is given. See src/ui/action/subject.rs.
 CREATE OR REPLACE FUNCTION _row_to_act_on(of_kind text, of_key text, of_mail bigint) RETURNS jsonb
@@ -68,7 +69,7 @@ BEGIN
                                AND (offer_ends > now() OR EXISTS (SELECT FROM move_request q WHERE q.token = s.token))),
         'receivers', ARRAY(
             SELECT DISTINCT l.name FROM lease l LEFT JOIN lease_load d ON d.lease_id = l.id AND d.kind = of_kind COLLATE "C"
-            WHERE l.id IN (SELECT _member_ids() EXCEPT SELECT _leases_with(row_id)) AND NOT _is_silent(l)
+            WHERE l.id IN (SELECT _member_ids() EXCEPT SELECT _leases_with(row_id)) AND NOT _is_silent(l.expires_at, l.ttl)
               AND _is_eligible(l.kinds, l.scope, l.labels, of_kind, w.scope, w.requires)
               AND (coalesce(d.weight, 0) + w.weight > (l.ceilings -> of_kind)::numeric) IS NOT TRUE ORDER BY 1),
         'schedule', CASE WHEN jsonb_typeof(saved) = 'object' AND saved ? 'after' THEN _schedule_of(w.config) END,
@@ -94,7 +95,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _replica_to_drain(replica text) RETURNS jsonb
 LANGUAGE sql STABLE SET search_path FROM CURRENT SET jit = off AS $$
     WITH live AS MATERIALIZED (
-        SELECT *, _is_silent(l) AS is_silent FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
+        SELECT *, _is_silent(l.expires_at, l.ttl) AS is_silent FROM lease l WHERE _is_live(l) AND NOT _is_draining(l)
     ), heirs AS MATERIALIZED (
         SELECT * FROM live WHERE name <> replica AND NOT is_silent
           AND (active_since IS NOT NULL OR scope IN (SELECT scope FROM live WHERE name = replica AND active_since IS NOT NULL))

@@ -10,7 +10,8 @@ CREATE OR REPLACE FUNCTION _is_live(lease) RETURNS boolean LANGUAGE sql STABLE
 RETURN _is_live_at($1.ended, $1.expires_at, statement_timestamp());
 
 -- Whether half of a lease has passed. A healthy replica renews it after a third.
-CREATE OR REPLACE FUNCTION _is_silent(lease) RETURNS boolean LANGUAGE sql STABLE RETURN $1.expires_at - $1.ttl / 2 < now();
+CREATE OR REPLACE FUNCTION _is_silent(expires_at timestamptz, ttl interval) RETURNS boolean LANGUAGE sql STABLE
+RETURN expires_at - ttl / 2 < now();
 
 -- It runs as its owner, so that reading the views takes no grant on the table.
 CREATE OR REPLACE FUNCTION _is_draining(lease) RETURNS boolean LANGUAGE sql STABLE SECURITY DEFINER

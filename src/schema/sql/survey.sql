@@ -115,8 +115,8 @@ END $$;
 CREATE OR REPLACE FUNCTION _silence_strands_rows(of_kind text, within text) RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
 DECLARE
-    silent CONSTANT bigint[] := ARRAY(SELECT id FROM lease l WHERE _is_live(l) AND _is_silent(l));
-    heirs CONSTANT lease[] := ARRAY(SELECT l FROM lease l WHERE NOT _is_silent(l) AND _is_live(l) AND NOT _is_draining(l));
+    silent CONSTANT bigint[] := ARRAY(SELECT id FROM lease l WHERE _is_live(l) AND _is_silent(l.expires_at, l.ttl));
+    heirs CONSTANT lease[] := ARRAY(SELECT l FROM lease l WHERE NOT _is_silent(l.expires_at, l.ttl) AND _is_live(l) AND NOT _is_draining(l));
 BEGIN
     RETURN silent <> '{}' AND EXISTS (
         SELECT FROM (SELECT DISTINCT w.kind, w.scope, w.requires FROM slot s JOIN worker w ON w.id = s.worker_id
