@@ -61,7 +61,7 @@ async fn work(millis: std::ops::Range<u64>) -> Result<(), BoxError> {
 
 async fn relay(batch: Batch<Hook>) -> Result<(), BoxError> {
     let is_bad = |hook: &Hook| batch.key() == "webhooks" && !hook.url.contains("://");
-    if batch.rows().iter().any(|row| is_bad(row)) {
+    if batch.rows().iter().any(is_bad) {
         return Err("the webhook's URL has no scheme".into());
     }
     work(5..40).await
