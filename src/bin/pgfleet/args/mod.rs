@@ -27,7 +27,7 @@ Output:
   On a terminal, a table stops at 100 entries and its lines are cut to fit, unless it has only one.
   A pipe, a file and --json get everything. NO_COLOR turns colour off. Control characters are shown
   as escapes. A long listing is read page by page, and is not one snapshot.
-If a later page fails, the output stops short and the exit code is 3.
+  If a later page fails, the output stops short and the exit code is 3.
 
 Exit codes:
   0  done
