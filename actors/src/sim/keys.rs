@@ -59,7 +59,7 @@ impl Tables {
         let is_same = |(first, _, is_ask): &&(Arc<Outgoing>, _, bool)| {
             (&first.body, &first.timer, *is_ask) == (&mail.body, &mail.timer, ask.is_some())
         };
-        let id = stored.first.as_ref().filter(is_same).ok_or(SendProblem::IdempotencyKeyReused)?.1;
+        let id = stored.first.as_ref().filter(is_same).ok_or(SendProblem::KeyReused)?.1;
         let Some((asker, deadline)) = ask else { return Ok(Some(id)) };
         if let Some((answer, _)) = stored.answer.clone() {
             self.reply(asker, new_id, &answer);

@@ -86,7 +86,7 @@ pub enum SendProblem {
     /// It has as much delayed mail as it may.
     DelayedFull,
     /// The row has had its idempotency key with another message.
-    IdempotencyKeyReused,
+    KeyReused,
     /// Another transaction has its timer, its key or its row locked, or those of earlier mail to the row.
     Busy,
 }
@@ -106,7 +106,7 @@ impl SendProblem {
             Self::DelayedFull => {
                 invalid(&format!("it has {MAILBOX_LIMIT} delayed messages, which is the limit"))
             }
-            Self::IdempotencyKeyReused => Error::IdempotencyKeyReused { kind, key },
+            Self::KeyReused => Error::IdempotencyKeyReused { kind, key },
             Self::Busy => Error::Unavailable(
                 "the mail was not stored, as an open transaction has its timer, its idempotency key or its row locked".into(),
             ),

@@ -64,7 +64,7 @@ pub async fn the_repeats_of_an_ask_get_its_answer(backend: &impl Backend) {
     assert_eq!(client.waiting(&claim).await, [first.mail]);
     client.answer_mail(&claim, first.mail, reply("7")).await;
     let third = ask("1").await.unwrap();
-    assert_eq!(ask("2").await, Err(SendProblem::IdempotencyKeyReused));
+    assert_eq!(ask("2").await, Err(SendProblem::KeyReused));
     let answers = [first, second, third].map(|sent| (sent.mail, reply("7")));
     assert_eq!(client.collect(ASKER, &[]).await, answers);
 }
