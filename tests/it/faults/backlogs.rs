@@ -196,7 +196,7 @@ async fn the_cli_lists_rows_whose_times_are_beyond_any_clock() {
     sql.batch_execute(rows).await.unwrap();
     assert_eq!(ok(db.url(), "workers").await.lines().count(), 1 + 10);
     assert_eq!(json(db.url(), "workers").await.as_array().unwrap().len(), 10);
-    assert!(ok(db.url(), "status").await.contains("unserved"));
+    assert!(ok(db.url(), "status").await.contains("4 rows of odd are waiting for a replica"));
     let check = run(db.url(), "check --kind odd --grace 5m").await;
     assert!(check.code == 1 && check.out.contains("4 of 8"), "{check:?}");
 }

@@ -136,8 +136,8 @@ async fn after_three_crashes_a_row_fails_with_the_id_of_the_mail_that_kills() {
     stage.has_handled_once("SELECT generate_series(-1, 999)").await;
     assert_eq!(stage.deaths.load(Relaxed), 3);
     let checked = cli::run(url, "check").await;
-    let names = checked.out.split_once("3 have died").and_then(|(_, rest)| rest.lines().nth(1));
-    assert_eq!((checked.code, names), (1, Some("  job x")), "{checked:?}");
+    let names = checked.out.split_once("3 have died").and_then(|(_, rest)| rest.lines().nth(2));
+    assert_eq!((checked.code, names), (1, Some("job   x")), "{checked:?}");
 
     sql.batch_execute("DELETE FROM poison").await.unwrap();
     ok(url, &format!("mail resend job x {id}")).await;
