@@ -201,7 +201,7 @@ impl World<'_> {
             let look = format!("SELECT last_error FROM pgfleet.worker_state WHERE key = '{key}'");
             let error = value::<Option<String>>(&self.sql, &look).await;
             if let Some(error) =
-                error.filter(|error| passes >= PASSES_TO_NOTICE && error != NOT_NOW)
+                error.filter(|error| passes >= PASSES_TO_NOTICE && !error.starts_with(NOT_NOW))
             {
                 return Some((key, error));
             }
@@ -242,7 +242,7 @@ impl World<'_> {
         if self.plan.is_ordinary {
             // A change to the table can fail the pass that it meets, which is no stop.
             let errors = format!(
-                "SELECT max(error) FROM pgfleet.run WHERE error <> '{NOT_NOW}' AND error !~ 'deadlock|rewritten'"
+                "SELECT max(error) FROM pgfleet.run WHERE NOT starts_with(error, '{NOT_NOW}') AND error !~ 'deadlock|rewritten'"
             );
             assert_eq!(value::<Option<String>>(&self.sql, &errors).await, None, "a cursor failed");
         }
