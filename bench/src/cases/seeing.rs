@@ -22,6 +22,7 @@ use tokio::net::TcpStream;
 use tokio::process::Child;
 use tokio::time::sleep;
 
+#[cfg(feature = "newest-calls")]
 use super::life::dormant::{COPY_RETIRED_ROW, COPY_TIMER, ONE_RETIRED_ROW, ONE_TIMER};
 use crate::os;
 use crate::process::{Process, until_held};
@@ -45,6 +46,7 @@ const PAGES: [&str; 11] = [
     "drain?name=replica-1",
 ];
 /// The pages about timers, retired rows, set-aside mail and limits.
+#[cfg(feature = "newest-calls")]
 const DORMANT_PAGES: [&str; 7] = [
     "retired",
     "retired?q=no-such-key",
@@ -75,6 +77,7 @@ async fn fill_an_hour(server: &Server, replicas: u32, kinds: u32) -> Result<()> 
 }
 
 /// Ten timers and ten retired rows for each of the `rows`, and for every tenth, a set-aside mail and a key of a limit.
+#[cfg(feature = "newest-calls")]
 async fn add_dormant(server: &Server, rows: u64) -> Result<()> {
     for (make_one, copy) in [(ONE_TIMER, COPY_TIMER), (ONE_RETIRED_ROW, COPY_RETIRED_ROW)] {
         server.client.batch_execute(make_one).await?;
@@ -117,7 +120,8 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let mut waits = Waits { size, server: &server, report };
 
     grow_to(some).await?;
-    if cfg!(feature = "newest-calls") {
+    #[cfg(feature = "newest-calls")]
+    {
         add_dormant(&server, some).await?;
         waits.measure(&[], &DORMANT_PAGES, &format!("{} rows", count(some)), Some(0.5)).await?;
     }
