@@ -58,7 +58,13 @@ pub(super) async fn select_if_writable(
             Some("off") => Ok(Ok(values.pop().flatten())),
             _ => Err(READ_ONLY.into()),
         },
-        Err(refusal) => Ok(Err(refusal)),
+        // The old server also refuses a claim that was made on the new one.
+        Err(refusal) => {
+            match client.simple_query("SHOW transaction_read_only").await.map(first_columns) {
+                Ok(values) if values == [Some("on".to_owned())] => Err(READ_ONLY.into()),
+                _ => Ok(Err(refusal)),
+            }
+        }
     }
 }
 

@@ -62,6 +62,16 @@ async fn polling_finds_changes_while_listen_is_silent_and_it_listens_again() {
 
 #[tokio::test]
 async fn a_server_that_turns_read_only_is_left_for_the_next_host() {
+    leaves_a_read_only_server(false).await;
+}
+
+/// The pool's connection is next used to read a checkpoint, under a claim that its server has never heard of.
+#[tokio::test]
+async fn a_server_that_turns_read_only_is_left_even_if_no_pass_was_running() {
+    leaves_a_read_only_server(true).await;
+}
+
+async fn leaves_a_read_only_server(is_idle: bool) {
     let (old, new) = tokio::join!(TestDb::private(), TestDb::private());
     let (old_sql, new_sql) = (ledger(&old).await, ledger(&new).await);
     let same_password = format!("ALTER ROLE postgres PASSWORD '{}'", old.password());
@@ -76,6 +86,10 @@ async fn a_server_that_turns_read_only_is_left_for_the_next_host() {
     let a = stepping(replica(&hosts, "a", SHORT)).await;
     a.send(job("x")).await.unwrap();
     steps_go_on(&old_sql, 1).await;
+    if is_idle {
+        a.send(pgfleet::Suspend::new("job", "x")).await.unwrap();
+        until(&old_sql, "SELECT holders = '{}' FROM pgfleet.worker_state").await;
+    }
 
     old_sql.batch_execute("ALTER SYSTEM SET default_transaction_read_only = on").await.unwrap();
     old_sql.batch_execute("SELECT pg_reload_conf()").await.unwrap();
