@@ -12,7 +12,8 @@ pub enum StopReason {
     Drain,
     /// The row moves to another replica to even the spread, or to its slot 0 because nobody else took that.
     Rebalance,
-    /// The row was removed or retired, or moved to a scope outside this replica's chain.
+    /// The row was removed or retired, or moved to a scope outside this replica's chain. For a retired row,
+    /// the history says `retired`.
     Removed,
     /// The row was suspended.
     Suspended,
