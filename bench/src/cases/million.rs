@@ -61,7 +61,7 @@ async fn start(
     report.detail("million, start", server.take_statements().await?)?;
     let name = format!("{} hourly rows, from declared to all claimed", count(rows));
     let start = Figure::new(name, SECONDS, [held.as_secs_f64()]);
-    report.add(start.at_most(30.0))?;
+    report.add(start.beats_release(2.0))?;
     until_running(replicas, rows).await
 }
 
@@ -97,5 +97,5 @@ async fn hand_over(
     report.detail("million, handoff", server.take_statements().await?)?;
     let name = "From one replica's shutdown until all are claimed again";
     let handoff = Figure::new(name, SECONDS, [held.as_secs_f64()]);
-    report.add(handoff.at_most(12.0))
+    report.add(handoff.beats_release(2.0))
 }

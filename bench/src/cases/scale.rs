@@ -81,7 +81,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
     let name = format!("The same, against {tenth} rows");
     report.add(Figure::new(name, Unit::Suffix("×"), growth).at_most(12.0))?;
     let name = format!("Clean handoff of a third of {rows} rows, until all are claimed");
-    report.add(Figure::new(name, SECONDS, held).at_most(1.5))?;
+    report.add(Figure::new(name, SECONDS, held).beats_release(2.0))?;
     let ticked = Figure::new("The same, until all have ticked", SECONDS, ticked);
     report.add(ticked.at_most(5.0))
 }

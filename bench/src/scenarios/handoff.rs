@@ -58,7 +58,7 @@ pub async fn run_sigterm(size: &Size, report: &mut Report) -> Result<()> {
     }
     let (rows, millis) = (count(size.scenario_rows.into()), Unit::Suffix(" ms"));
     let name = format!("{rows} rows: from SIGTERM to the last claim");
-    report.add(Figure::new(name, millis, lasts).at_most(42.0))?;
+    report.add(Figure::new(name, millis, lasts).beats_release(1.5))?;
     report.add(Figure::new("The same, to the median claim", millis, medians))
 }
 
