@@ -99,17 +99,19 @@ BEGIN
     IF receipt IS NOT NULL THEN
         ignored := _record_progress(of_token, receipt);
     END IF;
+    -- A join that was planned while these tables were small would go on reading all of one.
     IF new_value IS NOT NULL THEN
-        UPDATE saved_checkpoint c SET value = new_value, saved_at = now() FROM slot s
-        WHERE s.token = of_token AND s.lease_id IS NOT NULL AND c.worker_id = s.worker_id AND c.slot = s.slot
-          AND (c.value <> expected) IS NOT TRUE;
+        UPDATE saved_checkpoint SET value = new_value, saved_at = now()
+        WHERE (worker_id, slot) = (SELECT worker_id, slot FROM slot WHERE token = of_token AND lease_id IS NOT NULL)
+          AND (value <> expected) IS NOT TRUE;
         IF NOT FOUND THEN
             is_stale := expected IS NOT NULL;
             PERFORM _save_checkpoint(of_token, new_value) FROM _held_slot(of_token) s
             WHERE NOT is_stale AND (EXISTS (SELECT FROM worker WHERE id = s.worker_id) OR _retired_here(s.worker_id));
         END IF;
     ELSIF expected IS NOT NULL THEN
-        is_stale := NOT EXISTS (SELECT FROM slot s JOIN saved_checkpoint c USING (worker_id, slot) WHERE s.token = of_token AND c.value = expected);
+        is_stale := NOT EXISTS (SELECT FROM saved_checkpoint
+                                WHERE (worker_id, slot) = (SELECT worker_id, slot FROM slot WHERE token = of_token) AND value = expected);
     END IF;
     of_row := _check_fence(of_token);
     IF is_stale AND of_row IS NOT NULL THEN

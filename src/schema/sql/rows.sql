@@ -215,7 +215,7 @@ BEGIN
             RETURNING kind, key
         )
         SELECT touched + count(*) INTO touched FROM (TABLE updated EXCEPT SELECT * FROM unnest(new_kinds, new_keys)) existing;
-        EXIT WHEN NOT EXISTS (SELECT FROM unnest(kinds, keys) AS d (kind, key)
+        EXIT WHEN NOT EXISTS (SELECT FROM (SELECT * FROM unnest(kinds, keys) EXCEPT SELECT * FROM unnest(new_kinds, new_keys)) d (kind, key)
                               WHERE (SELECT true FROM worker w WHERE w.kind = d.kind AND w.key = d.key) IS NULL);
     END LOOP;
     PERFORM set_config('pgfleet.as_it_was', '', true);
