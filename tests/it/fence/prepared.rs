@@ -110,3 +110,27 @@ fn line(message: &tokio_postgres::SimpleQueryMessage) -> Option<&str> {
     let tokio_postgres::SimpleQueryMessage::Row(row) = message else { return None };
     row.get(0)
 }
+
+#[tokio::test]
+async fn a_commit_that_was_planned_on_small_tables_reads_only_its_own_checkpoint() {
+    let db = TestDb::new().await;
+    let (sql, (_a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
+    // One commit saves a checkpoint, and the other only checks the one that it read.
+    let commits = format!(
+        "SELECT pgfleet._commit({0}, NULL, NULL, NULL, '1', false, NULL, NULL);
+         SELECT pgfleet._commit({0}, NULL, NULL, '1', NULL, false, NULL, NULL);",
+        tick.token()
+    );
+    sql.batch_execute("VACUUM ANALYZE pgfleet.slot, pgfleet.saved_checkpoint").await.unwrap();
+    sql.batch_execute("BEGIN; SET LOCAL application_name = 'pgfleet:'").await.unwrap();
+    sql.batch_execute(&commits.repeat(8)).await.unwrap();
+    let grow = "INSERT INTO pgfleet.slot (worker_id, slot, kind, token) SELECT -n, 0, 'other', -n FROM generate_series(1, 1000) n;
+                INSERT INTO pgfleet.saved_checkpoint (worker_id, slot, value) SELECT -n, 0, '0' FROM generate_series(1, 1000) n";
+    sql.batch_execute(grow).await.unwrap();
+
+    let read = "SELECT sum(seq_tup_read + idx_tup_fetch)::bigint FROM pg_stat_xact_user_tables";
+    let before: i64 = value(&sql, read).await;
+    sql.batch_execute(&commits).await.unwrap();
+    let rows = value::<i64>(&sql, read).await - before;
+    assert!((1..50).contains(&rows), "two commits read {rows} rows");
+}
