@@ -99,7 +99,7 @@ BEGIN
     IF receipt IS NOT NULL THEN
         ignored := _record_progress(of_token, receipt);
     END IF;
-    -- A join that was planned while these tables were small would go on reading all of one.
+    -- A join or a correlated EXISTS that was planned while these tables were small would go on reading all of one.
     IF new_value IS NOT NULL THEN
         UPDATE saved_checkpoint SET value = new_value, saved_at = now()
         WHERE (worker_id, slot) = (SELECT worker_id, slot FROM slot WHERE token = of_token AND lease_id IS NOT NULL)
@@ -107,7 +107,7 @@ BEGIN
         IF NOT FOUND THEN
             is_stale := expected IS NOT NULL;
             PERFORM _save_checkpoint(of_token, new_value) FROM _held_slot(of_token) s
-            WHERE NOT is_stale AND (EXISTS (SELECT FROM worker WHERE id = s.worker_id) OR _retired_here(s.worker_id));
+            WHERE NOT is_stale AND ((SELECT true FROM worker WHERE id = s.worker_id) OR _retired_here(s.worker_id));
         END IF;
     ELSIF expected IS NOT NULL THEN
         is_stale := NOT EXISTS (SELECT FROM saved_checkpoint

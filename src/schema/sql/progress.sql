@@ -33,7 +33,7 @@ DECLARE
     held slot;
     followed jsonb := receipt -> 'table';
 BEGIN
-    SELECT * INTO held FROM slot c WHERE c.token = of_token AND c.lease_id IS NOT NULL AND EXISTS (SELECT FROM worker WHERE id = c.worker_id);
+    SELECT * INTO held FROM slot c WHERE c.token = of_token AND c.lease_id IS NOT NULL AND (SELECT true FROM worker WHERE id = c.worker_id);
     IF NOT FOUND THEN
         -- A handler may remove its own row, which leaves nothing to record.
         held := _held_slot(of_token);

@@ -112,25 +112,30 @@ fn line(message: &tokio_postgres::SimpleQueryMessage) -> Option<&str> {
 }
 
 #[tokio::test]
-async fn a_commit_that_was_planned_on_small_tables_reads_only_its_own_checkpoint() {
+async fn a_commit_that_was_planned_on_small_tables_reads_only_its_own_rows() {
     let db = TestDb::new().await;
     let (sql, (_a, tick)) = (db.client().await, Holder::of_x(db.url()).await);
-    // One commit saves a checkpoint, and the other only checks the one that it read.
+    // A first save, a second, a check of the checkpoint that was read, and a receipt.
     let commits = format!(
-        "SELECT pgfleet._commit({0}, NULL, NULL, NULL, '1', false, NULL, NULL);
-         SELECT pgfleet._commit({0}, NULL, NULL, '1', NULL, false, NULL, NULL);",
+        r#"SELECT pgfleet._commit({0}, NULL, NULL, NULL, '1', false, NULL, NULL);
+           SELECT pgfleet._commit({0}, NULL, NULL, '1', '2', false, NULL, NULL);
+           SELECT pgfleet._commit({0}, NULL, NULL, '2', NULL, false, NULL, NULL);
+           SELECT pgfleet._commit({0}, NULL, NULL, NULL, NULL, false, '{{"from": 2, "to": 3}}', NULL);"#,
         tick.token()
     );
-    sql.batch_execute("VACUUM ANALYZE pgfleet.slot, pgfleet.saved_checkpoint").await.unwrap();
+    sql.batch_execute("VACUUM ANALYZE").await.unwrap();
     sql.batch_execute("BEGIN; SET LOCAL application_name = 'pgfleet:'").await.unwrap();
-    sql.batch_execute(&commits.repeat(8)).await.unwrap();
-    let grow = "INSERT INTO pgfleet.slot (worker_id, slot, kind, token) SELECT -n, 0, 'other', -n FROM generate_series(1, 1000) n;
-                INSERT INTO pgfleet.saved_checkpoint (worker_id, slot, value) SELECT -n, 0, '0' FROM generate_series(1, 1000) n";
+    let round = format!("{commits} DELETE FROM pgfleet.saved_checkpoint;");
+    sql.batch_execute(&round.repeat(8)).await.unwrap();
+    let grow = "INSERT INTO pgfleet.worker (kind, key) SELECT 'other', n FROM generate_series(1, 1000) n;
+                INSERT INTO pgfleet.slot (worker_id, slot, kind, token) SELECT id, 0, kind, -id FROM pgfleet.worker WHERE kind = 'other';
+                INSERT INTO pgfleet.saved_checkpoint (worker_id, slot, value) SELECT id, 0, '0' FROM pgfleet.worker WHERE kind = 'other'";
     sql.batch_execute(grow).await.unwrap();
 
-    let read = "SELECT sum(seq_tup_read + idx_tup_fetch)::bigint FROM pg_stat_xact_user_tables";
+    let read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class
+                WHERE relnamespace = 'pgfleet'::regnamespace";
     let before: i64 = value(&sql, read).await;
     sql.batch_execute(&commits).await.unwrap();
     let rows = value::<i64>(&sql, read).await - before;
-    assert!((1..50).contains(&rows), "two commits read {rows} rows");
+    assert!((1..200).contains(&rows), "four commits read {rows} rows");
 }
