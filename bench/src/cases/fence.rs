@@ -19,8 +19,10 @@
 //! 5 ms, rounded up to its timer's next millisecond. The proxy also counts the round trips: all that a connection
 //! sends within one such delay is one.
 //!
-//! In the profile, the statement that takes the fence's two row locks runs for 7 µs. A prepared statement in
-//! place of the function that saves the checkpoint runs for 31 µs against 51, but gives no more passes a second.
+//! In the profile, the statement that takes the fence's two row locks runs for 8 µs. The rest of the fence's cost
+//! is mostly the short statements that name the transaction and set its role. The function that also saves the
+//! checkpoint runs for about 60 µs, and a text needs a further statement. A prepared statement in place of that
+//! function is quicker, but gives no more passes a second.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

@@ -9,6 +9,9 @@
 //! with a flat one) and at 9,630 rows (with 3 replicas and with 30), and pg_lease at 990 rows. Then pgfleet at
 //! 100,000 rows runs alone. So does pg_lease at 9,630 rows, for windows of 30 s, its longest cycle.
 //!
+//! The reconcile is 44% of pgfleet's Postgres CPU, at 0.5 ms a call, and the other statements are 14%. The rest is
+//! outside any statement: waking a backend, parsing, and the server's own processes.
+//!
 //! The ratio to pg_lease at 9,630 rows swings widely, as its two sides are measured one after the other.
 //! peers/mod.rs has pg_lease's settings.
 

@@ -14,6 +14,10 @@
 //!   them until all the mail has had its `reply`.
 //! - **Empty mailboxes.** One process runs 100,000 rows at 1 s. Its passes call `try_receive` in one window, and
 //!   do nothing in the next.
+//!
+//! A quiet ask is four statements and two notifications in a row, and the ask and its answer each wait for the
+//! disk. With 64 callers, sending is 37% of the statements' time, answering 30%, and reconciling 16%. In a fenced
+//! answer, the commit's statement runs for 78 µs, against 9 µs with no mail.
 
 use std::time::{Duration, Instant};
 

@@ -6,10 +6,12 @@
 //! runs until the other two hold every row. Each of the two times is measured once.
 //!
 //! A replica's memory is about 1.2 KB for each instance, of which 740 bytes are the actor with its actix context
-//! and mailbox. Each row takes another 64 bytes on every replica. In the profile of the start, listing the rows
-//! on each replica and reading the claims back take about 9% each of the statements' time, and no function of the
-//! replicas takes over a twelfth of theirs. In the handoff, reading the claims back takes 9% too.
-//! While idle, each replica's audit adds about 1 s of CPU every five minutes.
+//! and mailbox. Each row takes another 64 bytes on every replica. While idle, each replica's audit adds about
+//! 1 s of CPU every five minutes.
+//!
+//! Both cores are full during the start, about half of it in Postgres. Of the statements' time, 41% goes to
+//! claiming, 33% to storing first ticks, and 9% to listing the rows on each replica. No function of the replicas
+//! takes over a twelfth of theirs. The handoff is two thirds Postgres: 42% claiming and 36% releasing.
 
 use std::time::Instant;
 

@@ -9,7 +9,7 @@
 //! a minute may scan, and is left out.
 //!
 //! Each row takes up to 15 pages to declare it, 12 to store its first tick, and 7 to claim it. Claiming one row,
-//! or offering it to another replica, takes 50 to 60. The costliest statement, at 133, is a renewal that is
+//! or offering it to another replica, takes 50 to 60. The costliest statement, at 137, is a renewal that is
 //! planned afresh after the first `ANALYZE`, and reads the catalogs for that. Otherwise a renewal takes 7,
 //! however many rows there are.
 
@@ -80,6 +80,13 @@ impl Subject {
 
     async fn until(&self, sql: &str) -> Result<()> {
         self.server.until(sql, Duration::ZERO).await
+    }
+
+    /// A renewal comes only every 10 s, so the rounds alone would not have it planned on the small tables.
+    async fn until_each_has_renewed(&self) -> Result<()> {
+        let now: String = self.server.value("SELECT now()::text").await?;
+        let renewed = format!("SELECT bool_and(renewed_at > '{now}') FROM replica");
+        self.server.until(&renewed, Duration::from_millis(100)).await
     }
 
     /// Declares slow rows, so that each also stores when it last ran.
@@ -160,6 +167,7 @@ pub async fn run(size: &Size, report: &mut Report) -> Result<()> {
             subject.server.client.batch_execute("VACUUM ANALYZE").await?;
         }
         subject.rounds(rounds).await?;
+        subject.until_each_has_renewed().await?;
         subject.load(size, rows).await?;
         let load = subject.server.take_statements().await?;
         let stale = subject.rounds(rounds).await?;

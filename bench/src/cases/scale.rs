@@ -5,10 +5,10 @@
 //! ticked them. Both waits for a tick include the start window of 1 s. All the running rows keep ticking
 //! meanwhile, on the same cores.
 //!
-//! On two cores, the start of 100,000 rows takes 6 s of CPU in Postgres and 3 s in the replicas. The declaration
-//! alone takes 2.6 s, and the start window 1 s. The handoff takes 1.6 s of CPU in Postgres and 1.8 s in the
-//! replicas, which keep the other rows ticking. Of the statements' time, 48% goes to claiming, 27% to releasing,
-//! and 9% to reading the claims back.
+//! On two cores, the start of 100,000 rows takes 2.5 s of CPU in Postgres and 1.5 s in the replicas. The
+//! declaration alone takes 1.2 s, and the start window 1 s. The handoff takes 0.8 s of CPU in Postgres and as much
+//! in the replicas, which keep the other rows ticking. Of the statements' time, 47% goes to claiming, 33% to
+//! releasing, and 8% to reading the claims back.
 
 use std::time::Instant;
 

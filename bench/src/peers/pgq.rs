@@ -9,6 +9,9 @@
 //! PgQ's ticks are made beforehand, one for each batch, so its ticker costs it nothing. Its statements are
 //! prepared, and pipelined so that a batch takes two round trips, or three with the write. The cursor's time
 //! includes declaring it, claiming it and checking its table.
+//!
+//! The cursor's time in Postgres goes to turning each row into JSON, about 0.4 ms a batch, and to the batch's
+//! fenced commit, 0.15 ms.
 
 use std::time::Instant;
 

@@ -4,6 +4,8 @@
 //! attempts to claim a row has reached its cap. The clock is the database's, and runs from just before the signal
 //! to the claim's entry in `history`. In the rolling restart, a replica starts or stops every 5 s, the new one
 //! first.
+//!
+//! A handoff after SIGTERM is three statements in a row: the release, and a claim by each other replica.
 
 use std::time::{Duration, SystemTime};
 
