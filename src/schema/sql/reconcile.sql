@@ -111,12 +111,12 @@ BEGIN
     RETURN (SELECT _utf8_bytes(json_build_object(
                 'groups', coalesce(json_agg(alike), '[]'),
                 'held', ARRAY(SELECT worker_id FROM _slots_in(firsts, lasts) WHERE lease_id = holder))::text)
-            FROM (SELECT kind, scope, requires, target, suspended, json_agg(id) AS ids, json_agg(w.xmin::text::bigint) AS versions,
-                         json_agg(key) AS keys, json_agg(weight) AS weights
+            FROM (SELECT kind COLLATE "POSIX" AS kind, scope, requires, target, suspended, json_agg(id) AS ids,
+                         json_agg(w.xmin::text::bigint) AS versions, json_agg(key) AS keys, json_agg(weight) AS weights
                   FROM unnest(firsts, lasts) AS span (first, last) JOIN worker w ON id BETWEEN first AND last
                   WHERE _is_eligible(own.kinds, own.scope, '{}', kind, scope, '{}')
-                  -- In this order, the planner cannot think of walking the index on the kind.
-                  GROUP BY scope, kind, requires, target, suspended) alike);
+                  -- The index on the kind has another collation, so the planner cannot think of walking it for its order.
+                  GROUP BY scope, kind COLLATE "POSIX", requires, target, suspended) alike);
 END $$;
 
 -- The end of the next span of `most` rows above `after`, or NULL if fewer are left.
