@@ -214,6 +214,11 @@ impl Mail {
         let held = context.claim();
         for row in self.db.rows().into_iter().filter(|row| *row.key == *held.key) {
             self.count("blocked mailboxes freed");
+            // It comes back after the mail so far was sent, and a pass may have read that already.
+            let resent = self.db.set_aside_mail(row.id);
+            for sent in &mut self.state().sent {
+                sent.after.retain(|id| resent.iter().all(|(other, _)| other != id));
+            }
             self.db.resend_mail(row.id);
             self.db.set_aside(row.id, "\"unreadable\"");
         }
@@ -282,9 +287,10 @@ impl Mail {
     }
 
     async fn answer(&self, mail: &Taken, body: usize, answer: Answer) -> Outcome {
+        // While the answer is on its way, the timer may be ended, or a restore may bring it back.
         let was_ended = self.is_ended(body);
         mail.answer(answer).await?;
-        self.require(!was_ended, "was answered after its end", body);
+        self.require(!(was_ended && self.is_ended(body)), "was answered after its end", body);
         Ok(())
     }
 

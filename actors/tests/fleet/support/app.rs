@@ -62,8 +62,8 @@ struct State {
     notes: Vec<Note>,
     /// How many builds and how many passes each key has had, on all replicas.
     counts: BTreeMap<Arc<str>, [usize; 2]>,
-    /// The tokens of the workers that exist, by process and row.
-    workers: BTreeMap<Identity, Token>,
+    /// The workers that exist.
+    workers: BTreeSet<(Identity, Token)>,
     revoked: BTreeSet<Token>,
     /// The claims that their holders have tried to release.
     released: BTreeSet<Token>,
@@ -137,9 +137,9 @@ impl App {
         self.db.restore(backup);
         let state = &mut *self.state();
         state.lost.extend(before.iter().map(|claim| claim.token));
-        // So is one that a witness had ended, if its lease has come back without it.
-        let ended =
-            self.db.history(0).into_iter().filter(|entry| entry.step == Step::SessionClosed);
+        // So is one that had ended with its lease, if that has come back without it.
+        let ended = (self.db.history(0).into_iter())
+            .filter(|entry| matches!(entry.step, Step::SessionClosed | Step::Expired));
         state.lost.extend(
             ended.filter(|entry| self.db.is_live(entry.claim.lease)).map(|entry| entry.claim.token),
         );
@@ -270,6 +270,22 @@ impl Code {
         (self.process.id, context.claim().kind.clone(), context.claim().key.as_str().into())
     }
 
+    /// Whether this process has no other worker for the key. A restore may bring back a row that was removed,
+    /// while the worker of the row that replaced it is still stopping. Promise 6 allows that.
+    fn is_alone(&self, context: &WorkerContext) -> bool {
+        let (identity, state) = (self.identity(context), self.app.state());
+        let row_of = |token| {
+            let mut claims = self.app.db.history(0).into_iter().map(|entry| entry.claim);
+            claims.find(|claim| claim.token == token).map(|claim| claim.row)
+        };
+        let twins = (identity.clone(), Token(i64::MIN))..=(identity, Token(i64::MAX));
+        state.workers.range(twins).all(|&(_, twin)| {
+            state.lost.contains(&twin)
+                && self.process.grace.lasts()
+                && row_of(twin) != row_of(context.claim().token)
+        })
+    }
+
     async fn run(&self, context: &WorkerContext, is_tick: bool) -> Outcome {
         let (script, nth) = {
             let mut state = self.app.state();
@@ -310,10 +326,8 @@ impl Factory for Code {
             self.run(&context, false)
                 .await
                 .inspect_err(|_| self.note(&context, What::BuildFailed))?;
-            let token = context.claim().token;
-            let is_alone =
-                self.app.state().workers.insert(self.identity(&context), token).is_none();
-            self.require(is_alone, &context, "a row has two workers in one process");
+            self.require(self.is_alone(&context), &context, "a row has two workers in one process");
+            self.app.state().workers.insert((self.identity(&context), context.claim().token));
             self.note(&context, What::Built(context.config().into()));
             Ok(Box::new(Worker { code: self.clone(), context }) as Box<dyn Runner>)
         })
@@ -364,7 +378,7 @@ impl Runner for Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         let (Self { code, context }, db) = (&*self, &self.code.app.db);
-        code.app.state().workers.remove(&code.identity(context));
+        code.app.state().workers.remove(&(code.identity(context), context.claim().token));
         code.note(context, What::Dropped);
         // Only an expiry or a restore may take a claim from a worker, which cannot help either.
         let held = context.claim();
