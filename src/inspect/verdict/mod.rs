@@ -141,7 +141,7 @@ impl Evidence {
         let all = counted(overview.rows, "row");
         let mut tally = match overview.problem_rows {
             // The rows of a silent replica still count as running.
-            _ if has_silence => all,
+            _ if has_silence => format!("{all} in all"),
             0 => format!(
                 "{} of {all} running",
                 number(overview.kinds.iter().map(|kind| kind.running).sum())

@@ -46,6 +46,7 @@ async fn silence_is_a_warning_while_another_replica_can_take_over_and_a_problem_
     let verdict = after(&fleet, &sql, &silence("web-1")).await;
     assert_eq!(causes(&verdict), [(Level::Warning, Trouble::ReplicasSilent, 0)]);
     assert!(ok(db.url(), "check").await.starts_with("WARNING: web-1 has been silent for 40m"));
+    assert!(verdict.tally.ends_with(" rows in all"), "{verdict:?}");
 
     let needs_its_label = r#"UPDATE lease SET labels = '{"gpu": "1"}' WHERE name = 'web-1'; UPDATE worker SET requires = '{"gpu": "1"}' WHERE key = '3'"#;
     assert_eq!(after(&fleet, &sql, needs_its_label).await.level, Level::Problem);
