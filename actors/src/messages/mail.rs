@@ -63,6 +63,8 @@ fn set_trace(mail: &mut Outgoing, parent: Option<TraceParent>) {
 /// - Mail from one transaction arrives in the order in which it was sent.
 /// - Mail that committed before other mail was sent comes first. Mail whose transaction commits late is delivered
 ///   then, and is never skipped.
+/// - Mail that was set aside and is resent comes before what is sent afterwards. Mail that was already waiting may
+///   come first, until the row's replica has heard of the resend.
 ///
 /// # In a transaction
 ///

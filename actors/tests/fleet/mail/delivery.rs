@@ -279,6 +279,27 @@ fn mail_that_was_set_aside_gets_a_tick_and_all_its_tries_when_it_is_sent_again()
 }
 
 #[test]
+fn resent_mail_comes_before_waiting_mail_once_its_holder_has_heard_of_it() {
+    world(async |w| {
+        w.app.on_tick(async |context, _| {
+            let Some((mail, 1)) = try_receive::<u32>(&context).await? else { return Ok(()) };
+            Ok(mail.answer(Answer::Refusal("not now".into())).await?)
+        });
+        let _a = hourly(w, Options::default()).await;
+        tell(w, [1, 2, 3]);
+        sleep(secs(10)).await;
+        let x = w.claim("x").row;
+        assert_eq!((w.db.set_aside_mail(x).len(), w.db.waiting_mail(x).len()), (1, 2));
+
+        let seen = answer_all(w);
+        w.db.resend_mail(x);
+        tell(w, [4]);
+        sleep(secs(10)).await;
+        assert_eq!(seen.get(), [1, 2, 3, 4]);
+    });
+}
+
+#[test]
 fn a_receive_that_is_dropped_at_any_moment_loses_nothing() {
     world(async |w| {
         let seen = Seen::default();

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use pgfleet_actors::Error;
 use pgfleet_actors::messages::{Ask, CancelTimer, Tell};
-use pgfleet_actors::model::{MANAGER_KIND, Row, RowId, StopReason};
-use pgfleet_actors::sim::Database;
+use pgfleet_actors::model::{MANAGER_KIND, Row, RowId, StopReason, Token};
+use pgfleet_actors::sim::{Database, Holding};
 use pgfleet_actors::store::{Answer, Answered, MailId};
 use pgfleet_actors::worker::WorkerContext;
 use pgfleet_actors::worker::mail::{Taken, receive, try_receive_many};
@@ -37,7 +37,16 @@ struct State {
     taken: BTreeMap<MailId, usize>,
     /// The body of each row's last timer of each name.
     timers: BTreeMap<(RowId, String), usize>,
+    /// The mail that was resent, until a pass takes it.
+    resent: BTreeMap<MailId, Resend>,
     totals: Totals,
+}
+
+/// Until the claim that held the row hears of a resend, it may take mail that was sent before that.
+#[derive(Clone, Copy)]
+struct Resend {
+    reader: Token,
+    next_body: usize,
 }
 
 #[derive(Default)]
@@ -63,8 +72,8 @@ struct Sent {
 
 impl Mail {
     pub fn new(w: &World, dice: Dice) -> Self {
-        let (sent, told_at, taken, timers, totals) = Default::default();
-        let state = State { dice, misbehave: true, sent, told_at, taken, timers, totals };
+        let (sent, told_at, taken, timers, resent, totals) = Default::default();
+        let state = State { dice, misbehave: true, sent, told_at, taken, timers, resent, totals };
         Self { db: w.db.clone(), app: w.app.clone(), state: Arc::new(Mutex::new(state)) }
     }
 
@@ -214,10 +223,12 @@ impl Mail {
         let held = context.claim();
         for row in self.db.rows().into_iter().filter(|row| *row.key == *held.key) {
             self.count("blocked mailboxes freed");
-            // It comes back after the mail so far was sent, and a pass may have read that already.
-            let resent = self.db.set_aside_mail(row.id);
-            for sent in &mut self.state().sent {
-                sent.after.retain(|id| resent.iter().all(|(other, _)| other != id));
+            let is_reader = |claim: &Holding| claim.row == row.id && claim.slot == Some(0);
+            if let Some(reader) = self.db.claims().into_iter().find(is_reader) {
+                let state = &mut *self.state();
+                let resend = Resend { reader: reader.token, next_body: state.sent.len() };
+                let ids = self.db.set_aside_mail(row.id).into_iter().map(|(id, _)| id);
+                state.resent.extend(ids.map(|id| (id, resend)));
             }
             self.db.resend_mail(row.id);
             self.db.set_aside(row.id, "\"unreadable\"");
@@ -244,7 +255,9 @@ impl Mail {
         if mail.timer.is_some() {
             self.count("timers taken");
         }
-        let sent = &mut self.state().sent[body];
+        let State { sent, resent, .. } = &mut *self.state();
+        let sent = &mut sent[body];
+        resent.remove(&mail.id);
         self.require(sent.is_timer == mail.timer.is_some(), "lost its name, or gained one", body);
         self.require(sent.due <= Some(Instant::now()), "came early", body);
         self.require(!sent.must_not_come, "came though it was not stored", body);
@@ -268,7 +281,10 @@ impl Mail {
             body,
         );
         let waiting = self.db.waiting_mail(row);
-        let overtakes = sent.after.iter().any(|id| waiting.contains(id) && !taken.contains(id));
+        let may_be_unheard_of =
+            |id| resent.get(id).is_some_and(|one| one.reader == held.token && body < one.next_body);
+        let overtakes = (sent.after.iter())
+            .any(|id| waiting.contains(id) && !taken.contains(id) && !may_be_unheard_of(id));
         self.require(!overtakes, "overtook earlier mail", body);
     }
 

@@ -137,11 +137,19 @@ impl App {
         self.db.restore(backup);
         let state = &mut *self.state();
         state.lost.extend(before.iter().map(|claim| claim.token));
-        // So is one that had ended with its lease, if that has come back without it.
-        let ended = (self.db.history(0).into_iter())
-            .filter(|entry| matches!(entry.step, Step::SessionClosed | Step::Expired));
+        // So is one that had ended unknown to its holder, if its lease has come back without it. A witness
+        // may have ended it, or an earlier restore may have undone a renewal.
+        let has_worker = |token| state.workers.iter().any(|&(_, own)| own == token);
+        let ended =
+            Vec::from_iter(self.db.history(0).into_iter().filter(|entry| match entry.step {
+                Step::Expired => state.restores > 0 && has_worker(entry.claim.token),
+                step => step == Step::SessionClosed,
+            }));
         state.lost.extend(
-            ended.filter(|entry| self.db.is_live(entry.claim.lease)).map(|entry| entry.claim.token),
+            ended
+                .iter()
+                .filter(|entry| self.db.is_live(entry.claim.lease))
+                .map(|entry| entry.claim.token),
         );
         state.lost.retain(|&token| !self.db.stands(token));
         state.restores += 1;
