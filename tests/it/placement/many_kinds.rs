@@ -1,5 +1,6 @@
 //! What one row costs a fleet that runs many kinds.
 
+use pgfleet::testing::TempPostgres;
 use serde_json::Value;
 use tokio_postgres::Client;
 
@@ -20,7 +21,8 @@ async fn pages(sql: &Client, statement: &str) -> u64 {
 /// Ten replicas each hold a row of every kind. Returns the pages of what one of them sends when a
 /// row is declared: its look, its claim and its listing.
 async fn pages_for_one_row(kinds: u32) -> u64 {
-    let db = TestDb::new().await;
+    // Other tests' DDL can make a busy backend drop its caches, and ANALYZE its plans. Making them again reads pages.
+    let db = TestDb::private_with(TempPostgres::builder().setting("autovacuum", "off")).await;
     let sql = db.client().await;
     ok(db.url(), "migrate").await;
     let fleet = format!(
