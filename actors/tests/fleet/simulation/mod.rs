@@ -9,7 +9,7 @@
 //! one that fails.
 //!
 //! The test of placement adds random labels, weights, sizes, ceilings, broken replicas and moves. The suite runs
-//! 60 of its seeds. In 56 of the first 3,000, the settled fleet is watched for an hour.
+//! 60 of its seeds. In 58 of the first 3,000, the settled fleet is watched for an hour.
 //!
 //! `PGFLEET_SEED=7` replays one seed and prints its trace; `PGFLEET_SEED=0..10000` runs a range.
 
